@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.25)
+project(muster VERSION 0.1.0 LANGUAGES CXX)
+
+option(MUSTER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MUSTER_WARNINGS_AS_ERRORS "Fail on warnings in Muster's own code" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+    # The time goes to LibTorch's kernels; -O3 here would only lengthen the build.
+    set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags for Release builds" FORCE)
+  endif()
+endif()
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+find_package(LibTorch REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Threads REQUIRED)
+include(MusterTargets)
+
+# Each folder uses only those above it.
+add_subdirectory(settings)
+add_subdirectory(launcher)
+add_subdirectory(core)
+add_subdirectory(ddp)
+add_subdirectory(fsdp)
+add_subdirectory(runtime)
+add_subdirectory(apps)
+
+if(MUSTER_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

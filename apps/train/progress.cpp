@@ -1,0 +1,90 @@
+#include "apps/train/progress.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <system_error>
+
+namespace muster::train {
+namespace {
+
+constexpr double kSecondsBetweenRedraws = 0.1;
+constexpr double kSecondsBetweenLines = 5;
+constexpr int kWidestBar = 30;
+
+std::string clock_text(double seconds) {
+  const std::int64_t whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+int terminal_columns() {
+  winsize size{};
+  return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+Progress::Progress(std::int64_t steps, std::filesystem::path metrics)
+    : steps_(steps), metrics_path_(std::move(metrics)), on_terminal_(::isatty(STDOUT_FILENO) == 1) {
+  if (metrics_path_.empty()) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(metrics_path_.parent_path(), ignored);
+  metrics_.open(metrics_path_);
+  require_metrics_written();
+}
+
+Progress::~Progress() {
+  if (on_terminal_ && step_ > 0) std::cout << '\n' << std::flush;
+}
+
+void Progress::add(const StepResult& result) {
+  ++step_;
+  if (metrics_.is_open()) {
+    metrics_ << fmt::format(R"({{"step": {}, "loss": {}, "seconds": {}}})", step_, result.loss,
+                            result.seconds)
+             << '\n'
+             << std::flush;
+    require_metrics_written();
+  }
+  // The first step is slow, so the average starts afresh at the second.
+  const double weight = 1 / static_cast<double>(std::clamp<std::int64_t>(step_ - 1, 1, 20));
+  seconds_per_step_ += weight * (result.seconds - seconds_per_step_);
+  seconds_since_shown_ += result.seconds;
+  if (step_ == 1 || step_ == steps_ ||
+      seconds_since_shown_ >= (on_terminal_ ? kSecondsBetweenRedraws : kSecondsBetweenLines)) {
+    show(result);
+  }
+}
+
+void Progress::show(const StepResult& result) {
+  seconds_since_shown_ = 0;
+  std::string line =
+      fmt::format("step {:>{}}/{}  loss {:7.4f}  {:6.0f} tokens/s  {:>5} left", step_,
+                  std::to_string(steps_).size(), steps_, result.loss,
+                  static_cast<double>(result.tokens) / seconds_per_step_,
+                  clock_text(static_cast<double>(steps_ - step_) * seconds_per_step_));
+  if (!on_terminal_) {
+    std::cout << line << '\n' << std::flush;
+    return;
+  }
+  // A line that reached the last column would wrap, and could not be redrawn.
+  const int columns = terminal_columns() - 1;
+  if (const int width = std::min(kWidestBar, columns - static_cast<int>(line.size()) - 3);
+      width > 0) {
+    const std::string done(static_cast<std::size_t>(width * step_ / steps_), '#');
+    line = fmt::format("[{:-<{}}] {}", done, width, line);
+  }
+  std::cout << fmt::format("{:<{}.{}}\r", line, columns, columns) << std::flush;
+}
+
+void Progress::require_metrics_written() const {
+  if (metrics_) return;
+  throw std::system_error(errno, std::generic_category(), "cannot write " + metrics_path_.string());
+}
+
+}  // namespace muster::train

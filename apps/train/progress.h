@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+
+namespace muster::train {
+
+struct StepResult {
+  double loss = 0;
+  std::int64_t tokens = 0;
+  double seconds = 0;
+};
+
+/// Reports steps to a person (a bar on a terminal, else a line now and then) and to the metrics
+/// file.
+class Progress {
+ public:
+  /// `metrics` may be empty.
+  Progress(std::int64_t steps, std::filesystem::path metrics);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  void add(const StepResult& result);
+
+ private:
+  void show(const StepResult& result);
+  void require_metrics_written() const;
+
+  std::int64_t steps_;
+  std::filesystem::path metrics_path_;
+  std::ofstream metrics_;
+  bool on_terminal_;
+  std::int64_t step_ = 0;
+  /// Smoothed over the last steps.
+  double seconds_per_step_ = 0;
+  double seconds_since_shown_ = 0;
+};
+
+}  // namespace muster::train

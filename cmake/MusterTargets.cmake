@@ -1,0 +1,43 @@
+# Settings for Muster's own targets. None of them reaches a user's code.
+
+function(muster_target target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
+  # Header-only, because PyTorch's wheels put their own version of fmt on the include path.
+  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only>)
+  # Leaving out a field of a designated initialiser is how callers ask for its default.
+  target_compile_options(${target} PRIVATE
+    -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers
+    $<$<BOOL:${MUSTER_WARNINGS_AS_ERRORS}>:-Werror>)
+  # GCC 12 finds overlapping copies in plain std::string concatenation (GCC bug 105329).
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(${target} PRIVATE -Wno-restrict)
+  endif()
+  # Every file costs ten seconds or more in LibTorch's and fmt's templates, whatever its own size, so
+  # a target's files are compiled together. Names in anonymous namespaces must not clash within one.
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ON
+    UNITY_BUILD_BATCH_SIZE 0
+    CXX_EXTENSIONS OFF
+    CXX_SCAN_FOR_MODULES OFF
+    POSITION_INDEPENDENT_CODE ON
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+endfunction()
+
+# For targets that include LibTorch: they all share one precompiled header.
+function(muster_torch_target target)
+  muster_target(${target})
+  target_link_libraries(${target} PUBLIC LibTorch::LibTorch)
+  # The header is only valid for files compiled alike, and CMake would give programs -fPIE.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_compile_options(${target} PRIVATE -fPIC)
+  if(TARGET muster-pch AND NOT target STREQUAL "muster-pch")
+    target_precompile_headers(${target} REUSE_FROM muster-pch)
+  endif()
+endfunction()
+
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/pch.cpp" CONTENT "")
+add_library(muster-pch OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
+muster_torch_target(muster-pch)
+set_target_properties(muster-pch PROPERTIES UNITY_BUILD OFF)
+target_precompile_headers(muster-pch PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h>)

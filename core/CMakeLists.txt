@@ -1,0 +1,31 @@
+add_library(muster-core STATIC)
+muster_torch_target(muster-core)
+target_link_libraries(muster-core
+  PUBLIC muster-settings
+  PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+# The files of a group are compiled together.
+set_target_properties(muster-core PROPERTIES UNITY_BUILD_MODE GROUP)
+function(core_group group)
+  target_sources(muster-core PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+
+core_group(torch
+  text.cpp
+  torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/interceptor.cpp torch/operator_call.cpp
+  torch/storage.cpp torch/tie_weights.cpp
+  init/deferred.cpp init/recorder.cpp init/tape.cpp)
+core_group(comm
+  comm/agreement.cpp comm/collective.cpp comm/communicator.cpp comm/membership.cpp
+  comm/rendezvous.cpp
+  comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_communicator.cpp)
+core_group(weights
+  weights/checkpoint.cpp weights/file.cpp weights/safetensors.cpp weights/tensor_file.cpp
+  weights/writer.cpp
+  model/inventory.cpp model/loader.cpp model/match.cpp model/saver.cpp)
+
+# Its loops must be vectorised.
+target_sources(muster-core PRIVATE comm/reduce_kernel.cpp)
+set_source_files_properties(comm/reduce_kernel.cpp PROPERTIES
+  COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

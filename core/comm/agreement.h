@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/comm/communicator.h"
+
+// Collectives on small values, with which ranks come to one decision.
+namespace muster::core {
+
+/// Returns the text that rank `source` gave.
+std::string broadcast_text(Communicator& communicator, const std::string& purpose, std::string text,
+                           int source = 0);
+
+/// Each flag becomes true if it is true on any rank.
+void any_rank(Communicator& communicator, const std::string& purpose,
+              std::vector<std::uint8_t>& flags);
+
+/// Throws on all ranks unless all have the same lines, and shows the first that differs.
+void require_same(Communicator& communicator, const std::string& subject,
+                  const std::vector<std::string>& lines);
+
+/// Turns an error on one rank into the same error on all, so that none is left waiting.
+class SharedFailure {
+ public:
+  SharedFailure(Communicator& communicator, std::string purpose)
+      : communicator_(communicator), purpose_(std::move(purpose)) {}
+
+  /// Runs `body`, which must not communicate, unless an earlier one failed. Keeps what it throws.
+  void attempt(const std::function<void()>& body);
+  /// Collective. Throws the error of the lowest rank that has one.
+  void raise_if_any();
+
+ private:
+  Communicator& communicator_;
+  std::string purpose_;
+  std::optional<std::string> message_;
+};
+
+}  // namespace muster::core

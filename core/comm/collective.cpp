@@ -1,0 +1,122 @@
+#include "core/comm/collective.h"
+
+#include <array>
+
+#include "core/text.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+using Kind = Collective::Kind;
+
+const char* reduction_text(Reduction reduction) {
+  constexpr std::array kNames = {"sum", "mean", "min", "max"};
+  return kNames.at(static_cast<std::size_t>(reduction));
+}
+
+std::string operation_text(const Collective& op) {
+  switch (op.kind) {
+    case Kind::kBroadcast:
+      return fmt::format("broadcast from rank {}", op.source);
+    case Kind::kTransfer:
+      return fmt::format("transfer from rank {} to rank {}", op.source, op.destination);
+    case Kind::kAllGather:
+      return "all-gather";
+    case Kind::kAllReduce:
+      return fmt::format("all-reduce, {}", reduction_text(op.reduction));
+    case Kind::kReduceScatter:
+      return fmt::format("reduce-scatter, {}", reduction_text(op.reduction));
+    case Kind::kBarrier:
+      break;
+  }
+  return "barrier";
+}
+
+/// Null if nothing is wrong.
+const char* reduction_fault(at::ScalarType dtype, Reduction reduction) {
+  const bool is_exact = at::isIntegralType(dtype, /*includeBool=*/true);
+  if (reduction == Reduction::kMean && is_exact) {
+    return "a mean needs a floating-point tensor; convert it, or take the sum";
+  }
+  if (at::isComplexType(dtype) && (reduction == Reduction::kMin || reduction == Reduction::kMax)) {
+    return "complex numbers have no order; take the sum or the mean";
+  }
+  const bool is_number = is_exact || at::isFloatingType(dtype) || at::isComplexType(dtype);
+  if (!is_number || dtype == at::kFloat4_e2m1fn_x2) {
+    return "this type has no arithmetic; convert the tensor first";
+  }
+  return nullptr;
+}
+
+/// Null if nothing is wrong.
+const char* fault(const Collective& op, int ranks) {
+  for (const at::Tensor& tensor : {op.data, op.result}) {
+    if (tensor.defined() && (!tensor.is_cpu() || tensor.layout() != at::kStrided ||
+                             tensor.is_quantized() || !tensor.is_contiguous())) {
+      return "only dense, contiguous tensors on the CPU can be exchanged";
+    }
+  }
+  if (std::min(op.source, op.destination) < 0 || std::max(op.source, op.destination) >= ranks) {
+    return "there is no such rank";
+  }
+  if (op.kind == Kind::kAllGather && op.data.numel() % ranks != 0) {
+    return "the tensor does not divide among the ranks";
+  }
+  if (op.kind == Kind::kReduceScatter &&
+      (op.result.numel() * ranks != op.data.numel() || op.result.dtype() != op.data.dtype())) {
+    return "the result is not one rank's part of the tensor";
+  }
+  const bool reduces = op.kind == Kind::kAllReduce || op.kind == Kind::kReduceScatter;
+  return reduces ? reduction_fault(op.data.scalar_type(), op.reduction) : nullptr;
+}
+
+}  // namespace
+
+std::string Collective::describe() const {
+  if (!data.defined()) return fmt::format("{} ({})", purpose, operation_text(*this));
+  return fmt::format("{} ({}, {} {})", purpose, operation_text(*this),
+                     dtype_text(data.scalar_type()), shape_text(data.sizes()));
+}
+
+void Collective::check(int ranks) const {
+  if (const char* cause = fault(*this, ranks)) fail("{}: {}", describe(), cause);
+}
+
+Collective barrier(std::string purpose) { return {.purpose = std::move(purpose)}; }
+
+Collective broadcast(std::string purpose, at::Tensor data, int source) {
+  return {.kind = Kind::kBroadcast,
+          .purpose = std::move(purpose),
+          .data = std::move(data),
+          .source = source};
+}
+
+Collective transfer(std::string purpose, at::Tensor data, int source, int destination) {
+  Collective op = broadcast(std::move(purpose), std::move(data), source);
+  op.kind = Kind::kTransfer;
+  op.destination = destination;
+  return op;
+}
+
+Collective all_gather(std::string purpose, at::Tensor data) {
+  return {.kind = Kind::kAllGather, .purpose = std::move(purpose), .data = std::move(data)};
+}
+
+Collective all_reduce(std::string purpose, at::Tensor data, Reduction reduction) {
+  return {.kind = Kind::kAllReduce,
+          .purpose = std::move(purpose),
+          .data = std::move(data),
+          .reduction = reduction};
+}
+
+Collective reduce_scatter(std::string purpose, at::Tensor data, at::Tensor result,
+                          Reduction reduction, bool accumulate) {
+  Collective op = all_reduce(std::move(purpose), std::move(data), reduction);
+  op.kind = Kind::kReduceScatter;
+  op.result = std::move(result);
+  op.accumulate = accumulate;
+  return op;
+}
+
+}  // namespace muster::core

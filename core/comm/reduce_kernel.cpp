@@ -1,0 +1,123 @@
+#include "core/comm/reduce_kernel.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <type_traits>
+
+#include "core/text.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+/// Small enough to stay in the first-level cache while all sources pass over it.
+constexpr std::size_t kBlock = 1024;
+
+template <typename T>
+T add(T a, T b) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return a || b;
+  } else if constexpr (std::is_integral_v<T>) {
+    // Wraps round, as LibTorch's integers do.
+    using Unsigned = std::make_unsigned_t<T>;
+    return static_cast<T>(static_cast<Unsigned>(a) + static_cast<Unsigned>(b));
+  } else {
+    return a + b;
+  }
+}
+
+template <typename T>
+bool is_nan(T value) {
+  if constexpr (std::is_floating_point_v<T>) return std::isnan(value);
+  return false;
+}
+
+struct Job {
+  std::span<std::byte* const> destinations;
+  std::span<std::byte* const> sources;
+  std::size_t bytes;
+  Reduction reduction;
+  bool accumulate;
+};
+
+template <typename Stored, typename Wide, typename Combine>
+void reduce_with(const Job& job, Combine combine) {
+  const std::size_t count = job.bytes / sizeof(Stored);
+  std::array<Wide, kBlock> block;
+  for (std::size_t start = 0; start < count; start += kBlock) {
+    const std::size_t size = std::min(kBlock, count - start);
+    const auto at = [&](std::byte* buffer) { return reinterpret_cast<Stored*>(buffer) + start; };
+    std::copy_n(at(job.sources.front()), size, block.begin());
+    for (std::byte* source : job.sources.subspan(1)) {
+      const Stored* in = at(source);
+      for (std::size_t i = 0; i < size; ++i) block[i] = combine(block[i], static_cast<Wide>(in[i]));
+    }
+    if constexpr (std::is_floating_point_v<Wide>) {
+      if (job.reduction == Reduction::kMean) {
+        const auto ranks = static_cast<Wide>(job.sources.size());
+        for (std::size_t i = 0; i < size; ++i) block[i] /= ranks;
+      }
+    }
+    for (std::byte* destination : job.destinations) {
+      Stored* out = at(destination);
+      if (job.accumulate) {
+        for (std::size_t i = 0; i < size; ++i) out[i] = add(static_cast<Wide>(out[i]), block[i]);
+      } else {
+        std::copy_n(block.begin(), size, out);
+      }
+    }
+  }
+}
+
+template <typename Stored, typename Wide = Stored>
+void reduce_as(const Job& job) {
+  // As in LibTorch, a NaN wins every comparison.
+  if (job.reduction == Reduction::kMin) {
+    reduce_with<Stored, Wide>(job, [](Wide a, Wide b) { return b < a || is_nan(b) ? b : a; });
+  } else if (job.reduction == Reduction::kMax) {
+    reduce_with<Stored, Wide>(job, [](Wide a, Wide b) { return b > a || is_nan(b) ? b : a; });
+  } else {
+    reduce_with<Stored, Wide>(job, [](Wide a, Wide b) { return add(a, b); });
+  }
+}
+
+using Kernel = void (*)(const Job&);
+
+Kernel kernel_for(c10::ScalarType dtype) {
+  using enum c10::ScalarType;
+  // clang-format off
+  switch (dtype) {
+    case Bool: return reduce_as<bool>;
+    case Char: return reduce_as<std::int8_t>;
+    case Short: return reduce_as<std::int16_t>;
+    case Int: return reduce_as<std::int32_t>;
+    case Long: return reduce_as<std::int64_t>;
+    case Byte: return reduce_as<std::uint8_t>;
+    case UInt16: return reduce_as<std::uint16_t>;
+    case UInt32: return reduce_as<std::uint32_t>;
+    case UInt64: return reduce_as<std::uint64_t>;
+    case Float: return reduce_as<float>;
+    case Double: return reduce_as<double>;
+    case Half: return reduce_as<c10::Half, float>;
+    case BFloat16: return reduce_as<c10::BFloat16, float>;
+    case Float8_e5m2: return reduce_as<c10::Float8_e5m2, float>;
+    case Float8_e4m3fn: return reduce_as<c10::Float8_e4m3fn, float>;
+    case Float8_e5m2fnuz: return reduce_as<c10::Float8_e5m2fnuz, float>;
+    case Float8_e4m3fnuz: return reduce_as<c10::Float8_e4m3fnuz, float>;
+    case Float8_e8m0fnu: return reduce_as<c10::Float8_e8m0fnu, float>;
+    default: fail("tensors of {} cannot be reduced; convert them first", dtype_text(dtype));
+  }
+  // clang-format on
+}
+
+}  // namespace
+
+void reduce_buffers(std::span<std::byte* const> destinations, std::span<std::byte* const> sources,
+                    std::size_t bytes, c10::ScalarType dtype, Reduction reduction,
+                    bool accumulate) {
+  // Real and imaginary parts add up separately.
+  kernel_for(c10::toRealValueType(dtype))({destinations, sources, bytes, reduction, accumulate});
+}
+
+}  // namespace muster::core

@@ -1,0 +1,95 @@
+#include "core/comm/shm/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "settings/fail.h"
+
+namespace muster::core::shm {
+namespace {
+
+std::size_t segment_size() {
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  std::size_t size = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page;
+  // `ulimit -f` applies to this file too.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0) {
+    size = std::min<std::size_t>(size, limit.rlim_cur / page * page);
+  }
+  return size;
+}
+
+struct stat status_of(const Descriptor& file) {
+  struct stat status{};
+  ::fstat(file.get(), &status);
+  return status;
+}
+
+}  // namespace
+
+Segment Segment::create() {
+  Descriptor file(::memfd_create("muster", MFD_CLOEXEC));
+  const std::size_t size = segment_size();
+  // The system drops this lock when the process ends, which is how the others find out.
+  const flock lock{.l_type = F_WRLCK};
+  if (!file || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0 ||
+      ::fcntl(file.get(), F_SETLK, &lock) != 0) {
+    fail("cannot create shared memory: {}", errno_text());
+  }
+  return {std::move(file), size};
+}
+
+Segment Segment::open(const std::string& card, int rank) {
+  std::string path;
+  ino_t inode = 0;
+  std::istringstream(card) >> path >> inode;
+  Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  const std::string cause = file ? "it is another file" : errno_text();
+  const struct stat status = status_of(file);
+  if (!file || status.st_ino != inode) {
+    fail(
+        "cannot open the shared memory of rank {} at {}: {}. All ranks must run as one user, on "
+        "one "
+        "machine and in one container",
+        rank, path, cause);
+  }
+  return {std::move(file), static_cast<std::size_t>(status.st_size)};
+}
+
+Segment::Segment(Descriptor file, std::size_t size) : file_(std::move(file)), size_(size) {
+  void* data =
+      ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file_.get(), 0);
+  if (data == MAP_FAILED) {
+    fail(
+        "cannot reserve {} MiB of addresses for shared memory: {}; see `ulimit -v` and `ulimit -f`",
+        size >> 20, errno_text());
+  }
+  // A core dump would fill in every page.
+  ::madvise(data, size, MADV_DONTDUMP);
+  ::madvise(data, size, MADV_HUGEPAGE);
+  data_ = static_cast<std::byte*>(data);
+}
+
+Segment::Segment(Segment&& other) noexcept
+    : file_(std::move(other.file_)),
+      size_(other.size_),
+      data_(std::exchange(other.data_, nullptr)) {}
+
+Segment::~Segment() {
+  if (data_ != nullptr) ::munmap(data_, size_);
+}
+
+std::string Segment::card() const {
+  return fmt::format("/proc/{}/fd/{} {}", ::getpid(), file_.get(), status_of(file_).st_ino);
+}
+
+bool Segment::owner_is_alive() const {
+  flock lock{.l_type = F_WRLCK};
+  return ::fcntl(file_.get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+}  // namespace muster::core::shm

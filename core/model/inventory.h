@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+namespace torch::nn {
+class Module;
+}  // namespace torch::nn
+
+namespace muster::core {
+
+/// One set of values in a model, however many names it is tied to.
+struct ModelTensor {
+  /// Its place in `Inventory::tensors`.
+  std::size_t index = 0;
+  std::vector<std::string> names;
+  at::Tensor tensor;
+  bool is_parameter = false;
+  /// Whether one of its names belongs to another tensor on the same values, as `set_data` makes.
+  bool has_twin = false;
+
+  const std::string& name() const { return names.front(); }
+};
+
+/// A model's parameters and then its buffers, in the order of registration.
+struct Inventory {
+  std::vector<ModelTensor> tensors;
+  /// Each tensor that autograd can give a gradient, once. Twins count separately.
+  std::vector<at::Tensor> parameters;
+
+  explicit Inventory(const torch::nn::Module& model);
+
+  /// Name, type and shape of each tensor, for comparing ranks.
+  std::vector<std::string> describe() const;
+};
+
+}  // namespace muster::core

@@ -1,0 +1,151 @@
+#include "core/model/loader.h"
+
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include "core/init/deferred.h"
+#include "core/text.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+constexpr const char* kPurpose = "loading weights";
+
+/// Collective. Opens the checkpoint on each rank that is going to read it. Returns whether all are.
+bool open_on_readers(Communicator& communicator, const PrepareOptions& options,
+                     std::optional<Checkpoint>& checkpoint) {
+  SharedFailure failure(communicator, kPurpose);
+  if (communicator.rank() == 0 || options.load_mode == LoadMode::kSliced) {
+    failure.attempt([&] { checkpoint = Checkpoint::open(options.weights); });
+  } else if (options.load_mode == LoadMode::kAuto) {
+    try {
+      checkpoint = Checkpoint::open(options.weights);
+    } catch (const Error&) {
+      checkpoint.reset();  // That is what this mode finds out: rank 0 will read for this rank.
+    }
+  }
+  failure.raise_if_any();
+  if (options.load_mode == LoadMode::kRank0) return false;
+
+  const std::string own = checkpoint ? checkpoint->fingerprint() : "";
+  if (options.load_mode == LoadMode::kSliced) {
+    require_same(communicator, "the checkpoint", {own});
+    return true;
+  }
+  std::vector<std::uint8_t> differs = {own != broadcast_text(communicator, kPurpose, own)};
+  any_rank(communicator, kPurpose, differs);
+  if (differs.front() != 0 && communicator.rank() != 0) checkpoint.reset();
+  return differs.front() == 0;
+}
+
+}  // namespace
+
+WeightLoader::WeightLoader(Communicator& communicator, const Inventory& model,
+                           const PrepareOptions& options)
+    : communicator_(communicator),
+      failure_(communicator, kPurpose),
+      is_stored_(model.tensors.size()) {
+  require_same(communicator, "the options of prepare()",
+               {options.weights.empty() ? "no weights" : "weights",
+                fmt::format("load mode {}", static_cast<int>(options.load_mode))});
+  if (!options.weights.empty()) open_checkpoint(model, options);
+}
+
+void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions& options) {
+  is_sliced_ = open_on_readers(communicator_, options, checkpoint_);
+  if (checkpoint_)
+    failure_.attempt([&] { match_ = match_checkpoint(*checkpoint_, model, options); });
+  failure_.raise_if_any();
+
+  for (std::size_t i = 0; i < match_.sources.size(); ++i)
+    is_stored_[i] = match_.sources[i] != nullptr;
+  if (is_sliced_) {
+    require_same(communicator_, "the choice of tensors to load", {fmt::format("{}", is_stored_)});
+  }
+  any_rank(communicator_, kPurpose, is_stored_);
+  if (communicator_.rank() == 0 && !match_.missing_buffers.empty()) {
+    notice(
+        fmt::format("{} lacks these buffers, so they keep their initial values (allow_missing "
+                    "silences this): {}",
+                    options.weights.string(), fmt::join(match_.missing_buffers, ", ")));
+  }
+}
+
+WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
+  if (is_stored_[wanted.index] != 0) {
+    return [this, index = wanted.index](std::int64_t first, const at::Tensor& out) {
+      failure_.attempt([&] { read_elements(*match_.sources[index], first, out); });
+    };
+  }
+  at::Tensor values;
+  if (communicator_.rank() == 0)
+    failure_.attempt([&] { values = values_of(wanted.tensor).reshape(-1); });
+  return [this, values](std::int64_t first, const at::Tensor& out) {
+    failure_.attempt([&] { out.copy_(values.narrow(0, first, out.numel())); });
+  };
+}
+
+void WeightLoader::load_whole(const ModelTensor& wanted) {
+  const bool is_stored = is_stored_[wanted.index] != 0;
+  const bool is_right_already = !is_stored && communicator_.rank() == 0;
+  failure_.attempt([&] { materialise(wanted.tensor, is_right_already); });
+  if (is_right_already && communicator_.size() == 1) return;
+
+  // After a failure the tensor may have no memory, yet this rank must go on receiving.
+  const at::Tensor whole = wanted.tensor.detach();
+  const bool in_place = whole.is_contiguous() && !Deferred::of(whole);
+  const at::Tensor flat = in_place ? whole.view(-1) : at::empty({whole.numel()}, whole.options());
+  const Source source = source_of(wanted);
+  if (is_stored && (is_sliced_ || communicator_.size() == 1)) {
+    source(0, flat);
+  } else {
+    stream(wanted, source, {0, flat.numel()}, std::nullopt, flat);
+  }
+  if (in_place || is_right_already) return;
+  drain();
+  failure_.attempt([&] { copy_into(whole, flat.view(whole.sizes())); });
+}
+
+void WeightLoader::load_shard(const ModelTensor& wanted, const Shard& shard) {
+  const Source source = source_of(wanted);
+  const at::Tensor local = shard.local.detach();
+  const int rank = communicator_.rank();
+  const bool each_reads = is_sliced_ && is_stored_[wanted.index] != 0;
+  if (each_reads || rank == 0) source(shard.range_on(rank).first, local);
+  for (int receiver = 1; !each_reads && receiver < communicator_.size(); ++receiver) {
+    stream(wanted, source, shard.range_on(receiver), receiver,
+           receiver == rank ? local : at::Tensor());
+  }
+}
+
+void WeightLoader::stream(const ModelTensor& wanted, const Source& source, Range range,
+                          std::optional<int> destination, const at::Tensor& target) {
+  const std::string purpose = fmt::format("loading '{}'", wanted.name());
+  const at::ScalarType dtype = wanted.tensor.scalar_type();
+  for_each_piece(range.count, dtype, [&](std::int64_t first, std::int64_t count) {
+    Lane& lane = lanes_[pieces_sent_++ % lanes_.size()];
+    lane.work.wait();
+    if (!lane.buffer.defined()) lane.buffer = communicator_.allocate(kPieceBytes, at::kByte);
+    at::Tensor piece = lane.buffer.view(dtype).narrow(0, 0, count);
+    if (communicator_.rank() == 0) {
+      source(range.first + first, piece);
+      if (target.defined()) target.narrow(0, first, count).copy_(piece);
+    } else if (target.defined()) {
+      piece = target.narrow(0, first, count);
+    }
+    lane.work = communicator_.start(destination ? transfer(purpose, piece, 0, *destination)
+                                                : broadcast(purpose, piece, 0));
+  });
+}
+
+void WeightLoader::drain() {
+  for (Lane& lane : lanes_) lane.work.wait();
+}
+
+void WeightLoader::finish() {
+  drain();
+  failure_.raise_if_any();
+}
+
+}  // namespace muster::core

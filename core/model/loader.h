@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/comm/agreement.h"
+#include "core/model/match.h"
+#include "core/model/shard.h"
+
+namespace muster::core {
+
+/// Gives a model its starting values on every rank: from the checkpoint where that has them, and
+/// else from rank 0's model, by replay if it is empty. Beyond its own part, a rank holds two pieces
+/// of `kPieceBytes`; rank 0 also holds the one tensor that it is replaying. All calls are
+/// collective.
+class WeightLoader {
+ public:
+  /// Checks the checkpoint against the model, and moves no data.
+  WeightLoader(Communicator& communicator, const Inventory& model, const PrepareOptions& options);
+
+  void load_whole(const ModelTensor& wanted);
+  /// Fills `shard.local`, and leaves the model's tensor as it is.
+  void load_shard(const ModelTensor& wanted, const Shard& shard);
+  /// Values are complete, and errors are thrown, only here.
+  void finish();
+
+ private:
+  /// On rank 0, fills a flat tensor with the elements from a position on.
+  using Source = std::function<void(std::int64_t, const at::Tensor&)>;
+
+  struct Lane {
+    at::Tensor buffer;
+    Work work;
+  };
+
+  void open_checkpoint(const Inventory& model, const PrepareOptions& options);
+  Source source_of(const ModelTensor& wanted);
+  /// Sends a range from rank 0 to one rank, or to all. `target` is defined on those that receive.
+  void stream(const ModelTensor& wanted, const Source& source, Range range,
+              std::optional<int> destination, const at::Tensor& target);
+  void drain();
+
+  Communicator& communicator_;
+  SharedFailure failure_;
+  /// On the ranks that read.
+  std::optional<Checkpoint> checkpoint_;
+  Match match_;
+  bool is_sliced_ = false;
+  /// By tensor, on all ranks.
+  std::vector<std::uint8_t> is_stored_;
+  /// Rank 0 reads into one while the other is being sent.
+  std::array<Lane, 2> lanes_;
+  std::size_t pieces_sent_ = 0;
+};
+
+}  // namespace muster::core

@@ -1,0 +1,129 @@
+#include "core/model/match.h"
+
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "core/text.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+using Names = std::vector<std::string>;
+
+bool matches_any(const Names& patterns, const std::string& name) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) {
+    return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  });
+}
+
+std::map<std::string, const StoredTensor*> by_model_name(const Checkpoint& checkpoint,
+                                                         const PrepareOptions& options) {
+  std::map<std::string, const StoredTensor*> offered;
+  for (const StoredTensor& stored : checkpoint.tensors) {
+    const std::string name = options.rename ? options.rename(stored.spec.name) : stored.spec.name;
+    if (matches_any(options.ignore, name)) continue;
+    if (const auto [other, is_new] = offered.emplace(name, &stored); !is_new) {
+      fail("'{}' and '{}' in {} would both be loaded as '{}'; keep one of them",
+           other->second->spec.name, stored.spec.name, checkpoint.path.string(), name);
+    }
+  }
+  return offered;
+}
+
+/// Refuses conversions that lose more than precision. Whole numbers in place of real weights are
+/// quantised ones, which mean nothing without their scales.
+bool converts(at::ScalarType from, const ModelTensor& to) {
+  const at::ScalarType dtype = to.tensor.scalar_type();
+  if (at::isComplexType(from)) return at::isComplexType(dtype);
+  const bool from_exact = at::isIntegralType(from, /*includeBool=*/true);
+  const bool to_exact = at::isIntegralType(dtype, /*includeBool=*/true);
+  return from_exact ? to_exact || !to.is_parameter : !to_exact;
+}
+
+bool same_values(const StoredTensor& first, const StoredTensor& second, at::ScalarType dtype) {
+  bool same = true;
+  for_each_piece(first.spec.count(), dtype, [&](std::int64_t start, std::int64_t count) {
+    const at::Tensor both = at::empty({2, count}, dtype);
+    read_elements(first, start, both[0]);
+    read_elements(second, start, both[1]);
+    same &= std::memcmp(both[0].const_data_ptr(), both[1].const_data_ptr(), both[0].nbytes()) == 0;
+  });
+  return same;
+}
+
+struct Problems {
+  Names missing;
+  Names unexpected;
+  Names misshapen;
+
+  void throw_if_any(const Checkpoint& checkpoint) const {
+    std::string text;
+    if (!missing.empty()) {
+      text += fmt::format("\n  missing from the checkpoint: {}", fmt::join(missing, ", "));
+    }
+    if (!unexpected.empty()) {
+      text += fmt::format("\n  unexpected in the checkpoint: {}", fmt::join(unexpected, ", "));
+    }
+    for (const std::string& line : misshapen) text += "\n  " + line;
+    if (text.empty()) return;
+    fail(
+        "{} does not fit the model:{}\nCheck that they belong together. A difference that is meant "
+        "goes in the rename, ignore or allow_missing option of prepare().",
+        checkpoint.path.string(), text);
+  }
+};
+
+}  // namespace
+
+Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
+                       const PrepareOptions& options) {
+  auto offered = by_model_name(checkpoint, options);
+  Match match;
+  Problems problems;
+  std::vector<std::pair<const ModelTensor*, const StoredTensor*>> second_copies;
+
+  for (const ModelTensor& wanted : model.tensors) {
+    const StoredTensor*& source = match.sources.emplace_back();
+    for (const std::string& name : wanted.names) {
+      const auto entry = offered.extract(name);
+      if (entry.empty()) continue;
+      const TensorSpec& spec = entry.mapped()->spec;
+      if (spec.shape != wanted.tensor.sizes() || !converts(spec.dtype, wanted)) {
+        problems.misshapen.push_back(fmt::format(
+            "{} is {} {} in the checkpoint, but {} {} in the model", name, dtype_text(spec.dtype),
+            shape_text(spec.shape), dtype_text(wanted.tensor.scalar_type()),
+            shape_text(wanted.tensor.sizes())));
+      }
+      if (source == nullptr) {
+        source = entry.mapped();
+      } else {
+        second_copies.emplace_back(&wanted, entry.mapped());
+      }
+    }
+    const auto allowed = [&](const std::string& name) {
+      return matches_any(options.allow_missing, name);
+    };
+    if (source == nullptr && std::ranges::none_of(wanted.names, allowed)) {
+      (wanted.is_parameter ? problems.missing : match.missing_buffers).push_back(wanted.name());
+    }
+  }
+  for (const auto& [name, stored] : offered) problems.unexpected.push_back(name);
+  problems.throw_if_any(checkpoint);
+
+  for (const auto& [wanted, copy] : second_copies) {
+    const StoredTensor& source = *match.sources[wanted->index];
+    if (!same_values(source, *copy, wanted->tensor.scalar_type())) {
+      fail("'{}' and '{}' are tied in the model but differ in {}; untie them, or ignore one",
+           source.spec.name, copy->spec.name, checkpoint.path.string());
+    }
+  }
+  return match;
+}
+
+}  // namespace muster::core

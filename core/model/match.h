@@ -1,0 +1,23 @@
+#pragma once
+
+#include <muster/options.h>
+
+#include "core/model/inventory.h"
+#include "core/weights/checkpoint.h"
+
+namespace muster::core {
+
+struct Match {
+  /// By `ModelTensor::index`; null where the checkpoint has nothing.
+  std::vector<const StoredTensor*> sources;
+  /// Buffers that the checkpoint lacks and `allow_missing` does not mention. That is no error,
+  /// because LibTorch has no way to mark a buffer as computed.
+  std::vector<std::string> missing_buffers;
+};
+
+/// Pairs the checkpoint's tensors with the model's. Throws one error that names every tensor which
+/// is missing, unexpected, or of the wrong shape or kind.
+Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
+                       const PrepareOptions& options);
+
+}  // namespace muster::core

@@ -1,0 +1,75 @@
+#include "core/model/saver.h"
+
+#include <algorithm>
+
+#include "core/comm/agreement.h"
+#include "core/init/deferred.h"
+#include "core/text.h"
+#include "core/weights/checkpoint.h"
+#include "core/weights/writer.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+/// Collective. Calls `write` on rank 0 with each piece of the tensor, in order.
+void collect(Communicator& communicator, const ModelTensor& entry, const Shard& shard,
+             const std::function<void(const at::Tensor&)>& write) {
+  const std::string purpose = fmt::format("saving '{}'", entry.name());
+  const at::Tensor local = shard.local.detach();
+  const int rank = communicator.rank();
+  if (rank == 0) write(local);
+  for (int sender = 1; sender < communicator.size(); ++sender) {
+    for_each_piece(shard.range_on(sender).count, local.scalar_type(),
+                   [&](std::int64_t first, std::int64_t count) {
+                     const at::Tensor piece = communicator.allocate(count, local.scalar_type());
+                     if (rank == sender) piece.copy_(local.narrow(0, first, count));
+                     communicator.run(transfer(purpose, piece, sender, 0));
+                     if (rank == 0) write(piece);
+                   });
+  }
+}
+
+}  // namespace
+
+void save_model(Communicator& communicator, const Inventory& model,
+                const std::function<const Shard*(const at::Tensor&)>& shard_of,
+                const std::filesystem::path& folder, const SaveOptions& options) {
+  if (options.dtype && !at::isFloatingType(*options.dtype)) {
+    fail("cannot save weights as {}; choose a floating-point type", dtype_text(*options.dtype));
+  }
+  const auto stored_type = [&](const ModelTensor& entry) {
+    const at::ScalarType own = entry.tensor.scalar_type();
+    return at::isFloatingType(own) ? options.dtype.value_or(own) : own;
+  };
+  std::vector<ModelTensor> tensors = model.tensors;
+  std::ranges::stable_sort(tensors, CheckpointWriter::comes_before, stored_type);
+  std::vector<TensorSpec> specs;
+  specs.reserve(tensors.size());
+  for (const ModelTensor& entry : tensors) {
+    specs.push_back({entry.name(), stored_type(entry), entry.tensor.sizes().vec()});
+  }
+
+  // No file is made unless all ranks have come.
+  communicator.run(barrier("saving a model"));
+  SharedFailure failure(communicator, "saving a model");
+  const auto on_rank_0 = [&](const std::function<void()>& body) {
+    if (communicator.rank() == 0) failure.attempt(body);
+  };
+  std::unique_ptr<CheckpointWriter> writer;
+  on_rank_0(
+      [&] { writer = std::make_unique<CheckpointWriter>(folder, specs, options.max_shard_bytes); });
+  for (const ModelTensor& entry : tensors) {
+    failure.raise_if_any();
+    if (const Shard* shard = shard_of(entry.tensor)) {
+      collect(communicator, entry, *shard,
+              [&](const at::Tensor& piece) { on_rank_0([&] { writer->append(piece); }); });
+    } else {
+      on_rank_0([&] { writer->append(values_of(entry.tensor)); });
+    }
+  }
+  on_rank_0([&] { writer->publish(); });
+  failure.raise_if_any();
+}
+
+}  // namespace muster::core

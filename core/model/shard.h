@@ -1,0 +1,45 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <cstdint>
+
+namespace muster::core {
+
+/// A run of a tensor's elements, in row-major order.
+struct Range {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+};
+
+/// This rank's part of a tensor that lies in a flat buffer which the ranks divide equally. A small
+/// tensor may lie on one rank alone, and be empty on the others.
+struct Shard {
+  /// The tensor's place in that buffer.
+  Range place;
+  std::int64_t elements_per_rank = 0;
+  /// The elements of `range_on` this rank. Optimizers step it in place of the tensor.
+  at::Tensor local;
+
+  /// Which of the tensor's own elements a rank holds.
+  Range range_on(int rank) const {
+    const auto start_of = [&](std::int64_t r) {
+      return std::clamp<std::int64_t>((r * elements_per_rank) - place.first, 0, place.count);
+    };
+    return {start_of(rank), start_of(rank + 1) - start_of(rank)};
+  }
+};
+
+/// Like `copy_`, but also for a destination that was made by `expand`, such as a buffer of
+/// positions.
+inline void copy_into(at::Tensor destination, at::Tensor source) {
+  for (std::int64_t dim = 0; dim < destination.dim(); ++dim) {
+    if (destination.stride(dim) != 0 || destination.size(dim) < 2) continue;
+    destination = destination.narrow(dim, 0, 1);
+    source = source.narrow(dim, 0, 1);
+  }
+  destination.copy_(source);
+}
+
+}  // namespace muster::core

@@ -1,0 +1,28 @@
+#include "core/text.h"
+
+#include <c10/util/Exception.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <iostream>
+
+namespace muster::core {
+
+std::string shape_text(c10::IntArrayRef sizes) {
+  return fmt::format("[{}]", fmt::join(sizes, ", "));
+}
+
+std::string dtype_text(c10::ScalarType dtype) {
+  if (c10::isQIntType(dtype)) return c10::toString(dtype);
+  return std::string(c10::getDtypeNames(dtype).first);
+}
+
+std::string plain_message(const std::exception& error) {
+  const std::string_view message = error.what();
+  // Cut by text, because the autograd engine and TorchScript rethrow it inside other exceptions.
+  return std::string(message.substr(0, message.find("\nException raised from ")));
+}
+
+void notice(std::string_view message) { std::cerr << fmt::format("muster: {}\n", message); }
+
+}  // namespace muster::core

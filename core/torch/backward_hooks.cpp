@@ -1,0 +1,129 @@
+#include "core/torch/backward_hooks.h"
+
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/torch/operator_call.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+namespace autograd = torch::autograd;
+
+/// A `shared_ptr` or an `intrusive_ptr`, depending on the version of LibTorch.
+using NodePointer = decltype(autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
+
+/// Runs before a parameter's accumulator, and leaves it nothing to accumulate.
+class Diversion final : public autograd::FunctionPreHook {
+ public:
+  /// `take` returns false if nobody is listening any more.
+  explicit Diversion(std::function<bool(const at::Tensor&)> take) : take_(std::move(take)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    return take_(gradients.front()) ? autograd::variable_list(1) : gradients;
+  }
+
+ private:
+  std::function<bool(const at::Tensor&)> take_;
+};
+
+/// The listener's own work is neither recorded by autograd nor intercepted.
+class ListenerScope {
+  c10::NoGradGuard no_grad_;
+  NoInterception no_interception_;
+};
+
+}  // namespace
+
+struct BackwardHooks::State : std::enable_shared_from_this<State> {
+  BackwardListener* listener = nullptr;
+  std::vector<at::Tensor> parameters;
+  /// A parameter refers to its accumulator weakly, so the hook lasts only while we hold this.
+  std::vector<NodePointer> accumulators;
+  /// Alive while a pass is under way.
+  std::weak_ptr<void> pass;
+  std::set<int> graphs_seen;
+
+  std::shared_ptr<void> start() {
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (parameters[i].requires_grad() &&
+          autograd::impl::try_get_grad_accumulator(parameters[i]) != accumulators[i]) {
+        fail(
+            "a parameter changed its type or device after prepare(), so its gradient would not be "
+            "shared among the ranks; call to() before prepare()");
+      }
+    }
+    graphs_seen.clear();
+    const ListenerScope scope;
+    listener->backward_started();
+    auto token = std::make_shared<bool>();
+    pass = token;
+    return token;
+  }
+
+  void finish() {
+    pass.reset();
+    const ListenerScope scope;
+    listener->backward_finished();
+  }
+
+  void take(std::size_t index, const at::Tensor& gradient) {
+    if (!parameters[index].requires_grad()) return;
+    if (pass.expired()) {
+      autograd::Engine::get_default_engine().queue_callback(
+          [self = shared_from_this(), token = start()] { self->finish(); });
+    }
+    const ListenerScope scope;
+    if (graphs_seen.insert(autograd::get_current_graph_task_id()).second) {
+      listener->gradients_expected(trainable_in_this_graph());
+    }
+    listener->gradient_arrived(index, gradient);
+  }
+
+  std::vector<std::size_t> trainable_in_this_graph() const {
+    const auto* nodes = autograd::get_current_graph_task_nodes_in_graph();
+    std::vector<std::size_t> found;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (parameters[i].requires_grad() && nodes->contains(accumulators[i].get())) {
+        found.push_back(i);
+      }
+    }
+    return found;
+  }
+};
+
+BackwardHooks::BackwardHooks(const std::vector<at::Tensor>& parameters, BackwardListener& listener)
+    : state_(std::make_shared<State>()) {
+  state_->listener = &listener;
+  state_->parameters = parameters;
+  state_->accumulators.resize(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& parameter = parameters[i];
+    const bool can_train = parameter.is_floating_point() || parameter.is_complex();
+    if (!can_train || parameter.is_inference()) continue;
+    const bool was_trainable = parameter.requires_grad();
+    parameter.set_requires_grad(true);
+    state_->accumulators[i] = autograd::impl::grad_accumulator(parameter);
+    parameter.set_requires_grad(was_trainable);
+    state_->accumulators[i]->add_pre_hook(
+        std::make_unique<Diversion>([weak = std::weak_ptr(state_), i](const at::Tensor& gradient) {
+          const auto state = weak.lock();
+          if (state) state->take(i, gradient);
+          return state != nullptr;
+        }));
+  }
+}
+
+BackwardHooks::~BackwardHooks() = default;
+
+std::shared_ptr<void> BackwardHooks::start() { return state_->start(); }
+void BackwardHooks::finish() { state_->finish(); }
+
+}  // namespace muster::core

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+namespace muster::core {
+
+/// Takes the place of autograd's gradient accumulation. Parameters are known by their index.
+class BackwardListener {
+ public:
+  virtual ~BackwardListener() = default;
+
+  /// Also discards what a backward pass that threw has left behind.
+  virtual void backward_started() = 0;
+  /// These trainable parameters are about to get a gradient. Comes again for a nested pass.
+  virtual void gradients_expected(const std::vector<std::size_t>& parameters) = 0;
+  /// `gradient` is undefined if the parameter turned out to have no effect.
+  virtual void gradient_arrived(std::size_t parameter, const at::Tensor& gradient) = 0;
+  virtual void backward_finished() = 0;
+};
+
+/// Connects a listener to the autograd engine, for parameters that are frozen at present too.
+class BackwardHooks {
+ public:
+  BackwardHooks(const std::vector<at::Tensor>& parameters, BackwardListener& listener);
+  BackwardHooks(const BackwardHooks&) = delete;
+  BackwardHooks& operator=(const BackwardHooks&) = delete;
+  ~BackwardHooks();
+
+  /// Starts a pass ahead of autograd, so that it finishes even if no gradient reaches this rank.
+  /// Dropping the result without `finish` abandons it. Without this call, a pass starts at its
+  /// first gradient and finishes with the engine's.
+  [[nodiscard]] std::shared_ptr<void> start();
+  void finish();
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace muster::core

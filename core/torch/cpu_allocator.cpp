@@ -1,0 +1,155 @@
+#include "core/torch/cpu_allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+namespace muster::core {
+namespace {
+
+/// Below this size, malloc reuses memory well by itself.
+constexpr std::size_t kSmallestBlock = std::size_t{128} << 10;
+constexpr std::size_t kHugePage = std::size_t{2} << 20;
+constexpr std::uintptr_t kSmallestPage = 4096;
+
+/// 32 sizes per power of two, so that tensors of nearly equal size share blocks.
+std::size_t block_size(std::size_t bytes) {
+  static const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t step = std::max(page, std::bit_floor(bytes) / 32);
+  return (bytes + step - 1) / step * step;
+}
+
+/// Null if the system refuses. A block that can hold a huge page starts on one.
+void* map_block(std::size_t size) {
+  const std::size_t slack = size >= kHugePage ? kHugePage : 0;
+  void* mapped =
+      ::mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  if (slack == 0) return mapped;
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % kHugePage;
+  std::byte* block = static_cast<std::byte*>(mapped) + before;
+  if (before != 0) ::munmap(mapped, before);
+  ::munmap(block + size, slack - before);
+  ::madvise(block, size, MADV_HUGEPAGE);
+  return block;
+}
+
+class CachingAllocator final : public c10::Allocator {
+ public:
+  /// Never destroyed: static tensors are freed after any destructor of ours would have run.
+  static CachingAllocator& instance() {
+    static auto* const allocator = new CachingAllocator;
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* memory =
+        bytes >= kSmallestBlock && bytes <= PTRDIFF_MAX ? take(block_size(bytes)) : nullptr;
+    // When memory has run out, this gives LibTorch's usual error.
+    if (memory == nullptr) memory = c10::alloc_cpu(bytes);
+    return {memory, memory, &release, c10::kCPU};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* destination, const void* source, std::size_t bytes) const override {
+    default_copy_data(destination, source, bytes);
+  }
+
+  void trim() {
+    const std::scoped_lock lock(mutex_);
+    evict_down_to(0);
+    peak_bytes_ = used_bytes_;
+  }
+
+  std::size_t cached_bytes() {
+    const std::scoped_lock lock(mutex_);
+    return cached_bytes_;
+  }
+
+ private:
+  /// Size, then the time of freeing.
+  using Key = std::pair<std::size_t, std::uint64_t>;
+
+  CachingAllocator() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    ::pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  static void release(void* memory) {
+    const bool may_be_block = reinterpret_cast<std::uintptr_t>(memory) % kSmallestPage == 0;
+    if (!may_be_block || !instance().keep(memory)) c10::free_cpu(memory);
+  }
+
+  void* take(std::size_t size) {
+    const std::scoped_lock lock(mutex_);
+    const std::size_t peak = std::max(peak_bytes_, used_bytes_ + size);
+    void* block = nullptr;
+    // The block of this size that was freed last is the likeliest to be in the processor's cache.
+    if (const auto after = cached_.upper_bound({size, clock_});
+        after != cached_.begin() && std::prev(after)->first.first == size) {
+      block = uncache(std::prev(after)->first);
+    } else {
+      evict_down_to(peak + (peak / 4) - used_bytes_ - size);
+      block = map_block(size);
+    }
+    if (block == nullptr) {
+      evict_down_to(0);
+      return nullptr;
+    }
+    used_.emplace(block, size);
+    used_bytes_ += size;
+    peak_bytes_ = peak;
+    return block;
+  }
+
+  bool keep(void* memory) {
+    const std::scoped_lock lock(mutex_);
+    const auto entry = used_.extract(memory);
+    if (entry.empty()) return false;
+    const std::size_t size = entry.mapped();
+    cached_.emplace(Key{size, ++clock_}, memory);
+    size_by_age_.emplace(clock_, size);
+    used_bytes_ -= size;
+    cached_bytes_ += size;
+    return true;
+  }
+
+  void* uncache(Key key) {
+    size_by_age_.erase(key.second);
+    cached_bytes_ -= key.first;
+    return cached_.extract(key).mapped();
+  }
+
+  void evict_down_to(std::size_t bytes) {
+    while (cached_bytes_ > bytes) {
+      const auto [freed_at, size] = *size_by_age_.begin();
+      ::munmap(uncache({size, freed_at}), size);
+    }
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<void*, std::size_t> used_;
+  std::map<Key, void*> cached_;
+  std::map<std::uint64_t, std::size_t> size_by_age_;
+  std::uint64_t clock_ = 0;
+  std::size_t used_bytes_ = 0;
+  std::size_t cached_bytes_ = 0;
+  std::size_t peak_bytes_ = 0;
+};
+
+}  // namespace
+
+// At the lowest priority, so that an allocator which the user installed with a higher one stays.
+void use_caching_cpu_allocator() { c10::SetCPUAllocator(&CachingAllocator::instance()); }
+void trim_cpu_allocator() { CachingAllocator::instance().trim(); }
+std::size_t cached_cpu_bytes() { return CachingAllocator::instance().cached_bytes(); }
+
+}  // namespace muster::core

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+
+// Note [Hollow tensors]
+// A hollow tensor keeps its shape, type, device and identity; only its storage has no memory. Views
+// of it, and what autograd saved of it, share that storage, so filling the storage fills them all.
+// The storage owns a `Provider`, which the interceptor asks for the values before an operator runs.
+namespace muster::core {
+
+class OperatorCall;
+
+class Provider {
+ public:
+  Provider();
+  Provider(const Provider&) = delete;
+  Provider& operator=(const Provider&) = delete;
+  virtual ~Provider();
+
+  /// May end the call itself, and then returns true.
+  virtual bool take_over(OperatorCall& /*call*/) { return false; }
+  /// Must fill the storage of `tensor`, and keep it filled until `release`.
+  virtual void acquire(const at::Tensor& tensor) = 0;
+  virtual void release(bool /*was_written*/) {}
+
+  /// Whether any provider is alive. If none is, there is nothing to intercept.
+  static bool any_alive();
+};
+
+/// A tensor on the CPU whose storage has no memory and no provider yet.
+at::Tensor make_hollow(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
+/// A tensor with the given layout on an existing storage.
+at::Tensor make_view(c10::Storage storage, at::IntArrayRef sizes, at::IntArrayRef strides,
+                     std::int64_t offset, at::ScalarType dtype);
+
+/// Frees the storage's memory and gives it a provider. Follow it with `lend` or `hollow_out`.
+void bind(const c10::Storage& storage, std::shared_ptr<Provider> provider);
+/// Points a bound storage at memory that its provider keeps alive.
+void lend(const c10::Storage& storage, void* memory);
+/// Takes that memory away. Reading the storage past the dispatcher then throws `explanation`.
+void hollow_out(const c10::Storage& storage, const std::string& explanation);
+/// Makes the storage an ordinary one that owns `memory`.
+void unbind(const c10::Storage& storage, c10::DataPtr memory);
+/// Takes the memory out of an ordinary storage that nothing else uses.
+c10::DataPtr take_memory(const c10::Storage& storage);
+
+/// Null for an ordinary tensor.
+std::shared_ptr<Provider> provider_of(const at::Tensor& tensor);
+
+/// Counts as an in-place operator on the tensor, for code that wrote to it some other way.
+void mark_changed(const at::Tensor& tensor);
+
+/// Whether the tensor is all of its storage, each element once.
+bool fills_its_storage(const at::Tensor& tensor);
+
+}  // namespace muster::core

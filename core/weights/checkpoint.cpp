@@ -1,0 +1,123 @@
+#include "core/weights/checkpoint.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+/// A dangling link counts, so that opening it explains what is wrong.
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+fs::path find_in_folder(const fs::path& folder) {
+  // In the order that Transformers looks for them.
+  for (const char* name : {kSingleFileName, kIndexFileName}) {
+    if (is_present(folder / name)) return folder / name;
+  }
+  const bool has_pickle = is_present(folder / "pytorch_model.bin") ||
+                          is_present(folder / "pytorch_model.bin.index.json");
+  fail("{} holds neither {} nor {}; {}", folder.string(), kSingleFileName, kIndexFileName,
+       has_pickle ? "convert its pytorch_model.bin to safetensors, as save_pretrained does"
+                  : "check the path, or name the file itself");
+}
+
+/// Shard file to the names in it.
+std::map<std::string, std::set<std::string>> read_index(const fs::path& path) {
+  const InputFile file(path);
+  if (file.size() > kLargestJsonBytes) {
+    fail("{} has {} bytes, too many for an index; check the path", path.string(), file.size());
+  }
+  const std::string text = file.read_text(0, file.size());
+  if (text.find('\0') != std::string::npos) {
+    fail("{} is not UTF-8 text (UTF-16, perhaps); save it as UTF-8", path.string());
+  }
+  json index;
+  try {
+    index = json::parse(text);
+  } catch (const json::exception& error) {
+    refuse_stand_ins(file);
+    fail("{} is not valid JSON: {}", path.string(), error.what());
+  }
+  const auto weight_map = index.find("weight_map");
+  if (weight_map == index.end() || !weight_map->is_object()) {
+    fail("{} is not an index of shards: it has no \"weight_map\"", path.string());
+  }
+  std::map<std::string, std::set<std::string>> shards;
+  for (const auto& [name, value] : weight_map->items()) {
+    const fs::path shard =
+        fs::path(value.is_string() ? value.get<std::string>() : "").lexically_normal();
+    if (shard.empty() || shard.is_absolute() || *shard.begin() == "..") {
+      fail("{} must place '{}' in a file inside its own folder", path.string(), name);
+    }
+    shards[shard.string()].insert(name);
+  }
+  return shards;
+}
+
+std::vector<StoredTensor> read_shards(const fs::path& index) {
+  std::vector<StoredTensor> tensors;
+  for (auto& [shard, names] : read_index(index)) {
+    for (StoredTensor& tensor :
+         read_header(std::make_shared<InputFile>(index.parent_path() / shard))) {
+      if (names.erase(tensor.spec.name) == 0) {
+        fail("{} holds '{}', which {} does not place there; they are not from the same save", shard,
+             tensor.spec.name, index.string());
+      }
+      tensors.push_back(std::move(tensor));
+    }
+    if (!names.empty()) {
+      fail("{} places '{}' in {}, which does not hold it; they are not from the same save",
+           index.string(), *names.begin(), shard);
+    }
+  }
+  return tensors;
+}
+
+void read_as_stored(const StoredTensor& stored, std::int64_t first, const at::Tensor& out) {
+  stored.file->read(stored.offset + (static_cast<std::uint64_t>(first) * out.itemsize()),
+                    {static_cast<std::byte*>(out.mutable_data_ptr()), out.nbytes()});
+}
+
+}  // namespace
+
+Checkpoint Checkpoint::open(const fs::path& path) {
+  std::error_code ignored;
+  const fs::path file = fs::is_directory(path, ignored) ? find_in_folder(path) : path;
+  return {file, file.extension() == ".json" ? read_shards(file)
+                                            : read_header(std::make_shared<InputFile>(file))};
+}
+
+std::string Checkpoint::fingerprint() const {
+  std::string layout;
+  for (const auto& [spec, file, offset] : tensors) {
+    layout += fmt::format("{} {} {} {}\n", spec.name, spec.count(), offset, file->size());
+  }
+  return fmt::format("{} tensors with the fingerprint {:x}", tensors.size(),
+                     std::hash<std::string>{}(layout));
+}
+
+void read_elements(const StoredTensor& stored, std::int64_t first, const at::Tensor& out) {
+  if (out.scalar_type() == stored.spec.dtype) {
+    read_as_stored(stored, first, out);
+    return;
+  }
+  for_each_piece(out.numel(), stored.spec.dtype, [&](std::int64_t start, std::int64_t count) {
+    const at::Tensor piece = at::empty({count}, stored.spec.dtype);
+    read_as_stored(stored, first + start, piece);
+    out.narrow(0, start, count).copy_(piece);
+  });
+}
+
+}  // namespace muster::core

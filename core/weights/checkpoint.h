@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/weights/safetensors.h"
+
+namespace muster::core {
+
+/// Tensors in one safetensors file, or in several with an index.
+struct Checkpoint {
+  std::filesystem::path path;
+  std::vector<StoredTensor> tensors;
+
+  /// Takes a file, an index, or a folder with either. Reads and checks every header.
+  static Checkpoint open(const std::filesystem::path& path);
+
+  /// Equal for checkpoints with the same tensors in the same places.
+  std::string fingerprint() const;
+};
+
+/// Fills the flat, contiguous `out` with the elements from `first` on, converted to its type.
+void read_elements(const StoredTensor& stored, std::int64_t first, const at::Tensor& out);
+
+/// Weights move in pieces of about this size.
+inline constexpr std::int64_t kPieceBytes = std::int64_t{4} << 20;
+
+/// Calls `visit(first, count)` for consecutive pieces of `total` elements.
+template <typename Visit>
+void for_each_piece(std::int64_t total, at::ScalarType dtype, const Visit& visit) {
+  const std::int64_t piece = kPieceBytes / static_cast<std::int64_t>(c10::elementSize(dtype));
+  for (std::int64_t first = 0; first < total; first += piece) {
+    visit(first, std::min(piece, total - first));
+  }
+}
+
+}  // namespace muster::core

@@ -1,0 +1,77 @@
+#include "core/weights/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "settings/fail.h"
+
+namespace muster::core {
+
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), file_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  struct stat status{};
+  if (!file_ || ::fstat(file_.get(), &status) != 0) {
+    fail("cannot open {}: {}", path_.string(), errno_text());
+  }
+  if (!S_ISREG(status.st_mode)) fail("cannot read {}: it is not a regular file", path_.string());
+  size_ = static_cast<std::uint64_t>(status.st_size);
+}
+
+void InputFile::read(std::uint64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count = ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail("cannot read {}: {}", path_.string(), errno_text());
+    if (count == 0) fail("{} was cut off while it was being read", path_.string());
+    offset += static_cast<std::uint64_t>(count);
+    out = out.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+std::string InputFile::read_text(std::uint64_t offset, std::uint64_t count) const {
+  std::string text(std::min(count, size_ - std::min(offset, size_)), '\0');
+  read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+OutputFile::OutputFile(std::filesystem::path path)
+    : path_(std::move(path)),
+      aside_(fmt::format("{}.{}.partial", path_.string(), ::getpid())),
+      file_(::open(aside_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (!file_) fail_writing();
+}
+
+OutputFile::~OutputFile() {
+  if (!published_) ::unlink(aside_.c_str());
+}
+
+void OutputFile::append(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(file_.get(), bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_writing();
+    bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+void OutputFile::close() {
+  if (file_ && (::fsync(file_.get()) != 0 || ::close(file_.release()) != 0)) fail_writing();
+}
+
+void OutputFile::publish() {
+  close();
+  if (std::rename(aside_.c_str(), path_.c_str()) != 0) fail_writing();
+  published_ = true;
+  // The new name is on the disk once its folder is. Some file systems cannot sync a folder.
+  const std::filesystem::path parent = path_.has_parent_path() ? path_.parent_path() : ".";
+  const Descriptor folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (folder && ::fsync(folder.get()) != 0 && errno != EINVAL) fail_writing();
+}
+
+void OutputFile::fail_writing() const { fail("cannot write {}: {}", path_.string(), errno_text()); }
+
+}  // namespace muster::core

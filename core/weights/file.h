@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "settings/descriptor.h"
+
+namespace muster::core {
+
+/// A file that is read in pieces. It is never mapped, so it adds nothing to a rank's memory.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::uint64_t size() const { return size_; }
+  void read(std::uint64_t offset, std::span<std::byte> out) const;
+  /// Shorter than `count` if the file ends first.
+  std::string read_text(std::uint64_t offset, std::uint64_t count) const;
+
+ private:
+  std::filesystem::path path_;
+  Descriptor file_;
+  std::uint64_t size_ = 0;
+};
+
+/// A file that is written aside, and takes its name only when it is whole and on the disk.
+class OutputFile {
+ public:
+  explicit OutputFile(std::filesystem::path path);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  /// Removes the file unless it was published.
+  ~OutputFile();
+
+  void append(std::span<const std::byte> bytes);
+  /// Waits for the disk.
+  void close();
+  void publish();
+
+ private:
+  [[noreturn]] void fail_writing() const;
+
+  std::filesystem::path path_;
+  std::filesystem::path aside_;
+  Descriptor file_;
+  bool published_ = false;
+};
+
+}  // namespace muster::core

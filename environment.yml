@@ -1,0 +1,16 @@
+# The default set-up: everything needed to build, test and lint Muster for CPUs.
+name: muster
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # Left unpinned, the newest fmt drags LibTorch back by several releases.
+  - libtorch=2.14.1=cpu_mkl*
+  - gxx=15
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - cli11=2.7
+  - fmt=12.1
+  - nlohmann_json=3.12
+  - gtest=1.18

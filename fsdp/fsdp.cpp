@@ -1,0 +1,253 @@
+#include "fsdp/fsdp.h"
+
+#include <c10/util/strides.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/torch/operator_call.h"
+#include "core/torch/storage.h"
+#include "fsdp/gradients.h"
+#include "fsdp/residency.h"
+#include "settings/fail.h"
+
+namespace muster::fsdp {
+namespace {
+
+/// More than this many units' whole gradients never wait to be reduced.
+constexpr std::size_t kMostReductionsUnderWay = 1;
+
+struct Address {
+  std::size_t unit = 0;
+  std::size_t slab = 0;
+  std::size_t member = 0;
+};
+
+/// Sharding gives each parameter memory of its own, which would silently part overlapping ones.
+void refuse_overlaps(const core::Inventory& model) {
+  std::unordered_map<const void*, std::vector<const core::ModelTensor*>> by_storage;
+  const auto extent = [](const at::Tensor& tensor) {
+    std::int64_t last = tensor.storage_offset();
+    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim)
+      last += (tensor.size(dim) - 1) * tensor.stride(dim);
+    return std::pair(tensor.storage_offset() * tensor.element_size(),
+                     (last + 1) * tensor.element_size());
+  };
+  const auto refuse = [](const std::string& first, const std::string& second) {
+    fail(
+        "'{}' and '{}' are different tensors on the same memory, which FSDP cannot shard; make "
+        "them "
+        "one with muster::tie_weights, or clone one",
+        first, second);
+  };
+  for (const core::ModelTensor& entry : model.tensors) {
+    if (entry.has_twin && entry.is_parameter) refuse(entry.name(), entry.names.back());
+    if (entry.tensor.numel() == 0) continue;
+    auto& neighbours = by_storage[entry.tensor.storage().unsafeGetStorageImpl()];
+    const auto [begin, end] = extent(entry.tensor);
+    for (const core::ModelTensor* other : neighbours) {
+      const auto [other_begin, other_end] = extent(other->tensor);
+      if (other->is_parameter && begin < other_end && other_begin < end)
+        refuse(other->name(), entry.name());
+    }
+    neighbours.push_back(&entry);
+  }
+}
+
+class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fsdp> {
+ public:
+  Fsdp(core::Communicator& communicator, const core::Inventory& model, std::size_t units)
+      : communicator_(communicator),
+        tensors_(model.tensors),
+        units_(units),
+        gradients_(units),
+        awaited_(units),
+        addresses_(model.parameters.size()),
+        residency_(units_) {
+    // With no overlaps, the first entries of the inventory are its parameters, in the same order.
+    for (std::size_t i = 0; i < addresses_.size(); ++i) {
+      index_of_.emplace(tensors_[i].tensor.unsafeGetTensorImpl(), i);
+    }
+  }
+
+  void shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader& loader);
+
+  const core::Shard* shard_of(const at::Tensor& parameter) const override {
+    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
+    if (found == index_of_.end()) return nullptr;
+    const Member& member = member_at(addresses_[found->second]);
+    require_still_bound(member);
+    return &member.shard;
+  }
+
+  void settle_gradients() override {
+    for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::settle);
+  }
+
+  std::shared_ptr<void> hold(const at::Tensor& parameter) override {
+    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
+    if (found == index_of_.end()) return nullptr;
+    const std::size_t unit = addresses_[found->second].unit;
+    residency_.hold(unit);
+    return {this,
+            [self = shared_from_this(), unit](void* /*unused*/) { self->residency_.unhold(unit); }};
+  }
+
+  void backward_started() override {
+    wait_for_reductions(0);
+    for (const Address& address : addresses_) require_still_bound(member_at(address));
+    std::ranges::fill(awaited_, 0);
+    for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::start_pass);
+  }
+
+  void gradients_expected(const std::vector<std::size_t>& parameters) override {
+    for (const std::size_t index : parameters) ++awaited_[addresses_[index].unit];
+  }
+
+  void gradient_arrived(std::size_t parameter, const at::Tensor& gradient) override {
+    const Address& address = addresses_[parameter];
+    if (gradient.defined()) gradients_at(address).add(address.member, gradient);
+    // The root waits for the end, so that ranks may use different parts of it at different times.
+    if (--awaited_[address.unit] == 0 && address.unit + 1 != units_.size()) reduce(address.unit);
+  }
+
+  void backward_finished() override {
+    residency_.end_step();
+    std::vector<std::uint8_t> flags;
+    flags.reserve(addresses_.size() + units_.size());
+    for (const Address& address : addresses_)
+      flags.push_back(gradients_at(address).is_used(address.member));
+    for (const auto& unit : gradients_) {
+      flags.push_back(std::ranges::any_of(unit, &SlabGradients::has_unreduced));
+    }
+    core::any_rank(communicator_, "ending a backward pass", flags);
+
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      if (flags[addresses_.size() + unit] != 0) reduce(unit);
+    }
+    wait_for_reductions(0);
+    // One that no rank used gets no gradient, so that weight decay leaves it alone.
+    for (std::size_t i = 0; i < addresses_.size(); ++i) {
+      if (flags[i] != 0) gradients_at(addresses_[i]).publish(addresses_[i].member);
+    }
+    settle_gradients();
+  }
+
+ private:
+  class Parameter;
+
+  const Member& member_at(const Address& address) const {
+    return units_[address.unit][address.slab].members()[address.member];
+  }
+
+  SlabGradients& gradients_at(const Address& address) {
+    return gradients_[address.unit][address.slab];
+  }
+
+  static void require_still_bound(const Member& member) {
+    if (member.source->tensor.storage().is_alias_of(member.storage)) return;
+    fail(
+        "'{}' was given new memory after prepare(), by to() or set_data(), and is no longer "
+        "sharded; "
+        "do that before prepare(), or use copy_()",
+        member.source->name());
+  }
+
+  void reduce(std::size_t unit) {
+    std::vector<core::Work>& works = reductions_.emplace_back();
+    for (SlabGradients& slab : gradients_[unit]) works.push_back(slab.reduce());
+    wait_for_reductions(kMostReductionsUnderWay);
+  }
+
+  void wait_for_reductions(std::size_t leave) {
+    for (; reductions_.size() > leave; reductions_.pop_front()) {
+      std::ranges::for_each(reductions_.front(), &core::Work::wait);
+    }
+  }
+
+  core::Communicator& communicator_;
+  std::vector<core::ModelTensor> tensors_;
+  std::unordered_map<const void*, std::size_t> index_of_;
+  std::deque<Unit> units_;
+  std::vector<std::deque<SlabGradients>> gradients_;
+  /// By unit: how many of its gradients the running graphs have yet to give.
+  std::vector<std::size_t> awaited_;
+  /// By parameter.
+  std::vector<Address> addresses_;
+  Residency residency_;
+  std::deque<std::vector<core::Work>> reductions_;
+};
+
+/// Provides one parameter's values. The model may outlive the strategy, hence the weak pointer.
+class Fsdp::Parameter final : public core::Provider {
+ public:
+  Parameter(std::weak_ptr<Fsdp> owner, Address address)
+      : owner_(std::move(owner)), address_(address) {}
+
+  void acquire(const at::Tensor& /*tensor*/) override {
+    const auto owner = owner_.lock();
+    if (!owner) {
+      fail(
+          "this model's shards are gone: its Accelerator was destroyed, free_memory() was called, "
+          "or "
+          "prepare() failed. Keep the Accelerator for as long as the model is used");
+    }
+    owner->residency_.acquire(address_.unit);
+  }
+
+  void release(bool was_written) override {
+    const auto owner = owner_.lock();
+    if (was_written)
+      owner->units_[address_.unit][address_.slab].write_back(owner->member_at(address_));
+    owner->residency_.release(address_.unit);
+  }
+
+ private:
+  std::weak_ptr<Fsdp> owner_;
+  Address address_;
+};
+
+void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader& loader) {
+  std::map<std::pair<at::ScalarType, bool>, std::vector<const core::ModelTensor*>> kinds;
+  for (const at::Tensor& parameter : plan.parameters) {
+    kinds[{parameter.scalar_type(), parameter.requires_grad()}].push_back(
+        &tensors_[index_of_.at(parameter.unsafeGetTensorImpl())]);
+  }
+  const std::string name =
+      plan.name.empty() ? "the root unit" : fmt::format("unit '{}'", plan.name);
+  for (const auto& [kind, parameters] : kinds) {
+    Address address{unit, units_[unit].size(), 0};
+    Slab& slab = units_[unit].emplace_back(communicator_, name, parameters);
+    for (Member& member : slab.members()) {
+      loader.load_shard(*member.source, member.shard);
+      const at::Tensor& parameter = member.source->tensor;
+      parameter.mutable_grad().reset();
+      // Where it can, it keeps its storage, so that views which the model made of it keep working.
+      if (!parameter.is_contiguous() || !core::fills_its_storage(parameter)) {
+        parameter.set_data(core::make_hollow(parameter.sizes(),
+                                             c10::contiguous_strides(parameter.sizes()),
+                                             parameter.scalar_type()));
+      }
+      member.storage = parameter.storage();
+      core::bind(member.storage, std::make_shared<Parameter>(weak_from_this(), address));
+      Slab::hollow_out(member);
+      addresses_[member.source->index] = address;
+      ++address.member;
+    }
+    gradients_[unit].emplace_back(communicator_, slab);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
+                                              const core::Inventory& model,
+                                              const std::vector<UnitPlan>& plan,
+                                              core::WeightLoader& loader) {
+  refuse_overlaps(model);
+  const auto fsdp = std::make_shared<Fsdp>(communicator, model, plan.size());
+  for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], loader);
+  return fsdp;
+}
+
+}  // namespace muster::fsdp

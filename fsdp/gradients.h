@@ -1,0 +1,49 @@
+#pragma once
+
+#include "fsdp/slab.h"
+
+namespace muster::fsdp {
+
+/// The gradients of one slab: whole while the backward pass is in its unit, then sharded.
+class SlabGradients {
+ public:
+  SlabGradients(core::Communicator& communicator, const Slab& slab);
+
+  void start_pass();
+  void add(std::size_t member, const at::Tensor& gradient);
+  bool has_unreduced() const { return whole_.defined(); }
+  bool is_used(std::size_t member) const { return states_[member].is_used; }
+  /// Collective. Adds the average of what the ranks have collected to the shards' gradients.
+  core::Work reduce();
+  /// Once reductions are done: gives a member's shard its gradient, as some rank used it.
+  void publish(std::size_t member);
+
+  /// See Note [Stand-in gradients].
+  void settle();
+
+ private:
+  struct State {
+    /// The shard's part of `local_`.
+    at::Tensor slot;
+    at::Tensor stand_in;
+    bool shows_stand_in = false;
+    /// In this pass.
+    bool is_used = false;
+    /// Since the last reduction.
+    bool is_collected = false;
+  };
+
+  void allocate_whole();
+  at::Tensor whole_part(std::size_t member) const;
+  /// Returns whether there are earlier gradients to add to.
+  bool prepare_slots();
+
+  core::Communicator& communicator_;
+  const Slab& slab_;
+  std::vector<State> states_;
+  at::Tensor whole_;
+  at::Tensor local_;
+  bool is_reduced_in_this_pass_ = false;
+};
+
+}  // namespace muster::fsdp

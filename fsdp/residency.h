@@ -1,0 +1,53 @@
+#pragma once
+
+#include <limits>
+#include <map>
+
+#include "fsdp/slab.h"
+
+namespace muster::fsdp {
+
+/// Decides which units are whole on this rank: the one in use, the one that is expected next, and
+/// the root unit, which is the last. LibTorch cannot tell us that a module has finished, so a unit
+/// is released when another is first used.
+///
+/// Every decision follows from the order in which units are used, so ranks that use them in the
+/// same order start the same collectives.
+class Residency {
+ public:
+  explicit Residency(std::deque<Unit>& units) : units_(units), states_(units.size()) {}
+
+  /// Collective. Makes a unit whole for one operator.
+  void acquire(std::size_t unit);
+  void release(std::size_t unit) { --states_[unit].operators; }
+
+  /// Collective. Makes a unit whole until `unhold`. Using it meanwhile involves no other rank.
+  void hold(std::size_t unit);
+  void unhold(std::size_t unit);
+
+  /// Releases all that is not held.
+  void end_step();
+
+ private:
+  static constexpr std::size_t kNone = std::numeric_limits<std::size_t>::max();
+
+  struct State {
+    int operators = 0;
+    int holds = 0;
+  };
+
+  std::size_t root() const { return units_.size() - 1; }
+  void enter(std::size_t unit);
+  void advance_to(std::size_t unit);
+  void drop_if_idle(std::size_t unit);
+
+  std::deque<Unit>& units_;
+  std::vector<State> states_;
+  std::size_t previous_ = kNone;
+  std::size_t current_ = kNone;
+  /// The unit that last followed each pair of units. A pair tells forward from backward, and the
+  /// two uses of a tied embedding apart.
+  std::map<std::pair<std::size_t, std::size_t>, std::size_t> successors_;
+};
+
+}  // namespace muster::fsdp

@@ -1,0 +1,87 @@
+#include "fsdp/slab.h"
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+
+#include "core/model/strategy.h"
+#include "core/torch/storage.h"
+
+namespace muster::fsdp {
+
+Slab::Slab(core::Communicator& communicator, std::string unit,
+           const std::vector<const core::ModelTensor*>& parameters)
+    : communicator_(communicator), unit_(std::move(unit)) {
+  const at::ScalarType dtype = parameters.front()->tensor.scalar_type();
+  std::int64_t end = 0;
+  for (const core::ModelTensor* parameter : parameters) {
+    members_.push_back({.source = parameter, .shard = {.place = {end, parameter->tensor.numel()}}});
+    end += core::aligned_count(parameter->tensor.numel(), dtype);
+  }
+  const std::int64_t ranks = communicator.size();
+  const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
+  // The padding is never read, so it is never filled.
+  local_ = at::empty({per_rank}, dtype);
+
+  for (Member& member : members_) {
+    core::Shard& shard = member.shard;
+    shard.elements_per_rank = per_rank;
+    member.local_offset =
+        std::clamp<std::int64_t>(shard.place.first - (communicator.rank() * per_rank), 0, per_rank);
+    // It shares the version counter of `local_`, so an optimizer's step makes a gathered copy
+    // stale.
+    shard.local =
+        local_.narrow(0, member.local_offset, shard.range_on(communicator.rank()).count).detach();
+    shard.local.set_requires_grad(member.source->tensor.requires_grad());
+  }
+}
+
+void Slab::start_gather() {
+  if (is_current()) return;
+  work_.wait();
+  const std::int64_t per_rank = local_.numel();
+  if (!whole_.defined()) {
+    // Without this, a buffer made in inference mode could not be refilled outside it.
+    const c10::InferenceMode ordinary_tensors(false);
+    whole_ = communicator_.allocate(per_rank * communicator_.size(), local_.scalar_type());
+  }
+  whole_.narrow(0, communicator_.rank() * per_rank, per_rank).copy_(local_);
+  gathered_version_ = local_._version();
+  work_ = communicator_.start(core::all_gather("gathering " + unit_, whole_));
+}
+
+void Slab::gather() {
+  start_gather();
+  work_.wait();
+  if (std::exchange(is_lent_, true)) return;
+  auto* start = static_cast<std::byte*>(whole_.mutable_data_ptr());
+  for (const Member& member : members_) {
+    core::lend(member.storage, start + (member.shard.place.first * whole_.element_size()));
+  }
+}
+
+void Slab::release() {
+  if (std::exchange(is_lent_, false)) std::ranges::for_each(members_, hollow_out);
+  // A gather that is still under way keeps the buffer until it is done.
+  whole_.reset();
+  work_ = {};
+}
+
+void Slab::write_back(const Member& member) {
+  if (!is_fresh()) return;
+  const core::Range own = member.shard.range_on(communicator_.rank());
+  local_.narrow(0, member.local_offset, own.count)
+      .copy_(whole_.narrow(0, member.shard.place.first + own.first, own.count));
+  gathered_version_ = local_._version();
+}
+
+void Slab::hollow_out(const Member& member) {
+  core::hollow_out(
+      member.storage,
+      fmt::format(
+          "The parameter '{}' is sharded, and is whole only while an operator uses it on the "
+          "thread that prepared it. To reach its memory directly, or from another thread, "
+          "hold Accelerator::full_weights on its module.",
+          member.source->name()));
+}
+
+}  // namespace muster::fsdp

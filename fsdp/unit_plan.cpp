@@ -1,0 +1,139 @@
+#include "fsdp/unit_plan.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "settings/fail.h"
+
+namespace muster::fsdp {
+namespace {
+
+using torch::nn::Module;
+
+constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
+/// Accelerate's default under SIZE_BASED_WRAP.
+constexpr std::int64_t kDefaultUnitSize = 100'000'000;
+/// With no hint: smaller blocks are not worth a collective each, and are joined to their
+/// neighbours.
+constexpr std::int64_t kSmallestBlock = std::int64_t{1} << 15;
+/// With no hint: a module of this size outside the blocks, such as an embedding, is a unit too.
+constexpr std::int64_t kSmallestLoneModule = std::int64_t{1} << 20;
+
+/// `my::Block<float>` and `my::BlockImpl` are both `Block`.
+std::string class_name(std::string name) {
+  name.erase(std::min(name.find('<'), name.size()));
+  if (const auto colon = name.rfind(':'); colon != std::string::npos) name.erase(0, colon + 1);
+  if (name.ends_with("Impl") && name != "Impl") name.erase(name.size() - 4);
+  return name;
+}
+
+bool is_list(const Module& module) {
+  const std::string name = class_name(module.name());
+  return name == "ModuleList" || name == "Sequential";
+}
+
+std::int64_t size_of(const std::vector<at::Tensor>& parameters) {
+  std::int64_t size = 0;
+  for (const at::Tensor& parameter : parameters) size += parameter.numel();
+  return size;
+}
+
+struct Rules {
+  std::set<std::string> classes;
+  /// A module is a unit once it has this many parameters that are in no smaller unit.
+  std::int64_t module_size = kNever;
+  /// So is a run of neighbours in a list.
+  std::int64_t run_size = kNever;
+  /// An element of a list is not split if it is no larger than this.
+  std::int64_t whole_block_size = 0;
+};
+
+Rules rules_for(const Module& model, const Settings& settings) {
+  Rules rules;
+  if (settings.fsdp_wrap_policy == WrapPolicy::kNone) return rules;
+  for (const std::string& name : settings.fsdp_wrap_classes) rules.classes.insert(class_name(name));
+  if (settings.fsdp_min_num_params || settings.fsdp_wrap_policy == WrapPolicy::kBySize) {
+    // As in Accelerate, 0 switches it off.
+    const std::int64_t size = settings.fsdp_min_num_params.value_or(kDefaultUnitSize);
+    if (size > 0) rules.module_size = rules.run_size = size;
+  } else if (rules.classes.empty()) {
+    rules.module_size = kSmallestLoneModule;
+    rules.run_size = kSmallestBlock;
+    // A larger element is a stage of the model, with blocks of its own inside.
+    rules.whole_block_size = std::max(size_of(model.parameters()) / 4, kSmallestLoneModule);
+  }
+  return rules;
+}
+
+class Planner {
+ public:
+  explicit Planner(Rules rules) : rules_(std::move(rules)) {}
+
+  std::vector<UnitPlan> plan(const Module& model) {
+    std::vector<at::Tensor> rest = visit(model, "");
+    for (const std::string& name : rules_.classes) {
+      if (classes_seen_.contains(name)) continue;
+      fail("--fsdp-transformer-layer-cls-to-wrap names '{}', but the model's classes are: {}", name,
+           fmt::join(classes_seen_, ", "));
+    }
+    units_.push_back({"", std::move(rest)});
+    return std::move(units_);
+  }
+
+ private:
+  /// Returns the parameters below `module` that are in no unit yet.
+  std::vector<at::Tensor> visit(const Module& module, const std::string& path) {
+    const std::string name = class_name(module.name());
+    classes_seen_.insert(name);
+    std::vector<at::Tensor> rest = claim(module.parameters(/*recurse=*/false));
+
+    std::vector<at::Tensor> run;
+    std::string run_start;
+    for (const auto& child : module.named_children()) {
+      const std::string child_path = path.empty() ? child.key() : path + "." + child.key();
+      const Module& element = *child.value();
+      const bool stays_whole = is_list(module) && rules_.whole_block_size > 0 &&
+                               size_of(element.parameters()) <= rules_.whole_block_size &&
+                               class_name(element.name()) != "ModuleList";
+      if (run.empty()) run_start = child_path;
+      std::ranges::move(stays_whole ? claim(element.parameters()) : visit(element, child_path),
+                        std::back_inserter(run));
+      if (is_list(module) && size_of(run) >= rules_.run_size) {
+        add_unit(run_start == child_path ? child_path : run_start + "-" + child.key(), run);
+      }
+    }
+    std::ranges::move(run, std::back_inserter(rest));
+
+    if (!path.empty() && (rules_.classes.contains(name) || size_of(rest) >= rules_.module_size)) {
+      add_unit(path, rest);
+    }
+    return rest;
+  }
+
+  std::vector<at::Tensor> claim(std::vector<at::Tensor> parameters) {
+    std::erase_if(parameters, [&](const at::Tensor& parameter) {
+      return !claimed_.insert(parameter.unsafeGetTensorImpl()).second;
+    });
+    return parameters;
+  }
+
+  void add_unit(std::string name, std::vector<at::Tensor>& parameters) {
+    if (!parameters.empty()) units_.push_back({std::move(name), std::exchange(parameters, {})});
+  }
+
+  Rules rules_;
+  std::vector<UnitPlan> units_;
+  std::set<const void*> claimed_;
+  std::set<std::string> classes_seen_;
+};
+
+}  // namespace
+
+std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) {
+  return Planner(rules_for(model, settings)).plan(model);
+}
+
+}  // namespace muster::fsdp

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <string>
+#include <vector>
+
+#include "settings/settings.h"
+
+namespace muster::fsdp {
+
+/// Parameters that are gathered and reduced together.
+struct UnitPlan {
+  /// The path of its module. Empty for the root unit, which has whatever no other unit took.
+  std::string name;
+  std::vector<at::Tensor> parameters;
+};
+
+/// Puts each parameter in exactly one unit; a tied one goes with its first name. The root unit
+/// comes last, and may be empty.
+std::vector<UnitPlan> plan_units(const torch::nn::Module& model, const Settings& settings);
+
+}  // namespace muster::fsdp

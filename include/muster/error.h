@@ -1,0 +1,14 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace muster {
+
+/// What Muster throws. The message is written for the person who runs the program: it names the
+/// thing, the values and the remedy, and holds no stack dump.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace muster

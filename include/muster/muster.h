@@ -1,0 +1,11 @@
+#pragma once
+
+#include <muster/accelerator.h>
+#include <muster/data_loader.h>
+#include <muster/empty_init.h>
+#include <muster/error.h>
+#include <muster/optimizer.h>
+#include <muster/options.h>
+#include <muster/run.h>
+#include <muster/tensor_file.h>
+#include <muster/tie_weights.h>

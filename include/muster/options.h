@@ -1,0 +1,58 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+// Fill these structs by field name, as in `{.batch_size = 8}`. Releases may add fields.
+namespace muster {
+
+enum class Reduction : std::uint8_t { kSum, kMean, kMin, kMax };
+
+enum class LoadMode : std::uint8_t {
+  kAuto,    ///< `kSliced` when all ranks see the same files, else `kRank0`.
+  kRank0,   ///< Rank 0 alone opens the files, and streams them out.
+  kSliced,  ///< Each rank reads its own part.
+};
+
+struct PrepareOptions {
+  /// A safetensors file, an index of shards, or a folder with either. Empty: no checkpoint.
+  std::filesystem::path weights{};
+  LoadMode load_mode = LoadMode::kAuto;
+  /// Turns a name in the checkpoint into the name in the model.
+  std::function<std::string(const std::string&)> rename{};
+  /// Tensors of the checkpoint to leave out, as shell patterns (`head.*`) on the renamed names.
+  std::vector<std::string> ignore{};
+  /// Tensors of the model that the checkpoint may lack, as shell patterns. They keep the values
+  /// that their constructors give them.
+  std::vector<std::string> allow_missing{};
+  /// Whether every backward pass ends by copying rank 0's buffers to the other ranks.
+  bool broadcast_buffers = true;
+};
+
+struct SaveOptions {
+  /// A larger model is split into several files with an index. A tensor is never split.
+  std::uint64_t max_shard_bytes = 5'000'000'000;
+  /// What floating-point tensors are stored as. Empty: each keeps its own type.
+  std::optional<c10::ScalarType> dtype{};
+};
+
+struct LoaderOptions {
+  /// Examples per rank and batch.
+  std::size_t batch_size = 1;
+  /// A new order for each epoch, the same on all ranks and at any rank count.
+  bool shuffle = false;
+  /// The seed of that order. Empty: LibTorch's seed on rank 0.
+  std::optional<std::uint64_t> seed{};
+  /// Whether to drop examples that do not fill a batch on every rank. Otherwise several ranks fill
+  /// it from the start of the epoch, and a lone process gets a short batch.
+  bool drop_last = false;
+};
+
+}  // namespace muster

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+namespace muster {
+
+using TensorMap = std::map<std::string, at::Tensor>;
+
+/// Reads all tensors of a safetensors file, an index of shards, or a folder with either.
+TensorMap load_tensors(const std::filesystem::path& path);
+
+/// Writes one safetensors file. An existing one is replaced only once the new one is whole.
+void save_tensors(const TensorMap& tensors, const std::filesystem::path& file);
+
+}  // namespace muster

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+namespace muster {
+
+/// Makes `parameter`, a member of `owner`, the same tensor as `source`:
+///
+///     muster::tie_weights(*head, head->weight, embedding->weight);
+///
+/// Plain assignment would leave the old tensor registered, to be loaded and saved but never used.
+/// Call it before making the optimizer.
+void tie_weights(torch::nn::Module& owner, at::Tensor& parameter, const at::Tensor& source);
+
+}  // namespace muster

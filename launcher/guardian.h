@@ -1,0 +1,27 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include "settings/descriptor.h"
+
+namespace muster::launcher {
+
+/// A small process that kills the ranks' process groups if the launcher dies without doing so.
+/// The kernel's parent-death signal reaches only the ranks themselves, not what they started.
+class Guardian {
+ public:
+  /// Forks, so no other thread may be running.
+  Guardian();
+  Guardian(const Guardian&) = delete;
+  Guardian& operator=(const Guardian&) = delete;
+  ~Guardian();
+
+  /// Called by a new rank, between fork and exec.
+  void watch_this_process() const;
+
+ private:
+  pid_t pid_ = -1;
+  Descriptor writer_;
+};
+
+}  // namespace muster::launcher

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <deque>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "launcher/pipe.h"
+
+namespace muster::launcher {
+
+/// Copies the ranks' output to the launcher's, whole lines at a time, and keeps each rank's last
+/// lines. It has its own thread, so that a slow reader holds up the ranks but not their
+/// supervision.
+class Output {
+ public:
+  Output();
+  Output(const Output&) = delete;
+  Output& operator=(const Output&) = delete;
+  ~Output() { finish(); }
+
+  /// Returns what the rank should have as `fd`, its standard output or error. That is a terminal if
+  /// the launcher's is, so that the rank buffers and draws as it would alone.
+  Descriptor connect(int rank, int fd);
+  void start();
+  /// Copies what is left. Call it once the ranks have ended.
+  void finish();
+  /// Valid after `finish`.
+  std::vector<std::string> last_lines(int rank) const;
+
+ private:
+  struct Stream {
+    int rank = 0;
+    int target = -1;
+    bool to_terminal = false;
+    Descriptor reader;
+    std::string pending;
+    std::chrono::steady_clock::time_point last_read;
+    /// The unfinished line, kept for `last_lines`.
+    std::string line;
+  };
+
+  void copy_until_stopped();
+  /// Returns how many bytes there were.
+  std::size_t read_from(Stream& stream);
+  void emit(Stream& stream, std::size_t size);
+  void remember(Stream& stream, std::string_view text);
+  void write_to(int target, std::string_view text);
+  const Stream*& open_line(int target);
+
+  std::deque<Stream> streams_;
+  std::vector<std::deque<std::string>> tails_;
+  /// For standard output and error: the stream whose line is unfinished there, if any.
+  std::array<const Stream*, 2> open_lines_{};
+  bool targets_are_one_ = false;
+  bool warned_ = false;
+  Pipe stop_;
+  std::thread thread_;
+};
+
+}  // namespace muster::launcher

@@ -1,0 +1,134 @@
+#include "launcher/process.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <sstream>
+#include <tuple>
+
+#include "launcher/pipe.h"
+#include "settings/error_channel.h"
+
+namespace muster::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kNotFound = 127;
+constexpr int kNotRunnable = 126;
+
+/// Searches the PATH itself, because `execvp` hands a file that is not a program to a shell.
+fs::path locate(const std::string& program) {
+  std::error_code ignored;
+  if (program.find('/') != std::string::npos) return program;
+  std::istringstream folders(environment_variable("PATH").value_or("/usr/bin:/bin"));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    fs::path path = fs::path(folder.empty() ? "." : folder) / program;
+    if (fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0) return path;
+  }
+  const std::string remedy = fs::is_regular_file(program, ignored)
+                                 ? fmt::format("for the file in this folder, write ./{}", program)
+                                 : "check its spelling, or give its path";
+  throw StartError(fmt::format("cannot start '{}': it is not on the PATH; {}", program, remedy),
+                   kNotFound);
+}
+
+StartError start_error(const fs::path& path, int code) {
+  std::error_code ignored;
+  std::string cause = errno_text(code);
+  const bool missing = !fs::exists(path, ignored) && code == ENOENT;
+  if (missing) {
+    cause = "there is no such file; check the path, and that the program has been built";
+  } else if (fs::is_directory(path, ignored)) {
+    cause = "it is a folder, not a program";
+  } else if (code == ENOENT) {
+    cause = "the interpreter that it names is missing; check its #! line, and its line endings";
+  } else if (code == EACCES) {
+    cause = "it is not executable; run chmod +x on it, or name its interpreter first";
+  } else if (code == ENOEXEC) {
+    cause = "it is not a program for this machine; a script needs a #! line";
+  }
+  return {fmt::format("cannot start '{}': {}", path.string(), cause),
+          missing ? kNotFound : kNotRunnable};
+}
+
+/// Runs in the child. Returns only if the program could not be started, with `errno` set.
+void become_rank(const fs::path& path, ProcessSpec& spec, int error_pipe) {
+  if (!spec.keeps_input) {
+    const Descriptor nothing(::open("/dev/null", O_RDONLY));
+    if (!nothing || ::dup2(nothing.get(), STDIN_FILENO) < 0) return;
+  }
+  if (::dup2(spec.output_fd, STDOUT_FILENO) < 0 || ::dup2(spec.error_fd, STDERR_FILENO) < 0) return;
+  ::fcntl(error_pipe, F_SETFD, 0);
+  spec.variables[error_channel::kVariable] = error_channel::describe(error_pipe);
+  for (const auto& [name, value] : spec.variables) ::setenv(name.c_str(), value.c_str(), 1);
+
+  sigset_t none;
+  ::sigemptyset(&none);
+  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+  std::vector<char*> arguments;
+  arguments.reserve(spec.command.size() + 1);
+  for (std::string& argument : spec.command) arguments.push_back(argument.data());
+  arguments.push_back(nullptr);
+  ::execv(path.c_str(), arguments.data());
+}
+
+}  // namespace
+
+Process::Process(ProcessSpec spec, const Guardian& guardian) {
+  const fs::path path = locate(spec.command.front());
+  Pipe errors = make_pipe(O_NONBLOCK);
+  Pipe start = make_pipe();
+  const pid_t launcher = ::getpid();
+
+  pid_ = ::fork();
+  if (pid_ < 0) fail("cannot start a process: {}", errno_text());
+  if (pid_ == 0) {
+    // A whole session: a mere background group would be stopped when it read from the terminal.
+    ::setsid();
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    guardian.watch_this_process();
+    if (::getppid() == launcher) become_rank(path, spec, errors.writer.get());
+    const int code = errno;
+    std::ignore = ::write(start.writer.get(), &code, sizeof code);
+    ::_exit(kNotRunnable);
+  }
+
+  start.writer.close();
+  error_messages_ = std::move(errors.reader);
+  if (int code = 0; ::read(start.reader.get(), &code, sizeof code) == sizeof code) {
+    kill_and_reap();
+    throw start_error(path, code);
+  }
+}
+
+Process::~Process() { kill_and_reap(); }
+
+void Process::kill_and_reap() const {
+  signal_group(SIGKILL);
+  ::waitpid(pid_, nullptr, 0);
+}
+
+void Process::signal_group(int signal) const { ::kill(-pid_, signal); }
+
+std::optional<Ending> Process::ending() const {
+  siginfo_t info{};
+  if (::waitid(P_PID, static_cast<id_t>(pid_), &info, WEXITED | WNOHANG | WNOWAIT) != 0) {
+    fail("cannot check on process {}: {}", pid_, errno_text());
+  }
+  if (info.si_pid == 0) return std::nullopt;
+  if (info.si_code == CLD_EXITED) return Ending{.code = info.si_status};
+  return Ending{.signal = info.si_status};
+}
+
+std::string Process::take_error_message() const {
+  std::string message(std::size_t{1} << 16, '\0');
+  const ssize_t size = ::read(error_messages_.get(), message.data(), message.size());
+  message.resize(size > 0 ? static_cast<std::size_t>(size) : 0);
+  return message;
+}
+
+}  // namespace muster::launcher

@@ -1,0 +1,56 @@
+#include "launcher/report.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <csignal>
+#include <map>
+
+namespace muster::launcher {
+namespace {
+
+std::string rank_list(const std::vector<int>& ranks) {
+  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
+}
+
+}  // namespace
+
+std::string signal_name(int signal) {
+  // Not `sigabbrev_np`: the C library of many clusters is too old for it.
+  static const std::map<int, const char*> names = {
+      {SIGHUP, "SIGHUP"},   {SIGINT, "SIGINT"},   {SIGQUIT, "SIGQUIT"}, {SIGILL, "SIGILL"},
+      {SIGTRAP, "SIGTRAP"}, {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},
+      {SIGKILL, "SIGKILL"}, {SIGUSR1, "SIGUSR1"}, {SIGSEGV, "SIGSEGV"}, {SIGUSR2, "SIGUSR2"},
+      {SIGPIPE, "SIGPIPE"}, {SIGALRM, "SIGALRM"}, {SIGTERM, "SIGTERM"}, {SIGXCPU, "SIGXCPU"},
+      {SIGXFSZ, "SIGXFSZ"}, {SIGSYS, "SIGSYS"}};
+  const auto found = names.find(signal);
+  return found != names.end() ? found->second : fmt::format("signal {}", signal);
+}
+
+std::string failure_report(const Failure& failure) {
+  const Ending& ending = failure.ending;
+  std::string report =
+      fmt::format("muster: first failure: rank {} (pid {}) {}\n", failure.rank, failure.pid,
+                  ending.signal != 0 ? "was killed by " + signal_name(ending.signal)
+                                     : fmt::format("exited with code {}", ending.code));
+  // A wrapper script passes a child's SIGKILL on as this status.
+  if (ending.status() == 128 + SIGKILL && failure.message.empty()) {
+    report +=
+        "  The launcher sent no SIGKILL. The likely cause is that the host ran out of memory:\n"
+        "  check dmesg, and try fewer ranks, a smaller batch or --use-fsdp.\n";
+  }
+  if (!failure.last_lines.empty()) {
+    report +=
+        fmt::format("  Its last output:\n    | {}\n", fmt::join(failure.last_lines, "\n    | "));
+  }
+  if (!failure.also_failed.empty()) {
+    report += fmt::format("  Also failed: {}\n", rank_list(failure.also_failed));
+  }
+  if (!failure.stopped.empty()) {
+    report += fmt::format("  Stopped by the launcher: {}\n", rank_list(failure.stopped));
+  }
+  if (!failure.message.empty()) report += fmt::format("error: {}\n", failure.message);
+  return report;
+}
+
+}  // namespace muster::launcher

@@ -1,0 +1,118 @@
+#include "runtime/fused_step.h"
+
+#include <ATen/ops/_fused_adam.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_fused_sgd.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/GradMode.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include <algorithm>
+#include <typeinfo>
+
+namespace muster::detail {
+namespace {
+
+namespace optim = torch::optim;
+
+/// The kernels walk through memory, so all of a parameter's tensors must be laid out alike.
+bool same_layout(const at::Tensor& parameter, const at::Tensor& other) {
+  return other.layout() == at::kStrided && other.scalar_type() == parameter.scalar_type() &&
+         (other.strides() == parameter.strides() ||
+          (other.is_contiguous() && parameter.is_contiguous()));
+}
+
+/// `state`, or zeros if there is none yet. State that was loaded may have another layout.
+at::Tensor state_like(const at::Tensor& parameter, const at::Tensor& state) {
+  if (!state.defined()) return at::zeros_like(parameter);
+  return same_layout(parameter, state) ? state : at::empty_like(parameter).copy_(state);
+}
+
+template <typename State>
+State& state_of(optim::Optimizer& optimizer, const at::Tensor& parameter) {
+  auto& state = optimizer.state()[parameter.unsafeGetTensorImpl()];
+  if (!state) state = std::make_unique<State>();
+  return static_cast<State&>(*state);
+}
+
+template <typename Options, typename State>
+void adam_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
+               const at::Tensor& parameter) {
+  const auto& options = static_cast<const Options&>(group);
+  auto& state = state_of<State>(optimizer, parameter);
+  state.exp_avg(state_like(parameter, state.exp_avg()));
+  state.exp_avg_sq(state_like(parameter, state.exp_avg_sq()));
+  std::vector<at::Tensor> maxima;
+  if (options.amsgrad()) {
+    state.max_exp_avg_sq(state_like(parameter, state.max_exp_avg_sq()));
+    maxima.push_back(state.max_exp_avg_sq());
+  }
+  state.step(state.step() + 1);
+  const at::Tensor step = at::scalar_tensor(state.step(), at::kFloat);
+  const auto [beta1, beta2] = options.betas();
+  const auto run = [&](const auto& kernel) {
+    kernel(parameter, parameter.grad(), state.exp_avg(), state.exp_avg_sq(), maxima, step,
+           options.lr(), beta1, beta2, options.weight_decay(), options.eps(), options.amsgrad(),
+           /*maximize=*/false);
+  };
+  if constexpr (std::is_same_v<Options, optim::AdamWOptions>) {
+    run([](const auto&... arguments) { at::_fused_adamw_(arguments...); });
+  } else {
+    run([](const auto&... arguments) { at::_fused_adam_(arguments...); });
+  }
+}
+
+void sgd_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
+              const at::Tensor& parameter) {
+  const auto& options = static_cast<const optim::SGDOptions&>(group);
+  std::vector<at::Tensor> momentum;
+  bool is_first_step = false;
+  if (options.momentum() != 0) {
+    auto& state = state_of<optim::SGDParamState>(optimizer, parameter);
+    is_first_step = !state.momentum_buffer().defined();
+    state.momentum_buffer(state_like(parameter, state.momentum_buffer()));
+    momentum.push_back(state.momentum_buffer());
+  }
+  at::_fused_sgd_(parameter, parameter.grad(), momentum, options.weight_decay(), options.momentum(),
+                  options.lr(), options.dampening(), options.nesterov(), /*maximize=*/false,
+                  is_first_step);
+}
+
+}  // namespace
+
+bool try_fused_step(optim::Optimizer& optimizer) {
+  // The exact type: a subclass has a step of its own.
+  const std::type_info& type = typeid(optimizer);
+  const bool is_sgd = type == typeid(optim::SGD);
+  auto* step = is_sgd ? &sgd_step : nullptr;
+  if (type == typeid(optim::AdamW)) step = &adam_step<optim::AdamWOptions, optim::AdamWParamState>;
+  if (type == typeid(optim::Adam)) step = &adam_step<optim::AdamOptions, optim::AdamParamState>;
+  if (step == nullptr) return false;
+
+  const auto fits_kernel = [&](const at::Tensor& parameter) {
+    if (!parameter.grad().defined()) return true;
+    const at::ScalarType dtype = parameter.scalar_type();
+    // LibTorch's fused SGD computes wrong values for the half types on the CPU.
+    const bool is_supported = dtype == at::kFloat || dtype == at::kDouble ||
+                              (!is_sgd && (dtype == at::kBFloat16 || dtype == at::kHalf));
+    return is_supported && parameter.is_non_overlapping_and_dense() &&
+           same_layout(parameter, parameter.grad());
+  };
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    if (!std::ranges::all_of(group.params(), fits_kernel)) return false;
+  }
+
+  const c10::NoGradGuard no_grad;
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (parameter.grad().defined()) step(optimizer, group.options(), parameter);
+    }
+  }
+  return true;
+}
+
+}  // namespace muster::detail

@@ -1,0 +1,33 @@
+#include <muster/run.h>
+
+#include <cstdio>
+#include <new>
+
+#include "core/text.h"
+#include "settings/error_channel.h"
+
+namespace muster {
+namespace {
+
+int report(const std::string& message) {
+  std::fflush(nullptr);
+  if (!error_channel::send(message)) std::fprintf(stderr, "error: %s\n", message.c_str());
+  return 1;
+}
+
+}  // namespace
+
+int run(const std::function<void()>& body) noexcept {
+  try {
+    body();
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return report("out of host memory");
+  } catch (const std::exception& error) {
+    return report(core::plain_message(error));
+  } catch (...) {
+    return report("something other than a std::exception was thrown");
+  }
+}
+
+}  // namespace muster

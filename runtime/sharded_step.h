@@ -1,0 +1,17 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include "core/comm/communicator.h"
+
+namespace muster::detail {
+
+/// Collective. Runs an optimizer's own step on flat shards.
+///
+/// That is exact for one that treats each element by itself. L-BFGS does not, so its sums and
+/// maxima are completed across the ranks. Any other optimizer that combines elements is refused,
+/// because what it combined would be an arbitrary part of a parameter.
+at::Tensor step_on_shards(core::Communicator& communicator, torch::optim::Optimizer& optimizer,
+                          const torch::optim::Optimizer::LossClosure& closure);
+
+}  // namespace muster::detail

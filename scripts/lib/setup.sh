@@ -1,0 +1,129 @@
+# shellcheck shell=bash
+# Shared by the scripts: finds or installs what they need, under the user's cache folder.
+#
+#   MUSTER_SETUP      conda or system; by default conda where a conda tool is installed
+#   MUSTER_BUILD_DIR  the build folder; by default build/
+#   MUSTER_JOBS       compilers to run at once; by default what cores and memory allow
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/muster
+build=${MUSTER_BUILD_DIR:-$root/build}
+
+die() {
+  echo "${0##*/}: $*" >&2
+  exit 1
+}
+
+conda_tool() {
+  local tool
+  for tool in micromamba "${MAMBA_EXE:-}" mamba conda "${CONDA_EXE:-}"; do
+    if [[ -n $tool ]] && type -P "$tool"; then return; fi
+  done
+  return 1
+}
+
+# install_once PREFIX COMMAND...: runs the command unless it has already filled the prefix.
+install_once() {
+  local prefix=$1
+  shift
+  mkdir -p "$cache/envs"
+  (
+    flock 9
+    [[ ! -e $prefix/.complete ]] || exit 0
+    echo "Installing ${prefix##*/} into $cache/envs (once) ..."
+    rm -rf "$prefix"
+    "$@" || die "could not install ${prefix##*/}; the installer's message is above"
+    touch "$prefix/.complete"
+  ) 9>"$cache/envs/.lock" >&2
+}
+
+# conda_env NAME FILE: prints the prefix of the environment that the file describes. The prefix
+# carries a hash of the file, so a changed pin gives a new environment.
+conda_env() {
+  local tool prefix create
+  tool=$(conda_tool) || die "the $1 environment needs micromamba, mamba or conda on the PATH"
+  prefix=$cache/envs/$1-$(grep -v '^ *#' "$2" | sha256sum | cut -c1-12)
+  case ${tool##*/} in
+    micromamba) create=("$tool" create --root-prefix "${MAMBA_ROOT_PREFIX:-$cache/mamba}" --yes) ;;
+    *) create=(env CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$tool" env create) ;;
+  esac
+  install_once "$prefix" "${create[@]}" --quiet --prefix "$prefix" --file "$2" || return
+  echo "$prefix"
+}
+
+install_system_packages() {
+  local wanted=(g++ cmake ninja-build ccache libcli11-dev libfmt-dev nlohmann-json3-dev
+    libgtest-dev libgmock-dev python3-venv)
+  local missing=() package as_root=()
+  if ! type -P dpkg-query >/dev/null; then
+    echo "This is not a Debian system. The build needs its equivalents of: ${wanted[*]}" >&2
+    return
+  fi
+  for package in "${wanted[@]}"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    sudo -n true 2>/dev/null ||
+      die "install micromamba, or have root run: apt-get install ${missing[*]}"
+    as_root=(sudo -n)
+  fi
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"
+}
+
+install_wheel() {
+  PATH=/usr/bin:$PATH python3 -m venv "$1" && "$1/bin/pip" install --quiet "$2"
+}
+
+# Sets `toolchain` (where LibTorch is) and `cxx`, and puts the build tools on the PATH.
+set_up_toolchain() {
+  local route=${MUSTER_SETUP:-} venv=$cache/envs/torch-2.11.0
+  if [[ -z $route ]]; then
+    if conda_tool >/dev/null; then route=conda; else route=system; fi
+  fi
+  case $route in
+    conda)
+      toolchain=$(conda_env build "$root/environment.yml")
+      PATH=$toolchain/bin:$PATH
+      cxx=$toolchain/bin/g++
+      ;;
+    system)
+      install_system_packages
+      install_once "$venv" install_wheel "$venv" torch==2.11.0
+      toolchain=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch
+      cxx=$(type -P "${CXX:-g++}") || die "there is no C++ compiler called ${CXX:-g++}"
+      ;;
+    *) die "MUSTER_SETUP is '$route'; use conda or system" ;;
+  esac
+  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  export CCACHE_DEPEND=1
+}
+
+# A compiler that has LibTorch's headers open takes up to 2 GiB.
+job_count() {
+  local by_memory cores
+  by_memory=$(awk '/^MemAvailable/ { print int($2 / 2097152) }' /proc/meminfo)
+  cores=$(env -u OMP_NUM_THREADS nproc)
+  echo "${MUSTER_JOBS:-$((by_memory < 1 ? 1 : by_memory < cores ? by_memory : cores))}"
+}
+
+# build_targets TARGET...: sets up, configures and builds.
+build_targets() {
+  set_up_toolchain
+  if [[ $(cat "$build/.toolchain" 2>/dev/null) != "$root $toolchain $cxx" ]]; then
+    cmake --fresh -S "$root" -B "$build" -G Ninja --log-level=WARNING \
+      -DCMAKE_PREFIX_PATH="$toolchain" -DCMAKE_CXX_COMPILER="$cxx" \
+      -DCMAKE_CXX_COMPILER_LAUNCHER="$(type -P ccache)" >&2
+    echo "$root $toolchain $cxx" >"$build/.toolchain"
+  fi
+  cmake --build "$build" --parallel "$(job_count)" --target "$@" >&2
+}
+
+# Sets `peers` to the environment that holds PyTorch, Accelerate and Transformers.
+set_up_peers() {
+  # shellcheck disable=SC2034  # The calling script uses it.
+  peers=$(conda_env peers "$root/tests/peers/environment.yml")
+}

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+// A rank hands its fatal error to the launcher through a pipe, so that bad input which stops every
+// rank is reported once and not once per rank.
+namespace muster::error_channel {
+
+inline constexpr const char* kVariable = "MUSTER_ERROR_PIPE";
+
+/// The value of `kVariable` for a rank that inherits `write_fd`.
+std::string describe(int write_fd);
+
+/// Returns false if no launcher took the whole message.
+bool send(std::string_view message);
+
+}  // namespace muster::error_channel

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace muster {
+
+enum class Backend : std::uint8_t { kAuto, kShm };
+enum class Sharding : std::uint8_t { kFullShard };
+enum class WrapPolicy : std::uint8_t { kAuto, kByClass, kBySize, kNone };
+
+/// Everything that the launcher and the ranks are told. `setting_table` describes each field.
+struct Settings {
+  int num_processes = 1;
+  bool cpu = false;
+  int num_cpu_threads_per_process = 0;
+  Backend backend = Backend::kAuto;
+  int main_process_port = 0;
+  double timeout_seconds = 1800;
+  double grace_period_seconds = 5;
+  bool cpu_allocator_cache = true;
+
+  double ddp_bucket_cap_mib = 25;
+
+  bool use_fsdp = false;
+  Sharding fsdp_sharding = Sharding::kFullShard;
+  WrapPolicy fsdp_wrap_policy = WrapPolicy::kAuto;
+  std::vector<std::string> fsdp_wrap_classes;
+  std::optional<std::int64_t> fsdp_min_num_params;
+
+  bool operator==(const Settings&) const = default;
+};
+
+/// The one definition of a setting. Its flag and its variable are derived from `name`.
+struct Setting {
+  std::string name;
+  std::string group;
+  std::string help;
+  /// How help shows the value. Empty for a switch, which takes none on the command line.
+  std::string value_name;
+  /// Throws an `Error` that says what it expected.
+  std::function<void(Settings&, std::string_view)> parse;
+  /// The inverse of `parse`.
+  std::function<std::string(const Settings&)> print;
+
+  std::string flag() const;
+  std::string variable() const;
+  /// Parses `text`. An error names `source`, where the text came from.
+  void assign(Settings& settings, std::string_view text, std::string_view source) const;
+};
+
+const std::vector<Setting>& setting_table();
+
+/// The defaults, overridden by the `MUSTER_*` variables that are set.
+Settings settings_from_environment();
+
+/// Throws if settings contradict each other, or if one would have no effect.
+void check_consistent(const Settings& settings);
+
+/// The value of an environment variable, unless it is unset or empty.
+std::optional<std::string> environment_variable(const std::string& name);
+
+/// The same, for a variable that must hold a whole number within the given bounds.
+std::optional<int> integer_variable(const std::string& name, int lowest, int highest);
+
+}  // namespace muster
