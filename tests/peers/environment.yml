@@ -1,0 +1,13 @@
+# The Python peers, for interoperability tests and benchmarks. Muster itself needs no Python.
+name: muster-peers
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch=2.14.1=cpu_mkl*
+  - accelerate=1.13
+  - transformers=5.9
+  - safetensors=0.7
+  - pytest=9
+  - mypy=1.20

@@ -1,0 +1,149 @@
+#include "tests/ranks/harness.h"
+
+namespace muster::test {
+namespace {
+
+using enum c10::ScalarType;
+
+const std::vector<c10::ScalarType> kAllTypes = {
+    Bool,          Byte,          Char,        Short,           Int,
+    Long,          UInt16,        UInt32,      UInt64,          Half,
+    BFloat16,      Float,         Double,      ComplexHalf,     ComplexFloat,
+    ComplexDouble, Float8_e4m3fn, Float8_e5m2, Float8_e4m3fnuz, Float8_e5m2fnuz};
+
+class Collectives : public RankTest {
+ protected:
+  /// Zeros, ones and twos, whose sums over four ranks every type holds exactly.
+  static Tensor values(int owner, std::int64_t count) {
+    return torch::randint(3, {count},
+                          at::detail::createCPUGenerator(static_cast<std::uint64_t>(owner)), Float);
+  }
+
+  /// One row per rank.
+  Tensor everyones(std::int64_t count) const {
+    std::vector<Tensor> rows;
+    rows.reserve(static_cast<std::size_t>(ranks));
+    for (int r = 0; r < ranks; ++r) rows.push_back(values(r, count));
+    return torch::stack(rows);
+  }
+
+  /// Calls `check(count, place)` for sizes from nothing to several staging areas. `place` puts a
+  /// tensor in private memory, in the communicator's, or in one or the other according to the rank.
+  void for_each_layout(
+      const std::function<void(std::int64_t, const std::function<Tensor(const Tensor&)>&)>& check) {
+    for (const std::int64_t count : {0, 1, 7, 1000, 600'001}) {
+      for (const bool shared : {false, true, rank % 2 == 0}) {
+        SCOPED_TRACE(testing::Message() << count << (shared ? " shared" : " private"));
+        check(count, [&](const Tensor& tensor) {
+          return shared ? communicator.allocate(tensor.numel(), tensor.scalar_type()).copy_(tensor)
+                        : tensor.clone();
+        });
+      }
+    }
+  }
+};
+
+TEST_F(Collectives, AllReduce) {
+  for_each_layout([&](std::int64_t count, const auto& place) {
+    const Tensor data = place(values(rank, count));
+    communicator.run(core::all_reduce("test", data, Reduction::kSum));
+    EXPECT_TRUE(same(data, everyones(count).sum(0)));
+  });
+}
+
+TEST_F(Collectives, ReduceScatterStoresOrAdds) {
+  for_each_layout([&](std::int64_t count, const auto& place) {
+    const Tensor data = place(values(rank, count * ranks));
+    const Tensor expected = everyones(count * ranks).sum(0).narrow(0, rank * count, count);
+    const Tensor result = torch::full({count}, NAN);
+    communicator.run(core::reduce_scatter("test", data, result, Reduction::kSum));
+    EXPECT_TRUE(same(result, expected));
+    communicator.run(
+        core::reduce_scatter("test", data, result, Reduction::kSum, /*accumulate=*/true));
+    EXPECT_TRUE(same(result, 2 * expected));
+  });
+}
+
+TEST_F(Collectives, AllGather) {
+  for_each_layout([&](std::int64_t count, const auto& place) {
+    const Tensor data = place(torch::full({count * ranks}, NAN));
+    data.narrow(0, rank * count, count).copy_(values(rank, count));
+    communicator.run(core::all_gather("test", data));
+    EXPECT_TRUE(same(data, everyones(count).flatten()));
+  });
+}
+
+TEST_F(Collectives, BroadcastAndTransfer) {
+  for_each_layout([&](std::int64_t count, const auto& place) {
+    const Tensor data = place(values(rank, count));
+    communicator.run(core::transfer("test", data, ranks - 1, 0));
+    EXPECT_TRUE(same(data, values(rank == 0 ? ranks - 1 : rank, count)));
+    communicator.run(core::broadcast("test", data, ranks - 1));
+    EXPECT_TRUE(same(data, values(ranks - 1, count)));
+  });
+}
+
+TEST_F(Collectives, EveryTypeWithEveryReductionThatItHas) {
+  const Tensor all = everyones(2500);
+  for (const c10::ScalarType dtype : kAllTypes) {
+    SCOPED_TRACE(c10::toString(dtype));
+    const Tensor own = all[rank].to(dtype);
+    EXPECT_TRUE(same(accelerator.gather(own), all.flatten().to(dtype)));
+    EXPECT_TRUE(same(accelerator.reduce(own), all.sum(0).to(dtype)));
+    if (!c10::isIntegralType(dtype, true)) {
+      EXPECT_TRUE(same(accelerator.reduce(own, Reduction::kMean),
+                       (all.sum(0, false, Double) / ranks).to(dtype)));
+    }
+    if (!c10::isComplexType(dtype)) {
+      EXPECT_TRUE(same(accelerator.reduce(own, Reduction::kMin), all.amin(0).to(dtype)));
+      EXPECT_TRUE(same(accelerator.reduce(own, Reduction::kMax), all.amax(0).to(dtype)));
+    }
+  }
+}
+
+TEST_F(Collectives, KeepPrecision) {
+  // Added up in bfloat16, 256 + 1 + 1 would stay 256.
+  const Tensor small = torch::full({1}, rank == 0 ? 256 : 1, BFloat16);
+  EXPECT_TRUE(same(accelerator.reduce(small), torch::full({1}, 255 + ranks, Float).to(BFloat16)));
+  constexpr std::int64_t kHuge = (std::int64_t{1} << 60) + 1;
+  EXPECT_EQ(accelerator.reduce(torch::tensor(kHuge)).item<std::int64_t>(), kHuge * ranks);
+}
+
+TEST_F(Collectives, ANanOnAnyRankWinsAComparison) {
+  const Tensor own = torch::where(torch::arange(ranks) == rank, NAN, 1.0);
+  for (const Reduction reduction : {Reduction::kMin, Reduction::kMax}) {
+    EXPECT_TRUE(accelerator.reduce(own, reduction).isnan().all().item<bool>());
+  }
+}
+
+TEST_F(Collectives, StartedOnesRunInOrderAmongBlockingOnes) {
+  const Tensor data = torch::ones({3}, Double);
+  for (int round = 0; round < 200; ++round) {
+    communicator.start(core::all_reduce("dropped", torch::ones({9}), Reduction::kSum));
+    core::Work work = communicator.start(core::all_reduce("first", data, Reduction::kSum));
+    communicator.run(core::all_reduce("second", data, Reduction::kSum));
+    work.wait();
+    data.div_(ranks * ranks).add_(1);
+  }
+  EXPECT_TRUE(same(data, torch::full({3}, 201, Double)));
+}
+
+TEST_F(Collectives, GatherAndReduceTakeAnyLayoutAndLeaveTheirInputAlone) {
+  EXPECT_TRUE(same(accelerator.gather(torch::tensor(rank)), torch::arange(ranks)));
+  const Tensor all = everyones(6).view({ranks, 2, 3}).transpose(1, 2);
+  const Tensor own = all[rank].clone().requires_grad_();
+  EXPECT_TRUE(same(accelerator.gather(own), all.flatten(0, 1)));
+  EXPECT_TRUE(same(accelerator.reduce(own), all.sum(0)));
+  EXPECT_TRUE(same(own, all[rank]));
+}
+
+TEST_F(Collectives, MeaninglessReductionsAreRefusedAndDoNoHarm) {
+  EXPECT_THAT([&] { accelerator.reduce(torch::tensor(1), Reduction::kMean); },
+              fails_with("int64", "floating-point"));
+  EXPECT_THAT([&] { accelerator.reduce(torch::ones({1}, ComplexFloat), Reduction::kMax); },
+              fails_with("no order"));
+  EXPECT_EQ(accelerator.reduce(torch::tensor(1)).item<int>(), ranks);
+}
+
+}  // namespace
+}  // namespace muster::test

@@ -1,0 +1,22 @@
+// Under muster launch, every rank runs the tests together. With `scenario NAME [ARGUMENT]`, it
+// plays out a scenario for a test that watches the job from outside.
+
+#include "tests/ranks/harness.h"
+#include "tests/ranks/scenarios.h"
+
+int main(int argc, char** argv) {
+  int status = 0;
+  const int error = muster::run([&] {
+    const std::vector<std::string> words(argv + 1, argv + argc);
+    if (!words.empty() && words.front() == "scenario") {
+      muster::test::play_scenario(words.at(1), words.back());
+      return;
+    }
+    GTEST_FLAG_SET(brief, !muster::Accelerator().is_main_process());
+    testing::InitGoogleTest(&argc, argv);
+    status = RUN_ALL_TESTS();
+    if (testing::UnitTest::GetInstance()->test_to_run_count() == 0)
+      throw muster::Error("no test was selected");
+  });
+  return error != 0 ? error : status;
+}

@@ -1,0 +1,67 @@
+#include "tests/ranks/scenarios.h"
+
+#include <unistd.h>
+
+#include <csignal>
+
+#include "tests/ranks/harness.h"
+
+namespace muster::test {
+namespace {
+
+std::int64_t status_mib(const std::string& field) {
+  const std::string status = read_file("/proc/self/status");
+  return std::stoll(status.substr(status.find(field + ":") + field.size() + 1)) / 1024;
+}
+
+/// Prints how far each rank's peak memory rises while it loads, and then saves, 16 blocks of 16
+/// MiB.
+void load_and_save(Accelerator& accelerator, const std::filesystem::path& folder, LoadMode mode) {
+  const auto make = [](std::int64_t width) {
+    nn::Sequential blocks;
+    for (int i = 0; i < 16; ++i)
+      blocks->push_back(nn::Linear(nn::LinearOptions(width, width).bias(false)));
+    return blocks;
+  };
+  // A first round brings in the pages of LibTorch's code, which count as resident too.
+  accelerator.prepare(init_empty_weights([&] { return make(8); }));
+  const std::int64_t before = status_mib("VmRSS");
+  const nn::Sequential model = init_empty_weights([&] { return make(2048); });
+  accelerator.prepare(model, {.weights = folder, .load_mode = mode});
+  accelerator.save_model(model, folder / "saved");
+  std::cout << status_mib("VmHWM") - before << '\n';
+}
+
+/// Rank 1 goes wrong in the named way while the others train.
+void disturb_training(Accelerator& accelerator, const std::string& name,
+                      const std::string& argument) {
+  const auto model = seeded<Net>();
+  accelerator.prepare(model);
+  accelerator.backward(model->loss(input(0, 0)));
+  if (accelerator.process_index() == 1) {
+    if (name == "returns") return;
+    if (name == "throws") model->loss(torch::ones({2, 3}));
+    if (name == "is-killed") std::raise(SIGKILL);
+    if (name == "stalls") std::raise(SIGSTOP);
+    if (name == "skips-a-block") accelerator.backward(model->loss(input(0, 0), "a", {0, 2, 3}));
+    if (name == "saves-alone") accelerator.save_model(model, argument);
+  }
+  accelerator.backward(model->loss(input(0, 0)));
+}
+
+}  // namespace
+
+void play_scenario(const std::string& name, const std::string& argument) {
+  if (name == "never-arrives" && environment_variable("RANK") == argument) ::pause();
+  Accelerator accelerator;
+  if (name == "gathers-other-shapes") {
+    accelerator.gather(accelerator.is_main_process() ? torch::ones({2, 3}) : torch::ones({3, 2}));
+  } else if (name.starts_with("loads-")) {
+    load_and_save(accelerator, argument,
+                  name == "loads-sliced" ? LoadMode::kSliced : LoadMode::kRank0);
+  } else {
+    disturb_training(accelerator, name, argument);
+  }
+}
+
+}  // namespace muster::test

@@ -1,0 +1,179 @@
+#include <sys/resource.h>
+
+#include <csignal>
+
+#include "tests/ranks/harness.h"
+
+namespace muster::test {
+namespace {
+
+struct Loadable : Net {
+  /// Several pieces long on each rank.
+  Tensor large = register_parameter("large", torch::randn({4'300'003}));
+  nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(kWidth));
+  Tensor computed = blocks->register_buffer("computed", torch::arange(10'000).sqrt());
+
+  Loadable() { tie_weights(block(3), block(3).weight, block(0).weight); }
+};
+
+class Weights : public RankTest {
+ protected:
+  static std::shared_ptr<Loadable> empty(int seed = 9) {
+    return init_empty_weights([&] { return seeded<Loadable>(seed); });
+  }
+
+  TensorMap stored = state_of(*seeded<Loadable>());
+};
+
+TEST_F(Weights, LoadInEveryModeWithOneNameOfATiedPairAndNoComputedBuffer) {
+  stored["norm.running_mean"].fill_(3);
+  const TensorMap expected = stored;
+  stored.erase("blocks.0.weight");
+  stored.erase("blocks.computed");
+  const auto path = write_checkpoint(stored);
+  for (const LoadMode mode : {LoadMode::kAuto, LoadMode::kRank0, LoadMode::kSliced}) {
+    const auto model = empty();
+    accelerator.prepare(model,
+                        {.weights = path, .load_mode = mode, .allow_missing = {"*.computed"}});
+    expect_close(state_of(*model), expected, 0);
+  }
+}
+
+TEST_F(Weights, OnlyRankZeroNeedsTheFilesUnlessTheModeIsSliced) {
+  const auto shared = write_checkpoint(stored);
+  const auto path = rank == 0 ? shared : shared / "not here";
+  for (const LoadMode mode : {LoadMode::kRank0, LoadMode::kAuto}) {
+    const auto model = seeded<Loadable>(9);
+    accelerator.prepare(model, {.weights = path, .load_mode = mode});
+    expect_close(state_of(*model), stored, 0);
+  }
+  if (ranks == 1) return;
+  EXPECT_THAT(
+      [&] { accelerator.prepare(empty(), {.weights = path, .load_mode = LoadMode::kSliced}); },
+      fails_with("not here"));
+}
+
+TEST_F(Weights, TypesConvertAndNamesChangeOnTheWay) {
+  TensorMap file = {{"extra.mask", torch::ones({2})}};
+  for (auto& [name, tensor] : stored) {
+    file["module." + name] = tensor.to(tensor.is_floating_point() ? torch::kBFloat16 : torch::kInt);
+    tensor = file["module." + name].to(tensor.dtype());
+  }
+  const auto path = write_checkpoint(file);
+  for (const LoadMode mode : {LoadMode::kRank0, LoadMode::kSliced}) {
+    const auto model = empty();
+    accelerator.prepare(
+        model, {.weights = path,
+                .load_mode = mode,
+                .rename = [](const std::string& name) { return name.substr(name.find('.') + 1); },
+                .ignore = {"mask"}});
+    expect_close(state_of(*model), stored, 0);
+  }
+}
+
+TEST_F(Weights, WhatNoCheckpointSuppliesIsRankZerosReplay) {
+  // One process replays each tensor by itself; the ranks must end up with just that.
+  const TensorMap replayed = [] {
+    const auto alone = empty(0);
+    for (const Tensor& parameter : alone->parameters()) parameter.set_requires_grad(false);
+    TensorMap state = state_of(*alone);
+    for (auto& [name, tensor] : state) tensor = tensor * 1;
+    return state;
+  }();
+  const auto fresh = empty(rank);
+  accelerator.prepare(fresh);
+  expect_close(state_of(*fresh), replayed, 0);
+
+  TensorMap expected = stored;
+  for (const char* name : {"heads.b.weight", "large"}) {
+    stored.erase(name);
+    expected[name] = replayed.at(name);
+  }
+  const auto partly_new = empty(rank);
+  accelerator.prepare(
+      partly_new, {.weights = write_checkpoint(stored), .allow_missing = {"heads.b.*", "large"}});
+  expect_close(state_of(*partly_new), expected, 0);
+}
+
+TEST_F(Weights, EveryMismatchIsNamedOnEveryRankBeforeAnythingChanges) {
+  stored.erase("blocks.1.bias");
+  stored.erase("heads.c.weight");
+  stored["surplus"] = torch::ones({1});
+  stored["heads.a.weight"] = stored["heads.a.weight"].t();
+  stored["blocks.2.weight"] = stored["blocks.2.weight"].to(torch::kChar);
+  const auto path = write_checkpoint(stored);
+  const auto model = seeded<Loadable>(9);
+  for (const LoadMode mode : {LoadMode::kRank0, LoadMode::kSliced}) {
+    const PrepareOptions options{.weights = path, .load_mode = mode};
+    EXPECT_THAT(
+        [&] { accelerator.prepare(model, options); },
+        fails_with("missing from the checkpoint: blocks.1.bias, heads.c.weight",
+                   "unexpected in the checkpoint: surplus",
+                   "heads.a.weight is float32 [17, 3] in the checkpoint, but float32 [3, 17]",
+                   "blocks.2.weight is int8"));
+  }
+  expect_close(state_of(*model), state_of(*seeded<Loadable>(9)), 0);
+}
+
+TEST_F(Weights, TiedWeightsThatDifferInTheFileAreRefused) {
+  stored["blocks.3.weight"][16][16] += 1;
+  const auto path = write_checkpoint(stored);
+  EXPECT_THAT([&] { accelerator.prepare(empty(), {.weights = path}); },
+              fails_with("blocks.0.weight", "blocks.3.weight", "tied"));
+}
+
+TEST_F(Weights, ModelsThatDifferBetweenRanksAreRefused) {
+  if (ranks == 1) GTEST_SKIP() << "needs two ranks";
+  const nn::Linear layer(rank == 1 ? 3 : 2, rank == 1 ? 2 : 3);
+  EXPECT_THAT([&] { accelerator.prepare(layer); },
+              fails_with("rank 0 has weight float32 [3, 2]", "rank 1 has weight float32 [2, 3]"));
+}
+
+TEST_F(Weights, SavingInShardsOrInOneFileReplacesWhatWasThere) {
+  const auto model = seeded<Loadable>();
+  accelerator.prepare(model);
+  stored.erase("blocks.3.weight");
+  const auto path = folder() / "new" / "model";
+  const auto files = [&] {
+    std::vector<std::string> names;
+    for (const auto& entry : std::filesystem::directory_iterator(path))
+      names.push_back(entry.path().filename());
+    return names;
+  };
+
+  accelerator.save_model(model, path, {.dtype = torch::kHalf});
+  EXPECT_TRUE(same(load_tensors(path).at("large"), stored.at("large").to(torch::kHalf)));
+  if (rank == 0) write_file(path / "notes.txt", "the user's own");
+  accelerator.save_model(model, path, {.max_shard_bytes = 1'000'000});
+  expect_close(load_tensors(path), stored, 0);
+  EXPECT_THAT(files(), testing::UnorderedElementsAre("model-00001-of-00003.safetensors",
+                                                     "model-00002-of-00003.safetensors",
+                                                     "model-00003-of-00003.safetensors",
+                                                     "model.safetensors.index.json", "notes.txt"));
+  const auto loaded = empty();
+  accelerator.prepare(loaded, {.weights = path});
+  expect_close(state_of(*loaded), state_of(*model), 0);
+
+  accelerator.save_model(model, path);
+  EXPECT_THAT(files(), testing::UnorderedElementsAre("model.safetensors", "notes.txt"));
+}
+
+TEST_F(Weights, AFailedSaveReachesEveryRankAndSparesTheOldModel) {
+  const auto model = seeded<Loadable>(9);
+  accelerator.prepare(model);
+  const auto path = write_checkpoint(stored);
+  // A limit on file size stands in for a disk that fills up halfway.
+  rlimit usual{};
+  ::getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit small{10'000'000, usual.rlim_max};
+  std::signal(SIGXFSZ, SIG_IGN);
+  ::setrlimit(RLIMIT_FSIZE, &small);
+  EXPECT_THAT([&] { accelerator.save_model(model, path); },
+              fails_with("cannot write", "model.safetensors"));
+  ::setrlimit(RLIMIT_FSIZE, &usual);
+  accelerator.wait_for_everyone();
+  expect_close(load_tensors(path), stored, 0);
+}
+
+}  // namespace
+}  // namespace muster::test

@@ -1,0 +1,46 @@
+#include "core/comm/shm/heap.h"
+#include "core/torch/cpu_allocator.h"
+#include "tests/support/tensors.h"
+
+namespace muster::test {
+namespace {
+
+constexpr std::int64_t kMib = 1 << 20;
+
+TEST(Heap, ReusesTheLowestRoomAndJoinsNeighbours) {
+  core::shm::Heap heap(64, 64 * 5);
+  EXPECT_EQ(heap.take(1), 64U);
+  EXPECT_EQ(heap.take(65), 128U);
+  EXPECT_EQ(heap.take(0), 256U);
+  EXPECT_EQ(heap.take(1), std::nullopt);
+  heap.give_back(256, 0);
+  heap.give_back(64, 1);
+  EXPECT_EQ(heap.take(128), std::nullopt);
+  heap.give_back(128, 65);
+  EXPECT_EQ(heap.take(256), 64U);
+}
+
+TEST(CpuAllocator, KeepsFreedBlocksWithinItsBound) {
+  core::use_caching_cpu_allocator();
+  core::trim_cpu_allocator();
+  // Fresh pages would be zeros.
+  torch::empty({40 * kMib}, torch::kByte).fill_(7);
+  EXPECT_EQ(torch::empty({(40 * kMib) - 5}, torch::kByte).min().item<int>(), 7);
+
+  for (std::int64_t mib = 1; mib < 40; ++mib) torch::empty({mib * kMib}, torch::kByte);
+  EXPECT_GT(core::cached_cpu_bytes(), 0U);
+  EXPECT_LE(core::cached_cpu_bytes(), 50U * kMib);
+  core::trim_cpu_allocator();
+  EXPECT_EQ(core::cached_cpu_bytes(), 0U);
+}
+
+TEST(CpuAllocator, ARequestThatCannotBeMetIsLibTorchsUsualErrorAndLoosensNothing) {
+  core::use_caching_cpu_allocator();
+  core::trim_cpu_allocator();
+  EXPECT_THROW(torch::empty({std::int64_t{1} << 60}, torch::kByte), c10::Error);
+  for (std::int64_t mib = 1; mib <= 8; ++mib) torch::empty({mib * kMib}, torch::kByte);
+  EXPECT_LE(core::cached_cpu_bytes(), 10U * kMib);
+}
+
+}  // namespace
+}  // namespace muster::test

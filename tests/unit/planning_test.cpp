@@ -1,0 +1,97 @@
+// The pure functions that decide who holds and reads what.
+
+#include <muster/data_loader.h>
+#include <muster/empty_init.h>
+
+#include "core/model/shard.h"
+#include "fsdp/unit_plan.h"
+#include "tests/oracle/experiment.h"
+#include "tests/support/matchers.h"
+
+namespace muster::test {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<std::string> unit_names(const torch::nn::Module& model, const Settings& settings = {}) {
+  std::vector<std::string> names;
+  std::multiset<const void*> planned;
+  for (const fsdp::UnitPlan& unit : fsdp::plan_units(model, settings)) {
+    names.push_back(unit.name);
+    for (const torch::Tensor& parameter : unit.parameters)
+      planned.insert(parameter.unsafeGetTensorImpl());
+  }
+  for (const torch::Tensor& parameter : model.parameters())
+    EXPECT_EQ(planned.count(parameter.unsafeGetTensorImpl()), 1U);
+  return names;
+}
+
+TEST(UnitPlan, WithNoHintFindsTheBlocksAndLargeEmbeddings) {
+  const models::Gpt2 model =
+      init_empty_weights([] { return models::Gpt2(models::Gpt2Config{.n_layer = 3}); });
+  EXPECT_THAT(unit_names(*model), ElementsAre("transformer.wte", "transformer.h.0",
+                                              "transformer.h.1", "transformer.h.2", ""));
+  EXPECT_THAT(unit_names(StockImpl()),
+              ElementsAre("encoder.layers.0", "encoder.layers.1", "encoder.layers.2", ""));
+}
+
+TEST(UnitPlan, WithNoHintJoinsSmallLayersAndSplitsModelsWithoutLists) {
+  torch::nn::Sequential small;
+  for (int i = 0; i < 5; ++i) small->push_back(torch::nn::Linear(128, 128));
+  EXPECT_THAT(unit_names(*small), ElementsAre("0-1", "2-3", ""));
+
+  torch::nn::Module members;
+  for (const char* name : {"fc1", "fc2"})
+    members.register_module(name, torch::nn::Linear(1024, 1024));
+  EXPECT_THAT(unit_names(members), ElementsAre("fc1", "fc2", ""));
+}
+
+TEST(UnitPlan, ByClassNameInAnySpelling) {
+  for (const char* name : {"LSTM", "LSTMImpl", "torch::nn::LSTMImpl"}) {
+    EXPECT_THAT(unit_names(StockImpl(), {.fsdp_wrap_classes = {name, "Embedding"}}),
+                ElementsAre("embedding", "lstm", ""));
+  }
+  const Settings mistyped{.fsdp_wrap_classes = {"GPT2block"}};
+  EXPECT_THAT([&] { unit_names(*models::Gpt2(kGpt2Config), mistyped); },
+              fails_with("'GPT2block'", "GPT2Block"));
+}
+
+TEST(UnitPlan, BySizeOrNotAtAll) {
+  const models::Gpt2 model(kGpt2Config);
+  EXPECT_THAT(unit_names(*model, {.fsdp_min_num_params = 30'000}),
+              ElementsAre("transformer.h.0", "transformer.h.1", "transformer.h.2", ""));
+  EXPECT_THAT(unit_names(*model, {.fsdp_min_num_params = 70'000}),
+              ElementsAre("transformer.h.0-1", ""));
+  EXPECT_THAT(unit_names(*model, {.fsdp_wrap_policy = WrapPolicy::kBySize}), ElementsAre(""));
+  EXPECT_THAT(unit_names(*model, {.fsdp_wrap_policy = WrapPolicy::kNone}), ElementsAre(""));
+}
+
+TEST(Shard, RangesFollowTheFlatBuffer) {
+  const core::Shard shard{.place = {13, 20}, .elements_per_rank = 10};
+  const std::vector<std::pair<std::int64_t, std::int64_t>> expected = {
+      {0, 0}, {0, 7}, {7, 10}, {17, 3}, {20, 0}};
+  for (std::size_t rank = 0; rank < expected.size(); ++rank) {
+    const core::Range range = shard.range_on(static_cast<int>(rank));
+    EXPECT_EQ(std::pair(range.first, range.count), expected[rank]);
+  }
+}
+
+TEST(BatchPlan, FillsOrDropsTheLastBatch) {
+  using Plan = detail::BatchPlan;
+  EXPECT_THAT((Plan{.examples = 8, .batch_size = 3, .rank = 0, .ranks = 2}).indices(0),
+              ElementsAre(0, 1, 2, 6, 7, 0));
+  EXPECT_THAT((Plan{.examples = 8, .batch_size = 3, .rank = 1, .ranks = 2}).indices(0),
+              ElementsAre(3, 4, 5, 1, 2, 3));
+  EXPECT_THAT((Plan{.examples = 2, .batch_size = 3, .rank = 1, .ranks = 2}).indices(0),
+              ElementsAre(1, 0, 1));
+  EXPECT_THAT(
+      (Plan{.examples = 8, .batch_size = 3, .rank = 1, .ranks = 2, .drop_last = true}).indices(0),
+      ElementsAre(3, 4, 5));
+  EXPECT_THAT((Plan{.examples = 4, .batch_size = 3}).indices(0), ElementsAre(0, 1, 2, 3));
+  EXPECT_THAT((Plan{.examples = 4, .batch_size = 3, .drop_last = true}).indices(0),
+              ElementsAre(0, 1, 2));
+  EXPECT_THAT((Plan{.examples = 0, .ranks = 2}).indices(0), ElementsAre());
+}
+
+}  // namespace
+}  // namespace muster::test
