@@ -28,16 +28,16 @@ void refuse_overlaps(const core::Inventory& model) {
   std::unordered_map<const void*, std::vector<const core::ModelTensor*>> by_storage;
   const auto extent = [](const at::Tensor& tensor) {
     std::int64_t last = tensor.storage_offset();
-    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim)
+    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
       last += (tensor.size(dim) - 1) * tensor.stride(dim);
+    }
     return std::pair(tensor.storage_offset() * tensor.element_size(),
                      (last + 1) * tensor.element_size());
   };
   const auto refuse = [](const std::string& first, const std::string& second) {
     fail(
         "'{}' and '{}' are different tensors on the same memory, which FSDP cannot shard; make "
-        "them "
-        "one with muster::tie_weights, or clone one",
+        "them one with muster::tie_weights, or clone one",
         first, second);
   };
   for (const core::ModelTensor& entry : model.tensors) {
@@ -47,8 +47,9 @@ void refuse_overlaps(const core::Inventory& model) {
     const auto [begin, end] = extent(entry.tensor);
     for (const core::ModelTensor* other : neighbours) {
       const auto [other_begin, other_end] = extent(other->tensor);
-      if (other->is_parameter && begin < other_end && other_begin < end)
+      if (other->is_parameter && begin < other_end && other_begin < end) {
         refuse(other->name(), entry.name());
+      }
     }
     neighbours.push_back(&entry);
   }
@@ -115,8 +116,9 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     residency_.end_step();
     std::vector<std::uint8_t> flags;
     flags.reserve(addresses_.size() + units_.size());
-    for (const Address& address : addresses_)
+    for (const Address& address : addresses_) {
       flags.push_back(gradients_at(address).is_used(address.member));
+    }
     for (const auto& unit : gradients_) {
       flags.push_back(std::ranges::any_of(unit, &SlabGradients::has_unreduced));
     }
@@ -145,7 +147,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   }
 
   static void require_still_bound(const Member& member) {
-    if (member.source->tensor.storage().is_alias_of(member.storage)) return;
+    if (core::is_on(member.source->tensor, member.storage)) return;
     fail(
         "'{}' was given new memory after prepare(), by to() or set_data(), and is no longer "
         "sharded; "
@@ -189,16 +191,16 @@ class Fsdp::Parameter final : public core::Provider {
     if (!owner) {
       fail(
           "this model's shards are gone: its Accelerator was destroyed, free_memory() was called, "
-          "or "
-          "prepare() failed. Keep the Accelerator for as long as the model is used");
+          "or prepare() failed. Keep the Accelerator for as long as the model is used");
     }
     owner->residency_.acquire(address_.unit);
   }
 
   void release(bool was_written) override {
     const auto owner = owner_.lock();
-    if (was_written)
+    if (was_written) {
       owner->units_[address_.unit][address_.slab].write_back(owner->member_at(address_));
+    }
     owner->residency_.release(address_.unit);
   }
 
@@ -229,7 +231,7 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
                                              parameter.scalar_type()));
       }
       member.storage = parameter.storage();
-      core::bind(member.storage, std::make_shared<Parameter>(weak_from_this(), address));
+      core::bind_provider(member.storage, std::make_shared<Parameter>(weak_from_this(), address));
       Slab::hollow_out(member);
       addresses_[member.source->index] = address;
       ++address.member;

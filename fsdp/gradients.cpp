@@ -31,7 +31,7 @@ class StandIn final : public core::Provider {
     at::Tensor tensor =
         core::make_hollow(parameter.sizes(), parameter.strides(), parameter.scalar_type());
     const auto provider = std::make_shared<StandIn>(member);
-    core::bind(tensor.storage(), provider);
+    core::bind_provider(tensor.storage(), provider);
     core::hollow_out(tensor.storage(), provider->explanation_);
     return tensor;
   }
@@ -56,8 +56,9 @@ class StandIn final : public core::Provider {
 
 SlabGradients::SlabGradients(core::Communicator& communicator, const Slab& slab)
     : communicator_(communicator), slab_(slab) {
-  for (const Member& member : slab.members())
+  for (const Member& member : slab.members()) {
     states_.push_back({.stand_in = StandIn::make(member)});
+  }
 }
 
 void SlabGradients::start_pass() {
@@ -120,7 +121,7 @@ void SlabGradients::settle() {
     State& state = states_[i];
     at::Tensor& shown = member.source->tensor.mutable_grad();
     at::Tensor& real = member.shard.local.mutable_grad();
-    if (shown.defined() && !shown.is_alias_of(state.stand_in)) {
+    if (shown.defined() && !core::is_on(shown, state.stand_in.storage())) {
       fail("under FSDP the gradient of '{}' is sharded, and cannot be assigned; it can be cleared",
            member.source->name());
     }

@@ -8,6 +8,27 @@
 
 namespace muster::fsdp {
 
+/// Sees the writes that a tensor's version misses: those through `data()`, as LibTorch's SGD makes.
+class Slab::WriteCounter final : public core::Provider {
+ public:
+  explicit WriteCounter(c10::DataPtr memory) : memory_(std::move(memory)) {}
+
+  static std::shared_ptr<WriteCounter> watch(const c10::Storage& storage) {
+    auto counter = std::make_shared<WriteCounter>(core::take_memory(storage));
+    core::bind_provider(storage, counter);
+    core::lend(storage, counter->memory_.get());
+    return counter;
+  }
+
+  std::int64_t count() const { return count_; }
+  void acquire(const at::Tensor& /*tensor*/) override {}
+  void release(bool was_written) override { count_ += was_written ? 1 : 0; }
+
+ private:
+  c10::DataPtr memory_;
+  std::int64_t count_ = 0;
+};
+
 Slab::Slab(core::Communicator& communicator, std::string unit,
            const std::vector<const core::ModelTensor*>& parameters)
     : communicator_(communicator), unit_(std::move(unit)) {
@@ -21,19 +42,21 @@ Slab::Slab(core::Communicator& communicator, std::string unit,
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
   // The padding is never read, so it is never filled.
   local_ = at::empty({per_rank}, dtype);
+  writes_ = WriteCounter::watch(local_.storage());
 
   for (Member& member : members_) {
     core::Shard& shard = member.shard;
     shard.elements_per_rank = per_rank;
     member.local_offset =
         std::clamp<std::int64_t>(shard.place.first - (communicator.rank() * per_rank), 0, per_rank);
-    // It shares the version counter of `local_`, so an optimizer's step makes a gathered copy
-    // stale.
+    // It shares the version of `local_`, so that a change to it makes a gathered copy stale.
     shard.local =
         local_.narrow(0, member.local_offset, shard.range_on(communicator.rank()).count).detach();
     shard.local.set_requires_grad(member.source->tensor.requires_grad());
   }
 }
+
+std::int64_t Slab::version() const { return local_._version() + writes_->count(); }
 
 void Slab::start_gather() {
   if (is_current()) return;
@@ -45,7 +68,7 @@ void Slab::start_gather() {
     whole_ = communicator_.allocate(per_rank * communicator_.size(), local_.scalar_type());
   }
   whole_.narrow(0, communicator_.rank() * per_rank, per_rank).copy_(local_);
-  gathered_version_ = local_._version();
+  gathered_version_ = version();
   work_ = communicator_.start(core::all_gather("gathering " + unit_, whole_));
 }
 
@@ -71,7 +94,7 @@ void Slab::write_back(const Member& member) {
   const core::Range own = member.shard.range_on(communicator_.rank());
   local_.narrow(0, member.local_offset, own.count)
       .copy_(whole_.narrow(0, member.shard.place.first + own.first, own.count));
-  gathered_version_ = local_._version();
+  gathered_version_ = version();
 }
 
 void Slab::hollow_out(const Member& member) {

@@ -51,12 +51,17 @@ class Slab {
   static void hollow_out(const Member& member);
 
  private:
-  bool is_current() const { return whole_.defined() && gathered_version_ == local_._version(); }
+  class WriteCounter;
+
+  /// Rises with each change to a shard.
+  std::int64_t version() const;
+  bool is_current() const { return whole_.defined() && gathered_version_ == version(); }
 
   core::Communicator& communicator_;
   std::string unit_;
   std::vector<Member> members_;
   at::Tensor local_;
+  std::shared_ptr<WriteCounter> writes_;
   at::Tensor whole_;
   core::Work work_;
   std::int64_t gathered_version_ = 0;

@@ -26,8 +26,7 @@ void move_state_to_shard(optim::Optimizer& optimizer, const at::Tensor& paramete
   if (adagrad == nullptr || adagrad->step() != 0) {
     fail(
         "the optimizer has state for whole parameters, which FSDP cannot shard; prepare it before "
-        "it "
-        "takes a step or loads its state");
+        "it takes a step or loads its state");
   }
   const auto& defaults = static_cast<const optim::AdagradOptions&>(optimizer.defaults());
   adagrad->sum(at::full_like(shard, defaults.initial_accumulator_value()));

@@ -89,8 +89,7 @@ bool PreparedModels::is_prepared(const core::Inventory& inventory,
   if (std::ranges::any_of(inventory.tensors, is_new)) {
     fail(
         "'{}' belongs to a model that is prepared already; register models that share parameters "
-        "in "
-        "one parent module, and prepare that",
+        "in one parent module, and prepare that",
         known->name());
   }
   if (!options.weights.empty()) {

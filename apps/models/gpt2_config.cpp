@@ -81,8 +81,9 @@ Gpt2Config Gpt2Config::from_json(const json& json) {
   }
   Gpt2Config config;
   // Transformers takes each of these under two names, and the second wins.
-  for (const char* key : {"n_positions", "max_position_embeddings"})
+  for (const char* key : {"n_positions", "max_position_embeddings"}) {
     read.size(key, config.n_positions);
+  }
   for (const char* key : {"n_embd", "hidden_size"}) read.size(key, config.n_embd);
   for (const char* key : {"n_layer", "num_hidden_layers"}) read.size(key, config.n_layer);
   for (const char* key : {"n_head", "num_attention_heads"}) read.size(key, config.n_head);

@@ -68,8 +68,9 @@ int run(std::vector<std::string> arguments) {
   Settings settings = muster::settings_from_environment();
   for (const auto& [setting, text] : given) setting->assign(settings, text, setting->flag());
   muster::check_consistent(settings);
-  if (command.empty())
+  if (command.empty()) {
     muster::fail("no program to start: muster launch [flags] PROGRAM [arguments]");
+  }
   return muster::launcher::run_job(settings, command);
 }
 

@@ -72,8 +72,9 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   try {
     app.parse(apps::for_parser(words));
   } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() != 0)
+    if (error.get_exit_code() != 0) {
       throw std::invalid_argument(fmt::format("{}; see --help", error.what()));
+    }
     app.exit(error);
     return std::nullopt;
   }

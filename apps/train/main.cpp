@@ -40,15 +40,17 @@ void require_writable(const std::filesystem::path& folder) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (!error && ::access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
-  if (error)
+  if (error) {
     throw Error(fmt::format("cannot write to --output {}: {}", folder.string(), error.message()));
+  }
 }
 
 void print_summary(const Accelerator& accelerator, const models::Gpt2& model,
                    const PrepareOptions& options) {
   std::unordered_map<const void*, std::int64_t> sizes;
-  for (const torch::Tensor& parameter : model->parameters())
+  for (const torch::Tensor& parameter : model->parameters()) {
     sizes[parameter.unsafeGetTensorImpl()] = parameter.numel();
+  }
   std::int64_t count = 0;
   for (const auto& [tensor, size] : sizes) count += size;
   const int ranks = accelerator.num_processes();
@@ -124,16 +126,18 @@ void train(const Arguments& arguments) {
   Accelerator accelerator;
   const ModelFolder folder(arguments.model);
   models::Gpt2Config config = folder.config();
-  if (arguments.dropout)
+  if (arguments.dropout) {
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = *arguments.dropout;
+  }
   std::optional<TokenDataset> dataset;
   if (arguments.steps != 0) {
     dataset.emplace(arguments.data, arguments.seq_len, config,
                     static_cast<std::size_t>(arguments.batch_size * accelerator.num_processes()));
   }
   const PrepareOptions options = weight_options(arguments, folder);
-  if (accelerator.is_main_process() && !arguments.output.empty())
+  if (accelerator.is_main_process() && !arguments.output.empty()) {
     require_writable(arguments.output);
+  }
 
   torch::manual_seed(arguments.seed);
   models::Gpt2 model = init_empty_weights([&] { return models::Gpt2(config); });

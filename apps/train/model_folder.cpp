@@ -19,8 +19,9 @@ constexpr const char* kConfigName = "config.json";
 
 std::string read_file(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);
-  if (!file)
+  if (!file) {
     throw std::system_error(errno, std::generic_category(), "cannot read " + path.string());
+  }
   std::ostringstream text;
   text << file.rdbuf();
   return text.str();
@@ -33,8 +34,9 @@ void write_file(const fs::path& path, const std::string& text) {
   std::ofstream file(aside, std::ios::binary);
   file << text;
   file.close();
-  if (!file)
+  if (!file) {
     throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
+  }
   fs::rename(aside, path);
 }
 

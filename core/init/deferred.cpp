@@ -59,7 +59,8 @@ at::Tensor Deferred::make_blank(const at::Tensor& like) {
 
 at::Tensor Deferred::make_recorded(const at::Tensor& like, bool lost_autograd) {
   at::Tensor tensor = make_hollow(like.sizes(), like.strides(), like.scalar_type());
-  bind(tensor.storage(), std::make_shared<Deferred>(tensor.storage().nbytes(), lost_autograd));
+  bind_provider(tensor.storage(),
+                std::make_shared<Deferred>(tensor.storage().nbytes(), lost_autograd));
   hollow_out(tensor.storage(), kHollowExplanation);
   return tensor;
 }

@@ -142,8 +142,9 @@ bool record_change(OperatorCall& call, const Survey& survey) {
   }
   const at::Tensor target = call.arguments().front().toTensor();
   const auto deferred = Deferred::of(target);
-  if (!deferred || !deferred->can_record() || !(survey.has_deferred || is_random(call)))
+  if (!deferred || !deferred->can_record() || !(survey.has_deferred || is_random(call))) {
     return false;
+  }
 
   Tape::Step step = make_step(call);
   step.overwrites = overwrites_first_argument(call.name()) && fills_its_storage(target);

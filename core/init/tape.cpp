@@ -49,8 +49,9 @@ std::size_t Tape::add_cell(std::size_t bytes) {
 
 void Tape::add_step(Step step) {
   for (const View& result : step.results) cells_[result.cell].writers.push_back(steps_.size());
-  if (step.results.empty())
+  if (step.results.empty()) {
     cells_[step.tensors.front().value().cell].writers.push_back(steps_.size());
+  }
   steps_.push_back(std::move(step));
 }
 

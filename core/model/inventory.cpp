@@ -25,8 +25,9 @@ Inventory::Inventory(const torch::nn::Module& model) {
     const Place place{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
                       tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
     const auto [entry, is_new] = index_of.emplace(place, tensors.size());
-    if (is_new)
+    if (is_new) {
       tensors.push_back({.index = entry->second, .tensor = tensor, .is_parameter = is_parameter});
+    }
     ModelTensor& found = tensors[entry->second];
     found.names.push_back(name);
     found.has_twin |= !found.tensor.is_same(tensor);

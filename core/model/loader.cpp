@@ -54,12 +54,14 @@ WeightLoader::WeightLoader(Communicator& communicator, const Inventory& model,
 
 void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions& options) {
   is_sliced_ = open_on_readers(communicator_, options, checkpoint_);
-  if (checkpoint_)
+  if (checkpoint_) {
     failure_.attempt([&] { match_ = match_checkpoint(*checkpoint_, model, options); });
+  }
   failure_.raise_if_any();
 
-  for (std::size_t i = 0; i < match_.sources.size(); ++i)
+  for (std::size_t i = 0; i < match_.sources.size(); ++i) {
     is_stored_[i] = match_.sources[i] != nullptr;
+  }
   if (is_sliced_) {
     require_same(communicator_, "the choice of tensors to load", {fmt::format("{}", is_stored_)});
   }
@@ -79,8 +81,9 @@ WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
     };
   }
   at::Tensor values;
-  if (communicator_.rank() == 0)
+  if (communicator_.rank() == 0) {
     failure_.attempt([&] { values = values_of(wanted.tensor).reshape(-1); });
+  }
   return [this, values](std::int64_t first, const at::Tensor& out) {
     failure_.attempt([&] { out.copy_(values.narrow(0, first, out.numel())); });
   };

@@ -32,8 +32,9 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
   OperatorCall call(op, keys, *stack);
   c10::SmallVector<Use, 4> uses;
   call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
-    if (auto provider = provider_of(tensor))
+    if (auto provider = provider_of(tensor)) {
       uses.push_back({std::move(provider), tensor, is_written});
+    }
   });
 
   if (uses.empty() && current_handler == nullptr) {

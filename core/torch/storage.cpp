@@ -51,7 +51,7 @@ at::Tensor make_view(c10::Storage storage, at::IntArrayRef sizes, at::IntArrayRe
   return tensor;
 }
 
-void bind(const c10::Storage& storage, std::shared_ptr<Provider> provider) {
+void bind_provider(const c10::Storage& storage, std::shared_ptr<Provider> provider) {
   unbind(storage, {nullptr, new Context(std::move(provider)), &delete_context, storage.device()});
 }
 
@@ -82,6 +82,11 @@ std::shared_ptr<Provider> provider_of(const at::Tensor& tensor) {
 }
 
 void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+
+bool is_on(const at::Tensor& tensor, const c10::Storage& storage) {
+  return tensor.has_storage() &&
+         tensor.storage().unsafeGetStorageImpl() == storage.unsafeGetStorageImpl();
+}
 
 bool fills_its_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();

@@ -37,7 +37,7 @@ at::Tensor make_view(c10::Storage storage, at::IntArrayRef sizes, at::IntArrayRe
                      std::int64_t offset, at::ScalarType dtype);
 
 /// Frees the storage's memory and gives it a provider. Follow it with `lend` or `hollow_out`.
-void bind(const c10::Storage& storage, std::shared_ptr<Provider> provider);
+void bind_provider(const c10::Storage& storage, std::shared_ptr<Provider> provider);
 /// Points a bound storage at memory that its provider keeps alive.
 void lend(const c10::Storage& storage, void* memory);
 /// Takes that memory away. Reading the storage past the dispatcher then throws `explanation`.
@@ -52,6 +52,9 @@ std::shared_ptr<Provider> provider_of(const at::Tensor& tensor);
 
 /// Counts as an in-place operator on the tensor, for code that wrote to it some other way.
 void mark_changed(const at::Tensor& tensor);
+
+/// `is_alias_of` would throw for a hollow storage, because it looks at the memory.
+bool is_on(const at::Tensor& tensor, const c10::Storage& storage);
 
 /// Whether the tensor is all of its storage, each element once.
 bool fills_its_storage(const at::Tensor& tensor);

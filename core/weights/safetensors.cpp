@@ -155,8 +155,9 @@ std::string make_header(const std::vector<TensorSpec>& tensors) {
       fail("cannot save '{}': safetensors has no {}; convert the tensor first", spec.name,
            dtype_text(spec.dtype));
     }
-    if (spec.name == kMetadataKey)
+    if (spec.name == kMetadataKey) {
       fail("safetensors reserves the name '{}'; use another", spec.name);
+    }
     header[spec.name] = {{"dtype", known->first},
                          {"shape", spec.shape},
                          {"data_offsets", {offset, offset + spec.bytes()}}};

@@ -55,8 +55,9 @@ class Train : public testing::Test {
 TEST_F(Train, MatchesThePlainProcessFromAFolderAsPublished) {
   TensorMap published = {{"h.0.attn.bias", torch::ones({1, 1, 19, 19})},
                          {"h.0.attn.masked_bias", torch::tensor(-1e4)}};
-  for (const auto& [name, tensor] : oracle.before)
+  for (const auto& [name, tensor] : oracle.before) {
     published[name.substr(name.find('.') + 1)] = tensor;
+  }
   save_tensors(published, weights);
   const Command flags = {"--no-shuffle", "--lr", std::to_string(kLearningRate), "--max-grad-norm",
                          std::to_string(kMaxNorm)};
@@ -117,8 +118,9 @@ TEST_F(Train, ShowsProgressAndMemory) {
 TEST_F(Train, BadWeightsEndTheJobWithOnePlainMessage) {
   save_tensors(oracle.before, weights);
   std::filesystem::resize_file(weights, std::filesystem::file_size(weights) - 1);
-  for (const char* mode : {"rank0", "sliced"})
+  for (const char* mode : {"rank0", "sliced"}) {
     expect_one_plain_message("is cut off", {"--load-mode", mode});
+  }
   write_file(weights, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 548105171\n");
   expect_one_plain_message("Git LFS pointer");
   std::filesystem::rename(weights, folder / "model/pytorch_model.bin");

@@ -112,8 +112,9 @@ struct Record {
     for (const auto& [key, member] : parts()) {
       c10::IValue tensors;
       archive.read(key, tensors);
-      for (const auto& item : tensors.toGenericDict())
+      for (const auto& item : tensors.toGenericDict()) {
         (record.*member)[item.key().toStringRef()] = item.value().toTensor();
+      }
     }
     return record;
   }

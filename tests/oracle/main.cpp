@@ -34,8 +34,9 @@ Record train(const Experiment& experiment) {
   for (const torch::Tensor& batch : ids.split(kGlobalBatch)) {
     const torch::Tensor loss = Experiment::loss(model, batch);
     loss.backward();
-    if (experiment.is_clipped())
+    if (experiment.is_clipped()) {
       norms.push_back(torch::nn::utils::clip_grad_norm_(parameters, kMaxNorm));
+    }
     optimizer->step();
     optimizer->zero_grad();
     losses.push_back(loss.item<double>());
@@ -49,8 +50,9 @@ Record train(const Experiment& experiment) {
 }  // namespace muster::test
 
 int main() try {
-  for (const std::string& name : muster::test::Experiment::names())
+  for (const std::string& name : muster::test::Experiment::names()) {
     muster::test::train({name}).save(name);
+  }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -43,8 +43,9 @@ TEST_F(Data, RanksWithDifferentSeedsShuffleAlikeAndAnewEachEpoch) {
   const Tensor first = epoch(loader);
   const Tensor second = epoch(loader);
   EXPECT_FALSE(same(first, second));
-  for (const Tensor& order : {first, second})
+  for (const Tensor& order : {first, second}) {
     EXPECT_TRUE(same(std::get<0>(order.sort()), torch::arange(24)));
+  }
 
   auto again = make_loader();
   again.set_epoch(1);

@@ -15,8 +15,9 @@ int main(int argc, char** argv) {
     GTEST_FLAG_SET(brief, !muster::Accelerator().is_main_process());
     testing::InitGoogleTest(&argc, argv);
     status = RUN_ALL_TESTS();
-    if (testing::UnitTest::GetInstance()->test_to_run_count() == 0)
+    if (testing::UnitTest::GetInstance()->test_to_run_count() == 0) {
       throw muster::Error("no test was selected");
+    }
   });
   return error != 0 ? error : status;
 }

@@ -23,8 +23,9 @@ TEST_P(Parity, GivesTheLossesAndWeightsOfOnePlainProcess) {
            dataset, {.batch_size = static_cast<std::size_t>(kGlobalBatch / ranks)})) {
     const Tensor loss = Experiment::loss(model, batch.data);
     accelerator.backward(loss);
-    if (experiment.is_clipped())
+    if (experiment.is_clipped()) {
       norms.push_back(accelerator.clip_grad_norm_(model.ptr()->parameters(), kMaxNorm));
+    }
     optimizer.step();
     optimizer.zero_grad();
     losses.push_back(accelerator.reduce(loss, Reduction::kMean).item<double>());

@@ -19,8 +19,9 @@ std::int64_t status_mib(const std::string& field) {
 void load_and_save(Accelerator& accelerator, const std::filesystem::path& folder, LoadMode mode) {
   const auto make = [](std::int64_t width) {
     nn::Sequential blocks;
-    for (int i = 0; i < 16; ++i)
+    for (int i = 0; i < 16; ++i) {
       blocks->push_back(nn::Linear(nn::LinearOptions(width, width).bias(false)));
+    }
     return blocks;
   };
   // A first round brings in the pages of LibTorch's code, which count as resident too.

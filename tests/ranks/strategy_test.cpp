@@ -170,6 +170,10 @@ TEST_F(Fsdp, WhatWouldIgnoreTheShardsFailsLoudly) {
   EXPECT_THAT([&] { accelerator.prepare(normalising).step(); },
               fails_with("Normalising", "norm", "DDP"));
 
+  model->block(1).bias.mutable_grad() = torch::ones({kWidth});
+  EXPECT_THAT([&] { accelerator.prepare(normalising).step(); },
+              fails_with("blocks.1.bias", "cannot be assigned"));
+
   model->block(0).bias.set_data(torch::zeros({kWidth}));
   EXPECT_THAT([&] { accelerator.backward(model->loss(input(rank, 0))); },
               fails_with("blocks.0.bias", "set_data"));

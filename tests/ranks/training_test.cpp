@@ -109,8 +109,9 @@ TEST_F(Training, DifferentExpertsInsideOneBlock) {
     trainer.update([&](int r) {
       Tensor x = input(r, step).slice(1, 0, 11);
       int choice = r + step;
-      for (const auto& layer : *net.layers)
+      for (const auto& layer : *net.layers) {
         x = layer->children()[choice++ % 2]->as<nn::Linear>()->forward(x).tanh();
+      }
       return x.sum();
     });
   });

@@ -136,8 +136,9 @@ TEST_F(Weights, SavingInShardsOrInOneFileReplacesWhatWasThere) {
   const auto path = folder() / "new" / "model";
   const auto files = [&] {
     std::vector<std::string> names;
-    for (const auto& entry : std::filesystem::directory_iterator(path))
+    for (const auto& entry : std::filesystem::directory_iterator(path)) {
       names.push_back(entry.path().filename());
+    }
     return names;
   };
 

@@ -30,8 +30,9 @@ inline testing::AssertionResult same(const torch::Tensor& actual, const torch::T
 /// Copies of a model's parameters and buffers, under all of their names.
 inline TensorMap state_of(const torch::nn::Module& model) {
   TensorMap state;
-  for (const auto& item : model.named_parameters())
+  for (const auto& item : model.named_parameters()) {
     state[item.key()] = item.value().detach().clone();
+  }
   for (const auto& item : model.named_buffers()) state[item.key()] = item.value().detach().clone();
   return state;
 }

@@ -18,11 +18,13 @@ std::vector<std::string> unit_names(const torch::nn::Module& model, const Settin
   std::multiset<const void*> planned;
   for (const fsdp::UnitPlan& unit : fsdp::plan_units(model, settings)) {
     names.push_back(unit.name);
-    for (const torch::Tensor& parameter : unit.parameters)
+    for (const torch::Tensor& parameter : unit.parameters) {
       planned.insert(parameter.unsafeGetTensorImpl());
+    }
   }
-  for (const torch::Tensor& parameter : model.parameters())
+  for (const torch::Tensor& parameter : model.parameters()) {
     EXPECT_EQ(planned.count(parameter.unsafeGetTensorImpl()), 1U);
+  }
   return names;
 }
 
@@ -41,8 +43,9 @@ TEST(UnitPlan, WithNoHintJoinsSmallLayersAndSplitsModelsWithoutLists) {
   EXPECT_THAT(unit_names(*small), ElementsAre("0-1", "2-3", ""));
 
   torch::nn::Module members;
-  for (const char* name : {"fc1", "fc2"})
+  for (const char* name : {"fc1", "fc2"}) {
     members.register_module(name, torch::nn::Linear(1024, 1024));
+  }
   EXPECT_THAT(unit_names(members), ElementsAre("fc1", "fc2", ""));
 }
 

@@ -124,8 +124,7 @@ void Group::fail_timed_out() const {
   }
   fail(
       "rank {} waited {} s for rank {}, in: {}. All ranks must make this call; if one is only "
-      "slow, "
-      "raise --timeout",
+      "slow, raise --timeout",
       rank_, timeout_.count(), fmt::join(absent, ", "), description_);
 }
 

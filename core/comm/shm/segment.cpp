@@ -53,8 +53,7 @@ Segment Segment::open(const std::string& card, int rank) {
   if (!file || status.st_ino != inode) {
     fail(
         "cannot open the shared memory of rank {} at {}: {}. All ranks must run as one user, on "
-        "one "
-        "machine and in one container",
+        "one machine and in one container",
         rank, path, cause);
   }
   return {std::move(file), static_cast<std::size_t>(status.st_size)};

@@ -43,8 +43,7 @@ class ShmCommunicator final : public Communicator {
     if (!offset) {
       fail(
           "rank {} is out of memory: {} MiB more do not fit in its {} MiB of shared memory, which "
-          "is "
-          "the smaller of the machine's memory and `ulimit -f`",
+          "is the smaller of the machine's memory and `ulimit -f`",
           rank(), bytes >> 20, memory_->own.size() >> 20);
     }
     const auto give_back = [memory = memory_, start = *offset, bytes](void* /*data*/) {
