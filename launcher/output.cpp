@@ -62,10 +62,13 @@ void Output::start() {
   thread_ = std::thread([this] { copy_until_stopped(); });
 }
 
-void Output::finish() {
-  if (!thread_.joinable()) return;
+void Output::stop() {
   stop_.writer.close();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Output::finish() {
+  stop();
   for (Stream& stream : streams_) {
     for (std::size_t total = 0; stream.reader && total < kMostLeftoverBytes;) {
       const std::size_t size = read_from(stream);

@@ -20,7 +20,7 @@ class Output {
   Output();
   Output(const Output&) = delete;
   Output& operator=(const Output&) = delete;
-  ~Output() { finish(); }
+  ~Output() { stop(); }
 
   /// Returns what the rank should have as `fd`, its standard output or error. That is a terminal if
   /// the launcher's is, so that the rank buffers and draws as it would alone.
@@ -43,6 +43,7 @@ class Output {
     std::string line;
   };
 
+  void stop();
   void copy_until_stopped();
   /// Returns how many bytes there were.
   std::size_t read_from(Stream& stream);

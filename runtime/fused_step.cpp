@@ -53,10 +53,10 @@ void adam_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group
   }
   state.step(state.step() + 1);
   const at::Tensor step = at::scalar_tensor(state.step(), at::kFloat);
-  const auto [beta1, beta2] = options.betas();
   const auto run = [&](const auto& kernel) {
     kernel(parameter, parameter.grad(), state.exp_avg(), state.exp_avg_sq(), maxima, step,
-           options.lr(), beta1, beta2, options.weight_decay(), options.eps(), options.amsgrad(),
+           options.lr(), std::get<0>(options.betas()), std::get<1>(options.betas()),
+           options.weight_decay(), options.eps(), options.amsgrad(),
            /*maximize=*/false);
   };
   if constexpr (std::is_same_v<Options, optim::AdamWOptions>) {
@@ -87,8 +87,7 @@ void sgd_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
 bool try_fused_step(optim::Optimizer& optimizer) {
   // The exact type: a subclass has a step of its own.
   const std::type_info& type = typeid(optimizer);
-  const bool is_sgd = type == typeid(optim::SGD);
-  auto* step = is_sgd ? &sgd_step : nullptr;
+  auto* step = type == typeid(optim::SGD) ? &sgd_step : nullptr;
   if (type == typeid(optim::AdamW)) step = &adam_step<optim::AdamWOptions, optim::AdamWParamState>;
   if (type == typeid(optim::Adam)) step = &adam_step<optim::AdamOptions, optim::AdamParamState>;
   if (step == nullptr) return false;
@@ -96,9 +95,8 @@ bool try_fused_step(optim::Optimizer& optimizer) {
   const auto fits_kernel = [&](const at::Tensor& parameter) {
     if (!parameter.grad().defined()) return true;
     const at::ScalarType dtype = parameter.scalar_type();
-    // LibTorch's fused SGD computes wrong values for the half types on the CPU.
-    const bool is_supported = dtype == at::kFloat || dtype == at::kDouble ||
-                              (!is_sgd && (dtype == at::kBFloat16 || dtype == at::kHalf));
+    const bool is_supported =
+        dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf;
     return is_supported && parameter.is_non_overlapping_and_dense() &&
            same_layout(parameter, parameter.grad());
   };

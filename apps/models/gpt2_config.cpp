@@ -103,9 +103,8 @@ Gpt2Config Gpt2Config::from_json(const json& json) {
   read.flag("add_cross_attention", has_cross_attention);
   if (has_cross_attention) read.refuse("add_cross_attention", "false");
   if (config.n_embd % config.n_head != 0) {
-    throw std::invalid_argument(
-        fmt::format("\"n_embd\" is {}, but must be a multiple of \"n_head\", {}", config.n_embd,
-                    config.n_head));
+    throw std::invalid_argument(fmt::format(
+        R"("n_embd" is {}, but must be a multiple of "n_head", {})", config.n_embd, config.n_head));
   }
   return config;
 }

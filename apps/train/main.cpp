@@ -9,6 +9,7 @@
 
 #include <chrono>
 #include <iostream>
+#include <unordered_set>
 
 #include "apps/models/gpt2.h"
 #include "apps/train/arguments.h"
@@ -47,12 +48,11 @@ void require_writable(const std::filesystem::path& folder) {
 
 void print_summary(const Accelerator& accelerator, const models::Gpt2& model,
                    const PrepareOptions& options) {
-  std::unordered_map<const void*, std::int64_t> sizes;
-  for (const torch::Tensor& parameter : model->parameters()) {
-    sizes[parameter.unsafeGetTensorImpl()] = parameter.numel();
-  }
+  std::unordered_set<const void*> seen;
   std::int64_t count = 0;
-  for (const auto& [tensor, size] : sizes) count += size;
+  for (const torch::Tensor& parameter : model->parameters()) {
+    if (seen.insert(parameter.unsafeGetTensorImpl()).second) count += parameter.numel();
+  }
   const int ranks = accelerator.num_processes();
   const char* strategy = accelerator.distributed_type() == DistributedType::kFsdp ? "FSDP" : "DDP";
   const bool is_alone = accelerator.distributed_type() == DistributedType::kSingle;

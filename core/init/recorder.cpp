@@ -118,11 +118,10 @@ std::uint64_t draw_seed(std::vector<c10::IValue>& arguments) {
 
 Tape::Step make_step(const OperatorCall& call) {
   Tape::Step step{.op = call.op()};
-  const at::Tensor placeholder = at::empty_strided({}, {}, at::TensorOptions(at::kMeta));
   step.arguments = map_tensors(call.arguments(), [&](const at::Tensor& tensor) {
     if (const auto deferred = Deferred::of(tensor); deferred && deferred->can_record()) {
       step.tensors.emplace_back(deferred->record(tensor));
-      return placeholder;
+      return at::empty_strided({}, {}, at::TensorOptions(at::kMeta));  // A placeholder.
     }
     step.tensors.emplace_back();
     // The caller may change or free it before replay.

@@ -43,6 +43,7 @@ Inventory::Inventory(const torch::nn::Module& model) {
 
 std::vector<std::string> Inventory::describe() const {
   std::vector<std::string> lines;
+  lines.reserve(tensors.size());
   for (const ModelTensor& entry : tensors) {
     lines.push_back(
         fmt::format("{} {} {}{}", entry.name(), dtype_text(entry.tensor.scalar_type()),

@@ -15,13 +15,13 @@ TEST(Output, LinesOfDifferentRanksNeverMix) {
 }
 
 TEST(Output, UnfinishedAndRedrawnLinesStayApartToo) {
-  const Outcome job = run(launch(2) + shell("printf \"$RANK\\r\"; sleep 0.1; printf $RANK$RANK"));
+  const Outcome job = run(launch(2) + shell(R"(printf "$RANK\r"; sleep 0.1; printf $RANK$RANK)"));
   EXPECT_THAT(lines_of(job.out), testing::Each(testing::MatchesRegex("[0\r]+|[1\r]+")));
   EXPECT_THAT(job.out, mentions("00", "11"));
 }
 
 TEST(Output, KeepsTheStreamsApartAndTheBytesAsTheyAre) {
-  const Outcome job = run(launch(1) + shell("printf 'a\\r\\n\\377\\0b'; echo warning >&2"));
+  const Outcome job = run(launch(1) + shell(R"(printf 'a\r\n\377\0b'; echo warning >&2)"));
   EXPECT_EQ(job.out, std::string("a\r\n\377\0b", 6));
   EXPECT_EQ(job.err, "warning\n");
 }

@@ -9,8 +9,7 @@ namespace optim = torch::optim;
 
 /// Alternates fused steps with LibTorch's own, which works only if they share their state.
 template <typename Type, typename Options>
-void expect_like_own_step(const Options& options, torch::Dtype dtype, double tolerance,
-                          bool is_fused = true) {
+void expect_like_own_step(const Options& options, torch::Dtype dtype, double tolerance) {
   torch::manual_seed(0);
   const torch::Tensor start =
       torch::rand({3, 5, 7, 2}, dtype).contiguous(torch::MemoryFormat::ChannelsLast);
@@ -23,9 +22,10 @@ void expect_like_own_step(const Options& options, torch::Dtype dtype, double tol
     actual.mutable_grad() = expected.grad().clone();
     own.step();
     if (step % 2 == 0) {
-      ASSERT_EQ(detail::try_fused_step(fused), is_fused);
+      ASSERT_TRUE(detail::try_fused_step(fused));
+    } else {
+      fused.step();
     }
-    if (step % 2 != 0 || !is_fused) fused.step();
   }
   EXPECT_TRUE(close(actual, expected, tolerance));
   EXPECT_FALSE(close(actual, start, 0.2));
@@ -40,11 +40,9 @@ TEST(FusedStep, EqualsLibTorchsOwn) {
                                        dtype, tolerance);
     expect_like_own_step<optim::Adam>(optim::AdamOptions(0.1).weight_decay(0.3).amsgrad(true),
                                       dtype, tolerance);
-    const bool sgd_is_fused = dtype != torch::kBFloat16;
     expect_like_own_step<optim::SGD>(
-        optim::SGDOptions(0.1).momentum(0.9).dampening(0.2).weight_decay(0.1), dtype, tolerance,
-        sgd_is_fused);
-    expect_like_own_step<optim::SGD>(optim::SGDOptions(0.1), dtype, tolerance, sgd_is_fused);
+        optim::SGDOptions(0.1).momentum(0.9).dampening(0.2).weight_decay(0.1), dtype, tolerance);
+    expect_like_own_step<optim::SGD>(optim::SGDOptions(0.1), dtype, tolerance);
   }
 }
 

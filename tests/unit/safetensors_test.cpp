@@ -86,7 +86,7 @@ TEST_F(Safetensors, OtherBadFilesNameTheirCause) {
 TEST_F(Safetensors, ADamagedHeaderEitherLoadsOrGivesOurError) {
   save_tensors({{"a", torch::rand({5, 2})}, {"b", torch::ones({3}, torch::kByte)}}, file);
   const std::string whole = read_file(file);
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
   int refused = 0;
   for (int round = 0; round < 2000; ++round) {
     std::string bytes = whole;

@@ -1,0 +1,40 @@
+"""What the benchmarks share: how jobs are started, and how results are shown."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+type Command = list[str]
+
+#: A benchmark that takes longer than this has hung.
+TIMEOUT_SECONDS = 1800
+
+
+def program(name: str) -> str:
+    return str(Path(os.environ["MUSTER_BIN_DIR"]) / name)
+
+
+def launch(ranks: int, *flags: str) -> Command:
+    """The peers start this way too, so that all get the same share of the cores."""
+    return [program("muster"), "launch", "--cpu", "--num-processes", str(ranks), *flags]
+
+
+def muster_train(ranks: int, *, fsdp: bool) -> Command:
+    return [*launch(ranks, *(["--use-fsdp"] if fsdp else [])), program("muster-train")]
+
+
+def python_peer(ranks: int, module: str) -> Command:
+    # Gloo would otherwise listen on the address of the machine's name.
+    python = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable]
+    return [*launch(ranks), *python, "-m", f"benchmarks.{module}"]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    processor = next(
+        (line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line),
+        ": unknown processor",
+    )
+    print(f"\n{len(os.sched_getaffinity(0))} cores of {processor.split(':')[1].strip()}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |")

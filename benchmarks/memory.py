@@ -1,0 +1,59 @@
+"""Watches a job's memory from outside."""
+
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.common import TIMEOUT_SECONDS, Command
+
+SAMPLE_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes are the sum of each process's own peak, so they bound the peak of the sum.
+
+    A page that several processes share counts once for each.
+    """
+
+    private_and_shared_bytes: int
+    #: The kernel's own record, which no sampling can miss. It includes the libraries' code.
+    with_mapped_files_bytes: int
+    seconds: float
+
+
+def family_of(pid: int) -> list[int]:
+    try:
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+    return [pid, *(member for child in children for member in family_of(int(child)))]
+
+
+def memory_of(pid: int) -> dict[str, int]:
+    """Empty once the process has ended."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    except (FileNotFoundError, ProcessLookupError):
+        return {}
+    fields = (line.split() for line in lines if line.endswith(" kB"))
+    return {name.rstrip(":"): int(kib) * 1024 for name, kib, _ in fields}
+
+
+def watch(command: Command) -> Usage:
+    own: dict[int, int] = {}
+    resident: dict[int, int] = {}
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as job:
+        while job.poll() is None:
+            for pid in family_of(job.pid):
+                if memory := memory_of(pid):
+                    own[pid] = max(own.get(pid, 0), memory["RssAnon"] + memory["RssShmem"])
+                    resident[pid] = memory["VmHWM"]
+            if time.perf_counter() - start > TIMEOUT_SECONDS:
+                job.terminate()
+            time.sleep(SAMPLE_SECONDS)
+    if job.returncode != 0:
+        raise subprocess.CalledProcessError(job.returncode, command)
+    return Usage(sum(own.values()), sum(resident.values()), time.perf_counter() - start)
