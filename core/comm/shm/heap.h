@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <mutex>
@@ -16,13 +17,13 @@ class Heap {
   std::optional<std::size_t> take(std::size_t bytes) {
     bytes = aligned(bytes);
     const std::scoped_lock lock(mutex_);
-    for (const auto [offset, size] : free_) {
-      if (size < bytes) continue;
-      free_.erase(offset);
-      if (size > bytes) free_.emplace(offset + bytes, size - bytes);
-      return offset;
-    }
-    return std::nullopt;
+    const auto room =
+        std::ranges::find_if(free_, [&](const auto& entry) { return entry.second >= bytes; });
+    if (room == free_.end()) return std::nullopt;
+    const auto [offset, size] = *room;
+    free_.erase(room);
+    if (size > bytes) free_.emplace(offset + bytes, size - bytes);
+    return offset;
   }
 
   void give_back(std::size_t offset, std::size_t bytes) {
