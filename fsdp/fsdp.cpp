@@ -85,6 +85,8 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::settle);
   }
 
+  void settle_weights() override { residency_.replace_stale(); }
+
   std::shared_ptr<void> hold(const at::Tensor& parameter) override {
     const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
     if (found == index_of_.end()) return nullptr;
@@ -149,9 +151,8 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   static void require_still_bound(const Member& member) {
     if (core::is_on(member.source->tensor, member.storage)) return;
     fail(
-        "'{}' was given new memory after prepare(), by to() or set_data(), and is no longer "
-        "sharded; "
-        "do that before prepare(), or use copy_()",
+        "'{}' was given new memory after prepare(), by to(), set_data() or torch::load(), and is "
+        "no longer sharded; do that before prepare(), or use copy_()",
         member.source->name());
   }
 

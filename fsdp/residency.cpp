@@ -46,6 +46,18 @@ void Residency::unhold(std::size_t unit) {
   drop_if_idle(unit);
 }
 
+void Residency::replace_stale() {
+  for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+    for (Slab& slab : units_[unit]) {
+      if (states_[unit].holds > 0) {
+        slab.gather();
+      } else if (!slab.is_current()) {
+        slab.release();
+      }
+    }
+  }
+}
+
 void Residency::end_step() {
   advance_to(kNone);
   previous_ = kNone;

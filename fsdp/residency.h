@@ -25,6 +25,9 @@ class Residency {
   void hold(std::size_t unit);
   void unhold(std::size_t unit);
 
+  /// Collective. Where shards have changed, gathers held units again and releases the others, so
+  /// that no raw pointer shows old values.
+  void replace_stale();
   /// Releases all that is not held.
   void end_step();
 

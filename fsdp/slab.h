@@ -41,7 +41,9 @@ class Slab {
   void start_gather();
   /// Collective. Makes the parameters usable.
   void gather();
-  /// Whether they are usable, and no shard has changed since.
+  /// Whether a gather has started, and no shard has changed since.
+  bool is_current() const { return whole_.defined() && gathered_version_ == version(); }
+  /// Whether the parameters are usable, too.
   bool is_fresh() const { return is_lent_ && is_current(); }
   void release();
   /// Keeps this rank's part of what has been written to the gathered parameter.
@@ -55,7 +57,6 @@ class Slab {
 
   /// Rises with each change to a shard.
   std::int64_t version() const;
-  bool is_current() const { return whole_.defined() && gathered_version_ == version(); }
 
   core::Communicator& communicator_;
   std::string unit_;

@@ -10,14 +10,21 @@
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <typeinfo>
+
+#include "core/text.h"
+#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
 
 namespace optim = torch::optim;
+
+/// On the CPU, that of LibTorch 2.11 computes wrong values for the half types.
+constexpr bool kFusedSgdHandlesHalves = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
 
 /// The kernels walk through memory, so all of a parameter's tensors must be laid out alike.
 bool same_layout(const at::Tensor& parameter, const at::Tensor& other) {
@@ -29,6 +36,12 @@ bool same_layout(const at::Tensor& parameter, const at::Tensor& other) {
 /// `state`, or zeros if there is none yet. State that was loaded may have another layout.
 at::Tensor state_like(const at::Tensor& parameter, const at::Tensor& state) {
   if (!state.defined()) return at::zeros_like(parameter);
+  if (state.sizes() != parameter.sizes()) {
+    fail(
+        "the optimizer has state of shape {} for a tensor of shape {}. Load the state that was "
+        "saved for this model; under FSDP, each rank has its own",
+        core::shape_text(state.sizes()), core::shape_text(parameter.sizes()));
+  }
   return same_layout(parameter, state) ? state : at::empty_like(parameter).copy_(state);
 }
 
@@ -95,8 +108,9 @@ bool try_fused_step(optim::Optimizer& optimizer) {
   const auto fits_kernel = [&](const at::Tensor& parameter) {
     if (!parameter.grad().defined()) return true;
     const at::ScalarType dtype = parameter.scalar_type();
-    const bool is_supported =
-        dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf;
+    const bool is_half = dtype == at::kBFloat16 || dtype == at::kHalf;
+    const bool is_supported = dtype == at::kFloat || dtype == at::kDouble ||
+                              (is_half && (kFusedSgdHandlesHalves || type != typeid(optim::SGD)));
     return is_supported && parameter.is_non_overlapping_and_dense() &&
            same_layout(parameter, parameter.grad());
   };

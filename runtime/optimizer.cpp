@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "core/text.h"
-#include "core/torch/storage.h"
 #include "runtime/fused_step.h"
 #include "runtime/prepared_models.h"
 #include "runtime/sharded_step.h"
@@ -87,11 +86,13 @@ at::Tensor Optimizer::step(const optim::Optimizer::LossClosure& closure) {
                : optimizer_->step(averaged);
   }
   // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
+  std::vector<at::Tensor> stepped;
   for (const optim::OptimizerParamGroup& group : optimizer_->param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
-      if (parameter.grad().defined()) core::mark_changed(parameter);
+      if (parameter.grad().defined()) stepped.push_back(parameter);
     }
   }
+  models_->note_step(stepped);
   return loss;
 }
 

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <torch/nn/modules/embedding.h>
 
 #include <algorithm>
 
@@ -9,6 +10,7 @@
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
+#include "core/torch/storage.h"
 #include "ddp/ddp.h"
 #include "fsdp/fsdp.h"
 #include "settings/fail.h"
@@ -36,6 +38,22 @@ void broadcast_buffers(core::Communicator& communicator, const std::vector<at::T
   // Behind autograd's back: a graph that is still to be run may have saved these buffers.
   for (std::size_t i = 0; !sends && i < buffers.size(); ++i) {
     core::copy_into(buffers[i].variable_data(), part(i));
+  }
+}
+
+/// It rescales the rows that it looks up, in place, and each rank looks up other ones.
+void refuse_max_norm(const torch::nn::Module& module, const std::string& path) {
+  const auto* single = module.as<torch::nn::Embedding>();
+  const auto* bag = module.as<torch::nn::EmbeddingBag>();
+  if ((single != nullptr && single->options.max_norm()) ||
+      (bag != nullptr && bag->options.max_norm())) {
+    fail(
+        "the embedding at {} has max_norm, which would change its weight differently on each rank; "
+        "call renorm_() on the whole weight after each step instead",
+        path);
+  }
+  for (const auto& child : module.named_children()) {
+    refuse_max_norm(*child.value(), path + "." + child.key());
   }
 }
 
@@ -108,6 +126,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   if (settings.use_fsdp && c10::InferenceMode::is_enabled()) {
     fail("under FSDP, call prepare() outside InferenceMode; the model can then be used inside it");
   }
+  if (communicator().size() > 1) refuse_max_norm(module, "model");
   if (settings.use_fsdp) core::intercept_this_thread();
   const core::NoInterception own_operators;
   const c10::NoGradGuard no_grad;
@@ -136,7 +155,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   for (const at::Tensor& parameter : inventory.parameters) {
     known_.emplace(parameter.unsafeGetTensorImpl(), parameter);
     if (const core::Shard* shard = strategy ? strategy->shard_of(parameter) : nullptr) {
-      known_.emplace(shard->local.unsafeGetTensorImpl(), shard->local);
+      known_.emplace(shard->local.unsafeGetTensorImpl(), parameter);
     }
   }
   if (strategy) {
@@ -152,6 +171,11 @@ void PreparedModels::clear() {
 }
 
 void PreparedModels::backward(const at::Tensor& loss, bool retain_graph) {
+  if (models_.empty() && communicator().size() > 1) {
+    fail(
+        "this Accelerator has no prepared model, so backward() would share no gradients and the "
+        "ranks would train apart; call prepare() on the model first");
+  }
   std::vector<std::shared_ptr<void>> passes;
   passes.reserve(models_.size());
   for (const auto& model : models_) passes.push_back(model->hooks().start());
@@ -179,6 +203,15 @@ at::Tensor PreparedModels::trained_tensor(const at::Tensor& parameter) const {
 
 void PreparedModels::settle_gradients() {
   for (const auto& model : models_) model->strategy().settle_gradients();
+}
+
+void PreparedModels::note_step(const std::vector<at::Tensor>& trained) {
+  for (const at::Tensor& tensor : trained) {
+    core::mark_changed(tensor);
+    core::mark_changed(known_.at(tensor.unsafeGetTensorImpl()));
+  }
+  const core::NoInterception own_operators;
+  for (const auto& model : models_) model->strategy().settle_weights();
 }
 
 std::vector<std::shared_ptr<void>> PreparedModels::hold(const std::vector<at::Tensor>& parameters) {

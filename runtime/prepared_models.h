@@ -35,6 +35,8 @@ class PreparedModels {
   /// itself. A shard gives itself too. Throws for a tensor of no prepared model.
   at::Tensor trained_tensor(const at::Tensor& parameter) const;
   void settle_gradients();
+  /// Collective. Tells autograd and the strategies that an optimizer changed these trained tensors.
+  void note_step(const std::vector<at::Tensor>& trained);
   /// Collective.
   std::vector<std::shared_ptr<void>> hold(const std::vector<at::Tensor>& parameters);
 
@@ -47,7 +49,7 @@ class PreparedModels {
   Job& job_;
   /// Those that need more than plain LibTorch, which a lone unsharded one does not.
   std::vector<std::unique_ptr<Model>> models_;
-  /// All prepared parameters, and their shards.
+  /// From each prepared parameter, and from its shard, to that parameter.
   std::unordered_map<const void*, at::Tensor> known_;
 };
 

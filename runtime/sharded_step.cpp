@@ -2,32 +2,63 @@
 
 #include <ATen/ops/zeros.h>
 #include <c10/util/Type.h>
-#include <torch/optim/lbfgs.h>
+#include <torch/optim.h>
 
-#include <algorithm>
+#include <set>
+#include <typeindex>
+#include <unordered_set>
 
+#include "core/text.h"
 #include "core/torch/interceptor.h"
 #include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
 
-/// Whether the operator makes one number out of many elements of a shard.
-bool combines_elements(const core::OperatorCall& call) {
-  const std::string_view name = call.name();
-  if (!call.op().hasTag(at::Tag::reduction) && name != "aten::dot" && name != "aten::vdot" &&
-      name != "aten::_foreach_norm" && name != "aten::frobenius_norm") {
-    return false;
-  }
-  bool has_vector = false;
+namespace optim = torch::optim;
+
+bool has_vector(const core::OperatorCall& call) {
+  bool found = false;
   call.for_each_tensor(
-      [&](const at::Tensor& tensor, bool /*is_written*/) { has_vector |= tensor.dim() > 0; });
-  return has_vector;
+      [&](const at::Tensor& tensor, bool /*is_written*/) { found |= tensor.dim() > 0; });
+  return found;
+}
+
+/// Whether a shard of the operator's result needs only the same shard of its arguments.
+bool treats_elements_alone(const core::OperatorCall& call) {
+  // These lack the tag.
+  static const std::unordered_set<std::string_view> also = {
+      "aten::copy_",        "aten::_to_copy",      "aten::fill_",       "aten::zero_",
+      "aten::masked_fill_", "aten::normal_",       "aten::uniform_",    "aten::bernoulli_",
+      "aten::_fused_adam_", "aten::_fused_adamw_", "aten::_fused_sgd_", "aten::eq_",
+      "aten::ne_",          "aten::lt_",           "aten::le_",         "aten::gt_",
+      "aten::ge_",          "aten::abs_"};
+  const std::string_view name = call.name();
+  if (name.starts_with("aten::_foreach_")) {
+    return !name.ends_with("_norm") && !name.ends_with("_max") && !name.ends_with("sum") &&
+           !name.ends_with("mm");
+  }
+  return call.op().hasTag(at::Tag::pointwise) || also.contains(name) || !has_vector(call) ||
+         call.needs() == core::OperatorCall::Needs::kMetadata;
+}
+
+bool refuse_combining(const std::type_info& optimizer, core::OperatorCall& call) {
+  if (treats_elements_alone(call)) return false;
+  if (call.op().hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+    call.decompose();
+    return true;
+  }
+  fail(
+      "{} calls {}, which may combine elements, but under FSDP it sees only flat shards of the "
+      "parameters; use DDP, or an optimizer that treats each element by itself",
+      c10::demangle(optimizer.name()), call.name());
 }
 
 /// L-BFGS takes dot products, sums, and maxima of absolute values.
-void complete_across_ranks(core::Communicator& communicator, core::OperatorCall& call) {
+bool complete_across_ranks(core::Communicator& communicator, core::OperatorCall& call) {
   const bool is_max = call.name() == "aten::max";
+  const bool is_sum = call.name() == "aten::dot" || call.name() == "aten::sum";
+  if ((!is_max && !is_sum) || !has_vector(call)) return false;
   const at::Tensor input = call.arguments().front().toTensor();
   if (input.numel() == 0) {
     call.answer({at::zeros({}, input.options())});
@@ -36,25 +67,34 @@ void complete_across_ranks(core::Communicator& communicator, core::OperatorCall&
   }
   communicator.run(core::all_reduce("taking an L-BFGS step", call.result().toTensor(),
                                     is_max ? Reduction::kMax : Reduction::kSum));
+  return true;
+}
+
+/// Empty for an optimizer that is known to work on shards as it is.
+core::HandlerScope::Handler watcher_for(core::Communicator& communicator,
+                                        const std::type_info& type) {
+  if (type == typeid(optim::AdamW) || type == typeid(optim::Adam) || type == typeid(optim::SGD) ||
+      type == typeid(optim::RMSprop) || type == typeid(optim::Adagrad)) {
+    return nullptr;
+  }
+  if (type == typeid(optim::LBFGS)) {
+    return [&](core::OperatorCall& call) { return complete_across_ranks(communicator, call); };
+  }
+  // Asking for a shape is no operator, so that cannot be watched.
+  static std::set<std::type_index> mentioned;
+  if (communicator.rank() == 0 && mentioned.insert(type).second) {
+    core::notice(fmt::format(
+        "under FSDP, {} sees flat shards; if its step depends on a parameter's shape, use DDP",
+        c10::demangle(type.name())));
+  }
+  return [&](core::OperatorCall& call) { return refuse_combining(type, call); };
 }
 
 }  // namespace
 
-at::Tensor step_on_shards(core::Communicator& communicator, torch::optim::Optimizer& optimizer,
-                          const torch::optim::Optimizer::LossClosure& closure) {
-  const bool is_lbfgs = typeid(optimizer) == typeid(torch::optim::LBFGS);
-  const core::HandlerScope watch([&](core::OperatorCall& call) {
-    if (!combines_elements(call)) return false;
-    const std::string_view name = call.name();
-    if (!is_lbfgs || (name != "aten::dot" && name != "aten::sum" && name != "aten::max")) {
-      fail(
-          "{} calls {}, which combines elements, but under FSDP it sees only flat shards of the "
-          "parameters; use DDP, or an optimizer that treats each element by itself",
-          c10::demangle(typeid(optimizer).name()), name);
-    }
-    complete_across_ranks(communicator, call);
-    return true;
-  });
+at::Tensor step_on_shards(core::Communicator& communicator, optim::Optimizer& optimizer,
+                          const optim::Optimizer::LossClosure& closure) {
+  const core::HandlerScope watch(watcher_for(communicator, typeid(optimizer)));
   if (!closure) return optimizer.step();
   return optimizer.step([&] {
     const core::HandlerScope unwatched(nullptr);

@@ -46,6 +46,20 @@ void require_writable(const std::filesystem::path& folder) {
   }
 }
 
+void require_not_an_input(const Arguments& arguments) {
+  std::vector<std::filesystem::path> inputs = {arguments.data, arguments.model / "config.json"};
+  for (const auto& entry : std::filesystem::directory_iterator(arguments.model)) {
+    if (entry.path().filename().string().find(".safetensors") != std::string::npos) {
+      inputs.push_back(entry);
+    }
+  }
+  for (const std::filesystem::path& input : inputs) {
+    if (std::error_code absent; std::filesystem::equivalent(arguments.metrics, input, absent)) {
+      throw Error(fmt::format("--metrics would overwrite {}; name another file", input.string()));
+    }
+  }
+}
+
 void print_summary(const Accelerator& accelerator, const models::Gpt2& model,
                    const PrepareOptions& options) {
   std::unordered_set<const void*> seen;
@@ -125,6 +139,7 @@ void fit(Accelerator& accelerator, models::Gpt2& model, TokenDataset dataset,
 void train(const Arguments& arguments) {
   Accelerator accelerator;
   const ModelFolder folder(arguments.model);
+  require_not_an_input(arguments);
   models::Gpt2Config config = folder.config();
   if (arguments.dropout) {
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = *arguments.dropout;

@@ -114,6 +114,9 @@ TokenDataset::TokenDataset(const fs::path& file, std::optional<std::int64_t> len
   }
   require_in_vocabulary(file, "token id", ids_, config.vocab_size);
   if (!labels_.is_same(ids_)) {
+    if (labels_.slice(1, 1).eq(models::kIgnoredLabel).all().item<bool>()) {
+      refuse(file, "all of its labels are -100 or padding, so there is nothing to learn");
+    }
     require_in_vocabulary(file, "label", labels_.masked_fill(labels_.eq(models::kIgnoredLabel), 0),
                           config.vocab_size);
   }

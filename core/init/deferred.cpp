@@ -16,7 +16,8 @@ namespace {
 constexpr const char* kHollowExplanation =
     "This tensor was made under muster::init_empty_weights and has no memory yet. Call "
     "Accelerator::prepare on its model first. In a constructor, use tensor operators or item() "
-    "instead of data_ptr() and accessor(), or fill a fresh torch::empty or torch::zeros.";
+    "instead of data_ptr() and accessor(), or fill a fresh torch::empty or torch::zeros. For "
+    "torch::load, build the model outside init_empty_weights.";
 
 std::shared_ptr<Tape> shared_tape() {
   static std::weak_ptr<Tape> current;
@@ -79,8 +80,11 @@ Deferred::Deferred(std::size_t bytes, bool lost_autograd)
 bool Deferred::can_record() const { return is_hollow() || is_untouched(blank_.get(), bytes_); }
 
 Tape::View Deferred::record(const at::Tensor& tensor) {
-  if (blank_) hollow_out(tensor.storage(), kHollowExplanation);
-  blank_ = {};
+  require_no_late_access();
+  if (blank_) {
+    hollow_out(tensor.storage(), kHollowExplanation);
+    retired_ = std::exchange(blank_, {});
+  }
   return Tape::View::of(cell_, tensor);
 }
 
@@ -88,13 +92,27 @@ void Deferred::materialise(const at::Tensor& tensor) {
   const std::scoped_lock lock(mutex());
   // One operator can name the same storage twice.
   if (provider_of(tensor).get() != this) return;
-  unbind(tensor.storage(), blank_ ? std::move(blank_) : take_memory(tape_->replay(cell_)));
+  unbind(tensor.storage(), blank_ ? std::move(blank_) : take_memory(replay()));
 }
 
 at::Tensor Deferred::values(const at::Tensor& tensor) const {
   const std::scoped_lock lock(mutex());
-  return make_view(blank_ ? tensor.storage() : tape_->replay(cell_), tensor.sizes(),
-                   tensor.strides(), tensor.storage_offset(), tensor.scalar_type());
+  return make_view(blank_ ? tensor.storage() : replay(), tensor.sizes(), tensor.strides(),
+                   tensor.storage_offset(), tensor.scalar_type());
+}
+
+c10::Storage Deferred::replay() const {
+  require_no_late_access();
+  return tape_->replay(cell_);
+}
+
+void Deferred::require_no_late_access() const {
+  if (!retired_ || is_untouched(retired_.get(), bytes_)) return;
+  fail(
+      "under init_empty_weights, a constructor took a pointer or accessor to a tensor of {} bytes, "
+      "ran an operator on that tensor, and then used the pointer. Use the pointer before the "
+      "operator, or tensor operators alone",
+      bytes_);
 }
 
 bool Deferred::take_over(OperatorCall& call) { return record_after_construction(call); }
@@ -105,7 +123,8 @@ void Deferred::acquire(const at::Tensor& tensor) {
   if (is_hollow() && !is_constructing() && (tensor.requires_grad() || lost_autograd_)) {
     fail(
         "a parameter of shape {} from init_empty_weights was used before it had values; call "
-        "Accelerator::prepare on its model first, and check that the parameter is registered",
+        "Accelerator::prepare on its model first, and check that the parameter is registered. For "
+        "torch::load, build the model outside init_empty_weights",
         shape_text(tensor.sizes()));
   }
   materialise(tensor);

@@ -45,10 +45,15 @@ class Deferred final : public Provider {
   void acquire(const at::Tensor& tensor) override;
 
  private:
+  c10::Storage replay() const;
+  void require_no_late_access() const;
+
   std::shared_ptr<Tape> tape_;
   std::size_t bytes_;
   std::size_t cell_;
   c10::DataPtr blank_;
+  /// The memory that it had while blank, to which a constructor may have kept a pointer.
+  c10::DataPtr retired_;
   bool lost_autograd_;
 };
 

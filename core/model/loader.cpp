@@ -28,7 +28,12 @@ bool open_on_readers(Communicator& communicator, const PrepareOptions& options,
   failure.raise_if_any();
   if (options.load_mode == LoadMode::kRank0) return false;
 
-  const std::string own = checkpoint ? checkpoint->fingerprint() : "";
+  // Samples can miss a difference, so only the very same files are sliced unasked.
+  std::string own;
+  if (checkpoint) {
+    failure.attempt([&] { own = checkpoint->fingerprint(options.load_mode == LoadMode::kAuto); });
+  }
+  failure.raise_if_any();
   if (options.load_mode == LoadMode::kSliced) {
     require_same(communicator, "the checkpoint", {own});
     return true;

@@ -64,6 +64,11 @@ void save_model(Communicator& communicator, const Inventory& model,
     if (const Shard* shard = shard_of(entry.tensor)) {
       collect(communicator, entry, *shard,
               [&](const at::Tensor& piece) { on_rank_0([&] { writer->append(piece); }); });
+    } else if (provider_of(entry.tensor) && !Deferred::of(entry.tensor)) {
+      fail(
+          "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "
+          "one that prepared it, before free_memory()",
+          entry.name());
     } else {
       on_rank_0([&] { writer->append(values_of(entry.tensor)); });
     }

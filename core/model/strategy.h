@@ -15,6 +15,8 @@ class Strategy : public BackwardListener {
   virtual const Shard* shard_of(const at::Tensor& /*parameter*/) const { return nullptr; }
   /// Catches up with gradients that the user has cleared, through the model or the optimizer.
   virtual void settle_gradients() {}
+  /// Collective. Catches up with an optimizer's step.
+  virtual void settle_weights() {}
   /// Collective. Keeps a parameter whole for as long as the result lives.
   virtual std::shared_ptr<void> hold(const at::Tensor& /*parameter*/) { return nullptr; }
 };

@@ -56,8 +56,9 @@ struct BackwardHooks::State : std::enable_shared_from_this<State> {
       if (parameters[i].requires_grad() &&
           autograd::impl::try_get_grad_accumulator(parameters[i]) != accumulators[i]) {
         fail(
-            "a parameter changed its type or device after prepare(), so its gradient would not be "
-            "shared among the ranks; call to() before prepare()");
+            "a parameter was replaced, or changed its type or device, after prepare(), so its "
+            "gradient would not be shared among the ranks; call to() and torch::load() before "
+            "prepare()");
       }
     }
     graphs_seen.clear();

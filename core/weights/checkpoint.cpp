@@ -99,10 +99,14 @@ Checkpoint Checkpoint::open(const fs::path& path) {
                                             : read_header(std::make_shared<InputFile>(file))};
 }
 
-std::string Checkpoint::fingerprint() const {
+std::string Checkpoint::fingerprint(bool with_times) const {
+  constexpr std::uint64_t kSampleBytes = 256;
   std::string layout;
   for (const auto& [spec, file, offset] : tensors) {
-    layout += fmt::format("{} {} {} {}\n", spec.name, spec.count(), offset, file->size());
+    layout += fmt::format("{} {} {} {} {} {}\n", spec.name, c10::toString(spec.dtype), spec.count(),
+                          offset, file->size(), with_times ? file->modified().count() : 0);
+    const std::uint64_t sample = std::min(kSampleBytes, spec.bytes());
+    layout += file->read_text(offset + ((spec.bytes() - sample) / 2), sample);
   }
   return fmt::format("{} tensors with the fingerprint {:x}", tensors.size(),
                      std::hash<std::string>{}(layout));

@@ -14,8 +14,8 @@ struct Checkpoint {
   /// Takes a file, an index, or a folder with either. Reads and checks every header.
   static Checkpoint open(const std::filesystem::path& path);
 
-  /// Equal for checkpoints with the same tensors in the same places.
-  std::string fingerprint() const;
+  /// Covers the layout and a sample of each tensor. With the files' times, copies differ too.
+  std::string fingerprint(bool with_times) const;
 };
 
 /// Fills the flat, contiguous `out` with the elements from `first` on, converted to its type.

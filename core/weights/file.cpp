@@ -19,6 +19,8 @@ InputFile::InputFile(std::filesystem::path path)
   }
   if (!S_ISREG(status.st_mode)) fail("cannot read {}: it is not a regular file", path_.string());
   size_ = static_cast<std::uint64_t>(status.st_size);
+  modified_ = std::chrono::seconds(status.st_mtim.tv_sec) +
+              std::chrono::nanoseconds(status.st_mtim.tv_nsec);
 }
 
 void InputFile::read(std::uint64_t offset, std::span<std::byte> out) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <span>
@@ -16,6 +17,7 @@ class InputFile {
 
   const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const { return size_; }
+  std::chrono::nanoseconds modified() const { return modified_; }
   void read(std::uint64_t offset, std::span<std::byte> out) const;
   /// Shorter than `count` if the file ends first.
   std::string read_text(std::uint64_t offset, std::uint64_t count) const;
@@ -24,6 +26,7 @@ class InputFile {
   std::filesystem::path path_;
   Descriptor file_;
   std::uint64_t size_ = 0;
+  std::chrono::nanoseconds modified_{};
 };
 
 /// A file that is written aside, and takes its name only when it is whole and on the disk.

@@ -46,6 +46,7 @@ CheckpointWriter::CheckpointWriter(const fs::path& folder, std::vector<TensorSpe
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) fail("cannot make the folder '{}': {}", folder.string(), error.message());
+  remove_others(R"(\.\d+\.partial)");  // Left by a save that was killed.
 
   const std::vector<std::size_t> bounds = shard_bounds(tensors_, max_shard_bytes);
   const std::size_t shards = bounds.size() - 1;
@@ -106,11 +107,12 @@ void CheckpointWriter::publish() {
     remove_file(folder_ / kIndexFileName);
   }
   for (OutputFile& file : files_) file.publish();
-  if (!folder_.empty()) remove_replaced_files();
+  if (!folder_.empty()) remove_others("");
 }
 
-void CheckpointWriter::remove_replaced_files() const {
-  const std::regex ours(R"(model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json)");
+void CheckpointWriter::remove_others(const std::string& suffix) const {
+  const std::regex ours(
+      R"((model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json))" + suffix);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
     const std::string name = entry.path().filename().string();
     if (std::regex_match(name, ours) && std::ranges::find(file_names_, name) == file_names_.end()) {

@@ -27,7 +27,8 @@ class CheckpointWriter {
 
  private:
   void add_file(const std::filesystem::path& path, std::size_t first, std::size_t end);
-  void remove_replaced_files() const;
+  /// Removes the files with a checkpoint's name and that pattern after it, but for this one's.
+  void remove_others(const std::string& suffix) const;
 
   /// Empty when writing one named file.
   std::filesystem::path folder_;

@@ -134,6 +134,8 @@ TEST_F(Train, BadDataDoesToo) {
   expect_one_plain_message("row 70 has the token id 101, outside the model's vocabulary of 101");
   save_tensors({{"input_ids", torch::zeros({2, 20}, torch::kLong)}}, data);
   expect_one_plain_message("longer than the model's 19 positions");
+  save_tensors({{"input_ids", ids * 0}, {"labels", torch::full_like(ids, -100)}}, data);
+  expect_one_plain_message("nothing to learn");
   save_tensors({{"tokens", ids}}, data);
   expect_one_plain_message("no input_ids");
   expect_one_plain_message("No such file", {"--data", folder / "absent.txt"});
@@ -142,6 +144,7 @@ TEST_F(Train, BadDataDoesToo) {
 TEST_F(Train, AndSoDoBadConfigsAndFlags) {
   expect_one_plain_message("'nan' is not a number", {"--lr", "nan"});
   expect_one_plain_message("cannot write to --output", {"--output", data});
+  expect_one_plain_message("--metrics would overwrite", {"--metrics", data});
   expect_one_plain_message("there is no", {"--model", folder / "absent"});
   write_file(folder / "model/config.json", R"({"model_type": "llama"})");
   expect_one_plain_message(R"("model_type" is "llama")");

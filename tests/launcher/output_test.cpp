@@ -6,8 +6,8 @@ namespace {
 TEST(Output, LinesOfDifferentRanksNeverMix) {
   // Each line is longer than a pipe, and is written in many parts, on both streams.
   const std::string ranks =
-      "for i in 1 2 3 4 5; do for fd in 1 2; do "
-      "(head -c 100000 /dev/zero | tr '\\0' $RANK; echo) >&$fd; done; done";
+      "for i in 1 2 3 4 5; do for fd in 1 2; do (head -c 100000 /dev/zero | tr '\\0' $RANK; echo) "
+      ">&$fd; done; done";
   const Outcome job = run(shell("exec \"$@\" 2>&1") + Command{"sh"} + launch(4) + shell(ranks));
   const std::vector<std::string> lines = lines_of(job.out);
   ASSERT_EQ(lines.size(), 40U);

@@ -137,6 +137,19 @@ TEST_F(Fsdp, FullWeightsServeRawPointersOtherThreadsAndOneRankAlone) {
   EXPECT_TRUE(same(bias, torch::full({kWidth}, 7.0F)));
 }
 
+TEST_F(Fsdp, NoRawPointerShowsTheWeightsFromBeforeAStep) {
+  torch::optim::SGD sgd(model->parameters(), 1);
+  Optimizer optimizer = accelerator.prepare(model, sgd);
+  const FullWeights held = accelerator.full_weights(model->block(1));
+  const Tensor bias = model->block(1).bias;
+  const float before = *bias.const_data_ptr<float>();
+  accelerator.backward(bias.sum() + model->block(0).bias.sum());
+  model->apply_block(0, input(rank, 0));
+  optimizer.step();
+  EXPECT_FLOAT_EQ(*bias.const_data_ptr<float>(), before - 1);
+  EXPECT_THAT(whole_blocks(), testing::ElementsAre(false, true, false, false));
+}
+
 TEST_F(Fsdp, MixedTypesInOneUnitKeepTheirs) {
   nn::Sequential mixed(nn::Linear(9, 9), nn::LayerNorm(nn::LayerNormOptions({9})));
   mixed[0]->to(torch::kBFloat16);
@@ -164,11 +177,11 @@ TEST_F(Fsdp, WhatWouldIgnoreTheShardsFailsLoudly) {
   struct Normalising : torch::optim::SGD {
     using SGD::SGD;
     Tensor step(LossClosure /*closure*/) override {
-      return param_groups().front().params().front().grad().norm();
+      return param_groups().front().params().front().grad().abs().median();
     }
   } normalising(model->parameters(), 0.1);
   EXPECT_THAT([&] { accelerator.prepare(normalising).step(); },
-              fails_with("Normalising", "norm", "DDP"));
+              fails_with("Normalising", "median", "DDP"));
 
   model->block(1).bias.mutable_grad() = torch::ones({kWidth});
   EXPECT_THAT([&] { accelerator.prepare(normalising).step(); },
@@ -179,6 +192,7 @@ TEST_F(Fsdp, WhatWouldIgnoreTheShardsFailsLoudly) {
               fails_with("blocks.0.bias", "set_data"));
   accelerator.free_memory();
   EXPECT_THAT([&] { model->loss(input(0, 0)); }, fails_with("shards are gone"));
+  EXPECT_THAT([&] { accelerator.save_model(model, folder()); }, fails_with("shards are gone"));
 }
 
 TEST_F(Fsdp, ParametersOnOverlappingMemoryAreRefused) {

@@ -28,6 +28,22 @@ TEST_F(Training, WithEachOfLibTorchsOptimizers) {
   }
 }
 
+TEST_F(Training, WithAnOptimizerOfTheUsersOwn) {
+  struct Clamping : optim::SGD {
+    using SGD::SGD;
+    Tensor step(LossClosure /*closure*/) override {
+      for (const Tensor& parameter : param_groups().front().params()) {
+        if (!parameter.grad().defined()) continue;
+        const Tensor update = parameter.grad().clone().clamp_(-0.01, 0.01);
+        parameter.data().copy_(parameter.data() -
+                               torch::where(update > 0, update, update.square()));
+      }
+      return {};
+    }
+  };
+  expect_like_plain<Net>(ordinary_step, optimizer_with<Clamping>(0.1));
+}
+
 TEST_F(Training, WithLbfgsAndItsLineSearch) {
   const auto options = optim::LBFGSOptions(1).max_iter(4).line_search_fn("strong_wolfe");
   const auto loss_of = [](Net& net, int r) { return net.loss(input(r, 0).to(torch::kDouble)); };
@@ -298,6 +314,25 @@ TEST_F(Training, BuffersFollowRankZeroEvenWithTwoForwardPassesAhead) {
   accelerator.backward(second);
   for (const int step : {0, 1}) plain->forward(input(0, step));
   expect_close(state_of(*model), state_of(*plain), 0);
+}
+
+TEST_F(Training, AStepBetweenForwardAndBackwardIsAnErrorAsInLibTorch) {
+  const auto model = seeded<Net>();
+  optim::Adam adam(model->parameters(), 0.1);
+  Optimizer optimizer = accelerator.prepare(model, adam);
+  const Tensor loss = model->loss(input(rank, 0));
+  accelerator.backward(loss, /*retain_graph=*/true);
+  optimizer.step();
+  EXPECT_THAT([&] { accelerator.backward(loss); },
+              testing::ThrowsMessage<std::exception>(mentions("modified by an inplace operation")));
+}
+
+TEST_F(Training, WhatWouldLetTheRanksDriftApartIsRefused) {
+  if (ranks == 1) GTEST_SKIP() << "needs two ranks";
+  EXPECT_THAT([&] { accelerator.backward(seeded<Net>()->loss(input(rank, 0))); },
+              fails_with("no prepared model"));
+  const nn::Sequential model(nn::Embedding(nn::EmbeddingOptions(5, 3).max_norm(1)));
+  EXPECT_THAT([&] { accelerator.prepare(model); }, fails_with("model.0", "max_norm"));
 }
 
 TEST_F(Training, MistakesThatWouldTrainTheWrongThingAreErrors) {

@@ -53,6 +53,30 @@ TEST_F(Weights, OnlyRankZeroNeedsTheFilesUnlessTheModeIsSliced) {
       fails_with("not here"));
 }
 
+TEST_F(Weights, FilesThatDifferBetweenRanksAreNeverMixed) {
+  const auto path = folder() / (std::to_string(rank) + ".safetensors");
+  save_tensors(state_of(*seeded<Loadable>(rank)), path);
+  const auto model = empty();
+  accelerator.prepare(model, {.weights = path});
+  expect_close(state_of(*model), stored, 0);
+  if (ranks == 1) return;
+  EXPECT_THAT(
+      [&] { accelerator.prepare(empty(), {.weights = path, .load_mode = LoadMode::kSliced}); },
+      fails_with("the checkpoint must be the same"));
+}
+
+TEST_F(Weights, ASaveRemovesWhatAKilledOneLeft) {
+  const std::filesystem::path path = folder();
+  if (rank == 0) {
+    for (const char* name : {"model.safetensors.77.partial", "notes.77.partial"}) {
+      write_file(path / name, "");
+    }
+  }
+  accelerator.save_model(nn::Linear(2, 2), path);
+  EXPECT_FALSE(std::filesystem::exists(path / "model.safetensors.77.partial"));
+  EXPECT_TRUE(std::filesystem::exists(path / "notes.77.partial"));
+}
+
 TEST_F(Weights, TypesConvertAndNamesChangeOnTheWay) {
   TensorMap file = {{"extra.mask", torch::ones({2})}};
   for (auto& [name, tensor] : stored) {

@@ -100,6 +100,18 @@ TEST(EmptyInit, ConstructorsMayReadValuesAndFillFreshTensorsByHand) {
   expect_like_eager([] { return torch::eye(kSide).nonzero(); }, false);
 }
 
+TEST(EmptyInit, APointerKeptAcrossARecordedOperatorIsAnError) {
+  nn::Module model;
+  model.register_buffer("table", init_empty_weights([] {
+                          const Tensor table = torch::zeros({kSide, kSide});
+                          auto* elements = table.data_ptr<float>();
+                          table.fill_(-1);
+                          elements[5] = 1;
+                          return table.t();
+                        }));
+  EXPECT_THAT([&] { Accelerator().prepare(model); }, fails_with("then used the pointer"));
+}
+
 TEST(EmptyInit, AConstructorMayRunItsOwnLayersToLearnAShape) {
   const nn::Linear head = init_empty_weights([] {
     nn::Sequential features(nn::Conv2d(3, 40, 5), nn::BatchNorm2d(40), nn::ReLU(), nn::MaxPool2d(2),

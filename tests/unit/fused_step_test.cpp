@@ -1,5 +1,6 @@
 #include "runtime/fused_step.h"
 
+#include "tests/support/matchers.h"
 #include "tests/support/tensors.h"
 
 namespace muster::test {
@@ -21,11 +22,10 @@ void expect_like_own_step(const Options& options, torch::Dtype dtype, double tol
     expected.mutable_grad() = torch::randn_like(start);
     actual.mutable_grad() = expected.grad().clone();
     own.step();
-    if (step % 2 == 0) {
-      ASSERT_TRUE(detail::try_fused_step(fused));
-    } else {
-      fused.step();
-    }
+    if (step % 2 == 0 && detail::try_fused_step(fused)) continue;
+    // Old versions of LibTorch have no usable kernel for that one case.
+    ASSERT_TRUE(step % 2 != 0 || (std::is_same_v<Type, optim::SGD> && dtype == torch::kBFloat16));
+    fused.step();
   }
   EXPECT_TRUE(close(actual, expected, tolerance));
   EXPECT_FALSE(close(actual, start, 0.2));
@@ -44,6 +44,15 @@ TEST(FusedStep, EqualsLibTorchsOwn) {
         optim::SGDOptions(0.1).momentum(0.9).dampening(0.2).weight_decay(0.1), dtype, tolerance);
     expect_like_own_step<optim::SGD>(optim::SGDOptions(0.1), dtype, tolerance);
   }
+}
+
+TEST(FusedStep, RefusesStateOfAnotherShape) {
+  const torch::Tensor weight = torch::ones({900});
+  weight.mutable_grad() = torch::ones({900});
+  optim::AdamW adamw({weight}, 0.1);
+  adamw.step();
+  static_cast<optim::AdamWParamState&>(*adamw.state().begin()->second).exp_avg(torch::ones({2}));
+  EXPECT_THAT([&] { detail::try_fused_step(adamw); }, fails_with("[2]", "[900]"));
 }
 
 TEST(FusedStep, LeavesSubclassesAndMismatchedLayoutsToTheirOwnStep) {
