@@ -15,10 +15,9 @@ endif()
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 find_package(LibTorch REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
+include(MusterDependencies)
+include(MusterBackends)
 include(MusterTargets)
 
 # Each folder uses only those above it.

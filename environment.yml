@@ -14,3 +14,4 @@ dependencies:
   - fmt=12.1
   - nlohmann_json=3.12
   - gtest=1.18
+  - openmpi=5.0

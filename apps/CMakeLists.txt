@@ -1,6 +1,5 @@
 add_executable(muster muster/main.cpp)
 muster_target(muster)
-target_compile_definitions(muster PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(muster PRIVATE muster-launcher CLI11::CLI11)
 
 # Plain LibTorch: the tests' oracle links the models without the runtime.

@@ -15,19 +15,20 @@ def program(name: str) -> str:
     return str(Path(os.environ["MUSTER_BIN_DIR"]) / name)
 
 
-def launch(ranks: int, *flags: str) -> Command:
+def launch(ranks: int, *flags: str, gpu: bool) -> Command:
     """The peers start this way too, so that all get the same share of the cores."""
-    return [program("muster"), "launch", "--cpu", "--num-processes", str(ranks), *flags]
+    device = "--backend=nccl" if gpu else "--cpu"
+    return [program("muster"), "launch", "--num-processes", str(ranks), device, *flags]
 
 
-def muster_train(ranks: int, *, fsdp: bool) -> Command:
-    return [*launch(ranks, *(["--use-fsdp"] if fsdp else [])), program("muster-train")]
+def muster_train(ranks: int, *flags: str, gpu: bool = False) -> Command:
+    return [*launch(ranks, *flags, gpu=gpu), program("muster-train")]
 
 
-def python_peer(ranks: int, module: str) -> Command:
+def python_peer(ranks: int, module: str, *, gpu: bool = False) -> Command:
     # Gloo would otherwise listen on the address of the machine's name.
     python = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable]
-    return [*launch(ranks), *python, "-m", f"benchmarks.{module}"]
+    return [*launch(ranks, gpu=gpu), *python, "-m", f"benchmarks.{module}"]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

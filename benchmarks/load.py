@@ -18,7 +18,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/bench load", description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
     ranks = parser.parse_args().ranks
-    muster = [*muster_train(ranks, fsdp=True), "--steps", "0"]
+    muster = [*muster_train(ranks, "--use-fsdp"), "--steps", "0"]
     pytorch = python_peer(ranks, "peer_load")
 
     with tempfile.TemporaryDirectory() as folder:

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from torch.distributed.checkpoint.state_dict_loader import load
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.peer_fsdp import shard
+from benchmarks.peer_fsdp import join, shard
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
 
     with torch.device("meta"):
         model = GPT2LMHeadModel(GPT2Config.from_pretrained(arguments.model))
-    shard(model)
+    shard(model, join())
     # The body has all of the weights, as the head is tied to its embedding.
     body = model.transformer.to_empty(device="cpu")
     if arguments.load_mode == "sliced":

@@ -16,7 +16,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from safetensors.torch import load_file
 from transformers import GPT2LMHeadModel
 
-from benchmarks.peer_fsdp import shard
+from benchmarks.peer_fsdp import join, shard
 
 
 def main() -> None:
@@ -28,16 +28,18 @@ def main() -> None:
     parser.add_argument("--lr", type=float, required=True)
     arguments = parser.parse_args()
 
+    device = join()
     model = GPT2LMHeadModel.from_pretrained(
         arguments.model, attn_implementation="sdpa", activation_function="gelu_pytorch_tanh"
     ).train()
+    model.to(device)
     if arguments.strategy == "fsdp2":
-        shard(model)
+        shard(model, device)
     optimizer = torch.optim.AdamW(model.parameters(), arguments.lr, fused=True)
     backward: Callable[[torch.Tensor], None] = torch.Tensor.backward
     if arguments.strategy == "ddp":
         options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-        accelerator = Accelerator(cpu=True, kwargs_handlers=[options])
+        accelerator = Accelerator(cpu=device.type == "cpu", kwargs_handlers=[options])
         model, optimizer = accelerator.prepare(model, optimizer)
         backward = accelerator.backward
 
@@ -45,7 +47,8 @@ def main() -> None:
     lines = []
     for ids in load_file(arguments.data)["input_ids"].split(arguments.batch_size)[rank::ranks]:
         start = time.perf_counter()
-        loss = model(ids, labels=ids, use_cache=False).loss
+        batch = ids.to(device)
+        loss = model(batch, labels=batch, use_cache=False).loss
         backward(loss)
         optimizer.step()
         optimizer.zero_grad()

@@ -37,7 +37,7 @@ class Contestant:
     def row(self, reference: "Contestant") -> list[str]:
         low, median, high = statistics.quantiles(self.seconds, n=4)
         ratio = statistics.median(reference.seconds) / median
-        return [self.name, f"{median:.2f}", f"{low:.2f} to {high:.2f}", f"{ratio:.2f}"]
+        return [self.name, f"{median:.3g}", f"{low:.3g} to {high:.3g}", f"{ratio:.2f}"]
 
 
 def write_inputs(folder: Path, rows: int, length: int) -> None:
@@ -50,6 +50,7 @@ def write_inputs(folder: Path, rows: int, length: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/bench step", description=__doc__)
+    parser.add_argument("--gpu", action="store_true", help="one GPU for each rank")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=2, help="rows per rank")
     parser.add_argument("--length", type=int, default=128)
@@ -58,13 +59,24 @@ def main() -> int:
     arguments = parser.parse_args()
     ranks, steps = arguments.ranks, WARM_UP_STEPS + arguments.steps
 
-    reference = Contestant("Accelerate DDP", [*python_peer(ranks, "peer_step"), "ddp"])
+    def peer(name: str, strategy: str) -> Contestant:
+        return Contestant(name, [*python_peer(ranks, "peer_step", gpu=arguments.gpu), strategy])
+
+    def muster(name: str, *flags: str) -> Contestant:
+        return Contestant(name, [*muster_train(ranks, *flags, gpu=arguments.gpu), "--no-shuffle"])
+
+    reference = peer("Accelerate DDP", "ddp")
     contestants = [
         reference,
-        Contestant("PyTorch FSDP2", [*python_peer(ranks, "peer_step"), "fsdp2"]),
-        Contestant("Muster DDP", [*muster_train(ranks, fsdp=False), "--no-shuffle"]),
-        Contestant("Muster FSDP", [*muster_train(ranks, fsdp=True), "--no-shuffle"]),
+        peer("PyTorch FSDP2", "fsdp2"),
+        muster("Muster DDP"),
+        muster("Muster FSDP", "--use-fsdp"),
     ]
+    if not arguments.gpu:
+        contestants += [
+            muster("Muster DDP, MPI", "--backend=mpi"),
+            muster("Muster FSDP, MPI", "--backend=mpi", "--use-fsdp"),
+        ]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_inputs(folder, steps * ranks * arguments.batch_size, arguments.length)
@@ -79,6 +91,8 @@ def main() -> int:
         ["", "Median seconds", "Quartiles", f"Speed against {reference.name}"],
         [contestant.row(reference) for contestant in contestants],
     )
+    if arguments.gpu:
+        print(f"\nOn {torch.cuda.get_device_name()}.")
     losses = torch.tensor([contestant.losses for contestant in contestants], dtype=torch.float64)
     gap = (losses - losses[0]).abs().max().item()
     print(f"\nThe losses differ by at most {gap:.1e} (allowed: {LOSS_TOLERANCE:.0e}).")

@@ -18,12 +18,32 @@ core_group(torch
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
 core_group(comm
   comm/agreement.cpp comm/collective.cpp comm/communicator.cpp comm/membership.cpp
-  comm/rendezvous.cpp
+  comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
   comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_communicator.cpp)
 core_group(weights
   weights/checkpoint.cpp weights/file.cpp weights/safetensors.cpp weights/tensor_file.cpp
   weights/writer.cpp
-  model/inventory.cpp model/loader.cpp model/match.cpp model/saver.cpp)
+  model/inventory.cpp model/loader.cpp model/match.cpp model/placement.cpp model/saver.cpp)
+core_group(backends
+  comm/device/device_communicator.cpp comm/device/launch.cpp comm/device/ledger.cpp
+  comm/device/watchdog.cpp)
+
+if(MUSTER_HAS_MPI)
+  core_group(backends comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/mpi_communicator.cpp)
+  # Its compiler flags would not fit the precompiled header.
+  target_link_libraries(muster-core PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
+  target_include_directories(muster-core SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
+  target_compile_definitions(muster-core PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
+else()
+  core_group(backends comm/mpi/no_mpi.cpp)
+endif()
+
+if(MUSTER_HAS_NCCL)
+  target_sources(muster-core PRIVATE comm/device/nccl.cpp)
+  target_link_libraries(muster-core PRIVATE LibTorch::Cuda)
+else()
+  core_group(backends comm/device/no_nccl.cpp)
+endif()
 
 # Its loops must be vectorised.
 target_sources(muster-core PRIVATE comm/reduce_kernel.cpp)

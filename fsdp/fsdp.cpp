@@ -41,7 +41,7 @@ void refuse_overlaps(const core::Inventory& model) {
         first, second);
   };
   for (const core::ModelTensor& entry : model.tensors) {
-    if (entry.has_twin && entry.is_parameter) refuse(entry.name(), entry.names.back());
+    if (!entry.twins.empty() && entry.is_parameter) refuse(entry.name(), entry.names.back());
     if (entry.tensor.numel() == 0) continue;
     auto& neighbours = by_storage[entry.tensor.storage().unsafeGetStorageImpl()];
     const auto [begin, end] = extent(entry.tensor);
@@ -226,10 +226,11 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
       const at::Tensor& parameter = member.source->tensor;
       parameter.mutable_grad().reset();
       // Where it can, it keeps its storage, so that views which the model made of it keep working.
-      if (!parameter.is_contiguous() || !core::fills_its_storage(parameter)) {
+      if (parameter.device() != communicator_.device() || !parameter.is_contiguous() ||
+          !core::fills_its_storage(parameter)) {
         parameter.set_data(core::make_hollow(parameter.sizes(),
                                              c10::contiguous_strides(parameter.sizes()),
-                                             parameter.scalar_type()));
+                                             parameter.scalar_type(), communicator_.device()));
       }
       member.storage = parameter.storage();
       core::bind_provider(member.storage, std::make_shared<Parameter>(weak_from_this(), address));

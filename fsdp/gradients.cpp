@@ -28,8 +28,8 @@ class StandIn final : public core::Provider {
 
   static at::Tensor make(const Member& member) {
     const at::Tensor& parameter = member.source->tensor;
-    at::Tensor tensor =
-        core::make_hollow(parameter.sizes(), parameter.strides(), parameter.scalar_type());
+    at::Tensor tensor = core::make_hollow(parameter.sizes(), parameter.strides(),
+                                          parameter.scalar_type(), parameter.device());
     const auto provider = std::make_shared<StandIn>(member);
     core::bind_provider(tensor.storage(), provider);
     core::hollow_out(tensor.storage(), provider->explanation_);

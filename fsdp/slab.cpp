@@ -41,7 +41,7 @@ Slab::Slab(core::Communicator& communicator, std::string unit,
   const std::int64_t ranks = communicator.size();
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
   // The padding is never read, so it is never filled.
-  local_ = at::empty({per_rank}, dtype);
+  local_ = at::empty({per_rank}, at::device(communicator.device()).dtype(dtype));
   writes_ = WriteCounter::watch(local_.storage());
 
   for (Member& member : members_) {

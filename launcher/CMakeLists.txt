@@ -1,4 +1,11 @@
 add_library(muster-launcher STATIC
-  cores.cpp environment.cpp guardian.cpp job.cpp output.cpp process.cpp report.cpp)
+  cores.cpp crew.cpp environment.cpp events.cpp follower.cpp guardian.cpp hostfile.cpp job.cpp
+  leader.cpp link.cpp mpirun.cpp output.cpp plan.cpp process.cpp reception.cpp report.cpp seats.cpp
+  session.cpp verdict.cpp)
 muster_target(muster-launcher)
-target_link_libraries(muster-launcher PUBLIC muster-settings PRIVATE Threads::Threads)
+target_link_libraries(muster-launcher
+  PUBLIC muster-settings
+  PRIVATE Threads::Threads nlohmann_json::nlohmann_json)
+target_compile_definitions(muster-launcher
+  PUBLIC MUSTER_VERSION="${PROJECT_VERSION}"
+  PRIVATE MUSTER_MPIRUN="$<$<BOOL:${MUSTER_HAS_MPI}>:${MPIEXEC_EXECUTABLE}>")

@@ -1,35 +1,45 @@
 #include "launcher/environment.h"
 
-#include <unistd.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "settings/port.h"
+#include "launcher/messages.h"
 
 namespace muster::launcher {
 
-Variables rank_variables(const Settings& settings, int rank, int port, int cores) {
-  Variables variables = {{"GROUP_RANK", "0"},
-                         {"GROUP_WORLD_SIZE", "1"},
+Variables rank_variables(const Settings& settings, const Start& start, int index, int cores) {
+  using std::to_string;
+  const std::string rank = to_string(start.first_rank + index);
+  const std::string size = to_string(settings.num_processes.value());
+  Variables variables = {{"RANK", rank},
+                         {"ROLE_RANK", rank},
+                         {"WORLD_SIZE", size},
+                         {"ROLE_WORLD_SIZE", size},
+                         {"LOCAL_RANK", to_string(start.first_local_rank + index)},
+                         {"LOCAL_WORLD_SIZE", to_string(start.local_size)},
+                         {"GROUP_RANK", to_string(start.machine)},
+                         {"GROUP_WORLD_SIZE", to_string(start.machines)},
                          {"ROLE_NAME", "default"},
-                         {"MASTER_ADDR", kLoopback},
-                         {"MASTER_PORT", std::to_string(port)},
-                         {"TORCHELASTIC_RESTART_COUNT", "0"},
-                         {"TORCHELASTIC_MAX_RESTARTS", "0"},
-                         {"TORCHELASTIC_RUN_ID", fmt::format("muster-{}", ::getpid())},
+                         {"MASTER_ADDR", start.store_host},
+                         {"MASTER_PORT", to_string(start.store_port)},
+                         {"TORCHELASTIC_RESTART_COUNT", to_string(start.restarts)},
+                         {"TORCHELASTIC_MAX_RESTARTS", to_string(settings.max_restarts)},
+                         {"TORCHELASTIC_RUN_ID", start.run_id},
                          {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
-  for (const char* name : {"RANK", "LOCAL_RANK", "ROLE_RANK"}) {
-    variables[name] = std::to_string(rank);
-  }
-  for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"}) {
-    variables[name] = std::to_string(settings.num_processes);
+  // Without it, a Python program on Accelerate would train alone in each process.
+  if (!settings.may_use_gpus()) variables["ACCELERATE_USE_CPU"] = "true";
+  // One place in an MPI job, given to this launcher, cannot serve several ranks.
+  if (start.ranks > 1 && environment_variable("PMIX_RANK")) variables["PMIX_RANK"] = "";
+  if (!settings.gpu_ids.empty()) {
+    variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(settings.gpu_ids, ","));
   }
   if (settings.num_cpu_threads_per_process > 0) {
     // LibTorch prefers MKL's variable to OpenMP's, so an inherited one would undo the flag.
     variables["OMP_NUM_THREADS"] = variables["MKL_NUM_THREADS"] =
-        std::to_string(settings.num_cpu_threads_per_process);
+        to_string(settings.num_cpu_threads_per_process);
   } else if (!environment_variable("OMP_NUM_THREADS")) {
-    variables["OMP_NUM_THREADS"] = std::to_string(std::max(1, cores / settings.num_processes));
+    variables["OMP_NUM_THREADS"] = to_string(std::max(1, cores / start.local_size));
   }
   for (const Setting& setting : setting_table()) {
     variables[setting.variable()] = setting.print(settings);

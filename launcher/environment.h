@@ -7,10 +7,12 @@
 
 namespace muster::launcher {
 
+struct Start;
+
 using Variables = std::map<std::string, std::string>;
 
-/// What a rank gets on top of the launcher's own environment: torchrun's variables, its thread
-/// count and the settings.
-Variables rank_variables(const Settings& settings, int rank, int port, int cores);
+/// What a crew's rank with that index gets on top of the launcher's own environment: torchrun's
+/// variables, its GPUs and threads, and the settings.
+Variables rank_variables(const Settings& settings, const Start& start, int index, int cores);
 
 }  // namespace muster::launcher

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "launcher/pipe.h"
+#include "launcher/session.h"
 
 namespace muster::launcher {
 namespace {
@@ -17,12 +18,12 @@ namespace {
   ::setsid();
   ::prctl(PR_SET_NAME, "rank-guardian");
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::close(fd);
-  std::vector<pid_t> groups;
+  std::vector<pid_t> leaders;
   // The pipe ends when the launcher does.
-  for (pid_t group = 0; ::read(reader, &group, sizeof group) == sizeof group;) {
-    groups.push_back(group);
+  for (pid_t leader = 0; ::read(reader, &leader, sizeof leader) == sizeof leader;) {
+    leaders.push_back(leader);
   }
-  for (const pid_t group : groups) ::kill(-group, SIGKILL);
+  for (const pid_t leader : leaders) end_session(leader);
   ::_exit(0);
 }
 

@@ -6,7 +6,7 @@
 
 namespace muster::launcher {
 
-/// A small process that kills the ranks' process groups if the launcher dies without doing so.
+/// A small process that kills the ranks' sessions if the launcher dies without doing so.
 /// The kernel's parent-death signal reaches only the ranks themselves, not what they started.
 class Guardian {
  public:

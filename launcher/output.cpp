@@ -12,8 +12,6 @@
 namespace muster::launcher {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr std::size_t kTailLines = 10;
 constexpr std::size_t kTailLineBytes = 500;
 /// A longer line is passed on in parts, so that output without line ends cannot fill the memory.
@@ -22,6 +20,19 @@ constexpr std::size_t kLongestLineBytes = std::size_t{16} << 20;
 constexpr std::size_t kMostLeftoverBytes = std::size_t{2} << 20;
 /// On a terminal, an unfinished line (a prompt, a progress bar) is shown after this pause.
 constexpr std::chrono::milliseconds kPromptDelay{100};
+
+void copy_window_size(int from, const Descriptor& to) {
+  if (winsize size{}; ::ioctl(from, TIOCGWINSZ, &size) == 0) ::ioctl(to.get(), TIOCSWINSZ, &size);
+}
+
+Descriptor open_log(const std::filesystem::path& folder, int rank) {
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  const std::filesystem::path path = folder / fmt::format("rank-{}.log", rank);
+  Descriptor log(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  if (!log) fail("cannot write {}: {}; check --log-dir", path.string(), errno_text());
+  return log;
+}
 
 Pipe make_terminal_like(int fd) {
   Descriptor reader(::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC));
@@ -33,7 +44,7 @@ Pipe make_terminal_like(int fd) {
     ::cfmakeraw(&mode);
     ::tcsetattr(writer.get(), TCSANOW, &mode);
   }
-  if (winsize size{}; ::ioctl(fd, TIOCGWINSZ, &size) == 0) ::ioctl(writer.get(), TIOCSWINSZ, &size);
+  copy_window_size(fd, reader);
   return {std::move(reader), std::move(writer)};
 }
 
@@ -46,15 +57,20 @@ bool same_file(int first, int second) {
 
 }  // namespace
 
-Output::Output() : targets_are_one_(same_file(STDOUT_FILENO, STDERR_FILENO)), stop_(make_pipe()) {}
+Output::Output(std::filesystem::path log_folder, bool mimic_terminals)
+    : log_folder_(std::move(log_folder)),
+      mimics_terminals_(mimic_terminals),
+      targets_are_one_(same_file(STDOUT_FILENO, STDERR_FILENO)),
+      stop_(make_pipe()) {}
 
 Descriptor Output::connect(int rank, int fd) {
-  const bool terminal = ::isatty(fd) == 1;
+  const bool terminal = mimics_terminals_ && ::isatty(fd) == 1;
   Pipe pipe = terminal ? make_terminal_like(fd) : make_pipe();
   ::fcntl(pipe.reader.get(), F_SETFL, O_NONBLOCK);
   streams_.push_back(
       {.rank = rank, .target = fd, .to_terminal = terminal, .reader = std::move(pipe.reader)});
-  tails_.resize(std::max(tails_.size(), static_cast<std::size_t>(rank) + 1));
+  tails_.try_emplace(rank);
+  if (!log_folder_.empty() && !logs_.contains(rank)) logs_[rank] = open_log(log_folder_, rank);
   return std::move(pipe.writer);
 }
 
@@ -82,7 +98,7 @@ void Output::finish() {
 }
 
 std::vector<std::string> Output::last_lines(int rank) const {
-  const auto& tail = tails_.at(static_cast<std::size_t>(rank));
+  const auto& tail = tails_.at(rank);
   return {tail.begin(), tail.end()};
 }
 
@@ -115,6 +131,8 @@ std::size_t Output::read_from(Stream& stream) {
     }
     return 0;
   }
+  // It may have been resized.
+  if (stream.to_terminal) copy_window_size(stream.target, stream.reader);
   const std::string_view text(buffer.data(), static_cast<std::size_t>(count));
   const std::size_t held = stream.pending.size();
   stream.pending += text;
@@ -133,13 +151,16 @@ void Output::emit(Stream& stream, std::size_t size) {
   const Stream*& open = open_line(stream.target);
   if (open != nullptr && open->rank != stream.rank) write_to(stream.target, "\n");
   write_to(stream.target, text);
+  if (const auto log = logs_.find(stream.rank); log != logs_.end()) {
+    write_to(log->second.get(), text);
+  }
   open = text.back() == '\n' ? nullptr : &stream;
   remember(stream, text);
   stream.pending.erase(0, size);
 }
 
 void Output::remember(Stream& stream, std::string_view text) {
-  auto& tail = tails_[static_cast<std::size_t>(stream.rank)];
+  auto& tail = tails_[stream.rank];
   for (const char c : text) {
     if (c == '\n') {
       if (stream.line.ends_with('\r')) stream.line.pop_back();

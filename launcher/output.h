@@ -3,11 +3,14 @@
 #include <array>
 #include <chrono>
 #include <deque>
+#include <filesystem>
+#include <map>
 #include <string>
 #include <string_view>
 #include <thread>
 #include <vector>
 
+#include "launcher/events.h"
 #include "launcher/pipe.h"
 
 namespace muster::launcher {
@@ -17,13 +20,15 @@ namespace muster::launcher {
 /// supervision.
 class Output {
  public:
-  Output();
+  /// With `log_folder`, each rank's output is also appended to a file there. With
+  /// `mimic_terminals`, a rank writes to a terminal if the launcher does, so that it buffers and
+  /// draws as it would alone.
+  Output(std::filesystem::path log_folder, bool mimic_terminals);
   Output(const Output&) = delete;
   Output& operator=(const Output&) = delete;
   ~Output() { stop(); }
 
-  /// Returns what the rank should have as `fd`, its standard output or error. That is a terminal if
-  /// the launcher's is, so that the rank buffers and draws as it would alone.
+  /// Returns what the rank should have as `fd`, its standard output or error.
   Descriptor connect(int rank, int fd);
   void start();
   /// Copies what is left. Call it once the ranks have ended.
@@ -38,7 +43,7 @@ class Output {
     bool to_terminal = false;
     Descriptor reader;
     std::string pending;
-    std::chrono::steady_clock::time_point last_read;
+    Clock::time_point last_read;
     /// The unfinished line, kept for `last_lines`.
     std::string line;
   };
@@ -53,7 +58,11 @@ class Output {
   const Stream*& open_line(int target);
 
   std::deque<Stream> streams_;
-  std::vector<std::deque<std::string>> tails_;
+  std::filesystem::path log_folder_;
+  bool mimics_terminals_;
+  /// By rank.
+  std::map<int, Descriptor> logs_;
+  std::map<int, std::deque<std::string>> tails_;
   /// For standard output and error: the stream whose line is unfinished there, if any.
   std::array<const Stream*, 2> open_lines_{};
   bool targets_are_one_ = false;

@@ -9,7 +9,9 @@
 #include <sstream>
 #include <tuple>
 
+#include "launcher/cores.h"
 #include "launcher/pipe.h"
+#include "launcher/session.h"
 #include "settings/error_channel.h"
 
 namespace muster::launcher {
@@ -19,22 +21,6 @@ namespace fs = std::filesystem;
 
 constexpr int kNotFound = 127;
 constexpr int kNotRunnable = 126;
-
-/// Searches the PATH itself, because `execvp` hands a file that is not a program to a shell.
-fs::path locate(const std::string& program) {
-  std::error_code ignored;
-  if (program.find('/') != std::string::npos) return program;
-  std::istringstream folders(environment_variable("PATH").value_or("/usr/bin:/bin"));
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    fs::path path = fs::path(folder.empty() ? "." : folder) / program;
-    if (fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0) return path;
-  }
-  const std::string remedy = fs::is_regular_file(program, ignored)
-                                 ? fmt::format("for the file in this folder, write ./{}", program)
-                                 : "check its spelling, or give its path";
-  throw StartError(fmt::format("cannot start '{}': it is not on the PATH; {}", program, remedy),
-                   kNotFound);
-}
 
 StartError start_error(const fs::path& path, int code) {
   std::error_code ignored;
@@ -66,6 +52,8 @@ void become_rank(const fs::path& path, ProcessSpec& spec, int error_pipe) {
   spec.variables[error_channel::kVariable] = error_channel::describe(error_pipe);
   for (const auto& [name, value] : spec.variables) ::setenv(name.c_str(), value.c_str(), 1);
 
+  if (!spec.cpus.empty() && !pin_to(spec.cpus)) return;
+
   sigset_t none;
   ::sigemptyset(&none);
   ::sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -77,6 +65,22 @@ void become_rank(const fs::path& path, ProcessSpec& spec, int error_pipe) {
 }
 
 }  // namespace
+
+// Not left to `execvp`, because that hands a file that is not a program to a shell.
+fs::path locate(const std::string& program) {
+  std::error_code ignored;
+  if (program.find('/') != std::string::npos) return program;
+  std::istringstream folders(environment_variable("PATH").value_or("/usr/bin:/bin"));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    fs::path path = fs::path(folder.empty() ? "." : folder) / program;
+    if (fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0) return path;
+  }
+  const std::string remedy = fs::is_regular_file(program, ignored)
+                                 ? fmt::format("for the file in this folder, write ./{}", program)
+                                 : "check its spelling, or give its path";
+  throw StartError(fmt::format("cannot start '{}': it is not on the PATH; {}", program, remedy),
+                   kNotFound);
+}
 
 Process::Process(ProcessSpec spec, const Guardian& guardian) {
   const fs::path path = locate(spec.command.front());
@@ -98,7 +102,7 @@ Process::Process(ProcessSpec spec, const Guardian& guardian) {
   }
 
   start.writer.close();
-  error_messages_ = std::move(errors.reader);
+  channel_ = std::move(errors.reader);
   if (int code = 0; ::read(start.reader.get(), &code, sizeof code) == sizeof code) {
     kill_and_reap();
     throw start_error(path, code);
@@ -108,11 +112,11 @@ Process::Process(ProcessSpec spec, const Guardian& guardian) {
 Process::~Process() { kill_and_reap(); }
 
 void Process::kill_and_reap() const {
-  signal_group(SIGKILL);
+  end_session(pid_);
   ::waitpid(pid_, nullptr, 0);
 }
 
-void Process::signal_group(int signal) const { ::kill(-pid_, signal); }
+void Process::signal_all(int signal) const { signal_session(pid_, signal); }
 
 std::optional<Ending> Process::ending() const {
   siginfo_t info{};
@@ -124,11 +128,16 @@ std::optional<Ending> Process::ending() const {
   return Ending{.signal = info.si_status};
 }
 
-std::string Process::take_error_message() const {
-  std::string message(std::size_t{1} << 16, '\0');
-  const ssize_t size = ::read(error_messages_.get(), message.data(), message.size());
-  message.resize(size > 0 ? static_cast<std::size_t>(size) : 0);
-  return message;
+void Process::read_channel() {
+  constexpr std::size_t kLongestMessage = std::size_t{1} << 20;
+  std::array<char, 4096> buffer;
+  while (channel_) {
+    const ssize_t size = ::read(channel_.get(), buffer.data(), buffer.size());
+    if (size < 0) return;
+    if (size == 0 || error_message_.size() > kLongestMessage) channel_.close();
+    error_message_.append(buffer.data(), static_cast<std::size_t>(size));
+    has_arrived_ |= std::erase(error_message_, error_channel::kArrived) > 0;
+  }
 }
 
 }  // namespace muster::launcher

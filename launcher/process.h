@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -28,15 +29,20 @@ class StartError : public Error {
   int status;
 };
 
+/// Searches the PATH as a shell would. Throws a `StartError` if the program is not there.
+std::filesystem::path locate(const std::string& program);
+
 struct ProcessSpec {
   std::vector<std::string> command;
   Variables variables;
   bool keeps_input = false;
-  int output_fd = -1;
-  int error_fd = -1;
+  int output_fd = STDOUT_FILENO;
+  int error_fd = STDERR_FILENO;
+  /// Empty: any.
+  std::vector<int> cpus;
 };
 
-/// One rank, leading a session of its own. Destruction kills all that is left of it.
+/// A rank, or mpirun, leading a session of its own. Destruction kills all that is left of it.
 class Process {
  public:
   /// Forks, so no other thread may be running.
@@ -47,18 +53,24 @@ class Process {
 
   pid_t pid() const { return pid_; }
   /// Signals the rank and whatever it started.
-  void signal_group(int signal) const;
+  void signal_all(int signal) const;
   /// Empty while the rank runs. It stays a zombie until destruction, which keeps the number of its
   /// group from passing to a stranger.
   std::optional<Ending> ending() const;
-  /// What the rank sent through the error channel.
-  std::string take_error_message() const;
+
+  /// Becomes readable when the rank sends something through the error channel.
+  int channel() const { return channel_.get(); }
+  void read_channel();
+  bool has_arrived() const { return has_arrived_; }
+  const std::string& error_message() const { return error_message_; }
 
  private:
   void kill_and_reap() const;
 
   pid_t pid_ = -1;
-  Descriptor error_messages_;
+  Descriptor channel_;
+  bool has_arrived_ = false;
+  std::string error_message_;
 };
 
 }  // namespace muster::launcher

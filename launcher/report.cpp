@@ -7,13 +7,10 @@
 #include <map>
 
 namespace muster::launcher {
-namespace {
 
-std::string rank_list(const std::vector<int>& ranks) {
-  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
+std::string numbered(std::string_view noun, const std::vector<int>& numbers) {
+  return fmt::format("{}{} {}", noun, numbers.size() == 1 ? "" : "s", fmt::join(numbers, ", "));
 }
-
-}  // namespace
 
 std::string signal_name(int signal) {
   // Not `sigabbrev_np`: the C library of many clusters is too old for it.
@@ -27,12 +24,18 @@ std::string signal_name(int signal) {
   return found != names.end() ? found->second : fmt::format("signal {}", signal);
 }
 
+std::string interruption_report(int signal) {
+  return fmt::format("muster: the job was stopped by {}\n", signal_name(signal));
+}
+
 std::string failure_report(const Failure& failure) {
+  const std::string place = failure.host.empty() ? "" : " on " + failure.host;
+  if (failure.pid == 0) return fmt::format("muster{}: {}\n", place, failure.message);
   const Ending& ending = failure.ending;
-  std::string report =
-      fmt::format("muster: first failure: rank {} (pid {}) {}\n", failure.rank, failure.pid,
-                  ending.signal != 0 ? "was killed by " + signal_name(ending.signal)
-                                     : fmt::format("exited with code {}", ending.code));
+  std::string report = fmt::format(
+      "muster: first failure: rank {} (pid {}{}) {}\n", failure.rank, failure.pid, place,
+      ending.signal != 0 ? "was killed by " + signal_name(ending.signal)
+                         : fmt::format("exited with code {}", ending.code));
   // A wrapper script passes a child's SIGKILL on as this status.
   if (ending.status() == 128 + SIGKILL && failure.message.empty()) {
     report +=
@@ -44,10 +47,10 @@ std::string failure_report(const Failure& failure) {
         fmt::format("  Its last output:\n    | {}\n", fmt::join(failure.last_lines, "\n    | "));
   }
   if (!failure.also_failed.empty()) {
-    report += fmt::format("  Also failed: {}\n", rank_list(failure.also_failed));
+    report += fmt::format("  Also failed: {}\n", numbered("rank", failure.also_failed));
   }
   if (!failure.stopped.empty()) {
-    report += fmt::format("  Stopped by the launcher: {}\n", rank_list(failure.stopped));
+    report += fmt::format("  Stopped by the launcher: {}\n", numbered("rank", failure.stopped));
   }
   if (!failure.message.empty()) report += fmt::format("error: {}\n", failure.message);
   return report;

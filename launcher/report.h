@@ -9,7 +9,10 @@ namespace muster::launcher {
 
 struct Failure {
   int rank = 0;
+  /// 0 if the rank could not be started, and `message` says why.
   pid_t pid = 0;
+  /// Empty in a job on one machine.
+  std::string host;
   Ending ending;
   /// What the rank sent through the error channel, if anything.
   std::string message;
@@ -19,7 +22,10 @@ struct Failure {
   std::vector<int> stopped;
 };
 
+/// As in "rank 1" and "ranks 0, 2".
+std::string numbered(std::string_view noun, const std::vector<int>& numbers);
 std::string signal_name(int signal);
 std::string failure_report(const Failure& failure);
+std::string interruption_report(int signal);
 
 }  // namespace muster::launcher

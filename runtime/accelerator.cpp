@@ -32,7 +32,7 @@ DistributedType Accelerator::distributed_type() const {
   return num_processes() > 1 ? DistributedType::kDdp : DistributedType::kSingle;
 }
 
-c10::Device Accelerator::device() const { return c10::kCPU; }
+c10::Device Accelerator::device() const { return models_->communicator().device(); }
 
 void Accelerator::prepare(ModuleRef model, const PrepareOptions& options) {
   models_->add(model.get(), options);

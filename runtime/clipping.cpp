@@ -49,7 +49,7 @@ double clip_gradient_norm(PreparedModels& models, const std::vector<at::Tensor>&
   }
 
   const bool is_largest = std::isinf(norm_type);
-  at::Tensor total = at::zeros({}, at::kDouble);
+  at::Tensor total = at::zeros({}, at::device(models.communicator().device()).dtype(at::kDouble));
   for (const at::Tensor& gradient : gradients) {
     for (const at::Tensor& norms : partial_norms(gradient, norm_type)) {
       total = is_largest ? total.maximum(norms.max()) : total.add(norms.pow(norm_type).sum());

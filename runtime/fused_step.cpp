@@ -13,6 +13,8 @@
 #include <torch/version.h>
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <typeinfo>
 
 #include "core/text.h"
@@ -28,7 +30,8 @@ constexpr bool kFusedSgdHandlesHalves = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION
 
 /// The kernels walk through memory, so all of a parameter's tensors must be laid out alike.
 bool same_layout(const at::Tensor& parameter, const at::Tensor& other) {
-  return other.layout() == at::kStrided && other.scalar_type() == parameter.scalar_type() &&
+  return other.layout() == at::kStrided && other.device() == parameter.device() &&
+         other.scalar_type() == parameter.scalar_type() &&
          (other.strides() == parameter.strides() ||
           (other.is_contiguous() && parameter.is_contiguous()));
 }
@@ -52,47 +55,76 @@ State& state_of(optim::Optimizer& optimizer, const at::Tensor& parameter) {
   return static_cast<State&>(*state);
 }
 
+/// The tensors of one call of a kernel. On a GPU, a call for each parameter would take longer than
+/// the work itself.
+struct Batch {
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> gradients;
+  std::array<std::vector<at::Tensor>, 3> states;
+
+  void add(const at::Tensor& parameter, const std::vector<at::Tensor>& its_states) {
+    parameters.push_back(parameter);
+    gradients.push_back(parameter.grad());
+    for (std::size_t i = 0; i < its_states.size(); ++i) states.at(i).push_back(its_states[i]);
+  }
+};
+
+/// By type and step count, which a call's parameters must share.
+using Batches = std::map<std::pair<at::ScalarType, std::int64_t>, Batch>;
+
 template <typename Options, typename State>
 void adam_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
-               const at::Tensor& parameter) {
+               const std::vector<at::Tensor>& parameters) {
   const auto& options = static_cast<const Options&>(group);
-  auto& state = state_of<State>(optimizer, parameter);
-  state.exp_avg(state_like(parameter, state.exp_avg()));
-  state.exp_avg_sq(state_like(parameter, state.exp_avg_sq()));
-  std::vector<at::Tensor> maxima;
-  if (options.amsgrad()) {
-    state.max_exp_avg_sq(state_like(parameter, state.max_exp_avg_sq()));
-    maxima.push_back(state.max_exp_avg_sq());
+  Batches batches;
+  for (const at::Tensor& parameter : parameters) {
+    auto& state = state_of<State>(optimizer, parameter);
+    state.exp_avg(state_like(parameter, state.exp_avg()));
+    state.exp_avg_sq(state_like(parameter, state.exp_avg_sq()));
+    std::vector<at::Tensor> states = {state.exp_avg(), state.exp_avg_sq()};
+    if (options.amsgrad()) {
+      state.max_exp_avg_sq(state_like(parameter, state.max_exp_avg_sq()));
+      states.push_back(state.max_exp_avg_sq());
+    }
+    state.step(state.step() + 1);
+    if (parameter.numel() > 0) {
+      batches[{parameter.scalar_type(), state.step()}].add(parameter, states);
+    }
   }
-  state.step(state.step() + 1);
-  const at::Tensor step = at::scalar_tensor(state.step(), at::kFloat);
-  const auto run = [&](const auto& kernel) {
-    kernel(parameter, parameter.grad(), state.exp_avg(), state.exp_avg_sq(), maxima, step,
-           options.lr(), std::get<0>(options.betas()), std::get<1>(options.betas()),
-           options.weight_decay(), options.eps(), options.amsgrad(),
-           /*maximize=*/false);
-  };
-  if constexpr (std::is_same_v<Options, optim::AdamWOptions>) {
-    run([](const auto&... arguments) { at::_fused_adamw_(arguments...); });
-  } else {
-    run([](const auto&... arguments) { at::_fused_adam_(arguments...); });
+  for (const auto& [kind, batch] : batches) {
+    const std::vector steps(
+        batch.parameters.size(),
+        at::scalar_tensor(kind.second, batch.parameters.front().options().dtype(at::kFloat)));
+    constexpr auto kKernel = std::is_same_v<Options, optim::AdamWOptions>
+                                 ? &at::_ops::_fused_adamw_::call
+                                 : &at::_ops::_fused_adam_::call;
+    kKernel(batch.parameters, batch.gradients, batch.states[0], batch.states[1], batch.states[2],
+            steps, options.lr(), std::get<0>(options.betas()), std::get<1>(options.betas()),
+            options.weight_decay(), options.eps(), options.amsgrad(),
+            /*maximize=*/false, /*grad_scale=*/{}, /*found_inf=*/{});
   }
 }
 
 void sgd_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
-              const at::Tensor& parameter) {
+              const std::vector<at::Tensor>& parameters) {
   const auto& options = static_cast<const optim::SGDOptions&>(group);
-  std::vector<at::Tensor> momentum;
-  bool is_first_step = false;
-  if (options.momentum() != 0) {
-    auto& state = state_of<optim::SGDParamState>(optimizer, parameter);
-    is_first_step = !state.momentum_buffer().defined();
-    state.momentum_buffer(state_like(parameter, state.momentum_buffer()));
-    momentum.push_back(state.momentum_buffer());
+  Batches batches;
+  for (const at::Tensor& parameter : parameters) {
+    std::vector<at::Tensor> states;
+    std::int64_t step = 0;
+    if (options.momentum() != 0) {
+      auto& state = state_of<optim::SGDParamState>(optimizer, parameter);
+      step = state.momentum_buffer().defined() ? 2 : 1;  // Only the first is different.
+      state.momentum_buffer(state_like(parameter, state.momentum_buffer()));
+      states.push_back(state.momentum_buffer());
+    }
+    if (parameter.numel() > 0) batches[{parameter.scalar_type(), step}].add(parameter, states);
   }
-  at::_fused_sgd_(parameter, parameter.grad(), momentum, options.weight_decay(), options.momentum(),
-                  options.lr(), options.dampening(), options.nesterov(), /*maximize=*/false,
-                  is_first_step);
+  for (const auto& [kind, batch] : batches) {
+    at::_fused_sgd_(batch.parameters, batch.gradients, batch.states[0], options.weight_decay(),
+                    options.momentum(), options.lr(), options.dampening(), options.nesterov(),
+                    /*maximize=*/false, /*is_first_step=*/kind.second == 1);
+  }
 }
 
 }  // namespace
@@ -120,9 +152,10 @@ bool try_fused_step(optim::Optimizer& optimizer) {
 
   const c10::NoGradGuard no_grad;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    for (const at::Tensor& parameter : group.params()) {
-      if (parameter.grad().defined()) step(optimizer, group.options(), parameter);
-    }
+    std::vector<at::Tensor> parameters = group.params();
+    std::erase_if(parameters,
+                  [](const at::Tensor& parameter) { return !parameter.grad().defined(); });
+    step(optimizer, group.options(), parameters);
   }
   return true;
 }

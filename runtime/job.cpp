@@ -1,36 +1,76 @@
 #include "runtime/job.h"
 
-#include <ATen/Context.h>
+#include <unistd.h>
 
+#include <cstdlib>
+#include <filesystem>
+
+#include "core/comm/device/gpus.h"
+#include "core/comm/mpi/mpi_communicator.h"
 #include "core/comm/shm/shm_communicator.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
+#include "muster/run.h"
+#include "settings/error_channel.h"
 
 namespace muster::detail {
 namespace {
 
-Job join() {
-  Job job{.settings = settings_from_environment(),
-          .membership = core::Membership::from_environment()};
-  check_consistent(job.settings);
-  if (job.membership.rank == 0 && !job.settings.cpu && at::hasCUDA()) {
-    core::notice(
-        "this version trains on the CPU, not on the GPU that LibTorch sees; --cpu says so");
-  }
-  if (job.settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
-  job.communicator = job.membership.size == 1
-                         ? core::make_lone_communicator()
-                         : core::make_shm_communicator(job.membership,
-                                                       core::Seconds(job.settings.timeout_seconds));
-  return job;
+bool wants_gpus(const Settings& settings) {
+  if (settings.backend == Backend::kNccl || !settings.gpu_ids.empty()) return true;
+  return settings.may_use_gpus() && core::usable_gpus() > 0;
+}
+
+void mention_idle_gpus(const Settings& settings) {
+  if (settings.cpu || !std::filesystem::exists("/dev/nvidiactl")) return;
+  core::notice(settings.may_use_gpus()
+                   ? "training on the CPU: this machine has a GPU driver, but the program sees no "
+                     "GPU or was built without CUDA; --cpu silences this"
+                   : "training on the CPU, as this --backend does; --cpu silences this");
+}
+
+/// Only a normal end counts. After an error, a rank ends without waiting for anybody.
+void leave_at_exit(Job& job) {
+  static const pid_t owner = ::getpid();
+  const auto leave = [](int status, void* communicator) {
+    if (status != 0 || ::getpid() != owner) return;
+    // The last collectives may yet fail, and then the status that the program chose is untrue.
+    const int error = run([&] { static_cast<core::Communicator*>(communicator)->leave(); });
+    if (error != 0) std::_Exit(error);
+  };
+  ::on_exit(leave, job.communicator.get());
+}
+
+Job* join(const Job::Connect& connect) {
+  auto job =
+      std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
+  check_consistent(job->settings);
+  if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
+  if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});
+  job->communicator = connect(job->settings, job->membership);
+  leave_at_exit(*job);
+  return job.release();
 }
 
 }  // namespace
 
-Job& Job::of_this_process() {
-  // Never destroyed. A rank leaves its job by ending, so nothing waits for another rank on the way
-  // out, and the others cannot notice that it has gone before its launcher does.
-  static auto* const job = new Job(join());
+std::unique_ptr<core::Communicator> Job::connect_as_set(const Settings& settings,
+                                                        const core::Membership& membership) {
+  const Seconds timeout(settings.timeout_seconds);
+  if (wants_gpus(settings)) return core::make_nccl_communicator(membership, timeout);
+  if (membership.rank == 0) mention_idle_gpus(settings);
+  if (membership.size == 1) return core::make_lone_communicator(c10::kCPU);
+  const bool spans_machines = membership.local_size < membership.size;
+  if (settings.backend == Backend::kMpi ||
+      (settings.backend == Backend::kAuto && spans_machines && membership.can_use_mpi)) {
+    return core::make_mpi_communicator(membership, timeout);
+  }
+  return core::make_shm_communicator(membership, timeout);
+}
+
+Job& Job::of_this_process(const Connect& connect) {
+  // Never destroyed, so that no destructor waits for another rank.
+  static Job* const job = join(connect);
   return *job;
 }
 

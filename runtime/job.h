@@ -14,8 +14,14 @@ struct Job {
   core::Membership membership;
   std::unique_ptr<core::Communicator> communicator;
 
+  using Connect =
+      std::function<std::unique_ptr<core::Communicator>(const Settings&, const core::Membership&)>;
+
+  /// Chooses the device and the back end.
+  static std::unique_ptr<core::Communicator> connect_as_set(const Settings& settings,
+                                                            const core::Membership& membership);
   /// The first call meets the other ranks.
-  static Job& of_this_process();
+  static Job& of_this_process(const Connect& connect = connect_as_set);
 };
 
 }  // namespace muster::detail

@@ -15,23 +15,30 @@ namespace {
 
 namespace optim = torch::optim;
 
-/// Adagrad alone makes its state when it is constructed.
-void move_state_to_shard(optim::Optimizer& optimizer, const at::Tensor& parameter,
-                         const at::Tensor& shard) {
+/// Adagrad alone makes its state when it is constructed, which may be before the parameter is
+/// sharded or has moved to its device.
+void follow_with_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
+                       const at::Tensor& trained) {
   auto& states = optimizer.state();
   const auto found = states.find(parameter.unsafeGetTensorImpl());
   if (found == states.end()) return;
   auto* adagrad = dynamic_cast<optim::AdagradParamState*>(found->second.get());
+  if (trained.is_same(parameter)) {
+    if (adagrad != nullptr && adagrad->sum().device() != trained.device()) {
+      adagrad->sum(adagrad->sum().to(trained.device()));
+    }
+    return;
+  }
   if (adagrad == nullptr || adagrad->step() != 0) {
     fail(
         "the optimizer has state for whole parameters, which FSDP cannot shard; prepare it before "
         "it takes a step or loads its state");
   }
   const auto& defaults = static_cast<const optim::AdagradOptions&>(optimizer.defaults());
-  adagrad->sum(at::full_like(shard, defaults.initial_accumulator_value()));
+  adagrad->sum(at::full_like(trained, defaults.initial_accumulator_value()));
   auto state = std::move(found->second);
   states.erase(found);
-  states[shard.unsafeGetTensorImpl()] = std::move(state);
+  states[trained.unsafeGetTensorImpl()] = std::move(state);
 }
 
 /// Points the groups at what is really trained, each tensor once: LibTorch would step a tied weight
@@ -50,7 +57,7 @@ void adopt_parameters(optim::Optimizer& optimizer, const detail::PreparedModels&
             core::shape_text(parameter.sizes()));
       }
       if (!is_new) continue;
-      if (!trained.is_same(parameter)) move_state_to_shard(optimizer, parameter, trained);
+      follow_with_state(optimizer, parameter, trained);
       adopted.push_back(trained);
     }
     group.params() = std::move(adopted);

@@ -149,6 +149,10 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
     }
   }
   loader.finish();
+  if (!settings.use_fsdp && !communicator().device().is_cpu()) {
+    // Its tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
+    const_cast<torch::nn::Module&>(module).to(communicator().device());
+  }
   // What loading freed is of other sizes than training will ask for.
   core::trim_cpu_allocator();
 

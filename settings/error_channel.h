@@ -15,4 +15,8 @@ std::string describe(int write_fd);
 /// Returns false if no launcher took the whole message.
 bool send(std::string_view message);
 
+/// Sent by a rank that starts to wait for the others. The launcher can then tell that it waits in
+/// vain for one that has ended.
+inline constexpr char kArrived = '\0';
+
 }  // namespace muster::error_channel

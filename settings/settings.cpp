@@ -14,7 +14,7 @@
 namespace muster {
 namespace {
 
-constexpr int kMostProcesses = 1024;
+constexpr int kMostProcesses = 65536;
 constexpr double kLongestSeconds = 1e8;
 
 std::string_view trimmed(std::string_view text) {
@@ -71,16 +71,31 @@ Codec number(Number Settings::* field, std::string value_name, Number lowest, Nu
       [=](const Settings& s) { return fmt::to_string(s.*field); }};
 }
 
-Codec optional_count(std::optional<std::int64_t> Settings::* field) {
-  return {"N",
-          [=](Settings& s, std::string_view text) {
-            s.*field =
-                parse_number<std::int64_t>(text, 0, std::numeric_limits<std::int64_t>::max());
-          },
-          [=](const Settings& s) {
-            const auto& value = s.*field;
-            return value ? fmt::to_string(*value) : "";
-          }};
+template <typename Number>
+Codec optional_number(std::optional<Number> Settings::* field, Number lowest, Number highest) {
+  return {
+      "N",
+      [=](Settings& s, std::string_view text) { s.*field = parse_number(text, lowest, highest); },
+      [=](const Settings& s) {
+        const auto& value = s.*field;
+        return value ? fmt::to_string(*value) : "";
+      }};
+}
+
+Codec any_text(std::string Settings::* field, std::string value_name) {
+  return {std::move(value_name), [=](Settings& s, std::string_view text) { s.*field = text; },
+          [=](const Settings& s) { return s.*field; }};
+}
+
+/// A shell does not expand the `~` of `--flag=~/file`.
+Codec path(std::string Settings::* field, std::string value_name) {
+  Codec codec = any_text(field, std::move(value_name));
+  codec.parse = [=](Settings& s, std::string_view text) {
+    s.*field = text;
+    const auto home = environment_variable("HOME");
+    if (home && (text == "~" || text.starts_with("~/"))) (s.*field).replace(0, 1, *home);
+  };
+  return codec;
 }
 
 Codec boolean(bool Settings::* field, std::string value_name = "true|false") {
@@ -117,6 +132,22 @@ Codec name_list(std::vector<std::string> Settings::* field) {
           [=](const Settings& s) { return fmt::to_string(fmt::join(s.*field, ",")); }};
 }
 
+Codec gpu_list() {
+  Codec codec = name_list(&Settings::gpu_ids);
+  codec.value_name = "ID,...";
+  codec.parse = [parse_list = codec.parse](Settings& s, std::string_view text) {
+    parse_list(s, upper_snake(text) == "ALL" ? "" : text);
+    for (const std::string& id : s.gpu_ids) {
+      const bool is_valid = id.find_first_not_of("0123456789") == std::string::npos ||
+                            id.starts_with("GPU-") || id.starts_with("MIG-");
+      if (!is_valid || std::ranges::count(s.gpu_ids, id) > 1) {
+        fail("expected all, or different numbers or UUIDs with commas between, as in 0,2");
+      }
+    }
+  };
+  return codec;
+}
+
 std::vector<Setting> make_table() {
   std::vector<Setting> table;
   std::string group;
@@ -124,24 +155,53 @@ std::vector<Setting> make_table() {
     table.push_back({std::move(name), group, std::move(help), std::move(codec.value_name),
                      std::move(codec.parse), std::move(codec.print)});
   };
+  const auto add_per_machine = [&](std::string name, Codec codec, std::string help) {
+    add(std::move(name), std::move(codec), std::move(help));
+    table.back().is_per_machine = true;
+  };
 
   group = "Processes";
-  add("num_processes", number(&Settings::num_processes, "N", 1, kMostProcesses),
-      "How many ranks to start.");
+  add("num_processes", optional_number(&Settings::num_processes, 1, kMostProcesses),
+      "How many ranks to start, over all machines. By default one for each GPU, or else for each "
+      "slot of the hostfile or task of the Slurm allocation, or else for each machine.");
   add("cpu", on_switch(&Settings::cpu), "Run on the CPU, even where there is a GPU.");
-  add("num_cpu_threads_per_process", number(&Settings::num_cpu_threads_per_process, "N", 0, 65536),
+  add_per_machine("gpu_ids", gpu_list(), "The GPUs to use on this machine. By default all.");
+  add_per_machine(
+      "num_cpu_threads_per_process", number(&Settings::num_cpu_threads_per_process, "N", 0, 65536),
       "Threads for each rank. 0: OMP_NUM_THREADS if it is set, else an equal share of the cores.");
-  add("cpu_allocator_cache", boolean(&Settings::cpu_allocator_cache),
-      "Reuse the memory of large freed tensors instead of returning it to the system.");
+  add_per_machine("enable_cpu_affinity", on_switch(&Settings::enable_cpu_affinity),
+                  "Pin each rank to its share of the cores.");
+  add_per_machine("cpu_allocator_cache", boolean(&Settings::cpu_allocator_cache),
+                  "Reuse the memory of large freed tensors instead of returning it to the system.");
+
+  group = "Supervision";
   add("grace_period", number(&Settings::grace_period_seconds, "SECONDS", 0.0, kLongestSeconds),
       "How long ranks have to end after Ctrl-C or SIGTERM before they are killed.");
+  add("max_restarts", number(&Settings::max_restarts, "N", 0, 1'000'000),
+      "How often to start all ranks again after one has failed.");
+  add_per_machine("log_dir", path(&Settings::log_dir, "DIR"),
+                  "Also append each rank's output to DIR/rank-N.log.");
+
+  group = "Several machines";
+  add("num_machines", optional_number(&Settings::num_machines, 1, kMostProcesses),
+      "How many machines take part. Without a hostfile, run muster launch on each.");
+  add_per_machine("machine_rank", optional_number(&Settings::machine_rank, 0, kMostProcesses),
+                  "Which of them this is, from 0.");
+  add_per_machine("main_process_ip", any_text(&Settings::main_process_ip, "ADDRESS"),
+                  "The name or address at which the others reach machine 0.");
+  add_per_machine(
+      "main_process_port", number(&Settings::main_process_port, "PORT", 0, 65535),
+      "The port on which they meet. 0: 29500 for several launchers, and else any free one.");
+  add("rdzv_id", any_text(&Settings::rdzv_id, "NAME"),
+      "A name for the job. Launchers with another name are turned away.");
+  add_per_machine("mpirun_hostfile", path(&Settings::mpirun_hostfile, "FILE"),
+                  "Start the ranks on these machines, through mpirun.");
 
   group = "Communication";
-  add("backend", choice(&Settings::backend, {"auto", "shm"}), "How ranks exchange data.");
-  add("main_process_port", number(&Settings::main_process_port, "PORT", 0, 65535),
-      "The loopback port on which the ranks meet. 0: any free one.");
-  add("timeout", number(&Settings::timeout_seconds, "SECONDS", 0.001, kLongestSeconds),
-      "How long a rank waits for the others before it gives up.");
+  add("backend", choice(&Settings::backend, {"auto", "shm", "mpi", "nccl"}),
+      "How ranks exchange data. auto: nccl on GPUs, shm on one machine, and else mpi.");
+  add_per_machine("timeout", number(&Settings::timeout_seconds, "SECONDS", 0.001, kLongestSeconds),
+                  "How long a rank or a launcher waits for the others before it gives up.");
   add("ddp_bucket_cap_mb", number(&Settings::ddp_bucket_cap_mib, "MIB", 0.0, 1e6),
       "How much gradient DDP reduces at a time.");
 
@@ -157,7 +217,9 @@ std::vector<Setting> make_table() {
       "else finds the repeated blocks.");
   add("fsdp_transformer_layer_cls_to_wrap", name_list(&Settings::fsdp_wrap_classes),
       "Each module of these classes is a unit.");
-  add("fsdp_min_num_params", optional_count(&Settings::fsdp_min_num_params),
+  add("fsdp_min_num_params",
+      optional_number<std::int64_t>(&Settings::fsdp_min_num_params, 0,
+                                    std::numeric_limits<std::int64_t>::max()),
       "Each module with this many parameters outside smaller units is a unit. Under "
       "SIZE_BASED_WRAP the default is 100000000.");
   return table;
@@ -196,7 +258,30 @@ Settings settings_from_environment() {
   return settings;
 }
 
+SettingTexts print_settings(const Settings& settings) {
+  SettingTexts texts;
+  for (const Setting& setting : setting_table()) texts[setting.name] = setting.print(settings);
+  return texts;
+}
+
+Settings parse_settings(const SettingTexts& texts) {
+  Settings settings;
+  for (const Setting& setting : setting_table()) {
+    const auto text = texts.find(setting.name);
+    if (text != texts.end() && !text->second.empty()) {
+      setting.assign(settings, text->second, setting.flag());
+    }
+  }
+  return settings;
+}
+
 void check_consistent(const Settings& settings) {
+  if (settings.cpu && settings.backend == Backend::kNccl) {
+    fail("--backend nccl is for GPUs, but --cpu was given too; leave one of them out");
+  }
+  if (!settings.gpu_ids.empty() && !settings.may_use_gpus()) {
+    fail("--gpu-ids has no effect with --cpu, or with a --backend for CPUs; leave one of them out");
+  }
   const Settings defaults;
   for (const Setting& setting : setting_table()) {
     if (!settings.use_fsdp && setting.name.starts_with("fsdp_") &&

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,21 +10,33 @@
 
 namespace muster {
 
-enum class Backend : std::uint8_t { kAuto, kShm };
+enum class Backend : std::uint8_t { kAuto, kShm, kMpi, kNccl };
 enum class Sharding : std::uint8_t { kFullShard };
 enum class WrapPolicy : std::uint8_t { kAuto, kByClass, kBySize, kNone };
 
 /// Everything that the launcher and the ranks are told. `setting_table` describes each field.
 struct Settings {
-  int num_processes = 1;
+  std::optional<int> num_processes;
   bool cpu = false;
+  /// Empty: all.
+  std::vector<std::string> gpu_ids;
   int num_cpu_threads_per_process = 0;
-  Backend backend = Backend::kAuto;
-  int main_process_port = 0;
-  double timeout_seconds = 1800;
-  double grace_period_seconds = 5;
+  bool enable_cpu_affinity = false;
   bool cpu_allocator_cache = true;
 
+  double grace_period_seconds = 5;
+  int max_restarts = 0;
+  std::string log_dir;
+
+  std::optional<int> num_machines;
+  std::optional<int> machine_rank;
+  std::string main_process_ip;
+  int main_process_port = 0;
+  std::string rdzv_id;
+  std::string mpirun_hostfile;
+
+  Backend backend = Backend::kAuto;
+  double timeout_seconds = 1800;
   double ddp_bucket_cap_mib = 25;
 
   bool use_fsdp = false;
@@ -32,6 +45,9 @@ struct Settings {
   std::vector<std::string> fsdp_wrap_classes;
   std::optional<std::int64_t> fsdp_min_num_params;
 
+  bool may_use_gpus() const {
+    return !cpu && (backend == Backend::kAuto || backend == Backend::kNccl);
+  }
   bool operator==(const Settings&) const = default;
 };
 
@@ -47,6 +63,9 @@ struct Setting {
   /// The inverse of `parse`.
   std::function<std::string(const Settings&)> print;
 
+  /// Whether the machines of one job may differ in it.
+  bool is_per_machine = false;
+
   std::string flag() const;
   std::string variable() const;
   /// Parses `text`. An error names `source`, where the text came from.
@@ -57,6 +76,11 @@ const std::vector<Setting>& setting_table();
 
 /// The defaults, overridden by the `MUSTER_*` variables that are set.
 Settings settings_from_environment();
+
+/// Each setting's name and text, and back.
+using SettingTexts = std::map<std::string, std::string>;
+SettingTexts print_settings(const Settings& settings);
+Settings parse_settings(const SettingTexts& texts);
 
 /// Throws if settings contradict each other, or if one would have no effect.
 void check_consistent(const Settings& settings);

@@ -1,9 +1,8 @@
-find_package(GTest REQUIRED)
-
 add_library(muster-test-support STATIC support/subprocess.cpp)
 muster_target(muster-test-support)
 target_link_libraries(muster-test-support PUBLIC GTest::gmock GTest::gtest)
 target_compile_definitions(muster-test-support PRIVATE
+  MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
   MUSTER_BIN_DIR="$<PATH:RELATIVE_PATH,${PROJECT_BINARY_DIR}/bin,${PROJECT_BINARY_DIR}/tests/bin>")
 
 # A test program, made of all sources in a folder.
@@ -25,12 +24,18 @@ add_custom_target(muster-tests)
 add_dependencies(muster-tests muster-programs muster-example)
 
 # The launcher, with shell commands for ranks.
-muster_test_program(launcher-tests launcher muster-test-support muster-settings GTest::gtest_main)
+muster_test_program(launcher-tests launcher muster-test-support muster-launcher GTest::gtest_main)
 # Parts of the runtime, in one process.
 muster_test_program(unit-tests unit
   muster::runtime muster-fsdp muster-models muster-test-support GTest::gtest_main)
 # Tests that every rank of a job runs at once.
-muster_test_program(rank-tests ranks muster::runtime muster-core muster-models muster-test-support)
+file(GLOB mock_sources CONFIGURE_DEPENDS mock/*.cpp)
+add_library(muster-mock-device STATIC ${mock_sources})
+muster_torch_target(muster-mock-device)
+target_link_libraries(muster-mock-device PRIVATE muster-core)
+muster_test_program(rank-tests ranks
+  muster::runtime muster-core muster-mock-device muster-models muster-test-support)
+configure_file(ranks/rank-tests.sh bin/rank-tests.sh COPYONLY)
 # Whole jobs, seen from outside.
 muster_test_program(job-tests jobs
   muster::runtime muster-models muster-test-support GTest::gtest_main)
@@ -38,27 +43,57 @@ muster_test_program(job-tests jobs
 muster_test_program(oracle oracle muster-models)
 
 include(GoogleTest)
-gtest_discover_tests(launcher-tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 60)
-gtest_discover_tests(unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 120)
-gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  PROPERTIES TIMEOUT 300 FIXTURES_REQUIRED oracle)
+gtest_discover_tests(launcher-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 60)
+gtest_discover_tests(unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
+gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+  PROPERTIES TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle)
 
 # Test programs read the oracle's results from their working folder.
 add_test(NAME oracle COMMAND oracle)
 set_tests_properties(oracle PROPERTIES FIXTURES_SETUP oracle TIMEOUT 120)
 
-function(add_rank_test name ranks filter)
-  add_test(NAME Ranks.${name}.${ranks}
-    COMMAND muster launch --cpu --timeout 60 --num-processes ${ranks} ${ARGN}
-            $<TARGET_FILE:rank-tests> --gtest_filter=${filter})
-  set_tests_properties(Ranks.${name}.${ranks} PROPERTIES TIMEOUT 300 FIXTURES_REQUIRED oracle)
+# `place` is a back end for CPUs, the mock of a GPU, or a real one.
+function(add_rank_test place name ranks filter)
+  if(place STREQUAL "mock" OR place STREQUAL "gpu")
+    set(variables TEST_DEVICE=${place})
+  else()
+    set(variables MUSTER_BACKEND=${place} MUSTER_CPU=true)
+    string(APPEND filter ":OnDevice*")
+  endif()
+  if(place STREQUAL "mock")
+    string(APPEND filter ":*stock*")  # It has no convolutions.
+  endif()
+  set(test Ranks.${name}.${ranks}/${place})
+  add_test(NAME ${test}
+    COMMAND muster launch --timeout 60 --num-processes ${ranks} ${ARGN}
+            ${CMAKE_CURRENT_BINARY_DIR}/bin/rank-tests.sh --gtest_filter=${filter})
+  set_tests_properties(${test} PROPERTIES
+    ENVIRONMENT "${variables}" TIMEOUT 300 FIXTURES_REQUIRED oracle SKIP_RETURN_CODE 77)
 endfunction()
 
+function(add_rank_tests place)
+  foreach(ranks ${ARGN})
+    # Buckets and units are made small, so that the small models of the tests have several.
+    add_rank_test(${place} Ddp ${ranks} "-Fsdp*" --ddp-bucket-cap-mb 0.002)
+    add_rank_test(${place} FsdpBySize ${ranks} "-Ddp*:Collectives*"
+      --use-fsdp --fsdp-min-num-params 200)
+  endforeach()
+endfunction()
+
+add_rank_tests(shm 1 2 3 4)
+add_rank_tests(mock 1 2 3)
+add_rank_tests(gpu 1 2)
+if(MUSTER_HAS_MPI)
+  add_rank_tests(mpi 2 3)
+  add_test(NAME Ranks.Large.2/mpi
+    COMMAND muster launch --cpu --backend mpi --timeout 60 --num-processes 2 bin/rank-tests.sh
+            --gtest_also_run_disabled_tests --gtest_filter=*PastTwoBillion*)
+  set_tests_properties(Ranks.Large.2/mpi PROPERTIES TIMEOUT 300 RUN_SERIAL ON)
+endif()
 foreach(ranks 1 2 3 4)
-  # Buckets and units are made small, so that the small models of the tests have several.
-  add_rank_test(Ddp ${ranks} "-Fsdp*" --ddp-bucket-cap-mb 0.002)
-  add_rank_test(FsdpBySize ${ranks} "-Ddp*:Collectives*" --use-fsdp --fsdp-min-num-params 200)
-  add_rank_test(FsdpNoHint ${ranks} "*Parity*" --use-fsdp)
+  add_rank_test(shm FsdpNoHint ${ranks} "*Parity*-" --use-fsdp)
 endforeach()
-add_rank_test(FsdpByClass 3 "*Parity*gpt2*" --use-fsdp --fsdp-transformer-layer-cls-to-wrap GPT2Block)
-add_rank_test(FsdpOneUnit 2 "*Parity*" --use-fsdp --fsdp-auto-wrap-policy NO_WRAP)
+add_rank_test(shm FsdpByClass 3 "*Parity*gpt2*-"
+  --use-fsdp --fsdp-transformer-layer-cls-to-wrap GPT2Block)
+add_rank_test(shm FsdpOneUnit 2 "*Parity*-" --use-fsdp --fsdp-auto-wrap-policy NO_WRAP)

@@ -4,7 +4,7 @@
 
 #include "apps/flags.h"
 #include "launcher/job.h"
-#include "launcher/process.h"
+#include "launcher/mpirun.h"
 #include "settings/fail.h"
 
 namespace {
@@ -23,7 +23,14 @@ std::vector<std::string> take_command(std::vector<std::string>& arguments) {
     const std::string flag = muster::apps::with_dashes(*next++);
     const auto& table = muster::setting_table();
     const auto setting = std::ranges::find(table, flag, &Setting::flag);
-    if (setting != table.end() && !setting->value_name.empty() && next != arguments.end()) ++next;
+    if (setting == table.end() || next == arguments.end()) continue;
+    if (!setting->value_name.empty()) {
+      ++next;
+    } else if ((*next == "true" || *next == "false") && next + 1 != arguments.end()) {
+      // Other flags take these words, so they are meant as a value and not as the program.
+      *std::prev(next) += "=" + *next;
+      next = arguments.erase(next);
+    }
   }
   const bool has_separator = next != arguments.end() && *next == "--";
   std::vector<std::string> command(has_separator ? next + 1 : next, arguments.end());
@@ -49,6 +56,9 @@ void add_setting_flags(CLI::App& app, std::map<const Setting*, std::string>& giv
 }
 
 int run(std::vector<std::string> arguments) {
+  if (arguments.size() == 4 && arguments.front() == muster::launcher::kAgentCommand) {
+    return muster::launcher::run_agent(arguments[1], std::stoi(arguments[2]), arguments[3]);
+  }
   CLI::App app("Starts and supervises LibTorch programs on several ranks.", "muster");
   app.set_version_flag("--version", "muster " MUSTER_VERSION);
   app.require_subcommand(1);
@@ -81,7 +91,6 @@ int main(int argc, char** argv) {
     return run({argv + 1, argv + argc});
   } catch (const std::exception& error) {
     std::cerr << "muster: " << error.what() << '\n';
-    const auto* start_error = dynamic_cast<const muster::launcher::StartError*>(&error);
-    return start_error != nullptr ? start_error->status : kUsageError;
+    return kUsageError;
   }
 }

@@ -71,11 +71,13 @@ void print_summary(const Accelerator& accelerator, const models::Gpt2& model,
   const char* strategy = accelerator.distributed_type() == DistributedType::kFsdp ? "FSDP" : "DDP";
   const bool is_alone = accelerator.distributed_type() == DistributedType::kSingle;
   std::cout << fmt::format(
-                   "GPT-2, {:.1f}M parameters, {}; {}\n", static_cast<double>(count) / 1e6,
+                   "GPT-2, {:.1f}M parameters, {}; {}, on the {}\n",
+                   static_cast<double>(count) / 1e6,
                    options.weights.empty() ? "new weights"
                                            : "weights from " + options.weights.string(),
                    is_alone ? "one process"
-                            : fmt::format("{} on {} rank{}", strategy, ranks, ranks > 1 ? "s" : ""))
+                            : fmt::format("{} on {} rank{}", strategy, ranks, ranks > 1 ? "s" : ""),
+                   accelerator.device().is_cpu() ? "CPU" : "GPU")
             << std::flush;
 }
 

@@ -50,11 +50,15 @@ const char* reduction_fault(at::ScalarType dtype, Reduction reduction) {
 }
 
 /// Null if nothing is wrong.
-const char* fault(const Collective& op, int ranks) {
+const char* fault(const Collective& op, int ranks, c10::Device device) {
   for (const at::Tensor& tensor : {op.data, op.result}) {
-    if (tensor.defined() && (!tensor.is_cpu() || tensor.layout() != at::kStrided ||
-                             tensor.is_quantized() || !tensor.is_contiguous())) {
-      return "only dense, contiguous tensors on the CPU can be exchanged";
+    if (!tensor.defined()) continue;
+    if (tensor.layout() != at::kStrided || tensor.is_quantized() || !tensor.is_contiguous()) {
+      return "only dense, contiguous tensors can be exchanged";
+    }
+    if (!tensor.is_cpu() && tensor.device() != device) {
+      return "the tensor is neither on the CPU nor on the Accelerator's device; move it to one of "
+             "them";
     }
   }
   if (std::min(op.source, op.destination) < 0 || std::max(op.source, op.destination) >= ranks) {
@@ -64,7 +68,8 @@ const char* fault(const Collective& op, int ranks) {
     return "the tensor does not divide among the ranks";
   }
   if (op.kind == Kind::kReduceScatter &&
-      (op.result.numel() * ranks != op.data.numel() || op.result.dtype() != op.data.dtype())) {
+      (op.result.numel() * ranks != op.data.numel() || op.result.dtype() != op.data.dtype() ||
+       op.result.device() != op.data.device())) {
     return "the result is not one rank's part of the tensor";
   }
   const bool reduces = op.kind == Kind::kAllReduce || op.kind == Kind::kReduceScatter;
@@ -79,8 +84,8 @@ std::string Collective::describe() const {
                      dtype_text(data.scalar_type()), shape_text(data.sizes()));
 }
 
-void Collective::check(int ranks) const {
-  if (const char* cause = fault(*this, ranks)) fail("{}: {}", describe(), cause);
+void Collective::check(int ranks, c10::Device device) const {
+  if (const char* cause = fault(*this, ranks, device)) fail("{}: {}", describe(), cause);
 }
 
 Collective barrier(std::string purpose) { return {.purpose = std::move(purpose)}; }

@@ -32,8 +32,8 @@ struct Collective {
 
   /// Everything that must be equal on all ranks, in words.
   std::string describe() const;
-  /// Throws unless a back end can run it on that many ranks.
-  void check(int ranks) const;
+  /// Throws unless a back end can run it on that many ranks, which compute on that device.
+  void check(int ranks, c10::Device device) const;
 };
 
 // Tensors must be contiguous, and have the same shape and type on all ranks.

@@ -7,14 +7,10 @@ namespace {
 
 class LoneCommunicator final : public Communicator {
  public:
-  LoneCommunicator() : Communicator(0, 1) {}
-
-  at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
-    return at::empty({count}, dtype);
-  }
+  explicit LoneCommunicator(c10::Device device) : Communicator(0, 1, device) {}
 
   Work start(Collective op) override {
-    op.check(1);
+    check(op);
     if (op.kind != Collective::Kind::kReduceScatter) return {};
     const at::Tensor part = op.data.view(op.result.sizes());
     if (op.accumulate) {
@@ -28,8 +24,12 @@ class LoneCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_lone_communicator() {
-  return std::make_unique<LoneCommunicator>();
+at::Tensor Communicator::allocate(std::int64_t count, at::ScalarType dtype) {
+  return at::empty({count}, at::device(device_).dtype(dtype));
+}
+
+std::unique_ptr<Communicator> make_lone_communicator(c10::Device device) {
+  return std::make_unique<LoneCommunicator>(device);
 }
 
 }  // namespace muster::core

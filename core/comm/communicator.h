@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <future>
 #include <memory>
 #include <utility>
@@ -12,15 +13,17 @@ namespace muster::core {
 class Work {
  public:
   Work() = default;
-  explicit Work(std::future<void> done) : done_(std::move(done)) {}
+  explicit Work(std::function<void()> wait) : wait_(std::move(wait)) {}
+  explicit Work(std::future<void> done) : wait_([shared = done.share()] { shared.get(); }) {}
 
-  /// Throws if the collective failed. Waiting again, or for nothing, returns at once.
+  /// Throws if the collective failed. Waiting again, or for nothing, returns at once. On a device
+  /// it is the current stream that waits, and not the host.
   void wait() {
-    if (done_.valid()) done_.get();
+    if (wait_) std::exchange(wait_, nullptr)();
   }
 
  private:
-  std::future<void> done_;
+  std::function<void()> wait_;
 };
 
 /// How the ranks of a job exchange tensors.
@@ -29,26 +32,37 @@ class Work {
 /// difference, a rank that ends and a time-out are all errors, after which every call fails.
 class Communicator {
  public:
-  Communicator(int rank, int size) : rank_(rank), size_(size) {}
+  Communicator(int rank, int size, c10::Device device)
+      : rank_(rank), size_(size), device_(device) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   virtual ~Communicator() = default;
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  /// Where this rank computes.
+  c10::Device device() const { return device_; }
 
-  /// A flat tensor that collectives can use without copying it. Any other tensor works too.
-  virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype) = 0;
+  /// A flat tensor that collectives can use without copying it. Any other tensor on the device or
+  /// on the CPU works too.
+  virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype);
   /// The tensors must be left alone until the work has been waited for.
   virtual Work start(Collective op) = 0;
   virtual void run(Collective op) { start(std::move(op)).wait(); }
+  /// For the normal end of the process, and never after an error. It may wait for the other ranks.
+  virtual void leave() {}
+
+ protected:
+  /// Throws unless this communicator can run it.
+  void check(const Collective& op) const { op.check(size_, device_); }
 
  private:
   int rank_;
   int size_;
+  c10::Device device_;
 };
 
 /// For a job of one rank.
-std::unique_ptr<Communicator> make_lone_communicator();
+std::unique_ptr<Communicator> make_lone_communicator(c10::Device device);
 
 }  // namespace muster::core

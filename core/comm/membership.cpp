@@ -3,59 +3,89 @@
 #include <limits>
 
 #include "settings/fail.h"
-#include "settings/port.h"
+#include "settings/network.h"
 #include "settings/settings.h"
+#include "settings/slurm.h"
 
 namespace muster::core {
 namespace {
 
 constexpr int kMost = std::numeric_limits<int>::max();
 
-int required(const std::string& name, int lowest, int highest) {
-  const auto value = integer_variable(name, lowest, highest);
-  if (!value) {
-    fail(
-        "WORLD_SIZE asks for several ranks, but {} is not set; start the program with muster "
-        "launch",
-        name);
+/// What one launcher calls its variables.
+struct Names {
+  const char* size;
+  const char* rank;
+  const char* local_size;
+  const char* local_rank;
+};
+
+constexpr Names kTorchrun{"WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"};
+constexpr Names kOpenMpi{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+                         "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"};
+/// The mpirun of MPICH and of Intel MPI.
+constexpr Names kHydra{"PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"};
+
+Membership read_place(const Names& names, std::string run_id) {
+  const int size = integer_variable(names.size, 1, kMost).value_or(1);
+  if (size == 1) return {};
+  const auto rank = integer_variable(names.rank, 0, size - 1);
+  if (!rank) {
+    fail("{} asks for several ranks, but {} is not set; start the program with muster launch",
+         names.size, names.rank);
   }
-  return *value;
+  return {.rank = *rank,
+          .size = size,
+          .local_rank = integer_variable(names.local_rank, 0, size - 1).value_or(*rank),
+          .local_size = integer_variable(names.local_size, 1, size).value_or(size),
+          .run_id = std::move(run_id)};
 }
 
-/// Under these launchers each process would otherwise train alone, and all would save to one place.
-void refuse_other_launchers() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const int size = integer_variable(name, 0, kMost).value_or(1); size > 1) {
+std::string text_of(const char* variable) { return environment_variable(variable).value_or(""); }
+
+/// Launchers nest, as torchrun does under srun, so the innermost is asked first.
+Membership find_place() {
+  const auto step = slurm::current_step();
+  // Batch scripts often export WORLD_SIZE, and leave the rank to the launcher that they call.
+  const bool has_other =
+      step || environment_variable(kOpenMpi.size) || environment_variable(kHydra.size);
+  const auto size = integer_variable(kTorchrun.size, 1, kMost);
+  if (size && (*size == 1 || environment_variable(kTorchrun.rank) || !has_other)) {
+    Membership place = read_place(
+        kTorchrun, text_of("TORCHELASTIC_RUN_ID") + "/" + text_of("TORCHELASTIC_RESTART_COUNT"));
+    if (place.size > 1 && !environment_variable("MASTER_PORT")) {
       fail(
-          "{} is {}, but this version cannot join ranks that mpirun or srun started; use muster "
-          "launch, or set WORLD_SIZE=1 to run each process alone",
-          name, size);
+          "WORLD_SIZE asks for several ranks, but MASTER_PORT is not set; start the program with "
+          "muster launch");
     }
+    place.launcher_serves_store = text_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    return place;
   }
+  if (environment_variable(kOpenMpi.size)) return read_place(kOpenMpi, text_of("PMIX_NAMESPACE"));
+  if (step && !environment_variable(kHydra.local_size)) {
+    return {.rank = step->task,
+            .size = step->tasks,
+            .local_rank = step->local_task,
+            .local_size = step->local_tasks,
+            .host = step->first_host,
+            .run_id = step->id};
+  }
+  Membership place = read_place(kHydra, "");
+  // It gives the job no name, but the ranks of a machine have one parent.
+  if (place.local_size == place.size) place.run_id = std::to_string(::getppid());
+  return place;
 }
 
 }  // namespace
 
 Membership Membership::from_environment() {
-  const auto size = integer_variable("WORLD_SIZE", 1, kMost);
-  if (!size) refuse_other_launchers();
-  if (!size || *size == 1) return {};
-
-  Membership membership{.rank = required("RANK", 0, *size - 1),
-                        .size = *size,
-                        .port = required("MASTER_PORT", 1, 65535)};
-  membership.local_rank = integer_variable("LOCAL_RANK", 0, *size - 1).value_or(membership.rank);
-  if (const int here = integer_variable("LOCAL_WORLD_SIZE", 1, kMost).value_or(*size);
-      here != *size) {
-    fail("only {} of the {} ranks are on this machine; this version runs a job on one machine",
-         here, *size);
-  }
-  if (environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
-    membership.store_host = environment_variable("MASTER_ADDR").value_or(kLoopback);
-  }
-  membership.run_id = fmt::format("{}/{}", environment_variable("TORCHELASTIC_RUN_ID").value_or(""),
-                                  environment_variable("TORCHELASTIC_RESTART_COUNT").value_or(""));
-  return membership;
+  Membership place = find_place();
+  if (place.size == 1) return {};
+  if (place.local_size == place.size) place.host = kLoopback;
+  place.host = environment_variable("MASTER_ADDR").value_or(place.host);
+  place.port = integer_variable("MASTER_PORT", 1, 65535).value_or(port_for_job(place.run_id));
+  place.can_use_mpi = environment_variable("PMIX_RANK") == std::to_string(place.rank);
+  return place;
 }
 
 }  // namespace muster::core

@@ -4,16 +4,21 @@
 
 namespace muster::core {
 
-/// This process's place in its job, from torchrun's variables.
+/// This process's place in its job, from the variables of muster launch, torchrun, mpirun or srun.
 struct Membership {
   int rank = 0;
   int size = 1;
   int local_rank = 0;
+  int local_size = 1;
+  /// Where the ranks meet. The host is empty if nothing says where rank 0 is.
+  std::string host;
   int port = 0;
-  /// Where a launcher serves the store itself, its host. Empty if that falls to rank 0.
-  std::string store_host;
+  /// Whether the launcher serves the store there. Otherwise that falls to rank 0.
+  bool launcher_serves_store = false;
   /// Tells this start of the ranks from others that use the same store.
   std::string run_id;
+  /// Whether the ranks were started in a way that lets MPI connect them.
+  bool can_use_mpi = false;
 
   static Membership from_environment();
 };

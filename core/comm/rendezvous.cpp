@@ -2,99 +2,119 @@
 
 #include <c10/util/Logging.h>
 #include <c10/util/ScopeExit.h>
+
 #include <fmt/ranges.h>
 
 #include <numeric>
-#include <thread>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "core/comm/waiting.h"
 #include "core/text.h"
-#include "settings/port.h"
+#include "settings/fail.h"
 
 namespace muster::core {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-/// Returns false if the time ran out.
-template <typename Condition>
-bool poll_until(const Condition& condition, Seconds timeout) {
-  const auto start = Clock::now();
-  while (!condition()) {
-    const auto waited = Clock::now() - start;
-    if (waited > timeout) return false;
-    std::this_thread::sleep_for(std::clamp<Clock::duration>(
-        waited / 16, std::chrono::milliseconds(1), std::chrono::milliseconds(100)));
+/// Polls until `find_absent` finds nobody.
+void await_arrivals(const std::function<std::vector<int>()>& find_absent, bool speaks,
+                    Seconds timeout) {
+  Patience patience(timeout);
+  for (std::vector<int> absent; !(absent = find_absent()).empty(); patience.nap(Seconds(0.1))) {
+    if (patience.has_run_out()) {
+      fail(
+          "rank {} did not arrive within {} s; every rank must make a muster::Accelerator. If it "
+          "is only slow, raise --timeout",
+          fmt::join(absent, ", "), timeout.count());
+    }
+    if (patience.waited() > Seconds(30) && std::exchange(speaks, false)) {
+      notice(fmt::format("waiting for rank {} to arrive", fmt::join(absent, ", ")));
+    }
   }
-  return true;
-}
-
-[[noreturn]] void fail_absent(const std::vector<std::size_t>& ranks, Seconds timeout) {
-  fail(
-      "rank {} did not arrive within {} s; every rank must make a muster::Accelerator. If it is "
-      "only slow, raise --timeout",
-      fmt::join(ranks, ", "), timeout.count());
-}
-
-bool is_listening(int port) {
-  const Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const sockaddr_in address = loopback_address(port);
-  return ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
 }
 
 c10::intrusive_ptr<c10d::Store> open_store(const Membership& membership, Seconds timeout) {
+  if (membership.host.empty()) {
+    fail(
+        "the ranks are on several machines, but nothing says where rank 0 is; set MASTER_ADDR to "
+        "its machine for all of them, as in mpirun -x MASTER_ADDR=NAME");
+  }
+  const Address address = Address::resolve(membership.host, membership.port);
   c10d::TCPStoreOptions options{.port = static_cast<std::uint16_t>(membership.port),
                                 .waitWorkers = false,
                                 .timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout)};
-  if (!membership.store_host.empty()) {
-    return c10::make_intrusive<c10d::TCPStore>(membership.store_host, options);
-  }
-  if (membership.rank == 0) {
+  if (membership.rank == 0 && !membership.launcher_serves_store) {
     // Left to bind a socket itself, the store would listen on every interface.
     options.isServer = true;
-    options.masterListenFd = bind_loopback(membership.port).release();
-  } else if (!poll_until([&] { return is_listening(membership.port); }, timeout)) {
+    options.masterListenFd =
+        Address::for_serving(membership.host, membership.port).bind().release();
+  } else {
     // Polled here, because the store's own retries are up to a second apart.
-    fail_absent({0}, timeout);
+    await_arrivals(
+        [&] { return address.try_connect(Seconds(0.4)) ? std::vector<int>() : std::vector{0}; },
+        membership.rank == 1, timeout);
   }
-  return c10::make_intrusive<c10d::TCPStore>(kLoopback, options);
+  return c10::make_intrusive<c10d::TCPStore>(address.host(), options);
 }
 
 }  // namespace
 
-Rendezvous::Rendezvous(const Membership& membership, const std::string& card, Seconds timeout)
-    : cards_(static_cast<std::size_t>(membership.size)) {
+Rendezvous::Rendezvous(const Membership& membership, const std::string& backend,
+                       const std::string& card, Seconds timeout)
+    : prefix_(fmt::format("muster/{}/", membership.run_id)),
+      cards_(static_cast<std::size_t>(membership.size)) {
   // The store logs a stack dump with each exception that it throws.
   constexpr int kFatalOnly = 3;
   const auto restore_logging =
       c10::make_scope_exit([level = std::exchange(FLAGS_caffe2_log_level, kFatalOnly)] {
         FLAGS_caffe2_log_level = level;
       });
-  const auto key = [&](std::size_t rank) {
-    return fmt::format("muster/{}/{}", membership.run_id, rank);
-  };
-  std::vector<std::size_t> absent(cards_.size());
-  std::iota(absent.begin(), absent.end(), 0);
-  const auto all_arrived = [&] {
-    std::erase_if(absent, [&](std::size_t rank) {
-      if (!store_->check({key(rank)})) return false;
-      cards_[rank] = store_->get_to_str(key(rank));
-      return true;
-    });
-    return absent.empty();
-  };
-
   try {
     store_ = open_store(membership, timeout);
-    store_->set(key(static_cast<std::size_t>(membership.rank)), card);
-    if (!poll_until(all_arrived, timeout)) fail_absent(absent, timeout);
+    store_->set(prefix_ + std::to_string(membership.rank), backend + " " + card);
+    collect_cards(membership.rank, timeout);
   } catch (const c10::Error& error) {
-    std::this_thread::sleep_for(kBystanderDelay);
-    fail("rank {} could not meet the other ranks on port {}: {}", membership.rank, membership.port,
-         plain_message(error));
+    let_the_culprit_fail_first();
+    fail("rank {} could not meet the other ranks at {} port {}: {}", membership.rank,
+         membership.host, membership.port, plain_message(error));
+  }
+  for (std::size_t rank = 0; rank < cards_.size(); ++rank) {
+    const std::string theirs = cards_[rank].substr(0, cards_[rank].find(' '));
+    if (theirs != backend) {
+      fail(
+          "rank {} uses the {} back end, but rank {} uses {}; check that all machines have GPUs, "
+          "or give --cpu",
+          membership.rank, backend, rank, theirs);
+    }
+    cards_[rank].erase(0, theirs.size() + 1);
   }
 }
 
 Rendezvous::~Rendezvous() = default;
+
+void Rendezvous::collect_cards(int rank, Seconds timeout) {
+  std::vector<int> absent(cards_.size());
+  std::iota(absent.begin(), absent.end(), 0);
+  const auto take_card = [&](int peer) {
+    const std::string key = prefix_ + std::to_string(peer);
+    if (!store_->check({key})) return false;
+    cards_[static_cast<std::size_t>(peer)] = store_->get_to_str(key);
+    return true;
+  };
+  await_arrivals(
+      [&] {
+        std::erase_if(absent, take_card);
+        return absent;
+      },
+      rank == 0, timeout);
+}
+
+c10::intrusive_ptr<c10d::Store> Rendezvous::open_part(const std::string& name) const {
+  const auto& store = dynamic_cast<const c10d::TCPStore&>(*store_);
+  const c10d::TCPStoreOptions options{
+      .port = store.getPort(), .waitWorkers = false, .timeout = store.getTimeout()};
+  return c10::make_intrusive<c10d::PrefixStore>(
+      prefix_ + name, c10::make_intrusive<c10d::TCPStore>(store.getHost(), options));
+}
 
 }  // namespace muster::core

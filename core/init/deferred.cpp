@@ -59,7 +59,7 @@ at::Tensor Deferred::make_blank(const at::Tensor& like) {
 }
 
 at::Tensor Deferred::make_recorded(const at::Tensor& like, bool lost_autograd) {
-  at::Tensor tensor = make_hollow(like.sizes(), like.strides(), like.scalar_type());
+  at::Tensor tensor = make_hollow(like.sizes(), like.strides(), like.scalar_type(), at::kCPU);
   bind_provider(tensor.storage(),
                 std::make_shared<Deferred>(tensor.storage().nbytes(), lost_autograd));
   hollow_out(tensor.storage(), kHollowExplanation);

@@ -208,6 +208,12 @@ bool is_constructing() { return constructing; }
 bool record_after_construction(OperatorCall& call) {
   if (constructing) return false;
   const Survey survey(call);
+  // `prepare` moves parameters. Anything else that is sent to a device must really get there.
+  const bool must_move = !survey.needs_autograd &&
+                         std::ranges::any_of(call.arguments(), [](const c10::IValue& argument) {
+                           return argument.isDevice() && !argument.toDevice().is_cpu();
+                         });
+  if (must_move) return false;
   const bool is_copy = call.name() == "aten::_to_copy" || call.name() == "aten::clone";
   const bool is_initialisation = survey.written > 0 && !survey.needs_autograd;
   return (is_copy || is_initialisation || copies_layout(call.name())) && record(call, survey);

@@ -16,10 +16,10 @@ Inventory::Inventory(const torch::nn::Module& model) {
   using Place = std::tuple<const void*, std::int64_t, Sizes, Sizes, at::ScalarType>;
   std::map<Place, std::size_t> index_of;
   const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
-    if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized()) {
+    if (tensor.is_meta() || tensor.layout() != at::kStrided || tensor.is_quantized()) {
       fail(
-          "'{}' is a {}, but this version works on dense tensors on the CPU. For a model without "
-          "memory, use muster::init_empty_weights",
+          "'{}' is a {}, but Muster works on dense tensors. For a model without memory, use "
+          "muster::init_empty_weights",
           name, tensor.toString());
     }
     const Place place{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
@@ -30,7 +30,7 @@ Inventory::Inventory(const torch::nn::Module& model) {
     }
     ModelTensor& found = tensors[entry->second];
     found.names.push_back(name);
-    found.has_twin |= !found.tensor.is_same(tensor);
+    if (!found.tensor.is_same(tensor)) found.twins.push_back(tensor);
   };
 
   std::set<const void*> seen;

@@ -18,8 +18,8 @@ struct ModelTensor {
   std::vector<std::string> names;
   at::Tensor tensor;
   bool is_parameter = false;
-  /// Whether one of its names belongs to another tensor on the same values, as `set_data` makes.
-  bool has_twin = false;
+  /// Other tensors on the same values, as `set_data` makes them, that some of its names belong to.
+  std::vector<at::Tensor> twins;
 
   const std::string& name() const { return names.front(); }
 };

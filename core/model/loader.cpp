@@ -50,6 +50,7 @@ WeightLoader::WeightLoader(Communicator& communicator, const Inventory& model,
                            const PrepareOptions& options)
     : communicator_(communicator),
       failure_(communicator, kPurpose),
+      placement_(communicator.device()),
       is_stored_(model.tensors.size()) {
   require_same(communicator, "the options of prepare()",
                {options.weights.empty() ? "no weights" : "weights",
@@ -97,13 +98,15 @@ WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
 void WeightLoader::load_whole(const ModelTensor& wanted) {
   const bool is_stored = is_stored_[wanted.index] != 0;
   const bool is_right_already = !is_stored && communicator_.rank() == 0;
-  failure_.attempt([&] { materialise(wanted.tensor, is_right_already); });
+  failure_.attempt([&] { placement_.place(wanted, is_right_already); });
   if (is_right_already && communicator_.size() == 1) return;
 
   // After a failure the tensor may have no memory, yet this rank must go on receiving.
   const at::Tensor whole = wanted.tensor.detach();
-  const bool in_place = whole.is_contiguous() && !Deferred::of(whole);
-  const at::Tensor flat = in_place ? whole.view(-1) : at::empty({whole.numel()}, whole.options());
+  const c10::Device device = communicator_.device();
+  const bool in_place = whole.is_contiguous() && !Deferred::of(whole) && whole.device() == device;
+  const at::Tensor flat =
+      in_place ? whole.view(-1) : at::empty({whole.numel()}, whole.options().device(device));
   const Source source = source_of(wanted);
   if (is_stored && (is_sliced_ || communicator_.size() == 1)) {
     source(0, flat);

@@ -5,6 +5,7 @@
 
 #include "core/comm/agreement.h"
 #include "core/model/match.h"
+#include "core/model/placement.h"
 #include "core/model/shard.h"
 
 namespace muster::core {
@@ -18,6 +19,7 @@ class WeightLoader {
   /// Checks the checkpoint against the model, and moves no data.
   WeightLoader(Communicator& communicator, const Inventory& model, const PrepareOptions& options);
 
+  /// Also moves the tensor to the communicator's device.
   void load_whole(const ModelTensor& wanted);
   /// Fills `shard.local`, and leaves the model's tensor as it is.
   void load_shard(const ModelTensor& wanted, const Shard& shard);
@@ -42,6 +44,7 @@ class WeightLoader {
 
   Communicator& communicator_;
   SharedFailure failure_;
+  Placement placement_;
   /// On the ranks that read.
   std::optional<Checkpoint> checkpoint_;
   Match match_;

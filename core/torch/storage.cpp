@@ -1,7 +1,6 @@
 #include "core/torch/storage.h"
 
 #include <ATen/EmptyTensor.h>
-#include <c10/core/CPUAllocator.h>
 
 #include <atomic>
 
@@ -34,11 +33,12 @@ Provider::Provider() { ++live_providers; }
 Provider::~Provider() { --live_providers; }
 bool Provider::any_alive() { return live_providers.load(std::memory_order_relaxed) > 0; }
 
-at::Tensor make_hollow(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+at::Tensor make_hollow(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                       c10::Device device) {
   const std::size_t bytes =
       at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, at::kCPU),
-                       c10::GetCPUAllocator(), /*resizable=*/true);
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, device),
+                       c10::GetAllocator(device.type()), /*resizable=*/true);
   return make_view(std::move(storage), sizes, strides, 0, dtype);
 }
 

@@ -30,8 +30,9 @@ class Provider {
   static bool any_alive();
 };
 
-/// A tensor on the CPU whose storage has no memory and no provider yet.
-at::Tensor make_hollow(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
+/// A tensor whose storage has no memory and no provider yet.
+at::Tensor make_hollow(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype,
+                       c10::Device device);
 /// A tensor with the given layout on an existing storage.
 at::Tensor make_view(c10::Storage storage, at::IntArrayRef sizes, at::IntArrayRef strides,
                      std::int64_t offset, at::ScalarType dtype);

@@ -113,14 +113,18 @@ std::string Checkpoint::fingerprint(bool with_times) const {
 }
 
 void read_elements(const StoredTensor& stored, std::int64_t first, const at::Tensor& out) {
-  if (out.scalar_type() == stored.spec.dtype) {
+  if (out.is_cpu() && out.scalar_type() == stored.spec.dtype) {
     read_as_stored(stored, first, out);
     return;
   }
   for_each_piece(out.numel(), stored.spec.dtype, [&](std::int64_t start, std::int64_t count) {
-    const at::Tensor piece = at::empty({count}, stored.spec.dtype);
+    // Pinned, so that the next piece is read while this one goes to the device. LibTorch does not
+    // reuse such memory before its copy is done.
+    const at::Tensor piece =
+        at::empty({count}, at::dtype(stored.spec.dtype).pinned_memory(!out.is_cpu()));
     read_as_stored(stored, first + start, piece);
-    out.narrow(0, start, count).copy_(piece);
+    const at::Tensor arrived = piece.to(out.device(), piece.scalar_type(), /*non_blocking=*/true);
+    out.narrow(0, start, count).copy_(arrived);
   });
 }
 

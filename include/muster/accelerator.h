@@ -38,8 +38,9 @@ class Accelerator {
   /// Where prepared models compute.
   c10::Device device() const;
 
-  /// Collective. Prepares the model in place. Its weights come from the checkpoint, and what that
-  /// does not supply from rank 0's model. Under FSDP, every later use of them is collective too.
+  /// Collective. Prepares the model in place, on `device()`. Its weights come from the checkpoint,
+  /// and what that does not supply from rank 0's model. Under FSDP, every later use of them is
+  /// collective too.
   void prepare(ModuleRef model, const PrepareOptions& options = {});
   /// Prepares an optimizer whose parameters all belong to prepared models.
   [[nodiscard]] Optimizer prepare(torch::optim::Optimizer& optimizer);
@@ -50,7 +51,7 @@ class Accelerator {
   template <IndexedDataset Dataset>
   [[nodiscard]] DataLoader<Dataset> prepare(Dataset dataset, const LoaderOptions& options = {}) {
     const detail::BatchPlan plan = plan_batches(dataset.size(), options);
-    return {std::move(dataset), plan};
+    return {std::move(dataset), plan, device()};
   }
 
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.

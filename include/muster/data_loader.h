@@ -45,10 +45,22 @@ inline torch::data::TensorExample collate(std::vector<torch::data::TensorExample
   return torch::data::transforms::Stack<torch::data::TensorExample>().apply_batch(std::move(batch));
 }
 
+template <typename Batch>
+void send_to(c10::Device /*device*/, Batch& /*batch*/) {}
+inline void send_to(c10::Device device, at::Tensor& batch) {
+  if (batch.defined()) batch = batch.to(device);
+}
+template <typename Data, typename Target>
+void send_to(c10::Device device, torch::data::Example<Data, Target>& batch) {
+  send_to(device, batch.data);
+  if constexpr (requires { batch.target; }) send_to(device, batch.target);
+}
+
 }  // namespace detail
 
 /// This rank's share of a dataset, in batches. Each loop over it is a new epoch. Examples of
-/// tensors are stacked; any other batch comes as the dataset's `get_batch` returns it.
+/// tensors are stacked, and they and plain tensors come on the accelerator's device. Any other
+/// batch comes as the dataset's `get_batch` returns it.
 template <IndexedDataset Dataset>
 class DataLoader {
  public:
@@ -65,6 +77,7 @@ class DataLoader {
         const std::size_t size = std::min(loader_->plan_.batch_size, indices_.size() - position_);
         const auto request = c10::ArrayRef<std::size_t>(indices_).slice(position_, size);
         batch_.emplace(detail::collate(loader_->dataset_.get_batch(request)));
+        detail::send_to(loader_->device_, *batch_);
       }
       return *batch_;
     }
@@ -97,11 +110,12 @@ class DataLoader {
 
  private:
   friend class Accelerator;
-  DataLoader(Dataset dataset, const detail::BatchPlan& plan)
-      : dataset_(std::move(dataset)), plan_(plan) {}
+  DataLoader(Dataset dataset, const detail::BatchPlan& plan, c10::Device device)
+      : dataset_(std::move(dataset)), plan_(plan), device_(device) {}
 
   Dataset dataset_;
   detail::BatchPlan plan_;
+  c10::Device device_;
   std::uint64_t next_epoch_ = 0;
 };
 

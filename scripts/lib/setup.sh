@@ -1,13 +1,15 @@
 # shellcheck shell=bash
 # Shared by the scripts: finds or installs what they need, under the user's cache folder.
 #
-#   MUSTER_SETUP      conda or system; by default conda where a conda tool is installed
+#   MUSTER_SETUP      conda, system or installed; by default conda where there is a conda tool
 #   MUSTER_BUILD_DIR  the build folder; by default build/
 #   MUSTER_JOBS       compilers to run at once; by default what cores and memory allow
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/muster
 build=${MUSTER_BUILD_DIR:-$root/build}
+# For CMake.
+options=()
 
 die() {
   echo "${0##*/}: $*" >&2
@@ -51,10 +53,8 @@ conda_env() {
   echo "$prefix"
 }
 
-install_system_packages() {
-  local wanted=(g++ cmake ninja-build ccache libcli11-dev libfmt-dev nlohmann-json3-dev
-    libgtest-dev libgmock-dev python3-venv)
-  local missing=() package as_root=()
+install_debian_packages() {
+  local wanted=("$@") missing=() package as_root=()
   if ! type -P dpkg-query >/dev/null; then
     echo "This is not a Debian system. The build needs its equivalents of: ${wanted[*]}" >&2
     return
@@ -70,16 +70,23 @@ install_system_packages() {
     as_root=(sudo -n)
   fi
   "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
 install_wheel() {
-  PATH=/usr/bin:$PATH python3 -m venv "$1" && "$1/bin/pip" install --quiet "$2"
+  PATH=/usr/bin:$PATH python3 -m venv "$1" && "$1/bin/pip" install --quiet "${@:2}"
+}
+
+# torch_of PYTHON: prints the folder of its PyTorch, without the seconds that importing it takes.
+torch_of() {
+  "$1" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])' \
+    2>/dev/null || die "$1 has no PyTorch; install it, or choose another MUSTER_SETUP"
 }
 
 # Sets `toolchain` (where LibTorch is) and `cxx`, and puts the build tools on the PATH.
 set_up_toolchain() {
-  local route=${MUSTER_SETUP:-} venv=$cache/envs/torch-2.11.0
+  local route=${MUSTER_SETUP:-} venv=$cache/envs/torch-2.11.0-cu13
   if [[ -z $route ]]; then
     if conda_tool >/dev/null; then route=conda; else route=system; fi
   fi
@@ -90,13 +97,22 @@ set_up_toolchain() {
       cxx=$toolchain/bin/g++
       ;;
     system)
-      install_system_packages
-      install_once "$venv" install_wheel "$venv" torch==2.11.0
-      toolchain=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch
-      cxx=$(type -P "${CXX:-g++}") || die "there is no C++ compiler called ${CXX:-g++}"
+      install_debian_packages g++ cmake ninja-build ccache libcli11-dev libfmt-dev \
+        nlohmann-json3-dev libgtest-dev libgmock-dev libopenmpi-dev openmpi-bin python3-venv
+      # The other two hold the headers that the wheel's own CUDA headers include.
+      install_once "$venv" install_wheel "$venv" torch==2.11.0 'nvidia-cuda-crt==13.0.*' \
+        'nvidia-cuda-cccl==13.0.*'
+      toolchain=$(torch_of "$venv/bin/python")
       ;;
-    *) die "MUSTER_SETUP is '$route'; use conda or system" ;;
+    installed)
+      toolchain=$(torch_of python3)
+      [[ ! -d $root/offline ]] || options+=(-DMUSTER_OFFLINE_DIR="$root/offline")
+      ;;
+    *) die "MUSTER_SETUP is '$route'; use conda, system or installed" ;;
   esac
+  if [[ $route != conda ]]; then
+    cxx=$(type -P "${CXX:-g++}") || die "there is no C++ compiler called ${CXX:-g++}"
+  fi
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   export CCACHE_DEPEND=1
@@ -113,17 +129,26 @@ job_count() {
 # build_targets TARGET...: sets up, configures and builds.
 build_targets() {
   set_up_toolchain
-  if [[ $(cat "$build/.toolchain" 2>/dev/null) != "$root $toolchain $cxx" ]]; then
-    cmake --fresh -S "$root" -B "$build" -G Ninja --log-level=WARNING \
+  local choice="$root $toolchain $cxx ${options[*]}"
+  if [[ $(cat "$build/.toolchain" 2>/dev/null) != "$choice" ]]; then
+    cmake --fresh -S "$root" -B "$build" -G Ninja --log-level=WARNING "${options[@]}" \
       -DCMAKE_PREFIX_PATH="$toolchain" -DCMAKE_CXX_COMPILER="$cxx" \
       -DCMAKE_CXX_COMPILER_LAUNCHER="$(type -P ccache)" >&2
-    echo "$root $toolchain $cxx" >"$build/.toolchain"
+    echo "$choice" >"$build/.toolchain"
   fi
   cmake --build "$build" --parallel "$(job_count)" --target "$@" >&2
 }
 
 # Sets `peers` to the environment that holds PyTorch, Accelerate and Transformers.
 set_up_peers() {
-  # shellcheck disable=SC2034  # The calling script uses it.
   peers=$(conda_env peers "$root/tests/peers/environment.yml")
+}
+
+lint_prefix() { conda_env lint "$root/scripts/lib/lint-environment.yml"; }
+
+# run_clang_tidy [NAME]: checks what has been built, or only the sources of that name.
+run_clang_tidy() {
+  set_up_peers
+  "$peers/bin/python" "$root/scripts/lib/tidy.py" --tool "$(lint_prefix)/bin/clang-tidy" \
+    --compiler "$cxx" --build "$build" --cache "$cache/tidy" --jobs "$(job_count)" "$@"
 }

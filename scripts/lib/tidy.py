@@ -82,6 +82,7 @@ def main() -> int:
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--jobs", type=int, required=True)
+    parser.add_argument("name", nargs="?", default="*", help="a pattern for the sources to check")
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
     library_flags = standard_library_flags(arguments.compiler)
@@ -99,7 +100,10 @@ def main() -> int:
         return True
 
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(passes, read_units(arguments.build.resolve())))
+        units = read_units(arguments.build.resolve())
+        results = list(
+            pool.map(passes, (unit for unit in units if unit.source.match(arguments.name)))
+        )
     print(f"clang-tidy: {sum(results)} of {len(results)} translation units pass")
     return 0 if results and all(results) else 1
 

@@ -9,11 +9,35 @@ namespace {
 
 const Command kFsdpBySize = {"--use-fsdp", "--fsdp-min-num-params", "200"};
 
-Command scenario(const std::string& name, const std::string& argument = "") {
-  return {program("rank-tests"), "scenario", name, argument};
+Command instead_on(const std::string& rank, const std::string& command) {
+  return {"sh", "-c", "[ $RANK = " + rank + " ] && exec " + command + R"(; exec "$@")", "-"};
 }
 
-TEST(Faults, AnExceptionOnOneRankIsTheOneMessage) {
+Command scenario(const std::string& name, const std::string& argument = "") {
+  return {program("rank-tests.sh"), "scenario", name, argument};
+}
+
+/// The parameter is a back end for CPUs, `mock` or `gpu`.
+class Faults : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "gpu" && !torch::cuda::is_available()) GTEST_SKIP() << "there is no GPU";
+  }
+
+  /// Long enough for the ranks to start.
+  static std::string timeout() { return GetParam() == "gpu" ? "20" : "5"; }
+
+  static Command launch(int ranks) {
+    if (GetParam() == "gpu") {
+      return {"env",    "TEST_DEVICE=gpu", "MUSTER_CPU=false",   program("muster"),
+              "launch", "--num-processes", std::to_string(ranks)};
+    }
+    if (GetParam() == "mock") return Command{"env", "TEST_DEVICE=mock"} + test::launch(ranks);
+    return test::launch(ranks) + Command{"--backend", GetParam()};
+  }
+};
+
+TEST_P(Faults, AnExceptionOnOneRankIsTheOneMessage) {
   for (const Command& strategy : {Command{}, kFsdpBySize}) {
     const Outcome job = run(launch(3) + strategy + scenario("throws"));
     EXPECT_EQ(job.status, 1);
@@ -23,37 +47,56 @@ TEST(Faults, AnExceptionOnOneRankIsTheOneMessage) {
   }
 }
 
-TEST(Faults, AKilledRankIsTheFirstFailure) {
+TEST_P(Faults, AKilledRankIsTheFirstFailure) {
   const Outcome job = run(launch(3) + scenario("is-killed"));
   EXPECT_EQ(job.status, 128 + SIGKILL);
   EXPECT_THAT(job.err, mentions("first failure: rank 1", "SIGKILL"));
 }
 
-TEST(Faults, ARankThatEndsEarlyWithoutFailingIsNamedLongBeforeTheTimeout) {
+TEST_P(Faults, ARankThatEndsEarlyWithoutFailingIsNamedLongBeforeTheTimeout) {
   const Outcome job = run(launch(2) + scenario("returns"));
   EXPECT_EQ(job.status, 1);
   EXPECT_THAT(job.err, mentions("rank 1 ended while rank 0 was waiting", "gradient bucket"));
 }
 
-TEST(Faults, AStalledRankIsNamedAtTheTimeout) {
-  const Outcome job = run(launch(3) + Command{"--timeout", "5"} + scenario("stalls"));
+TEST_P(Faults, AStalledRankIsNamedAtTheTimeout) {
+  const Outcome job = run(launch(3) + Command{"--timeout", timeout()} + scenario("stalls"));
   EXPECT_EQ(job.status, 1);
-  EXPECT_THAT(job.err, mentions("waited 5 s for rank 1,", "--timeout"));
+  EXPECT_THAT(job.err, mentions("waited " + timeout() + " s for rank 1,", "--timeout"));
 }
 
-TEST(Faults, SoIsOneThatNeverArrives) {
+TEST_P(Faults, SoIsRankZero) {
+  const Outcome job = run(launch(2) + Command{"--timeout", timeout()} + scenario("rank-0-stalls"));
+  EXPECT_THAT(job.err, mentions("s for rank 0,"));
+}
+
+TEST_P(Faults, AndOneThatNeverArrives) {
   for (const std::string rank : {"0", "1"}) {
-    const Outcome job =
-        run(launch(2) + Command{"--timeout", "1"} + scenario("never-arrives", rank));
+    const Outcome job = run(launch(2) + Command{"--timeout", "3"} + instead_on(rank, "sleep 500") +
+                            scenario("trains"));
     EXPECT_EQ(job.status, 1);
-    EXPECT_THAT(job.err, mentions("rank " + rank + " did not arrive"));
+    EXPECT_THAT(job.err, mentions(GetParam() == "mpi" ? "MPI did not connect"
+                                                      : "rank " + rank + " did not arrive"));
   }
 }
 
-TEST(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
+TEST_P(Faults, OneThatEndsWithoutArrivingIsNamedLongBeforeTheTimeout) {
+  for (const std::string rank : {"0", "1"}) {
+    const Outcome job = run(launch(2) + instead_on(rank, "true") + scenario("trains"));
+    EXPECT_EQ(job.status, 1);
+    EXPECT_THAT(job.err, mentions("rank " + rank + " ended without making a muster::Accelerator"));
+  }
+}
+
+TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
   EXPECT_THAT(run(launch(2) + scenario("gathers-other-shapes")).err,
               mentions("rank 0: gather() (all-gather, float32 [2, 2, 3])",
                        "rank 1: gather() (all-gather, float32 [2, 3, 2])"));
+  EXPECT_THAT(
+      run(launch(2) + scenario("gathers-other-types")).err,
+      mentions("rank 0: gather() (all-gather, float32", "rank 1: gather() (all-gather, int32"));
+  EXPECT_THAT(run(launch(2) + scenario("makes-other-calls")).err,
+              mentions("rank 0: gather()", "rank 1: reduce()"));
   // The blocks are all of one size, so nothing but their names tells them apart.
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("skips-a-block")).err,
               mentions("out of step", "unit 'blocks."));
@@ -64,11 +107,19 @@ TEST(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
   EXPECT_FALSE(std::filesystem::exists(folder / "model"));
 }
 
-TEST(Faults, AnEnvironmentThatOnlyHalfDescribesAJobIsRefused) {
+INSTANTIATE_TEST_SUITE_P(With, Faults, testing::ValuesIn(cpu_backends() + Command{"mock", "gpu"}),
+                         [](const auto& test) { return test.param; });
+
+TEST(Environment, OneThatOnlyHalfDescribesAJobIsRefused) {
   const std::vector<std::pair<Command, std::string>> cases = {
       {{"WORLD_SIZE=2"}, "RANK is not set"},
       {{"WORLD_SIZE=2", "RANK=2"}, "RANK is '2'"},
-      {{"OMPI_COMM_WORLD_SIZE=2"}, "mpirun"},
+      {{"OMPI_COMM_WORLD_SIZE=2"}, "OMPI_COMM_WORLD_RANK is not set"},
+      {{"CUDA_VISIBLE_DEVICES=", "MUSTER_CPU=false", "MUSTER_BACKEND=nccl"},
+       "this job asks for GPUs"},
+      {{"WORLD_SIZE=2", "RANK=0", "MASTER_PORT=1", "MUSTER_BACKEND=mpi"}, "MPI"},
+      {{"OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_LOCAL_SIZE=1"},
+       "set MASTER_ADDR"},
       {{"MUSTER_USE_FSDP=maybe"}, "MUSTER_USE_FSDP is 'maybe'"}};
   for (const auto& [variables, cause] : cases) {
     const Outcome job = run(Command{"env"} + variables + scenario("trains"));

@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "settings/network.h"
 #include "tests/oracle/experiment.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
@@ -67,6 +68,20 @@ TEST_F(Train, MatchesThePlainProcessFromAFolderAsPublished) {
     EXPECT_TRUE(close(losses_of(command), oracle.run.at("losses"), kParityTolerance));
     expect_close(load_tensors(folder / "out"), oracle.after, kParityTolerance);
   }
+}
+
+TEST_F(Train, AndSoDoTwoLaunchers) {
+  save_tensors(oracle.before, weights);
+  const Descriptor reservation = Address::resolve(kLoopback, 0).bind();
+  const auto machine = [&](int rank) {
+    return launch_machine(rank, 2, 4, Address::local_end(reservation).port()) +
+           Command{"--use-fsdp"} +
+           train(share(4) + Command{"--no-shuffle", "--max-grad-norm", std::to_string(kMaxNorm)});
+  };
+  Subprocess second(machine(1));
+  EXPECT_TRUE(close(losses_of(machine(0)), oracle.run.at("losses"), kParityTolerance));
+  EXPECT_EQ(second.wait().status, 0);
+  expect_close(load_tensors(folder / "out"), oracle.after, kParityTolerance);
 }
 
 TEST_F(Train, NewWeightsDependOnTheSeedAndNotOnTheRanks) {

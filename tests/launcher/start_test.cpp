@@ -1,6 +1,7 @@
 #include <sys/socket.h>
 
-#include "settings/port.h"
+#include "launcher/cores.h"
+#include "settings/network.h"
 #include "settings/settings.h"
 #include "tests/launcher/shell.h"
 
@@ -59,6 +60,33 @@ TEST(Launch, SharesTheCores) {
       5);
 }
 
+TEST(Launch, PinsRanksToTheirShareOfTheCoresIfAsked) {
+  const auto cpus = [](int ranks, const Command& flags) {
+    return lines_of(
+        run(launch(ranks) + flags + Command{"grep", "Cpus_allowed_list", "/proc/self/status"}).out);
+  };
+  const std::string all = cpus(1, {}).at(0);
+  EXPECT_THAT(cpus(2, {}), ElementsAre(all, all));
+  EXPECT_THAT(cpus(1, {"--enable-cpu-affinity"}), ElementsAre(all));
+  const std::vector<std::string> shares = cpus(2, {"--enable-cpu-affinity"});
+  EXPECT_EQ(shares.at(0) != shares.at(1),
+            launcher::share_of_cpus(0, 2) != launcher::share_of_cpus(0, 1));
+}
+
+TEST(Launch, StartsARankForEachChosenGpu) {
+  const Outcome job = run(Command{program("muster"), "launch", "--gpu-ids", "3, 1"} +
+                          shell("echo $LOCAL_RANK $CUDA_VISIBLE_DEVICES"));
+  EXPECT_THAT(lines_of(job.out), UnorderedElementsAre("0 3,1", "1 3,1"));
+}
+
+TEST(Launch, TakesTrueOrFalseAfterASwitchAsItsValue) {
+  for (const std::string value : {"true", "false"}) {
+    EXPECT_EQ(run(launch(1) + Command{"--use-fsdp", value} + shell("echo $MUSTER_USE_FSDP")).out,
+              value + "\n");
+  }
+  EXPECT_EQ(run(launch(1) + Command{"--use-fsdp", "false"}).status, 1);
+}
+
 TEST(Launch, OnlyRankZeroReadsTheInput) {
   Subprocess job(launch(2) + shell("[ $RANK = 0 ] && sleep 0.2; echo $RANK:$(cat)"), "typed");
   EXPECT_THAT(lines_of(job.wait().out), UnorderedElementsAre("0:typed", "1:"));
@@ -70,13 +98,13 @@ TEST(Launch, JobsAtOnceGetPortsOfTheirOwnThatRankZeroCanServe) {
   const Subprocess second(waiting);
   ASSERT_TRUE(eventually([&] { return !first.out().empty() && !second.out().empty(); }));
   EXPECT_NE(first.out(), second.out());
-  EXPECT_EQ(::listen(bind_loopback(std::stoi(first.out())).get(), 1), 0);
+  EXPECT_EQ(::listen(Address::resolve(kLoopback, std::stoi(first.out())).bind().get(), 1), 0);
 }
 
 TEST(Launch, NamesAPortThatIsTaken) {
-  const Descriptor server = bind_loopback(0);
+  const Descriptor server = Address::resolve(kLoopback, 0).bind();
   ASSERT_EQ(::listen(server.get(), 1), 0);
-  const std::string port = std::to_string(bound_port(server));
+  const std::string port = std::to_string(Address::local_end(server).port());
   const Outcome job = run(launch(2) + Command{"--main-process-port", port, "true"});
   EXPECT_EQ(job.status, 2);
   EXPECT_THAT(job.err, mentions("port " + port, "in use"));
@@ -110,6 +138,14 @@ TEST(Launch, RefusesBadSettingsBeforeStartingAnything) {
       {{"--num-processes", "two"}, "whole number"},
       {{"--timeout", "nan"}, "--timeout is 'nan'"},
       {{"--backend", "gloo"}, "auto, shm"},
+      {{"--backend", "nccl"}, "--cpu was given too"},
+      {{"--gpu-ids", "0"}, "no effect"},
+      {{"--gpu-ids", "0,0"}, "different numbers"},
+      {{"--num-machines", "2"}, "2 machines cannot share equally"},
+      {{"--num-machines", "2", "--num-processes", "2"}, "--machine-rank"},
+      {{"--machine-rank", "1"}, "from 0 to 0"},
+      {{"--num-machines", "2", "--backend", "mpi"}, "--mpirun-hostfile"},
+      {{"--mpirun-hostfile", "absent"}, "cannot read the hostfile absent"},
       {{"--no-such-flag"}, "--no-such-flag"},
       {{"--fsdp-min-num-params", "5"}, "without --use-fsdp"},
       {{"--use-fsdp", "--fsdp-auto-wrap-policy", "NO_WRAP", "--fsdp-min-num-params", "5"},
@@ -126,12 +162,21 @@ TEST(Launch, RefusesBadSettingsBeforeStartingAnything) {
 TEST(Settings, EachSurvivesTheTripThroughItsVariable) {
   const Settings changed{.num_processes = 3,
                          .cpu = true,
+                         .gpu_ids = {"2", "0"},
                          .num_cpu_threads_per_process = 2,
-                         .backend = Backend::kShm,
-                         .main_process_port = 1234,
-                         .timeout_seconds = 0.1,
-                         .grace_period_seconds = 2.5,
+                         .enable_cpu_affinity = true,
                          .cpu_allocator_cache = false,
+                         .grace_period_seconds = 2.5,
+                         .max_restarts = 4,
+                         .log_dir = "my logs",
+                         .num_machines = 3,
+                         .machine_rank = 0,
+                         .main_process_ip = "::1",
+                         .main_process_port = 1234,
+                         .rdzv_id = "run",
+                         .mpirun_hostfile = "hosts",
+                         .backend = Backend::kShm,
+                         .timeout_seconds = 0.1,
                          .ddp_bucket_cap_mib = 1e-5,
                          .use_fsdp = true,
                          .fsdp_wrap_policy = WrapPolicy::kByClass,

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <csignal>
 
 #include "tests/launcher/shell.h"
@@ -6,21 +5,15 @@
 namespace muster::test {
 namespace {
 
-/// Each rank prints its own process id and that of a child, and both outlive any test.
-constexpr const char* kWithChild = "sleep 500 & echo $!; echo $$; wait";
+/// All of it holds whether the launcher starts the ranks itself or through mpirun.
+class Supervision : public testing::TestWithParam<std::string> {
+ protected:
+  static Command launch(int ranks) {
+    return test::launch(ranks) + Command{"--backend", GetParam()};
+  }
+};
 
-std::vector<pid_t> wait_for_pids(const Subprocess& job, std::size_t count) {
-  EXPECT_TRUE(eventually([&] { return occurrences(job.out(), "\n") == count; }));
-  std::vector<pid_t> pids;
-  for (const std::string& line : lines_of(job.out())) pids.push_back(std::stoi(line));
-  return pids;
-}
-
-bool all_end(const std::vector<pid_t>& pids) {
-  return eventually([&] { return std::ranges::none_of(pids, is_running); });
-}
-
-TEST(Supervision, ReportsTheFirstFailureAndEndsWithItsStatus) {
+TEST_P(Supervision, ReportsTheFirstFailureAndEndsWithItsStatus) {
   const Outcome job =
       run(launch(3) +
           shell("[ $RANK = 1 ] || exec sleep 500; seq 100 130; printf 'last words'; exit 3"));
@@ -30,13 +23,13 @@ TEST(Supervision, ReportsTheFirstFailureAndEndsWithItsStatus) {
   EXPECT_THAT(job.err, testing::Not(testing::AnyOf(mentions("| 110"), mentions("memory"))));
 }
 
-TEST(Supervision, OffersHostMemoryForAnUnexplainedKill) {
+TEST_P(Supervision, OffersHostMemoryForAnUnexplainedKill) {
   const Outcome job = run(launch(2) + shell("[ $RANK = 1 ] && kill -KILL $$; exec sleep 500"));
   EXPECT_EQ(job.status, 128 + SIGKILL);
   EXPECT_THAT(job.err, mentions("rank 1", "SIGKILL", "host ran out of memory", "launcher: rank 0"));
 }
 
-TEST(Supervision, KillsRanksThatIgnoreTheRequestAfterAFailure) {
+TEST_P(Supervision, KillsRanksThatIgnoreTheRequestAfterAFailure) {
   const TempDir folder;
   const Outcome job =
       run(launch(2) + Command{"--grace-period", "500"} +
@@ -48,7 +41,7 @@ TEST(Supervision, KillsRanksThatIgnoreTheRequestAfterAFailure) {
   EXPECT_THAT(job.err, testing::Not(mentions("memory")));
 }
 
-TEST(Supervision, NoSignalToTheLauncherLeavesAProcessBehind) {
+TEST_P(Supervision, NoSignalToTheLauncherLeavesAProcessBehind) {
   for (const int signal : {SIGINT, SIGTERM, SIGKILL}) {
     Subprocess job(launch(2) + shell(kWithChild));
     const std::vector<pid_t> pids = wait_for_pids(job, 4);
@@ -58,14 +51,14 @@ TEST(Supervision, NoSignalToTheLauncherLeavesAProcessBehind) {
   }
 }
 
-TEST(Supervision, ASuccessfulJobLeavesNoProcessBehindEither) {
+TEST_P(Supervision, ASuccessfulJobLeavesNoProcessBehindEither) {
   Subprocess job(launch(2) + shell("sleep 500 & echo $!"));
   const std::vector<pid_t> pids = wait_for_pids(job, 2);
   EXPECT_EQ(job.wait().status, 0);
   EXPECT_TRUE(all_end(pids));
 }
 
-TEST(Supervision, RanksGetTheGracePeriodAndNoMore) {
+TEST_P(Supervision, RanksGetTheGracePeriodAndNoMore) {
   const auto stop = [](const std::string& grace, const std::string& work) {
     Subprocess job(launch(1) + Command{"--grace-period", grace} +
                    shell("trap 'sleep " + work + "; echo saved; exit' TERM; " + kWithChild));
@@ -79,7 +72,7 @@ TEST(Supervision, RanksGetTheGracePeriodAndNoMore) {
   EXPECT_THAT(late.err, mentions("SIGTERM", "rank 0 did not end in time"));
 }
 
-TEST(Supervision, UserSignalsReachEveryRank) {
+TEST_P(Supervision, UserSignalsReachEveryRank) {
   Subprocess job(launch(2) + shell(std::string("trap 'echo told; exit 0' USR1; ") + kWithChild));
   wait_for_pids(job, 4);
   ::kill(job.pid(), SIGUSR1);
@@ -87,6 +80,68 @@ TEST(Supervision, UserSignalsReachEveryRank) {
   EXPECT_EQ(outcome.status, 0);
   EXPECT_EQ(occurrences(outcome.out, "told"), 2U);
 }
+
+TEST_P(Supervision, RestartsAllRanksUntilTheyGetThroughOrTheLimitIsReached) {
+  const auto fail_twice = [](const std::string& limit) {
+    return run(launch(2) + Command{"--max-restarts", limit} +
+               shell("[ $TORCHELASTIC_RESTART_COUNT = 2 ] && exec echo done $RANK; [ $RANK = 1 ] "
+                     "&& exit 3; exec sleep 500"));
+  };
+  const Outcome enough = fail_twice("5");
+  EXPECT_EQ(enough.status, 0);
+  EXPECT_THAT(lines_of(enough.out), testing::UnorderedElementsAre("done 0", "done 1"));
+  EXPECT_THAT(enough.err, mentions("first failure: rank 1", "restart 2 of 5"));
+  const Outcome too_few = fail_twice("1");
+  EXPECT_EQ(too_few.status, 3);
+  EXPECT_EQ(occurrences(too_few.err, "first failure"), 2U);
+}
+
+TEST_P(Supervision, NeitherAMissingProgramNorAnInterruptIsRestarted) {
+  const Command restarting = launch(2) + Command{"--max-restarts", "3"};
+  const Outcome missing = run(restarting + Command{"muster-no-such-program"});
+  EXPECT_EQ(missing.status, 127);
+  EXPECT_THAT(lines_of(missing.err), testing::ElementsAre(mentions("not on the PATH")));
+  Subprocess job(restarting + shell(kWithChild));
+  wait_for_pids(job, 4);
+  ::kill(job.pid(), SIGTERM);
+  EXPECT_EQ(job.wait().err, "muster: the job was stopped by SIGTERM\n");
+}
+
+TEST_P(Supervision, EachRankHasALogThatLaterRunsAddTo) {
+  const TempDir folder;
+  for (int round = 0; round < 2; ++round) {
+    const Outcome job = run(launch(2) + Command{"--log-dir", folder / "new/logs"} +
+                            shell("echo out $RANK; sleep 0.1; echo err $RANK >&2"));
+    EXPECT_THAT(job.out, mentions("out 0", "out 1"));
+  }
+  EXPECT_EQ(read_file(folder / "new/logs/rank-1.log"), "out 1\nerr 1\nout 1\nerr 1\n");
+  EXPECT_THAT(run(launch(1) + Command{"--log-dir", folder / "new/logs/rank-1.log", "true"}).err,
+              mentions("cannot write", "--log-dir"));
+}
+
+TEST_P(Supervision, ArgumentsAndOutputNeedNotBeText) {
+  const std::string odd = "a \xff : -n";
+  const Outcome job =
+      run(launch(1) + shell(R"(printf '%s|' "$@"; exit 3)") + Command{"-", odd, ":", ""});
+  EXPECT_THAT(job.err, mentions("| " + odd + "|:||"));
+}
+
+TEST_P(Supervision, ASuspendedLauncherSuspendsItsRanks) {
+  Subprocess job(launch(2) + shell(kWithChild));
+  const std::vector<pid_t> pids = wait_for_pids(job, 4);
+  const auto is_stopped = [](pid_t pid) {
+    return read_file("/proc/" + std::to_string(pid) + "/status").find("State:\tT") !=
+           std::string::npos;
+  };
+  ::kill(job.pid(), SIGTSTP);
+  ASSERT_TRUE(
+      eventually([&] { return is_stopped(job.pid()) && std::ranges::all_of(pids, is_stopped); }));
+  ::kill(job.pid(), SIGCONT);
+  EXPECT_TRUE(eventually([&] { return std::ranges::none_of(pids, is_stopped); }));
+}
+
+INSTANTIATE_TEST_SUITE_P(With, Supervision, testing::ValuesIn(cpu_backends()),
+                         [](const auto& test) { return test.param; });
 
 }  // namespace
 }  // namespace muster::test

@@ -1,54 +1,41 @@
 """Runs Muster's programs, and the same training in plain PyTorch."""
 
+import copy
 import json
 import os
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel
 
 BIN = Path(os.environ["MUSTER_BIN_DIR"])
 
+GLOO_SUM = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor(dist.get_rank() + 1)
+dist.all_reduce(total)
+print(dist.get_rank(), total.item())
+dist.destroy_process_group()
+"""
 
-def launch(ranks, *words):
-    command = [BIN / "muster", "launch", "--cpu", "--num-processes", ranks, *words]
+
+def run(*command):
     job = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
     assert job.returncode == 0, job.stderr
     return job.stdout
 
 
-def train_in_muster(folder, model, batches, ranks, *, fsdp, lr, flags=()):
-    """Takes a step on each batch, saves to folder/trained, and returns the losses."""
-    data, metrics = folder / "data.safetensors", folder / "metrics.jsonl"
-    save_file({key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}, data)
-    launch(
-        ranks,
-        *(["--use-fsdp"] if fsdp else []),
-        *[BIN / "muster-train", "--model", model, "--data", data, "--metrics", metrics],
-        *["--batch-size", len(batches[0]["input_ids"]) // ranks, "--lr", lr, "--dropout", 0],
-        *["--no-shuffle", "--output", folder / "trained", *flags],
-    )
-    return [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
+def launch(ranks, *words):
+    return run(BIN / "muster", "launch", "--cpu", "--num-processes", ranks, *words)
 
 
 def loss_of(model, batch):
     labels = batch["input_ids"].masked_fill(batch.get("attention_mask", torch.ones(1)) == 0, -100)
     return model(**batch, labels=labels).loss
-
-
-def train_in_pytorch(model, batches, *, lr, max_norm=float("inf")):
-    optimizer = torch.optim.AdamW(model.parameters(), lr)
-    losses = []
-    for batch in batches:
-        loss = loss_of(model, batch)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    return losses
 
 
 def load_strictly(folder):
@@ -58,3 +45,76 @@ def load_strictly(folder):
     )
     assert not any(report.values()), report
     return model.eval()
+
+
+class Training:
+    """A step on each batch, for muster-train and for PyTorch."""
+
+    def __init__(self, folder, model, batches, *, lr, max_norm=None):
+        self.model, self.batches, self.lr, self.max_norm = model, batches, lr, max_norm
+        self.data, self.metrics = folder / "data.safetensors", folder / "metrics.jsonl"
+        self.output = folder / "trained"
+        save_file(
+            {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}, self.data
+        )
+
+    def command(self, ranks):
+        return [
+            *[BIN / "muster-train", "--model", self.model, "--data", self.data, "--no-shuffle"],
+            *["--batch-size", len(self.batches[0]["input_ids"]) // ranks, "--dropout", 0],
+            *["--lr", self.lr, "--max-grad-norm", self.max_norm or 0],
+            *["--metrics", self.metrics, "--output", self.output],
+        ]
+
+    def losses_of_muster(self):
+        return [json.loads(line)["loss"] for line in self.metrics.read_text().splitlines()]
+
+    def train_in_pytorch(self, model):
+        optimizer = torch.optim.AdamW(model.parameters(), self.lr)
+        losses = []
+        for batch in self.batches:
+            loss = loss_of(model, batch)
+            loss.backward()
+            if self.max_norm:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), self.max_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+
+def small_model(**settings):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 101, "n_positions": 19, "n_embd": 57, "n_layer": 3, "n_head": 3}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **settings))
+    # New biases and norms are all 0 or 1, which would hide two that were swapped.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+class SmallRun(Training):
+    TOLERANCE = 1e-5
+
+    def __init__(self, folder, model=None, *, padded=False, **saving):
+        (model or small_model()).save_pretrained(folder / "model", **saving)
+        batches = [{"input_ids": torch.randint(101, (6, 13))} for _ in range(4)]
+        for batch in batches if padded else []:
+            batch["attention_mask"] = (torch.arange(13) < torch.randint(2, 14, (6, 1))).long()
+        # Adam turns any gradient above its epsilon into a full step, even one that is only rounding
+        # error, as that of the keys' bias is. PyTorch's own float32 and float64 runs then part by
+        # more than the tolerance. Clipping brings such errors below the epsilon, and leaves real
+        # gradients above it.
+        super().__init__(folder, folder / "model", batches, lr=1e-4, max_norm=0.01)
+
+    def expect_like_pytorch(self):
+        reference = load_strictly(self.model)
+        start = copy.deepcopy(reference.state_dict())
+        expected = self.train_in_pytorch(reference)
+        assert self.losses_of_muster() == pytest.approx(expected, abs=self.TOLERANCE, rel=0)
+        trained = load_strictly(self.output).state_dict()
+        torch.testing.assert_close(trained, reference.state_dict(), atol=self.TOLERANCE, rtol=0)
+        assert all(
+            (trained[name] - start[name]).abs().max() > 10 * self.TOLERANCE for name in start
+        )

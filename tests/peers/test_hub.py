@@ -4,7 +4,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from jobs import load_strictly, loss_of, train_in_muster, train_in_pytorch
+from jobs import Training, launch, load_strictly, loss_of
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 pytestmark = pytest.mark.hub
@@ -25,9 +25,11 @@ def test_fine_tunes_distilgpt2_as_transformers_does(tmp_path):
 
     reference = GPT2LMHeadModel.from_pretrained(published).eval()
     before = loss_of(reference, held_out).item()
-    expected = train_in_pytorch(reference, batches, lr=5e-5)
-    losses = train_in_muster(tmp_path, published, batches, 2, fsdp=True, lr=5e-5)
-    after = loss_of(load_strictly(tmp_path / "trained"), held_out).item()
+    run = Training(tmp_path, published, batches, lr=5e-5)
+    expected = run.train_in_pytorch(reference)
+    launch(2, "--use-fsdp", *run.command(2))
+    losses = run.losses_of_muster()
+    after = loss_of(load_strictly(run.output), held_out).item()
     expected_after = loss_of(reference, held_out).item()
     print(f"Muster       {losses}, held out {before} -> {after}")
     print(f"Transformers {expected}, held out {before} -> {expected_after}")
@@ -35,5 +37,5 @@ def test_fine_tunes_distilgpt2_as_transformers_does(tmp_path):
     assert losses == pytest.approx(expected, abs=1e-4, rel=0)
     assert after == pytest.approx(expected_after, abs=1e-4, rel=0)
     assert after < before
-    saved_tokenizer = AutoTokenizer.from_pretrained(tmp_path / "trained")
+    saved_tokenizer = AutoTokenizer.from_pretrained(run.output)
     assert saved_tokenizer(text[:500]).input_ids == tokenizer(text[:500]).input_ids

@@ -55,7 +55,7 @@ TEST_F(Collectives, ReduceScatterStoresOrAdds) {
   for_each_layout([&](std::int64_t count, const auto& place) {
     const Tensor data = place(values(rank, count * ranks));
     const Tensor expected = everyones(count * ranks).sum(0).narrow(0, rank * count, count);
-    const Tensor result = torch::full({count}, NAN);
+    const Tensor result = torch::full({count}, NAN, data.device());
     communicator.run(core::reduce_scatter("test", data, result, Reduction::kSum));
     EXPECT_TRUE(same(result, expected));
     communicator.run(
@@ -87,7 +87,7 @@ TEST_F(Collectives, EveryTypeWithEveryReductionThatItHas) {
   const Tensor all = everyones(2500);
   for (const c10::ScalarType dtype : kAllTypes) {
     SCOPED_TRACE(c10::toString(dtype));
-    const Tensor own = all[rank].to(dtype);
+    const Tensor own = all[rank].to(dtype).to(device());
     EXPECT_TRUE(same(accelerator.gather(own), all.flatten().to(dtype)));
     EXPECT_TRUE(same(accelerator.reduce(own), all.sum(0).to(dtype)));
     if (!c10::isIntegralType(dtype, true)) {
@@ -99,6 +99,27 @@ TEST_F(Collectives, EveryTypeWithEveryReductionThatItHas) {
       EXPECT_TRUE(same(accelerator.reduce(own, Reduction::kMax), all.amax(0).to(dtype)));
     }
   }
+}
+
+TEST_F(Collectives, ReduceScatterTakesNarrowTypesToo) {
+  for (const c10::ScalarType dtype : {BFloat16, Short, ComplexFloat}) {
+    const Tensor result = torch::ones({50}, dtype).to(device());
+    communicator.run(
+        core::reduce_scatter("test", values(rank, std::int64_t{50} * ranks).to(dtype).to(device()),
+                             result, Reduction::kSum, /*accumulate=*/true));
+    EXPECT_TRUE(same(
+        result, (everyones(std::int64_t{50} * ranks).sum(0).chunk(ranks)[rank] + 1).to(dtype)));
+  }
+}
+
+TEST_F(Collectives, ProgressWhileTheRankComputes) {
+  if (device() == mock::kDevice) {
+    GTEST_SKIP() << "looks at a tensor in flight, which the mock takes for a race";
+  }
+  const Tensor data = communicator.allocate(3'000'000, Float).fill_(1);
+  core::Work work = communicator.start(core::all_reduce("test", data, Reduction::kSum));
+  EXPECT_TRUE(eventually([&] { return data.eq(ranks).all().item<bool>(); }));
+  work.wait();
 }
 
 TEST_F(Collectives, KeepPrecision) {
@@ -117,7 +138,7 @@ TEST_F(Collectives, ANanOnAnyRankWinsAComparison) {
 }
 
 TEST_F(Collectives, StartedOnesRunInOrderAmongBlockingOnes) {
-  const Tensor data = torch::ones({3}, Double);
+  const Tensor data = torch::ones({3}, Double).to(device());
   for (int round = 0; round < 200; ++round) {
     communicator.start(core::all_reduce("dropped", torch::ones({9}), Reduction::kSum));
     core::Work work = communicator.start(core::all_reduce("first", data, Reduction::kSum));
@@ -143,6 +164,19 @@ TEST_F(Collectives, MeaninglessReductionsAreRefusedAndDoNoHarm) {
   EXPECT_THAT([&] { accelerator.reduce(torch::ones({1}, ComplexFloat), Reduction::kMax); },
               fails_with("no order"));
   EXPECT_EQ(accelerator.reduce(torch::tensor(1)).item<int>(), ranks);
+}
+
+/// It takes 2 GiB on each rank, so only the jobs that ask for it run it.
+TEST_F(Collectives, DISABLED_PastTwoBillionElements) {
+  constexpr std::int64_t kCount = (std::int64_t{1} << 31) + 12;
+  const Tensor data = torch::full({kCount}, rank + 1, torch::dtype(Byte).device(device()));
+  communicator.run(core::all_reduce("test", data, Reduction::kSum));
+  for (const Tensor& bound : {data.min(), data.max()}) {
+    EXPECT_EQ(bound.item<int>(), ranks * (ranks + 1) / 2);
+  }
+  data.fill_(rank);
+  communicator.run(core::broadcast("test", data, ranks - 1));
+  EXPECT_EQ(data.min().item<int>(), ranks - 1);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "core/comm/agreement.h"
 #include "runtime/job.h"
+#include "tests/mock/device.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"
@@ -35,16 +36,26 @@ struct Net : nn::Module {
   }
 };
 
+inline c10::Device device() { return detail::Job::of_this_process().communicator->device(); }
+
 /// The same on every rank, and different for each pair of arguments.
 inline Tensor input(int rank, int step) {
   const auto seed = (static_cast<std::uint64_t>(step) * 100) + static_cast<std::uint64_t>(rank);
-  return torch::randn({5, kWidth}, at::detail::createCPUGenerator(seed));
+  return torch::randn({5, kWidth}, at::detail::createCPUGenerator(seed)).to(device());
 }
 
 template <typename Model>
 std::shared_ptr<Model> seeded(int seed = 0) {
   torch::manual_seed(static_cast<std::uint64_t>(seed));
   return std::make_shared<Model>();
+}
+
+/// The same, where it can run without being prepared.
+template <typename Model>
+std::shared_ptr<Model> reference(int seed = 0) {
+  auto model = seeded<Model>(seed);
+  model->to(device());
+  return model;
 }
 
 using MakeOptimizer =
@@ -80,7 +91,10 @@ class RankTest : public testing::Test {
     }
   };
 
-  void TearDown() override { accelerator.wait_for_everyone(); }
+  void TearDown() override {
+    accelerator.wait_for_everyone();
+    EXPECT_THAT(mock::take_races(), testing::IsEmpty());
+  }
 
   /// The same on all ranks.
   std::filesystem::path folder() {
@@ -101,7 +115,7 @@ class RankTest : public testing::Test {
   template <typename Model>
   void expect_like_plain(const std::function<void(Model&, const Trainer&, int)>& train_step,
                          const MakeOptimizer& make_optimizer = decaying_sgd()) {
-    const auto plain = seeded<Model>();
+    const auto plain = reference<Model>();
     std::vector<Tensor> distinct;
     for (const Tensor& parameter : plain->parameters()) {
       if (std::ranges::none_of(distinct,

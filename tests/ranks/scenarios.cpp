@@ -1,7 +1,5 @@
 #include "tests/ranks/scenarios.h"
 
-#include <unistd.h>
-
 #include <csignal>
 
 #include "tests/ranks/harness.h"
@@ -39,9 +37,10 @@ void disturb_training(Accelerator& accelerator, const std::string& name,
   const auto model = seeded<Net>();
   accelerator.prepare(model);
   accelerator.backward(model->loss(input(0, 0)));
+  if (name == "rank-0-stalls" && accelerator.is_main_process()) std::raise(SIGSTOP);
   if (accelerator.process_index() == 1) {
     if (name == "returns") return;
-    if (name == "throws") model->loss(torch::ones({2, 3}));
+    if (name == "throws") model->loss(torch::ones({2, 3}, device()));
     if (name == "is-killed") std::raise(SIGKILL);
     if (name == "stalls") std::raise(SIGSTOP);
     if (name == "skips-a-block") accelerator.backward(model->loss(input(0, 0), "a", {0, 2, 3}));
@@ -53,10 +52,15 @@ void disturb_training(Accelerator& accelerator, const std::string& name,
 }  // namespace
 
 void play_scenario(const std::string& name, const std::string& argument) {
-  if (name == "never-arrives" && environment_variable("RANK") == argument) ::pause();
   Accelerator accelerator;
   if (name == "gathers-other-shapes") {
     accelerator.gather(accelerator.is_main_process() ? torch::ones({2, 3}) : torch::ones({3, 2}));
+  } else if (name == "gathers-other-types") {
+    accelerator.gather(
+        torch::ones({2}, accelerator.is_main_process() ? torch::kFloat : torch::kInt));
+  } else if (name == "makes-other-calls") {
+    accelerator.is_main_process() ? accelerator.gather(torch::ones({2}))
+                                  : accelerator.reduce(torch::ones({4}));
   } else if (name.starts_with("loads-")) {
     load_and_save(accelerator, argument,
                   name == "loads-sliced" ? LoadMode::kSliced : LoadMode::kRank0);

@@ -47,7 +47,7 @@ TEST_F(Training, WithAnOptimizerOfTheUsersOwn) {
 TEST_F(Training, WithLbfgsAndItsLineSearch) {
   const auto options = optim::LBFGSOptions(1).max_iter(4).line_search_fn("strong_wolfe");
   const auto loss_of = [](Net& net, int r) { return net.loss(input(r, 0).to(torch::kDouble)); };
-  const auto plain = seeded<Net>();
+  const auto plain = reference<Net>();
   const auto model = seeded<Net>();
   plain->to(torch::kDouble);
   model->to(torch::kDouble);
@@ -57,7 +57,7 @@ TEST_F(Training, WithLbfgsAndItsLineSearch) {
   for (int step = 0; step < 2; ++step) {
     const Tensor expected = plain_lbfgs.step([&] {
       plain_lbfgs.zero_grad();
-      Tensor loss = torch::zeros({}, torch::kDouble);
+      Tensor loss = torch::zeros({}, torch::dtype(torch::kDouble).device(device()));
       for (int r = 0; r < ranks; ++r) loss = loss + loss_of(*plain, r) / ranks;
       loss.backward();
       return loss;
@@ -188,14 +188,14 @@ TEST_F(Training, OddTensors) {
     Tensor slice = register_parameter("slice", torch::randn({3, kWidth})[1]);
     Tensor counts = register_parameter("counts", torch::randint(5, {kWidth}), false);
     Tensor positions = register_buffer("positions", torch::randn({kWidth}).expand({5, kWidth}));
-    nn::Embedding table =
-        register_module("table", nn::Embedding(nn::EmbeddingOptions(30, kWidth).sparse(true)));
+    nn::Embedding table = register_module(
+        "table", nn::Embedding(nn::EmbeddingOptions(30, kWidth).sparse(device() != mock::kDevice)));
   };
   expect_like_plain<Odd>(
       [](Odd& odd, const Trainer& trainer, int step) {
         trainer.update([&](int r) {
           const Tensor x = input(r, step).matmul(odd.columns) + odd.positions +
-                           odd.table(torch::tensor({r + step}));
+                           odd.table(torch::tensor({r + step}, device()));
           return (torch::cat({x * odd.wide + odd.counts, odd.slice.unsqueeze(0)}).sin() *
                   odd.scalar)
                      .mean() +
@@ -255,7 +255,7 @@ TEST_F(Training, ChangesInPlaceBetweenSteps) {
 }
 
 TEST_F(Training, LibTorchsOwnBackwardAndStepWorkToo) {
-  const auto plain = seeded<Net>();
+  const auto plain = reference<Net>();
   const auto model = seeded<Net>();
   optim::SGD plain_sgd(plain->parameters(), 0.1);
   optim::SGD sgd(model->parameters(), 0.1);
@@ -306,6 +306,7 @@ TEST_F(Training, BuffersFollowRankZeroEvenWithTwoForwardPassesAhead) {
     return nn::Sequential(nn::Linear(kWidth, kWidth), nn::BatchNorm1d(kWidth));
   };
   nn::Sequential plain = make();
+  plain->to(device());
   nn::Sequential model = make();
   accelerator.prepare(model);
   const Tensor first = model->forward(input(rank, 0)).exp().sum();
@@ -329,7 +330,7 @@ TEST_F(Training, AStepBetweenForwardAndBackwardIsAnErrorAsInLibTorch) {
 
 TEST_F(Training, WhatWouldLetTheRanksDriftApartIsRefused) {
   if (ranks == 1) GTEST_SKIP() << "needs two ranks";
-  EXPECT_THAT([&] { accelerator.backward(seeded<Net>()->loss(input(rank, 0))); },
+  EXPECT_THAT([&] { accelerator.backward(reference<Net>()->loss(input(rank, 0))); },
               fails_with("no prepared model"));
   const nn::Sequential model(nn::Embedding(nn::EmbeddingOptions(5, 3).max_norm(1)));
   EXPECT_THAT([&] { accelerator.prepare(model); }, fails_with("model.0", "max_norm"));

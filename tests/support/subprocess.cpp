@@ -40,6 +40,17 @@ Command launch(int ranks) {
   return {program("muster"), "launch", "--cpu", "--num-processes", std::to_string(ranks)};
 }
 
+Command launch_machine(int machine, int machines, int ranks, int port) {
+  using std::to_string;
+  return launch(ranks) + Command{"--num-machines",      to_string(machines), "--machine-rank",
+                                 to_string(machine),    "--main-process-ip", "127.0.0.1",
+                                 "--main-process-port", to_string(port)};
+}
+
+std::vector<std::string> cpu_backends() {
+  return MUSTER_HAS_MPI ? Command{"shm", "mpi"} : Command{"shm"};
+}
+
 std::string read_file(const fs::path& path) {
   std::ostringstream text;
   text << std::ifstream(path, std::ios::binary).rdbuf();
@@ -112,11 +123,10 @@ Subprocess::~Subprocess() {
 Outcome Subprocess::wait(std::chrono::seconds limit) {
   int status = 0;
   if (!within(limit, [&] { return ::waitpid(pid_, &status, WNOHANG) == pid_; })) {
-    throw std::runtime_error("the process did not end in time:\n" + read_file(folder_ / "err"));
+    throw std::runtime_error("the process did not end in time:\n" + err());
   }
   pid_ = -1;
-  return {WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status), out(),
-          read_file(folder_ / "err")};
+  return {WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status), out(), err()};
 }
 
 }  // namespace muster::test

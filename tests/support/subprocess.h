@@ -17,6 +17,10 @@ Command operator+(Command first, const Command& second);
 std::string program(const std::string& name);
 /// `muster launch` with that many ranks, to be followed by flags and a program.
 Command launch(int ranks);
+/// The same for one of several launchers that meet on loopback. `ranks` counts all of theirs.
+Command launch_machine(int machine, int machines, int ranks, int port);
+/// Those that this build has.
+std::vector<std::string> cpu_backends();
 
 std::string read_file(const std::filesystem::path& path);
 void write_file(const std::filesystem::path& path, const std::string& text);
@@ -60,6 +64,7 @@ class Subprocess {
   pid_t pid() const { return pid_; }
   /// What it has written so far.
   std::string out() const { return read_file(folder_ / "out"); }
+  std::string err() const { return read_file(folder_ / "err"); }
   /// Throws if it is still running after `limit`.
   Outcome wait(std::chrono::seconds limit = std::chrono::seconds(50));
 

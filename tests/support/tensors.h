@@ -17,8 +17,10 @@ inline testing::AssertionResult close(const torch::Tensor& actual, const torch::
   }
   if (actual.numel() == 0) return testing::AssertionSuccess();
   const auto wide = actual.is_complex() ? torch::kComplexDouble : torch::kDouble;
-  const auto distance =
-      (actual.detach().to(wide) - expected.detach().to(wide)).abs().max().item<double>();
+  const auto distance = (actual.detach().cpu().to(wide) - expected.detach().cpu().to(wide))
+                            .abs()
+                            .max()
+                            .item<double>();
   if (distance <= tolerance) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "they differ by " << distance;
 }

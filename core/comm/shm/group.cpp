@@ -1,6 +1,5 @@
 #include "core/comm/shm/group.h"
 
-#include <fmt/ranges.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 
@@ -8,8 +7,9 @@
 #include <array>
 #include <atomic>
 #include <climits>
-#include <thread>
+#include <fstream>
 
+#include "core/comm/waiting.h"
 #include "settings/fail.h"
 
 namespace muster::core::shm {
@@ -25,6 +25,31 @@ constexpr std::chrono::milliseconds kNap{50};
 void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
            const timespec* timeout = nullptr) {
   ::syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+/// Machines of a cluster can have one name, and containers on a machine have one boot.
+std::string machine_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return fmt::format("{} {}", host_name(), boot);
+}
+
+void require_one_machine(const std::vector<std::string>& cards) {
+  const auto machine_of = [&](std::size_t rank) {
+    return cards[rank].substr(0, cards[rank].find('\n'));
+  };
+  const auto name_of = [&](std::size_t rank) {
+    return cards[rank].substr(0, cards[rank].find(' '));
+  };
+  for (std::size_t rank = 1; rank < cards.size(); ++rank) {
+    if (machine_of(rank) == machine_of(0)) continue;
+    fail(
+        "rank 0 is on {} and rank {} on another machine, {}, but CPU ranks on different machines "
+        "need MPI. List the machines in a file, and run on one of them: muster launch --backend "
+        "mpi --mpirun-hostfile FILE. Under Slurm, use muster launch --backend mpi without srun, or "
+        "srun --mpi=pmix without muster launch",
+        name_of(0), rank, name_of(rank));
+  }
 }
 
 }  // namespace
@@ -47,10 +72,12 @@ Group::Group(const Membership& membership, Seconds timeout)
     : rank_(membership.rank), size_(membership.size), timeout_(timeout) {
   static_assert(sizeof(Header) <= kHeaderBytes);
   Segment own = Segment::create();
-  const Rendezvous rendezvous(membership, own.card(), timeout);
+  const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.card(), timeout);
+  require_one_machine(rendezvous.cards());
   const auto open_peers = [&](int first, int end) {
     for (int rank = first; rank < end; ++rank) {
-      segments_.push_back(Segment::open(rendezvous.cards()[static_cast<std::size_t>(rank)], rank));
+      const std::string& card = rendezvous.cards()[static_cast<std::size_t>(rank)];
+      segments_.push_back(Segment::open(card.substr(card.find('\n') + 1), rank));
     }
   };
   open_peers(0, rank_);
@@ -100,44 +127,28 @@ void Group::wait_for(int rank) const {
   }
   Header& peer = header(rank);
   constexpr timespec kNapLength{0, std::chrono::nanoseconds(kNap).count()};
-  for (Seconds waited{0};;) {
-    const auto start = Clock::now();
+  for (Patience patience(timeout_); !patience.has_run_out();) {
     ++peer.sleepers;
     futex(peer.arrivals, FUTEX_WAIT, arrivals_ - 1, &kNapLength);
     --peer.sleepers;
     if (has_arrived(rank)) return;
     if (!segment(rank).owner_is_alive() && !has_arrived(rank)) {
-      std::this_thread::sleep_for(kBystanderDelay);
-      fail("rank {} ended while rank {} was waiting for it, in: {}. All ranks must make this call",
-           rank, rank_, description_);
+      fail_peer_ended(rank, rank_, description_);
     }
-    // A much longer nap means that this rank was suspended too, which is not the other's fault.
-    waited += std::min<Seconds>(Clock::now() - start, 2 * kNap);
-    if (waited > timeout_) fail_timed_out();
   }
-}
-
-void Group::fail_timed_out() const {
   std::vector<int> absent;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (!has_arrived(rank)) absent.push_back(rank);
+  for (int other = 0; other < size_; ++other) {
+    if (!has_arrived(other)) absent.push_back(other);
   }
-  fail(
-      "rank {} waited {} s for rank {}, in: {}. All ranks must make this call; if one is only "
-      "slow, raise --timeout",
-      rank_, timeout_.count(), fmt::join(absent, ", "), description_);
+  fail_timed_out(absent, rank_, timeout_, description_);
 }
 
 void Group::fail_disagreeing(std::size_t slot) const {
-  std::string table;
+  std::map<int, std::string> calls;
   for (int rank = 0; rank < size_; ++rank) {
-    table +=
-        fmt::format("  rank {}: {}\n", rank, header(rank).announcements[slot].description.data());
+    calls[rank] = header(rank).announcements[slot].description.data();
   }
-  fail(
-      "the ranks are out of step:\n{}All ranks must make the same collective calls, in the same "
-      "order and with the same shapes. Under FSDP that includes using the same units.",
-      table);
+  fail_out_of_step(calls);
 }
 
 }  // namespace muster::core::shm

@@ -34,7 +34,6 @@ class Group {
   Header& header(int rank) const;
   bool has_arrived(int rank) const;
   void wait_for(int rank) const;
-  [[noreturn]] void fail_timed_out() const;
   [[noreturn]] void fail_disagreeing(std::size_t slot) const;
 
   int rank_;

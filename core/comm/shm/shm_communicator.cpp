@@ -2,12 +2,9 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include <condition_variable>
-#include <deque>
-#include <thread>
-
 #include "core/comm/shm/exchange.h"
 #include "core/comm/shm/heap.h"
+#include "core/comm/worker.h"
 #include "settings/fail.h"
 
 namespace muster::core {
@@ -29,13 +26,11 @@ struct Memory {
   shm::Heap heap;
 };
 
-/// Started collectives run on a thread of their own, so that they overlap with computation.
 class ShmCommunicator final : public Communicator {
  public:
   ShmCommunicator(const Membership& membership, Seconds timeout)
-      : Communicator(membership.rank, membership.size),
-        memory_(std::make_shared<Memory>(membership, timeout)),
-        worker_([this](const std::stop_token& stop) { serve(stop); }) {}
+      : Communicator(membership.rank, membership.size, c10::kCPU),
+        memory_(std::make_shared<Memory>(membership, timeout)) {}
 
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
     const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(dtype);
@@ -52,79 +47,17 @@ class ShmCommunicator final : public Communicator {
     return at::from_blob(memory_->own.data() + *offset, {count}, give_back, dtype);
   }
 
-  Work start(Collective op) override {
-    op.check(size());
-    std::promise<void> done;
-    Work work(done.get_future());
-    {
-      const std::scoped_lock lock(mutex_);
-      queue_.push_back({std::move(op), std::move(done)});
-    }
-    wake_.notify_one();
-    return work;
-  }
-
-  void run(Collective op) override {
-    std::unique_lock lock(mutex_);
-    if (queue_.empty()) {
-      // Saves waking the worker and being woken by it.
-      op.check(size());
-      execute(op);
-      return;
-    }
-    lock.unlock();
-    start(std::move(op)).wait();
-  }
+  Work start(Collective op) override { return Work(worker_.start(task_for(std::move(op)))); }
+  void run(Collective op) override { worker_.run(task_for(std::move(op))); }
 
  private:
-  struct Task {
-    Collective op;
-    std::promise<void> done;
-  };
-
-  void execute(const Collective& op) {
-    // After a failure nobody knows which step the others are at, so any data could be the wrong
-    // data.
-    if (failure_) std::rethrow_exception(failure_);
-    try {
-      shm::exchange(memory_->group, rank(), size(), op);
-    } catch (...) {
-      failure_ = std::current_exception();
-      throw;
-    }
-  }
-
-  void serve(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
-    while (wake_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
-      // A task stays in the queue while it runs, which keeps `run` from overtaking it.
-      Task& task = queue_.front();
-      lock.unlock();
-      std::exception_ptr error;
-      try {
-        execute(task.op);
-      } catch (...) {
-        error = std::current_exception();
-      }
-      // Its memory must be free by the time the caller allocates again.
-      task.op = {};
-      std::promise<void> done = std::move(task.done);
-      lock.lock();
-      queue_.pop_front();
-      if (error) {
-        done.set_exception(error);
-      } else {
-        done.set_value();
-      }
-    }
+  std::function<void()> task_for(Collective op) {
+    check(op);
+    return [this, op = std::move(op)] { shm::exchange(memory_->group, rank(), size(), op); };
   }
 
   std::shared_ptr<Memory> memory_;
-  std::exception_ptr failure_;
-  std::mutex mutex_;
-  std::condition_variable_any wake_;
-  std::deque<Task> queue_;
-  std::jthread worker_;
+  Worker worker_;
 };
 
 }  // namespace

@@ -1,0 +1,156 @@
+#include "core/comm/device/device_communicator.h"
+
+#include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "core/comm/device/launch.h"
+#include "core/comm/device/watchdog.h"
+#include "core/comm/waiting.h"
+
+namespace muster::core {
+namespace {
+
+using device::Flight;
+
+class DeviceCommunicator final : public Communicator {
+ public:
+  DeviceCommunicator(c10::Device device, c10::intrusive_ptr<c10d::Backend> backend,
+                     std::unique_ptr<Rendezvous> rendezvous, Seconds timeout)
+      : Communicator(backend->getRank(), backend->getSize(), device),
+        rendezvous_(std::move(rendezvous)),
+        backend_(std::move(backend)),
+        streams_(device.type()),
+        side_stream_(streams_.getStreamFromGlobalPool(device, /*isHighPriority=*/true)),
+        ledger_(*rendezvous_, rank(), size()) {
+    watchdog_.emplace(*rendezvous_, rank(), size(), timeout, [this] { backend_->abort(); });
+  }
+
+  Work start(Collective op) override {
+    check(op);
+    const auto flight = take_off(op);
+    if (!op.data.defined() || !op.data.is_cpu()) return Work([this, flight] { join(*flight); });
+    return Work([this, flight, op = std::move(op)] { bring_back(*flight, op); });
+  }
+
+  // The host waits too, so that the caller never reads what an aborted collective has left.
+  void run(Collective op) override {
+    check(op);
+    bring_back(*take_off(op), op);
+  }
+
+  void leave() override {
+    if (!watchdog_ || watchdog_->has_thrown()) return;
+    if (const auto last = last_.lock()) wait_until([&] { return last->has_landed(); });
+    watchdog_->throw_if_failed();
+    watchdog_.reset();
+    // This thread's own thread-local state is gone by now.
+    std::thread([this] {
+      try {
+        ledger_.leave(calls_);
+      } catch (
+          const c10::Error&) {  // NOLINT(bugprone-empty-catch): the store has left with rank 0.
+      }
+      backend_->shutdown();
+    }).join();
+  }
+
+ private:
+  std::shared_ptr<Flight> take_off(const Collective& op) {
+    watchdog_->throw_if_failed();
+    const c10::DeviceType type = device().type();
+    const auto flight =
+        std::make_shared<Flight>(++calls_, op.describe(), op, c10::Event(type), c10::Event(type));
+    for (at::Tensor* tensor : {&flight->op.data, &flight->op.result}) {
+      if (tensor->defined() && tensor->is_cpu()) *tensor = tensor->to(device());
+    }
+    flight->ready.record(streams_.getStream(device()));
+    last_ = flight;
+    watchdog_->watch(flight);
+    worker_.start([this, flight] { launch(*flight); });
+    return flight;
+  }
+
+  void launch(Flight& flight) {
+    try {
+      // The tensors may be inference tensors, which only this mode can write to.
+      const c10::InferenceMode any_tensor;
+      const c10::StreamGuard on_side_stream(side_stream_);
+      enter_in_ledger(flight);
+      flight.ready.block(side_stream_);
+      device::launch(*backend_, device(), flight.op);
+      flight.done.record(side_stream_);
+      flight.is_launched = true;
+    } catch (...) {
+      watchdog_->raise(std::current_exception());
+      throw;
+    }
+  }
+
+  void enter_in_ledger(const Flight& flight) {
+    try {
+      ledger_.enter(flight.number, flight.description);
+    } catch (const c10::Error&) {
+      fail_peer_ended(0, rank(), flight.description);
+    }
+  }
+
+  /// Makes the caller's stream wait for the flight.
+  void join(Flight& flight) {
+    wait_until([&] { return flight.is_launched.load(); });
+    flight.done.block(streams_.getStream(device()));
+    flight.op = {};
+  }
+
+  /// Makes the host wait too, and fills those tensors of `op` that are on the CPU.
+  void bring_back(Flight& flight, const Collective& op) {
+    wait_until([&] { return flight.has_landed(); });
+    const bool scatters = op.result.defined();
+    const at::Tensor landed = scatters ? flight.op.result : flight.op.data;
+    join(flight);
+    if (const at::Tensor& target = scatters ? op.result : op.data;
+        target.defined() && target.is_cpu())
+      target.copy_(landed);
+  }
+
+  /// It polls, because a wait inside the driver could not be ended by an error.
+  void wait_until(const std::function<bool()>& condition) {
+    for (Patience watchdogs_job(Seconds::max()); !condition() && !watchdogs_job.has_run_out();
+         watchdogs_job.nap(std::chrono::microseconds(200))) {
+      watchdog_->throw_if_failed();
+    }
+    watchdog_->throw_if_failed();
+  }
+
+  std::unique_ptr<Rendezvous> rendezvous_;
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  c10::impl::VirtualGuardImpl streams_;
+  c10::Stream side_stream_;
+  device::Ledger ledger_;
+  std::uint64_t calls_ = 0;
+  std::weak_ptr<Flight> last_;
+  std::optional<device::Watchdog> watchdog_;
+  Worker worker_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_device_communicator(c10::Device device,
+                                                       c10::intrusive_ptr<c10d::Backend> backend,
+                                                       std::unique_ptr<Rendezvous> rendezvous,
+                                                       Seconds timeout) {
+  auto communicator = std::make_unique<DeviceCommunicator>(device, std::move(backend),
+                                                           std::move(rendezvous), timeout);
+  try {
+    communicator->run(barrier("connecting the devices"));
+  } catch (...) {
+    // Its threads may be stuck in the back end, so destroying it could hang.
+    [[maybe_unused]] const Communicator* abandoned = communicator.release();
+    throw;
+  }
+  return communicator;
+}
+
+}  // namespace muster::core

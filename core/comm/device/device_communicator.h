@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/comm/communicator.h"
+#include "core/comm/rendezvous.h"
+
+namespace c10d {
+class Backend;
+}  // namespace c10d
+
+// Note [Streams]
+// Collectives run on a side stream. It waits for an event that `start` records on the caller's
+// stream, and `Work::wait` makes the caller's stream wait for the collective, without stopping the
+// host. The allocator hands freed memory straight back to the stream that allocated it. So a
+// collective keeps its tensors until that stream has waited for it, or else until it is done.
+namespace muster::core {
+
+/// Collective. For a back end that works on a device's streams, as NCCL does. It adds what such a
+/// back end lacks: every type, tensors on the CPU, and errors in place of hangs and wrong data.
+std::unique_ptr<Communicator> make_device_communicator(c10::Device device,
+                                                       c10::intrusive_ptr<c10d::Backend> backend,
+                                                       std::unique_ptr<Rendezvous> rendezvous,
+                                                       Seconds timeout);
+
+}  // namespace muster::core

@@ -1,0 +1,65 @@
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAContext.h>
+
+#include <algorithm>
+#include <span>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "core/comm/device/device_communicator.h"
+#include "core/comm/device/gpus.h"
+#include "settings/fail.h"
+#include "settings/settings.h"
+
+namespace muster::core {
+namespace {
+
+/// NCCL takes ranks with different `NCCL_HOSTID`s for different machines, and so lets them share.
+std::string identity_of(c10::Device gpu) {
+  const auto uuid =
+      std::as_bytes(std::span(at::cuda::getDeviceProperties(gpu.index())->uuid.bytes));
+  std::string text = host_name() + " " + environment_variable("NCCL_HOSTID").value_or("") + " ";
+  for (const std::byte part : uuid) text += fmt::format("{:02x}", static_cast<int>(part));
+  return text;
+}
+
+void require_a_gpu_each(const std::vector<std::string>& cards) {
+  for (auto card = cards.begin(); card != cards.end(); ++card) {
+    const auto first = std::find(cards.begin(), card, *card);
+    if (first == card) continue;
+    fail(
+        "ranks {} and {} would share a GPU, which NCCL does not allow; start no more ranks on a "
+        "machine than it has GPUs, or give --cpu",
+        first - cards.begin(), card - cards.begin());
+  }
+}
+
+}  // namespace
+
+int usable_gpus() { return at::cuda::device_count(); }
+
+std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membership,
+                                                     Seconds timeout) {
+  if (usable_gpus() == 0) {
+    fail(
+        "this job asks for GPUs, but LibTorch sees none; check nvidia-smi, --gpu-ids and "
+        "CUDA_VISIBLE_DEVICES, or give --cpu");
+  }
+  // A scheduler may show each rank its own GPU alone.
+  const c10::Device gpu(c10::kCUDA,
+                        static_cast<c10::DeviceIndex>(membership.local_rank % usable_gpus()));
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  c10::cuda::set_device(gpu.index(), /*force=*/true);
+  if (membership.size == 1) return make_lone_communicator(gpu);
+
+  auto rendezvous = std::make_unique<Rendezvous>(membership, "nccl", identity_of(gpu), timeout);
+  require_a_gpu_each(rendezvous->cards());
+  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  // Its watchdog kills the process without saying who was late, so it comes after ours.
+  options->timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout + Seconds(60));
+  options->group_name = "muster";
+  auto group = c10::make_intrusive<c10d::ProcessGroupNCCL>(
+      rendezvous->open_part("nccl"), membership.rank, membership.size, options);
+  return make_device_communicator(gpu, std::move(group), std::move(rendezvous), timeout);
+}
+
+}  // namespace muster::core

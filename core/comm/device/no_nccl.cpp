@@ -1,0 +1,15 @@
+#include "core/comm/device/gpus.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+
+int usable_gpus() { return 0; }
+
+std::unique_ptr<Communicator> make_nccl_communicator(const Membership& /*membership*/,
+                                                     Seconds /*timeout*/) {
+  fail(
+      "this job asks for GPUs, but the program was built for CPUs alone; build it with a CUDA "
+      "build of LibTorch and -DMUSTER_NCCL=ON, or give --cpu");
+}
+
+}  // namespace muster::core

@@ -1,0 +1,101 @@
+#include "core/comm/device/watchdog.h"
+
+#include "core/comm/waiting.h"
+
+namespace muster::core::device {
+namespace {
+
+constexpr std::chrono::milliseconds kPatrolPause{20};
+constexpr Seconds kQueryPause{0.5};
+
+}  // namespace
+
+Watchdog::Watchdog(const Rendezvous& rendezvous, int rank, int size, Seconds timeout,
+                   std::function<void()> abort)
+    : rank_(rank),
+      timeout_(timeout),
+      abort_(std::move(abort)),
+      ledger_(rendezvous, rank, size),
+      thread_([this](const std::stop_token& stop) { patrol(stop); }) {}
+
+void Watchdog::watch(std::shared_ptr<Flight> flight) {
+  const std::scoped_lock lock(mutex_);
+  flights_.push_back(std::move(flight));
+}
+
+void Watchdog::raise(std::exception_ptr error) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (failure_) return;
+    failure_ = std::move(error);
+  }
+  abort_();
+}
+
+void Watchdog::throw_if_failed() {
+  const std::scoped_lock lock(mutex_);
+  if (!failure_) return;
+  has_thrown_ = true;
+  std::rethrow_exception(failure_);
+}
+
+void Watchdog::patrol(const std::stop_token& stop) {
+  try {
+    while (!stop.stop_requested()) {
+      if (const auto flight = oldest_in_flight()) {
+        follow(*flight, stop);
+      } else {
+        std::this_thread::sleep_for(kPatrolPause);
+      }
+    }
+  } catch (...) {
+    raise(std::current_exception());
+  }
+}
+
+std::shared_ptr<Flight> Watchdog::oldest_in_flight() {
+  const std::scoped_lock lock(mutex_);
+  std::uint64_t landed = 0;
+  for (; !flights_.empty() && flights_.front()->has_landed(); flights_.pop_front()) {
+    landed = flights_.front()->number;
+  }
+  if (rank_ == 0 && landed > 0) clerk_.start([this, landed] { ledger_.forget_up_to(landed); });
+  return flights_.empty() ? nullptr : flights_.front();
+}
+
+void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
+  std::future<void> query;
+  Seconds asked_at{0};
+  std::vector<int> absent;
+  for (Patience patience(timeout_); !flight.has_landed() && !stop.stop_requested();
+       std::this_thread::sleep_for(kPatrolPause)) {
+    if (query.valid() && query.wait_for(Seconds(0)) == std::future_status::ready) {
+      try {
+        query.get();
+      } catch (const c10::Error&) {
+        let_the_culprit_fail_first();
+        if (flight.has_landed()) return;  // Rank 0 had finished it, and with it its work.
+        fail_peer_ended(0, rank_, flight.description);
+      }
+      absent.clear();
+      for (int rank = 0; std::cmp_less(rank, positions_.size()); ++rank) {
+        const Ledger::Position& position = positions_[static_cast<std::size_t>(rank)];
+        if (position.calls >= flight.number) continue;
+        if (position.has_left) fail_peer_ended(rank, rank_, flight.description);
+        absent.push_back(rank);
+      }
+    }
+    const bool is_answer_due = patience.waited() - asked_at > kQueryPause;
+    if (patience.has_run_out()) {
+      // The store is silent when rank 0, which serves it, is the one that has stalled.
+      fail_timed_out(query.valid() && is_answer_due ? std::vector{0} : absent, rank_, timeout_,
+                     flight.description);
+    }
+    if (!query.valid() && is_answer_due) {
+      asked_at = patience.waited();
+      query = clerk_.start([this] { positions_ = ledger_.positions(); });
+    }
+  }
+}
+
+}  // namespace muster::core::device

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <atomic>
+
+#include "core/comm/collective.h"
+#include "core/comm/device/ledger.h"
+#include "core/comm/worker.h"
+
+namespace muster::core::device {
+
+/// A collective on its way through the side stream. See Note [Streams].
+struct Flight {
+  std::uint64_t number;
+  std::string description;
+  /// Holds the tensors.
+  Collective op;
+  c10::Event ready;
+  /// Recorded once `is_launched` is set.
+  c10::Event done;
+  std::atomic<bool> is_launched = false;
+
+  bool has_landed() const { return is_launched && done.query(); }
+};
+
+/// Notices a collective that does not finish, and finds out why. It needs a thread of its own,
+/// because the others may be stuck inside the device's driver by then.
+class Watchdog {
+ public:
+  /// `abort` must make the device give up its collectives.
+  Watchdog(const Rendezvous& rendezvous, int rank, int size, Seconds timeout,
+           std::function<void()> abort);
+
+  /// Keeps the flight until it has landed.
+  void watch(std::shared_ptr<Flight> flight);
+  /// Takes an error that was found elsewhere. Only the first counts.
+  void raise(std::exception_ptr error);
+  /// After an error, what the device has computed since means nothing.
+  void throw_if_failed();
+  /// Whether the program has been thrown the error.
+  bool has_thrown() const { return has_thrown_; }
+
+ private:
+  void patrol(const std::stop_token& stop);
+  /// Null if nothing is under way.
+  std::shared_ptr<Flight> oldest_in_flight();
+  /// Returns when it has landed, and else throws.
+  void follow(const Flight& flight, const std::stop_token& stop);
+
+  int rank_;
+  Seconds timeout_;
+  std::function<void()> abort_;
+  std::mutex mutex_;
+  std::deque<std::shared_ptr<Flight>> flights_;
+  std::exception_ptr failure_;
+  std::atomic<bool> has_thrown_ = false;
+
+  // The store answers only while its host runs, so yet another thread asks it.
+  Ledger ledger_;
+  std::vector<Ledger::Position> positions_;
+  Worker clerk_;
+  std::jthread thread_;
+};
+
+}  // namespace muster::core::device

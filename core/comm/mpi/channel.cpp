@@ -1,0 +1,131 @@
+#include "core/comm/mpi/channel.h"
+
+#include <array>
+#include <set>
+
+#include "core/comm/waiting.h"
+#include "settings/fail.h"
+
+namespace muster::core::mpi {
+namespace {
+
+constexpr std::size_t kAnnouncementBytes = 1024;
+constexpr std::string_view kLeaving = "ending";
+/// One tag is enough, because the messages of a pair of ranks keep their order.
+constexpr int kTag = 0;
+
+}  // namespace
+
+void check(int code, const std::string& call) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING + 1> text{};
+  int size = 0;
+  MPI_Error_string(code, text.data(), &size);
+  let_the_culprit_fail_first();
+  fail("MPI failed, in: {}: {}. Another rank or the network may have failed", call, text.data());
+}
+
+void Channel::begin(const std::string& description) {
+  announce(description);
+  const auto require_present = [&] {
+    for (int peer = 0; peer < size_; ++peer) {
+      if (heard_from(peer) == kLeaving) fail_peer_ended(peer, rank_, description_);
+    }
+  };
+  if (!poll(timeout_, require_present)) fail_waiting();
+  for (int peer = 0; peer < size_; ++peer) {
+    if (heard_from(peer) == heard_from(rank_)) continue;
+    std::map<int, std::string> calls;
+    for (int other = 0; other < size_; ++other) calls[other] = heard_from(other);
+    fail_out_of_step(calls);
+  }
+}
+
+bool Channel::leave(Seconds timeout) {
+  announce(std::string(kLeaving));
+  bool all_leave = poll(timeout, [] {});
+  for (int peer = 0; peer < size_; ++peer) all_leave = all_leave && heard_from(peer) == kLeaving;
+  return all_leave;
+}
+
+void Channel::announce(const std::string& description) {
+  description_ = description;
+  std::string text = description;
+  if (text.size() >= kAnnouncementBytes) {
+    text = fmt::format("{:.200}... ({:x})", description, std::hash<std::string>{}(description));
+  }
+  announcements_.assign(static_cast<std::size_t>(size_) * kAnnouncementBytes, '\0');
+  const auto part_of = [&](int peer) {
+    return std::span(announcements_)
+        .subspan(static_cast<std::size_t>(peer) * kAnnouncementBytes, kAnnouncementBytes);
+  };
+  text.copy(part_of(rank_).data(), text.size());
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    receive(peer, std::as_writable_bytes(part_of(peer)));
+    send(peer, std::as_bytes(part_of(rank_).first(text.size())));
+  }
+}
+
+std::string_view Channel::heard_from(int peer) const {
+  return &announcements_[static_cast<std::size_t>(peer) * kAnnouncementBytes];
+}
+
+void Channel::send(int peer, std::span<const std::byte> bytes) {
+  peers_.push_back(peer);
+  check(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, kTag, world_,
+                  &requests_.emplace_back()),
+        description_);
+}
+
+void Channel::receive(int peer, std::span<std::byte> bytes) {
+  peers_.push_back(peer);
+  check(MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, kTag, world_,
+                  &requests_.emplace_back()),
+        description_);
+}
+
+void Channel::broadcast(int source, std::span<std::byte> bytes) {
+  peers_.push_back(-1);
+  check(MPI_Ibcast(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, source, world_,
+                   &requests_.emplace_back()),
+        description_);
+}
+
+void Channel::finish_round() {
+  if (!poll(timeout_, [] {})) fail_waiting();
+}
+
+// MPI moves data only inside its calls, so this loop is also what makes a collective progress.
+bool Channel::poll(Seconds timeout, const std::function<void()>& on_progress) {
+  std::vector<int> finished(requests_.size());
+  for (Patience patience(timeout); !patience.has_run_out();) {
+    int count = MPI_UNDEFINED;
+    if (!requests_.empty()) {
+      check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
+                         finished.data(), MPI_STATUSES_IGNORE),
+            description_);
+    }
+    if (count == MPI_UNDEFINED) {
+      requests_.clear();
+      peers_.clear();
+      return true;
+    }
+    if (count > 0) {
+      on_progress();
+    } else {
+      patience.nap(std::chrono::milliseconds(1));
+    }
+  }
+  return false;
+}
+
+void Channel::fail_waiting() const {
+  std::set<int> absent;
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i] != MPI_REQUEST_NULL && peers_[i] >= 0) absent.insert(peers_[i]);
+  }
+  fail_timed_out({absent.begin(), absent.end()}, rank_, timeout_, description_);
+}
+
+}  // namespace muster::core::mpi

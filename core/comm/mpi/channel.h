@@ -1,0 +1,59 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "settings/network.h"
+
+namespace muster::core::mpi {
+
+/// Throws unless the code is a success.
+void check(int code, const std::string& call);
+
+/// Messages between ranks, in rounds that time out. One thread at a time.
+///
+/// Collectives are built from these, and not taken from MPI. So a rank knows whom it waits for, and
+/// sums have the same order and precision as in shared memory, for every type.
+class Channel {
+ public:
+  Channel(MPI_Comm world, int rank, int size, Seconds timeout)
+      : world_(world), rank_(rank), size_(size), timeout_(timeout) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  /// Starts an operation: waits for all ranks, and throws unless all gave the same description.
+  void begin(const std::string& description);
+  /// Tells the others that this rank makes no more calls. Returns true once all have said the same.
+  bool leave(Seconds timeout);
+
+  // Each adds to the present round. A span must be smaller than 2 GiB.
+  void send(int peer, std::span<const std::byte> bytes);
+  void receive(int peer, std::span<std::byte> bytes);
+  void broadcast(int source, std::span<std::byte> bytes);
+  void finish_round();
+
+ private:
+  void announce(const std::string& description);
+  /// Returns false if the time ran out. `on_progress` is called whenever a message is done.
+  bool poll(Seconds timeout, const std::function<void()>& on_progress);
+  [[noreturn]] void fail_waiting() const;
+  std::string_view heard_from(int peer) const;
+
+  MPI_Comm world_;
+  int rank_;
+  int size_;
+  Seconds timeout_;
+  std::string description_;
+  /// What each rank has announced, in equal parts that end in zeros.
+  std::vector<char> announcements_;
+  std::vector<MPI_Request> requests_;
+  /// By request; -1 for all.
+  std::vector<int> peers_;
+};
+
+}  // namespace muster::core::mpi

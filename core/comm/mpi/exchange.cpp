@@ -1,0 +1,127 @@
+#include "core/comm/mpi/exchange.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/comm/reduce_kernel.h"
+
+namespace muster::core::mpi {
+namespace {
+
+using Bytes = std::span<std::byte>;
+
+/// What a rank receives in one round. It bounds the scratch memory, and keeps every count far
+/// below MPI's limit of 2^31.
+constexpr std::size_t kRoundBytes = std::size_t{4} << 20;
+/// In a large job the rounds grow instead, because smaller messages would waste the network.
+constexpr std::size_t kSmallestMessageBytes = std::size_t{64} << 10;
+
+Bytes bytes_of(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()};
+}
+
+/// As much of that run as there is.
+Bytes clipped(Bytes all, std::size_t start, std::size_t size) {
+  start = std::min(start, all.size());
+  return all.subspan(start, std::min(size, all.size() - start));
+}
+
+/// Each rank owns one part of the data. Reducing sends each part to its owner, and gathering sends
+/// it back, so each byte crosses the network as few times as it can.
+class Parts {
+ public:
+  Parts(Channel& channel, const Collective& op, std::vector<std::byte>& scratch)
+      : channel_(channel),
+        op_(op),
+        scratch_(scratch),
+        data_(bytes_of(op.data)),
+        ranks_(static_cast<std::size_t>(channel.size())),
+        part_bytes_((static_cast<std::size_t>(op.data.numel()) + ranks_ - 1) / ranks_ *
+                    op.data.itemsize()),
+        piece_bytes_(std::max(kSmallestMessageBytes, std::bit_floor(kRoundBytes / ranks_))) {}
+
+  void exchange() {
+    for (std::size_t start = 0; start < part_bytes_; start += piece_bytes_) {
+      if (op_.kind == Collective::Kind::kReduceScatter) {
+        reduce(start, bytes_of(op_.result).subspan(start).data());
+        continue;
+      }
+      if (op_.kind == Collective::Kind::kAllReduce) {
+        reduce(start, piece(channel_.rank(), start).data());
+      }
+      gather(start);
+    }
+  }
+
+ private:
+  Bytes piece(int owner, std::size_t start) const {
+    return clipped(clipped(data_, static_cast<std::size_t>(owner) * part_bytes_, part_bytes_),
+                   start, piece_bytes_);
+  }
+
+  /// Each rank starts at its neighbour, so that they do not all send to one at once.
+  template <typename Body>
+  void with_each_peer(const Body& body) {
+    for (int step = 1; step < channel_.size(); ++step) {
+      body((channel_.rank() + step) % channel_.size());
+    }
+    channel_.finish_round();
+  }
+
+  void reduce(std::size_t start, std::byte* destination) {
+    const Bytes own = piece(channel_.rank(), start);
+    scratch_.resize(std::max(scratch_.size(), ranks_ * own.size()));
+    std::vector<std::byte*> sources(ranks_, own.data());
+    with_each_peer([&](int peer) {
+      const Bytes theirs =
+          Bytes(scratch_).subspan(static_cast<std::size_t>(peer) * own.size(), own.size());
+      sources[static_cast<std::size_t>(peer)] = theirs.data();
+      channel_.receive(peer, theirs);
+      channel_.send(peer, piece(peer, start));
+    });
+    reduce_buffers({&destination, 1}, sources, own.size(), op_.data.scalar_type(), op_.reduction,
+                   op_.accumulate);
+  }
+
+  void gather(std::size_t start) {
+    with_each_peer([&](int peer) {
+      channel_.receive(peer, piece(peer, start));
+      channel_.send(peer, piece(channel_.rank(), start));
+    });
+  }
+
+  Channel& channel_;
+  const Collective& op_;
+  std::vector<std::byte>& scratch_;
+  Bytes data_;
+  std::size_t ranks_;
+  std::size_t part_bytes_;
+  std::size_t piece_bytes_;
+};
+
+void copy_from_source(Channel& channel, const Collective& op) {
+  const Bytes data = bytes_of(op.data);
+  for (std::size_t start = 0; start < data.size(); start += kRoundBytes) {
+    const Bytes piece = clipped(data, start, kRoundBytes);
+    if (op.kind == Collective::Kind::kBroadcast) {
+      channel.broadcast(op.source, piece);
+    } else if (op.source != op.destination) {
+      if (channel.rank() == op.source) channel.send(op.destination, piece);
+      if (channel.rank() == op.destination) channel.receive(op.source, piece);
+    }
+    channel.finish_round();
+  }
+}
+
+}  // namespace
+
+void exchange(Channel& channel, const Collective& op, std::vector<std::byte>& scratch) {
+  channel.begin(op.describe());
+  if (op.kind == Collective::Kind::kBroadcast || op.kind == Collective::Kind::kTransfer) {
+    copy_from_source(channel, op);
+  } else if (op.kind != Collective::Kind::kBarrier) {
+    Parts(channel, op, scratch).exchange();
+  }
+}
+
+}  // namespace muster::core::mpi

@@ -1,0 +1,13 @@
+#include "core/comm/mpi/mpi_communicator.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+
+std::unique_ptr<Communicator> make_mpi_communicator(const Membership& /*membership*/,
+                                                    Seconds /*timeout*/) {
+  fail(
+      "this job needs the mpi back end, but the program was built without MPI; install Open MPI, "
+      "and build again with -DMUSTER_MPI=ON");
+}
+
+}  // namespace muster::core

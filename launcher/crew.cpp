@@ -1,0 +1,156 @@
+#include "launcher/crew.h"
+
+#include <algorithm>
+
+#include "launcher/cores.h"
+
+namespace muster::launcher {
+
+Crew::Crew(const Settings& settings, const std::vector<std::string>& command, const Start& start,
+           bool mimic_terminals, Report report)
+    : report_(std::move(report)),
+      first_rank_(start.first_rank),
+      host_(start.machines > 1 ? host_name() : ""),
+      grace_(settings.grace_period_seconds),
+      output_(settings.log_dir, mimic_terminals) {
+  try {
+    start_ranks(settings, command, start);
+  } catch (const Error& error) {
+    const auto* start_error = dynamic_cast<const StartError*>(&error);
+    outcome_.failure = {.host = host_,
+                        .ending = {.code = start_error != nullptr ? start_error->status : 1},
+                        .message = error.what()};
+    report_(Failing{});
+    abort();
+  }
+  output_.start();
+}
+
+void Crew::start_ranks(const Settings& settings, const std::vector<std::string>& command,
+                       const Start& start) {
+  const int cores = usable_cores();
+  for (int index = 0; index < start.ranks; ++index) {
+    const int rank = first_rank_ + index;
+    const Descriptor out = output_.connect(rank, STDOUT_FILENO);
+    const Descriptor err = output_.connect(rank, STDERR_FILENO);
+    ProcessSpec spec{.command = command,
+                     .variables = rank_variables(settings, start, index, cores),
+                     .keeps_input = rank == 0,
+                     .output_fd = out.get(),
+                     .error_fd = err.get()};
+    if (settings.enable_cpu_affinity) {
+      spec.cpus = share_of_cpus(start.first_local_rank + index, start.local_size);
+    }
+    ranks_.emplace_back(std::move(spec), *guardian_);
+    running_.push_back(rank);
+  }
+}
+
+void Crew::watch(Events& events) const {
+  if (has_ended_) return;
+  for (const Process& rank : ranks_) events.wake_for(rank.channel());
+  if (deadline_) events.wake_at(*deadline_);
+  if (running_.empty()) events.wake_at(Clock::now());
+}
+
+void Crew::update(const Events& events) {
+  if (has_ended_) return;
+  std::ranges::for_each(ranks_, &Process::read_channel);
+  collect_endings(events.first_to_end());
+  if (!has_arrived_ && std::ranges::any_of(ranks_, &Process::has_arrived)) {
+    has_arrived_ = true;
+    report_(Arrived{});
+  }
+  if (running_.empty()) {
+    finish(events);
+  } else if (deadline_ && Clock::now() >= *deadline_) {
+    kill_now();
+  }
+}
+
+void Crew::deliver(int signal) {
+  if (signal == SIGUSR1 || signal == SIGUSR2) {
+    for (const Process& rank : ranks_) ::kill(rank.pid(), signal);
+  } else if (signal == SIGKILL) {
+    kill_now();
+  } else if (is_interrupt(signal)) {
+    ask_to_end(signal, grace_);
+  } else {
+    signal_all(signal);
+  }
+}
+
+void Crew::abort() { ask_to_end(SIGTERM, Seconds(1)); }
+
+void Crew::collect_endings(pid_t first) {
+  std::vector<int> ranks = std::exchange(running_, {});
+  std::ranges::stable_partition(ranks, [&](int rank) { return process(rank).pid() == first; });
+  for (const int rank : ranks) {
+    const std::optional<Ending> ending = process(rank).ending();
+    if (!ending) {
+      running_.push_back(rank);
+      continue;
+    }
+    process(rank).read_channel();
+    if (ending->status() != 0) {
+      note_failure(rank, *ending);
+    } else if (!process(rank).has_arrived()) {
+      report_(LeftEarly{rank});
+    }
+  }
+  std::ranges::sort(running_);
+  if (outcome_.failure && !is_ending_) {
+    report_(Failing{});
+    abort();
+  }
+}
+
+void Crew::note_failure(int rank, Ending ending) {
+  const std::string& message = process(rank).error_message();
+  if (is_ending_) {
+    // A rank may fail while it saves its work on the way out.
+    if (!message.empty()) outcome_.notes += fmt::format("error on rank {}: {}\n", rank, message);
+  } else if (outcome_.failure) {
+    outcome_.failure->also_failed.push_back(rank);
+  } else {
+    outcome_.failure = {.rank = rank,
+                        .pid = process(rank).pid(),
+                        .host = host_,
+                        .ending = ending,
+                        .message = message};
+  }
+}
+
+void Crew::ask_to_end(int signal, Seconds grace) {
+  if (std::exchange(is_ending_, true)) return;
+  outcome_.stopped = running_;
+  signal_all(signal);
+  signal_all(SIGCONT);
+  deadline_ = from_now(grace);
+}
+
+void Crew::kill_now() {
+  for (const int rank : running_) {
+    outcome_.notes +=
+        fmt::format("  rank {} did not end in time and was killed; see --grace-period\n", rank);
+  }
+  signal_all(SIGKILL);
+  deadline_.reset();
+}
+
+void Crew::signal_all(int signal) const {
+  for (const Process& rank : ranks_) rank.signal_all(signal);
+}
+
+void Crew::finish(const Events& events) {
+  has_ended_ = true;
+  ranks_.clear();  // Kills whatever they left running.
+  guardian_.reset();
+  events.interruptibly([&] { output_.finish(); });
+  if (outcome_.failure && outcome_.failure->pid != 0) {
+    outcome_.failure->last_lines = output_.last_lines(outcome_.failure->rank);
+  }
+  report_(outcome_);
+}
+
+}  // namespace muster::launcher

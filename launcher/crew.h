@@ -1,0 +1,60 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "launcher/events.h"
+#include "launcher/messages.h"
+#include "launcher/output.h"
+
+namespace muster::launcher {
+
+/// The ranks that this process runs, from their start to their end. See Note [Leader and
+/// followers].
+class Crew {
+ public:
+  using Report = std::function<void(const Message&)>;
+
+  /// Starts the ranks. One that cannot be started is reported as a failure.
+  Crew(const Settings& settings, const std::vector<std::string>& command, const Start& start,
+       bool mimic_terminals, Report report);
+
+  void watch(Events& events) const;
+  /// Call it after each wait. Its last report is `Ended`.
+  void update(const Events& events);
+  bool has_ended() const { return has_ended_; }
+
+  /// Takes what `Events::wait` returns, or SIGCONT.
+  void deliver(int signal);
+  /// The job has failed, so the ranks get only a moment to end by themselves.
+  void abort();
+
+ private:
+  void start_ranks(const Settings& settings, const std::vector<std::string>& command,
+                   const Start& start);
+  void collect_endings(pid_t first);
+  void note_failure(int rank, Ending ending);
+  void ask_to_end(int signal, Seconds grace);
+  void kill_now();
+  void signal_all(int signal) const;
+  void finish(const Events& events);
+  Process& process(int rank) { return ranks_[static_cast<std::size_t>(rank - first_rank_)]; }
+
+  Report report_;
+  int first_rank_;
+  /// Empty in a job on one machine.
+  std::string host_;
+  Seconds grace_;
+  std::optional<Guardian> guardian_{std::in_place};
+  Output output_;
+  std::deque<Process> ranks_;
+  std::vector<int> running_;
+
+  Ended outcome_;
+  bool has_arrived_ = false;
+  bool is_ending_ = false;
+  bool has_ended_ = false;
+  std::optional<Clock::time_point> deadline_;
+};
+
+}  // namespace muster::launcher

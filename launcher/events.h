@@ -1,0 +1,72 @@
+#pragma once
+
+#include <poll.h>
+
+#include <chrono>
+#include <csignal>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "settings/network.h"
+
+namespace muster::launcher {
+
+using Clock = std::chrono::steady_clock;
+
+inline Clock::time_point from_now(Seconds delay) {
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(delay);
+}
+
+/// Says when to tell the user again what is being waited for.
+class Reminder {
+ public:
+  explicit Reminder(Seconds first = Seconds(1)) : next_(from_now(first)) {}
+
+  Clock::time_point next() const { return next_; }
+  bool is_due() {
+    if (Clock::now() < next_) return false;
+    next_ = from_now(Seconds(30));
+    return true;
+  }
+
+ private:
+  Clock::time_point next_;
+};
+
+/// Whether the signal asks a job to end.
+bool is_interrupt(int signal);
+
+/// Where the launcher sleeps. Each part says what to wake for, and checks for itself afterwards.
+class Events {
+ public:
+  /// From now on the signals that concern a job come through here.
+  Events();
+
+  /// These hold for the next `wait`. A negative descriptor is ignored.
+  void wake_for(int fd) { watched_.push_back({fd, POLLIN, 0}); }
+  void wake_at(Clock::time_point time) { deadline_ = std::min(time, deadline_.value_or(time)); }
+
+  /// Returns the signal to pass on to the ranks, or 0. Only the first interrupt is passed on, and
+  /// a second Ctrl-C as SIGKILL. Ctrl-Z is SIGSTOP, after which the caller must `suspend`.
+  int wait();
+  /// Stops this process, and returns once it is continued.
+  static void suspend() { std::raise(SIGSTOP); }
+  /// Several children can end behind one signal. This is the earliest.
+  pid_t first_to_end() const { return first_to_end_; }
+
+  /// For what can block on whoever reads our output, and must not make us deaf to Ctrl-C.
+  void interruptibly(const std::function<void()>& body) const;
+
+ private:
+  int translate(int signal);
+
+  sigset_t blocked_{};
+  Descriptor signals_;
+  std::vector<pollfd> watched_;
+  std::optional<Clock::time_point> deadline_;
+  std::optional<Clock::time_point> interrupted_at_;
+  pid_t first_to_end_ = 0;
+};
+
+}  // namespace muster::launcher

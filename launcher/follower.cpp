@@ -1,0 +1,155 @@
+#include "launcher/follower.h"
+
+#include <iostream>
+
+#include "launcher/crew.h"
+#include "launcher/link.h"
+
+namespace muster::launcher {
+namespace {
+
+class Follower {
+ public:
+  Follower(Events& events, const Address& leader, Hello hello, Seconds timeout)
+      : events_(events),
+        leader_(leader),
+        place_(fmt::format("{} port {}", leader.host(), leader.port())),
+        hello_(std::move(hello)),
+        timeout_(timeout) {}
+
+  int run() {
+    connect();
+    while (!finish_ || (crew_ && !crew_->has_ended())) step();
+    // mpirun has nothing to add to the leader's report, so it is told that all is well.
+    if (is_agent() && was_told_to_finish_) return 0;
+    events_.interruptibly([&] { std::cerr << finish_->report; });
+    return finish_->status;
+  }
+
+ private:
+  bool is_agent() const { return hello_.settings.empty(); }
+
+  void connect() {
+    Reminder reminder;
+    for (const auto deadline = from_now(timeout_); !finish_;) {
+      if (Descriptor socket = leader_.try_connect(Seconds(1))) {
+        greet(std::move(socket));
+        return;
+      }
+      const std::string cause = errno_text();
+      if (Clock::now() >= deadline) {
+        give_up(
+            fmt::format("machine 0 did not answer at {} within {} s: {}. Start muster launch there "
+                        "with --machine-rank 0, and check the address and any firewall",
+                        place_, timeout_.count(), cause));
+      } else if (reminder.is_due()) {
+        std::cerr << fmt::format("muster: waiting for machine 0 at {}\n", place_);
+      }
+      events_.wake_at(from_now(Seconds(0.1)));
+      take_signal(events_.wait());
+    }
+  }
+
+  void greet(Descriptor socket) {
+    if (is_agent() && hello_.seat == 0) {
+      store_port_ = Address::local_end(socket).with_port(0).bind();
+      hello_.store_port = Address::local_end(store_port_).port();
+    }
+    link_.emplace(std::move(socket), timeout_);
+    link_->send(hello_);
+    // The leader's own time runs out first, and it knows who is missing.
+    start_by_ = from_now(timeout_ + Seconds(5));
+  }
+
+  void step() {
+    events_.wake_for(link_->socket().get());
+    if (crew_) {
+      crew_->watch(events_);
+    } else {
+      events_.wake_at(start_by_);
+    }
+    take_signal(events_.wait());
+    while (const auto message = link_->receive()) obey(*message);
+    if (crew_) crew_->update(events_);
+
+    if (!link_->loss().empty()) {
+      give_up(fmt::format("lost machine 0 at {}: {}", place_, link_->loss()));
+    } else if (!crew_ && Clock::now() >= start_by_) {
+      give_up(
+          fmt::format("the job at {} did not start within {} s; check that all machines have "
+                      "started, and that the port is not another program's",
+                      place_, timeout_.count()));
+    }
+  }
+
+  void take_signal(int signal) {
+    if (signal == 0) return;
+    const auto pass_on = [&](int passed) {
+      if (crew_) link_->send(Relay{passed});
+      if (crew_) crew_->deliver(passed);
+    };
+    pass_on(signal);
+    if (signal == SIGSTOP) {
+      Events::suspend();
+      pass_on(SIGCONT);
+    } else if (is_interrupt(signal) && !finish_) {
+      // It does not wait to be told, because the leader may be what is stuck.
+      finish_ = {128 + signal, interruption_report(signal)};
+    }
+  }
+
+  void obey(const Message& message) {
+    if (const auto* notice = std::get_if<Notice>(&message)) {
+      if (!is_agent()) std::cerr << notice->text;
+    } else if (const auto* start = std::get_if<Start>(&message)) {
+      if (finish_) return;
+      crew_.emplace(parse_settings(is_agent() ? start->settings : hello_.settings),
+                    is_agent() ? start->command : hello_.command, *start, !is_agent(),
+                    [this](const Message& report) { pass_report(report); });
+    } else if (const auto* finish = std::get_if<Finish>(&message)) {
+      finish_ = *finish;
+      was_told_to_finish_ = true;
+      if (crew_) crew_->abort();
+    } else if (const auto* relay = std::get_if<Relay>(&message); relay != nullptr && crew_) {
+      crew_->deliver(relay->signal);
+    } else if (std::holds_alternative<Abort>(message) && crew_) {
+      crew_->abort();
+    }
+  }
+
+  void pass_report(const Message& report) {
+    link_->send(report);
+    const auto* ended = std::get_if<Ended>(&report);
+    if (ended == nullptr) return;
+    own_failure_ = ended->failure ? failure_report(*ended->failure) : "";
+    if (finish_ && !was_told_to_finish_) finish_->report += own_failure_ + ended->notes;
+  }
+
+  void give_up(const std::string& cause) {
+    if (finish_) return;
+    finish_ = {1, fmt::format("muster: {}\n{}", cause, own_failure_)};
+    if (crew_) crew_->abort();
+  }
+
+  Events& events_;
+  Address leader_;
+  std::string place_;
+  Hello hello_;
+  Seconds timeout_;
+  Descriptor store_port_;
+  std::optional<Link> link_;
+  Clock::time_point start_by_;
+  std::optional<Crew> crew_;
+  /// For when the leader cannot report it.
+  std::string own_failure_;
+  std::optional<Finish> finish_;
+  bool was_told_to_finish_ = false;
+};
+
+}  // namespace
+
+int follow(Events& events, const Address& leader, Hello hello, Seconds timeout) {
+  return Follower(events, leader, std::move(hello), timeout).run();
+}
+
+}  // namespace muster::launcher

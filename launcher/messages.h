@@ -1,0 +1,86 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "launcher/report.h"
+#include "settings/settings.h"
+
+// Note [Leader and followers]
+// One launcher leads a job. Each group of ranks is run by a crew, which reports to the leader and
+// takes its orders. The leader may have a crew of its own. The others belong to followers: the
+// launchers of the other machines, or under mpirun one agent for each rank.
+namespace muster::launcher {
+
+// From a follower or a crew.
+
+struct Hello {
+  std::string version;
+  std::string job;
+  /// The machine's rank, or an agent's rank.
+  int seat = 0;
+  std::string host;
+  /// Empty from an agent, which has yet to be told.
+  SettingTexts settings;
+  std::vector<std::string> command;
+  /// An agent's place on its machine, and the port that it holds for rank 0.
+  int local_rank = 0;
+  int local_size = 1;
+  int store_port = 0;
+};
+/// A rank has failed. The details follow in `Ended`.
+struct Failing {};
+/// A rank waits for the others to arrive.
+struct Arrived {};
+/// A rank has ended well, without ever arriving.
+struct LeftEarly {
+  int rank = 0;
+};
+/// All of a crew's ranks have.
+struct Ended {
+  std::optional<Failure> failure;
+  std::vector<int> stopped;
+  /// Shown if the job was interrupted.
+  std::string notes;
+};
+
+// From the leader.
+
+struct Notice {
+  std::string text;
+};
+struct Start {
+  /// For an agent. A launcher has its own.
+  SettingTexts settings;
+  std::vector<std::string> command;
+  int first_rank = 0;
+  int ranks = 1;
+  int first_local_rank = 0;
+  int local_size = 1;
+  int machine = 0;
+  int machines = 1;
+  std::string store_host;
+  int store_port = 0;
+  std::string run_id;
+  int restarts = 0;
+};
+/// The job has failed elsewhere.
+struct Abort {};
+struct Finish {
+  int status = 0;
+  std::string report;
+};
+
+// From either.
+
+/// A signal for all ranks, as `Events::wait` returns them.
+struct Relay {
+  int signal = 0;
+};
+
+using Message =
+    std::variant<Hello, Failing, Arrived, LeftEarly, Ended, Notice, Start, Abort, Finish, Relay>;
+
+}  // namespace muster::launcher

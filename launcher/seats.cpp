@@ -1,0 +1,87 @@
+#include "launcher/seats.h"
+
+#include <fmt/ranges.h>
+
+#include <iostream>
+
+namespace muster::launcher {
+
+Hello introduce(const Plan& plan) {
+  return {.version = MUSTER_VERSION,
+          .job = plan.settings.rdzv_id,
+          .seat = plan.machine(),
+          .host = host_name(),
+          .settings = print_settings(plan.settings),
+          .command = plan.command};
+}
+
+Seats::Seats(const Plan& plan, std::string job)
+    : own_(introduce(plan)),
+      are_agents_(plan.uses_mpirun),
+      count_(are_agents_ ? plan.ranks() : plan.machines()) {
+  own_.job = std::move(job);
+}
+
+std::vector<int> Seats::empty() const {
+  std::vector<int> seats;
+  for (int seat = are_agents_ ? 0 : 1; seat < count_; ++seat) {
+    if (!taken_.contains(seat)) seats.push_back(seat);
+  }
+  return seats;
+}
+
+std::string Seats::name(const std::vector<int>& seats) const {
+  return numbered(are_agents_ ? "rank" : "machine", seats);
+}
+
+void Seats::receive(Reception::Guest guest, bool has_started, Verdict& verdict) {
+  const Hello& hello = guest.hello;
+  const bool is_for_this_job = hello.job == own_.job;
+  const bool has_same_command = are_agents_ || hello.command == own_.command;
+  std::string reason = is_for_this_job
+                           ? clash_with(hello)
+                           : fmt::format("its --rdzv-id is '{}', not '{}'", own_.job, hello.job);
+  if (reason.empty() && has_started) reason = "all of its machines have come";
+  if (reason.empty()) {
+    if (!has_same_command) {
+      const Notice notice{
+          fmt::format("muster: machine {} ({}) runs another command than machine 0: {}\n",
+                      hello.seat, hello.host, fmt::join(hello.command, " "))};
+      std::cerr << notice.text;
+      guest.link.send(notice);
+    }
+    const int seat = hello.seat;
+    taken_.emplace(seat, std::move(guest));
+  } else if (is_for_this_job && has_same_command && !has_started) {
+    verdict.note_fault(reason);
+    guest.link.send(Finish{1, fmt::format("muster: {}\n", reason)});
+  } else {
+    if (!has_started) {
+      std::cerr << fmt::format("muster: turned away a launcher on {}: {}\n", hello.host, reason);
+    }
+    guest.link.send(Finish{
+        1, fmt::format("muster: the port is in use by another job, which turned this launcher "
+                       "away: {}. For a job of its own, choose another --main-process-port\n",
+                       reason)});
+  }
+}
+
+std::string Seats::clash_with(const Hello& guest) const {
+  if (std::string reason = disagreement(own_, guest); !reason.empty()) return reason;
+  if (guest.seat < 0 || guest.seat >= count_) {
+    return fmt::format("there is no {}", name({guest.seat}));
+  }
+  const auto other = taken_.find(guest.seat);
+  if (other == taken_.end() && (guest.seat != 0 || are_agents_)) return {};
+  return fmt::format(
+      "duplicate machine rank: the launchers on {} and {} both have --machine-rank {}",
+      other == taken_.end() ? own_.host : other->second.hello.host, guest.host, guest.seat);
+}
+
+void Seats::tell_all(const Message& message, int except) {
+  for (auto& [seat, guest] : taken_) {
+    if (seat != except) guest.link.send(message);
+  }
+}
+
+}  // namespace muster::launcher

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+
+#include "launcher/plan.h"
+#include "launcher/reception.h"
+#include "launcher/verdict.h"
+
+namespace muster::launcher {
+
+/// What this launcher says of itself.
+Hello introduce(const Plan& plan);
+
+/// The leader's followers: who has come, and who may.
+class Seats {
+ public:
+  /// `job` is the name that guests must give.
+  Seats(const Plan& plan, std::string job);
+
+  std::map<int, Reception::Guest>& taken() { return taken_; }
+  std::vector<int> empty() const;
+  /// As in "machines 1, 3". Under mpirun they are ranks.
+  std::string name(const std::vector<int>& seats) const;
+  /// Seats a guest, or sends it away with the reason. While the job has not started, a clash with a
+  /// guest that has the very same command is a mistake in this job, and goes into the verdict. Any
+  /// other guest belongs to another job, which must not disturb this one.
+  void receive(Reception::Guest guest, bool has_started, Verdict& verdict);
+  void tell_all(const Message& message, int except = -1);
+
+ private:
+  std::string clash_with(const Hello& guest) const;
+
+  Hello own_;
+  bool are_agents_;
+  int count_;
+  std::map<int, Reception::Guest> taken_;
+};
+
+}  // namespace muster::launcher

@@ -1,0 +1,63 @@
+#include "launcher/verdict.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace muster::launcher {
+
+void Verdict::note_interrupt(int signal) {
+  if (!is_bad()) interrupt_ = signal;
+}
+
+void Verdict::note_fault(std::string text) {
+  if (!is_bad()) fault_ = std::move(text);
+}
+
+void Verdict::note(int seat, const Message& report) {
+  if (std::holds_alternative<Failing>(report) && !is_bad()) failed_seat_ = seat;
+  if (const auto* ended = std::get_if<Ended>(&report)) endings_[seat] = *ended;
+  if (const auto* left = std::get_if<LeftEarly>(&report)) left_early_ = left->rank;
+  someone_waits_ |= std::holds_alternative<Arrived>(report);
+  if (someone_waits_ && left_early_) {
+    note_fault(
+        fmt::format("rank {} ended without making a muster::Accelerator, while other ranks wait "
+                    "for it in theirs; all ranks must make one",
+                    *left_early_));
+  }
+}
+
+bool Verdict::is_worth_retrying() const {
+  const std::optional<Failure> failure = first_failure();
+  return failure && failure->pid != 0;
+}
+
+std::optional<Failure> Verdict::first_failure() const {
+  if (!failed_seat_ || !has_ended(*failed_seat_)) return std::nullopt;
+  Failure first = endings_.at(*failed_seat_).failure.value();
+  for (const auto& [seat, ended] : endings_) {
+    std::ranges::copy(ended.stopped, std::back_inserter(first.stopped));
+    if (seat == *failed_seat_ || !ended.failure || ended.failure->pid == 0) continue;
+    first.also_failed.push_back(ended.failure->rank);
+    std::ranges::copy(ended.failure->also_failed, std::back_inserter(first.also_failed));
+  }
+  return first;
+}
+
+Finish Verdict::conclusion() const {
+  if (const auto failure = first_failure()) {
+    return {failure->ending.status(), failure_report(*failure)};
+  }
+  if (failed_seat_) {
+    return {1, fmt::format("muster: a rank of launcher {} failed, and that launcher was lost "
+                           "before it said more\n",
+                           *failed_seat_)};
+  }
+  if (!fault_.empty()) return {1, fmt::format("muster: {}\n", fault_)};
+  if (interrupt_ == 0) return {};
+  Finish finish{128 + interrupt_, interruption_report(interrupt_)};
+  for (const auto& [seat, ended] : endings_) finish.report += ended.notes;
+  return finish;
+}
+
+}  // namespace muster::launcher

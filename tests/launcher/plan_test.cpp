@@ -1,0 +1,95 @@
+#include "launcher/plan.h"
+
+#include <cstdlib>
+
+#include "launcher/environment.h"
+#include "settings/slurm.h"
+#include "tests/launcher/shell.h"
+
+namespace muster::test {
+namespace {
+
+using launcher::Host;
+using Hosts = std::vector<Host>;
+
+class Planning : public testing::Test {
+ protected:
+  launcher::Plan plan(const std::string& hostfile, Settings settings = {}) const {
+    write_file(folder / "hosts", hostfile);
+    settings.cpu = true;
+    settings.mpirun_hostfile = folder / "hosts";
+    return launcher::make_plan(settings, {"program"});
+  }
+
+  static launcher::Plan plan_under(const launcher::Variables& variables, Settings settings = {}) {
+    for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
+    settings.cpu = true;
+    launcher::Plan made = launcher::make_plan(settings, {"program"});
+    for (const auto& [name, value] : variables) ::unsetenv(name.c_str());
+    return made;
+  }
+
+  const TempDir folder;
+};
+
+TEST_F(Planning, HostfilesInEachUsualFormAreAlike) {
+  for (const char* text :
+       {"a slots=2\nme@b.c slots=1\n", "a:2\nme@b.c", "a\nme@b.c\na\nidle slots=0\n",
+        "\xEF\xBB\xBF# ours\r\n  a\tSlots = 2 max_slots=8 # big\r\n\r\nme@b.c \r\n"}) {
+    EXPECT_EQ(plan(text).hosts, (Hosts{{"a", 2}, {"me@b.c", 1}})) << text;
+    EXPECT_EQ(plan(text).ranks(), 3);
+  }
+}
+
+TEST_F(Planning, ABadHostfileIsNamedWithItsLine) {
+  EXPECT_THAT([&] { plan("a\nb slots=two\n"); }, fails_with("hosts, line 2", "'b slots=two'"));
+  EXPECT_THAT([&] { plan("-oOption\n"); }, fails_with("line 1"));
+  EXPECT_THAT([&] { plan(std::string("\xFF\xFEz\0\n\0", 6)); }, fails_with("UTF-16"));
+  EXPECT_THAT([&] { plan("# none\n"); }, fails_with("names no machine"));
+}
+
+TEST_F(Planning, RanksFillTheSlotsOrAreSharedEqually) {
+  EXPECT_EQ(plan("a:4\nb:4\nc:4", {.num_processes = 5}).hosts, (Hosts{{"a", 4}, {"b", 1}}));
+  EXPECT_EQ(plan("a:4\nb:4\nc:4", {.num_processes = 4, .num_machines = 2}).hosts,
+            (Hosts{{"a", 2}, {"b", 2}}));
+  EXPECT_EQ(plan("a\nb", {.num_processes = 6}).hosts, (Hosts{{"a", 3}, {"b", 3}}));
+  EXPECT_THAT([&] { plan("a\nb", {.num_processes = 3}); }, fails_with("cannot share equally"));
+  EXPECT_THAT([&] { plan("a:1", {.num_processes = 2}); }, fails_with("only 1 slots"));
+  EXPECT_THAT([&] { plan("a", {.num_machines = 2}); }, fails_with("has only 1"));
+}
+
+TEST_F(Planning, SlurmsListsExpand) {
+  EXPECT_THAT(slurm::expand_hosts("gpu[08-10,3]x,login,r[1-2]n[1-2]"),
+              testing::ElementsAre("gpu08x", "gpu09x", "gpu10x", "gpu3x", "login", "r1n1", "r1n2",
+                                   "r2n1", "r2n2"));
+  EXPECT_THAT(slurm::expand_counts("2(x3),10"), testing::ElementsAre(2, 2, 2, 10));
+  EXPECT_THAT([] { slurm::expand_hosts("a[x]"); }, fails_with("'x'"));
+}
+
+TEST_F(Planning, UnderSrunEachTaskIsAMachineUnlessFlagsSayOtherwise) {
+  const launcher::Variables step = {{"SLURM_JOB_ID", "7"},
+                                    {"SLURM_STEP_ID", "0"},
+                                    {"SLURM_STEP_NUM_TASKS", "3"},
+                                    {"SLURM_STEP_NODELIST", "n[09-11]"},
+                                    {"SLURM_STEP_TASKS_PER_NODE", "1(x3)"},
+                                    {"SLURM_PROCID", "2"},
+                                    {"SLURM_NODEID", "2"}};
+  const launcher::Plan made = plan_under(step);
+  EXPECT_EQ(std::tuple(made.ranks(), made.machines(), made.machine()), std::tuple(3, 3, 2));
+  EXPECT_EQ(made.settings.main_process_ip, "n09");
+  EXPECT_EQ(made.settings.rdzv_id, "slurm-7.0");
+  EXPECT_EQ(plan_under(step, {.main_process_ip = "fast"}).settings.main_process_ip, "fast");
+  EXPECT_EQ(plan_under(step, {.num_machines = 1}).machine(), 0);
+}
+
+TEST_F(Planning, InABatchScriptTheAllocationGivesTheRanks) {
+  launcher::Variables job = {
+      {"SLURM_JOB_NODELIST", "n1"}, {"SLURM_TASKS_PER_NODE", "4"}, {"SLURM_NTASKS", "4"}};
+  EXPECT_EQ(plan_under(job).ranks(), 4);
+  job["SLURM_JOB_NODELIST"] = "n[1-2]";
+  job["SLURM_TASKS_PER_NODE"] = "3,1";
+  EXPECT_EQ(plan_under(job, {.backend = Backend::kMpi}).hosts, (Hosts{{"n1", 3}, {"n2", 1}}));
+}
+
+}  // namespace
+}  // namespace muster::test

@@ -1,0 +1,95 @@
+#include <set>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "core/comm/device/device_communicator.h"
+#include "core/comm/shm/shm_communicator.h"
+#include "muster/error.h"
+#include "tests/mock/device.h"
+
+namespace muster::test::mock {
+namespace {
+
+using WorkPointer = c10::intrusive_ptr<c10d::Work>;
+
+/// Takes only what NCCL takes, and moves it through shared memory.
+class Backend final : public c10d::Backend {
+ public:
+  explicit Backend(std::unique_ptr<core::Communicator> host)
+      : c10d::Backend(host->rank(), host->size()), host_(std::move(host)) {}
+
+  WorkPointer broadcast(std::vector<at::Tensor>& tensors,
+                        const c10d::BroadcastOptions& options) override {
+    const int source = static_cast<int>(options.rootRank);
+    return run(core::broadcast(kPurpose, accept(tensors.at(0), source != rank_), source), options);
+  }
+  WorkPointer allreduce(std::vector<at::Tensor>& tensors,
+                        const c10d::AllreduceOptions& options) override {
+    return run(core::all_reduce(kPurpose, accept(tensors.at(0), true), reduction_of(options)),
+               options);
+  }
+  WorkPointer _allgather_base(at::Tensor& all, at::Tensor& own,
+                              const c10d::AllgatherOptions& options) override {
+    const at::Tensor rows = accept(all, true).view({size_, own.numel()});
+    rows[rank_].copy_(accept(own, false).clone());
+    return run(core::all_gather(kPurpose, rows), options);
+  }
+  WorkPointer _reduce_scatter_base(at::Tensor& part, at::Tensor& all,
+                                   const c10d::ReduceScatterOptions& options) override {
+    return run(core::reduce_scatter(kPurpose, accept(all, false), accept(part, true),
+                                    reduction_of(options)),
+               options);
+  }
+
+ private:
+  static constexpr const char* kPurpose = "the mock device's call";
+
+  static at::Tensor accept(const at::Tensor& tensor, bool is_written) {
+    static const std::set types = {at::kByte, at::kChar,  at::kInt,
+                                   at::kLong, at::kFloat, at::kDouble};
+    TORCH_CHECK(tensor.device() == kDevice && tensor.is_contiguous() &&
+                    types.contains(tensor.scalar_type()),
+                "the back end was given a ", tensor.toString());
+    return on_host(tensor, is_written);
+  }
+
+  static Reduction reduction_of(const auto& options) {
+    using Op = c10d::ReduceOp;
+    static const std::map<Op::RedOpType, Reduction> known = {{Op::SUM, Reduction::kSum},
+                                                             {Op::AVG, Reduction::kMean},
+                                                             {Op::MIN, Reduction::kMin},
+                                                             {Op::MAX, Reduction::kMax}};
+    return known.at(options.reduceOp);
+  }
+
+  WorkPointer run(core::Collective op, const auto& options) {
+    TORCH_CHECK(!options.asyncOp, "the call must be on the current stream");
+    try {
+      host_->run(std::move(op));
+    } catch (const Error&) {
+      // NCCL would not notice that a rank is gone or disagrees. That is for Muster to do.
+      std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+    return nullptr;
+  }
+
+  std::unique_ptr<core::Communicator> host_;
+};
+
+}  // namespace
+
+std::unique_ptr<core::Communicator> connect(const Settings& settings,
+                                            const core::Membership& membership) {
+  register_streams_and_memory();
+  register_operators();
+  if (membership.size == 1) return core::make_lone_communicator(kDevice);
+  const Seconds timeout(settings.timeout_seconds);
+  auto rendezvous = std::make_unique<core::Rendezvous>(membership, "mock", "", timeout);
+  core::Membership guest = membership;
+  guest.launcher_serves_store = true;
+  guest.run_id += "/host";
+  return core::make_device_communicator(
+      kDevice, c10::make_intrusive<Backend>(core::make_shm_communicator(guest, timeout)),
+      std::move(rendezvous), timeout);
+}
+
+}  // namespace muster::test::mock

@@ -1,0 +1,111 @@
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/NativeFunctions.h>
+#include <torch/library.h>
+
+#include "core/init/tape.h"
+#include "core/torch/operator_call.h"
+#include "tests/mock/device.h"
+
+namespace muster::test::mock {
+namespace {
+
+using std::optional;
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+at::Tensor make_empty(at::IntArrayRef sizes, optional<at::ScalarType> dtype,
+                      optional<at::Layout> /*layout*/, optional<at::Device> /*device*/,
+                      optional<bool> /*pinned*/, optional<at::MemoryFormat> format) {
+  return at::detail::empty_generic(sizes, c10::GetAllocator(kDevice.type()), kKeys,
+                                   c10::dtype_or_default(dtype), format);
+}
+
+at::Tensor make_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
+                        optional<at::ScalarType> dtype, optional<at::Layout> /*layout*/,
+                        optional<at::Device> /*device*/, optional<bool> /*pinned*/) {
+  return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(kDevice.type()), kKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+at::Tensor copy_across(const at::Tensor& source, const at::Tensor& destination,
+                       bool /*non_blocking*/) {
+  const core::NoInterception kernel;
+  on_host(destination, true).copy_(on_host(source, false));
+  return destination;
+}
+
+const at::Tensor& reshape_in_place(const at::Tensor& tensor, at::IntArrayRef sizes,
+                                   optional<at::MemoryFormat> /*format*/) {
+  if (tensor.sizes() == sizes) return tensor;
+  if (tensor.numel() != c10::multiply_integers(sizes)) {
+    TORCH_CHECK(tensor.numel() <= 1, "the mock device cannot resize a tensor that has values");
+    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(
+        at::empty(sizes, tensor.options()).storage());
+  }
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return tensor;
+}
+
+void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const core::NoInterception kernel;
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  core::OperatorCall call(op, keys, *stack);
+  std::vector<at::Tensor> on_cpu;
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;
+  call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
+    // As on a GPU, a single number may come from the CPU, and so may indices.
+    TORCH_CHECK(!tensor.is_cpu() ||
+                    (!is_written && (tensor.dim() == 0 || call.name().starts_with("aten::index"))),
+                call.name(), " mixes the device with the CPU");
+    on_cpu.push_back(on_host(tensor, is_written));
+    if (is_written) written.emplace_back(on_cpu.back(), tensor);
+  });
+  c10::Stack host = core::map_tensors(
+      call.arguments(),
+      [next = on_cpu.begin()](const at::Tensor& /*tensor*/) mutable { return *next++; });
+  for (c10::IValue& argument : host) {
+    if (argument.isDevice()) argument = c10::Device(c10::kCPU);
+  }
+  op.callBoxed(host);
+
+  for (const auto& [result, tensor] : written) {
+    if (result.sizes() != tensor.sizes()) {
+      copy_across(result, reshape_in_place(tensor, result.sizes(), {}), false);
+    }
+  }
+  call.answer(core::map_tensors(host, [&](const at::Tensor& result) {
+    const auto argument =
+        std::ranges::find_if(written, [&](const auto& pair) { return pair.first.is_same(result); });
+    return argument != written.end() ? argument->second
+                                     : copy_across(result, at::empty_like(result, kDevice), false);
+  }));
+}
+
+}  // namespace
+
+void register_operators() {
+  constexpr auto kKey = c10::DispatchKey::PrivateUse1;
+  static auto* const all = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  all->fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  static auto* const aten =
+      new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  aten->impl("empty.memory_format", &make_empty);
+  aten->impl("empty_strided", &make_strided);
+  aten->impl("_copy_from", &copy_across);
+  aten->impl("resize_", &reshape_in_place);
+  // LibTorch lets `set_data` cross between the CPU and CUDA, but not to a device that it does not
+  // know.
+  aten->impl("_has_compatible_shallow_copy_type", [](const at::Tensor& to, const at::Tensor& from) {
+    return to.layout() == from.layout();
+  });
+  // These only look at layouts, and are the same on every device.
+  aten->impl("as_strided", &at::native::as_strided_tensorimpl);
+  aten->impl("view", &at::native::view);
+  aten->impl("_reshape_alias", &at::native::_reshape_alias);
+  aten->impl("view_as_real", &at::native::view_as_real);
+  aten->impl("view_as_complex", &at::native::view_as_complex);
+  aten->impl("is_set_to", &at::native::is_set_to);
+}
+
+}  // namespace muster::test::mock

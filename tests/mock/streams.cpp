@@ -1,0 +1,181 @@
+// Everything runs at once, so streams and events are only vector clocks that tell what was ordered.
+
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <fmt/format.h>
+
+#include <array>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "tests/mock/device.h"
+
+namespace muster::test::mock {
+namespace {
+
+/// For the default stream and the side stream: how many of its uses are known to have finished.
+using Ticks = std::array<std::uint64_t, 2>;
+
+struct Use {
+  const std::byte* begin;
+  const std::byte* end;
+  std::size_t stream;
+  std::uint64_t tick;
+  bool is_write;
+};
+
+struct Block {
+  std::size_t stream;
+  std::vector<Use> uses;
+};
+
+struct State {
+  std::mutex mutex;
+  std::array<Ticks, 2> streams{};
+  Ticks host{};
+  std::map<const void*, Block> blocks;
+  std::vector<std::string> races;
+
+  bool is_before(const Use& use, std::size_t stream) const {
+    return use.tick <= std::max(streams[stream][use.stream], host[use.stream]);
+  }
+};
+
+/// Never destroyed, as tensors may outlive it.
+State& state() {
+  static auto* const instance = new State;
+  return *instance;
+}
+
+thread_local std::size_t current_stream = 0;
+
+c10::Stream stream_number(std::size_t number) {
+  return c10::Stream(c10::Stream::UNSAFE, kDevice, static_cast<c10::StreamId>(number));
+}
+
+void learn(Ticks& known, const Ticks& other) {
+  for (std::size_t i = 0; i < known.size(); ++i) known[i] = std::max(known[i], other[i]);
+}
+
+class Streams final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kDevice.type(); }
+  c10::Device exchangeDevice(c10::Device /*device*/) const override { return kDevice; }
+  c10::Device getDevice() const override { return kDevice; }
+  void setDevice(c10::Device /*device*/) const override {}
+  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+
+  c10::Stream getStream(c10::Device /*device*/) const override {
+    return stream_number(current_stream);
+  }
+  c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream_number(0); }
+  c10::Stream getStreamFromGlobalPool(c10::Device /*device*/, bool /*urgent*/) const override {
+    return stream_number(1);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return stream_number(std::exchange(current_stream, static_cast<std::size_t>(stream.id())));
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {
+    const std::scoped_lock lock(state().mutex);
+    if (*event == nullptr) *event = new Ticks;
+    *static_cast<Ticks*>(*event) = state().streams.at(stream.id());
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    const std::scoped_lock lock(state().mutex);
+    learn(state().streams.at(stream.id()), *static_cast<Ticks*>(event));
+  }
+  bool queryEvent(void* event) const override {
+    const std::scoped_lock lock(state().mutex);
+    learn(state().host, *static_cast<Ticks*>(event));
+    return true;
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Ticks*>(event);
+  }
+};
+
+class Memory final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* memory = c10::alloc_cpu(bytes + 1);
+    std::memset(memory, 0xFF, bytes);  // NaNs, so that luck cannot pass a test.
+    const std::scoped_lock lock(state().mutex);
+    state().blocks[memory] = {current_stream, {}};
+    return {memory, memory, &release, kDevice};
+  }
+  void copy_data(void* destination, const void* source, std::size_t bytes) const override {
+    default_copy_data(destination, source, bytes);
+  }
+
+ private:
+  /// A caching allocator would hand it to the allocating stream's next operator.
+  static void release(void* memory) {
+    const std::scoped_lock lock(state().mutex);
+    const Block block = state().blocks.extract(memory).mapped();
+    for (const Use& use : block.uses) {
+      if (!state().is_before(use, block.stream)) {
+        state().races.push_back(fmt::format("freed while stream {} may use it", use.stream));
+      }
+    }
+    c10::free_cpu(memory);
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+};
+
+void note_use(const void* storage, const std::byte* begin, const std::byte* end, bool is_write) {
+  const std::scoped_lock lock(state().mutex);
+  // The storage of a gathered parameter starts inside its block.
+  std::vector<Use>& uses = std::prev(state().blocks.upper_bound(storage))->second.uses;
+  std::erase_if(uses, [&](const Use& earlier) {
+    const bool is_ordered = state().is_before(earlier, current_stream);
+    if (!is_ordered && (is_write || earlier.is_write) && earlier.begin < end &&
+        begin < earlier.end) {
+      state().races.push_back(fmt::format("stream {} {} {} bytes that stream {} may still use",
+                                          current_stream, is_write ? "wrote" : "read", end - begin,
+                                          earlier.stream));
+    }
+    return is_ordered && begin <= earlier.begin && earlier.end <= end &&
+           (is_write || !earlier.is_write);
+  });
+  uses.push_back(
+      {begin, end, current_stream, ++state().streams[current_stream][current_stream], is_write});
+}
+
+}  // namespace
+
+void register_streams_and_memory() {
+  c10::register_privateuse1_backend("mock");
+  const c10::impl::DeviceGuardImplRegistrar registration(kDevice.type(), new Streams);
+  c10::SetAllocator(kDevice.type(), new Memory);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+}
+
+at::Tensor on_host(const at::Tensor& tensor, bool is_written) {
+  if (tensor.is_cpu()) return tensor;
+  if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
+  auto* begin = static_cast<std::byte*>(tensor.mutable_data_ptr());
+  note_use(
+      tensor.storage().data(), begin,
+      begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()),
+      is_written);
+  return at::from_blob(begin, tensor.sizes(), tensor.strides(), at::dtype(tensor.scalar_type()));
+}
+
+std::vector<std::string> take_races() {
+  const std::scoped_lock lock(state().mutex);
+  return std::exchange(state().races, {});
+}
+
+}  // namespace muster::test::mock
