@@ -42,6 +42,9 @@ Variables mpi_parameters(const Plan& plan) {
   // A rank that fails does not finalize MPI. Its agent reports that better than mpirun would.
   Variables parameters = {{"OMPI_MCA_orte_allowed_exit_without_sync", "1"},
                           {"PRTE_MCA_prte_allowed_exit_without_sync", "1"}};
+  // Over TCP, Open MPI aborts a rank whose peer has died. That must not come before the peer's
+  // report.
+  parameters["OMPI_MCA_opal_abort_delay"] = "3";
   if (plan.hosts.empty()) {
     // On one machine the ranks open no port, and spend no time probing for networks.
     parameters.insert({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});

@@ -55,10 +55,13 @@ def portable_flags(command: str) -> list[str]:
     return flags
 
 
-def read_units(build: Path) -> list[Unit]:
+def read_units(build: Path, name: str) -> list[Unit]:
     units = []
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        target = (build / entry["output"]).relative_to(build)
+        if not Path(entry["file"]).match(name):
+            continue
+        words = shlex.split(entry["command"])
+        target = words[words.index("-o") + 1]
         listed = output_of("ninja", "-C", build, "-t", "deps", target).splitlines()[1:]
         read = {(build / line.strip()).resolve() for line in listed if line.strip()}
         if not read:
@@ -100,10 +103,7 @@ def main() -> int:
         return True
 
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        units = read_units(arguments.build.resolve())
-        results = list(
-            pool.map(passes, (unit for unit in units if unit.source.match(arguments.name)))
-        )
+        results = list(pool.map(passes, read_units(arguments.build.resolve(), arguments.name)))
     print(f"clang-tidy: {sum(results)} of {len(results)} translation units pass")
     return 0 if results and all(results) else 1
 

@@ -1,0 +1,6 @@
+name: muster-ssh
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - openssh=10
