@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-type Command = list[str]
+Command = list[str]
 
 #: A benchmark that takes longer than this has hung.
 TIMEOUT_SECONDS = 1800

@@ -12,6 +12,7 @@ Crew::Crew(const Settings& settings, const std::vector<std::string>& command, co
       first_rank_(start.first_rank),
       host_(start.machines > 1 ? host_name() : ""),
       grace_(settings.grace_period_seconds),
+      timeout_(settings.timeout_seconds),
       output_(settings.log_dir, mimic_terminals) {
   try {
     start_ranks(settings, command, start);
@@ -41,7 +42,7 @@ void Crew::start_ranks(const Settings& settings, const std::vector<std::string>&
     if (settings.enable_cpu_affinity) {
       spec.cpus = share_of_cpus(start.first_local_rank + index, start.local_size);
     }
-    ranks_.emplace_back(std::move(spec), *guardian_);
+    ranks_.emplace_back(std::move(spec), &*guardian_);
     running_.push_back(rank);
   }
 }
@@ -49,7 +50,7 @@ void Crew::start_ranks(const Settings& settings, const std::vector<std::string>&
 void Crew::watch(Events& events) const {
   if (has_ended_) return;
   for (const Process& rank : ranks_) events.wake_for(rank.channel());
-  if (deadline_) events.wake_at(*deadline_);
+  events.wake_at(deadline_.value_or(next_round_));
   if (running_.empty()) events.wake_at(Clock::now());
 }
 
@@ -65,6 +66,21 @@ void Crew::update(const Events& events) {
     finish(events);
   } else if (deadline_ && Clock::now() >= *deadline_) {
     kill_now();
+  } else if (Clock::now() >= next_round_) {
+    look_for_stalls();
+  }
+}
+
+// After the last collective, no other rank would notice. Rounds are counted, and not time, because
+// this process may have been suspended too.
+void Crew::look_for_stalls() {
+  // A rank that waits for it can say more, so that one goes first.
+  constexpr double kExtraSeconds = 3;
+  next_round_ = from_now(Seconds(1));
+  for (const int rank : running_) {
+    int& rounds = rounds_suspended_[rank];
+    rounds = process(rank).is_suspended() && !is_paused_ ? rounds + 1 : 0;
+    if (rounds > timeout_.count() + kExtraSeconds && !is_ending_) report_(Stalled{rank});
   }
 }
 
@@ -76,6 +92,7 @@ void Crew::deliver(int signal) {
   } else if (is_interrupt(signal)) {
     ask_to_end(signal, grace_);
   } else {
+    is_paused_ = signal == SIGSTOP;
     signal_all(signal);
   }
 }

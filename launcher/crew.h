@@ -33,6 +33,7 @@ class Crew {
   void start_ranks(const Settings& settings, const std::vector<std::string>& command,
                    const Start& start);
   void collect_endings(pid_t first);
+  void look_for_stalls();
   void note_failure(int rank, Ending ending);
   void ask_to_end(int signal, Seconds grace);
   void kill_now();
@@ -45,6 +46,7 @@ class Crew {
   /// Empty in a job on one machine.
   std::string host_;
   Seconds grace_;
+  Seconds timeout_;
   std::optional<Guardian> guardian_{std::in_place};
   Output output_;
   std::deque<Process> ranks_;
@@ -55,6 +57,12 @@ class Crew {
   bool is_ending_ = false;
   bool has_ended_ = false;
   std::optional<Clock::time_point> deadline_;
+
+  /// Whether the whole job is suspended.
+  bool is_paused_ = false;
+  Clock::time_point next_round_;
+  /// By rank.
+  std::map<int, int> rounds_suspended_;
 };
 
 }  // namespace muster::launcher

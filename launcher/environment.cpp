@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "launcher/gpus.h"
 #include "launcher/messages.h"
 
 namespace muster::launcher {
@@ -28,7 +29,7 @@ Variables rank_variables(const Settings& settings, const Start& start, int index
                          {"TORCHELASTIC_RUN_ID", start.run_id},
                          {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
   // Without it, a Python program on Accelerate would train alone in each process.
-  if (!settings.may_use_gpus()) variables["ACCELERATE_USE_CPU"] = "true";
+  if (runs_on_cpus(settings)) variables["ACCELERATE_USE_CPU"] = "true";
   // One place in an MPI job, given to this launcher, cannot serve several ranks.
   if (start.ranks > 1 && environment_variable("PMIX_RANK")) variables["PMIX_RANK"] = "";
   if (!settings.gpu_ids.empty()) {

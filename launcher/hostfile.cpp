@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <fstream>
 #include <regex>
+#include <sstream>
 
 #include "settings/fail.h"
 
@@ -20,7 +21,7 @@ std::optional<Host> parse_host_line(std::string line) {
     fail("it is not UTF-8 text (UTF-16, perhaps); save it as UTF-8");
   }
   line.erase(std::min(line.find('#'), line.size()));
-  line.erase(line.find_last_not_of(" \t\r") + 1);
+  line.erase(line.find_last_not_of(" \t") + 1);
   if (line.empty()) return std::nullopt;
   std::smatch parts;
   if (line.size() > kLongestLine || !std::regex_match(line, parts, form)) {
@@ -33,11 +34,22 @@ std::optional<Host> parse_host_line(std::string line) {
   return host;
 }
 
+std::string read_with_plain_line_ends(const std::filesystem::path& file) {
+  std::ifstream stream(file);
+  std::string text(std::size_t{4} << 20, '\0');
+  stream.read(text.data(), std::ssize(text));
+  if (!stream.eof()) {
+    fail("cannot read the hostfile {}: {}", file.string(),
+         stream ? "it is larger than 4 MiB" : errno_text());
+  }
+  text.resize(static_cast<std::size_t>(stream.gcount()));
+  return std::regex_replace(text, std::regex("\r\n?"), "\n");
+}
+
 }  // namespace
 
 std::vector<Host> read_hostfile(const std::filesystem::path& file) {
-  std::ifstream stream(file);
-  if (!stream) fail("cannot read the hostfile {}: {}", file.string(), errno_text());
+  std::istringstream stream(read_with_plain_line_ends(file));
   std::vector<Host> hosts;
   int number = 0;
   for (std::string line; std::getline(stream, line);) {

@@ -19,6 +19,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, rank, pid, host, ending, message, la
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, version, job, seat, host, settings, command, local_rank,
                                    local_size, store_port)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LeftEarly, rank)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stalled, rank)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Notice, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Start, settings, command, first_rank, ranks, first_local_rank,
                                    local_size, machine, machines, store_host, store_port, run_id,

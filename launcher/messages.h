@@ -38,6 +38,10 @@ struct Arrived {};
 struct LeftEarly {
   int rank = 0;
 };
+/// A rank has been suspended for longer than the time-out.
+struct Stalled {
+  int rank = 0;
+};
 /// All of a crew's ranks have.
 struct Ended {
   std::optional<Failure> failure;
@@ -80,7 +84,7 @@ struct Relay {
   int signal = 0;
 };
 
-using Message =
-    std::variant<Hello, Failing, Arrived, LeftEarly, Ended, Notice, Start, Abort, Finish, Relay>;
+using Message = std::variant<Hello, Failing, Arrived, LeftEarly, Stalled, Ended, Notice, Start,
+                             Abort, Finish, Relay>;
 
 }  // namespace muster::launcher

@@ -101,7 +101,7 @@ std::string address_for_agents(const Plan& plan) {
 
 Mpirun::Mpirun(const Plan& plan, const std::string& leader_host, int leader_port,
                const std::string& job)
-    : process_(mpirun_spec(plan, leader_host, leader_port, job), guardian_) {}
+    : process_(mpirun_spec(plan, leader_host, leader_port, job), nullptr) {}
 
 void Mpirun::finish(Events& events, Seconds patience) {
   const auto ends_within = [&](Seconds limit) {

@@ -22,7 +22,6 @@ class Mpirun {
   void finish(Events& events, Seconds patience);
 
  private:
-  Guardian guardian_;
   Process process_;
 };
 

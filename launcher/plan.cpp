@@ -1,9 +1,9 @@
 #include "launcher/plan.h"
 
 #include <algorithm>
-#include <cctype>
 #include <iostream>
 
+#include "launcher/gpus.h"
 #include "settings/fail.h"
 #include "settings/slurm.h"
 
@@ -12,23 +12,6 @@ namespace {
 
 /// Accelerate's and torchrun's.
 constexpr int kCustomaryPort = 29500;
-
-/// Those that ranks on this machine would use.
-int gpu_count(const Settings& settings) {
-  if (!settings.may_use_gpus()) return 0;
-  if (!settings.gpu_ids.empty()) return static_cast<int>(settings.gpu_ids.size());
-  int present = 0;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/dev", ignored)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with("nvidia") && name.size() > 6 && std::isdigit(name[6]) != 0) ++present;
-  }
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (visible == nullptr || present == 0) return present;
-  const std::string_view list = visible;
-  if (list.empty() || list.starts_with('-') || list == "NoDevFiles") return 0;
-  return static_cast<int>(std::ranges::count(list, ',')) + 1;
-}
 
 int equal_share(int ranks, int machines) {
   if (ranks % machines != 0) {

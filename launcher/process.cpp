@@ -82,7 +82,7 @@ fs::path locate(const std::string& program) {
                    kNotFound);
 }
 
-Process::Process(ProcessSpec spec, const Guardian& guardian) {
+Process::Process(ProcessSpec spec, const Guardian* guardian) {
   const fs::path path = locate(spec.command.front());
   Pipe errors = make_pipe(O_NONBLOCK);
   Pipe start = make_pipe();
@@ -93,8 +93,8 @@ Process::Process(ProcessSpec spec, const Guardian& guardian) {
   if (pid_ == 0) {
     // A whole session: a mere background group would be stopped when it read from the terminal.
     ::setsid();
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    guardian.watch_this_process();
+    ::prctl(PR_SET_PDEATHSIG, guardian != nullptr ? SIGKILL : SIGTERM);
+    if (guardian != nullptr) guardian->watch_this_process();
     if (::getppid() == launcher) become_rank(path, spec, errors.writer.get());
     const int code = errno;
     std::ignore = ::write(start.writer.get(), &code, sizeof code);
@@ -126,6 +126,12 @@ std::optional<Ending> Process::ending() const {
   if (info.si_pid == 0) return std::nullopt;
   if (info.si_code == CLD_EXITED) return Ending{.code = info.si_status};
   return Ending{.signal = info.si_status};
+}
+
+bool Process::is_suspended() const {
+  siginfo_t info{};
+  return ::waitid(P_PID, static_cast<id_t>(pid_), &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
+         info.si_pid != 0;
 }
 
 void Process::read_channel() {

@@ -45,8 +45,9 @@ struct ProcessSpec {
 /// A rank, or mpirun, leading a session of its own. Destruction kills all that is left of it.
 class Process {
  public:
-  /// Forks, so no other thread may be running.
-  Process(ProcessSpec spec, const Guardian& guardian);
+  /// Forks, so no other thread may be running. If the launcher is killed, the guardian kills this
+  /// too. Without one it gets SIGTERM, so that it can clean up.
+  Process(ProcessSpec spec, const Guardian* guardian);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();
@@ -57,6 +58,7 @@ class Process {
   /// Empty while the rank runs. It stays a zombie until destruction, which keeps the number of its
   /// group from passing to a stranger.
   std::optional<Ending> ending() const;
+  bool is_suspended() const;
 
   /// Becomes readable when the rank sends something through the error channel.
   int channel() const { return channel_.get(); }

@@ -1,6 +1,6 @@
 #include "launcher/seats.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <iostream>
 
@@ -36,26 +36,17 @@ std::string Seats::name(const std::vector<int>& seats) const {
 
 void Seats::receive(Reception::Guest guest, bool has_started, Verdict& verdict) {
   const Hello& hello = guest.hello;
-  const bool is_for_this_job = hello.job == own_.job;
-  const bool has_same_command = are_agents_ || hello.command == own_.command;
-  std::string reason = is_for_this_job
-                           ? clash_with(hello)
-                           : fmt::format("its --rdzv-id is '{}', not '{}'", own_.job, hello.job);
-  if (reason.empty() && has_started) reason = "all of its machines have come";
-  if (reason.empty()) {
-    if (!has_same_command) {
-      const Notice notice{
-          fmt::format("muster: machine {} ({}) runs another command than machine 0: {}\n",
-                      hello.seat, hello.host, fmt::join(hello.command, " "))};
-      std::cerr << notice.text;
-      guest.link.send(notice);
-    }
+  std::string reason = why_foreign(hello);
+  const bool may_join = reason.empty() && !has_started;
+  if (reason.empty()) reason = clash_with(hello);
+  if (may_join && reason.empty()) {
     const int seat = hello.seat;
     taken_.emplace(seat, std::move(guest));
-  } else if (is_for_this_job && has_same_command && !has_started) {
+  } else if (may_join) {
     verdict.note_fault(reason);
     guest.link.send(Finish{1, fmt::format("muster: {}\n", reason)});
   } else {
+    if (reason.empty()) reason = "it has started already";
     if (!has_started) {
       std::cerr << fmt::format("muster: turned away a launcher on {}: {}\n", hello.host, reason);
     }
@@ -64,6 +55,15 @@ void Seats::receive(Reception::Guest guest, bool has_started, Verdict& verdict) 
                        "away: {}. For a job of its own, choose another --main-process-port\n",
                        reason)});
   }
+}
+
+std::string Seats::why_foreign(const Hello& guest) const {
+  if (guest.job != own_.job) {
+    return fmt::format("its --rdzv-id is '{}', and machine 0's is '{}'", guest.job, own_.job);
+  }
+  if (!own_.job.empty() || guest.command == own_.command) return {};
+  return "its program or arguments are not machine 0's; if they differ on purpose, give all "
+         "launchers one --rdzv-id";
 }
 
 std::string Seats::clash_with(const Hello& guest) const {

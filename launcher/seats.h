@@ -21,13 +21,14 @@ class Seats {
   std::vector<int> empty() const;
   /// As in "machines 1, 3". Under mpirun they are ranks.
   std::string name(const std::vector<int>& seats) const;
-  /// Seats a guest, or sends it away with the reason. While the job has not started, a clash with a
-  /// guest that has the very same command is a mistake in this job, and goes into the verdict. Any
-  /// other guest belongs to another job, which must not disturb this one.
+  /// Seats a guest, or sends it away with the reason. Before the start, a clash with a guest of
+  /// this job goes into the verdict. A guest of another job must not disturb this one.
   void receive(Reception::Guest guest, bool has_started, Verdict& verdict);
   void tell_all(const Message& message, int except = -1);
 
  private:
+  /// Empty for a guest of this job: one with its name, or if it has none, with its very command.
+  std::string why_foreign(const Hello& guest) const;
   std::string clash_with(const Hello& guest) const;
 
   Hello own_;

@@ -1,12 +1,13 @@
 #include "launcher/session.h"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <set>
+#include <string>
+#include <utility>
 
 namespace muster::launcher {
 namespace {
@@ -42,7 +43,9 @@ void end_session(pid_t leader) {
       found_more = true;
       if (::getsid(member) == leader) ::kill(member, SIGKILL);
       // The OpenMP of LLVM and Intel removes this file only if its process ends normally.
-      ::unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", member, ::getuid()).c_str());
+      ::unlink(("/dev/shm/__KMP_REGISTERED_LIB_" + std::to_string(member) + "_" +
+                std::to_string(::getuid()))
+                   .c_str());
     }
   }
 }

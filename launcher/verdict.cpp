@@ -18,6 +18,10 @@ void Verdict::note(int seat, const Message& report) {
   if (std::holds_alternative<Failing>(report) && !is_bad()) failed_seat_ = seat;
   if (const auto* ended = std::get_if<Ended>(&report)) endings_[seat] = *ended;
   if (const auto* left = std::get_if<LeftEarly>(&report)) left_early_ = left->rank;
+  if (const auto* stalled = std::get_if<Stalled>(&report)) {
+    note_fault(fmt::format("rank {} has been suspended, as by SIGSTOP, for longer than --timeout",
+                           stalled->rank));
+  }
   someone_waits_ |= std::holds_alternative<Arrived>(report);
   if (someone_waits_ && left_early_) {
     note_fault(

@@ -105,8 +105,9 @@ void Accelerator::wait_for_everyone() {
 
 void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folder,
                              const SaveOptions& options) {
+  const core::Inventory inventory(model.get());
   core::save_model(
-      models_->communicator(), core::Inventory(model.get()),
+      models_->communicator_for(inventory), inventory,
       [&](const at::Tensor& tensor) { return models_->shard_of(tensor); }, folder, options);
 }
 

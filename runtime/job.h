@@ -1,8 +1,9 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 
-#include "core/comm/communicator.h"
+#include "core/comm/labelled.h"
 #include "core/comm/membership.h"
 #include "settings/settings.h"
 
@@ -13,6 +14,8 @@ struct Job {
   Settings settings;
   core::Membership membership;
   std::unique_ptr<core::Communicator> communicator;
+  /// The same, for each model that has been prepared, in order.
+  std::deque<core::LabelledCommunicator> model_communicators{};
 
   using Connect =
       std::function<std::unique_ptr<core::Communicator>(const Settings&, const core::Membership&)>;

@@ -69,6 +69,7 @@ class PreparedModels::Model final : public core::BackwardListener {
         shared_buffers_(std::move(shared_buffers)),
         hooks_(parameters, *this) {}
 
+  core::Communicator& communicator() const { return communicator_; }
   core::Strategy& strategy() const { return *strategy_; }
   core::BackwardHooks& hooks() { return hooks_; }
 
@@ -132,26 +133,28 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   const c10::NoGradGuard no_grad;
 
   core::require_same(communicator(), "the model", inventory.describe());
-  core::WeightLoader loader(communicator(), inventory, options);
+  const std::size_t number = job_.model_communicators.size() + 1;
+  core::Communicator& own = job_.model_communicators.emplace_back(
+      communicator(), number > 1 ? fmt::format(", for model {}", number) : "");
+  core::WeightLoader loader(own, inventory, options);
   std::shared_ptr<core::Strategy> strategy;
   if (settings.use_fsdp) {
-    strategy =
-        fsdp::make_strategy(communicator(), inventory, fsdp::plan_units(module, settings), loader);
-  } else if (communicator().size() > 1) {
+    strategy = fsdp::make_strategy(own, inventory, fsdp::plan_units(module, settings), loader);
+  } else if (own.size() > 1) {
     const auto bucket_bytes = static_cast<std::size_t>(settings.ddp_bucket_cap_mib * (1 << 20));
-    strategy = ddp::make_strategy(communicator(), inventory.parameters, bucket_bytes);
+    strategy = ddp::make_strategy(own, inventory.parameters, bucket_bytes);
   }
   std::vector<at::Tensor> shared_buffers;
   for (const core::ModelTensor& entry : inventory.tensors) {
     if (!entry.is_parameter || !settings.use_fsdp) loader.load_whole(entry);
-    if (!entry.is_parameter && options.broadcast_buffers && communicator().size() > 1) {
+    if (!entry.is_parameter && options.broadcast_buffers && own.size() > 1) {
       shared_buffers.push_back(entry.tensor);
     }
   }
   loader.finish();
-  if (!settings.use_fsdp && !communicator().device().is_cpu()) {
+  if (!settings.use_fsdp && !own.device().is_cpu()) {
     // Its tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
-    const_cast<torch::nn::Module&>(module).to(communicator().device());
+    const_cast<torch::nn::Module&>(module).to(own.device());
   }
   // What loading freed is of other sizes than training will ask for.
   core::trim_cpu_allocator();
@@ -163,8 +166,8 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
     }
   }
   if (strategy) {
-    models_.push_back(std::make_unique<Model>(communicator(), std::move(strategy),
-                                              inventory.parameters, std::move(shared_buffers)));
+    models_.push_back(std::make_unique<Model>(own, std::move(strategy), inventory.parameters,
+                                              std::move(shared_buffers)));
   }
 }
 
@@ -192,6 +195,16 @@ const core::Shard* PreparedModels::shard_of(const at::Tensor& tensor) const {
     if (const core::Shard* shard = model->strategy().shard_of(tensor)) return shard;
   }
   return nullptr;
+}
+
+core::Communicator& PreparedModels::communicator_for(const core::Inventory& inventory) const {
+  for (const auto& model : models_) {
+    const auto is_its = [&](const at::Tensor& parameter) {
+      return model->strategy().shard_of(parameter) != nullptr;
+    };
+    if (std::ranges::any_of(inventory.parameters, is_its)) return model->communicator();
+  }
+  return communicator();
 }
 
 at::Tensor PreparedModels::trained_tensor(const at::Tensor& parameter) const {

@@ -193,7 +193,8 @@ std::vector<Setting> make_table() {
       "main_process_port", number(&Settings::main_process_port, "PORT", 0, 65535),
       "The port on which they meet. 0: 29500 for several launchers, and else any free one.");
   add("rdzv_id", any_text(&Settings::rdzv_id, "NAME"),
-      "A name for the job. Launchers with another name are turned away.");
+      "A name for the job. Without one, only launchers with the same program and arguments can "
+      "join.");
   add_per_machine("mpirun_hostfile", path(&Settings::mpirun_hostfile, "FILE"),
                   "Start the ranks on these machines, through mpirun.");
 

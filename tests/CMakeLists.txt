@@ -38,7 +38,7 @@ muster_test_program(rank-tests ranks
 configure_file(ranks/rank-tests.sh bin/rank-tests.sh COPYONLY)
 # Whole jobs, seen from outside.
 muster_test_program(job-tests jobs
-  muster::runtime muster-models muster-test-support GTest::gtest_main)
+  muster::runtime muster-core muster-models muster-test-support GTest::gtest_main)
 # Plain LibTorch in one process, with no Muster linked in.
 muster_test_program(oracle oracle muster-models)
 

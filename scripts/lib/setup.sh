@@ -146,7 +146,7 @@ set_up_peers() {
 
 lint_prefix() { conda_env lint "$root/scripts/lib/lint-environment.yml"; }
 
-# run_clang_tidy [NAME]: checks what has been built, or only the sources of that name.
+# run_clang_tidy PATTERN: checks the built sources whose names match.
 run_clang_tidy() {
   set_up_peers
   "$peers/bin/python" "$root/scripts/lib/tidy.py" --tool "$(lint_prefix)/bin/clang-tidy" \

@@ -85,7 +85,7 @@ def main() -> int:
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--jobs", type=int, required=True)
-    parser.add_argument("name", nargs="?", default="*", help="a pattern for the sources to check")
+    parser.add_argument("name", help="a pattern for the sources to check")
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
     library_flags = standard_library_flags(arguments.compiler)

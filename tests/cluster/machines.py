@@ -96,7 +96,8 @@ class Machine:
 
 
 def connect(first, second):
-    first.run(*"ip link add wire type veth peer name wire netns".split(), second.holder.pid)
+    far_end = ["peer", "name", "wire", "netns", second.holder.pid]
+    first.run("ip", "link", "add", "wire", "type", "veth", *far_end)
     for machine in (first, second):
         machine.run("ip", "address", "add", f"{machine.address}/24", "dev", "wire")
         machine.run("ip", "link", "set", "wire", "up")

@@ -1,5 +1,6 @@
 #include <csignal>
 
+#include "core/comm/device/gpus.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"
@@ -21,7 +22,7 @@ Command scenario(const std::string& name, const std::string& argument = "") {
 class Faults : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (GetParam() == "gpu" && !torch::cuda::is_available()) GTEST_SKIP() << "there is no GPU";
+    if (GetParam() == "gpu" && core::usable_gpus() == 0) GTEST_SKIP() << "there is no GPU";
   }
 
   /// Long enough for the ranks to start.
@@ -104,6 +105,10 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
   const TempDir folder;
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("saves-alone", folder / "model")).err,
               mentions("rank 0: gathering", "rank 1: saving a model"));
+  for (const char* name : {"runs-another-model", "saves-another-model"}) {
+    EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario(name, folder / "model")).err,
+                mentions("out of step", "for model 2"));
+  }
   EXPECT_FALSE(std::filesystem::exists(folder / "model"));
 }
 

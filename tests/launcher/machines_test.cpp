@@ -15,6 +15,9 @@ class Machines : public testing::Test {
     return launch_machine(rank, machines, ranks, address.port());
   }
 
+  /// These may run different commands.
+  Command named(int rank) const { return machine(rank) + Command{"--rdzv-id", "ours"}; }
+
   static void wait_until_it_says(const Subprocess& job, const std::string& text) {
     ASSERT_TRUE(eventually([&] { return job.err().find(text) != std::string::npos; })) << job.err();
   }
@@ -80,12 +83,12 @@ TEST_F(Machines, AFailureOnEitherEndsBothWithOneReport) {
     expect_all_to_end({machine(0) + program, machine(1) + program}, 7,
                       "first failure: rank " + rank);
   }
-  expect_all_to_end({machine(0) + shell("sleep 500"), machine(1) + Command{"./absent"}}, 127,
+  expect_all_to_end({named(0) + shell("sleep 500"), named(1) + Command{"./absent"}}, 127,
                     "cannot start './absent'");
 }
 
 TEST_F(Machines, OneThatHasFinishedWaitsForTheOthersVerdict) {
-  expect_all_to_end({machine(0) + Command{"true"}, machine(1) + shell("sleep 0.5; exit 7")}, 7,
+  expect_all_to_end({named(0) + Command{"true"}, named(1) + shell("sleep 0.5; exit 7")}, 7,
                     "code 7");
 }
 
@@ -123,7 +126,7 @@ TEST_F(Machines, NeitherStrayConnectionsNorOtherJobsDisturbAJob) {
       ASSERT_TRUE(strays.emplace_back(address.try_connect(Seconds(5))));
       ASSERT_EQ(::send(strays.back().get(), text.data(), text.size(), 0), std::ssize(text));
     }
-    for (const Command& other : {machine(0) + shell("another"), machine(1, 2, 2) + shell("another"),
+    for (const Command& other : {machine(0) + shell("another"), machine(1) + shell("another"),
                                  machine(1) + Command{"--rdzv-id", "other"} + program}) {
       const Outcome job = run(other);
       EXPECT_EQ(job.status, 1);

@@ -34,7 +34,7 @@ class Planning : public testing::Test {
 
 TEST_F(Planning, HostfilesInEachUsualFormAreAlike) {
   for (const char* text :
-       {"a slots=2\nme@b.c slots=1\n", "a:2\nme@b.c", "a\nme@b.c\na\nidle slots=0\n",
+       {"a slots=2\nme@b.c slots=1\n", "# old\ra:2\rme@b.c", "a\nme@b.c\na\nidle slots=0\n",
         "\xEF\xBB\xBF# ours\r\n  a\tSlots = 2 max_slots=8 # big\r\n\r\nme@b.c \r\n"}) {
     EXPECT_EQ(plan(text).hosts, (Hosts{{"a", 2}, {"me@b.c", 1}})) << text;
     EXPECT_EQ(plan(text).ranks(), 3);
@@ -46,6 +46,7 @@ TEST_F(Planning, ABadHostfileIsNamedWithItsLine) {
   EXPECT_THAT([&] { plan("-oOption\n"); }, fails_with("line 1"));
   EXPECT_THAT([&] { plan(std::string("\xFF\xFEz\0\n\0", 6)); }, fails_with("UTF-16"));
   EXPECT_THAT([&] { plan("# none\n"); }, fails_with("names no machine"));
+  EXPECT_THAT([&] { launcher::read_hostfile(folder.path()); }, fails_with("directory"));
 }
 
 TEST_F(Planning, RanksFillTheSlotsOrAreSharedEqually) {

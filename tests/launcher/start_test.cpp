@@ -73,10 +73,14 @@ TEST(Launch, PinsRanksToTheirShareOfTheCoresIfAsked) {
             launcher::share_of_cpus(0, 2) != launcher::share_of_cpus(0, 1));
 }
 
-TEST(Launch, StartsARankForEachChosenGpu) {
-  const Outcome job = run(Command{program("muster"), "launch", "--gpu-ids", "3, 1"} +
-                          shell("echo $LOCAL_RANK $CUDA_VISIBLE_DEVICES"));
-  EXPECT_THAT(lines_of(job.out), UnorderedElementsAre("0 3,1", "1 3,1"));
+TEST(Launch, StartsARankForEachChosenGpuIfItMayBeUsed) {
+  const auto launch_among = [](const std::string& mask) {
+    return run(Command{"env", "CUDA_VISIBLE_DEVICES=" + mask, program("muster"), "launch",
+                       "--gpu-ids", "3, 1"} +
+               shell("echo $LOCAL_RANK $CUDA_VISIBLE_DEVICES"));
+  };
+  EXPECT_THAT(lines_of(launch_among("1,2,3").out), UnorderedElementsAre("0 3,1", "1 3,1"));
+  EXPECT_THAT(launch_among("1,13").err, mentions("names GPU 3", "only '1,13'"));
 }
 
 TEST(Launch, TakesTrueOrFalseAfterASwitchAsItsValue) {

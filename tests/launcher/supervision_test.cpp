@@ -140,6 +140,15 @@ TEST_P(Supervision, ASuspendedLauncherSuspendsItsRanks) {
   EXPECT_TRUE(eventually([&] { return std::ranges::none_of(pids, is_stopped); }));
 }
 
+TEST_P(Supervision, ASuspendedRankThatNobodyWaitsForIsNamedButASlowOneMayFinish) {
+  const Command brief = launch(2) + Command{"--timeout", "2"};
+  Subprocess slow(brief + shell("[ $RANK = 0 ] || sleep 7"));
+  const Outcome job = run(brief + shell("[ $RANK = 0 ] || kill -STOP $$"));
+  EXPECT_EQ(job.status, 1);
+  EXPECT_THAT(job.err, mentions("rank 1 has been suspended"));
+  EXPECT_EQ(slow.wait().status, 0);
+}
+
 INSTANTIATE_TEST_SUITE_P(With, Supervision, testing::ValuesIn(cpu_backends()),
                          [](const auto& test) { return test.param; });
 

@@ -40,6 +40,8 @@ class Backend final : public c10d::Backend {
                options);
   }
 
+  c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
+
  private:
   static constexpr const char* kPurpose = "the mock device's call";
 

@@ -37,13 +37,13 @@ at::Tensor copy_across(const at::Tensor& source, const at::Tensor& destination,
 
 const at::Tensor& reshape_in_place(const at::Tensor& tensor, at::IntArrayRef sizes,
                                    optional<at::MemoryFormat> /*format*/) {
-  if (tensor.sizes() == sizes) return tensor;
   if (tensor.numel() != c10::multiply_integers(sizes)) {
     TORCH_CHECK(tensor.numel() <= 1, "the mock device cannot resize a tensor that has values");
     tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(
         at::empty(sizes, tensor.options()).storage());
   }
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  if (tensor.sizes() != sizes) tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the operator's signature.
   return tensor;
 }
 

@@ -1,13 +1,14 @@
 import sys
 
 import pytest
-from jobs import GLOO_SUM, SmallRun, launch, run
+from jobs import BIN, GLOO_SUM, SmallRun, launch, run
 
 ACCELERATE_GATHER = """
 import torch
 from accelerate import Accelerator
 accelerator = Accelerator()
-print(accelerator.process_index, accelerator.gather(torch.tensor([accelerator.process_index])).tolist())
+rank = accelerator.process_index
+print(rank, accelerator.gather(torch.tensor([rank])).tolist())
 accelerator.end_training()
 """
 
@@ -26,8 +27,10 @@ def test_python_ranks_meet_on_the_port_that_the_launcher_holds():
     assert {"0 3", "1 3"} <= set(launch(2, sys.executable, "-c", GLOO_SUM).splitlines())
 
 
-def test_a_program_on_accelerate_runs_as_one_job():
-    lines = launch(2, sys.executable, "-c", ACCELERATE_GATHER).splitlines()
+@pytest.mark.parametrize("no_gpu", ["MUSTER_CPU=true", "CUDA_VISIBLE_DEVICES="])
+def test_a_program_on_accelerate_runs_as_one_job(no_gpu):
+    start = ["env", no_gpu, BIN / "muster", "launch", "--num-processes", 2]
+    lines = run(*start, sys.executable, "-c", ACCELERATE_GATHER).splitlines()
     assert {"0 [0, 1]", "1 [0, 1]"} <= set(lines)
 
 

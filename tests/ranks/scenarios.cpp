@@ -58,6 +58,12 @@ void play_scenario(const std::string& name, const std::string& argument) {
   } else if (name == "gathers-other-types") {
     accelerator.gather(
         torch::ones({2}, accelerator.is_main_process() ? torch::kFloat : torch::kInt));
+  } else if (name.ends_with("-another-model")) {
+    const std::array models = {seeded<Net>(1), seeded<Net>(2)};
+    for (const auto& model : models) accelerator.prepare(model);
+    const auto& own = models.at(static_cast<std::size_t>(accelerator.process_index()));
+    if (name == "saves-another-model") accelerator.save_model(own, argument);
+    own->loss(input(0, 0));
   } else if (name == "makes-other-calls") {
     accelerator.is_main_process() ? accelerator.gather(torch::ones({2}))
                                   : accelerator.reduce(torch::ones({4}));

@@ -25,7 +25,8 @@ class DeviceCommunicator final : public Communicator {
         streams_(device.type()),
         side_stream_(streams_.getStreamFromGlobalPool(device, /*isHighPriority=*/true)),
         ledger_(*rendezvous_, rank(), size()) {
-    watchdog_.emplace(*rendezvous_, rank(), size(), timeout, [this] { backend_->abort(); });
+    watchdog_.emplace(*backend_, device, *rendezvous_, timeout);
+    worker_.start([device] { device::move_this_thread_to(device); });
   }
 
   Work start(Collective op) override {
@@ -48,11 +49,8 @@ class DeviceCommunicator final : public Communicator {
     watchdog_.reset();
     // This thread's own thread-local state is gone by now.
     std::thread([this] {
-      try {
-        ledger_.leave(calls_);
-      } catch (
-          const c10::Error&) {  // NOLINT(bugprone-empty-catch): the store has left with rank 0.
-      }
+      device::move_this_thread_to(device());
+      ledger_.leave(calls_);
       backend_->shutdown();
     }).join();
   }
@@ -110,9 +108,8 @@ class DeviceCommunicator final : public Communicator {
     const bool scatters = op.result.defined();
     const at::Tensor landed = scatters ? flight.op.result : flight.op.data;
     join(flight);
-    if (const at::Tensor& target = scatters ? op.result : op.data;
-        target.defined() && target.is_cpu())
-      target.copy_(landed);
+    const at::Tensor& target = scatters ? op.result : op.data;
+    if (target.defined() && target.is_cpu()) target.copy_(landed);
   }
 
   /// It polls, because a wait inside the driver could not be ended by an error.

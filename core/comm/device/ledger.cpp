@@ -27,9 +27,11 @@ void Ledger::enter(std::uint64_t number, const std::string& description) {
   if (theirs != description) fail_out_of_step({{std::stoi(first), theirs}, {rank_, description}});
 }
 
-void Ledger::leave(std::uint64_t calls) {
+void Ledger::leave(std::uint64_t calls) try {
   store_->set(position_key(rank_), fmt::format("{} left", calls));
   store_->check({position_key(rank_)});  // It has a reply, so the entry is there before we go.
+} catch (const c10::Error&) {
+  return;  // The store has left with rank 0, so nobody can ask any more.
 }
 
 void Ledger::forget_up_to(std::uint64_t number) {

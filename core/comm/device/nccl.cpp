@@ -57,6 +57,9 @@ std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membershi
   // Its watchdog kills the process without saying who was late, so it comes after ours.
   options->timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout + Seconds(60));
   options->group_name = "muster";
+  // Under torchrun's value it would abort NCCL behind our back, and an aborted collective looks
+  // finished. Under this one it only ends the process, if our own watchdog has not by then.
+  ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3", /*overwrite=*/1);
   auto group = c10::make_intrusive<c10d::ProcessGroupNCCL>(
       rendezvous->open_part("nccl"), membership.rank, membership.size, options);
   return make_device_communicator(gpu, std::move(group), std::move(rendezvous), timeout);

@@ -1,6 +1,11 @@
 #include "core/comm/device/watchdog.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include "core/comm/waiting.h"
+#include "settings/fail.h"
 
 namespace muster::core::device {
 namespace {
@@ -10,13 +15,20 @@ constexpr Seconds kQueryPause{0.5};
 
 }  // namespace
 
-Watchdog::Watchdog(const Rendezvous& rendezvous, int rank, int size, Seconds timeout,
-                   std::function<void()> abort)
-    : rank_(rank),
+void move_this_thread_to(c10::Device device) {
+  c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+}
+
+Watchdog::Watchdog(c10d::Backend& backend, c10::Device device, const Rendezvous& rendezvous,
+                   Seconds timeout)
+    : backend_(backend),
+      rank_(backend.getRank()),
       timeout_(timeout),
-      abort_(std::move(abort)),
-      ledger_(rendezvous, rank, size),
-      thread_([this](const std::stop_token& stop) { patrol(stop); }) {}
+      ledger_(rendezvous, rank_, backend.getSize()),
+      thread_([this, device](const std::stop_token& stop) {
+        move_this_thread_to(device);
+        patrol(stop);
+      }) {}
 
 void Watchdog::watch(std::shared_ptr<Flight> flight) {
   const std::scoped_lock lock(mutex_);
@@ -29,7 +41,7 @@ void Watchdog::raise(std::exception_ptr error) {
     if (failure_) return;
     failure_ = std::move(error);
   }
-  abort_();
+  backend_.abort();
 }
 
 void Watchdog::throw_if_failed() {
@@ -84,6 +96,13 @@ void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
         if (position.has_left) fail_peer_ended(rank, rank_, flight.description);
         absent.push_back(rank);
       }
+    }
+    if (backend_.getError() == c10d::ErrorType::COMM_ERROR) {
+      let_the_culprit_fail_first();
+      fail(
+          "rank {} lost its connection to another, in: {}. A rank or the network has failed; "
+          "NCCL_DEBUG=WARN tells more",
+          rank_, flight.description);
     }
     const bool is_answer_due = patience.waited() - asked_at > kQueryPause;
     if (patience.has_run_out()) {

@@ -8,7 +8,15 @@
 #include "core/comm/device/ledger.h"
 #include "core/comm/worker.h"
 
+namespace c10d {
+class Backend;
+}  // namespace c10d
+
 namespace muster::core::device {
+
+/// Each thread that touches events must call this. It starts on device 0, and would make a context
+/// there, which takes hundreds of MiB from that GPU for each rank.
+void move_this_thread_to(c10::Device device);
 
 /// A collective on its way through the side stream. See Note [Streams].
 struct Flight {
@@ -28,13 +36,12 @@ struct Flight {
 /// because the others may be stuck inside the device's driver by then.
 class Watchdog {
  public:
-  /// `abort` must make the device give up its collectives.
-  Watchdog(const Rendezvous& rendezvous, int rank, int size, Seconds timeout,
-           std::function<void()> abort);
+  Watchdog(c10d::Backend& backend, c10::Device device, const Rendezvous& rendezvous,
+           Seconds timeout);
 
   /// Keeps the flight until it has landed.
   void watch(std::shared_ptr<Flight> flight);
-  /// Takes an error that was found elsewhere. Only the first counts.
+  /// Takes an error that was found elsewhere. Only the first counts, and aborts the back end.
   void raise(std::exception_ptr error);
   /// After an error, what the device has computed since means nothing.
   void throw_if_failed();
@@ -48,9 +55,9 @@ class Watchdog {
   /// Returns when it has landed, and else throws.
   void follow(const Flight& flight, const std::stop_token& stop);
 
+  c10d::Backend& backend_;
   int rank_;
   Seconds timeout_;
-  std::function<void()> abort_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<Flight>> flights_;
   std::exception_ptr failure_;
