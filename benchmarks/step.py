@@ -37,7 +37,7 @@ class Contestant:
     def row(self, reference: "Contestant") -> list[str]:
         low, median, high = statistics.quantiles(self.seconds, n=4)
         ratio = statistics.median(reference.seconds) / median
-        return [self.name, f"{median:.3g}", f"{low:.3g} to {high:.3g}", f"{ratio:.2f}"]
+        return [self.name, f"{median:#.3g}", f"{low:#.3g} to {high:#.3g}", f"{ratio:.2f}"]
 
 
 def write_inputs(folder: Path, rows: int, length: int) -> None:

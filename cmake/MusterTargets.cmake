@@ -18,6 +18,7 @@ function(muster_target target)
   set_target_properties(${target} PROPERTIES
     UNITY_BUILD ON
     UNITY_BUILD_BATCH_SIZE 0
+    UNITY_BUILD_RELOCATABLE ON  # So that ccache serves other checkouts too.
     CXX_EXTENSIONS OFF
     CXX_SCAN_FOR_MODULES OFF
     POSITION_INDEPENDENT_CODE ON

@@ -84,6 +84,15 @@ TEST_F(Train, AndSoDoTwoLaunchers) {
   expect_close(load_tensors(folder / "out"), oracle.after, kParityTolerance);
 }
 
+TEST_F(Train, BackEndsForCpusGiveTheSameBits) {
+  if (cpu_backends().size() == 1) GTEST_SKIP() << "built without MPI";
+  const auto trained = [&](const std::string& backend) {
+    EXPECT_EQ(losses_of(fsdp(3) + Command{"--backend", backend} + train(share(3))).numel(), kSteps);
+    return load_tensors(folder / "out");
+  };
+  expect_close(trained("mpi"), trained("shm"), 0);
+}
+
 TEST_F(Train, NewWeightsDependOnTheSeedAndNotOnTheRanks) {
   const auto drawn = [&](const Command& start, const std::string& seed) {
     EXPECT_EQ(losses_of(start + train({"--steps", "0", "--seed", seed})).numel(), 0);
