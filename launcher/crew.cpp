@@ -97,7 +97,7 @@ void Crew::deliver(int signal) {
   }
 }
 
-void Crew::abort() { ask_to_end(SIGTERM, Seconds(1)); }
+void Crew::abort() { ask_to_end(SIGTERM, kGraceAfterFailure); }
 
 void Crew::collect_endings(pid_t first) {
   std::vector<int> ranks = std::exchange(running_, {});

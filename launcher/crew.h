@@ -9,6 +9,9 @@
 
 namespace muster::launcher {
 
+/// After a failure the job cannot go on, so the ranks get only a moment to end by themselves.
+inline constexpr Seconds kGraceAfterFailure{1};
+
 /// The ranks that this process runs, from their start to their end. See Note [Leader and
 /// followers].
 class Crew {
@@ -26,7 +29,7 @@ class Crew {
 
   /// Takes what `Events::wait` returns, or SIGCONT.
   void deliver(int signal);
-  /// The job has failed, so the ranks get only a moment to end by themselves.
+  /// Ends the ranks within `kGraceAfterFailure`.
   void abort();
 
  private:

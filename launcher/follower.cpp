@@ -85,8 +85,9 @@ class Follower {
   void take_signal(int signal) {
     if (signal == 0) return;
     const auto pass_on = [&](int passed) {
-      if (crew_) link_->send(Relay{passed});
-      if (crew_) crew_->deliver(passed);
+      if (!crew_) return;
+      link_->send(Relay{passed});
+      crew_->deliver(passed);
     };
     pass_on(signal);
     if (signal == SIGSTOP) {

@@ -65,8 +65,8 @@ class Leader {
   void meet() {
     const auto deadline = from_now(plan_.timeout());
     for (Reminder reminder(Seconds(mpirun_ ? 10 : 1));
-         !seats_.empty().empty() && !verdict_.is_bad();) {
-      const std::string absent = seats_.name(seats_.empty());
+         !seats_.vacant().empty() && !verdict_.is_bad();) {
+      const std::string absent = seats_.name(seats_.vacant());
       const std::string place = fmt::format("{} port {}", host_, reception_->address().port());
       if (Clock::now() >= deadline) {
         verdict_.note_fault(
@@ -185,7 +185,8 @@ class Leader {
   }
 
   void wind_up() {
-    const Seconds grace(verdict_.was_interrupted() ? plan_.settings.grace_period_seconds : 1);
+    const Seconds grace = verdict_.was_interrupted() ? Seconds(plan_.settings.grace_period_seconds)
+                                                     : kGraceAfterFailure;
     give_up_at_ = from_now(grace + kReportingTime);
     if (verdict_.was_interrupted()) return;
     if (crew_) crew_->abort();

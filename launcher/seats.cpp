@@ -22,7 +22,7 @@ Seats::Seats(const Plan& plan, std::string job)
   own_.job = std::move(job);
 }
 
-std::vector<int> Seats::empty() const {
+std::vector<int> Seats::vacant() const {
   std::vector<int> seats;
   for (int seat = are_agents_ ? 0 : 1; seat < count_; ++seat) {
     if (!taken_.contains(seat)) seats.push_back(seat);

@@ -18,7 +18,7 @@ class Seats {
   Seats(const Plan& plan, std::string job);
 
   std::map<int, Reception::Guest>& taken() { return taken_; }
-  std::vector<int> empty() const;
+  std::vector<int> vacant() const;
   /// As in "machines 1, 3". Under mpirun they are ranks.
   std::string name(const std::vector<int>& seats) const;
   /// Seats a guest, or sends it away with the reason. Before the start, a clash with a guest of

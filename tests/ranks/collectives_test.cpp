@@ -166,8 +166,8 @@ TEST_F(Collectives, MeaninglessReductionsAreRefusedAndDoNoHarm) {
   EXPECT_EQ(accelerator.reduce(torch::tensor(1)).item<int>(), ranks);
 }
 
-/// It takes 2 GiB on each rank, so only the jobs that ask for it run it.
-TEST_F(Collectives, DISABLED_PastTwoBillionElements) {
+/// It takes 2 GiB on each rank, so it has a job of its own.
+TEST_F(Collectives, PastTwoBillionElements) {
   constexpr std::int64_t kCount = (std::int64_t{1} << 31) + 12;
   const Tensor data = torch::full({kCount}, rank + 1, torch::dtype(Byte).device(device()));
   communicator.run(core::all_reduce("test", data, Reduction::kSum));
