@@ -206,11 +206,43 @@ std::vector<Setting> make_table() {
   add("ddp_bucket_cap_mb", number(&Settings::ddp_bucket_cap_mib, "MIB", 0.0, 1e6),
       "How much gradient DDP reduces at a time.");
 
+  group = "Training";
+  add("mixed_precision", choice(&Settings::mixed_precision, {"no", "fp16", "bf16"}),
+      "Compute in half precision, on float32 master weights. fp16 also scales the loss.");
+  add("gradient_reduce_dtype",
+      choice(&Settings::gradient_reduce_dtype, {"auto", "fp32", "fp16", "bf16"}),
+      "The type in which gradients travel between ranks. auto: that of their weights.");
+  add("gradient_accumulation_steps",
+      number(&Settings::gradient_accumulation_steps, "N", 1, 1'000'000),
+      "How many batches make one optimizer step.");
+  add("gradient_clipping", number(&Settings::gradient_clipping, "NORM", 0.0, 1e30),
+      "Clip the gradients to this norm before each optimizer step. 0: do not.");
+  add("activation_checkpointing", boolean(&Settings::activation_checkpointing),
+      "Compute a block's activations again in the backward pass, instead of keeping them.");
+
   group = "FSDP";
   add("use_fsdp", on_switch(&Settings::use_fsdp),
       "Shard parameters, gradients and optimizer state. Without it, several ranks use DDP.");
-  add("fsdp_sharding_strategy", choice(&Settings::fsdp_sharding, {"FULL_SHARD"}),
-      "What is sharded.");
+  add("fsdp_sharding_strategy",
+      choice(&Settings::fsdp_sharding,
+             {"FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2"}),
+      "What is sharded, and over which ranks.");
+  add("fsdp_shard_size", optional_number(&Settings::fsdp_shard_size, 1, kMostProcesses),
+      "Under hybrid sharding, how many ranks share one copy of the model. By default those of one "
+      "machine.");
+  add("fsdp_offload_params", boolean(&Settings::fsdp_offload_params),
+      "Keep the shards of parameters, gradients and optimizer state in the CPU's memory.");
+  add("fsdp_forward_prefetch", boolean(&Settings::fsdp_forward_prefetch),
+      "In the forward pass, gather the next unit while the present one computes.");
+  add("fsdp_backward_prefetch",
+      choice(&Settings::fsdp_backward_prefetch, {"BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"}),
+      "In the backward pass, gather the next unit before the present one's gradients are computed, "
+      "after that, or only when it is needed.");
+  add("fsdp_ignored_modules", any_text(&Settings::fsdp_ignored_modules, "REGEX"),
+      "Modules whose whole path matches stay whole on every rank, as under DDP.");
+  add("fsdp_state_dict_type",
+      choice(&Settings::fsdp_state_dict_type, {"SHARDED_STATE_DICT", "FULL_STATE_DICT"}),
+      "Whether each rank writes its own part of a checkpoint, or rank 0 writes whole tensors.");
   add("fsdp_auto_wrap_policy",
       choice(&Settings::fsdp_wrap_policy,
              {"AUTO", "TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"}),
@@ -289,6 +321,11 @@ void check_consistent(const Settings& settings) {
         setting.print(settings) != setting.print(defaults)) {
       fail("{} has no effect without --use-fsdp; add that, or leave this out", setting.flag());
     }
+  }
+  if (settings.fsdp_shard_size && !settings.is_hybrid()) {
+    fail(
+        "--fsdp-shard-size has no effect unless --fsdp-sharding-strategy is HYBRID_SHARD or "
+        "HYBRID_SHARD_ZERO2; add that, or leave this out");
   }
   const WrapPolicy policy = settings.fsdp_wrap_policy;
   if (!settings.fsdp_wrap_classes.empty() &&

@@ -11,7 +11,17 @@
 namespace muster {
 
 enum class Backend : std::uint8_t { kAuto, kShm, kMpi, kNccl };
-enum class Sharding : std::uint8_t { kFullShard };
+enum class Precision : std::uint8_t { kNo, kFp16, kBf16 };
+enum class ReduceDtype : std::uint8_t { kAuto, kFp32, kFp16, kBf16 };
+enum class Sharding : std::uint8_t {
+  kFullShard,
+  kShardGradOp,
+  kNoShard,
+  kHybridShard,
+  kHybridShardZero2
+};
+enum class BackwardPrefetch : std::uint8_t { kPre, kPost, kNone };
+enum class StateDictType : std::uint8_t { kSharded, kFull };
 enum class WrapPolicy : std::uint8_t { kAuto, kByClass, kBySize, kNone };
 
 /// Everything that the launcher and the ranks are told. `setting_table` describes each field.
@@ -39,14 +49,30 @@ struct Settings {
   double timeout_seconds = 1800;
   double ddp_bucket_cap_mib = 25;
 
+  Precision mixed_precision = Precision::kNo;
+  ReduceDtype gradient_reduce_dtype = ReduceDtype::kAuto;
+  int gradient_accumulation_steps = 1;
+  /// 0: none.
+  double gradient_clipping = 0;
+  bool activation_checkpointing = false;
+
   bool use_fsdp = false;
   Sharding fsdp_sharding = Sharding::kFullShard;
+  std::optional<int> fsdp_shard_size;
+  bool fsdp_offload_params = false;
+  bool fsdp_forward_prefetch = true;
+  BackwardPrefetch fsdp_backward_prefetch = BackwardPrefetch::kPre;
+  std::string fsdp_ignored_modules;
+  StateDictType fsdp_state_dict_type = StateDictType::kSharded;
   WrapPolicy fsdp_wrap_policy = WrapPolicy::kAuto;
   std::vector<std::string> fsdp_wrap_classes;
   std::optional<std::int64_t> fsdp_min_num_params;
 
   bool may_use_gpus() const {
     return !cpu && (backend == Backend::kAuto || backend == Backend::kNccl);
+  }
+  bool is_hybrid() const {
+    return fsdp_sharding == Sharding::kHybridShard || fsdp_sharding == Sharding::kHybridShardZero2;
   }
   bool operator==(const Settings&) const = default;
 };
