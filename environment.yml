@@ -13,5 +13,7 @@ dependencies:
   - cli11=2.7
   - fmt=12.1
   - nlohmann_json=3.12
+  - tomlplusplus=3.3
+  - yaml-cpp=0.8
   - gtest=1.18
   - openmpi=5.0

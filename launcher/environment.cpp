@@ -6,6 +6,7 @@
 
 #include "launcher/gpus.h"
 #include "launcher/messages.h"
+#include "settings/table.h"
 
 namespace muster::launcher {
 

@@ -7,6 +7,7 @@
 
 #include "launcher/report.h"
 #include "settings/settings.h"
+#include "settings/table.h"
 
 // Note [Leader and followers]
 // One launcher leads a job. Each group of ranks is run by a crew, which reports to the leader and

@@ -1,4 +1,5 @@
 #include "launcher/reception.h"
+#include "settings/table.h"
 
 #include <fcntl.h>
 #include <fmt/ranges.h>

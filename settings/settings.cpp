@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "settings/fail.h"
+#include "settings/table.h"
 
 namespace muster {
 namespace {

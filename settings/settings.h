@@ -1,11 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <map>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace muster {
@@ -24,7 +21,7 @@ enum class BackwardPrefetch : std::uint8_t { kPre, kPost, kNone };
 enum class StateDictType : std::uint8_t { kSharded, kFull };
 enum class WrapPolicy : std::uint8_t { kAuto, kByClass, kBySize, kNone };
 
-/// Everything that the launcher and the ranks are told. `setting_table` describes each field.
+/// Everything that the launcher and the ranks are told. settings/table.h describes each field.
 struct Settings {
   std::optional<int> num_processes;
   bool cpu = false;
@@ -77,36 +74,8 @@ struct Settings {
   bool operator==(const Settings&) const = default;
 };
 
-/// The one definition of a setting. Its flag and its variable are derived from `name`.
-struct Setting {
-  std::string name;
-  std::string group;
-  std::string help;
-  /// How help shows the value. Empty for a switch, which takes none on the command line.
-  std::string value_name;
-  /// Throws an `Error` that says what it expected.
-  std::function<void(Settings&, std::string_view)> parse;
-  /// The inverse of `parse`.
-  std::function<std::string(const Settings&)> print;
-
-  /// Whether the machines of one job may differ in it.
-  bool is_per_machine = false;
-
-  std::string flag() const;
-  std::string variable() const;
-  /// Parses `text`. An error names `source`, where the text came from.
-  void assign(Settings& settings, std::string_view text, std::string_view source) const;
-};
-
-const std::vector<Setting>& setting_table();
-
 /// The defaults, overridden by the `MUSTER_*` variables that are set.
 Settings settings_from_environment();
-
-/// Each setting's name and text, and back.
-using SettingTexts = std::map<std::string, std::string>;
-SettingTexts print_settings(const Settings& settings);
-Settings parse_settings(const SettingTexts& texts);
 
 /// Throws if settings contradict each other, or if one would have no effect.
 void check_consistent(const Settings& settings);

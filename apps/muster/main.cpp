@@ -6,6 +6,7 @@
 #include "launcher/job.h"
 #include "launcher/mpirun.h"
 #include "settings/fail.h"
+#include "settings/table.h"
 
 namespace {
 

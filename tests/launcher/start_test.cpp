@@ -3,6 +3,7 @@
 #include "launcher/cores.h"
 #include "settings/network.h"
 #include "settings/settings.h"
+#include "settings/table.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {
