@@ -12,7 +12,7 @@ function(core_group group)
 endfunction()
 
 core_group(torch
-  text.cpp
+  text.cpp trace.cpp
   torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/interceptor.cpp torch/operator_call.cpp
   torch/storage.cpp torch/tie_weights.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)

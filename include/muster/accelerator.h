@@ -1,9 +1,9 @@
 #pragma once
 
-#include <muster/data_loader.h>
 #include <muster/module_ref.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>
+#include <muster/partial_state.h>
 
 #include <memory>
 
@@ -21,7 +21,7 @@ class [[nodiscard]] FullWeights {
 ///
 /// Functions marked "collective" must be called by all ranks, in the same order and from one
 /// thread. The accelerator must outlive the training and saving of the models that it prepares.
-class Accelerator {
+class Accelerator : public PartialState {
  public:
   /// Collective the first time in a process: the ranks meet here.
   Accelerator();
@@ -29,15 +29,9 @@ class Accelerator {
   Accelerator& operator=(Accelerator&&) noexcept;
   ~Accelerator();
 
-  int process_index() const;
-  int local_process_index() const;
-  int num_processes() const;
-  bool is_main_process() const { return process_index() == 0; }
-  bool is_local_main_process() const { return local_process_index() == 0; }
   DistributedType distributed_type() const;
-  /// Where prepared models compute.
-  c10::Device device() const;
 
+  using PartialState::prepare;
   /// Collective. Prepares the model in place, on `device()`. Its weights come from the checkpoint,
   /// and what that does not supply from rank 0's model. Under FSDP, every later use of them is
   /// collective too.
@@ -47,12 +41,6 @@ class Accelerator {
   /// Collective. Prepares the model, then its optimizer.
   [[nodiscard]] Optimizer prepare(ModuleRef model, torch::optim::Optimizer& optimizer,
                                   const PrepareOptions& options = {});
-  /// Collective. Shares a dataset among the ranks.
-  template <IndexedDataset Dataset>
-  [[nodiscard]] DataLoader<Dataset> prepare(Dataset dataset, const LoaderOptions& options = {}) {
-    const detail::BatchPlan plan = plan_batches(dataset.size(), options);
-    return {std::move(dataset), plan, device()};
-  }
 
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.
   void backward(const at::Tensor& loss, bool retain_graph = false);
@@ -60,13 +48,6 @@ class Accelerator {
   /// Returns the norm that they had.
   double clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                          double norm_type = 2);
-
-  /// Collective. Every rank's tensor, joined along the first dimension in rank order.
-  at::Tensor gather(const at::Tensor& tensor);
-  /// Collective. A new tensor that combines every rank's, element by element.
-  at::Tensor reduce(const at::Tensor& tensor, Reduction reduction = Reduction::kSum);
-  /// Collective. Returns once all ranks have called it.
-  void wait_for_everyone();
 
   /// Collective. Writes the weights as safetensors through rank 0, a piece at a time.
   void save_model(ModuleRef model, const std::filesystem::path& folder,
@@ -78,8 +59,6 @@ class Accelerator {
   void free_memory();
 
  private:
-  detail::BatchPlan plan_batches(std::optional<std::size_t> examples, const LoaderOptions& options);
-
   std::shared_ptr<detail::PreparedModels> models_;
 };
 

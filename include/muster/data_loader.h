@@ -11,6 +11,18 @@
 
 namespace muster {
 
+struct LoaderOptions {
+  /// Examples per rank and batch.
+  std::size_t batch_size = 1;
+  /// A new order for each epoch, the same on all ranks and at any rank count.
+  bool shuffle = false;
+  /// The seed of that order. Empty: LibTorch's seed on rank 0.
+  std::optional<std::uint64_t> seed{};
+  /// Whether to drop examples that do not fill a batch on every rank. Otherwise several ranks fill
+  /// it from the start of the epoch, and a lone process gets a short batch.
+  bool drop_last = false;
+};
+
 /// A LibTorch dataset that has a size and is read by index.
 template <typename Dataset>
 concept IndexedDataset = requires(Dataset dataset, c10::ArrayRef<std::size_t> indices) {
@@ -109,7 +121,7 @@ class DataLoader {
   void set_epoch(std::uint64_t epoch) { next_epoch_ = epoch; }
 
  private:
-  friend class Accelerator;
+  friend class PartialState;
   DataLoader(Dataset dataset, const detail::BatchPlan& plan, c10::Device device)
       : dataset_(std::move(dataset)), plan_(plan), device_(device) {}
 

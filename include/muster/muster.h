@@ -6,6 +6,7 @@
 #include <muster/error.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>
+#include <muster/partial_state.h>
 #include <muster/run.h>
 #include <muster/tensor_file.h>
 #include <muster/tie_weights.h>

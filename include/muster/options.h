@@ -43,16 +43,4 @@ struct SaveOptions {
   std::optional<c10::ScalarType> dtype{};
 };
 
-struct LoaderOptions {
-  /// Examples per rank and batch.
-  std::size_t batch_size = 1;
-  /// A new order for each epoch, the same on all ranks and at any rank count.
-  bool shuffle = false;
-  /// The seed of that order. Empty: LibTorch's seed on rank 0.
-  std::optional<std::uint64_t> seed{};
-  /// Whether to drop examples that do not fill a batch on every rank. Otherwise several ranks fill
-  /// it from the start of the epoch, and a lone process gets a short batch.
-  bool drop_last = false;
-};
-
 }  // namespace muster

@@ -1,0 +1,51 @@
+#include "core/trace.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+#include <utility>
+
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+struct Recording {
+  std::atomic<bool> is_on = false;
+  std::mutex mutex;
+  std::vector<Span> spans;
+};
+
+/// Never destroyed: other threads may still run while the process exits.
+Recording& recording() {
+  static auto* const instance = new Recording;
+  return *instance;
+}
+
+}  // namespace
+
+void start_trace() {
+  if (recording().is_on.exchange(true)) fail("a profile is being recorded already; end it first");
+}
+
+bool is_tracing() { return recording().is_on.load(std::memory_order_relaxed); }
+
+std::vector<Span> stop_trace() {
+  const std::scoped_lock lock(recording().mutex);
+  recording().is_on = false;
+  return std::exchange(recording().spans, {});
+}
+
+Traced::Traced(Activity activity, std::string_view name) : is_recorded_(is_tracing()) {
+  if (is_recorded_) span_ = {activity, std::string(name), ::gettid(), std::chrono::steady_clock::now()};
+}
+
+Traced::~Traced() {
+  if (!is_recorded_) return;
+  span_.end = std::chrono::steady_clock::now();
+  const std::scoped_lock lock(recording().mutex);
+  if (is_tracing()) recording().spans.push_back(std::move(span_));
+}
+
+}  // namespace muster::core

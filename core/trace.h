@@ -1,0 +1,49 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// A record of what this process's threads spend their time on.
+namespace muster::core {
+
+enum class Activity : std::uint8_t {
+  kOperator,
+  kBackward,
+  kOptimizer,
+  kData,
+  /// A collective is running.
+  kCommunication,
+  /// The training thread does nothing but wait for one.
+  kWaiting,
+};
+
+struct Span {
+  Activity activity = Activity::kOperator;
+  std::string name;
+  int thread = 0;
+  std::chrono::steady_clock::time_point start;
+  std::chrono::steady_clock::time_point end;
+};
+
+/// Throws if a trace is being recorded already.
+void start_trace();
+bool is_tracing();
+std::vector<Span> stop_trace();
+
+/// Records its own lifetime. It costs next to nothing while there is no trace.
+class Traced {
+ public:
+  Traced(Activity activity, std::string_view name);
+  Traced(const Traced&) = delete;
+  Traced& operator=(const Traced&) = delete;
+  ~Traced();
+
+ private:
+  bool is_recorded_;
+  Span span_;
+};
+
+}  // namespace muster::core

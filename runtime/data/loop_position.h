@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+namespace muster::detail {
+
+/// Where a loop over a prepared loader stands.
+struct LoopPosition {
+  /// How a step of a joined loop is shared. Examples that only fill a gap do not count.
+  struct Share {
+    std::size_t own_examples = 0;
+    std::size_t all_examples = 0;
+  };
+
+  /// Whether the present batch is the epoch's last.
+  bool is_last = false;
+  /// Only in a loop over `join_uneven_inputs`.
+  std::optional<Share> share;
+};
+
+/// That of the loop which was started last, of those that are still running. Not collective.
+std::optional<LoopPosition> present_loop();
+
+}  // namespace muster::detail
