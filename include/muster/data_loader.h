@@ -5,6 +5,7 @@
 
 #include <concepts>
 #include <iterator>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -45,6 +46,10 @@ struct BatchPlan {
   /// This rank's indices for an epoch, one batch after another.
   std::vector<std::size_t> indices(std::uint64_t epoch) const;
 };
+
+struct LoopPosition;
+/// Tells `present_loop` how many examples a loop has left, the present batch's included.
+void report_loop(std::shared_ptr<LoopPosition>& loop, std::size_t left, std::size_t batch_size);
 
 template <typename Batch>
 Batch collate(Batch batch) {
@@ -97,6 +102,7 @@ class DataLoader {
     Iterator& operator++() {
       position_ += loader_->plan_.batch_size;
       batch_.reset();
+      report();
       return *this;
     }
     void operator++(int) { ++*this; }
@@ -105,8 +111,15 @@ class DataLoader {
    private:
     friend class DataLoader;
     Iterator(DataLoader& loader, std::vector<std::size_t> indices)
-        : loader_(&loader), indices_(std::move(indices)) {}
+        : loader_(&loader), indices_(std::move(indices)) {
+      report();
+    }
+    void report() {
+      detail::report_loop(loop_, indices_.size() - std::min(position_, indices_.size()),
+                          loader_->plan_.batch_size);
+    }
 
+    std::shared_ptr<detail::LoopPosition> loop_;
     DataLoader* loader_;
     std::vector<std::size_t> indices_;
     std::size_t position_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 
 namespace muster::detail {
@@ -21,5 +22,8 @@ struct LoopPosition {
 
 /// That of the loop which was started last, of those that are still running. Not collective.
 std::optional<LoopPosition> present_loop();
+
+/// A loop runs for as long as the result is held.
+std::shared_ptr<LoopPosition> start_loop();
 
 }  // namespace muster::detail

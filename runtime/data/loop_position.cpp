@@ -1,0 +1,35 @@
+#include "runtime/data/loop_position.h"
+
+#include <vector>
+
+namespace muster::detail {
+namespace {
+
+/// In the order of their start. For each thread, since a dataset may have a loop of its own.
+std::vector<std::weak_ptr<LoopPosition>>& running_loops() {
+  thread_local std::vector<std::weak_ptr<LoopPosition>> loops;
+  std::erase_if(loops, [](const auto& loop) { return loop.expired(); });
+  return loops;
+}
+
+}  // namespace
+
+std::optional<LoopPosition> present_loop() {
+  const auto& loops = running_loops();
+  const auto latest = loops.empty() ? nullptr : loops.back().lock();
+  return latest ? std::optional(*latest) : std::nullopt;
+}
+
+std::shared_ptr<LoopPosition> start_loop() {
+  auto loop = std::make_shared<LoopPosition>();
+  running_loops().push_back(loop);
+  return loop;
+}
+
+void report_loop(std::shared_ptr<LoopPosition>& loop, std::size_t left, std::size_t batch_size) {
+  if (left == 0) return loop.reset();
+  if (!loop) loop = start_loop();
+  loop->is_last = left <= batch_size;
+}
+
+}  // namespace muster::detail
