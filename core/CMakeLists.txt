@@ -13,7 +13,8 @@ endfunction()
 
 core_group(torch
   text.cpp trace.cpp
-  torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/interceptor.cpp torch/operator_call.cpp
+  torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/gradient_factor.cpp
+  torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp torch/recompute.cpp
   torch/storage.cpp torch/tie_weights.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
 core_group(comm
@@ -25,8 +26,8 @@ core_group(weights
   weights/writer.cpp
   model/inventory.cpp model/loader.cpp model/match.cpp model/placement.cpp model/saver.cpp)
 core_group(backends
-  comm/device/device_communicator.cpp comm/device/launch.cpp comm/device/ledger.cpp
-  comm/device/watchdog.cpp)
+  comm/device/backends.cpp comm/device/device_communicator.cpp comm/device/launch.cpp
+  comm/device/ledger.cpp comm/device/watchdog.cpp)
 
 if(MUSTER_HAS_MPI)
   core_group(backends comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/mpi_communicator.cpp)

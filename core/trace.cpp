@@ -1,7 +1,5 @@
 #include "core/trace.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <mutex>
 #include <utility>
@@ -38,7 +36,7 @@ std::vector<Span> stop_trace() {
 }
 
 Traced::Traced(Activity activity, std::string_view name) : is_recorded_(is_tracing()) {
-  if (is_recorded_) span_ = {activity, std::string(name), ::gettid(), std::chrono::steady_clock::now()};
+  if (is_recorded_) span_ = {activity, std::string(name), std::chrono::steady_clock::now()};
 }
 
 Traced::~Traced() {

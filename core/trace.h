@@ -23,7 +23,6 @@ enum class Activity : std::uint8_t {
 struct Span {
   Activity activity = Activity::kOperator;
   std::string name;
-  int thread = 0;
   std::chrono::steady_clock::time_point start;
   std::chrono::steady_clock::time_point end;
 };

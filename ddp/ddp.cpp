@@ -23,6 +23,8 @@ struct Slot {
   bool is_awaited = false;
   bool is_used = false;
   bool was_used_last_time = true;
+  /// Whether a pass that shared nothing has given it a gradient.
+  bool is_unsynced = false;
 };
 
 struct Bucket {
@@ -36,10 +38,23 @@ struct Bucket {
 
 class Ddp final : public core::Strategy {
  public:
-  Ddp(core::Communicator& communicator, std::vector<at::Tensor> parameters,
-      std::size_t bucket_bytes)
-      : communicator_(communicator), bucket_bytes_(bucket_bytes) {
+  Ddp(core::Communicator& communicator, std::vector<at::Tensor> parameters, const Options& options)
+      : communicator_(communicator), options_(options) {
     for (at::Tensor& parameter : parameters) slots_.push_back({.parameter = std::move(parameter)});
+  }
+
+  void set_sync(core::Sync sync) override { sync_ = sync; }
+  bool is_unsynced() const override { return is_unsynced_; }
+
+  void average_replicas() override {
+    for (const Slot& slot : slots_) {
+      if (!slot.parameter.requires_grad()) continue;
+      const at::Tensor weights = slot.parameter.detach();
+      const at::Tensor dense = weights.contiguous();
+      communicator_.run(
+          core::all_reduce("averaging the replicas' weights", dense, Reduction::kMean));
+      if (!dense.is_same(weights)) weights.copy_(dense);
+    }
   }
 
   void backward_started() override {
@@ -78,23 +93,33 @@ class Ddp final : public core::Strategy {
       slot.is_used = true;
     }
     if (std::exchange(slot.is_awaited, false)) --bucket.awaited;
+    if (!shares() || options_.reduces_last) return;
     // Always in the same order, whatever order this rank's gradients come in.
     while (launched_ < buckets_.size() && buckets_[launched_].awaited == 0) launch_next();
   }
 
   void backward_finished() override {
+    is_unsynced_ = !shares() && !sync_.replicas_stay_apart;
+    if (!shares()) {
+      keep_gradients();
+      return;
+    }
     while (launched_ < buckets_.size()) launch_next();
     if (std::ranges::none_of(buckets_, &Bucket::is_trainable)) return;
 
     std::vector<std::uint8_t> flags;
     flags.reserve(slots_.size() + buckets_.size());
-    for (const Slot& slot : slots_) flags.push_back(slot.is_used);
+    for (Slot& slot : slots_) {
+      const bool has_earlier =
+          std::exchange(slot.is_unsynced, false) && slot.parameter.grad().defined();
+      flags.push_back(slot.is_used || has_earlier);
+    }
     for (const Bucket& bucket : buckets_) flags.push_back(bucket.has_late_gradient);
     core::any_rank(communicator_, "ending a backward pass", flags);
 
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       buckets_[i].work.wait();
-      if (flags[slots_.size() + i] != 0) communicator_.run(averaging(i));
+      if (flags[slots_.size() + i] != 0) start_averaging(i).wait();
     }
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       Slot& slot = slots_[i];
@@ -109,9 +134,23 @@ class Ddp final : public core::Strategy {
     if (!std::exchange(slot.is_awaited, true)) ++buckets_[slot.bucket].awaited;
   }
 
-  core::Collective averaging(std::size_t bucket) const {
-    return core::all_reduce(fmt::format("averaging gradient bucket {}", bucket),
-                            buckets_[bucket].flat, Reduction::kMean);
+  bool shares() const { return sync_.when == core::Sync::When::kNow && !sync_.replicas_stay_apart; }
+
+  void keep_gradients() {
+    for (Slot& slot : slots_) {
+      if (!slot.is_used) continue;
+      slot.parameter.mutable_grad() = slot.gradient;
+      slot.is_unsynced = true;
+    }
+  }
+
+  core::Work start_averaging(std::size_t bucket) {
+    const at::Tensor flat = buckets_[bucket].flat;
+    const at::Tensor sent = core::for_travel(communicator_, flat, options_.reduce_dtype);
+    core::Work work = communicator_.start(core::all_reduce(
+        fmt::format("averaging gradient bucket {}", bucket), sent, Reduction::kMean));
+    if (sent.is_same(flat)) return work;
+    return std::move(work).then([=] { flat.copy_(sent); });
   }
 
   void launch_next() {
@@ -123,7 +162,7 @@ class Ddp final : public core::Strategy {
         slot.gradient.zero_();
       }
     }
-    bucket.work = communicator_.start(averaging(launched_ - 1));
+    bucket.work = start_averaging(launched_ - 1);
   }
 
   /// For the first pass, and for parameters that have been unfrozen since the last.
@@ -138,7 +177,7 @@ class Ddp final : public core::Strategy {
       const at::Tensor& parameter = slots_[index].parameter;
       if (slots_[index].gradient.defined() || !parameter.requires_grad()) continue;
       Filling& bucket = filling[parameter.scalar_type()];
-      if (!bucket.slots.empty() && bucket.bytes + parameter.nbytes() > bucket_bytes_) {
+      if (!bucket.slots.empty() && bucket.bytes + parameter.nbytes() > options_.bucket_bytes) {
         add_bucket(std::exchange(bucket, {}).slots);
       }
       bucket.slots.push_back(index);
@@ -171,7 +210,9 @@ class Ddp final : public core::Strategy {
   }
 
   core::Communicator& communicator_;
-  std::size_t bucket_bytes_;
+  Options options_;
+  core::Sync sync_;
+  bool is_unsynced_ = false;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   /// The buckets before this one have been sent in the present pass.
@@ -182,8 +223,8 @@ class Ddp final : public core::Strategy {
 
 std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
                                               std::vector<at::Tensor> parameters,
-                                              std::size_t bucket_bytes) {
-  return std::make_shared<Ddp>(communicator, std::move(parameters), bucket_bytes);
+                                              const Options& options) {
+  return std::make_shared<Ddp>(communicator, std::move(parameters), options);
 }
 
 }  // namespace muster::ddp

@@ -5,10 +5,19 @@
 
 namespace muster::ddp {
 
+struct Options {
+  std::size_t bucket_bytes = 0;
+  /// Empty: gradients travel in their own type.
+  std::optional<at::ScalarType> reduce_dtype{};
+  /// Whether all buckets wait for the end of the pass. That keeps them from coming between another
+  /// strategy's collectives, at places that would depend on what each rank has used.
+  bool reduces_last = false;
+};
+
 /// Every rank holds the whole model. Gradients live in flat buckets, each of which is averaged as
 /// soon as it is complete, while the backward pass goes on.
 std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
                                               std::vector<at::Tensor> parameters,
-                                              std::size_t bucket_bytes);
+                                              const Options& options);
 
 }  // namespace muster::ddp

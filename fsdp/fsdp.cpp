@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
@@ -57,18 +58,23 @@ void refuse_overlaps(const core::Inventory& model) {
 
 class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fsdp> {
  public:
-  Fsdp(core::Communicator& communicator, const core::Inventory& model, std::size_t units)
+  Fsdp(core::Communicator& communicator, const core::Inventory& model,
+       const std::vector<UnitPlan>& plan, const Options& options,
+       std::shared_ptr<Requests> requests)
       : communicator_(communicator),
-        tensors_(model.tensors),
-        units_(units),
-        gradients_(units),
-        awaited_(units),
-        addresses_(model.parameters.size()),
-        residency_(units_) {
-    // With no overlaps, the first entries of the inventory are its parameters, in the same order.
-    for (std::size_t i = 0; i < addresses_.size(); ++i) {
-      index_of_.emplace(tensors_[i].tensor.unsafeGetTensorImpl(), i);
+        options_(options),
+        units_(plan.size()),
+        gradients_(plan.size()),
+        awaited_(plan.size()),
+        residency_(units_, options, std::move(requests)) {
+    for (const at::Tensor& parameter : planned_parameters(model, plan)) {
+      index_of_.emplace(parameter.unsafeGetTensorImpl(), index_of_.size());
     }
+    // With no overlaps, the inventory has its parameters in the same order.
+    std::ranges::copy_if(model.tensors, std::back_inserter(tensors_), [&](const auto& entry) {
+      return index_of_.contains(entry.tensor.unsafeGetTensorImpl());
+    });
+    addresses_.resize(tensors_.size());
   }
 
   void shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader& loader);
@@ -96,11 +102,42 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
             [self = shared_from_this(), unit](void* /*unused*/) { self->residency_.unhold(unit); }};
   }
 
+  void set_sync(core::Sync sync) override { sync_ = sync; }
+  bool is_unsynced() const override { return is_unsynced_; }
+
+  void average_replicas() override {
+    const core::Groups replicas = options_.shard_groups.across(communicator_.size());
+    if (replicas.size == 1) return;
+    for (const Unit& unit : units_) {
+      for (const Slab& slab : unit) {
+        if (!slab.is_trainable()) continue;
+        communicator_.run(core::all_reduce("averaging the replicas of " + slab.unit(), slab.local(),
+                                           Reduction::kMean)
+                              .within(replicas));
+      }
+    }
+  }
+
+  void scale_unsynced(double factor) override {
+    for (auto& unit : gradients_) {
+      for (SlabGradients& slab : unit) slab.scale_collected(factor);
+    }
+  }
+
+  void clear_unsynced(const at::Tensor& parameter) override {
+    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
+    if (found == index_of_.end()) return;
+    const Address& address = addresses_[found->second];
+    gradients_at(address).clear_collected(address.member);
+  }
+
   void backward_started() override {
     wait_for_reductions(0);
     for (const Address& address : addresses_) require_still_bound(member_at(address));
     std::ranges::fill(awaited_, 0);
-    for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::start_pass);
+    for (auto& unit : gradients_) {
+      for (SlabGradients& slab : unit) slab.start_pass(is_unsynced_);
+    }
   }
 
   void gradients_expected(const std::vector<std::size_t>& parameters) override {
@@ -111,11 +148,18 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     const Address& address = addresses_[parameter];
     if (gradient.defined()) gradients_at(address).add(address.member, gradient);
     // The root waits for the end, so that ranks may use different parts of it at different times.
-    if (--awaited_[address.unit] == 0 && address.unit + 1 != units_.size()) reduce(address.unit);
+    if (--awaited_[address.unit] > 0 || address.unit + 1 == units_.size()) return;
+    residency_.note_gradients_done(address.unit);
+    if (shares()) reduce(address.unit);
   }
 
   void backward_finished() override {
     residency_.end_step();
+    is_unsynced_ = !shares();
+    if (is_unsynced_) {
+      settle_gradients();
+      return;
+    }
     std::vector<std::uint8_t> flags;
     flags.reserve(addresses_.size() + units_.size());
     for (const Address& address : addresses_) {
@@ -156,9 +200,13 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
         member.source->name());
   }
 
+  bool shares() const { return sync_.when != core::Sync::When::kLater; }
+
   void reduce(std::size_t unit) {
     std::vector<core::Work>& works = reductions_.emplace_back();
-    for (SlabGradients& slab : gradients_[unit]) works.push_back(slab.reduce());
+    for (SlabGradients& slab : gradients_[unit]) {
+      works.push_back(slab.reduce(!sync_.replicas_stay_apart));
+    }
     wait_for_reductions(kMostReductionsUnderWay);
   }
 
@@ -169,6 +217,9 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   }
 
   core::Communicator& communicator_;
+  Options options_;
+  core::Sync sync_;
+  bool is_unsynced_ = false;
   std::vector<core::ModelTensor> tensors_;
   std::unordered_map<const void*, std::size_t> index_of_;
   std::deque<Unit> units_;
@@ -220,7 +271,7 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
       plan.name.empty() ? "the root unit" : fmt::format("unit '{}'", plan.name);
   for (const auto& [kind, parameters] : kinds) {
     Address address{unit, units_[unit].size(), 0};
-    Slab& slab = units_[unit].emplace_back(communicator_, name, parameters);
+    Slab& slab = units_[unit].emplace_back(communicator_, options_, name, parameters);
     for (Member& member : slab.members()) {
       loader.load_shard(*member.source, member.shard);
       const at::Tensor& parameter = member.source->tensor;
@@ -235,21 +286,37 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
       member.storage = parameter.storage();
       core::bind_provider(member.storage, std::make_shared<Parameter>(weak_from_this(), address));
       Slab::hollow_out(member);
-      addresses_[member.source->index] = address;
+      addresses_[index_of_.at(parameter.unsafeGetTensorImpl())] = address;
       ++address.member;
     }
-    gradients_[unit].emplace_back(communicator_, slab);
+    gradients_[unit].emplace_back(communicator_, options_, slab);
   }
 }
 
 }  // namespace
 
+std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
+                                           const std::vector<UnitPlan>& plan) {
+  std::unordered_set<const void*> planned;
+  for (const UnitPlan& unit : plan) {
+    for (const at::Tensor& parameter : unit.parameters)
+      planned.insert(parameter.unsafeGetTensorImpl());
+  }
+  std::vector<at::Tensor> parameters = model.parameters;
+  std::erase_if(parameters, [&](const at::Tensor& parameter) {
+    return !planned.contains(parameter.unsafeGetTensorImpl());
+  });
+  return parameters;
+}
+
 std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
                                               const core::Inventory& model,
                                               const std::vector<UnitPlan>& plan,
+                                              const Options& options,
+                                              std::shared_ptr<Requests> requests,
                                               core::WeightLoader& loader) {
   refuse_overlaps(model);
-  const auto fsdp = std::make_shared<Fsdp>(communicator, model, plan.size());
+  const auto fsdp = std::make_shared<Fsdp>(communicator, model, plan, options, std::move(requests));
   for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], loader);
   return fsdp;
 }

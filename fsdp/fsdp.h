@@ -2,16 +2,24 @@
 
 #include "core/model/loader.h"
 #include "core/model/strategy.h"
+#include "fsdp/options.h"
+#include "fsdp/requests.h"
 #include "fsdp/unit_plan.h"
 
 namespace muster::fsdp {
 
-/// Collective. Shards the model's parameters, taking their values from `loader`; from then on they
-/// are hollow, and are gathered a unit at a time as operators use them. Buffers are not its
+/// Those of the model's parameters that are in a unit, in the model's order.
+std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
+                                           const std::vector<UnitPlan>& plan);
+
+/// Collective. Shards the planned parameters, taking their values from `loader`; from then on they
+/// are hollow, and are gathered a unit at a time as operators use them. Other tensors are not its
 /// concern.
 std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
                                               const core::Inventory& model,
                                               const std::vector<UnitPlan>& plan,
+                                              const Options& options,
+                                              std::shared_ptr<Requests> requests,
                                               core::WeightLoader& loader);
 
 }  // namespace muster::fsdp

@@ -15,9 +15,8 @@
 // unprepared optimizer would train nothing, all in silence. So it shows a hollow stand-in: clearing
 // that clears the shard's gradient, and any other use is an error.
 namespace muster::fsdp {
-namespace {
 
-class StandIn final : public core::Provider {
+class SlabGradients::StandIn final : public core::Provider {
  public:
   explicit StandIn(const Member& member)
       : shard_(member.shard.local),
@@ -26,11 +25,10 @@ class StandIn final : public core::Provider {
             "optimizer to Accelerator::prepare, and clip with Accelerator::clip_grad_norm_",
             member.source->name())) {}
 
-  static at::Tensor make(const Member& member) {
+  static at::Tensor make(const Member& member, const std::shared_ptr<StandIn>& provider) {
     const at::Tensor& parameter = member.source->tensor;
     at::Tensor tensor = core::make_hollow(parameter.sizes(), parameter.strides(),
                                           parameter.scalar_type(), parameter.device());
-    const auto provider = std::make_shared<StandIn>(member);
     core::bind_provider(tensor.storage(), provider);
     core::hollow_out(tensor.storage(), provider->explanation_);
     return tensor;
@@ -41,31 +39,44 @@ class StandIn final : public core::Provider {
     const c10::IValue self = call.arguments().front();
     if (!core::fills_its_storage(self.toTensor())) return false;
     if (shard_.grad().defined()) shard_.grad().zero_();
+    was_zeroed_ = true;
     call.answer({self});
     return true;
   }
+
+  /// Whether it has been zeroed since the last call.
+  bool take_zeroing() { return std::exchange(was_zeroed_, false); }
 
   void acquire(const at::Tensor& /*tensor*/) override { throw Error(explanation_); }
 
  private:
   at::Tensor shard_;
   std::string explanation_;
+  bool was_zeroed_ = false;
 };
 
-}  // namespace
-
-SlabGradients::SlabGradients(core::Communicator& communicator, const Slab& slab)
-    : communicator_(communicator), slab_(slab) {
+SlabGradients::SlabGradients(core::Communicator& communicator, const Options& options,
+                             const Slab& slab)
+    : communicator_(communicator), options_(options), slab_(slab) {
   for (const Member& member : slab.members()) {
-    states_.push_back({.stand_in = StandIn::make(member)});
+    const auto provider = std::make_shared<StandIn>(member);
+    states_.push_back({.stand_in = StandIn::make(member, provider), .provider = provider});
   }
 }
 
-void SlabGradients::start_pass() {
+void SlabGradients::start_pass(bool keeps_collected) {
   settle();
-  whole_.reset();
   is_reduced_in_this_pass_ = false;
-  for (State& state : states_) state.is_used = state.is_collected = false;
+  for (State& state : states_) state.is_used = state.is_collected &= keeps_collected;
+  if (!has_unreduced()) whole_.reset();
+}
+
+bool SlabGradients::has_unreduced() const {
+  return std::ranges::any_of(states_, &State::is_collected);
+}
+
+void SlabGradients::scale_collected(double factor) {
+  if (has_unreduced()) whole_.mul_(factor);
 }
 
 void SlabGradients::add(std::size_t member, const at::Tensor& gradient) {
@@ -75,19 +86,39 @@ void SlabGradients::add(std::size_t member, const at::Tensor& gradient) {
   state.is_used = state.is_collected = true;
 }
 
-core::Work SlabGradients::reduce() {
-  const auto is_trainable = [](const Member& member) {
-    return member.source->tensor.requires_grad();
-  };
-  if (std::ranges::none_of(slab_.members(), is_trainable)) return {};
+core::Work SlabGradients::reduce(bool across_replicas) {
+  if (!slab_.is_trainable()) return {};
   allocate_whole();
   for (std::size_t i = 0; i < states_.size(); ++i) {
     if (!std::exchange(states_[i].is_collected, false)) whole_part(i).zero_();
   }
   const bool accumulate = std::exchange(is_reduced_in_this_pass_, true) || prepare_slots();
-  return communicator_.start(core::reduce_scatter("averaging the gradients of " + slab_.unit(),
-                                                  std::move(whole_), local_, Reduction::kMean,
-                                                  accumulate));
+  const std::string purpose = "averaging the gradients of " + slab_.unit();
+  const at::Tensor sent =
+      core::for_travel(communicator_, std::exchange(whole_, {}), options_.reduce_dtype);
+  const auto scatter = [&](const at::Tensor& result, bool adds) {
+    return communicator_.start(core::reduce_scatter(purpose, sent, result, Reduction::kMean, adds)
+                                   .within(options_.shard_groups));
+  };
+  const core::Groups replicas = options_.shard_groups.across(communicator_.size());
+  const bool has_second_stage = across_replicas && replicas.size > 1;
+  if (!has_second_stage && !options_.offloads && sent.dtype() == local_.dtype()) {
+    return scatter(local_, accumulate);
+  }
+
+  const at::Tensor part = communicator_.allocate(local_.numel(), sent.scalar_type());
+  core::Work work = scatter(part, /*adds=*/false);
+  if (has_second_stage) {
+    // Collectives run in order, so this one finds the result of the first.
+    work = std::move(work).then(
+        [second = communicator_.start(
+             core::all_reduce(purpose, part, Reduction::kMean).within(replicas))]() mutable {
+          second.wait();
+        });
+  }
+  return std::move(work).then([part, accumulate, local = local_] {
+    accumulate ? local.add_(part.to(local.device())) : local.copy_(part);
+  });
 }
 
 bool SlabGradients::prepare_slots() {
@@ -125,8 +156,10 @@ void SlabGradients::settle() {
       fail("under FSDP the gradient of '{}' is sharded, and cannot be assigned; it can be cleared",
            member.source->name());
     }
-    if (state.shows_stand_in && !shown.defined()) real.reset();
-    state.shows_stand_in = real.defined();
+    const bool was_removed = state.shows_stand_in && !shown.defined();
+    if (was_removed) real.reset();
+    if (state.provider->take_zeroing() || was_removed) state.is_collected = false;
+    state.shows_stand_in = real.defined() || state.is_collected;
     shown = state.shows_stand_in ? state.stand_in : at::Tensor();
   }
 }
@@ -134,7 +167,7 @@ void SlabGradients::settle() {
 void SlabGradients::allocate_whole() {
   if (whole_.defined()) return;
   const at::Tensor& local = slab_.local();
-  whole_ = communicator_.allocate(local.numel() * communicator_.size(), local.scalar_type());
+  whole_ = communicator_.allocate(local.numel() * options_.shard_groups.size, local.scalar_type());
 }
 
 at::Tensor SlabGradients::whole_part(std::size_t member) const {

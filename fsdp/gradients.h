@@ -7,25 +7,32 @@ namespace muster::fsdp {
 /// The gradients of one slab: whole while the backward pass is in its unit, then sharded.
 class SlabGradients {
  public:
-  SlabGradients(core::Communicator& communicator, const Slab& slab);
+  SlabGradients(core::Communicator& communicator, const Options& options, const Slab& slab);
 
-  void start_pass();
+  /// What an earlier pass has collected and not reduced stays only if it is wanted.
+  void start_pass(bool keeps_collected);
   void add(std::size_t member, const at::Tensor& gradient);
-  bool has_unreduced() const { return whole_.defined(); }
+  bool has_unreduced() const;
   bool is_used(std::size_t member) const { return states_[member].is_used; }
   /// Collective. Adds the average of what the ranks have collected to the shards' gradients.
-  core::Work reduce();
+  core::Work reduce(bool across_replicas);
   /// Once reductions are done: gives a member's shard its gradient, as some rank used it.
   void publish(std::size_t member);
+
+  void scale_collected(double factor);
+  void clear_collected(std::size_t member) { states_[member].is_collected = false; }
 
   /// See Note [Stand-in gradients].
   void settle();
 
  private:
+  class StandIn;
+
   struct State {
     /// The shard's part of `local_`.
     at::Tensor slot;
     at::Tensor stand_in;
+    std::shared_ptr<StandIn> provider;
     bool shows_stand_in = false;
     /// In this pass.
     bool is_used = false;
@@ -39,6 +46,7 @@ class SlabGradients {
   bool prepare_slots();
 
   core::Communicator& communicator_;
+  Options options_;
   const Slab& slab_;
   std::vector<State> states_;
   at::Tensor whole_;

@@ -2,28 +2,80 @@
 
 #include <algorithm>
 
+#include "core/torch/backward_hooks.h"
+
 namespace muster::fsdp {
+
+Residency::Residency(std::deque<Unit>& units, const Options& options,
+                     std::shared_ptr<Requests> requests)
+    : units_(units),
+      options_(options),
+      requests_(std::move(requests)),
+      number_(requests_->add(*this)),
+      states_(units.size()) {}
 
 void Residency::acquire(std::size_t unit) {
   const bool takes_turns = unit != root() && states_[unit].holds == 0;
-  if (takes_turns && (unit != current_ || !std::ranges::all_of(units_[unit], &Slab::is_fresh))) {
+  if (takes_turns && requests_->is_open()) {
+    if (std::exchange(current_, unit) != unit) drop_all_but(unit, kNone);
+  } else if (takes_turns &&
+             (unit != current_ || !std::ranges::all_of(units_[unit], &Slab::is_fresh))) {
     enter(unit);
   }
-  for (Slab& slab : units_[unit]) slab.gather();
+  make_whole(unit);
   ++states_[unit].operators;
+}
+
+void Residency::make_whole(std::size_t unit) {
+  if (requests_->is_open() && !std::ranges::all_of(units_[unit], &Slab::is_current)) {
+    requests_->ask(number_, unit);
+  }
+  for (Slab& slab : units_[unit]) slab.gather();
 }
 
 void Residency::enter(std::size_t unit) {
   if (unit != current_) advance_to(unit);
-  const auto known = successors_.find({previous_, current_});
-  const std::size_t next = known != successors_.end() ? known->second : kNone;
-  for (std::size_t other = 0; other < root(); ++other) {
-    if (other != unit && other != next) drop_if_idle(other);
-  }
+  states_[unit].has_its_gradients = false;
+  const bool prefetches = core::in_backward_pass()
+                              ? options_.backward_prefetch == BackwardPrefetch::kPre
+                              : options_.forward_prefetch;
+  const std::size_t next = prefetches ? expected_next() : kNone;
+  drop_all_but(unit, next);
   // The root comes with the first unit, so that ranks need not agree on when they first use it.
-  for (const std::size_t wanted : {root(), unit, next}) {
-    if (wanted == kNone) continue;
-    for (Slab& slab : units_[wanted]) slab.start_gather();
+  for (const std::size_t wanted : {root(), unit, next}) start_gather(wanted);
+}
+
+void Residency::note_gradients_done(std::size_t unit) {
+  states_[unit].has_its_gradients = true;
+  if (options_.backward_prefetch != BackwardPrefetch::kPost || unit != current_) return;
+  start_gather(expected_next());
+}
+
+std::size_t Residency::expected_next() const {
+  const auto known = successors_.find({previous_, current_});
+  return known != successors_.end() ? known->second : kNone;
+}
+
+void Residency::start_gather(std::size_t unit) {
+  if (unit != kNone) std::ranges::for_each(units_[unit], &Slab::start_gather);
+}
+
+void Residency::drop_all_but(std::size_t unit, std::size_t next) {
+  for (std::size_t other = 0; other < root(); ++other) {
+    const bool is_kept = options_.keeps_units_whole && !states_[other].has_its_gradients;
+    if (other != unit && other != next && !is_kept) drop_if_idle(other);
+  }
+}
+
+void Residency::serve(std::size_t unit, bool is_wanted_here) {
+  for (Slab& slab : units_[unit]) slab.serve_gather(is_wanted_here);
+}
+
+void Residency::start_afresh() {
+  previous_ = current_ = kNone;
+  for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+    states_[unit].has_its_gradients = false;
+    drop_if_idle(unit);
   }
 }
 
@@ -33,7 +85,7 @@ void Residency::advance_to(std::size_t unit) {
 }
 
 void Residency::hold(std::size_t unit) {
-  for (Slab& slab : units_[unit]) slab.gather();
+  make_whole(unit);
   ++states_[unit].holds;
 }
 
@@ -60,8 +112,7 @@ void Residency::replace_stale() {
 
 void Residency::end_step() {
   advance_to(kNone);
-  previous_ = kNone;
-  for (std::size_t unit = 0; unit < units_.size(); ++unit) drop_if_idle(unit);
+  start_afresh();
 }
 
 void Residency::drop_if_idle(std::size_t unit) {

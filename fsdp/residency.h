@@ -3,19 +3,22 @@
 #include <limits>
 #include <map>
 
+#include "fsdp/requests.h"
 #include "fsdp/slab.h"
 
 namespace muster::fsdp {
 
 /// Decides which units are whole on this rank: the one in use, the one that is expected next, and
 /// the root unit, which is the last. LibTorch cannot tell us that a module has finished, so a unit
-/// is released when another is first used.
+/// is released when another is first used. Under `keeps_units_whole` it stays until its gradients
+/// are done.
 ///
 /// Every decision follows from the order in which units are used, so ranks that use them in the
 /// same order start the same collectives.
-class Residency {
+class Residency final : private Requests::Server {
  public:
-  explicit Residency(std::deque<Unit>& units) : units_(units), states_(units.size()) {}
+  Residency(std::deque<Unit>& units, const Options& options, std::shared_ptr<Requests> requests);
+  ~Residency() override { requests_->remove(number_); }
 
   /// Collective. Makes a unit whole for one operator.
   void acquire(std::size_t unit);
@@ -25,6 +28,8 @@ class Residency {
   void hold(std::size_t unit);
   void unhold(std::size_t unit);
 
+  /// Collective. The backward pass has given the unit all of its gradients.
+  void note_gradients_done(std::size_t unit);
   /// Collective. Where shards have changed, gathers held units again and releases the others, so
   /// that no raw pointer shows old values.
   void replace_stale();
@@ -37,14 +42,25 @@ class Residency {
   struct State {
     int operators = 0;
     int holds = 0;
+    bool has_its_gradients = false;
   };
 
   std::size_t root() const { return units_.size() - 1; }
+  void serve(std::size_t unit, bool is_wanted_here) override;
+  void start_afresh() override;
+
+  void make_whole(std::size_t unit);
   void enter(std::size_t unit);
+  std::size_t expected_next() const;
+  void start_gather(std::size_t unit);
+  void drop_all_but(std::size_t unit, std::size_t next);
   void advance_to(std::size_t unit);
   void drop_if_idle(std::size_t unit);
 
   std::deque<Unit>& units_;
+  Options options_;
+  std::shared_ptr<Requests> requests_;
+  std::int64_t number_;
   std::vector<State> states_;
   std::size_t previous_ = kNone;
   std::size_t current_ = kNone;

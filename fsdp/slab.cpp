@@ -29,26 +29,31 @@ class Slab::WriteCounter final : public core::Provider {
   std::int64_t count_ = 0;
 };
 
-Slab::Slab(core::Communicator& communicator, std::string unit,
+Slab::Slab(core::Communicator& communicator, const Options& options, std::string unit,
            const std::vector<const core::ModelTensor*>& parameters)
-    : communicator_(communicator), unit_(std::move(unit)) {
+    : communicator_(communicator), groups_(options.shard_groups), unit_(std::move(unit)) {
   const at::ScalarType dtype = parameters.front()->tensor.scalar_type();
   std::int64_t end = 0;
   for (const core::ModelTensor* parameter : parameters) {
     members_.push_back({.source = parameter, .shard = {.place = {end, parameter->tensor.numel()}}});
     end += core::aligned_count(parameter->tensor.numel(), dtype);
   }
-  const std::int64_t ranks = communicator.size();
+  const std::int64_t ranks = groups_.size;
+  const int position = groups_.position_of(communicator.rank());
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
   // The padding is never read, so it is never filled.
-  local_ = at::empty({per_rank}, at::device(communicator.device()).dtype(dtype));
+  const c10::Device device = communicator.device();
+  local_ = at::empty({per_rank}, at::device(options.offloads ? c10::Device(c10::kCPU) : device)
+                                     .dtype(dtype)
+                                     .pinned_memory(options.offloads && device.is_cuda()));
   writes_ = WriteCounter::watch(local_.storage());
 
   for (Member& member : members_) {
     core::Shard& shard = member.shard;
     shard.elements_per_rank = per_rank;
+    shard.parts = groups_.size;
     member.local_offset =
-        std::clamp<std::int64_t>(shard.place.first - (communicator.rank() * per_rank), 0, per_rank);
+        std::clamp<std::int64_t>(shard.place.first - (position * per_rank), 0, per_rank);
     // It shares the version of `local_`, so that a change to it makes a gathered copy stale.
     shard.local =
         local_.narrow(0, member.local_offset, shard.range_on(communicator.rank()).count).detach();
@@ -56,20 +61,39 @@ Slab::Slab(core::Communicator& communicator, std::string unit,
   }
 }
 
+bool Slab::is_trainable() const {
+  return std::ranges::any_of(
+      members_, [](const Member& member) { return member.source->tensor.requires_grad(); });
+}
+
 std::int64_t Slab::version() const { return local_._version() + writes_->count(); }
+
+at::Tensor Slab::allocate_whole() const {
+  // Without this, a buffer made in inference mode could not be refilled outside it.
+  const c10::InferenceMode ordinary_tensors(false);
+  return communicator_.allocate(local_.numel() * groups_.size, local_.scalar_type());
+}
+
+core::Work Slab::start_gather_into(const at::Tensor& whole) const {
+  const std::int64_t per_rank = local_.numel();
+  whole.narrow(0, groups_.position_of(communicator_.rank()) * per_rank, per_rank).copy_(local_);
+  return communicator_.start(core::all_gather("gathering " + unit_, whole).within(groups_));
+}
 
 void Slab::start_gather() {
   if (is_current()) return;
   work_.wait();
-  const std::int64_t per_rank = local_.numel();
-  if (!whole_.defined()) {
-    // Without this, a buffer made in inference mode could not be refilled outside it.
-    const c10::InferenceMode ordinary_tensors(false);
-    whole_ = communicator_.allocate(per_rank * communicator_.size(), local_.scalar_type());
-  }
-  whole_.narrow(0, communicator_.rank() * per_rank, per_rank).copy_(local_);
+  if (!whole_.defined()) whole_ = allocate_whole();
   gathered_version_ = version();
-  work_ = communicator_.start(core::all_gather("gathering " + unit_, whole_));
+  work_ = start_gather_into(whole_);
+}
+
+void Slab::serve_gather(bool keep_result) {
+  if (keep_result && !is_current()) {
+    gather();
+  } else {
+    start_gather_into(allocate_whole()).wait();
+  }
 }
 
 void Slab::gather() {

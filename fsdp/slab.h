@@ -7,6 +7,7 @@
 #include "core/comm/communicator.h"
 #include "core/model/inventory.h"
 #include "core/model/shard.h"
+#include "fsdp/options.h"
 
 namespace muster::fsdp {
 
@@ -20,12 +21,13 @@ struct Member {
   std::int64_t local_offset = 0;
 };
 
-/// Parameters of one type, laid end to end in a buffer of which each rank keeps an equal part.
-/// Gathering rebuilds the buffer and points the parameters straight into it, with no further copy.
+/// Parameters of one type, laid end to end in a buffer of which each rank of a group keeps an equal
+/// part. Gathering rebuilds the buffer and points the parameters straight into it, with no further
+/// copy.
 class Slab {
  public:
   /// The shards have no values yet, and the parameters are left as they are.
-  Slab(core::Communicator& communicator, std::string unit,
+  Slab(core::Communicator& communicator, const Options& options, std::string unit,
        const std::vector<const core::ModelTensor*>& parameters);
   Slab(const Slab&) = delete;
   Slab& operator=(const Slab&) = delete;
@@ -36,11 +38,14 @@ class Slab {
   std::vector<Member>& members() { return members_; }
   const std::vector<Member>& members() const { return members_; }
   const at::Tensor& local() const { return local_; }
+  bool is_trainable() const;
 
   /// Collective. Does nothing if the present shards are being gathered already.
   void start_gather();
   /// Collective. Makes the parameters usable.
   void gather();
+  /// Collective. Takes part in a gather even if this rank has no need of one.
+  void serve_gather(bool keep_result);
   /// Whether a gather has started, and no shard has changed since.
   bool is_current() const { return whole_.defined() && gathered_version_ == version(); }
   /// Whether the parameters are usable, too.
@@ -57,8 +62,11 @@ class Slab {
 
   /// Rises with each change to a shard.
   std::int64_t version() const;
+  at::Tensor allocate_whole() const;
+  core::Work start_gather_into(const at::Tensor& whole) const;
 
   core::Communicator& communicator_;
+  core::Groups groups_;
   std::string unit_;
   std::vector<Member> members_;
   at::Tensor local_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <regex>
 #include <set>
 
 #include "settings/fail.h"
@@ -72,6 +73,21 @@ class Planner {
  public:
   explicit Planner(Rules rules) : rules_(std::move(rules)) {}
 
+  void ignore(const Module& model, const std::string& pattern) {
+    const std::regex expression(pattern);
+    bool has_match = false;
+    for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+      if (!std::regex_match(item.key(), expression)) continue;
+      has_match = true;
+      claim(item.value()->parameters());
+    }
+    if (has_match) return;
+    fail(
+        "--fsdp-ignored-modules is '{}', which matches the whole path of no module; the model's "
+        "paths begin with: {}",
+        pattern, fmt::join(model.named_children().keys(), ", "));
+  }
+
   std::vector<UnitPlan> plan(const Module& model) {
     std::vector<at::Tensor> rest = visit(model, "");
     for (const std::string& name : rules_.classes) {
@@ -133,7 +149,9 @@ class Planner {
 }  // namespace
 
 std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) {
-  return Planner(rules_for(model, settings)).plan(model);
+  Planner planner(rules_for(model, settings));
+  if (!settings.fsdp_ignored_modules.empty()) planner.ignore(model, settings.fsdp_ignored_modules);
+  return planner.plan(model);
 }
 
 }  // namespace muster::fsdp

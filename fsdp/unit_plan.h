@@ -16,8 +16,8 @@ struct UnitPlan {
   std::vector<at::Tensor> parameters;
 };
 
-/// Puts each parameter in exactly one unit; a tied one goes with its first name. The root unit
-/// comes last, and may be empty.
+/// Puts each parameter, but those of ignored modules, in exactly one unit; a tied one goes with its
+/// first name. The root unit comes last, and may be empty.
 std::vector<UnitPlan> plan_units(const torch::nn::Module& model, const Settings& settings);
 
 }  // namespace muster::fsdp

@@ -1,30 +1,37 @@
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/empty.h>
 #include <muster/accelerator.h>
 
-#include "core/comm/agreement.h"
 #include "core/model/saver.h"
+#include "core/torch/autocast.h"
 #include "runtime/clipping.h"
-#include "runtime/prepared_models.h"
+#include "runtime/profile.h"
+#include "runtime/training.h"
+#include "runtime/training_settings.h"
 #include "settings/fail.h"
 
 namespace muster {
-Accelerator::Accelerator()
-    : models_(std::make_shared<detail::PreparedModels>(detail::Job::of_this_process())) {}
+
+Accelerator::Accelerator(const AcceleratorOptions& options)
+    : training_(std::make_shared<detail::Training>(detail::Job::of_this_process(), options)) {}
 Accelerator::Accelerator(Accelerator&&) noexcept = default;
 Accelerator& Accelerator::operator=(Accelerator&&) noexcept = default;
 Accelerator::~Accelerator() = default;
 
 DistributedType Accelerator::distributed_type() const {
-  if (models_->job().settings.use_fsdp) return DistributedType::kFsdp;
+  if (training_->settings().use_fsdp) return DistributedType::kFsdp;
   return num_processes() > 1 ? DistributedType::kDdp : DistributedType::kSingle;
 }
 
-void Accelerator::prepare(ModuleRef model, const PrepareOptions& options) {
-  models_->add(model.get(), options);
+MixedPrecision Accelerator::mixed_precision() const {
+  return static_cast<MixedPrecision>(training_->settings().mixed_precision);
 }
 
-Optimizer Accelerator::prepare(torch::optim::Optimizer& optimizer) { return {optimizer, models_}; }
+void Accelerator::prepare(ModuleRef model, const PrepareOptions& options) {
+  training_->add_model(model.get(), options);
+}
+
+Optimizer Accelerator::prepare(torch::optim::Optimizer& optimizer) {
+  return {optimizer, training_};
+}
 
 Optimizer Accelerator::prepare(ModuleRef model, torch::optim::Optimizer& optimizer,
                                const PrepareOptions& options) {
@@ -32,30 +39,82 @@ Optimizer Accelerator::prepare(ModuleRef model, torch::optim::Optimizer& optimiz
   return prepare(optimizer);
 }
 
+// NOLINTBEGIN(readability-convert-member-functions-to-static): they belong with the other
+// overloads.
+Scheduler Accelerator::prepare(torch::optim::LRScheduler& scheduler, const Optimizer& optimizer) {
+  return {scheduler, optimizer};
+}
+
+PlateauScheduler Accelerator::prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler) {
+  return PlateauScheduler(scheduler);
+}
+// NOLINTEND(readability-convert-member-functions-to-static)
+
 void Accelerator::backward(const at::Tensor& loss, bool retain_graph) {
   if (!loss.defined()) fail("backward() was given an undefined tensor");
-  models_->backward(loss, retain_graph);
+  training_->backward(loss, retain_graph);
 }
 
 double Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                                     double norm_type) {
-  return detail::clip_gradient_norm(*models_, parameters, max_norm, norm_type);
+  return detail::clip_gradient_norm(*training_, parameters, max_norm, norm_type);
+}
+
+void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value) {
+  detail::clip_gradient_values(*training_, parameters, clip_value);
+}
+
+Scope Accelerator::accumulate(std::optional<double> weight) {
+  return Scope(training_->accumulate(weight));
+}
+void Accelerator::end_accumulation() { training_->end_accumulation(); }
+bool Accelerator::sync_gradients() const { return !training_->window().is_open(); }
+int Accelerator::gradient_accumulation_steps() const { return training_->window().steps(); }
+void Accelerator::set_gradient_accumulation_steps(int steps) {
+  training_->window().set_steps(steps);
+}
+Scope Accelerator::no_sync() { return Scope(training_->no_sync()); }
+
+void Accelerator::local_sgd(int steps, const std::function<void()>& body) {
+  training_->local_sgd(steps, body);
+}
+
+Scope Accelerator::autocast(bool enabled) {
+  const auto dtype = detail::compute_type(training_->settings());
+  if (enabled && !dtype) return Scope(nullptr);
+  return Scope(
+      std::make_shared<core::AutocastScope>(device().type(), enabled ? dtype : std::nullopt));
+}
+
+double Accelerator::loss_scale() const {
+  const detail::LossScaler* scaler = training_->scaler();
+  return scaler != nullptr ? scaler->scale() : 1;
+}
+
+Scope Accelerator::full_weights(ModuleRef module) {
+  return Scope(training_->models().hold(module.get().parameters()));
+}
+
+void Accelerator::run_uneven(const std::function<void()>& body) {
+  training_->models().run_uneven(body);
+}
+
+void Accelerator::start_profile() { profile_ = std::make_unique<detail::Profile>(*training_); }
+
+std::string Accelerator::stop_profile(const std::filesystem::path& trace_file) {
+  if (!profile_) fail("stop_profile() was called without start_profile()");
+  return std::exchange(profile_, nullptr)->finish(trace_file);
 }
 
 void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folder,
                              const SaveOptions& options) {
+  const detail::PreparedModels& models = training_->models();
   const core::Inventory inventory(model.get());
   core::save_model(
-      models_->communicator_for(inventory), inventory,
-      [&](const at::Tensor& tensor) { return models_->shard_of(tensor); }, folder, options);
+      models.communicator_for(inventory), inventory,
+      [&](const at::Tensor& tensor) { return models.shard_of(tensor); }, folder, options);
 }
 
-FullWeights Accelerator::full_weights(ModuleRef module) {
-  FullWeights weights;
-  weights.holds_ = models_->hold(module.get().parameters());
-  return weights;
-}
-
-void Accelerator::free_memory() { models_->clear(); }
+void Accelerator::free_memory() { training_->clear(); }
 
 }  // namespace muster

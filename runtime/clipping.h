@@ -1,11 +1,14 @@
 #pragma once
 
-#include "runtime/prepared_models.h"
+#include "runtime/training.h"
 
+// Both are collective, and do nothing in the middle of an accumulation window.
 namespace muster::detail {
 
-/// Collective. Returns the norm before clipping.
-double clip_gradient_norm(PreparedModels& models, const std::vector<at::Tensor>& parameters,
+/// Returns the norm before clipping.
+double clip_gradient_norm(Training& training, const std::vector<at::Tensor>& parameters,
                           double max_norm, double norm_type);
+void clip_gradient_values(Training& training, const std::vector<at::Tensor>& parameters,
+                          double limit);
 
 }  // namespace muster::detail

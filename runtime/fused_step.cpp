@@ -69,8 +69,17 @@ struct Batch {
   }
 };
 
-/// By type and step count, which a call's parameters must share.
-using Batches = std::map<std::pair<at::ScalarType, std::int64_t>, Batch>;
+/// What the parameters of one call must share.
+struct BatchKind {
+  BatchKind(const at::Tensor& parameter, std::int64_t count)
+      : device(parameter.device().type()), dtype(parameter.scalar_type()), step(count) {}
+  auto operator<=>(const BatchKind&) const = default;
+
+  c10::DeviceType device;
+  at::ScalarType dtype;
+  std::int64_t step;
+};
+using Batches = std::map<BatchKind, Batch>;
 
 template <typename Options, typename State>
 void adam_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
@@ -88,13 +97,13 @@ void adam_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group
     }
     state.step(state.step() + 1);
     if (parameter.numel() > 0) {
-      batches[{parameter.scalar_type(), state.step()}].add(parameter, states);
+      batches[{parameter, state.step()}].add(parameter, states);
     }
   }
   for (const auto& [kind, batch] : batches) {
     const std::vector steps(
         batch.parameters.size(),
-        at::scalar_tensor(kind.second, batch.parameters.front().options().dtype(at::kFloat)));
+        at::scalar_tensor(kind.step, batch.parameters.front().options().dtype(at::kFloat)));
     constexpr auto kKernel = std::is_same_v<Options, optim::AdamWOptions>
                                  ? &at::_ops::_fused_adamw_::call
                                  : &at::_ops::_fused_adam_::call;
@@ -118,12 +127,12 @@ void sgd_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
       state.momentum_buffer(state_like(parameter, state.momentum_buffer()));
       states.push_back(state.momentum_buffer());
     }
-    if (parameter.numel() > 0) batches[{parameter.scalar_type(), step}].add(parameter, states);
+    if (parameter.numel() > 0) batches[{parameter, step}].add(parameter, states);
   }
   for (const auto& [kind, batch] : batches) {
     at::_fused_sgd_(batch.parameters, batch.gradients, batch.states[0], options.weight_decay(),
                     options.momentum(), options.lr(), options.dampening(), options.nesterov(),
-                    /*maximize=*/false, /*is_first_step=*/kind.second == 1);
+                    /*maximize=*/false, /*is_first_step=*/kind.step == 1);
   }
 }
 

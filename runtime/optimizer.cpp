@@ -5,9 +5,11 @@
 #include <unordered_map>
 
 #include "core/text.h"
+#include "core/torch/autocast.h"
+#include "runtime/clipping.h"
 #include "runtime/fused_step.h"
-#include "runtime/prepared_models.h"
 #include "runtime/sharded_step.h"
+#include "runtime/training.h"
 #include "settings/fail.h"
 
 namespace muster {
@@ -64,49 +66,113 @@ void adopt_parameters(optim::Optimizer& optimizer, const detail::PreparedModels&
   }
 }
 
+std::vector<at::Tensor> having_gradients(const optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> found;
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    std::ranges::copy_if(group.params(), std::back_inserter(found),
+                         [](const at::Tensor& parameter) { return parameter.grad().defined(); });
+  }
+  return found;
+}
+
+/// Collective. Makes the gradients those that the step is to use.
+void finish_gradients(detail::Training& training, const optim::Optimizer& optimizer) {
+  training.complete_gradients();
+  if (const double limit = training.settings().gradient_clipping; limit > 0) {
+    detail::clip_gradient_norm(training, having_gradients(optimizer), limit, /*norm_type=*/2);
+  }
+}
+
+/// Collective.
+bool overflows(detail::Training& training, const optim::Optimizer& optimizer) {
+  if (training.scaler() == nullptr) return false;
+  std::vector<at::Tensor> gradients = having_gradients(optimizer);
+  for (at::Tensor& tensor : gradients) tensor = tensor.grad();
+  return !training.scaler()->admit(training.models().communicator(), gradients);
+}
+
+/// Collective.
+at::Tensor update_weights(detail::PreparedModels& models, optim::Optimizer& optimizer,
+                          const optim::Optimizer::LossClosure& closure) {
+  const core::AutocastScope full_precision(models.communicator().device().type(), std::nullopt);
+  at::Tensor loss;
+  if (closure || !detail::try_fused_step(optimizer)) {
+    const auto groups = models.shard_groups();
+    loss = groups ? detail::step_on_shards(models, *groups, optimizer, closure)
+                  : optimizer.step(closure);
+  }
+  // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
+  models.note_step(having_gradients(optimizer));
+  return loss;
+}
+
+optim::Optimizer::LossClosure shared_closure(detail::Training& training,
+                                             const optim::Optimizer& optimizer,
+                                             const optim::Optimizer::LossClosure& closure) {
+  if (training.scaler() != nullptr || training.window().is_open()) {
+    fail(
+        "a step with a closure works neither under fp16 nor in the middle of an accumulation "
+        "window; use bf16, and accumulate inside the closure");
+  }
+  core::Communicator& communicator = training.models().communicator();
+  const c10::DeviceType device = communicator.device().type();
+  return [&, device, dtype = core::autocast_type(device)] {
+    const core::AutocastScope as_outside(device, dtype);
+    at::Tensor loss = closure();
+    finish_gradients(training, optimizer);
+    if (!loss.defined() || communicator.size() == 1) return loss;
+    loss = loss.detach().clone(at::MemoryFormat::Contiguous);
+    communicator.run(core::all_reduce("averaging a closure's loss", loss, Reduction::kMean));
+    return loss;
+  };
+}
+
+void clear_gradients(detail::PreparedModels& models, optim::Optimizer& optimizer,
+                     bool set_to_none) {
+  adopt_parameters(optimizer, models);
+  optimizer.zero_grad(set_to_none);
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) models.clear_unsynced(parameter);
+  }
+  models.settle_gradients();
+}
+
 }  // namespace
 
-Optimizer::Optimizer(optim::Optimizer& optimizer, std::shared_ptr<detail::PreparedModels> models)
-    : optimizer_(&optimizer), models_(std::move(models)) {
-  adopt_parameters(optimizer, *models_);
+Optimizer::Optimizer(optim::Optimizer& optimizer, std::shared_ptr<detail::Training> training)
+    : training_(std::move(training)), record_(training_->record_of(optimizer)) {
+  adopt_parameters(optimizer, training_->models());
 }
 
 at::Tensor Optimizer::step(const optim::Optimizer::LossClosure& closure) {
-  adopt_parameters(*optimizer_, *models_);
-  models_->settle_gradients();
-  core::Communicator& communicator = models_->communicator();
-  optim::Optimizer::LossClosure averaged;
-  if (closure) {
-    averaged = [&] {
-      at::Tensor loss = closure();
-      if (!loss.defined() || communicator.size() == 1) return loss;
-      loss = loss.detach().clone(at::MemoryFormat::Contiguous);
-      communicator.run(core::all_reduce("averaging a closure's loss", loss, Reduction::kMean));
-      return loss;
-    };
-  }
-
-  at::Tensor loss;
-  if (closure || !detail::try_fused_step(*optimizer_)) {
-    loss = models_->job().settings.use_fsdp
-               ? detail::step_on_shards(communicator, *optimizer_, averaged)
-               : optimizer_->step(averaged);
-  }
-  // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
-  std::vector<at::Tensor> stepped;
-  for (const optim::OptimizerParamGroup& group : optimizer_->param_groups()) {
-    for (const at::Tensor& parameter : group.params()) {
-      if (parameter.grad().defined()) stepped.push_back(parameter);
-    }
-  }
-  models_->note_step(stepped);
+  optim::Optimizer& optimizer = unwrap();
+  const auto shared = closure ? shared_closure(*training_, optimizer, closure) : nullptr;
+  if (training_->window().is_open()) return {};
+  const core::Traced traced(core::Activity::kOptimizer, "optimizer step");
+  adopt_parameters(optimizer, training_->models());
+  record_->awaits_step = false;
+  record_->held_zeroing = nullptr;
+  if (!closure) finish_gradients(*training_, optimizer);
+  record_->was_skipped = overflows(*training_, optimizer);
+  if (record_->was_skipped) return {};
+  at::Tensor loss = update_weights(training_->models(), optimizer, shared);
+  training_->note_step(*record_);
   return loss;
 }
 
 void Optimizer::zero_grad(bool set_to_none) {
-  adopt_parameters(*optimizer_, *models_);
-  optimizer_->zero_grad(set_to_none);
-  models_->settle_gradients();
+  const auto clear = [&models = training_->models(), &optimizer = unwrap(), set_to_none] {
+    clear_gradients(models, optimizer, set_to_none);
+  };
+  if (training_->needs_gradients_of(*record_)) {
+    record_->held_zeroing = clear;
+  } else {
+    clear();
+  }
 }
+
+std::uint64_t Optimizer::steps() const { return record_->steps; }
+bool Optimizer::step_was_skipped() const { return record_->was_skipped; }
+optim::Optimizer& Optimizer::unwrap() const { return record_->optimizer; }
 
 }  // namespace muster

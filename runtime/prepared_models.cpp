@@ -13,33 +13,12 @@
 #include "core/torch/storage.h"
 #include "ddp/ddp.h"
 #include "fsdp/fsdp.h"
+#include "runtime/master_weights.h"
+#include "runtime/training_settings.h"
 #include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
-
-/// Collective. Gives all ranks the values that rank 0 has, in one broadcast.
-void broadcast_buffers(core::Communicator& communicator, const std::vector<at::Tensor>& buffers) {
-  std::vector<std::int64_t> offsets = {0};
-  for (const at::Tensor& buffer : buffers) {
-    offsets.push_back(offsets.back() +
-                      core::aligned_count(buffer.numel() * buffer.element_size(), at::kByte));
-  }
-  if (offsets.back() == 0) return;
-  const at::Tensor packed = communicator.allocate(offsets.back(), at::kByte);
-  const auto part = [&](std::size_t i) {
-    const at::Tensor& buffer = buffers[i];
-    const at::Tensor bytes = packed.narrow(0, offsets[i], buffer.numel() * buffer.element_size());
-    return bytes.view(buffer.scalar_type()).view(buffer.sizes());
-  };
-  const bool sends = communicator.rank() == 0;
-  for (std::size_t i = 0; sends && i < buffers.size(); ++i) part(i).copy_(buffers[i]);
-  communicator.run(core::broadcast("sharing rank 0's buffers", packed, 0));
-  // Behind autograd's back: a graph that is still to be run may have saved these buffers.
-  for (std::size_t i = 0; !sends && i < buffers.size(); ++i) {
-    core::copy_into(buffers[i].variable_data(), part(i));
-  }
-}
 
 /// It rescales the rows that it looks up, in place, and each rank looks up other ones.
 void refuse_max_norm(const torch::nn::Module& module, const std::string& path) {
@@ -59,40 +38,10 @@ void refuse_max_norm(const torch::nn::Module& module, const std::string& path) {
 
 }  // namespace
 
-/// A strategy, connected to autograd.
-class PreparedModels::Model final : public core::BackwardListener {
- public:
-  Model(core::Communicator& communicator, std::shared_ptr<core::Strategy> strategy,
-        const std::vector<at::Tensor>& parameters, std::vector<at::Tensor> shared_buffers)
-      : communicator_(communicator),
-        strategy_(std::move(strategy)),
-        shared_buffers_(std::move(shared_buffers)),
-        hooks_(parameters, *this) {}
-
-  core::Communicator& communicator() const { return communicator_; }
-  core::Strategy& strategy() const { return *strategy_; }
-  core::BackwardHooks& hooks() { return hooks_; }
-
-  void backward_started() override { strategy_->backward_started(); }
-  void gradients_expected(const std::vector<std::size_t>& parameters) override {
-    strategy_->gradients_expected(parameters);
-  }
-  void gradient_arrived(std::size_t parameter, const at::Tensor& gradient) override {
-    strategy_->gradient_arrived(parameter, gradient);
-  }
-  void backward_finished() override {
-    strategy_->backward_finished();
-    broadcast_buffers(communicator_, shared_buffers_);
-  }
-
- private:
-  core::Communicator& communicator_;
-  std::shared_ptr<core::Strategy> strategy_;
-  std::vector<at::Tensor> shared_buffers_;
-  core::BackwardHooks hooks_;
-};
-
-PreparedModels::PreparedModels(Job& job) : job_(job) {}
+PreparedModels::PreparedModels(Job& job, Settings settings)
+    : job_(job),
+      settings_(std::move(settings)),
+      requests_(std::make_shared<fsdp::Requests>(*job.communicator)) {}
 PreparedModels::~PreparedModels() = default;
 
 bool PreparedModels::is_prepared(const core::Inventory& inventory,
@@ -121,58 +70,86 @@ bool PreparedModels::is_prepared(const core::Inventory& inventory,
 }
 
 void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options) {
-  const core::Inventory inventory(module);
-  if (is_prepared(inventory, options)) return;
-  const Settings& settings = job_.settings;
-  if (settings.use_fsdp && c10::InferenceMode::is_enabled()) {
+  if (is_prepared(core::Inventory(module), options)) return;
+  if (settings_.use_fsdp && c10::InferenceMode::is_enabled()) {
     fail("under FSDP, call prepare() outside InferenceMode; the model can then be used inside it");
   }
   if (communicator().size() > 1) refuse_max_norm(module, "model");
-  if (settings.use_fsdp) core::intercept_this_thread();
+  core::require_same(communicator(), "the settings", describe_training(settings_, job_));
+  if (compute_type(settings_) && make_master_weights(module) && communicator().rank() == 0) {
+    core::notice(
+        "under mixed precision, the model's trainable half-precision weights become float32");
+  }
+  if (shard_groups()) core::intercept_this_thread();
   const core::NoInterception own_operators;
   const c10::NoGradGuard no_grad;
 
+  const core::Inventory inventory(module);
+  std::ranges::move(distribute(module, inventory, options), std::back_inserter(models_));
+  // What loading freed is of other sizes than training will ask for.
+  core::trim_cpu_allocator();
+  for (const at::Tensor& parameter : inventory.parameters) {
+    parameters_.push_back(parameter);
+    gradient_factor_.add(parameter);
+    known_.emplace(parameter.unsafeGetTensorImpl(), parameter);
+    if (const core::Shard* shard = shard_of(parameter)) {
+      known_.emplace(shard->local.unsafeGetTensorImpl(), parameter);
+    }
+  }
+}
+
+std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
+    const torch::nn::Module& module, const core::Inventory& inventory,
+    const PrepareOptions& options) {
   core::require_same(communicator(), "the model", inventory.describe());
   const std::size_t number = job_.model_communicators.size() + 1;
   core::Communicator& own = job_.model_communicators.emplace_back(
       communicator(), number > 1 ? fmt::format(", for model {}", number) : "");
   core::WeightLoader loader(own, inventory, options);
-  std::shared_ptr<core::Strategy> strategy;
-  if (settings.use_fsdp) {
-    strategy = fsdp::make_strategy(own, inventory, fsdp::plan_units(module, settings), loader);
-  } else if (own.size() > 1) {
-    const auto bucket_bytes = static_cast<std::size_t>(settings.ddp_bucket_cap_mib * (1 << 20));
-    strategy = ddp::make_strategy(own, inventory.parameters, bucket_bytes);
+
+  std::shared_ptr<core::Strategy> sharding;
+  std::vector<at::Tensor> sharded;
+  if (const auto wanted = fsdp_options(settings_, job_)) {
+    const std::vector<fsdp::UnitPlan> plan = fsdp::plan_units(module, settings_);
+    sharding = fsdp::make_strategy(own, inventory, plan, *wanted, requests_, loader);
+    sharded = fsdp::planned_parameters(inventory, plan);
   }
+  const auto is_sharded = [&](const at::Tensor& tensor) {
+    return sharding && sharding->shard_of(tensor) != nullptr;
+  };
   std::vector<at::Tensor> shared_buffers;
   for (const core::ModelTensor& entry : inventory.tensors) {
-    if (!entry.is_parameter || !settings.use_fsdp) loader.load_whole(entry);
+    if (!is_sharded(entry.tensor)) loader.load_whole(entry);
     if (!entry.is_parameter && options.broadcast_buffers && own.size() > 1) {
       shared_buffers.push_back(entry.tensor);
     }
   }
   loader.finish();
-  if (!settings.use_fsdp && !own.device().is_cpu()) {
+  if (!sharding && !own.device().is_cpu()) {
     // Its tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
     const_cast<torch::nn::Module&>(module).to(own.device());
   }
-  // What loading freed is of other sizes than training will ask for.
-  core::trim_cpu_allocator();
 
-  for (const at::Tensor& parameter : inventory.parameters) {
-    known_.emplace(parameter.unsafeGetTensorImpl(), parameter);
-    if (const core::Shard* shard = strategy ? strategy->shard_of(parameter) : nullptr) {
-      known_.emplace(shard->local.unsafeGetTensorImpl(), parameter);
-    }
+  std::vector<std::unique_ptr<DistributedModel>> models;
+  if (sharding) {
+    models.push_back(std::make_unique<DistributedModel>(own, sharding, sharded,
+                                                        std::exchange(shared_buffers, {})));
   }
-  if (strategy) {
-    models_.push_back(std::make_unique<Model>(own, std::move(strategy), inventory.parameters,
-                                              std::move(shared_buffers)));
+  std::vector<at::Tensor> whole = inventory.parameters;
+  std::erase_if(whole, is_sharded);
+  if (own.size() > 1 && (!sharding || !whole.empty())) {
+    ddp::Options wanted = ddp_options(settings_);
+    wanted.reduces_last = sharding != nullptr;
+    models.push_back(std::make_unique<DistributedModel>(own, ddp::make_strategy(own, whole, wanted),
+                                                        whole, std::move(shared_buffers)));
   }
+  return models;
 }
 
 void PreparedModels::clear() {
   models_.clear();
+  gradient_factor_.clear();
+  parameters_.clear();
   known_.clear();
   core::trim_cpu_allocator();
 }
@@ -188,6 +165,51 @@ void PreparedModels::backward(const at::Tensor& loss, bool retain_graph) {
   for (const auto& model : models_) passes.push_back(model->hooks().start());
   loss.backward({}, retain_graph);
   for (const auto& model : models_) model->hooks().finish();
+}
+
+void PreparedModels::set_sync(core::Sync sync) {
+  for (const auto& model : models_) model->set_sync(sync);
+}
+
+void PreparedModels::share_unsynced() {
+  for (const auto& model : models_) {
+    if (!model->strategy().is_unsynced()) continue;
+    const std::shared_ptr<void> empty_pass = model->hooks().start();
+    model->hooks().finish();
+  }
+  settle_gradients();
+}
+
+void PreparedModels::clear_unsynced(const at::Tensor& trained) {
+  for (const auto& model : models_) {
+    model->strategy().clear_unsynced(known_.at(trained.unsafeGetTensorImpl()));
+  }
+}
+
+void PreparedModels::scale_gradients(double factor) {
+  const c10::NoGradGuard no_grad;
+  settle_gradients();
+  for (const at::Tensor& tensor : trained_tensors()) {
+    if (tensor.grad().defined()) tensor.grad().mul_(factor);
+  }
+  for (const auto& model : models_) model->strategy().scale_unsynced(factor);
+}
+
+std::size_t PreparedModels::count_gradients() const {
+  return static_cast<std::size_t>(std::ranges::count_if(
+      parameters_, [](const at::Tensor& parameter) { return parameter.grad().defined(); }));
+}
+
+void PreparedModels::average_replicas() {
+  {
+    const core::NoInterception own_operators;
+    for (const auto& model : models_) model->average_replicas();
+  }
+  std::vector<at::Tensor> changed;
+  for (const at::Tensor& parameter : parameters_) {
+    if (parameter.requires_grad()) changed.push_back(trained_tensor(parameter));
+  }
+  note_step(changed);
 }
 
 const core::Shard* PreparedModels::shard_of(const at::Tensor& tensor) const {
@@ -218,6 +240,17 @@ at::Tensor PreparedModels::trained_tensor(const at::Tensor& parameter) const {
   return shard != nullptr ? shard->local : parameter;
 }
 
+std::vector<at::Tensor> PreparedModels::trained_tensors() const {
+  std::vector<at::Tensor> tensors = parameters_;
+  for (at::Tensor& tensor : tensors) tensor = trained_tensor(tensor);
+  return tensors;
+}
+
+std::optional<core::Groups> PreparedModels::shard_groups() const {
+  const auto options = fsdp_options(settings_, job_);
+  return options ? std::optional(options->shard_groups) : std::nullopt;
+}
+
 void PreparedModels::settle_gradients() {
   for (const auto& model : models_) model->strategy().settle_gradients();
 }
@@ -231,10 +264,10 @@ void PreparedModels::note_step(const std::vector<at::Tensor>& trained) {
   for (const auto& model : models_) model->strategy().settle_weights();
 }
 
-std::vector<std::shared_ptr<void>> PreparedModels::hold(const std::vector<at::Tensor>& parameters) {
-  std::vector<std::shared_ptr<void>> holds;
+std::shared_ptr<void> PreparedModels::hold(const std::vector<at::Tensor>& parameters) {
+  auto holds = std::make_shared<std::vector<std::shared_ptr<void>>>();
   for (const at::Tensor& parameter : parameters) {
-    for (const auto& model : models_) holds.push_back(model->strategy().hold(parameter));
+    for (const auto& model : models_) holds->push_back(model->strategy().hold(parameter));
   }
   return holds;
 }

@@ -8,6 +8,9 @@
 
 #include "core/model/inventory.h"
 #include "core/model/strategy.h"
+#include "core/torch/gradient_factor.h"
+#include "fsdp/requests.h"
+#include "runtime/distributed_model.h"
 #include "runtime/job.h"
 
 namespace muster::detail {
@@ -15,12 +18,12 @@ namespace muster::detail {
 /// The models that one accelerator has prepared.
 class PreparedModels {
  public:
-  explicit PreparedModels(Job& job);
+  PreparedModels(Job& job, Settings settings);
   PreparedModels(const PreparedModels&) = delete;
   PreparedModels& operator=(const PreparedModels&) = delete;
   ~PreparedModels();
 
-  Job& job() const { return job_; }
+  const Settings& settings() const { return settings_; }
   core::Communicator& communicator() const { return *job_.communicator; }
 
   /// Collective.
@@ -28,6 +31,18 @@ class PreparedModels {
   void clear();
   /// Collective.
   void backward(const at::Tensor& loss, bool retain_graph);
+  core::GradientFactor& gradient_factor() { return gradient_factor_; }
+  const core::GradientFactor& gradient_factor() const { return gradient_factor_; }
+
+  void set_sync(core::Sync sync);
+  /// Collective. Shares the gradients that passes have kept back, if there are any.
+  void share_unsynced();
+  void clear_unsynced(const at::Tensor& trained);
+  void scale_gradients(double factor);
+  /// How many parameters show a gradient.
+  std::size_t count_gradients() const;
+  /// Collective.
+  void average_replicas();
 
   /// Null if the tensor is whole on this rank.
   const core::Shard* shard_of(const at::Tensor& tensor) const;
@@ -36,21 +51,37 @@ class PreparedModels {
   /// The tensor that has the gradient and takes the step: the parameter's shard if it has one, else
   /// itself. A shard gives itself too. Throws for a tensor of no prepared model.
   at::Tensor trained_tensor(const at::Tensor& parameter) const;
+  bool is_shard(const at::Tensor& trained) const {
+    return !known_.at(trained.unsafeGetTensorImpl()).is_same(trained);
+  }
+  /// Those of all parameters.
+  std::vector<at::Tensor> trained_tensors() const;
+  /// The ranks that share a replica. Empty if nothing is sharded.
+  std::optional<core::Groups> shard_groups() const;
   void settle_gradients();
   /// Collective. Tells autograd and the strategies that an optimizer changed these trained tensors.
   void note_step(const std::vector<at::Tensor>& trained);
   /// Collective.
-  std::vector<std::shared_ptr<void>> hold(const std::vector<at::Tensor>& parameters);
+  std::shared_ptr<void> hold(const std::vector<at::Tensor>& parameters);
+  /// Collective.
+  void run_uneven(const std::function<void()>& body) { requests_->open_for(body); }
 
  private:
-  class Model;
-
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::Inventory& inventory, const PrepareOptions& options) const;
 
+  /// Collective. Gives the tensors their values, and returns the model's strategies.
+  std::vector<std::unique_ptr<DistributedModel>> distribute(const torch::nn::Module& module,
+                                                            const core::Inventory& inventory,
+                                                            const PrepareOptions& options);
+
   Job& job_;
-  /// Those that need more than plain LibTorch, which a lone unsharded one does not.
-  std::vector<std::unique_ptr<Model>> models_;
+  Settings settings_;
+  std::shared_ptr<fsdp::Requests> requests_;
+  core::GradientFactor gradient_factor_;
+  std::vector<at::Tensor> parameters_;
+  /// One for each strategy. A lone unsharded model needs none, and one with ignored modules two.
+  std::vector<std::unique_ptr<DistributedModel>> models_;
   /// From each prepared parameter, and from its shard, to that parameter.
   std::unordered_map<const void*, at::Tensor> known_;
 };

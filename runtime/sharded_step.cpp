@@ -55,7 +55,8 @@ bool refuse_combining(const std::type_info& optimizer, core::OperatorCall& call)
 }
 
 /// L-BFGS takes dot products, sums, and maxima of absolute values.
-bool complete_across_ranks(core::Communicator& communicator, core::OperatorCall& call) {
+bool complete_across_ranks(core::Communicator& communicator, core::Groups groups,
+                           core::OperatorCall& call) {
   const bool is_max = call.name() == "aten::max";
   const bool is_sum = call.name() == "aten::dot" || call.name() == "aten::sum";
   if ((!is_max && !is_sum) || !has_vector(call)) return false;
@@ -66,19 +67,22 @@ bool complete_across_ranks(core::Communicator& communicator, core::OperatorCall&
     call.run();
   }
   communicator.run(core::all_reduce("taking an L-BFGS step", call.result().toTensor(),
-                                    is_max ? Reduction::kMax : Reduction::kSum));
+                                    is_max ? Reduction::kMax : Reduction::kSum)
+                       .within(groups));
   return true;
 }
 
 /// Empty for an optimizer that is known to work on shards as it is.
-core::HandlerScope::Handler watcher_for(core::Communicator& communicator,
+core::HandlerScope::Handler watcher_for(core::Communicator& communicator, core::Groups groups,
                                         const std::type_info& type) {
   if (type == typeid(optim::AdamW) || type == typeid(optim::Adam) || type == typeid(optim::SGD) ||
       type == typeid(optim::RMSprop) || type == typeid(optim::Adagrad)) {
     return nullptr;
   }
   if (type == typeid(optim::LBFGS)) {
-    return [&](core::OperatorCall& call) { return complete_across_ranks(communicator, call); };
+    return [&, groups](core::OperatorCall& call) {
+      return complete_across_ranks(communicator, groups, call);
+    };
   }
   // Asking for a shape is no operator, so that cannot be watched.
   static std::set<std::type_index> mentioned;
@@ -92,9 +96,23 @@ core::HandlerScope::Handler watcher_for(core::Communicator& communicator,
 
 }  // namespace
 
-at::Tensor step_on_shards(core::Communicator& communicator, optim::Optimizer& optimizer,
+at::Tensor step_on_shards(const PreparedModels& models, core::Groups shard_groups,
+                          optim::Optimizer& optimizer,
                           const optim::Optimizer::LossClosure& closure) {
-  const core::HandlerScope watch(watcher_for(communicator, typeid(optimizer)));
+  std::size_t shards = 0;
+  std::size_t all = 0;
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    all += group.params().size();
+    for (const at::Tensor& tensor : group.params()) shards += models.is_shard(tensor) ? 1 : 0;
+  }
+  if (shards == 0) return optimizer.step(closure);
+  if (shards < all && typeid(optimizer) == typeid(optim::LBFGS)) {
+    fail(
+        "L-BFGS cannot mix sharded parameters with those of --fsdp-ignored-modules; leave that "
+        "out");
+  }
+  const core::HandlerScope watch(
+      watcher_for(models.communicator(), shard_groups, typeid(optimizer)));
   if (!closure) return optimizer.step();
   return optimizer.step([&] {
     const core::HandlerScope unwatched(nullptr);

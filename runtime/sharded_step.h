@@ -2,7 +2,7 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "core/comm/communicator.h"
+#include "runtime/prepared_models.h"
 
 namespace muster::detail {
 
@@ -11,7 +11,8 @@ namespace muster::detail {
 /// That is exact for one that treats each element by itself. L-BFGS does not, so its sums and
 /// maxima are completed across the ranks. Any other optimizer that combines elements is refused,
 /// because what it combined would be an arbitrary part of a parameter.
-at::Tensor step_on_shards(core::Communicator& communicator, torch::optim::Optimizer& optimizer,
+at::Tensor step_on_shards(const PreparedModels& models, core::Groups shard_groups,
+                          torch::optim::Optimizer& optimizer,
                           const torch::optim::Optimizer::LossClosure& closure);
 
 }  // namespace muster::detail

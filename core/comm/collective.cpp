@@ -64,11 +64,13 @@ const char* fault(const Collective& op, int ranks, c10::Device device) {
   if (std::min(op.source, op.destination) < 0 || std::max(op.source, op.destination) >= ranks) {
     return "there is no such rank";
   }
-  if (op.kind == Kind::kAllGather && op.data.numel() % ranks != 0) {
+  const Groups groups = op.groups_of(ranks);
+  if (ranks % (groups.size * groups.stride) != 0) return "the groups do not divide the ranks";
+  if (op.kind == Kind::kAllGather && op.data.numel() % groups.size != 0) {
     return "the tensor does not divide among the ranks";
   }
   if (op.kind == Kind::kReduceScatter &&
-      (op.result.numel() * ranks != op.data.numel() || op.result.dtype() != op.data.dtype() ||
+      (op.result.numel() * groups.size != op.data.numel() || op.result.dtype() != op.data.dtype() ||
        op.result.device() != op.data.device())) {
     return "the result is not one rank's part of the tensor";
   }
@@ -78,9 +80,17 @@ const char* fault(const Collective& op, int ranks, c10::Device device) {
 
 }  // namespace
 
+Collective Collective::within(Groups division) && {
+  groups = division;
+  return std::move(*this);
+}
+
 std::string Collective::describe() const {
   if (!data.defined()) return fmt::format("{} ({})", purpose, operation_text(*this));
-  return fmt::format("{} ({}, {} {})", purpose, operation_text(*this),
+  const std::string division =
+      groups ? fmt::format(" among {} {}", groups->size, groups->stride > 1 ? "replicas" : "ranks")
+             : "";
+  return fmt::format("{} ({}{}, {} {})", purpose, operation_text(*this), division,
                      dtype_text(data.scalar_type()), shape_text(data.sizes()));
 }
 

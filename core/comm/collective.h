@@ -4,9 +4,26 @@
 #include <muster/options.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace muster::core {
+
+/// A division of all ranks into groups of `size`, whose members lie `stride` apart.
+struct Groups {
+  int size = 1;
+  int stride = 1;
+
+  /// Where a rank stands in its group.
+  int position_of(int rank) const { return rank / stride % size; }
+  /// The rank that stands at `position` in the group of `rank`.
+  int member(int rank, int position) const {
+    return rank + ((position - position_of(rank)) * stride);
+  }
+  /// For groups of neighbours: the division that joins those who stand at the same position.
+  Groups across(int ranks) const { return {.size = ranks / size, .stride = size}; }
+  auto operator<=>(const Groups&) const = default;
+};
 
 /// One operation that all ranks take part in. Make it with the functions below.
 struct Collective {
@@ -29,7 +46,13 @@ struct Collective {
   int source = 0;
   int destination = 0;
   bool accumulate = false;
+  /// Empty: all ranks are one group.
+  std::optional<Groups> groups;
 
+  /// For a gather or a reduction that each group does by itself. All ranks still make the call, so
+  /// that there is one order of calls to compare.
+  Collective within(Groups division) &&;
+  Groups groups_of(int ranks) const { return groups.value_or(Groups{.size = ranks}); }
   /// Everything that must be equal on all ranks, in words.
   std::string describe() const;
   /// Throws unless a back end can run it on that many ranks, which compute on that device.

@@ -6,8 +6,11 @@
 #include <utility>
 
 #include "core/comm/collective.h"
+#include "core/trace.h"
 
 namespace muster::core {
+
+inline constexpr std::string_view kWaitingName = "waiting for a collective";
 
 /// A collective that is under way. It may be dropped unfinished.
 class Work {
@@ -19,7 +22,17 @@ class Work {
   /// Throws if the collective failed. Waiting again, or for nothing, returns at once. On a device
   /// it is the current stream that waits, and not the host.
   void wait() {
-    if (wait_) std::exchange(wait_, nullptr)();
+    if (!wait_) return;
+    const Traced traced(Activity::kWaiting, kWaitingName);
+    std::exchange(wait_, nullptr)();
+  }
+
+  /// Work whose waiter also runs `finish`.
+  Work then(std::function<void()> finish) && {
+    return Work([first = std::move(wait_), finish = std::move(finish)] {
+      if (first) first();
+      finish();
+    });
   }
 
  private:

@@ -19,7 +19,7 @@ void collect(Communicator& communicator, const ModelTensor& entry, const Shard& 
   const at::Tensor local = shard.local.detach();
   const int rank = communicator.rank();
   if (rank == 0) write(local);
-  for (int sender = 1; sender < communicator.size(); ++sender) {
+  for (int sender = 1; sender < shard.parts; ++sender) {
     for_each_piece(shard.range_on(sender).count, local.scalar_type(),
                    [&](std::int64_t first, std::int64_t count) {
                      const at::Tensor piece = communicator.allocate(count, local.scalar_type());

@@ -2,13 +2,28 @@
 
 #include <memory>
 
+#include "core/comm/communicator.h"
 #include "core/model/shard.h"
 #include "core/torch/backward_hooks.h"
 
 namespace muster::core {
 
+/// Whether a backward pass shares its gradients among the ranks.
+struct Sync {
+  enum class When : std::uint8_t {
+    kNow,
+    /// Later, unless keeping them would take memory.
+    kLaterIfFree,
+    kLater,
+  };
+
+  When when = When::kNow;
+  /// Under Local SGD, each replica of the model keeps its gradients for good.
+  bool replicas_stay_apart = false;
+};
+
 /// A way to train one model on several ranks. The defaults suit one that keeps parameters whole.
-/// Its parameters are numbered as in `Inventory::parameters`.
+/// Its parameters are numbered in the order in which it was given them.
 class Strategy : public BackwardListener {
  public:
   /// Null if the tensor is whole on this rank, or is not this model's.
@@ -19,7 +34,26 @@ class Strategy : public BackwardListener {
   virtual void settle_weights() {}
   /// Collective. Keeps a parameter whole for as long as the result lives.
   virtual std::shared_ptr<void> hold(const at::Tensor& /*parameter*/) { return nullptr; }
+
+  /// For the passes from now on.
+  virtual void set_sync(Sync sync) = 0;
+  /// Whether the last pass left its gradients for a later one to share.
+  virtual bool is_unsynced() const = 0;
+  /// Collective. Gives all replicas the mean of their trainable weights.
+  virtual void average_replicas() = 0;
+  // These two are for unshared gradients that lie outside the trained tensors' own.
+  virtual void scale_unsynced(double /*factor*/) {}
+  virtual void clear_unsynced(const at::Tensor& /*parameter*/) {}
 };
+
+/// `gradients`, or a copy of them in the type in which they are to travel.
+inline at::Tensor for_travel(Communicator& communicator, const at::Tensor& gradients,
+                             std::optional<at::ScalarType> dtype) {
+  if (!dtype || *dtype == gradients.scalar_type() || !gradients.is_floating_point()) {
+    return gradients;
+  }
+  return communicator.allocate(gradients.numel(), *dtype).copy_(gradients);
+}
 
 /// Whether `owner` has a gradient. If it has, makes sure that it is in `slot`.
 inline bool gradient_into_slot(const at::Tensor& owner, const at::Tensor& slot) {

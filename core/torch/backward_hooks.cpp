@@ -42,6 +42,13 @@ class ListenerScope {
 
 }  // namespace
 
+bool in_backward_pass() { return autograd::get_current_graph_task_id() != -1; }
+
+bool pass_accumulates() {
+  const auto* wanted = autograd::get_current_graph_task_exec_info();
+  return wanted == nullptr || wanted->empty();
+}
+
 struct BackwardHooks::State : std::enable_shared_from_this<State> {
   BackwardListener* listener = nullptr;
   std::vector<at::Tensor> parameters;
@@ -107,8 +114,7 @@ BackwardHooks::BackwardHooks(const std::vector<at::Tensor>& parameters, Backward
   state_->accumulators.resize(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i];
-    const bool can_train = parameter.is_floating_point() || parameter.is_complex();
-    if (!can_train || parameter.is_inference()) continue;
+    if (!can_train(parameter)) continue;
     const bool was_trainable = parameter.requires_grad();
     parameter.set_requires_grad(true);
     state_->accumulators[i] = autograd::impl::grad_accumulator(parameter);

@@ -7,6 +7,16 @@
 
 namespace muster::core {
 
+/// Whether it can have a gradient, now or once it is unfrozen.
+inline bool can_train(const at::Tensor& parameter) {
+  return (parameter.is_floating_point() || parameter.is_complex()) && !parameter.is_inference();
+}
+
+/// Whether autograd is running a backward pass on this thread.
+bool in_backward_pass();
+/// Whether that pass adds to all gradients. One of `torch::autograd::grad` does not.
+bool pass_accumulates();
+
 /// Takes the place of autograd's gradient accumulation. Parameters are known by their index.
 class BackwardListener {
  public:

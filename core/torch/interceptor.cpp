@@ -1,8 +1,10 @@
 #include "core/torch/interceptor.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include "core/torch/recast.h"
 #include "core/torch/storage.h"
 
 namespace muster::core {
@@ -16,6 +18,26 @@ struct Use {
   bool is_written;
 };
 
+/// Each copy that autocast has made of a hollow tensor in the present operator, with its source.
+using Casts = std::vector<std::pair<at::Tensor, at::Tensor>>;
+thread_local Casts* current_casts = nullptr;
+
+/// Autograd saves the cast copies of weights, which would add up to a whole model on each rank.
+void run_and_forget_casts(OperatorCall& call) {
+  Casts casts;
+  {
+    const auto restore = c10::make_scope_exit(
+        [outer = std::exchange(current_casts, &casts)] { current_casts = outer; });
+    call.decompose();
+  }
+  const NoInterception own_operators;
+  for (const auto& [copy, source] : casts) {
+    const bool is_returned =
+        call.result().isTensor() && is_on(call.result().toTensor(), copy.storage());
+    if (!is_returned) recast_on_use(copy, source);
+  }
+}
+
 void fetch_and_run(OperatorCall& call, c10::ArrayRef<Use> uses) {
   std::size_t acquired = 0;
   const auto release = c10::make_scope_exit([&] {
@@ -25,7 +47,14 @@ void fetch_and_run(OperatorCall& call, c10::ArrayRef<Use> uses) {
   for (const NoInterception own_operators; acquired < uses.size(); ++acquired) {
     uses[acquired].provider->acquire(uses[acquired].tensor);
   }
-  call.run();
+  if (call.is_autocast() && !uses.empty() && c10::GradMode::is_enabled()) {
+    run_and_forget_casts(call);
+  } else if (current_casts != nullptr && !uses.empty() && call.name() == "aten::_to_copy") {
+    call.run();
+    current_casts->emplace_back(call.result().toTensor(), uses.front().tensor);
+  } else {
+    call.run();
+  }
 }
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {

@@ -28,6 +28,8 @@ class OperatorCall {
   std::string_view name() const { return op_.operator_name().name; }
   std::span<const c10::IValue> arguments() const;
   Needs needs() const;
+  /// Whether autocast is on, and has a rule for the operator.
+  bool is_autocast() const { return keys_.has_any(c10::autocast_dispatch_keyset); }
 
   /// Calls `visit(tensor, is_written)` for each defined tensor, those in lists too.
   template <typename Visit>

@@ -1,35 +1,37 @@
 #pragma once
 
+#include <muster/accelerator_options.h>
 #include <muster/module_ref.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>
 #include <muster/partial_state.h>
+#include <muster/scheduler.h>
+#include <muster/scope.h>
 
 #include <memory>
 
 namespace muster {
+namespace detail {
+class Profile;
+}  // namespace detail
 
 enum class DistributedType : std::uint8_t { kSingle, kDdp, kFsdp };
 
-/// While this lives, a module's weights are whole on this rank. See `Accelerator::full_weights`.
-class [[nodiscard]] FullWeights {
-  friend class Accelerator;
-  std::vector<std::shared_ptr<void>> holds_;
-};
-
-/// One rank's view of the job, as `muster launch` set it up; with no launcher, a job of one rank.
+/// Trains models on the ranks of a job.
 ///
 /// Functions marked "collective" must be called by all ranks, in the same order and from one
 /// thread. The accelerator must outlive the training and saving of the models that it prepares.
 class Accelerator : public PartialState {
  public:
   /// Collective the first time in a process: the ranks meet here.
-  Accelerator();
+  Accelerator() : Accelerator(AcceleratorOptions{}) {}
+  explicit Accelerator(const AcceleratorOptions& options);
   Accelerator(Accelerator&&) noexcept;
   Accelerator& operator=(Accelerator&&) noexcept;
   ~Accelerator();
 
   DistributedType distributed_type() const;
+  MixedPrecision mixed_precision() const;
 
   using PartialState::prepare;
   /// Collective. Prepares the model in place, on `device()`. Its weights come from the checkpoint,
@@ -41,25 +43,64 @@ class Accelerator : public PartialState {
   /// Collective. Prepares the model, then its optimizer.
   [[nodiscard]] Optimizer prepare(ModuleRef model, torch::optim::Optimizer& optimizer,
                                   const PrepareOptions& options = {});
+  /// Ties a scheduler, which must outlive the result, to the steps of its optimizer.
+  [[nodiscard]] Scheduler prepare(torch::optim::LRScheduler& scheduler, const Optimizer& optimizer);
+  [[nodiscard]] PlateauScheduler prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.
   void backward(const at::Tensor& loss, bool retain_graph = false);
   /// Collective. Scales the gradients so that their norm, over all shards, is at most `max_norm`.
-  /// Returns the norm that they had.
+  /// Returns the norm that they had. Unless `sync_gradients()`, it does nothing and returns 0.
   double clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                          double norm_type = 2);
+  /// Collective. Limits each element to ±`clip_value`. It does nothing unless `sync_gradients()`.
+  void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value);
+
+  /// Collective. Makes the backward passes in the scope one batch of an accumulation window, whose
+  /// gradient is the mean over its batches and the ranks. `weight`, such as the number of tokens
+  /// that the batch's loss is the mean of, makes that a weighted mean.
+  Scope accumulate(std::optional<double> weight = {});
+  /// Collective. Ends a window early, so that the optimizers take the next step.
+  void end_accumulation();
+  /// False from a window's first batch until its last. Optimizers and schedulers wait meanwhile.
+  bool sync_gradients() const;
+  int gradient_accumulation_steps() const;
+  /// Between windows, and on all ranks alike.
+  void set_gradient_accumulation_steps(int steps);
+  /// On all ranks alike. Backward passes in the scope leave their gradients for a later one, or for
+  /// the next step, to share. Under FSDP those stay whole until then.
+  Scope no_sync();
+  /// Collective. In `body`, each replica of the model trains by itself, and their weights are
+  /// averaged after every `steps` steps of an optimizer, and at the end.
+  void local_sgd(int steps, const std::function<void()>& body);
+
+  /// Switches this thread's mixed precision on or off for the scope.
+  Scope autocast(bool enabled = true);
+  /// 1 unless the precision is fp16. The gradients that a program sees are never scaled.
+  double loss_scale() const;
+
+  /// Collective. Keeps a module's weights whole, for code that reads their memory directly or that
+  /// runs on one rank alone. Changes last if all ranks make the same ones.
+  Scope full_weights(ModuleRef module);
+  /// Collective. In `body`, each rank may run forward passes of its own number and kind, as in
+  /// generation. It must make no other collective call. Weights stay sharded.
+  void run_uneven(const std::function<void()>& body);
+
+  /// Collective. Starts to record where the time goes.
+  void start_profile();
+  /// Collective. Rank 0 writes what all ranks have recorded as a Chrome trace. Returns a line that
+  /// sums up this rank's time and memory.
+  std::string stop_profile(const std::filesystem::path& trace_file);
 
   /// Collective. Writes the weights as safetensors through rank 0, a piece at a time.
   void save_model(ModuleRef model, const std::filesystem::path& folder,
                   const SaveOptions& options = {});
-  /// Collective. Keeps a module's weights whole, for code that reads their memory directly or that
-  /// runs on one rank alone. Changes last if all ranks make the same ones.
-  FullWeights full_weights(ModuleRef module);
   /// Lets go of the models prepared so far. All ranks must call it; those models cannot train on.
   void free_memory();
 
  private:
-  std::shared_ptr<detail::PreparedModels> models_;
+  std::shared_ptr<detail::Training> training_;
+  std::unique_ptr<detail::Profile> profile_;
 };
 
 }  // namespace muster

@@ -6,27 +6,34 @@
 
 namespace muster {
 namespace detail {
-class PreparedModels;
+class Training;
+struct OptimizerRecord;
 }  // namespace detail
 
 /// A prepared optimizer. It drives the LibTorch optimizer that it was made from, which must outlive
-/// it. Options and state stay in that one, so LibTorch's schedulers keep working on it.
+/// it. Options and state stay in that one.
 class Optimizer {
  public:
-  /// Updates the weights. All ranks must call it. The loss that a closure returns is averaged over
-  /// the ranks, so that all of them take the same decisions.
+  /// Collective. Updates the weights, except in the middle of an accumulation window. The loss that
+  /// a closure returns is averaged over the ranks, so that all of them take the same decisions.
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure = nullptr);
+  /// It spares the gradients that a window has collected, whether it comes before `backward` or
+  /// after `step`.
   void zero_grad(bool set_to_none = true);
 
+  /// How often the weights have been updated.
+  std::uint64_t steps() const;
+  /// Whether the last step was left out because its fp16 gradients had overflowed.
+  bool step_was_skipped() const;
   /// Under FSDP its groups hold this rank's flat shards in place of the parameters.
-  torch::optim::Optimizer& unwrap() const { return *optimizer_; }
+  torch::optim::Optimizer& unwrap() const;
 
  private:
   friend class Accelerator;
-  Optimizer(torch::optim::Optimizer& optimizer, std::shared_ptr<detail::PreparedModels> models);
+  Optimizer(torch::optim::Optimizer& optimizer, std::shared_ptr<detail::Training> training);
 
-  torch::optim::Optimizer* optimizer_;
-  std::shared_ptr<detail::PreparedModels> models_;
+  std::shared_ptr<detail::Training> training_;
+  std::shared_ptr<detail::OptimizerRecord> record_;
 };
 
 }  // namespace muster

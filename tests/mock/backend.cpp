@@ -86,12 +86,17 @@ std::unique_ptr<core::Communicator> connect(const Settings& settings,
   if (membership.size == 1) return core::make_lone_communicator(kDevice);
   const Seconds timeout(settings.timeout_seconds);
   auto rendezvous = std::make_unique<core::Rendezvous>(membership, "mock", "", timeout);
-  core::Membership guest = membership;
-  guest.launcher_serves_store = true;
-  guest.run_id += "/host";
-  return core::make_device_communicator(
-      kDevice, c10::make_intrusive<Backend>(core::make_shm_communicator(guest, timeout)),
-      std::move(rendezvous), timeout);
+  const auto make_backend = [=](const core::Rendezvous& /*meeting*/, const std::string& name,
+                                int rank, int size) -> c10::intrusive_ptr<c10d::Backend> {
+    core::Membership guest = membership;
+    guest.rank = rank;
+    guest.size = size;
+    guest.launcher_serves_store = true;
+    guest.run_id += "/" + name;
+    return c10::make_intrusive<Backend>(core::make_shm_communicator(guest, timeout));
+  };
+  return core::make_device_communicator(kDevice, membership, make_backend, std::move(rendezvous),
+                                        timeout);
 }
 
 }  // namespace muster::test::mock

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/NativeFunctions.h>
+#include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
 #include "core/init/tape.h"
@@ -80,6 +81,12 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::S
     return argument != written.end() ? argument->second
                                      : copy_across(result, at::empty_like(result, kDevice), false);
   }));
+}
+
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
+  KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)
+  KERNEL_PRIVATEUSEONE(matmul, lower_precision_fp)
 }
 
 }  // namespace

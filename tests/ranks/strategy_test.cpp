@@ -122,7 +122,7 @@ TEST_F(Fsdp, TheNextBlockIsFetchedAheadFromTheSecondStepOn) {
   const Tensor x = model->apply_block(0, input(rank, 0));
   // Block 1 is on its way already, so rank 0 can hold it with no other rank's help.
   if (rank == 0) {
-    const FullWeights weights = accelerator.full_weights(model->block(1));
+    const Scope weights = accelerator.full_weights(model->block(1));
     EXPECT_TRUE(same(model->block(1).weight, seeded<Net>()->block(1).weight));
   }
 }
@@ -135,7 +135,7 @@ TEST_F(Fsdp, FullWeightsServeRawPointersOtherThreadsAndOneRankAlone) {
   EXPECT_THAT([&] { bias.data_ptr(); },
               testing::ThrowsMessage<c10::Error>(mentions("blocks.2.bias", "full_weights")));
   {
-    const FullWeights weights = accelerator.full_weights(model);
+    const Scope weights = accelerator.full_weights(model);
     if (rank == 0) {
       EXPECT_EQ(model->loss(input(0, 0)).item<float>(), expected);
     }
@@ -149,7 +149,7 @@ TEST_F(Fsdp, FullWeightsServeRawPointersOtherThreadsAndOneRankAlone) {
 TEST_F(Fsdp, NoRawPointerShowsTheWeightsFromBeforeAStep) {
   torch::optim::SGD sgd(model->parameters(), 1);
   Optimizer optimizer = accelerator.prepare(model, sgd);
-  const FullWeights held = accelerator.full_weights(model->block(1));
+  const Scope held = accelerator.full_weights(model->block(1));
   const Tensor bias = model->block(1).bias;
   const auto before = behind_autograd(bias)[0].item<float>();
   accelerator.backward(bias.sum() + model->block(0).bias.sum());

@@ -4,8 +4,6 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 #include "core/comm/device/launch.h"
 #include "core/comm/device/watchdog.h"
 #include "core/comm/waiting.h"
@@ -17,15 +15,16 @@ using device::Flight;
 
 class DeviceCommunicator final : public Communicator {
  public:
-  DeviceCommunicator(c10::Device device, c10::intrusive_ptr<c10d::Backend> backend,
-                     std::unique_ptr<Rendezvous> rendezvous, Seconds timeout)
-      : Communicator(backend->getRank(), backend->getSize(), device),
+  DeviceCommunicator(c10::Device device, const Membership& membership,
+                     device::MakeBackend make_backend, std::unique_ptr<Rendezvous> rendezvous,
+                     Seconds timeout)
+      : Communicator(membership.rank, membership.size, device),
         rendezvous_(std::move(rendezvous)),
-        backend_(std::move(backend)),
+        backends_(*rendezvous_, rank(), size(), std::move(make_backend)),
         streams_(device.type()),
         side_stream_(streams_.getStreamFromGlobalPool(device, /*isHighPriority=*/true)),
         ledger_(*rendezvous_, rank(), size()) {
-    watchdog_.emplace(*backend_, device, *rendezvous_, timeout);
+    watchdog_.emplace(backends_, device, *rendezvous_, timeout);
     worker_.start([device] { device::move_this_thread_to(device); });
   }
 
@@ -39,6 +38,7 @@ class DeviceCommunicator final : public Communicator {
   // The host waits too, so that the caller never reads what an aborted collective has left.
   void run(Collective op) override {
     check(op);
+    const Traced traced(Activity::kWaiting, kWaitingName);
     bring_back(*take_off(op), op);
   }
 
@@ -51,7 +51,7 @@ class DeviceCommunicator final : public Communicator {
     std::thread([this] {
       device::move_this_thread_to(device());
       ledger_.leave(calls_);
-      backend_->shutdown();
+      backends_.shut_down();
     }).join();
   }
 
@@ -76,9 +76,10 @@ class DeviceCommunicator final : public Communicator {
       // The tensors may be inference tensors, which only this mode can write to.
       const c10::InferenceMode any_tensor;
       const c10::StreamGuard on_side_stream(side_stream_);
+      const Traced traced(Activity::kCommunication, flight.op.purpose);
       enter_in_ledger(flight);
       flight.ready.block(side_stream_);
-      device::launch(*backend_, device(), flight.op);
+      device::launch(backends_, device(), flight.op);
       flight.done.record(side_stream_);
       flight.is_launched = true;
     } catch (...) {
@@ -122,7 +123,7 @@ class DeviceCommunicator final : public Communicator {
   }
 
   std::unique_ptr<Rendezvous> rendezvous_;
-  c10::intrusive_ptr<c10d::Backend> backend_;
+  device::Backends backends_;
   c10::impl::VirtualGuardImpl streams_;
   c10::Stream side_stream_;
   device::Ledger ledger_;
@@ -135,11 +136,12 @@ class DeviceCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> make_device_communicator(c10::Device device,
-                                                       c10::intrusive_ptr<c10d::Backend> backend,
+                                                       const Membership& membership,
+                                                       device::MakeBackend make_backend,
                                                        std::unique_ptr<Rendezvous> rendezvous,
                                                        Seconds timeout) {
-  auto communicator = std::make_unique<DeviceCommunicator>(device, std::move(backend),
-                                                           std::move(rendezvous), timeout);
+  auto communicator = std::make_unique<DeviceCommunicator>(
+      device, membership, std::move(make_backend), std::move(rendezvous), timeout);
   try {
     communicator->run(barrier("connecting the devices"));
   } catch (...) {

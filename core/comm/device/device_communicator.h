@@ -1,11 +1,7 @@
 #pragma once
 
 #include "core/comm/communicator.h"
-#include "core/comm/rendezvous.h"
-
-namespace c10d {
-class Backend;
-}  // namespace c10d
+#include "core/comm/device/backends.h"
 
 // Note [Streams]
 // Collectives run on a side stream. It waits for an event that `start` records on the caller's
@@ -17,7 +13,8 @@ namespace muster::core {
 /// Collective. For a back end that works on a device's streams, as NCCL does. It adds what such a
 /// back end lacks: every type, tensors on the CPU, and errors in place of hangs and wrong data.
 std::unique_ptr<Communicator> make_device_communicator(c10::Device device,
-                                                       c10::intrusive_ptr<c10d::Backend> backend,
+                                                       const Membership& membership,
+                                                       device::MakeBackend make_backend,
                                                        std::unique_ptr<Rendezvous> rendezvous,
                                                        Seconds timeout);
 

@@ -122,18 +122,23 @@ void reduce(c10d::Backend& backend, const Collective& op) {
 
 }  // namespace
 
-void launch(c10d::Backend& backend, c10::Device device, const Collective& op) {
+void launch(Backends& backends, c10::Device device, const Collective& op) {
   using enum Collective::Kind;
+  c10d::Backend& backend = backends.of_own_group(op.groups_of(backends.world().getSize()));
   const bool has_data = op.data.defined() && op.data.numel() > 0;
-  if (has_data && (op.kind == kAllReduce || op.kind == kReduceScatter)) {
-    reduce(backend, op);
+  const bool has_one_source = op.kind == kBroadcast || op.kind == kTransfer;
+  if (has_data && has_one_source) {
+    copy_from_source(backend, op);
   } else if (has_data && op.kind == kAllGather) {
     const at::Tensor all = as_bytes(op.data);
     gather_into(backend, all, all.view({backend.getSize(), -1})[backend.getRank()]);
-  } else {
-    if (has_data) copy_from_source(backend, op);
-    // A barrier. Without one, the source of a broadcast could finish before the others had begun.
-    reduce_in_place(backend, at::zeros({1}, at::device(device).dtype(at::kByte)), Reduction::kMax);
+  } else if (has_data) {
+    reduce(backend, op);
+  }
+  // A barrier. Without one, a group or a source could finish before the others had begun.
+  if (!has_data || has_one_source || &backend != &backends.world()) {
+    reduce_in_place(backends.world(), at::zeros({1}, at::device(device).dtype(at::kByte)),
+                    Reduction::kMax);
   }
 }
 

@@ -1,15 +1,11 @@
 #pragma once
 
-#include "core/comm/collective.h"
-
-namespace c10d {
-class Backend;
-}  // namespace c10d
+#include "core/comm/device/backends.h"
 
 namespace muster::core::device {
 
 /// Puts a collective, whose tensors are on the device, on the current stream. It cannot finish on
 /// any rank before all ranks have launched it.
-void launch(c10d::Backend& backend, c10::Device device, const Collective& op);
+void launch(Backends& backends, c10::Device device, const Collective& op);
 
 }  // namespace muster::core::device

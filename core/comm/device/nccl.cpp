@@ -53,16 +53,19 @@ std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membershi
 
   auto rendezvous = std::make_unique<Rendezvous>(membership, "nccl", identity_of(gpu), timeout);
   require_a_gpu_each(rendezvous->cards());
-  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-  // Its watchdog kills the process without saying who was late, so it comes after ours.
-  options->timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout + Seconds(60));
-  options->group_name = "muster";
   // Under torchrun's value it would abort NCCL behind our back, and an aborted collective looks
   // finished. Under this one it only ends the process, if our own watchdog has not by then.
   ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3", /*overwrite=*/1);
-  auto group = c10::make_intrusive<c10d::ProcessGroupNCCL>(
-      rendezvous->open_part("nccl"), membership.rank, membership.size, options);
-  return make_device_communicator(gpu, std::move(group), std::move(rendezvous), timeout);
+  const auto make_backend = [timeout](const Rendezvous& meeting, const std::string& name, int rank,
+                                      int size) -> c10::intrusive_ptr<c10d::Backend> {
+    auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    // Its watchdog kills the process without saying who was late, so it comes after ours.
+    options->timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout + Seconds(60));
+    options->group_name = name;
+    return c10::make_intrusive<c10d::ProcessGroupNCCL>(meeting.open_part(name), rank, size,
+                                                       options);
+  };
+  return make_device_communicator(gpu, membership, make_backend, std::move(rendezvous), timeout);
 }
 
 }  // namespace muster::core

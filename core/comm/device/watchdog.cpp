@@ -19,12 +19,12 @@ void move_this_thread_to(c10::Device device) {
   c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
 }
 
-Watchdog::Watchdog(c10d::Backend& backend, c10::Device device, const Rendezvous& rendezvous,
+Watchdog::Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous,
                    Seconds timeout)
-    : backend_(backend),
-      rank_(backend.getRank()),
+    : backends_(backends),
+      rank_(backends.world().getRank()),
       timeout_(timeout),
-      ledger_(rendezvous, rank_, backend.getSize()),
+      ledger_(rendezvous, rank_, backends.world().getSize()),
       thread_([this, device](const std::stop_token& stop) {
         move_this_thread_to(device);
         patrol(stop);
@@ -41,7 +41,7 @@ void Watchdog::raise(std::exception_ptr error) {
     if (failure_) return;
     failure_ = std::move(error);
   }
-  backend_.abort();
+  backends_.abort();
 }
 
 void Watchdog::throw_if_failed() {
@@ -97,7 +97,7 @@ void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
         absent.push_back(rank);
       }
     }
-    if (backend_.getError() == c10d::ErrorType::COMM_ERROR) {
+    if (backends_.has_lost_a_connection()) {
       let_the_culprit_fail_first();
       fail(
           "rank {} lost its connection to another, in: {}. A rank or the network has failed; "

@@ -4,13 +4,9 @@
 
 #include <atomic>
 
-#include "core/comm/collective.h"
+#include "core/comm/device/backends.h"
 #include "core/comm/device/ledger.h"
 #include "core/comm/worker.h"
-
-namespace c10d {
-class Backend;
-}  // namespace c10d
 
 namespace muster::core::device {
 
@@ -36,8 +32,7 @@ struct Flight {
 /// because the others may be stuck inside the device's driver by then.
 class Watchdog {
  public:
-  Watchdog(c10d::Backend& backend, c10::Device device, const Rendezvous& rendezvous,
-           Seconds timeout);
+  Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, Seconds timeout);
 
   /// Keeps the flight until it has landed.
   void watch(std::shared_ptr<Flight> flight);
@@ -55,7 +50,7 @@ class Watchdog {
   /// Returns when it has landed, and else throws.
   void follow(const Flight& flight, const std::stop_token& stop);
 
-  c10d::Backend& backend_;
+  Backends& backends_;
   int rank_;
   Seconds timeout_;
   std::mutex mutex_;

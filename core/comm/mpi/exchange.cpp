@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/comm/reduce_kernel.h"
+#include "core/trace.h"
 
 namespace muster::core::mpi {
 namespace {
@@ -35,7 +36,9 @@ class Parts {
         op_(op),
         scratch_(scratch),
         data_(bytes_of(op.data)),
-        ranks_(static_cast<std::size_t>(channel.size())),
+        groups_(op.groups_of(channel.size())),
+        position_(groups_.position_of(channel.rank())),
+        ranks_(static_cast<std::size_t>(groups_.size)),
         part_bytes_((static_cast<std::size_t>(op.data.numel()) + ranks_ - 1) / ranks_ *
                     op.data.itemsize()),
         piece_bytes_(std::max(kSmallestMessageBytes, std::bit_floor(kRoundBytes / ranks_))) {}
@@ -47,7 +50,7 @@ class Parts {
         continue;
       }
       if (op_.kind == Collective::Kind::kAllReduce) {
-        reduce(start, piece(channel_.rank(), start).data());
+        reduce(start, piece(position_, start).data());
       }
       gather(start);
     }
@@ -62,31 +65,32 @@ class Parts {
   /// Each rank starts at its neighbour, so that they do not all send to one at once.
   template <typename Body>
   void with_each_peer(const Body& body) {
-    for (int step = 1; step < channel_.size(); ++step) {
-      body((channel_.rank() + step) % channel_.size());
+    for (int step = 1; step < groups_.size; ++step) {
+      const int position = (position_ + step) % groups_.size;
+      body(position, groups_.member(channel_.rank(), position));
     }
     channel_.finish_round();
   }
 
   void reduce(std::size_t start, std::byte* destination) {
-    const Bytes own = piece(channel_.rank(), start);
+    const Bytes own = piece(position_, start);
     scratch_.resize(std::max(scratch_.size(), ranks_ * own.size()));
     std::vector<std::byte*> sources(ranks_, own.data());
-    with_each_peer([&](int peer) {
+    with_each_peer([&](int position, int peer) {
       const Bytes theirs =
-          Bytes(scratch_).subspan(static_cast<std::size_t>(peer) * own.size(), own.size());
-      sources[static_cast<std::size_t>(peer)] = theirs.data();
+          Bytes(scratch_).subspan(static_cast<std::size_t>(position) * own.size(), own.size());
+      sources[static_cast<std::size_t>(position)] = theirs.data();
       channel_.receive(peer, theirs);
-      channel_.send(peer, piece(peer, start));
+      channel_.send(peer, piece(position, start));
     });
     reduce_buffers({&destination, 1}, sources, own.size(), op_.data.scalar_type(), op_.reduction,
                    op_.accumulate);
   }
 
   void gather(std::size_t start) {
-    with_each_peer([&](int peer) {
-      channel_.receive(peer, piece(peer, start));
-      channel_.send(peer, piece(channel_.rank(), start));
+    with_each_peer([&](int position, int peer) {
+      channel_.receive(peer, piece(position, start));
+      channel_.send(peer, piece(position_, start));
     });
   }
 
@@ -94,6 +98,8 @@ class Parts {
   const Collective& op_;
   std::vector<std::byte>& scratch_;
   Bytes data_;
+  Groups groups_;
+  int position_;
   std::size_t ranks_;
   std::size_t part_bytes_;
   std::size_t piece_bytes_;
@@ -116,6 +122,7 @@ void copy_from_source(Channel& channel, const Collective& op) {
 }  // namespace
 
 void exchange(Channel& channel, const Collective& op, std::vector<std::byte>& scratch) {
+  const Traced traced(Activity::kCommunication, op.purpose);
   channel.begin(op.describe());
   if (op.kind == Collective::Kind::kBroadcast || op.kind == Collective::Kind::kTransfer) {
     copy_from_source(channel, op);

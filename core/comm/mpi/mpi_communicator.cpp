@@ -25,7 +25,10 @@ class MpiCommunicator final : public Communicator {
   }
 
   Work start(Collective op) override { return Work(worker_.start(task_for(std::move(op)))); }
-  void run(Collective op) override { worker_.run(task_for(std::move(op))); }
+  void run(Collective op) override {
+    const Traced traced(Activity::kWaiting, kWaitingName);
+    worker_.run(task_for(std::move(op)));
+  }
 
   // mpirun takes a rank that ends without `MPI_Finalize` for a failure, and kills the others.
   void leave() override {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/comm/reduce_kernel.h"
+#include "core/trace.h"
 
 namespace muster::core::shm {
 namespace {
@@ -30,14 +31,16 @@ class Exchange {
   Exchange(Group& group, int rank, int ranks, const Collective& op)
       : group_(group),
         op_(op),
-        rank_(static_cast<std::size_t>(rank)),
-        ranks_(static_cast<std::size_t>(ranks)),
+        rank_(static_cast<std::size_t>(op.groups_of(ranks).position_of(rank))),
+        ranks_(static_cast<std::size_t>(op.groups_of(ranks).size)),
         data_(bytes_of(op.data)) {
     const auto offsets = group.begin(op.describe(), offset_in(group.segment(rank), data_));
     const bool has_one_source = op.kind == Kind::kBroadcast || op.kind == Kind::kTransfer;
     direct_ = has_one_source ? offsets[static_cast<std::size_t>(op.source)].has_value()
                              : std::ranges::all_of(offsets, &std::optional<std::size_t>::has_value);
-    for (int peer = 0; peer < ranks; ++peer) {
+    const Groups groups = op.groups_of(ranks);
+    for (int position = 0; position < groups.size; ++position) {
+      const int peer = groups.member(rank, position);
       const std::size_t offset = offsets[static_cast<std::size_t>(peer)].value_or(0);
       shared_.push_back(group.segment(peer).data() + (direct_ ? offset : Group::kHeaderBytes));
     }
@@ -127,6 +130,7 @@ class Exchange {
 
   Group& group_;
   const Collective& op_;
+  /// This and the next count within the rank's group.
   std::size_t rank_;
   std::size_t ranks_;
   std::byte* data_;
@@ -138,6 +142,7 @@ class Exchange {
 }  // namespace
 
 void exchange(Group& group, int rank, int ranks, const Collective& op) {
+  const Traced traced(Activity::kCommunication, op.purpose);
   Exchange started(group, rank, ranks, op);
   switch (op.kind) {
     case Kind::kBarrier:

@@ -48,7 +48,10 @@ class ShmCommunicator final : public Communicator {
   }
 
   Work start(Collective op) override { return Work(worker_.start(task_for(std::move(op)))); }
-  void run(Collective op) override { worker_.run(task_for(std::move(op))); }
+  void run(Collective op) override {
+    const Traced traced(Activity::kWaiting, kWaitingName);
+    worker_.run(task_for(std::move(op)));
+  }
 
  private:
   std::function<void()> task_for(Collective op) {

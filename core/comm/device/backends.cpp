@@ -1,0 +1,55 @@
+#include "core/comm/device/backends.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+namespace muster::core::device {
+
+Backends::Backends(const Rendezvous& rendezvous, int rank, int size, MakeBackend make)
+    : rendezvous_(rendezvous),
+      make_(std::move(make)),
+      world_(make_(rendezvous, "world", rank, size)) {}
+
+Backends::~Backends() = default;
+
+c10d::Backend& Backends::of_own_group(Groups groups) {
+  if (groups.size == world_->getSize()) return *world_;
+  if (const auto found = groups_.find(groups); found != groups_.end()) return *found->second;
+  const int rank = world_->getRank();
+  auto backend =
+      make_(rendezvous_,
+            fmt::format("group-{}-{}-{}", groups.size, groups.stride, groups.member(rank, 0)),
+            groups.position_of(rank), groups.size);
+  const std::scoped_lock lock(mutex_);
+  return *groups_.emplace(groups, std::move(backend)).first->second;
+}
+
+bool Backends::has_lost_a_connection() const {
+  return std::ranges::any_of(all(), [](const auto& backend) {
+    return backend->getError() == c10d::ErrorType::COMM_ERROR;
+  });
+}
+
+void Backends::abort() const {
+  // At the same time, because one's end may wait for a collective of another on the same stream.
+  std::vector<std::jthread> threads;
+  for (const auto& backend : all()) threads.emplace_back([backend] { backend->abort(); });
+}
+
+void Backends::shut_down() const {
+  for (const auto& backend : all()) backend->shutdown();
+}
+
+std::vector<c10::intrusive_ptr<c10d::Backend>> Backends::all() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<c10::intrusive_ptr<c10d::Backend>> backends;
+  backends.reserve(groups_.size() + 1);
+  for (const auto& [groups, backend] : groups_) backends.push_back(backend);
+  backends.push_back(world_);
+  return backends;
+}
+
+}  // namespace muster::core::device

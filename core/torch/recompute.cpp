@@ -1,0 +1,163 @@
+#include "core/torch/recompute.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "core/model/shard.h"
+#include "core/torch/autocast.h"
+#include "core/torch/backward_hooks.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+using torch::autograd::AutogradContext;
+
+/// What a function's results depend on beside its tensors, for one device.
+class Conditions {
+ public:
+  explicit Conditions(c10::Device device)
+      : device_(device),
+        autocast_(autocast_type(device.type())),
+        generator_(at::globalContext().defaultGenerator(device)) {
+    const std::scoped_lock lock(generator_.mutex());
+    random_state_ = generator_.get_state();
+  }
+
+  c10::Device device() const { return device_; }
+  void restore() {
+    set_autocast_type(device_.type(), autocast_);
+    const std::scoped_lock lock(generator_.mutex());
+    generator_.set_state(random_state_);
+  }
+
+ private:
+  c10::Device device_;
+  std::optional<c10::ScalarType> autocast_;
+  at::Generator generator_;
+  at::Tensor random_state_;
+};
+
+struct Recipe : torch::CustomClassHolder {
+  std::function<Tensors(const Tensors&)> function;
+  Tensors buffers;
+  std::vector<Conditions> conditions;
+  // Autograd takes no undefined tensors, so these say where the defined ones belong.
+  std::vector<bool> has_input;
+  std::vector<bool> has_result;
+
+  void note_device(c10::Device device) {
+    if (std::ranges::find(conditions, device, &Conditions::device) == conditions.end()) {
+      conditions.emplace_back(device);
+    }
+  }
+};
+
+Tensors defined_ones(Tensors tensors, std::vector<bool>& places) {
+  places.clear();
+  for (const at::Tensor& tensor : tensors) places.push_back(tensor.defined());
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  return tensors;
+}
+
+Tensors in_their_places(at::TensorList tensors, const std::vector<bool>& places) {
+  Tensors placed;
+  const auto* next = tensors.begin();
+  for (const bool is_there : places) placed.push_back(is_there ? *next++ : at::Tensor());
+  return placed;
+}
+
+Tensors call_again(Recipe& recipe, const Tensors& inputs) {
+  std::vector<Conditions> present;
+  for (const Conditions& earlier : recipe.conditions) present.emplace_back(earlier.device());
+  const auto restore =
+      c10::make_scope_exit([&] { std::ranges::for_each(present, &Conditions::restore); });
+  std::ranges::for_each(recipe.conditions, &Conditions::restore);
+  const at::AutoGradMode with_graph(true);
+  std::vector<bool> has_result;
+  Tensors results =
+      defined_ones(recipe.function(in_their_places(inputs, recipe.has_input)), has_result);
+  if (has_result != recipe.has_result) {
+    fail(
+        "a checkpointed function returned other tensors in the backward pass than in the forward "
+        "one");
+  }
+  return results;
+}
+
+void propagate(const Tensors& results, const Tensors& gradients) {
+  Tensors roots;
+  Tensors seeds;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (!results[i].requires_grad() || !gradients[i].defined()) continue;
+    roots.push_back(results[i]);
+    seeds.push_back(gradients[i]);
+  }
+  // The function may have captured a tensor whose graph the outer pass still needs.
+  if (!roots.empty()) torch::autograd::backward(roots, seeds, /*retain_graph=*/true);
+}
+
+struct Recomputation : torch::autograd::Function<Recomputation> {
+  /// `anchor` needs a gradient, so the function's parameters get theirs even if no input does.
+  static Tensors forward(AutogradContext* context, const c10::intrusive_ptr<Recipe>& recipe,
+                         const at::Tensor& /*anchor*/, at::TensorList inputs) {
+    context->saved_data["recipe"] = c10::IValue::make_capsule(recipe);
+    context->save_for_backward(inputs.vec());
+    context->set_materialize_grads(false);
+    std::vector<std::int64_t> versions;
+    for (const at::Tensor& input : inputs) versions.push_back(input._version());
+    const Tensors results = recipe->function(in_their_places(inputs, recipe->has_input));
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i]._version() == versions[i]) continue;
+      fail(
+          "a checkpointed function changed an input in place, so it cannot be called again; clone "
+          "that input first");
+    }
+    Tensors own = defined_ones(results, recipe->has_result);
+    // Autograd would make this their origin, and one of them may be a parameter.
+    for (at::Tensor& result : own) result = result.detach();
+    return own;
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    if (!pass_accumulates() || c10::GradMode::is_enabled()) {
+      fail(
+          "a checkpointed function takes part in a plain backward() only, not in "
+          "torch::autograd::grad or under create_graph; call it without the checkpoint there");
+    }
+    auto& recipe = static_cast<Recipe&>(*context->saved_data["recipe"].toCapsule());
+    Tensors inputs = context->get_saved_variables();
+    for (at::Tensor& input : inputs) input = input.detach().requires_grad_(input.requires_grad());
+    Tensors kept;
+    for (const at::Tensor& buffer : recipe.buffers) kept.push_back(buffer.clone());
+
+    propagate(call_again(recipe, inputs), gradients);
+
+    for (std::size_t i = 0; i < kept.size(); ++i)
+      copy_into(recipe.buffers[i].variable_data(), kept[i]);
+    Tensors results(2);
+    for (const at::Tensor& input : inputs) results.push_back(input.grad());
+    return results;
+  }
+};
+
+}  // namespace
+
+Tensors call_with_recomputation(std::function<Tensors(const Tensors&)> function,
+                                const Tensors& inputs, Tensors buffers) {
+  if (!c10::GradMode::is_enabled()) return function(inputs);
+  const auto recipe = c10::make_intrusive<Recipe>();
+  recipe->function = std::move(function);
+  recipe->buffers = std::move(buffers);
+  const Tensors defined = defined_ones(inputs, recipe->has_input);
+  recipe->note_device(c10::kCPU);
+  for (const at::Tensor& input : defined) recipe->note_device(input.device());
+  const at::Tensor anchor = at::empty({0}).requires_grad_();
+  const Tensors results = Recomputation::apply(recipe, anchor, at::TensorList(defined));
+  return in_their_places(results, recipe->has_result);
+}
+
+}  // namespace muster::core

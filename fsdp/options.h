@@ -1,0 +1,21 @@
+#pragma once
+
+#include "core/comm/collective.h"
+#include "settings/settings.h"
+
+namespace muster::fsdp {
+
+struct Options {
+  /// Each of these groups of neighbours shares one replica of the model.
+  core::Groups shard_groups;
+  /// Whether a unit stays whole from the forward pass to its backward pass.
+  bool keeps_units_whole = false;
+  /// Whether the shards lie on the CPU, while the model computes on another device.
+  bool offloads = false;
+  bool forward_prefetch = true;
+  BackwardPrefetch backward_prefetch = BackwardPrefetch::kPre;
+  /// Empty: gradients travel in their own type.
+  std::optional<at::ScalarType> reduce_dtype{};
+};
+
+}  // namespace muster::fsdp

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <muster/optimizer.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+
+namespace muster {
+
+enum class Decay : std::uint8_t { kNone, kLinear, kCosine };
+
+/// Fill it by field name. Steps are those of the optimizer, at any rank count.
+struct WarmupOptions {
+  std::int64_t warmup_steps = 0;
+  Decay decay = Decay::kNone;
+  /// Where the decay ends, warm-up included.
+  std::int64_t total_steps = 0;
+  /// The part of the full rate that is left from then on.
+  double final_ratio = 0;
+};
+
+/// Raises each group's rate from 0 to the one that it has at present, and then lets it decay. It is
+/// an ordinary LibTorch scheduler.
+class WarmupLR : public torch::optim::LRScheduler {
+ public:
+  WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options);
+
+ private:
+  std::vector<double> get_lrs() override;
+  std::vector<double> rates_after(std::int64_t steps) const;
+
+  WarmupOptions options_;
+  std::vector<double> full_rates_;
+};
+
+/// A prepared scheduler.
+class Scheduler {
+ public:
+  /// Advances the schedule once, if the optimizer has updated the weights since the last call. So
+  /// neither accumulation nor a skipped step makes it run ahead.
+  void step();
+
+ private:
+  friend class Accelerator;
+  Scheduler(torch::optim::LRScheduler& scheduler, Optimizer optimizer);
+
+  torch::optim::LRScheduler* scheduler_;
+  Optimizer optimizer_;
+  std::uint64_t steps_seen_;
+};
+
+/// A prepared `ReduceLROnPlateauScheduler`.
+class PlateauScheduler {
+ public:
+  /// Collective. The scheduler gets the mean of the ranks' metrics, so their rates stay equal.
+  void step(double metric);
+
+ private:
+  friend class Accelerator;
+  explicit PlateauScheduler(torch::optim::ReduceLROnPlateauScheduler& scheduler)
+      : scheduler_(&scheduler) {}
+
+  torch::optim::ReduceLROnPlateauScheduler* scheduler_;
+};
+
+}  // namespace muster

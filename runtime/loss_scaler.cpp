@@ -1,0 +1,67 @@
+#include "runtime/loss_scaler.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+#include <limits>
+
+#include "settings/fail.h"
+
+namespace muster::detail {
+namespace {
+
+/// The smallest normal fp16 number. What overflows at this scale is not the scale's fault.
+constexpr double kLowestScale = 0x1p-14;
+
+bool all_finite(core::Communicator& communicator, const std::vector<at::Tensor>& gradients) {
+  // A sum is finite only if all of its terms are.
+  at::Tensor sum = at::zeros({}, at::device(communicator.device()).dtype(at::kFloat));
+  for (const at::Tensor& gradient : gradients) {
+    const at::Tensor own = gradient.sum();
+    sum = sum + (own.is_complex() ? own.abs() : own).to(at::kFloat);
+  }
+  communicator.run(core::all_reduce("looking for an overflow", sum, Reduction::kSum));
+  return std::isfinite(sum.item<double>());
+}
+
+}  // namespace
+
+LossScaler::LossScaler(const LossScaleOptions& options)
+    : options_(options), scale_(options.initial) {
+  const bool is_valid = std::isfinite(options.initial) && options.initial > 0 &&
+                        std::isfinite(options.growth) && options.growth >= 1 &&
+                        options.growth_interval >= 1 && options.backoff > 0 && options.backoff < 1;
+  if (is_valid) return;
+  fail(
+      "the loss scale has initial {}, growth {}, growth_interval {} and backoff {}; the first must "
+      "be above 0, the next two at least 1, and the last between 0 and 1",
+      options.initial, options.growth, options.growth_interval, options.backoff);
+}
+
+double LossScaler::take_scale() {
+  has_counted_ = has_backed_off_ = false;
+  return scale_;
+}
+
+bool LossScaler::admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients) {
+  const bool is_first = !std::exchange(has_counted_, true);
+  if (all_finite(communicator, gradients)) {
+    if (is_first && ++good_steps_ >= options_.growth_interval) {
+      good_steps_ = 0;
+      if (scale_ * options_.growth <= std::numeric_limits<float>::max()) scale_ *= options_.growth;
+    }
+    return true;
+  }
+  if (std::exchange(has_backed_off_, true)) return false;
+  if (scale_ <= kLowestScale) {
+    fail(
+        "the gradients are not finite even at a loss scale of {}, so no step can be taken. The "
+        "forward pass may overflow in fp16; try bf16, or a lower learning rate",
+        scale_);
+  }
+  good_steps_ = 0;
+  scale_ *= options_.backoff;
+  return false;
+}
+
+}  // namespace muster::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <muster/accelerator_options.h>
+
+#include "core/comm/communicator.h"
+
+namespace muster::detail {
+
+/// Finds the largest scale of the loss at which fp16 gradients do not overflow.
+class LossScaler {
+ public:
+  explicit LossScaler(const LossScaleOptions& options);
+
+  /// For a new backward pass.
+  double take_scale();
+  double scale() const { return scale_; }
+  /// Collective. Whether the gradients are finite on all ranks. However many optimizers ask after
+  /// one pass, the scale changes once.
+  bool admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients);
+
+ private:
+  LossScaleOptions options_;
+  double scale_;
+  int good_steps_ = 0;
+  bool has_counted_ = false;
+  bool has_backed_off_ = false;
+};
+
+}  // namespace muster::detail

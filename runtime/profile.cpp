@@ -1,0 +1,77 @@
+#include "runtime/profile.h"
+
+#include <atomic>
+
+#include "core/text.h"
+#include "runtime/chrome_trace.h"
+#include "runtime/profile_summary.h"
+
+namespace muster::detail {
+namespace {
+
+/// About 100 MB. Phases and collectives are recorded past it.
+constexpr std::size_t kMostOperators = 1'000'000;
+std::atomic<std::size_t> operators_seen = 0;
+
+/// Only the outermost operators are recorded.
+struct OperatorSpan final : at::ObserverContext {
+  explicit OperatorSpan(const char* name) : traced(core::Activity::kOperator, name) {
+    is_inside = true;
+  }
+  OperatorSpan(const OperatorSpan&) = delete;
+  OperatorSpan& operator=(const OperatorSpan&) = delete;
+  ~OperatorSpan() override { is_inside = false; }
+
+  static inline thread_local bool is_inside = false;
+  core::Traced traced;
+};
+
+std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& call) {
+  if (OperatorSpan::is_inside || ++operators_seen > kMostOperators) return nullptr;
+  return std::make_unique<OperatorSpan>(call.name());
+}
+
+std::uint64_t steps_of(const Training& training) {
+  std::uint64_t steps = 0;
+  for (const auto& record : training.optimizers()) steps = std::max(steps, record->steps);
+  return steps;
+}
+
+}  // namespace
+
+Profile::Profile(Training& training) : training_(training), steps_before_(steps_of(training)) {
+  // It gives the ranks' clocks a common zero.
+  training.models().communicator().run(core::barrier("start_profile()"));
+  core::start_trace();
+  start_ = std::chrono::steady_clock::now();
+  operators_seen = 0;
+  callback_ = at::addThreadLocalCallback(
+      at::RecordFunctionCallback(&enter_operator).scopes({at::RecordScope::FUNCTION}));
+}
+
+Profile::~Profile() { stop(); }
+
+std::vector<core::Span> Profile::stop() {
+  if (!callback_) return {};
+  at::removeCallback(*callback_);
+  callback_.reset();
+  return core::stop_trace();
+}
+
+std::string Profile::finish(const std::filesystem::path& trace_file) {
+  const std::vector<core::Span> spans = stop();
+  const Seconds length = std::chrono::steady_clock::now() - start_;
+  core::Communicator& communicator = training_.models().communicator();
+  if (operators_seen > kMostOperators && communicator.rank() == 0) {
+    core::notice(fmt::format("the trace has only the first {} operators; profile fewer steps",
+                             kMostOperators));
+  }
+  const std::uint64_t steps = std::max(steps_of(training_), steps_before_) - steps_before_;
+  std::string summary =
+      fmt::format("rank {}: {}; {}", communicator.rank(), summarise_time(spans, length, steps),
+                  summarise_memory(training_));
+  write_chrome_trace(communicator, spans, start_, trace_file);
+  return summary;
+}
+
+}  // namespace muster::detail

@@ -1,0 +1,256 @@
+#include "runtime/training.h"
+
+#include <c10/util/ScopeExit.h>
+#include <muster/activation_checkpoint.h>
+
+#include "core/text.h"
+#include "core/torch/autocast.h"
+#include "core/trace.h"
+#include "runtime/checkpointing_switch.h"
+#include "runtime/data/loop_position.h"
+#include "runtime/training_settings.h"
+#include "settings/fail.h"
+
+namespace muster::detail {
+namespace {
+
+template <typename Function>
+std::shared_ptr<void> at_scope_end(Function function) {
+  return {nullptr, [function = std::move(function)](void* /*unused*/) { function(); }};
+}
+
+/// Modules have no hook round `forward`, so autocast stays on while any result of this lives.
+std::shared_ptr<void> autocast_this_thread(c10::DeviceType device, at::ScalarType dtype) {
+  thread_local std::weak_ptr<void> present;
+  std::shared_ptr<void> held = present.lock();
+  if (!held)
+    present = held = at_scope_end([device] { core::set_autocast_type(device, std::nullopt); });
+  core::set_autocast_type(device, dtype);
+  return held;
+}
+
+std::optional<LoopPosition::Share> present_share() {
+  const std::optional<LoopPosition> loop = present_loop();
+  return loop ? loop->share : std::nullopt;
+}
+
+}  // namespace
+
+Training::Training(Job& job, const AcceleratorOptions& options)
+    : options_(options),
+      models_(job, settings_with(job, options)),
+      window_(*job.communicator, settings().gradient_accumulation_steps) {
+  if (settings().mixed_precision == Precision::kFp16) scaler_.emplace(options.loss_scale);
+  if (settings().activation_checkpointing != checkpointing_is_on()) {
+    set_checkpointing(settings().activation_checkpointing);
+  }
+}
+
+void Training::add_model(const torch::nn::Module& module, const PrepareOptions& options) {
+  const c10::DeviceType device = models_.communicator().device().type();
+  {
+    const core::AutocastScope full_precision(device, std::nullopt);
+    models_.add(module, options);
+  }
+  apply_sync();
+  if (const auto dtype = compute_type(settings()); dtype && options_.autocast_after_prepare) {
+    thread_autocast_ = autocast_this_thread(device, *dtype);
+  }
+}
+
+std::shared_ptr<OptimizerRecord> Training::record_of(torch::optim::Optimizer& optimizer) {
+  std::erase_if(optimizers_, [](const auto& record) { return record.expired(); });
+  for (const auto& record : optimizers()) {
+    if (&record->optimizer == &optimizer) return record;
+  }
+  auto record = std::make_shared<OptimizerRecord>(optimizer);
+  record->awaits_step = window_.is_open();
+  optimizers_.push_back(record);
+  return record;
+}
+
+std::vector<std::shared_ptr<OptimizerRecord>> Training::optimizers() const {
+  std::vector<std::shared_ptr<OptimizerRecord>> alive;
+  for (const auto& weak : optimizers_) {
+    if (auto record = weak.lock()) alive.push_back(std::move(record));
+  }
+  return alive;
+}
+
+void Training::clear() {
+  models_.clear();
+  optimizers_.clear();
+  thread_autocast_.reset();
+  window_.abandon();
+}
+
+void Training::backward(const at::Tensor& loss, bool retain_graph) {
+  const core::Traced traced(core::Activity::kBackward, "backward");
+  const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
+  const double factor = batch_ ? batch_->loss_factor : plain_loss_factor();
+  const double scale = scaler_ ? scaler_->take_scale() : 1;
+  core::GradientFactor& hooks = models_.gradient_factor();
+  const auto restore = c10::make_scope_exit([&, outer = hooks.get()] {
+    hooks.set(outer);
+    gradients_accounted_for_ = hooks.seen();
+  });
+  // A batch of no weight may have a loss that is no number, which a factor of 0 would not cancel.
+  hooks.set(factor == 0 ? 0 : 1 / scale);
+  const bool is_as_given = factor == 0 || factor * scale == 1;
+  models_.backward(is_as_given ? loss : loss * (factor * scale), retain_graph);
+  window_has_backward_ = true;
+  if (window_.is_open()) gradients_in_window_ = models_.count_gradients();
+}
+
+double Training::plain_loss_factor() {
+  if (window_.is_open()) {
+    fail(
+        "backward() was called outside accumulate(), after {} of a window's {} batches; call it "
+        "while the result of accumulate() lives, or call end_accumulation() first",
+        window_.batches(), window_.steps());
+  }
+  start_window();
+  const auto share = present_share();
+  if (!share) return 1;
+  return static_cast<double>(share->own_examples) * models_.communicator().size() /
+         static_cast<double>(std::max<std::size_t>(share->all_examples, 1));
+}
+
+void Training::start_window() {
+  window_has_backward_ = false;
+  gradients_in_window_ = 0;
+  for (const auto& record : optimizers()) {
+    record->awaits_step = false;
+    if (const auto zero = std::exchange(record->held_zeroing, nullptr)) zero();
+  }
+}
+
+void Training::require_window_intact() const {
+  if (models_.count_gradients() >= gradients_in_window_) return;
+  fail(
+      "gradients were cleared after {} of a window's {} batches. Step and clear through the "
+      "optimizer that Accelerator::prepare returns, which waits for the window's end",
+      window_.batches(), window_.steps());
+}
+
+std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
+  if (batch_)
+    fail("accumulate() was called while its last result still lives; use one for each batch");
+  window_.is_open() ? require_window_intact() : start_window();
+  const std::optional<LoopPosition> loop = present_loop();
+  if (const auto share = present_share(); share && (!weight || share->own_examples == 0)) {
+    weight = static_cast<double>(share->own_examples);
+  }
+  const Window::Factors factors =
+      window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
+  if (factors.for_earlier_gradients != 1) models_.scale_gradients(factors.for_earlier_gradients);
+  if (window_.is_open() && window_.batches() == 1) {
+    for (const auto& record : optimizers()) record->awaits_step = true;
+  }
+
+  has_accumulated_ = true;
+  batch_ = {factors.for_loss};
+  // For a program that calls `loss.backward()` itself.
+  models_.gradient_factor().set(factors.for_loss);
+  gradients_accounted_for_ = models_.gradient_factor().seen();
+  apply_sync();
+  return at_scope_end([self = shared_from_this()] { self->end_batch(); });
+}
+
+void Training::end_batch() {
+  batch_.reset();
+  window_has_backward_ = true;
+  models_.gradient_factor().set(1);
+  gradients_accounted_for_ = models_.gradient_factor().seen();
+  gradients_in_window_ = std::max(gradients_in_window_, models_.count_gradients());
+  apply_sync();
+}
+
+void Training::end_accumulation() {
+  if (!window_.is_open()) return;
+  require_window_intact();
+  const double correction = window_.close();
+  models_.scale_gradients(correction);
+  if (batch_) {
+    batch_->loss_factor *= correction;
+    models_.gradient_factor().set(batch_->loss_factor);
+  }
+  apply_sync();
+}
+
+std::shared_ptr<void> Training::no_sync() {
+  ++no_sync_depth_;
+  apply_sync();
+  return at_scope_end([self = shared_from_this()] {
+    --self->no_sync_depth_;
+    self->apply_sync();
+  });
+}
+
+void Training::apply_sync(bool forced) {
+  using When = core::Sync::When;
+  When when = When::kNow;
+  if (batch_ && window_.is_open() && options_.sync_each_batch != true) {
+    when = options_.sync_each_batch ? When::kLater : When::kLaterIfFree;
+  }
+  if (no_sync_depth_ > 0) when = When::kLater;
+  models_.set_sync(
+      {.when = forced ? When::kNow : when, .replicas_stay_apart = local_sgd_steps_ > 0});
+}
+
+void Training::local_sgd(int steps, const std::function<void()>& body) {
+  if (steps < 1) fail("local_sgd() was given {} steps; it needs 1 or more", steps);
+  if (local_sgd_steps_ > 0) fail("local_sgd() was called inside local_sgd()");
+  {
+    const auto restore = c10::make_scope_exit([&] {
+      local_sgd_steps_ = 0;
+      apply_sync();
+    });
+    local_sgd_steps_ = steps;
+    apply_sync();
+    body();
+  }
+  models_.average_replicas();
+}
+
+bool Training::needs_gradients_of(const OptimizerRecord& record) const {
+  return record.awaits_step &&
+         (window_has_backward_ || models_.gradient_factor().seen() != gradients_accounted_for_);
+}
+
+void Training::complete_gradients() {
+  if (!batch_ && present_share() && models_.gradient_factor().seen() != gradients_accounted_for_) {
+    fail(
+        "in a loop over join_uneven_inputs(), call Accelerator::backward and not the loss's own, "
+        "which would count the batches that only fill a gap");
+  }
+  const auto restore = c10::make_scope_exit([&] { apply_sync(); });
+  apply_sync(/*forced=*/true);
+  models_.share_unsynced();
+}
+
+void Training::note_step(OptimizerRecord& record) {
+  ++record.steps;
+  if (!std::exchange(has_stepped_, true) && models_.communicator().rank() == 0) {
+    mention_unused_settings();
+  }
+  record.has_own_state |= local_sgd_steps_ > 0;
+  const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));
+  if (record.has_own_state && record.steps % interval == 0) models_.average_replicas();
+}
+
+void Training::mention_unused_settings() const {
+  if (window_.steps() > 1 && !has_accumulated_) {
+    core::notice(fmt::format(
+        "gradient_accumulation_steps is {}, but this program takes a step without having called "
+        "Accelerator::accumulate, so it has no effect",
+        window_.steps()));
+  }
+  if (checkpointing_is_unused()) {
+    core::notice(
+        "activation checkpointing is switched on, but the model calls no block through "
+        "muster::maybe_checkpoint, so it has no effect");
+  }
+}
+
+}  // namespace muster::detail

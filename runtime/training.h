@@ -1,0 +1,92 @@
+#pragma once
+
+#include <muster/accelerator_options.h>
+#include <torch/optim/optimizer.h>
+
+#include "runtime/loss_scaler.h"
+#include "runtime/prepared_models.h"
+#include "runtime/window.h"
+
+namespace muster::detail {
+
+/// What all handles of one prepared optimizer share.
+struct OptimizerRecord {
+  torch::optim::Optimizer& optimizer;
+  std::uint64_t steps = 0;
+  bool was_skipped = false;
+  /// Whether it has yet to step on what the present window has collected.
+  bool awaits_step = false;
+  /// A `zero_grad` that was held back. It is done at the next window, unless a step comes first.
+  std::function<void()> held_zeroing{};
+  /// After Local SGD its state differs between the replicas, so equal gradients give unequal steps.
+  bool has_own_state = false;
+};
+
+/// The state of one accelerator's training: where it stands in an accumulation window, and what
+/// that and the precision mean for each backward pass and step.
+class Training : public std::enable_shared_from_this<Training> {
+ public:
+  Training(Job& job, const AcceleratorOptions& options);
+
+  PreparedModels& models() { return models_; }
+  const Settings& settings() const { return models_.settings(); }
+  Window& window() { return window_; }
+  /// Null unless the precision is fp16.
+  LossScaler* scaler() { return scaler_ ? &*scaler_ : nullptr; }
+
+  /// Collective.
+  void add_model(const torch::nn::Module& module, const PrepareOptions& options);
+  std::shared_ptr<OptimizerRecord> record_of(torch::optim::Optimizer& optimizer);
+  /// Those that still have a handle.
+  std::vector<std::shared_ptr<OptimizerRecord>> optimizers() const;
+  void clear();
+
+  // As in `Accelerator`.
+  void backward(const at::Tensor& loss, bool retain_graph);
+  std::shared_ptr<void> accumulate(std::optional<double> weight);
+  void end_accumulation();
+  std::shared_ptr<void> no_sync();
+  void local_sgd(int steps, const std::function<void()>& body);
+
+  /// Whether clearing the optimizer's gradients now would lose part of a window.
+  bool needs_gradients_of(const OptimizerRecord& record) const;
+  /// Collective. Shares what backward passes have kept back, for a step or for clipping.
+  void complete_gradients();
+  /// Collective.
+  void note_step(OptimizerRecord& record);
+
+ private:
+  /// The scope of one `accumulate`.
+  struct Batch {
+    double loss_factor;
+  };
+
+  void start_window();
+  void end_batch();
+  void require_window_intact() const;
+  /// For a pass outside `accumulate`.
+  double plain_loss_factor();
+  void apply_sync(bool forced = false);
+  void mention_unused_settings() const;
+
+  AcceleratorOptions options_;
+  PreparedModels models_;
+  Window window_;
+  std::optional<LossScaler> scaler_;
+  std::vector<std::weak_ptr<OptimizerRecord>> optimizers_;
+  std::shared_ptr<void> thread_autocast_;
+
+  std::optional<Batch> batch_;
+  int no_sync_depth_ = 0;
+  /// 0 outside Local SGD.
+  int local_sgd_steps_ = 0;
+  bool has_accumulated_ = false;
+  bool has_stepped_ = false;
+  bool window_has_backward_ = false;
+  /// `GradientFactor::seen` when the last batch or `backward` ended.
+  std::uint64_t gradients_accounted_for_ = 0;
+  /// How many parameters had a gradient then.
+  std::size_t gradients_in_window_ = 0;
+};
+
+}  // namespace muster::detail

@@ -1,0 +1,101 @@
+#include "runtime/training_settings.h"
+
+#include <array>
+
+#include "core/text.h"
+#include "settings/fail.h"
+
+namespace muster::detail {
+namespace {
+
+/// In the order of `ReduceDtype`.
+constexpr std::array<std::optional<at::ScalarType>, 4> kReduceTypes = {std::nullopt, at::kFloat,
+                                                                       at::kHalf, at::kBFloat16};
+
+std::optional<at::ScalarType> reduce_type(const Settings& settings) {
+  return kReduceTypes.at(static_cast<std::size_t>(settings.gradient_reduce_dtype));
+}
+
+ReduceDtype reduce_setting(at::ScalarType dtype) {
+  const auto* const found = std::ranges::find(kReduceTypes, dtype);
+  if (found == kReduceTypes.end()) {
+    fail("gradient_reduce_dtype is {}; choose float32, float16 or bfloat16",
+         core::dtype_text(dtype));
+  }
+  return static_cast<ReduceDtype>(found - kReduceTypes.begin());
+}
+
+int shard_ranks(const Settings& settings, const Job& job) {
+  if (!settings.use_fsdp || settings.fsdp_sharding == Sharding::kNoShard) return 1;
+  if (!settings.is_hybrid()) return job.membership.size;
+  return settings.fsdp_shard_size.value_or(job.membership.local_size);
+}
+
+}  // namespace
+
+Settings settings_with(const Job& job, const AcceleratorOptions& options) {
+  Settings settings = job.settings;
+  const auto prefer = [&]<typename Value>(Value Settings::* field, Value value, const char* name) {
+    if (settings.*field != value && settings.*field != Settings().*field &&
+        job.membership.rank == 0) {
+      core::notice(
+          fmt::format("the program sets {} itself, so the launcher's setting has no effect", name));
+    }
+    settings.*field = value;
+  };
+  if (options.mixed_precision) {
+    prefer(&Settings::mixed_precision, static_cast<Precision>(*options.mixed_precision),
+           "mixed_precision");
+  }
+  if (options.gradient_reduce_dtype) {
+    prefer(&Settings::gradient_reduce_dtype, reduce_setting(*options.gradient_reduce_dtype),
+           "gradient_reduce_dtype");
+  }
+  if (options.gradient_accumulation_steps) {
+    prefer(&Settings::gradient_accumulation_steps, *options.gradient_accumulation_steps,
+           "gradient_accumulation_steps");
+  }
+  return settings;
+}
+
+std::vector<std::string> describe_training(const Settings& settings, const Job& job) {
+  const auto type_text = [](std::optional<at::ScalarType> dtype) {
+    return dtype ? core::dtype_text(*dtype) : "the weights' type";
+  };
+  return {"computation in " + type_text(compute_type(settings)),
+          "reduction in " + type_text(reduce_type(settings)),
+          fmt::format("{} accumulation steps", settings.gradient_accumulation_steps),
+          fmt::format("clipping to {}", settings.gradient_clipping),
+          fmt::format("shard groups of {}", shard_ranks(settings, job))};
+}
+
+std::optional<at::ScalarType> compute_type(const Settings& settings) {
+  if (settings.mixed_precision == Precision::kNo) return std::nullopt;
+  return settings.mixed_precision == Precision::kFp16 ? at::kHalf : at::kBFloat16;
+}
+
+ddp::Options ddp_options(const Settings& settings) {
+  return {.bucket_bytes = static_cast<std::size_t>(settings.ddp_bucket_cap_mib * (1 << 20)),
+          .reduce_dtype = reduce_type(settings)};
+}
+
+std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& job) {
+  const bool offloads = settings.fsdp_offload_params && !job.communicator->device().is_cpu();
+  const Sharding sharding = settings.fsdp_sharding;
+  if (!settings.use_fsdp || (sharding == Sharding::kNoShard && !offloads)) return std::nullopt;
+  const int ranks = shard_ranks(settings, job);
+  if (job.membership.size % ranks != 0) {
+    fail(
+        "{} ranks do not divide into shard groups of {}; give an --fsdp-shard-size that divides {}",
+        job.membership.size, ranks, job.membership.size);
+  }
+  return fsdp::Options{.shard_groups = {.size = ranks},
+                       .keeps_units_whole = sharding == Sharding::kShardGradOp ||
+                                            sharding == Sharding::kHybridShardZero2,
+                       .offloads = offloads,
+                       .forward_prefetch = settings.fsdp_forward_prefetch,
+                       .backward_prefetch = settings.fsdp_backward_prefetch,
+                       .reduce_dtype = reduce_type(settings)};
+}
+
+}  // namespace muster::detail
