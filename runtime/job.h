@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 
@@ -16,6 +17,8 @@ struct Job {
   std::unique_ptr<core::Communicator> communicator;
   /// The same, for each model that has been prepared, in order.
   std::deque<core::LabelledCommunicator> model_communicators{};
+  /// See `PartialState::set_trigger`.
+  std::atomic<bool> trigger = false;
 
   using Connect =
       std::function<std::unique_ptr<core::Communicator>(const Settings&, const core::Membership&)>;

@@ -118,3 +118,6 @@ endif()
 add_rank_test(shm FsdpByClass 3 "*Parity*gpt2*-"
   --use-fsdp --fsdp-transformer-layer-cls-to-wrap GPT2Block)
 add_rank_test(shm FsdpOneUnit 2 "*Parity*-" --use-fsdp --fsdp-auto-wrap-policy NO_WRAP)
+
+# Loaders and trackers, for tests/jobs and tests/peers to watch.
+muster_test_program(probe probe muster-ranks)

@@ -29,6 +29,33 @@ std::string broadcast_text(Communicator& communicator, const std::string& purpos
   return text;
 }
 
+std::vector<std::string> gather_text(Communicator& communicator, const std::string& purpose,
+                                     const std::string& text) {
+  const std::vector<std::size_t> sizes = gather_numbers(communicator, purpose, {text.size()})[0];
+  const std::size_t longest = std::ranges::max(sizes);
+  std::string all(longest * sizes.size(), '\0');
+  text.copy(all.data() + (longest * static_cast<std::size_t>(communicator.rank())), text.size());
+  communicator.run(all_gather(purpose, as_tensor(all)));
+  std::vector<std::string> texts;
+  texts.reserve(sizes.size());
+  for (const std::size_t size : sizes) texts.push_back(all.substr(longest * texts.size(), size));
+  return texts;
+}
+
+std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
+                                                     const std::string& purpose,
+                                                     const std::vector<std::size_t>& numbers) {
+  static_assert(sizeof(std::size_t) == sizeof(std::int64_t));
+  std::vector<std::size_t> all;
+  for (int rank = 0; rank < communicator.size(); ++rank) {
+    all.insert(all.end(), numbers.begin(), numbers.end());
+  }
+  communicator.run(all_gather(purpose, at::from_blob(all.data(), {std::ssize(all)}, at::kLong)));
+  std::vector<std::vector<std::size_t>> by_number(numbers.size());
+  for (std::size_t i = 0; i < all.size(); ++i) by_number[i % numbers.size()].push_back(all[i]);
+  return by_number;
+}
+
 void any_rank(Communicator& communicator, const std::string& purpose,
               std::vector<std::uint8_t>& flags) {
   communicator.run(all_reduce(purpose, as_tensor(flags), Reduction::kMax));
@@ -60,6 +87,7 @@ void SharedFailure::attempt(const std::function<void()>& body) {
     body();
   } catch (const std::exception& error) {
     message_ = plain_message(error);
+    exception_ = std::current_exception();
   }
 }
 
@@ -69,6 +97,15 @@ void SharedFailure::raise_if_any() {
   if (lowest == communicator_.size()) return;
   throw Error(
       broadcast_text(communicator_, purpose_, message_.value_or(""), static_cast<int>(lowest)));
+}
+
+void SharedFailure::raise_own_or_any() {
+  try {
+    raise_if_any();
+  } catch (const Error&) {
+    if (exception_) std::rethrow_exception(exception_);
+    throw;
+  }
 }
 
 }  // namespace muster::core

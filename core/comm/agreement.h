@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <optional>
 #include <string>
@@ -13,6 +14,15 @@ namespace muster::core {
 /// Returns the text that rank `source` gave.
 std::string broadcast_text(Communicator& communicator, const std::string& purpose, std::string text,
                            int source = 0);
+
+/// Every rank's text, in rank order.
+std::vector<std::string> gather_text(Communicator& communicator, const std::string& purpose,
+                                     const std::string& text);
+
+/// For each of the numbers, what every rank gave.
+std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
+                                                     const std::string& purpose,
+                                                     const std::vector<std::size_t>& numbers);
 
 /// Each flag becomes true if it is true on any rank.
 void any_rank(Communicator& communicator, const std::string& purpose,
@@ -32,11 +42,14 @@ class SharedFailure {
   void attempt(const std::function<void()>& body);
   /// Collective. Throws the error of the lowest rank that has one.
   void raise_if_any();
+  /// The same, but a rank that failed throws its own exception, whose type the user may rely on.
+  void raise_own_or_any();
 
  private:
   Communicator& communicator_;
   std::string purpose_;
   std::optional<std::string> message_;
+  std::exception_ptr exception_;
 };
 
 }  // namespace muster::core

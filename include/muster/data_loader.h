@@ -1,147 +1,102 @@
 #pragma once
 
-#include <muster/options.h>
-#include <torch/data/transforms/stack.h>
+#include <muster/loader_options.h>
 
-#include <concepts>
 #include <iterator>
 #include <memory>
-#include <optional>
 #include <utility>
-#include <vector>
 
 namespace muster {
-
-struct LoaderOptions {
-  /// Examples per rank and batch.
-  std::size_t batch_size = 1;
-  /// A new order for each epoch, the same on all ranks and at any rank count.
-  bool shuffle = false;
-  /// The seed of that order. Empty: LibTorch's seed on rank 0.
-  std::optional<std::uint64_t> seed{};
-  /// Whether to drop examples that do not fill a batch on every rank. Otherwise several ranks fill
-  /// it from the start of the epoch, and a lone process gets a short batch.
-  bool drop_last = false;
-};
-
-/// A LibTorch dataset that has a size and is read by index.
-template <typename Dataset>
-concept IndexedDataset = requires(Dataset dataset, c10::ArrayRef<std::size_t> indices) {
-  dataset.get_batch(indices);
-  { dataset.size() } -> std::same_as<std::optional<std::size_t>>;
-};
-
 namespace detail {
-
-/// Which examples one rank reads.
-struct BatchPlan {
-  std::size_t examples = 0;
-  std::size_t batch_size = 1;
-  std::size_t rank = 0;
-  std::size_t ranks = 1;
-  std::optional<std::uint64_t> shuffle_seed{};
-  bool drop_last = false;
-
-  std::size_t batch_count() const;
-  /// This rank's indices for an epoch, one batch after another.
-  std::vector<std::size_t> indices(std::uint64_t epoch) const;
-};
-
-struct LoopPosition;
-/// Tells `present_loop` how many examples a loop has left, the present batch's included.
-void report_loop(std::shared_ptr<LoopPosition>& loop, std::size_t left, std::size_t batch_size);
-
-template <typename Batch>
-Batch collate(Batch batch) {
-  return batch;
-}
-inline torch::data::Example<> collate(std::vector<torch::data::Example<>> batch) {
-  return torch::data::transforms::Stack<>().apply_batch(std::move(batch));
-}
-inline torch::data::TensorExample collate(std::vector<torch::data::TensorExample> batch) {
-  return torch::data::transforms::Stack<torch::data::TensorExample>().apply_batch(std::move(batch));
-}
-
-template <typename Batch>
-void send_to(c10::Device /*device*/, Batch& /*batch*/) {}
-inline void send_to(c10::Device device, at::Tensor& batch) {
-  if (batch.defined()) batch = batch.to(device);
-}
-template <typename Data, typename Target>
-void send_to(c10::Device device, torch::data::Example<Data, Target>& batch) {
-  send_to(device, batch.data);
-  if constexpr (requires { batch.target; }) send_to(device, batch.target);
-}
-
+class Loader;
+class Loop;
+/// The loop's next batch, or null at its end.
+std::shared_ptr<void> next_batch(Loop& loop);
 }  // namespace detail
 
-/// This rank's share of a dataset, in batches. Each loop over it is a new epoch. Examples of
-/// tensors are stacked, and they and plain tensors come on the accelerator's device. Any other
-/// batch comes as the dataset's `get_batch` returns it.
-template <IndexedDataset Dataset>
-class DataLoader {
- public:
-  using Batch = decltype(detail::collate(
-      std::declval<Dataset&>().get_batch(std::declval<c10::ArrayRef<std::size_t>>())));
+/// How far a loader has come. It holds at any rank count and batch size.
+struct LoaderState {
+  std::uint64_t seed = 0;
+  std::uint64_t epoch = 0;
+  /// Those of the epoch that have been handed out: by all ranks, or by each if `shard` is off.
+  std::uint64_t examples = 0;
 
+  bool operator==(const LoaderState&) const = default;
+};
+
+struct BatchInfo {
+  std::size_t examples = 0;
+  /// They come first. The rest repeat other examples, to keep the ranks even.
+  std::size_t real_examples = 0;
+  /// Whether it is the last of this rank's loop.
+  bool is_last = false;
+
+  bool is_filler() const { return real_examples == 0; }
+};
+
+/// What all loaders have, whatever their batches are. Nothing here is collective. A copy is another
+/// handle to the same loader.
+class DataLoaderBase {
+ public:
+  /// This rank's batches in a whole epoch, less those skipped. Throws for a stream with no size.
+  std::size_t size() const;
+  /// That of the running loop, or else of the next. The first is 0.
+  std::uint64_t epoch() const;
+  /// Makes the next loop start at the beginning of that epoch.
+  void set_epoch(std::uint64_t epoch);
+  /// The place after the batch that was handed out last.
+  LoaderState state() const;
+  /// Makes the next loop start at that place. Give all ranks the same.
+  void set_state(const LoaderState& state);
+  /// About the running loop's present batch. Throws if there is none.
+  BatchInfo batch_info() const;
+
+ protected:
+  explicit DataLoaderBase(std::shared_ptr<detail::Loader> loader) : loader_(std::move(loader)) {}
+  std::shared_ptr<detail::Loop> start() const;
+
+ private:
+  friend class PartialState;
+  std::shared_ptr<detail::Loader> loader_;
+  std::size_t skipped_batches_ = 0;
+  bool is_joined_ = false;
+};
+
+/// This rank's share of a dataset, in batches whose tensors are on the accelerator's device. Each
+/// loop is a new epoch, and ends the one before. Loops that are dispatched or joined are
+/// collective.
+template <typename Batch>
+class DataLoader : public DataLoaderBase {
+ public:
   class Iterator {
    public:
     using value_type = Batch;
     using difference_type = std::ptrdiff_t;
 
-    Batch& operator*() const {
-      if (!batch_) {
-        const std::size_t size = std::min(loader_->plan_.batch_size, indices_.size() - position_);
-        const auto request = c10::ArrayRef<std::size_t>(indices_).slice(position_, size);
-        batch_.emplace(detail::collate(loader_->dataset_.get_batch(request)));
-        detail::send_to(loader_->device_, *batch_);
-      }
-      return *batch_;
-    }
-    Batch* operator->() const { return &**this; }
+    Batch& operator*() const { return *operator->(); }
+    Batch* operator->() const { return static_cast<Batch*>(batch_.get()); }
     Iterator& operator++() {
-      position_ += loader_->plan_.batch_size;
       batch_.reset();
-      report();
+      batch_ = detail::next_batch(*loop_);
       return *this;
     }
     void operator++(int) { ++*this; }
-    bool operator==(std::default_sentinel_t /*end*/) const { return position_ >= indices_.size(); }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !batch_; }
 
    private:
     friend class DataLoader;
-    Iterator(DataLoader& loader, std::vector<std::size_t> indices)
-        : loader_(&loader), indices_(std::move(indices)) {
-      report();
-    }
-    void report() {
-      detail::report_loop(loop_, indices_.size() - std::min(position_, indices_.size()),
-                          loader_->plan_.batch_size);
-    }
+    explicit Iterator(std::shared_ptr<detail::Loop> loop) : loop_(std::move(loop)) { ++*this; }
 
-    std::shared_ptr<detail::LoopPosition> loop_;
-    DataLoader* loader_;
-    std::vector<std::size_t> indices_;
-    std::size_t position_ = 0;
-    mutable std::optional<Batch> batch_;
+    std::shared_ptr<detail::Loop> loop_;
+    std::shared_ptr<void> batch_;
   };
 
-  Iterator begin() { return {*this, plan_.indices(next_epoch_++)}; }
+  Iterator begin() const { return Iterator(start()); }
   std::default_sentinel_t end() const { return {}; }
-  /// Batches per epoch, the same on all ranks.
-  std::size_t size() const { return plan_.batch_count(); }
-  /// Sets the epoch of the next loop. The first is 0.
-  void set_epoch(std::uint64_t epoch) { next_epoch_ = epoch; }
 
  private:
   friend class PartialState;
-  DataLoader(Dataset dataset, const detail::BatchPlan& plan, c10::Device device)
-      : dataset_(std::move(dataset)), plan_(plan), device_(device) {}
-
-  Dataset dataset_;
-  detail::BatchPlan plan_;
-  c10::Device device_;
-  std::uint64_t next_epoch_ = 0;
+  explicit DataLoader(std::shared_ptr<detail::Loader> loader) : DataLoaderBase(std::move(loader)) {}
 };
 
 }  // namespace muster

@@ -1,18 +1,31 @@
 #pragma once
 
 #include <muster/data_loader.h>
+#include <muster/detail/dataset_source.h>
 #include <muster/options.h>
+#include <muster/seed.h>
+#include <muster/tracker.h>
 
 namespace muster {
 namespace detail {
 struct Job;
 }  // namespace detail
 
+/// Fill it by field name.
+struct PadOptions {
+  std::int64_t dim = 0;
+  /// The value to pad with.
+  at::Scalar pad_index = 0;
+  /// Whether the padding goes before the values.
+  bool pad_first = false;
+};
+
 /// One rank's view of the job, as `muster launch` set it up; with no launcher, a job of one rank.
 /// It is the part of `Accelerator` that needs no model.
 ///
 /// Functions marked "collective" must be called by all ranks, in the same order and from one
-/// thread.
+/// thread. Values may be nested in `Example`, vector, map, tuple, pair and optional, and in any
+/// struct for which `tie_members(value)` gives `std::tie` of the members.
 class PartialState {
  public:
   /// Collective the first time in a process: the ranks meet here.
@@ -23,27 +36,88 @@ class PartialState {
   int num_processes() const;
   bool is_main_process() const { return process_index() == 0; }
   bool is_local_main_process() const { return local_process_index() == 0; }
+  bool is_last_process() const { return process_index() == num_processes() - 1; }
   /// Where prepared models compute.
   c10::Device device() const;
 
-  /// Collective. Shares a dataset among the ranks.
-  template <IndexedDataset Dataset>
-  [[nodiscard]] DataLoader<Dataset> prepare(Dataset dataset, const LoaderOptions& options = {}) {
-    const detail::BatchPlan plan = plan_batches(dataset.size(), options);
-    return {std::move(dataset), plan, device()};
-  }
+  /// Collective. Shares a dataset among the ranks. `collate` turns its examples into a batch.
+  template <Dataset Data, typename Collate = detail::DefaultCollate>
+  [[nodiscard]] DataLoader<detail::BatchOf<Data, Collate>> prepare(
+      Data dataset, const LoaderOptions& options = {}, Collate collate = {});
+  /// The same loader, but loops over the result leave out their first batches.
+  template <typename Batch>
+  [[nodiscard]] DataLoader<Batch> skip_first_batches(DataLoader<Batch> loader, std::size_t count);
+  /// The same loader, but loops over the result are collective and equally long on all ranks. Short
+  /// batches stay short, and a rank that has run dry gets fillers, which do not count.
+  template <typename Batch>
+  [[nodiscard]] DataLoader<Batch> join_uneven_inputs(DataLoader<Batch> loader);
 
-  /// Collective. Every rank's tensor, joined along the first dimension in rank order.
+  /// Collective. Every rank's tensors, joined along the first dimension in rank order.
   at::Tensor gather(const at::Tensor& tensor);
-  /// Collective. A new tensor that combines every rank's, element by element.
+  template <detail::OnlyTensors T>
+  T gather(T tensors);
+  /// Collective. Gathers tensors and vectors that have a row for each example of the present
+  /// batch, without the rows of examples that only keep the ranks even.
+  template <detail::HasRows T>
+  T gather_for_metrics(T rows);
+  /// Collective. The same for the rows of all batches of the loader's latest loop, in rank order.
+  template <detail::HasRows T>
+  T gather_for_metrics(T rows, const DataLoaderBase& loader);
+  /// Collective. Each rank's value: numbers, strings and tensors, of any sizes.
+  template <detail::Sendable T>
+  std::vector<T> gather_object(const T& value);
+  /// Collective. The value that one rank gave. Those of the others need not have its sizes.
+  template <detail::Sendable T>
+  [[nodiscard]] T broadcast(const T& value, int from_process = 0);
+  /// Collective. New tensors that combine every rank's, element by element.
   at::Tensor reduce(const at::Tensor& tensor, Reduction reduction = Reduction::kSum);
+  template <detail::OnlyTensors T>
+  T reduce(T tensors, Reduction reduction = Reduction::kSum);
+  /// Collective. Pads tensors to the largest size that any rank has in one dimension.
+  [[nodiscard]] at::Tensor pad_across_processes(const at::Tensor& tensor,
+                                                const PadOptions& options = {});
+  template <detail::HoldsTensors T>
+  [[nodiscard]] T pad_across_processes(T tensors, const PadOptions& options = {});
+  /// This rank's run of the rows of tensors and vectors. Padding repeats the last of all rows.
+  template <detail::HasRows T>
+  [[nodiscard]] T split_between_processes(T rows, bool apply_padding = false) const;
+
   /// Collective. Returns once all ranks have called it.
   void wait_for_everyone();
+  /// Collective. Calls `body`, which must not communicate, on rank 0 and after that on the others.
+  template <std::invocable Body>
+  std::invoke_result_t<Body> main_process_first(Body body);
+  /// Collective. The same, with the first rank of each machine going first.
+  template <std::invocable Body>
+  std::invoke_result_t<Body> local_main_process_first(Body body);
+  /// Safe in any thread, and in a signal handler.
+  void set_trigger();
+  /// Collective. Whether any rank has set the trigger since the last check.
+  bool check_trigger();
+  /// Collective. Calls `body(batch_size)`, with a tenth less each time that a rank runs out of
+  /// memory. Returns the size that worked on all ranks.
+  std::size_t find_executable_batch_size(const std::function<void(std::size_t)>& body,
+                                         std::size_t starting_batch_size = 128);
+
+  /// Prints the parts as one line, on the first rank of each machine.
+  void print(const auto&... parts) const;
+  /// Prints them on this rank, behind its number.
+  void print_with_rank(const auto&... parts) const;
+  /// Collective. Rank 0 prints every rank's line, in rank order.
+  void print_in_order(const auto&... parts);
+
+  /// Collective. Starts the trackers on rank 0.
+  void init_trackers(const std::string& project, const TrackerOptions& options);
+  /// Gives the values to the trackers. On other ranks than 0 it does nothing.
+  void log(const LogValues& values, std::int64_t step);
+  /// Finishes the trackers. Not collective, and the ranks stay connected.
+  void end_training();
 
  private:
-  detail::BatchPlan plan_batches(std::optional<std::size_t> examples, const LoaderOptions& options);
-
   detail::Job* job_;
+  std::optional<std::vector<std::shared_ptr<Tracker>>> trackers_;
 };
 
 }  // namespace muster
+
+#include <muster/detail/partial_state_templates.h>

@@ -1,40 +1,40 @@
-#include <muster/data_loader.h>
+#include "runtime/data/batch_plan.h"
 
+#include <algorithm>
 #include <numeric>
 #include <random>
 
 namespace muster::detail {
-namespace {
 
-/// Not `std::shuffle`, whose result differs between standard libraries.
-void shuffle(std::vector<std::size_t>& order, std::uint64_t seed, std::uint64_t epoch) {
-  std::seed_seq sequence{seed, seed >> 32, epoch, epoch >> 32};
-  std::mt19937_64 random(sequence);
-  for (std::size_t left = order.size(); left > 1; --left) {
-    std::swap(order[left - 1], order[random() % left]);
-  }
+std::size_t BatchPlan::next_size(std::size_t left) const {
+  if (left >= global_batch()) return global_batch();
+  return tail == Tail::kDrop ? 0 : left;
 }
 
-}  // namespace
-
-std::size_t BatchPlan::batch_count() const {
-  const std::size_t global = batch_size * ranks;
-  return (examples / global) + (!drop_last && examples % global != 0 ? 1 : 0);
+Portion BatchPlan::portion(std::size_t global_size, std::size_t rank) const {
+  if (global_size == 0) return {};
+  const std::size_t each = tail == Tail::kLevel ? (global_size + ranks - 1) / ranks : batch_size;
+  const std::size_t first = rank * each;
+  const std::size_t real = std::min(each, global_size - std::min(first, global_size));
+  return {.first = first, .count = tail == Tail::kLeave || ranks == 1 ? real : each, .real = real};
 }
 
-std::vector<std::size_t> BatchPlan::indices(std::uint64_t epoch) const {
+std::size_t BatchPlan::batch_count(std::size_t examples, std::size_t rank) const {
+  const bool has_tail = portion(next_size(examples % global_batch()), rank).count > 0;
+  return (examples / global_batch()) + (has_tail ? 1 : 0);
+}
+
+// Not `std::shuffle`, whose result differs between standard libraries.
+std::vector<std::size_t> shuffled_order(std::size_t examples, std::uint64_t seed,
+                                        std::uint64_t epoch) {
   std::vector<std::size_t> order(examples);
   std::iota(order.begin(), order.end(), 0);
-  if (shuffle_seed) shuffle(order, *shuffle_seed, epoch);
-  if (ranks == 1 && !drop_last) return order;
-
-  std::vector<std::size_t> own;
-  own.reserve(batch_count() * batch_size);
-  for (std::size_t batch = 0; batch < batch_count(); ++batch) {
-    const std::size_t first = ((batch * ranks) + rank) * batch_size;
-    for (std::size_t i = 0; i < batch_size; ++i) own.push_back(order[(first + i) % examples]);
+  std::seed_seq sequence{seed, seed >> 32, epoch, epoch >> 32};
+  std::mt19937_64 random(sequence);
+  for (std::size_t left = examples; left > 1; --left) {
+    std::swap(order[left - 1], order[random() % left]);
   }
-  return own;
+  return order;
 }
 
 }  // namespace muster::detail

@@ -26,10 +26,4 @@ std::shared_ptr<LoopPosition> start_loop() {
   return loop;
 }
 
-void report_loop(std::shared_ptr<LoopPosition>& loop, std::size_t left, std::size_t batch_size) {
-  if (left == 0) return loop.reset();
-  if (!loop) loop = start_loop();
-  loop->is_last = left <= batch_size;
-}
-
 }  // namespace muster::detail

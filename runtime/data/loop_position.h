@@ -1,5 +1,7 @@
 #pragma once
 
+#include <muster/data_loader.h>
+
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -18,6 +20,9 @@ struct LoopPosition {
   bool is_last = false;
   /// Only in a loop over `join_uneven_inputs`.
   std::optional<Share> share;
+  BatchInfo batch;
+  /// Only if the ranks share the data, and so must be in the same epoch.
+  std::optional<std::uint64_t> shared_epoch;
 };
 
 /// That of the loop which was started last, of those that are still running. Not collective.

@@ -3,8 +3,23 @@ add_library(muster-ranks STATIC
   ../job.cpp
   ../run.cpp
   ../data/batch_plan.cpp
+  ../data/epoch.cpp
+  ../data/feed.cpp
+  ../data/joined_feed.cpp
+  ../data/loader.cpp
+  ../data/loop.cpp
   ../data/loop_position.cpp
-  partial_state.cpp)
+  ../data/rows.cpp
+  ../trackers/json_lines.cpp
+  ../trackers/log_file.cpp
+  ../trackers/tensorboard.cpp
+  ../trackers/tracking.cpp
+  batch_size_search.cpp
+  metrics.cpp
+  operations.cpp
+  partial_state.cpp
+  post.cpp)
 muster_torch_target(muster-ranks)
 target_include_directories(muster-ranks PUBLIC "${PROJECT_SOURCE_DIR}/include")
-target_link_libraries(muster-ranks PRIVATE muster-core)
+target_link_libraries(muster-ranks
+  PRIVATE muster-core Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -1,19 +1,43 @@
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/empty.h>
+#include <ATen/Context.h>
+#include <fmt/ranges.h>
 #include <muster/partial_state.h>
+
+#include <iostream>
 
 #include "core/comm/agreement.h"
 #include "runtime/job.h"
-#include "settings/fail.h"
 
 namespace muster {
-namespace {
+namespace detail {
 
-void require_defined(const at::Tensor& tensor, const char* function) {
-  if (!tensor.defined()) fail("{}() was given an undefined tensor", function);
+void run_in_turn(Job& job, bool goes_first, const std::function<void()>& body) {
+  core::SharedFailure failure(*job.communicator, "main_process_first()");
+  if (goes_first) failure.attempt(body);
+  failure.raise_own_or_any();
+  if (!goes_first) body();
 }
 
-}  // namespace
+void print_line(const std::string& text) {
+  // One write, so that the lines of ranks and threads do not mix.
+  std::cout << text + '\n' << std::flush;
+}
+
+std::string with_rank(const Job& job, const std::string& text) {
+  const std::string prefix = fmt::format("[rank {}] ", job.membership.rank);
+  std::string lines = prefix;
+  for (const char letter : text) {
+    lines += letter;
+    if (letter == '\n') lines += prefix;
+  }
+  return lines;
+}
+
+void print_all_lines(Job& job, const std::string& text) {
+  const auto lines = core::gather_text(*job.communicator, "print_in_order()", with_rank(job, text));
+  if (job.membership.rank == 0) print_line(fmt::format("{}", fmt::join(lines, "\n")));
+}
+
+}  // namespace detail
 
 PartialState::PartialState() : job_(&detail::Job::of_this_process()) {}
 
@@ -23,51 +47,24 @@ int PartialState::num_processes() const { return job_->membership.size; }
 
 c10::Device PartialState::device() const { return job_->communicator->device(); }
 
-detail::BatchPlan PartialState::plan_batches(std::optional<std::size_t> examples,
-                                            const LoaderOptions& options) {
-  constexpr std::size_t kLargestBatch = std::size_t{1} << 40;
-  if (!examples) fail("the dataset's size() gives no number, so it cannot be shared among ranks");
-  if (options.batch_size == 0 || options.batch_size > kLargestBatch) {
-    fail("batch_size is {}; it must be from 1 to {}", options.batch_size, kLargestBatch);
-  }
-  core::Communicator& communicator = *job_->communicator;
-  core::require_same(
-      communicator, "the dataset and its options",
-      {fmt::format("{} examples", *examples), fmt::format("batch_size {}", options.batch_size),
-       fmt::format("shuffle {}", options.shuffle), fmt::format("drop_last {}", options.drop_last)});
-  detail::BatchPlan plan{.examples = *examples,
-                         .batch_size = options.batch_size,
-                         .rank = static_cast<std::size_t>(process_index()),
-                         .ranks = static_cast<std::size_t>(num_processes()),
-                         .drop_last = options.drop_last};
-  if (options.shuffle) {
-    const std::uint64_t seed =
-        options.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
-    plan.shuffle_seed = std::stoull(
-        core::broadcast_text(communicator, "sharing the shuffle's seed", std::to_string(seed)));
-  }
-  return plan;
-}
-
-at::Tensor PartialState::gather(const at::Tensor& tensor) {
-  require_defined(tensor, "gather");
-  std::vector<std::int64_t> sizes = tensor.sizes().vec();
-  sizes.insert(sizes.begin(), num_processes());
-  const at::Tensor all = at::empty(sizes, tensor.options());
-  all[process_index()].copy_(tensor.detach());
-  job_->communicator->run(core::all_gather("gather()", all));
-  return tensor.dim() == 0 ? all : all.flatten(0, 1);
-}
-
-at::Tensor PartialState::reduce(const at::Tensor& tensor, Reduction reduction) {
-  require_defined(tensor, "reduce");
-  at::Tensor result = tensor.detach().to_dense().clone(at::MemoryFormat::Contiguous);
-  job_->communicator->run(core::all_reduce("reduce()", result, reduction));
-  return result;
-}
-
 void PartialState::wait_for_everyone() {
   job_->communicator->run(core::barrier("wait_for_everyone()"));
+}
+
+void PartialState::set_trigger() { job_->trigger = true; }
+
+bool PartialState::check_trigger() {
+  std::vector<std::uint8_t> flags = {static_cast<std::uint8_t>(job_->trigger.exchange(false))};
+  core::any_rank(*job_->communicator, "check_trigger()", flags);
+  return flags.front() != 0;
+}
+
+void set_seed(std::uint64_t seed, const SeedOptions& options) {
+  if (options.device_specific) {
+    seed += static_cast<std::uint64_t>(core::Membership::from_environment().rank);
+  }
+  at::manual_seed(seed);
+  if (options.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
 }
 
 }  // namespace muster

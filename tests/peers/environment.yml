@@ -11,3 +11,7 @@ dependencies:
   - safetensors=0.7
   - pytest=9
   - mypy=1.20
+  - pip
+  # conda-forge's needs a gRPC that does not go with this PyTorch's Abseil.
+  - pip:
+      - tensorboard==2.21.*

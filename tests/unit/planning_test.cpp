@@ -1,10 +1,10 @@
 // The pure functions that decide who holds and reads what.
 
-#include <muster/data_loader.h>
 #include <muster/empty_init.h>
 
 #include "core/model/shard.h"
 #include "fsdp/unit_plan.h"
+#include "runtime/data/batch_plan.h"
 #include "tests/oracle/experiment.h"
 #include "tests/support/matchers.h"
 
@@ -79,21 +79,22 @@ TEST(Shard, RangesFollowTheFlatBuffer) {
   }
 }
 
-TEST(BatchPlan, FillsOrDropsTheLastBatch) {
-  using Plan = detail::BatchPlan;
-  EXPECT_THAT((Plan{.examples = 8, .batch_size = 3, .rank = 0, .ranks = 2}).indices(0),
-              ElementsAre(0, 1, 2, 6, 7, 0));
-  EXPECT_THAT((Plan{.examples = 8, .batch_size = 3, .rank = 1, .ranks = 2}).indices(0),
-              ElementsAre(3, 4, 5, 1, 2, 3));
-  EXPECT_THAT((Plan{.examples = 2, .batch_size = 3, .rank = 1, .ranks = 2}).indices(0),
-              ElementsAre(1, 0, 1));
-  EXPECT_THAT(
-      (Plan{.examples = 8, .batch_size = 3, .rank = 1, .ranks = 2, .drop_last = true}).indices(0),
-      ElementsAre(3, 4, 5));
-  EXPECT_THAT((Plan{.examples = 4, .batch_size = 3}).indices(0), ElementsAre(0, 1, 2, 3));
-  EXPECT_THAT((Plan{.examples = 4, .batch_size = 3, .drop_last = true}).indices(0),
-              ElementsAre(0, 1, 2));
-  EXPECT_THAT((Plan{.examples = 0, .ranks = 2}).indices(0), ElementsAre());
+TEST(BatchPlan, FillsLevelsLeavesOrDropsTheLastBatch) {
+  using enum detail::BatchPlan::Tail;
+  // Four examples are left for three ranks, with batches of three.
+  const auto portions = [](detail::BatchPlan::Tail tail) {
+    const detail::BatchPlan plan{.batch_size = 3, .ranks = 3, .tail = tail};
+    std::string text;
+    for (std::size_t rank = 0; rank < plan.ranks; ++rank) {
+      const detail::Portion portion = plan.portion(plan.next_size(4), rank);
+      text += fmt::format("[{} of {}]", portion.real, portion.count);
+    }
+    return text;
+  };
+  EXPECT_EQ(portions(kFill), "[3 of 3][1 of 3][0 of 3]");
+  EXPECT_EQ(portions(kLevel), "[2 of 2][2 of 2][0 of 2]");
+  EXPECT_EQ(portions(kLeave), "[3 of 3][1 of 1][0 of 0]");
+  EXPECT_EQ(portions(kDrop), "[0 of 0][0 of 0][0 of 0]");
 }
 
 }  // namespace

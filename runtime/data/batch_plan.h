@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace muster::detail {
+
+/// One rank's positions in a global batch. Those past the batch's end repeat the epoch's start.
+struct Portion {
+  std::size_t first = 0;
+  std::size_t count = 0;
+  std::size_t real = 0;
+};
+
+/// How an epoch is cut into global batches, and those among the ranks.
+struct BatchPlan {
+  /// What is done with a last global batch that is not full.
+  enum class Tail : std::uint8_t {
+    kDrop,
+    /// Every rank gets a full batch.
+    kFill,
+    /// Every rank gets equally many, and as few as can be.
+    kLevel,
+    kLeave,
+  };
+
+  /// Per rank.
+  std::size_t batch_size = 1;
+  std::size_t ranks = 1;
+  Tail tail = Tail::kFill;
+
+  std::size_t global_batch() const { return batch_size * ranks; }
+  /// The size of the next global batch, when that many examples are left. 0 ends the epoch.
+  std::size_t next_size(std::size_t left) const;
+  Portion portion(std::size_t global_size, std::size_t rank) const;
+  std::size_t batch_count(std::size_t examples, std::size_t rank) const;
+};
+
+std::vector<std::size_t> shuffled_order(std::size_t examples, std::uint64_t seed,
+                                        std::uint64_t epoch);
+
+}  // namespace muster::detail

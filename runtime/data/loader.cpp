@@ -1,0 +1,177 @@
+#include "runtime/data/loader.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <muster/detail/across_ranks.h>
+
+#include "core/comm/agreement.h"
+#include "runtime/data/loop.h"
+#include "runtime/job.h"
+#include "runtime/ranks/post.h"
+#include "settings/fail.h"
+
+namespace muster {
+namespace detail {
+namespace {
+
+void require_within(const char* option, std::size_t value, std::size_t lowest,
+                    std::size_t highest) {
+  if (value < lowest || value > highest) {
+    fail("{} is {}; it must be from {} to {}", option, value, lowest, highest);
+  }
+}
+
+void check_options(const Loader& loader) {
+  const LoaderOptions& options = loader.options;
+  const BatchSource::Traits traits = loader.source->traits();
+  const auto ranks = static_cast<std::size_t>(loader.communicator.size());
+  require_within("batch_size", options.batch_size, 1, std::size_t{1} << 40);
+  require_within("num_workers", options.num_workers, 0, 1024);
+  require_within("prefetch_factor", options.prefetch_factor, 1, std::size_t{1} << 20);
+  if (!options.shard && (options.split_batches || options.dispatch_batches.value_or(false))) {
+    fail("{} shares one dataset among the ranks, so it does not go with shard = false",
+         options.split_batches ? "split_batches" : "dispatch_batches");
+  }
+  if (options.split_batches && options.batch_size % ranks != 0) {
+    fail("split_batches cannot divide a batch_size of {} among {} ranks; use a multiple of {}",
+         options.batch_size, ranks, ranks);
+  }
+  if (options.shuffle && traits.is_stream) {
+    fail("a stream cannot be shuffled by its loader; turn shuffle off, and shuffle in the stream");
+  }
+  if (loader.is_dispatched && !traits.can_send) {
+    fail(
+        "rank 0 is to read the data for all ranks, but this type of batch cannot be sent; give it "
+        "tie_members(), or set dispatch_batches = false");
+  }
+}
+
+std::vector<std::string> shared_facts(const Loader& loader, std::optional<std::size_t> size) {
+  const LoaderOptions& options = loader.options;
+  std::vector<std::string> facts = {fmt::format("batch_size {}", options.batch_size),
+                                    fmt::format("shuffle {}", options.shuffle),
+                                    fmt::format("drop_last {}", options.drop_last),
+                                    fmt::format("even_batches {}", options.even_batches),
+                                    fmt::format("split_batches {}", options.split_batches),
+                                    fmt::format("shard {}", options.shard),
+                                    fmt::format("dispatch_batches {}", loader.is_dispatched)};
+  if (options.shard && !loader.is_dispatched) {
+    facts.push_back(size ? fmt::format("{} examples", *size) : "no size");
+  }
+  return facts;
+}
+
+}  // namespace
+
+Loader::Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data,
+               const LoaderOptions& chosen)
+    : communicator(ranks),
+      source(std::move(data)),
+      options(chosen),
+      is_dispatched(ranks.size() > 1 && options.shard &&
+                    options.dispatch_batches.value_or(source->traits().is_stream)) {
+  const std::string purpose = "preparing a dataset";
+  std::optional<std::size_t> size;
+  core::SharedFailure failure(communicator, purpose);
+  failure.attempt([&] {
+    check_options(*this);
+    if (is_dispatched && communicator.rank() != 0) return;
+    size = source->size();
+    if (!size && !source->traits().is_stream) {
+      fail("the dataset's size() gives no number, which one that is read by index needs");
+    }
+  });
+  failure.raise_if_any();
+  core::require_same(communicator, "the dataset and its options", shared_facts(*this, size));
+
+  const std::uint64_t seed =
+      options.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
+  for (Parcel& parcel : gather_parcels(communicator, purpose, parcel_of(std::pair(seed, size)))) {
+    const auto [its_seed, its_size] = parcel.take<std::pair<std::uint64_t, decltype(size)>>();
+    if (sizes.empty()) reached.seed = next.seed = its_seed;
+    sizes.push_back(options.shard && !sizes.empty() ? sizes.front() : its_size);
+  }
+}
+
+BatchPlan Loader::plan(bool is_joined) const {
+  using enum BatchPlan::Tail;
+  BatchPlan plan{.batch_size = options.batch_size, .tail = is_dispatched ? kLevel : kFill};
+  if (options.shard) plan.ranks = static_cast<std::size_t>(communicator.size());
+  if (options.split_batches) plan.batch_size /= plan.ranks;
+  if (is_joined || !options.even_batches) plan.tail = kLeave;
+  if (options.drop_last) plan.tail = kDrop;
+  return plan;
+}
+
+std::size_t Loader::rank() const {
+  return options.shard ? static_cast<std::size_t>(communicator.rank()) : 0;
+}
+
+std::uint64_t Loader::examples_in(std::size_t batches) const {
+  constexpr std::uint64_t kMost = std::uint64_t{1} << 62;
+  const std::size_t each = plan(false).global_batch();
+  if (batches > kMost / each) {
+    fail("skip_first_batches() was given {} batches, which is more than any epoch has", batches);
+  }
+  return batches * each;
+}
+
+std::size_t Loader::batch_count(std::size_t skipped, bool is_joined) const {
+  const auto count = [&](std::optional<std::size_t> size, std::size_t of_rank) {
+    if (!size) fail("the loader has no size(), because its stream has none");
+    return plan(is_joined).batch_count(*size - std::min(*size, examples_in(skipped)), of_rank);
+  };
+  if (!is_joined) return count(sizes.at(static_cast<std::size_t>(communicator.rank())), rank());
+  std::size_t most = 0;
+  for (const auto& size : sizes) most = std::max(most, count(size, 0));
+  return most;
+}
+
+void Loader::stop_loop() {
+  if (const auto running = std::exchange(loop, {}).lock()) running->abandon();
+}
+
+std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> source,
+                                    const LoaderOptions& options) {
+  return std::make_shared<Loader>(*job.communicator, std::move(source), options);
+}
+
+}  // namespace detail
+
+std::size_t DataLoaderBase::size() const {
+  return loader_->batch_count(skipped_batches_, is_joined_);
+}
+
+std::uint64_t DataLoaderBase::epoch() const {
+  const auto loop = loader_->loop.lock();
+  return loop && loop->batch_info() ? loop->epoch() : loader_->next.epoch;
+}
+
+void DataLoaderBase::set_epoch(std::uint64_t epoch) {
+  set_state({.seed = loader_->next.seed, .epoch = epoch});
+}
+
+LoaderState DataLoaderBase::state() const { return loader_->reached; }
+
+void DataLoaderBase::set_state(const LoaderState& state) {
+  loader_->reached = loader_->next = state;
+}
+
+BatchInfo DataLoaderBase::batch_info() const {
+  const auto loop = loader_->loop.lock();
+  if (!loop || !loop->batch_info()) fail("batch_info() must be called in a loop over the loader");
+  return *loop->batch_info();
+}
+
+std::shared_ptr<detail::Loop> DataLoaderBase::start() const {
+  loader_->stop_loop();
+  LoaderState from = loader_->next;
+  from.examples += loader_->examples_in(skipped_batches_);
+  loader_->next = {.seed = from.seed, .epoch = from.epoch + 1};
+  loader_->reached = from;
+  loader_->handed_out = {};
+  auto loop = std::make_shared<detail::Loop>(loader_, from, is_joined_);
+  loader_->loop = loop;
+  return loop;
+}
+
+}  // namespace muster

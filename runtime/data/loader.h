@@ -1,0 +1,43 @@
+#pragma once
+
+#include <muster/data_loader.h>
+#include <muster/detail/batch_source.h>
+
+#include "core/comm/communicator.h"
+#include "runtime/data/batch_plan.h"
+
+namespace muster::detail {
+
+/// What all handles to a data loader share.
+class Loader {
+ public:
+  /// Collective.
+  Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data, const LoaderOptions& chosen);
+
+  BatchPlan plan(bool is_joined) const;
+  /// This rank, as the plan counts them.
+  std::size_t rank() const;
+  /// The examples in that many global batches.
+  std::uint64_t examples_in(std::size_t batches) const;
+  std::size_t batch_count(std::size_t skipped, bool is_joined) const;
+  /// Ends the running loop, if there is one.
+  void stop_loop();
+
+  core::Communicator& communicator;
+  const std::unique_ptr<BatchSource> source;
+  const LoaderOptions options;
+  const bool is_dispatched;
+  /// The size of the data that each rank's batches come from.
+  std::vector<std::optional<std::size_t>> sizes;
+  bool stream_was_read = false;
+
+  /// Where the next loop starts.
+  LoaderState next;
+  /// The place after the batch that was handed out last.
+  LoaderState reached;
+  std::weak_ptr<Loop> loop;
+  /// All batches of the latest loop, taken as one.
+  BatchInfo handed_out;
+};
+
+}  // namespace muster::detail

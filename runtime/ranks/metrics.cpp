@@ -1,0 +1,80 @@
+// gather_for_metrics.
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+#include <muster/detail/across_ranks.h>
+
+#include "core/comm/agreement.h"
+#include "runtime/data/loader.h"
+#include "runtime/data/loop_position.h"
+#include "runtime/job.h"
+#include "settings/fail.h"
+
+namespace muster::detail {
+namespace {
+
+constexpr const char* kMetricsPurpose = "gather_for_metrics()";
+
+BatchInfo examples_behind(const Loader* loader) {
+  if (loader != nullptr) return loader->handed_out;
+  if (const auto loop = present_loop()) return loop->batch;
+  fail(
+      "gather_for_metrics() was called outside of a loop over a prepared loader; for the rows of a "
+      "loop that has ended, pass the loader too, and for anything else use gather()");
+}
+
+void require_row_for_each_example(const std::vector<RowCount>& counts, std::size_t examples,
+                                  const char* subject, int rank) {
+  if (counts.empty()) fail("gather_for_metrics() was given no defined tensor and no vector");
+  for (const auto& [path, rows] : counts) {
+    if (rows == examples) continue;
+    fail(
+        "gather_for_metrics() needs one row for each example, but on rank {} {} has {} examples "
+        "and {} has {}; keep the examples apart, or use gather()",
+        rank, subject, examples, path.empty() ? "the value" : path,
+        rows ? fmt::format("{} rows", *rows) : "no dimension");
+  }
+}
+
+}  // namespace
+
+std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>& counts,
+                                          const Loader* loader) {
+  core::SharedFailure failure(*job.communicator, kMetricsPurpose);
+  BatchInfo info;
+  failure.attempt([&] {
+    info = examples_behind(loader);
+    require_row_for_each_example(counts, info.examples, loader ? "the loop" : "the batch",
+                                 job.membership.rank);
+  });
+  failure.raise_if_any();
+  const std::uint64_t epoch = loader ? 0 : present_loop()->shared_epoch.value_or(0);
+  const auto all =
+      core::gather_numbers(*job.communicator, kMetricsPurpose, {info.real_examples, epoch});
+  if (const auto [earliest, latest] = std::ranges::minmax(all[1]); earliest != latest) {
+    fail(
+        "gather_for_metrics() was called in epoch {} on one rank and in epoch {} on another; if "
+        "ranks have unequal numbers of batches, loop over join_uneven_inputs(loader)",
+        earliest, latest);
+  }
+  return all[0];
+}
+
+at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std::size_t>& rows,
+                       const std::string& path) {
+  std::vector<std::int64_t> sizes = column.sizes().vec();
+  sizes.front() = static_cast<std::int64_t>(std::ranges::max(rows));
+  sizes.insert(sizes.begin(), job.membership.size);
+  const at::Tensor all = at::zeros(sizes, column.options());
+  std::vector<at::Tensor> real;
+  real.reserve(rows.size());
+  for (const std::size_t count : rows) {
+    real.push_back(all[std::ssize(real)].narrow(0, 0, static_cast<std::int64_t>(count)));
+  }
+  const at::Tensor& own = real.at(static_cast<std::size_t>(job.membership.rank));
+  own.copy_(column.detach().narrow(0, 0, own.size(0)));
+  job.communicator->run(core::all_gather(kMetricsPurpose + path, all));
+  return at::cat(real);
+}
+
+}  // namespace muster::detail
