@@ -25,8 +25,9 @@ class JoinedFeed final : public Feed {
     has_ended_ = std::ranges::max(all[1]) == 0;
     if (total == 0) return {};
 
-    if (std::exchange(is_first_, false) && std::ranges::min(examples) == 0)
+    if (std::exchange(is_first_, false) && std::ranges::min(examples) == 0) {
       lend(delivery, examples);
+    }
     if (!delivery.batch) {
       delivery = {.batch = clone(filler_), .info = {.examples = filler_examples_}};
     } else if (!has_more && !has_ended_) {
@@ -61,8 +62,9 @@ class JoinedFeed final : public Feed {
 
   Erased clone(const Erased& batch) const {
     Erased copy = source_.copy(batch);
-    if (!copy)
+    if (!copy) {
       fail("join_uneven_inputs() repeats a batch as a filler, so its type must be copyable");
+    }
     source_.for_each_tensor(copy, [](at::Tensor& tensor) { tensor = tensor.clone(); });
     return copy;
   }

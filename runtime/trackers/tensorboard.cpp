@@ -48,8 +48,9 @@ std::string for_plugin(const std::string& name, const std::string& content = "")
 
 std::string summary_of(const std::string& name, const LogValue::Variant& value) {
   const auto* text = std::get_if<std::string>(&value);
-  if (text == nullptr)
+  if (text == nullptr) {
     return summary_value(name, float_field(2, static_cast<float>(number_of(value))));
+  }
   constexpr int kStringType = 7;
   const std::string tensor = integer_field(1, kStringType) + bytes_field(2, "") +
                              bytes_field(8, as_code_block(valid_utf8(*text)));

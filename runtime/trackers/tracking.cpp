@@ -18,8 +18,9 @@ void check_tracking(const std::filesystem::path& project, const TrackerOptions& 
     }
   }
   if (std::ranges::count(options.custom, nullptr) > 0) fail("one of the custom trackers is null");
-  const bool stays_inside = !project.empty() && project.is_relative() &&
-                            std::find(project.begin(), project.end(), "..") == project.end();
+  const bool stays_inside =
+      !project.empty() && project.is_relative() &&
+      std::ranges::none_of(project, [](const auto& part) { return part == ".."; });
   if (!options.log_with.empty() && !stays_inside) {
     fail("the project's name '{}' must do as the name of a folder in logging_dir",
          project.string());

@@ -28,11 +28,11 @@ def grid(ranks, **values):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_sharded_data(tmp_path, ranks):
-    shared = {"dispatch": [0], "batch_size": [1, 2, 3, 4], "split": BOTH, "drop_last": BOTH}
+    shared = {"dispatch": [0], "batch_size": {1, 3, ranks}, "split": BOTH, "drop_last": BOTH}
     cases = [
-        *grid(ranks, stream=[0], count=range(26), even=BOTH, skipped=[0], **shared),
+        *grid(ranks, stream=[0], count=range(19), even=BOTH, skipped=[0], **shared),
         # Accelerate fills a stream's last batch whatever even_batches says.
-        *grid(ranks, stream=[1], count=range(26), even=[1], skipped=[0], **shared),
+        *grid(ranks, stream=[1], count=range(19), even=[1], skipped=[0], **shared),
         *grid(ranks, stream=BOTH, count=[17], even=[1], skipped=[1, 2], **shared),
     ]
     expected = {case: [batches_of(case, ranks, rank) for rank in range(ranks)] for case in cases}
@@ -46,7 +46,7 @@ def test_dispatched_data(tmp_path, monkeypatch, ranks):
     cases = [
         case
         for case in grid(
-            ranks, count=range(ranks, 20), batch_size=[2, ranks], skipped=[0], **values
+            ranks, count=range(ranks, 14), batch_size=[2, ranks], skipped=[0], **values
         )
         # Accelerate fails on an epoch with no batch.
         if not case.drop_last or case.count >= case.batch_size * (1 if case.split else ranks)

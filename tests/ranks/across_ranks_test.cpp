@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include "tests/ranks/harness.h"
 #include "tests/support/datasets.h"
 

@@ -1,5 +1,7 @@
 // How a loader shares data among the ranks. tests/peers compares the indices with Accelerate's.
 
+#include <fmt/format.h>
+
 #include "runtime/data/loop_position.h"
 #include "tests/ranks/harness.h"
 #include "tests/support/datasets.h"
@@ -174,7 +176,7 @@ TEST_F(CollectivesOfData, AnErrorInDispatchedDataReachesAllRanks) {
 }
 
 TEST_F(CollectivesOfData, BadOptionsAndUnequalDatasetsAreRefused) {
-  const auto preparing = [&](auto dataset, LoaderOptions options) {
+  const auto preparing = [&](const auto& dataset, LoaderOptions options) {
     return [=, this] { std::ignore = accelerator.prepare(dataset, options); };
   };
   EXPECT_THAT(preparing(Numbers(4), {.batch_size = rank == 0 ? 0U : 1U}),

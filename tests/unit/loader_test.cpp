@@ -102,8 +102,9 @@ TEST_F(Loading, LibTorchsDatasetsWorkAsTheyAre) {
 }
 
 TEST_F(Loading, AStreamThatCannotStartAgainSaysSo) {
-  struct Once : NumberStream {
-    void reset() = delete;
+  struct Once {
+    auto next() { return numbers.next(); }
+    NumberStream numbers;
   };
   const auto loader = state.prepare(Once{{2}});
   EXPECT_EQ(batches_of(loader), (Batches{{0}, {1}}));

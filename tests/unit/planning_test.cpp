@@ -1,5 +1,6 @@
 // The pure functions that decide who holds and reads what.
 
+#include <fmt/format.h>
 #include <muster/empty_init.h>
 
 #include "core/model/shard.h"

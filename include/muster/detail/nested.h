@@ -21,14 +21,14 @@ template <template <typename...> class Template, typename... Arguments>
 inline constexpr bool kIs<Template<Arguments...>, Template> = true;
 
 template <typename T>
-concept Map = requires(T map, typename T::key_type key) {
-  { map[key] } -> std::same_as<typename T::mapped_type&>;
+concept Map = requires(T map) {
+  { map[std::declval<typename T::key_type>()] } -> std::same_as<typename T::mapped_type&>;
 };
 template <typename T>
 concept TiesMembers = requires(T& value) { tie_members(value); };
 template <typename T>
-concept Record =
-    TiesMembers<T> || kIs<T, torch::data::Example> || requires { std::tuple_size<T>::value; };
+concept Record = TiesMembers<T> || kIs<T, torch::data::Example> ||
+                 requires { typename std::tuple_size<T>::type; };
 
 /// A tuple of references.
 template <Record T>
