@@ -22,6 +22,7 @@ include(MusterTargets)
 
 # Each folder uses only those above it.
 add_subdirectory(settings)
+add_subdirectory(configuration)
 add_subdirectory(launcher)
 add_subdirectory(core)
 add_subdirectory(ddp)
@@ -31,6 +32,8 @@ add_subdirectory(apps)
 
 if(MUSTER_BUILD_TESTS)
   enable_testing()
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES
+    "${PROJECT_SOURCE_DIR}/cmake/TestEnvironment.cmake")
   add_subdirectory(tests)
   add_subdirectory(benchmarks)
 endif()

@@ -1,6 +1,19 @@
-add_executable(muster muster/main.cpp)
+add_executable(muster
+  muster/command_line.cpp muster/completion.cpp muster/config_commands.cpp muster/display.cpp
+  muster/estimate.cpp muster/footprint.cpp muster/inspector.cpp muster/main.cpp muster/prompter.cpp
+  muster/report.cpp muster/terminal.cpp muster/wizard.cpp)
 muster_target(muster)
-target_link_libraries(muster PRIVATE muster-launcher CLI11::CLI11)
+target_link_libraries(muster PRIVATE
+  muster-configuration muster-launcher CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+# What `muster` needs LibTorch for.
+add_executable(muster-inspect inspect/main.cpp inspect/self_test.cpp inspect/units.cpp)
+muster_torch_target(muster-inspect)
+target_link_libraries(muster-inspect PRIVATE
+  muster::runtime muster-core muster-fsdp nlohmann_json::nlohmann_json)
+target_compile_definitions(muster-inspect PRIVATE
+  MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
+  MUSTER_HAS_NCCL=$<IF:$<BOOL:${MUSTER_HAS_NCCL}>,true,false>)
 
 # Plain LibTorch: the tests' oracle links the models without the runtime.
 add_library(muster-models STATIC models/gpt2.cpp models/gpt2_config.cpp)
@@ -21,4 +34,4 @@ add_executable(muster-example examples/minimal.cpp)
 muster_torch_target(muster-example)
 target_link_libraries(muster-example PRIVATE muster::runtime)
 
-add_custom_target(muster-programs DEPENDS muster muster-train)
+add_custom_target(muster-programs DEPENDS muster muster-inspect muster-train)

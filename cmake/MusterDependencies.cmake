@@ -6,17 +6,33 @@ if(NOT MUSTER_OFFLINE_DIR)
   find_package(CLI11 REQUIRED)
   find_package(fmt REQUIRED)
   find_package(nlohmann_json REQUIRED)
+  find_package(tomlplusplus REQUIRED)
+  find_package(yaml-cpp REQUIRED)
+  if(NOT TARGET yaml-cpp::yaml-cpp)  # Before 0.8 it has no namespace.
+    add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+  endif()
   if(MUSTER_BUILD_TESTS)
     find_package(GTest REQUIRED)
   endif()
   return()
 endif()
 
-foreach(library CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json)
+foreach(library CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json
+                tomlplusplus::tomlplusplus)
   add_library(${library} INTERFACE IMPORTED GLOBAL)
   target_include_directories(${library} INTERFACE "${MUSTER_OFFLINE_DIR}/include")
 endforeach()
 target_compile_definitions(fmt::fmt-header-only INTERFACE FMT_HEADER_ONLY=1)
+
+# Its own CMakeLists.txt asks for a CMake older than the newest ones accept.
+file(GLOB yaml_sources "${MUSTER_OFFLINE_DIR}/yaml-cpp/src/*.cpp")
+add_library(yaml-cpp STATIC EXCLUDE_FROM_ALL ${yaml_sources})
+target_include_directories(yaml-cpp SYSTEM PUBLIC "${MUSTER_OFFLINE_DIR}/yaml-cpp/include")
+target_compile_definitions(yaml-cpp PUBLIC YAML_CPP_STATIC_DEFINE)
+# It counts on other headers to bring this one, which those of GCC 15 do not.
+target_compile_options(yaml-cpp PRIVATE -w -include cstdint)
+add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+
 if(MUSTER_BUILD_TESTS)
   set(INSTALL_GTEST OFF)
   add_subdirectory("${MUSTER_OFFLINE_DIR}/googletest" googletest EXCLUDE_FROM_ALL SYSTEM)

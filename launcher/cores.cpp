@@ -47,26 +47,33 @@ std::vector<std::vector<int>> allowed_cores() {
   return cores;
 }
 
-/// The tightest `cpu.max` from this process's cgroup (version 2) up to the root.
 int cores_in_quota() {
   int cores = std::numeric_limits<int>::max();
-  std::ifstream membership("/proc/self/cgroup");
-  for (std::string line; std::getline(membership, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (std::filesystem::path group = line.substr(4);; group = group.parent_path()) {
-      std::ifstream file("/sys/fs/cgroup" / group / "cpu.max");
-      double quota = 0;
-      double period = 0;
-      if (file >> quota >> period) {
-        cores = std::min(cores, static_cast<int>(std::ceil(quota / period)));
-      }
-      if (!group.has_relative_path()) break;
+  for (const std::filesystem::path& group : cgroup_folders()) {
+    std::ifstream file(group / "cpu.max");
+    double quota = 0;
+    double period = 0;
+    if (file >> quota >> period) {
+      cores = std::min(cores, static_cast<int>(std::ceil(quota / period)));
     }
   }
   return cores;
 }
 
 }  // namespace
+
+std::vector<std::filesystem::path> cgroup_folders() {
+  std::vector<std::filesystem::path> folders;
+  std::ifstream membership("/proc/self/cgroup");
+  for (std::string line; std::getline(membership, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (std::filesystem::path group = line.substr(4);; group = group.parent_path()) {
+      folders.push_back("/sys/fs/cgroup" / group);
+      if (!group.has_relative_path()) break;
+    }
+  }
+  return folders;
+}
 
 int usable_cores() {
   return std::max(1, std::min(static_cast<int>(allowed_cores().size()), cores_in_quota()));

@@ -1,11 +1,11 @@
 #include "launcher/hostfile.h"
 
 #include <algorithm>
-#include <fstream>
 #include <regex>
 #include <sstream>
 
 #include "settings/fail.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {
@@ -17,9 +17,6 @@ std::optional<Host> parse_host_line(std::string line) {
       R"(\s*(\w[\w.@-]*)(?::(\d{1,5}))?(?:\s+(?:slots|cpu|count)\s*=\s*(\d{1,5}))?)"
       R"((?:\s+max[-_]slots\s*=\s*(\d{1,5}))?\s*)",
       std::regex::icase);
-  if (line.find('\0') != std::string::npos) {
-    fail("it is not UTF-8 text (UTF-16, perhaps); save it as UTF-8");
-  }
   line.erase(std::min(line.find('#'), line.size()));
   line.erase(line.find_last_not_of(" \t") + 1);
   if (line.empty()) return std::nullopt;
@@ -34,27 +31,14 @@ std::optional<Host> parse_host_line(std::string line) {
   return host;
 }
 
-std::string read_with_plain_line_ends(const std::filesystem::path& file) {
-  std::ifstream stream(file);
-  std::string text(std::size_t{4} << 20, '\0');
-  stream.read(text.data(), std::ssize(text));
-  if (!stream.eof()) {
-    fail("cannot read the hostfile {}: {}", file.string(),
-         stream ? "it is larger than 4 MiB" : errno_text());
-  }
-  text.resize(static_cast<std::size_t>(stream.gcount()));
-  return std::regex_replace(text, std::regex("\r\n?"), "\n");
-}
-
 }  // namespace
 
 std::vector<Host> read_hostfile(const std::filesystem::path& file) {
-  std::istringstream stream(read_with_plain_line_ends(file));
+  std::istringstream stream(read_text_file(file, "hostfile", 4096));
   std::vector<Host> hosts;
   int number = 0;
   for (std::string line; std::getline(stream, line);) {
-    constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-    if (++number == 1 && line.starts_with(kByteOrderMark)) line.erase(0, kByteOrderMark.size());
+    ++number;
     std::optional<Host> host;
     try {
       host = parse_host_line(line);

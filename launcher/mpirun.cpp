@@ -10,18 +10,6 @@
 namespace muster::launcher {
 namespace {
 
-/// The one of the MPI that the runtime is linked with, and else whichever is on the PATH.
-std::string find_mpirun() {
-  if (::access(MUSTER_MPIRUN, X_OK) == 0) return MUSTER_MPIRUN;
-  try {
-    return locate("mpirun");
-  } catch (const StartError&) {
-    fail(
-        "--backend mpi and --mpirun-hostfile need Open MPI's mpirun, which is not on the PATH; "
-        "install Open MPI, and build Muster again");
-  }
-}
-
 /// What ranks on other machines need of this one's environment.
 std::vector<std::string> variables_to_export() {
   constexpr std::array<std::string_view, 9> kPrefixes = {
@@ -54,9 +42,26 @@ Variables mpi_parameters(const Plan& plan) {
   return parameters;
 }
 
-ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host, int leader_port,
-                        const std::string& job) {
-  std::vector<std::string> command = {find_mpirun(),
+}  // namespace
+
+std::optional<std::string> find_mpirun() {
+  if (::access(MUSTER_MPIRUN, X_OK) == 0) return MUSTER_MPIRUN;
+  try {
+    return locate("mpirun");
+  } catch (const StartError&) {
+    return std::nullopt;
+  }
+}
+
+ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host,
+                        const std::string& leader_port, const std::string& job) {
+  const std::optional<std::string> mpirun = find_mpirun();
+  if (!mpirun) {
+    fail(
+        "--backend mpi and --mpirun-hostfile need Open MPI's mpirun, which is not on the PATH; "
+        "install Open MPI, and build Muster again");
+  }
+  std::vector<std::string> command = {*mpirun,
                                       "--allow-run-as-root",
                                       "--oversubscribe",
                                       "--bind-to",
@@ -78,11 +83,9 @@ ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host, int le
   }
   command.insert(command.end(), {"-x", fmt::format("MUSTER_TIMEOUT={}", plan.timeout().count())});
   command.insert(command.end(), {std::filesystem::read_symlink("/proc/self/exe"), kAgentCommand,
-                                 leader_host, std::to_string(leader_port), job});
+                                 leader_host, leader_port, job});
   return {.command = command, .variables = mpi_parameters(plan), .keeps_input = true};
 }
-
-}  // namespace
 
 std::string address_for_agents(const Plan& plan) {
   if (plan.hosts.empty()) return kLoopback;
@@ -101,7 +104,7 @@ std::string address_for_agents(const Plan& plan) {
 
 Mpirun::Mpirun(const Plan& plan, const std::string& leader_host, int leader_port,
                const std::string& job)
-    : process_(mpirun_spec(plan, leader_host, leader_port, job), nullptr) {}
+    : process_(mpirun_spec(plan, leader_host, std::to_string(leader_port), job), nullptr) {}
 
 void Mpirun::finish(Events& events, Seconds patience) {
   const auto ends_within = [&](Seconds limit) {

@@ -12,6 +12,13 @@ inline constexpr const char* kAgentCommand = "mpirun-agent";
 /// The address at which the agents of all of the plan's hosts can reach this machine.
 std::string address_for_agents(const Plan& plan);
 
+/// The one of the MPI that the runtime is linked with, and else whichever is on the PATH.
+std::optional<std::string> find_mpirun();
+
+/// How mpirun is started for a plan whose launcher waits at that address.
+ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host,
+                        const std::string& leader_port, const std::string& job);
+
 /// One run of mpirun. It only places the agents; they start and supervise the ranks.
 class Mpirun {
  public:

@@ -1,97 +1,97 @@
-#include <CLI/CLI.hpp>
+#include <algorithm>
 #include <iostream>
-#include <map>
 
-#include "apps/flags.h"
+#include "apps/inspect/self_test_model.h"
+#include "apps/muster/command_line.h"
+#include "apps/muster/config_commands.h"
+#include "apps/muster/display.h"
+#include "apps/muster/estimate.h"
+#include "apps/muster/inspector.h"
+#include "apps/muster/report.h"
+#include "launcher/dry_run.h"
 #include "launcher/job.h"
 #include "launcher/mpirun.h"
 #include "settings/fail.h"
-#include "settings/table.h"
 
+namespace muster::cli {
 namespace {
-
-using muster::Setting;
-using muster::Settings;
 
 constexpr int kUsageError = 2;
 
-/// Removes the program and its arguments from `arguments` and returns them. No parser sees them,
-/// so they reach the ranks exactly as they were typed.
-std::vector<std::string> take_command(std::vector<std::string>& arguments) {
-  if (arguments.empty() || arguments.front() != "launch") return {};
-  auto next = arguments.begin() + 1;
-  while (next != arguments.end() && next->starts_with('-') && *next != "--") {
-    const std::string flag = muster::apps::with_dashes(*next++);
-    const auto& table = muster::setting_table();
-    const auto setting = std::ranges::find(table, flag, &Setting::flag);
-    if (setting == table.end() || next == arguments.end()) continue;
-    if (!setting->value_name.empty()) {
-      ++next;
-    } else if ((*next == "true" || *next == "false") && next + 1 != arguments.end()) {
-      // Other flags take these words, so they are meant as a value and not as the program.
-      *std::prev(next) += "=" + *next;
-      next = arguments.erase(next);
-    }
-  }
-  const bool has_separator = next != arguments.end() && *next == "--";
-  std::vector<std::string> command(has_separator ? next + 1 : next, arguments.end());
-  arguments.erase(next, arguments.end());
-  return command;
+Settings settings_for_launch(const Request& request) {
+  const auto file = configuration::file_to_read(request.config_file);
+  const Settings settings = resolve_request(request, file).settings;
+  if (file) tell("using the config file " + file->string());
+  return settings;
 }
 
-void add_setting_flags(CLI::App& app, std::map<const Setting*, std::string>& given) {
-  for (const Setting& setting : muster::setting_table()) {
-    CLI::Option* option = nullptr;
-    if (setting.value_name.empty()) {
-      option = app.add_flag_function(
-          setting.flag(),
-          [&](std::int64_t count) { given[&setting] = count > 0 ? "true" : "false"; },
-          setting.help);
-    } else {
-      option = app.add_option_function<std::string>(
-          setting.flag(), [&](const std::string& text) { given[&setting] = text; }, setting.help);
-      option->type_name(setting.value_name)->default_str(setting.print({}))->take_last();
-    }
-    option->group(setting.group);
+int launch(const Request& request) {
+  const Settings settings = settings_for_launch(request);
+  if (request.command.empty()) {
+    fail("no program to start: muster launch [flags] PROGRAM [arguments]");
   }
+  if (!request.dry_run) return launcher::run_job(settings, request.command);
+  std::cout << launcher::describe_launch(launcher::make_plan(settings, request.command));
+  return 0;
 }
 
-int run(std::vector<std::string> arguments) {
-  if (arguments.size() == 4 && arguments.front() == muster::launcher::kAgentCommand) {
-    return muster::launcher::run_agent(arguments[1], std::stoi(arguments[2]), arguments[3]);
-  }
-  CLI::App app("Starts and supervises LibTorch programs on several ranks.", "muster");
-  app.set_version_flag("--version", "muster " MUSTER_VERSION);
-  app.require_subcommand(1);
-  CLI::App* launch =
-      app.add_subcommand("launch", "Start ranks: muster launch [flags] PROGRAM [arguments]");
-  launch->footer("Example: muster launch --num-processes 4 --use-fsdp ./train --epochs 3");
-  std::map<const Setting*, std::string> given;
-  add_setting_flags(*launch, given);
+int self_test(const Request& request) {
+  Settings settings = settings_for_launch(request);
+  // These name parts of the user's model, and the test has one of its own.
+  if (!settings.fsdp_wrap_classes.empty()) settings.fsdp_wrap_classes = {inspect::kBlockClass};
+  if (!settings.fsdp_ignored_modules.empty()) settings.fsdp_ignored_modules = inspect::kHeadPath;
+  // A longer window would show no more, and take longer.
+  settings.gradient_accumulation_steps = std::min(settings.gradient_accumulation_steps, 4);
+  return launcher::run_job(settings, {inspector_path(), "test"});
+}
 
-  const std::vector<std::string> command = take_command(arguments);
-  try {
-    app.parse(muster::apps::for_parser(arguments));
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kUsageError;
+int carry_out(const Request& request) {
+  using enum Request::Action;
+  switch (request.action) {
+    case kLaunch:
+      return launch(request);
+    case kTest:
+      return self_test(request);
+    case kWizard:
+      config_by_wizard(request);
+      break;
+    case kDefault:
+      config_by_default(request);
+      break;
+    case kImport:
+      config_by_import(request);
+      break;
+    case kShow:
+      show_config(request);
+      break;
+    case kEnv:
+      report_environment(request);
+      break;
+    case kEstimate:
+      estimate_memory(request);
+      break;
   }
+  return 0;
+}
 
-  Settings settings = muster::settings_from_environment();
-  for (const auto& [setting, text] : given) setting->assign(settings, text, setting->flag());
-  muster::check_consistent(settings);
-  if (command.empty()) {
-    muster::fail("no program to start: muster launch [flags] PROGRAM [arguments]");
+int run(const std::vector<std::string>& arguments) {
+  if (arguments.size() == 4 && arguments.front() == launcher::kAgentCommand) {
+    return launcher::run_agent(arguments[1], std::stoi(arguments[2]), arguments[3]);
   }
-  return muster::launcher::run_job(settings, command);
+  const std::optional<Request> request = parse_command_line(arguments);
+  const int status = request ? carry_out(*request) : 0;
+  if (!std::cout.flush()) fail("cannot write the output: {}", errno_text());
+  return status;
 }
 
 }  // namespace
+}  // namespace muster::cli
 
 int main(int argc, char** argv) {
   try {
-    return run({argv + 1, argv + argc});
+    return muster::cli::run({argv + 1, argv + argc});
   } catch (const std::exception& error) {
-    std::cerr << "muster: " << error.what() << '\n';
-    return kUsageError;
+    muster::cli::tell(error.what());
+    return muster::cli::kUsageError;
   }
 }

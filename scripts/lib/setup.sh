@@ -10,6 +10,8 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/muster
 build=${MUSTER_BUILD_DIR:-$root/build}
 # For CMake.
 options=()
+# The user's own settings must not change what the scripts run.
+export MUSTER_CONFIG_FILE=none
 
 die() {
   echo "${0##*/}: $*" >&2

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "apps/muster/request.h"
+#include "configuration/resolve.h"
+
+// `muster config` and the commands under it.
+namespace muster::cli {
+
+/// From the request's flags, the environment and the config file, with notices on standard error.
+configuration::Resolution resolve_request(const Request& request,
+                                          const std::optional<std::filesystem::path>& file);
+
+void config_by_wizard(const Request& request);
+void config_by_default(const Request& request);
+void config_by_import(const Request& request);
+void show_config(const Request& request);
+
+}  // namespace muster::cli

@@ -1,0 +1,102 @@
+#include "apps/muster/display.h"
+
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+namespace muster::cli {
+namespace {
+
+std::string source_text(const configuration::Origin& origin) {
+  using enum configuration::Level;
+  switch (origin.level) {
+    case kFlag:
+      return "flag " + origin.name;
+    case kEnvironment:
+      return "environment " + origin.name;
+    case kFile:
+      return "file: " + origin.describe();
+    default:
+      return "default";
+  }
+}
+
+}  // namespace
+
+bool has_screen() { return ::isatty(STDOUT_FILENO) == 1 && environment_variable("TERM") != "dumb"; }
+
+std::string styled(Style style, const std::string& text) {
+  if (!has_screen() || environment_variable("NO_COLOR")) return text;
+  return fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(style), text);
+}
+
+std::string printable(std::string_view text) {
+  std::string result;
+  for (const char c : text) {
+    const auto code = static_cast<unsigned char>(c);
+    result += code < ' ' || code == 0x7f ? fmt::format("\\x{:02x}", code) : std::string(1, c);
+  }
+  return result;
+}
+
+std::string size_text(std::uint64_t bytes) {
+  const double mib = static_cast<double>(bytes) / (1 << 20);
+  return mib < 1000 ? fmt::format("{:.0f} MiB", mib) : fmt::format("{:.2f} GiB", mib / 1024);
+}
+
+std::string counted(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string gpus_text(const launcher::Hardware& hardware) {
+  std::map<std::string, int> kinds;
+  for (const launcher::Gpu& gpu : hardware.gpus) {
+    ++kinds[gpu.name + (gpu.memory_bytes > 0 ? " (" + size_text(gpu.memory_bytes) + ")" : "")];
+  }
+  std::vector<std::string> parts;
+  parts.reserve(kinds.size());
+  for (const auto& [kind, count] : kinds) parts.push_back(fmt::format("{} x {}", count, kind));
+  std::string text = parts.empty() ? "no GPU" : fmt::to_string(fmt::join(parts, ", "));
+  if (!hardware.gpu_trouble.empty()) text += " (" + hardware.gpu_trouble + ")";
+  return text;
+}
+
+std::string aligned(const Rows& rows, std::size_t first_right, std::size_t last_right) {
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], printable(row[i]).size());
+    }
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      line += i >= first_right && i <= last_right
+                  ? fmt::format("  {:>{}}", printable(row[i]), widths[i])
+                  : fmt::format("  {:<{}}", printable(row[i]), widths[i]);
+    }
+    text += line.erase(line.find_last_not_of(' ') + 1) + "\n";
+  }
+  return text;
+}
+
+Rows setting_rows(const configuration::Resolution& resolution, bool with_defaults) {
+  Rows rows;
+  for (const Setting& setting : setting_table()) {
+    const auto given = resolution.given.find(setting.name);
+    const bool is_given = given != resolution.given.end();
+    if (!is_given && !with_defaults) continue;
+    const std::string value = setting.print(resolution.settings);
+    rows.push_back({setting.name, value.empty() ? "-" : value,
+                    source_text(is_given ? given->second.origin : configuration::Origin{})});
+  }
+  return rows;
+}
+
+void tell(const std::string& message) { std::cerr << "muster: " + printable(message) + "\n"; }
+
+}  // namespace muster::cli

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "configuration/resolve.h"
+#include "launcher/hardware.h"
+
+// How the commands show things.
+namespace muster::cli {
+
+enum class Style : std::uint8_t { kBold = 1, kDim = 2, kRed = 31, kGreen = 32, kCyan = 36 };
+
+/// Whether standard output is a terminal that can move its cursor.
+bool has_screen();
+/// Plain without a screen, and under NO_COLOR.
+std::string styled(Style style, const std::string& text);
+
+/// With control characters escaped, so that a value stays on its line and moves no cursor.
+std::string printable(std::string_view text);
+/// As in `1.50 GiB`.
+std::string size_text(std::uint64_t bytes);
+/// As in `1 core` and `2 cores`.
+std::string counted(std::size_t count, std::string_view noun);
+/// As in `2 x NVIDIA H100 (80.00 GiB)`.
+std::string gpus_text(const launcher::Hardware& hardware);
+
+using Rows = std::vector<std::vector<std::string>>;
+/// Lines of aligned columns. Those from `first_right` up to `last_right` are aligned to the right.
+std::string aligned(const Rows& rows, std::size_t first_right = 1, std::size_t last_right = 0);
+
+/// A row of name, value and source for each setting, or for those that were given.
+Rows setting_rows(const configuration::Resolution& resolution, bool with_defaults);
+/// On standard error, on a line of its own.
+void tell(const std::string& message);
+
+}  // namespace muster::cli

@@ -1,0 +1,26 @@
+#include "apps/muster/inspector.h"
+
+#include <filesystem>
+
+#include "launcher/capture.h"
+#include "settings/fail.h"
+
+namespace muster::cli {
+
+std::string inspector_path() {
+  const std::filesystem::path path =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("muster-inspect");
+  if (!std::filesystem::exists(path)) {
+    fail("{} is missing; scripts/build makes it, and it must stay beside muster", path.string());
+  }
+  return path;
+}
+
+nlohmann::json ask_inspector(std::vector<std::string> arguments) {
+  // Loading LibTorch from a cluster's file system can take minutes.
+  constexpr Seconds kPatience{600};
+  arguments.insert(arguments.begin(), inspector_path());
+  return nlohmann::json::parse(launcher::capture(arguments, kPatience));
+}
+
+}  // namespace muster::cli

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <filesystem>
+
+#include "configuration/layer.h"
+#include "launcher/hardware.h"
+
+namespace muster::cli {
+
+/// The settings that suit this machine, with nothing else known.
+configuration::Layer propose_settings(const launcher::Hardware& hardware);
+
+/// Asks for the settings, starting from those in the file. Empty if the user will not have them
+/// saved.
+std::optional<configuration::Layer> run_wizard(const launcher::Hardware& hardware,
+                                               const std::filesystem::path& file);
+
+}  // namespace muster::cli

@@ -1,0 +1,77 @@
+#include "configuration/document.h"
+
+#include <sstream>
+
+#include "settings/fail.h"
+#include "settings/text.h"
+
+namespace muster::configuration {
+namespace {
+
+/// Goes by whether the first key has `=` or `:` after it.
+Syntax syntax_by_content(const std::string& text) {
+  for (const std::string& line : split(text, '\n')) {
+    const auto sign = line.find_first_of("=:");
+    if (line.starts_with('#') || sign == std::string::npos) continue;
+    return line[sign] == '=' ? Syntax::kToml : Syntax::kYaml;
+  }
+  return Syntax::kToml;
+}
+
+}  // namespace
+
+std::optional<Syntax> syntax_by_name(const std::filesystem::path& file) {
+  const std::string ending = lower_snake(file.extension().string());
+  if (ending == ".toml") return Syntax::kToml;
+  if (ending == ".yaml" || ending == ".yml" || ending == ".json") return Syntax::kYaml;
+  return std::nullopt;
+}
+
+ConfigText read_config_text(const std::filesystem::path& file) {
+  std::string text = read_text_file(file, "config file", kLargestFileKib);
+  const Syntax syntax = syntax_by_name(file).value_or(syntax_by_content(text));
+  return {file, std::move(text), syntax};
+}
+
+Given value_for(const Setting& setting, const Entry& entry) {
+  if (entry.is_list && setting.codec.type != Codec::Type::kList) {
+    fail("{} is a list, but takes one value", entry.origin.describe());
+  }
+  return {entry.text, entry.origin};
+}
+
+std::string unknown_key_message(const Entry& entry, const std::vector<std::string>& valid) {
+  return fmt::format("unknown key {}; the nearest valid name is {}", entry.origin.describe(),
+                     nearest(entry.key, valid).name);
+}
+
+void fail_syntax(const ConfigText& source, std::size_t line, std::string complaint) {
+  const bool is_toml = source.syntax == Syntax::kToml;
+  std::istringstream lines(source.text);
+  std::string text;
+  std::size_t number = 0;
+  std::size_t culprit = line;
+  // A parser may notice a line late.
+  while (number < line && std::getline(lines, text)) {
+    if (++number + 1 < line) continue;
+    const std::string_view start = trimmed(text);
+    const char* cause = nullptr;
+    if (!is_toml && text.starts_with('\t') && !trimmed(source.text).starts_with('{')) {
+      cause = "it is indented with a tab; use spaces";
+    } else if (start.starts_with("```") || start.starts_with("//")) {
+      cause = "remove this line, or make it a comment with #";
+    } else if (!start.starts_with('#') && text.find("\xC2\xA0") != std::string::npos) {
+      cause = "it has a no-break space, as text from web pages does; type the line again";
+    }
+    if (cause != nullptr) std::tie(complaint, culprit) = std::pair(cause, number);
+  }
+  fail("{}, line {}: not valid {}: {}", source.file, std::min(culprit, number),
+       is_toml ? "TOML" : "YAML or JSON", complaint);
+}
+
+void fail_too_deep(const std::string& file) {
+  fail("{} is nested more than {} levels deep, which no config file is; check the path", file,
+       kDeepestNesting);
+}
+
+}  // namespace muster::configuration

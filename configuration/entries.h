@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "configuration/document.h"
+
+namespace muster::configuration {
+
+/// What an Accelerate file or a command line says and that has yet to be translated, by the names
+/// that flags have. Old spellings are renamed, and nulls are left out.
+class Entries {
+ public:
+  /// Throws at an unknown key.
+  Entries(const Document& document, Notices& notices);
+
+  const Entry* find(const std::string& name) const;
+  /// Any entry of that section, or null.
+  const Entry* find_in(const std::string& section) const;
+  std::optional<Entry> take(const std::string& name);
+  /// Throws unless the value is one.
+  std::optional<Entry> take_if_true(const std::string& name);
+  /// Does nothing if that name has an entry.
+  void add(const std::string& name, Entry entry);
+  /// Keeps an entry for the notice about those with no effect.
+  void set_aside(const Entry& entry);
+  void set_aside_section(const std::string& section);
+
+  /// Returns what is left and has the name of a setting. Of the rest, it refuses what is not
+  /// supported, and makes one notice of what asks for something in vain.
+  Layer finish(Notices& notices) &&;
+
+ private:
+  void index(const Entry& entry, Notices& notices);
+
+  std::map<std::string, Entry> entries_;
+  std::vector<Origin> idle_;
+};
+
+/// As in `num_processes (config.yaml, line 3) is '8'`.
+std::string stated(const Entry& entry);
+int whole_number(const Entry& entry, int lowest, int highest);
+
+}  // namespace muster::configuration

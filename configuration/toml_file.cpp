@@ -1,0 +1,222 @@
+#include "configuration/toml_file.h"
+
+#include <fcntl.h>
+#include <fmt/ranges.h>
+#include <sys/stat.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <climits>
+#include <sstream>
+
+#include "settings/descriptor.h"
+#include "settings/fail.h"
+#include "settings/text.h"
+
+namespace muster::configuration {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kVersionKey = "format_version";
+
+toml::table parse_table(const ConfigText& source) {
+  // toml++ limits the nesting of values, but follows a dotted key until the stack runs out.
+  constexpr std::ptrdiff_t kMostDots = 2000;
+  std::ptrdiff_t dots = 0;
+  for (const std::string& line : split(source.text, '\n')) {
+    if (!line.starts_with('#')) dots += std::ranges::count(line, '.');
+  }
+  if (dots > kMostDots) fail_too_deep(source.file);
+  try {
+    return toml::parse(source.text);
+  } catch (const toml::parse_error& error) {
+    if (error.description().find("nested") != std::string_view::npos) fail_too_deep(source.file);
+    fail_syntax(source, error.source().begin.line,
+                fmt::format("{}. Write key = value, with text in quotes, and true and false in "
+                            "lower case",
+                            error.description()));
+  }
+}
+
+std::string scalar_text(const toml::node& node, const Origin& origin) {
+  if (const auto* text = node.as_string()) return std::string(trimmed(text->get()));
+  if (const auto* whole = node.as_integer()) return fmt::to_string(whole->get());
+  if (const auto* real = node.as_floating_point()) return fmt::to_string(real->get());
+  if (const auto* flag = node.as_boolean()) return fmt::to_string(flag->get());
+  fail("{} must be a number, true, false, text in quotes, or a plain list of those",
+       origin.describe());
+}
+
+Entry entry_of(const toml::key& key, const toml::node& node, const std::string& file) {
+  Entry entry{.key = lower_snake(trimmed(key.str())),
+              .origin = {Level::kFile, std::string(key.str()), file,
+                         static_cast<int>(key.source().begin.line)},
+              .is_list = node.is_array()};
+  if (node.is_table()) {
+    fail("{} is a table, but Muster's keys all stand at the top, with their whole names",
+         entry.origin.describe());
+  }
+  if (const toml::array* list = node.as_array()) {
+    std::vector<std::string> elements;
+    for (const toml::node& element : *list) elements.push_back(scalar_text(element, entry.origin));
+    entry.text = fmt::to_string(fmt::join(elements, ","));
+  } else {
+    entry.text = scalar_text(node, entry.origin);
+  }
+  return entry;
+}
+
+void check_version(const Entry& entry) {
+  int version = 0;
+  try {
+    version = parse_number(entry.text, 1, INT_MAX);
+  } catch (const Error&) {
+    fail("{} is '{:.200}': expected {}", entry.origin.describe(), entry.text, kFormatVersion);
+  }
+  if (version > kFormatVersion) {
+    fail("{} is {}, but this Muster reads formats up to {}; use a newer Muster, or another file",
+         entry.origin.describe(), version, kFormatVersion);
+  }
+}
+
+std::string toml_string(const std::string& text) {
+  std::ostringstream stream;
+  stream << toml::toml_formatter(toml::value<std::string>(text),
+                                 toml::format_flags::allow_unicode_strings);
+  return stream.str();
+}
+
+std::string toml_value(const Setting& setting, const std::string& text) {
+  switch (setting.codec.type) {
+    case Codec::Type::kBoolean:
+    case Codec::Type::kInteger:
+    case Codec::Type::kReal:
+      return text.empty() ? setting.codec.value_name : text;
+    case Codec::Type::kList: {
+      std::vector<std::string> elements = split(text, ',');
+      std::ranges::transform(elements, elements.begin(), toml_string);
+      return fmt::format("[{}]", fmt::join(elements, ", "));
+    }
+    default:
+      return toml_string(text);
+  }
+}
+
+std::string comment_lines(const std::string& text) {
+  constexpr std::size_t kWidth = 80;
+  std::string lines;
+  std::string line = "#";
+  for (const std::string& word : split(text, ' ')) {
+    if (line.size() + 1 + word.size() > kWidth) lines += std::exchange(line, "#") + "\n";
+    line += " " + word;
+  }
+  return lines + line + "\n";
+}
+
+void replace_file(const fs::path& name, std::string_view text) {
+  const auto refuse = [&](const std::string& cause) {
+    fail("cannot write {}: {}", name.string(), cause);
+  };
+  std::error_code error;
+  // Through a link, as people keep their config files in a repository.
+  const fs::path file = fs::weakly_canonical(fs::absolute(name), error);
+  if (!error) fs::create_directories(file.parent_path(), error);
+  if (error) refuse(error.message());
+  struct stat old{};
+  const bool exists = ::stat(file.c_str(), &old) == 0;
+  if (exists && !S_ISREG(old.st_mode)) refuse("it is not a regular file");
+
+  const std::string aside = fmt::format("{}.{}.partial", file.string(), ::getpid());
+  const Descriptor out(::open(aside.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  bool is_well = out && (!exists || ::fchmod(out.get(), old.st_mode & ALLPERMS) == 0);
+  while (is_well && !text.empty()) {
+    const ssize_t count = ::write(out.get(), text.data(), text.size());
+    is_well = count > 0;
+    if (is_well) text.remove_prefix(static_cast<std::size_t>(count));
+  }
+  if (is_well && ::fsync(out.get()) == 0 && ::rename(aside.c_str(), file.c_str()) == 0) return;
+  const std::string cause = errno_text();
+  ::unlink(aside.c_str());
+  refuse(cause);
+}
+
+}  // namespace
+
+Layer read_toml(const ConfigText& source) {
+  const toml::table table = parse_table(source);
+  // First, because a newer format explains any other surprise.
+  for (const auto& [key, node] : table) {
+    if (lower_snake(key.str()) == kVersionKey) check_version(entry_of(key, node, source.file));
+  }
+  Layer layer;
+  for (const auto& [key, node] : table) {
+    const Entry entry = entry_of(key, node, source.file);
+    if (entry.key == kVersionKey) continue;
+    const Setting* setting = find_setting(entry.key);
+    if (setting == nullptr) {
+      std::vector<std::string> valid = {std::string(kVersionKey)};
+      for (const Setting& known : setting_table()) valid.push_back(known.name);
+      throw Error(unknown_key_message(entry, valid));
+    }
+    if (const auto [first, is_new] = layer.emplace(entry.key, value_for(*setting, entry));
+        !is_new) {
+      fail("{} and {} are the same setting; keep one", first->second.origin.describe(),
+           entry.origin.describe());
+    }
+  }
+  return layer;
+}
+
+std::string toml_text(const Layer& layer) {
+  const Settings settings = settings_of(layer);
+  std::string text = comment_lines(
+      "Settings for muster launch. Flags and MUSTER_* variables override them. A setting that is "
+      "commented out has its default.");
+  text += fmt::format("{} = {}\n", kVersionKey, kFormatVersion);
+  std::string group;
+  for (const Setting& setting : setting_table()) {
+    if (std::exchange(group, setting.group) != setting.group) {
+      text += fmt::format("\n# {:-<78}\n", fmt::format("--- {} ", group));
+    }
+    std::string help = setting.help;
+    if (setting.codec.type == Codec::Type::kWord) {
+      help += fmt::format(" One of {}.", fmt::join(split(setting.codec.value_name, '|'), ", "));
+    }
+    const auto given = layer.find(setting.name);
+    // A path keeps its ~, so that the file serves on other machines.
+    const bool is_verbatim = given != layer.end() && setting.codec.type == Codec::Type::kPath;
+    const std::string value =
+        toml_value(setting, is_verbatim ? given->second.text : setting.print(settings));
+    text += fmt::format("\n{}{}{} = {}\n", comment_lines(help), given == layer.end() ? "# " : "",
+                        setting.name, value);
+  }
+  return text;
+}
+
+void check_toml_name(const fs::path& file) {
+  if (syntax_by_name(file) == Syntax::kYaml) {
+    fail(
+        "Muster writes TOML, so {} needs a name that ends in .toml. To start from Accelerate's "
+        "file, use muster config import",
+        file.string());
+  }
+}
+
+void write_toml(const fs::path& file, const Layer& layer) {
+  check_toml_name(file);
+  const std::string text = toml_text(layer);
+  const Settings wanted = settings_of(layer);
+  std::optional<Settings> read_back;
+  try {
+    read_back = settings_of(read_toml({file, text}));
+  } catch (const Error&) {
+    read_back.reset();
+  }
+  if (read_back != wanted) {
+    fail("cannot write {}: a value is not UTF-8 text, and TOML holds no other", file.string());
+  }
+  replace_file(file, text);
+}
+
+}  // namespace muster::configuration

@@ -1,0 +1,159 @@
+#include "settings/text.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <fstream>
+#include <numeric>
+#include <utility>
+
+#include "settings/fail.h"
+#include "settings/settings.h"
+
+namespace muster {
+namespace {
+
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+template <typename Number>
+std::optional<Number> exactly(const std::string& text) {
+  Number value{};
+  const char* last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), last, value);
+  return error == std::errc{} && end == last ? std::optional(value) : std::nullopt;
+}
+
+std::size_t edits_between(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t changed = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({changed, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  const auto first = text.find_first_not_of(kSpace);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(kSpace) - first + 1);
+}
+
+std::string lower_snake(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) {
+    c = c == '-' ? '_' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  }
+  return result;
+}
+
+std::string upper_snake(std::string_view text) {
+  std::string result = lower_snake(text);
+  for (char& c : result) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  return result;
+}
+
+std::string flag_for(std::string_view name) {
+  std::string flag = fmt::format("--{}", name);
+  std::ranges::replace(flag, '_', '-');
+  return flag;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  while (!text.empty()) {
+    const auto end = std::min(text.find(separator), text.size());
+    if (const auto part = trimmed(text.substr(0, end)); !part.empty()) parts.emplace_back(part);
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return parts;
+}
+
+std::optional<bool> as_boolean(std::string_view text) {
+  const std::string word = lower_snake(text);
+  for (const char* yes : {"y", "yes", "t", "true", "on", "1"}) {
+    if (word == yes) return true;
+  }
+  for (const char* no : {"n", "no", "f", "false", "off", "0"}) {
+    if (word == no) return false;
+  }
+  return std::nullopt;
+}
+
+template <typename Number>
+Number parse_number(std::string_view text, Number lowest, Number highest) {
+  std::string plain;
+  for (std::size_t i = text.starts_with('+') ? 1 : 0; i < text.size(); ++i) {
+    const bool groups_digits = text[i] == '_' && i > 0 && i + 1 < text.size() &&
+                               is_digit(text[i - 1]) && is_digit(text[i + 1]);
+    if (!groups_digits) plain += text[i];
+  }
+  std::optional<Number> value = exactly<Number>(plain);
+  if constexpr (std::is_integral_v<Number>) {
+    constexpr double kLargestExact = 0x1p53;
+    const double real = exactly<double>(plain).value_or(0.5);
+    // 2.000 is two thousand in half of Europe.
+    const bool is_ambiguous = plain.size() > 4 && plain.ends_with(".000");
+    if (!value && !is_ambiguous && real == std::trunc(real) &&
+        std::abs(real) <= std::min(kLargestExact, static_cast<double>(highest))) {
+      value = static_cast<Number>(real);
+    }
+  }
+  const bool is_in_range = value && *value >= lowest && *value <= highest;
+  if (!is_in_range) {
+    fail("expected a {}number from {} to {}", std::is_integral_v<Number> ? "whole " : "", lowest,
+         highest);
+  }
+  return *value;
+}
+
+template int parse_number(std::string_view, int, int);
+template std::int64_t parse_number(std::string_view, std::int64_t, std::int64_t);
+template double parse_number(std::string_view, double, double);
+
+std::string with_home(std::string_view path) {
+  const auto home = environment_variable("HOME");
+  if (!home || (path != "~" && !path.starts_with("~/"))) return std::string(path);
+  return fmt::format("{}{}", *home, path.substr(1));
+}
+
+Likeness nearest(std::string_view word, const std::vector<std::string>& names) {
+  constexpr std::size_t kLongestWord = 100;
+  Likeness best{.edits = SIZE_MAX};
+  for (const std::string& name : names) {
+    const std::size_t edits = edits_between(word.substr(0, kLongestWord), name);
+    if (edits < best.edits) best = {name, edits};
+  }
+  return best;
+}
+
+std::string read_text_file(const std::filesystem::path& file, std::string_view kind,
+                           std::size_t most_kib) {
+  const auto refuse = [&](const std::string& cause) {
+    fail("cannot read the {} {}: {}", kind, file.string(), cause);
+  };
+  std::ifstream stream(file);
+  std::string bytes((most_kib << 10) + 1, '\0');
+  stream.read(bytes.data(), std::ssize(bytes));
+  if (stream) refuse(fmt::format("it is larger than {} KiB; check the path", most_kib));
+  if (!stream.eof()) refuse(errno_text());
+  bytes.resize(static_cast<std::size_t>(stream.gcount()));
+  if (bytes.find('\0') != std::string::npos) {
+    refuse("it is not UTF-8 text (UTF-16, perhaps); save it as UTF-8");
+  }
+  std::string text;
+  for (std::size_t i = bytes.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0;
+       i < bytes.size(); ++i) {
+    if (bytes.compare(i, 2, "\r\n") != 0) text += bytes[i] == '\r' ? '\n' : bytes[i];
+  }
+  return text;
+}
+
+}  // namespace muster

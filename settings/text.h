@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// Text as people type it and save it.
+namespace muster {
+
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+std::string_view trimmed(std::string_view text);
+/// `Full-Shard` is `FULL_SHARD`, or `full_shard`.
+std::string upper_snake(std::string_view text);
+std::string lower_snake(std::string_view text);
+/// `use_fsdp` is `--use-fsdp`.
+std::string flag_for(std::string_view name);
+/// The parts between separators, trimmed, without the empty ones.
+std::vector<std::string> split(std::string_view text, char separator);
+
+/// Takes the words that Accelerate takes, in any case.
+std::optional<bool> as_boolean(std::string_view text);
+/// Takes `+4`, `1_000`, and for whole numbers `1e8` and `8.0` too. Throws what it expected. For
+/// `int`, `std::int64_t` and `double`.
+template <typename Number>
+Number parse_number(std::string_view text, Number lowest, Number highest);
+
+/// Replaces the `~` of `~/file`, which no shell does in a file or after `--flag=`.
+std::string with_home(std::string_view path);
+
+struct Likeness {
+  std::string name;
+  /// How many letters would have to be added, removed or changed.
+  std::size_t edits = 0;
+};
+/// `names` must not be empty.
+Likeness nearest(std::string_view word, const std::vector<std::string>& names);
+
+/// Without a byte-order mark, and with `\n` for every kind of line end. `kind` is for messages.
+std::string read_text_file(const std::filesystem::path& file, std::string_view kind,
+                           std::size_t most_kib);
+
+}  // namespace muster

@@ -1,0 +1,27 @@
+commands: null
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+downcast_bf16: no
+dynamo_backend: 'NO'
+fsdp_config:
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_backward_prefetch_policy: BACKWARD_POST
+  fsdp_min_num_params: 100000000
+  fsdp_offload_params: true
+  fsdp_sharding_strategy: 1
+  fsdp_state_dict_type: FULL_STATE_DICT
+  fsdp_sync_module_states: true
+  fsdp_transformer_layer_cls_to_wrap: EncoderBlock,DecoderBlock
+  fsdp_use_orig_params: false
+gpu_ids: all
+machine_rank: 0
+megatron_lm_config: {}
+mixed_precision: 'no'
+num_machines: 1
+num_processes: 2
+rdzv_backend: static
+same_network: true
+tpu_env: []
+tpu_use_cluster: false
+tpu_use_sudo: false
+use_cpu: false
