@@ -22,9 +22,12 @@ core_group(comm
   comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
   comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_communicator.cpp)
 core_group(weights
-  weights/checkpoint.cpp weights/file.cpp weights/safetensors.cpp weights/tensor_file.cpp
-  weights/writer.cpp
+  weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/safetensors.cpp
+  weights/stored_tensor.cpp weights/tensor_file.cpp weights/writer.cpp
   model/inventory.cpp model/loader.cpp model/match.cpp model/placement.cpp model/saver.cpp)
+core_group(pytorch
+  weights/pytorch/byte_reader.cpp weights/pytorch/globals.cpp weights/pytorch/pickle.cpp
+  weights/pytorch/state_dict.cpp weights/pytorch/torch_file.cpp weights/pytorch/zip.cpp)
 core_group(backends
   comm/device/backends.cpp comm/device/device_communicator.cpp comm/device/launch.cpp
   comm/device/ledger.cpp comm/device/watchdog.cpp)

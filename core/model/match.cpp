@@ -47,6 +47,11 @@ bool converts(at::ScalarType from, const ModelTensor& to) {
 }
 
 bool same_values(const StoredTensor& first, const StoredTensor& second, at::ScalarType dtype) {
+  // Python stores a tied weight once, under both names.
+  if (first.file == second.file && first.offset == second.offset &&
+      first.strides == second.strides && first.spec.dtype == second.spec.dtype) {
+    return true;
+  }
   bool same = true;
   for_each_piece(first.spec.count(), dtype, [&](std::int64_t start, std::int64_t count) {
     const at::Tensor both = at::empty({2, count}, dtype);

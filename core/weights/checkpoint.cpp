@@ -1,12 +1,17 @@
 #include "core/weights/checkpoint.h"
 
 #include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "core/text.h"
+#include "core/weights/bad_file.h"
+#include "core/weights/pytorch/torch_file.h"
 #include "settings/fail.h"
 
 namespace muster::core {
@@ -23,14 +28,20 @@ bool is_present(const fs::path& path) {
 
 fs::path find_in_folder(const fs::path& folder) {
   // In the order that Transformers looks for them.
-  for (const char* name : {kSingleFileName, kIndexFileName}) {
+  constexpr std::array kNames = {kSingleFileName, kIndexFileName, "pytorch_model.bin",
+                                 "pytorch_model.bin.index.json"};
+  for (const char* name : kNames) {
     if (is_present(folder / name)) return folder / name;
   }
-  const bool has_pickle = is_present(folder / "pytorch_model.bin") ||
-                          is_present(folder / "pytorch_model.bin.index.json");
-  fail("{} holds neither {} nor {}; {}", folder.string(), kSingleFileName, kIndexFileName,
-       has_pickle ? "convert its pytorch_model.bin to safetensors, as save_pretrained does"
-                  : "check the path, or name the file itself");
+  fail("{} holds none of {}; check the path, or name the file itself", folder.string(),
+       fmt::join(kNames, ", "));
+}
+
+std::vector<StoredTensor> read_any_format(const fs::path& path) {
+  const auto file = std::make_shared<const InputFile>(path);
+  // Asked first, because the length that starts such a file can look like anything.
+  if (starts_like_safetensors(*file) || !pytorch::is_torch_file(*file)) return read_header(file);
+  return pytorch::read_torch_file(file);
 }
 
 /// Shard file to the names in it.
@@ -69,8 +80,7 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& path) {
 std::vector<StoredTensor> read_shards(const fs::path& index) {
   std::vector<StoredTensor> tensors;
   for (auto& [shard, names] : read_index(index)) {
-    for (StoredTensor& tensor :
-         read_header(std::make_shared<InputFile>(index.parent_path() / shard))) {
+    for (StoredTensor& tensor : read_any_format(index.parent_path() / shard)) {
       if (names.erase(tensor.spec.name) == 0) {
         fail("{} holds '{}', which {} does not place there; they are not from the same save", shard,
              tensor.spec.name, index.string());
@@ -86,8 +96,7 @@ std::vector<StoredTensor> read_shards(const fs::path& index) {
 }
 
 void read_as_stored(const StoredTensor& stored, std::int64_t first, const at::Tensor& out) {
-  stored.file->read(stored.offset + (static_cast<std::uint64_t>(first) * out.itemsize()),
-                    {static_cast<std::byte*>(out.mutable_data_ptr()), out.nbytes()});
+  stored.read(first, {static_cast<std::byte*>(out.mutable_data_ptr()), out.nbytes()});
 }
 
 }  // namespace
@@ -95,18 +104,21 @@ void read_as_stored(const StoredTensor& stored, std::int64_t first, const at::Te
 Checkpoint Checkpoint::open(const fs::path& path) {
   std::error_code ignored;
   const fs::path file = fs::is_directory(path, ignored) ? find_in_folder(path) : path;
-  return {file, file.extension() == ".json" ? read_shards(file)
-                                            : read_header(std::make_shared<InputFile>(file))};
+  return {file, file.extension() == ".json" ? read_shards(file) : read_any_format(file)};
 }
 
 std::string Checkpoint::fingerprint(bool with_times) const {
   constexpr std::uint64_t kSampleBytes = 256;
   std::string layout;
-  for (const auto& [spec, file, offset] : tensors) {
-    layout += fmt::format("{} {} {} {} {} {}\n", spec.name, c10::toString(spec.dtype), spec.count(),
-                          offset, file->size(), with_times ? file->modified().count() : 0);
-    const std::uint64_t sample = std::min(kSampleBytes, spec.bytes());
-    layout += file->read_text(offset + ((spec.bytes() - sample) / 2), sample);
+  for (const StoredTensor& stored : tensors) {
+    const auto& [spec, file, offset, strides] = stored;
+    layout += fmt::format("{} {} {} {} {} {} {}\n", spec.name, c10::toString(spec.dtype),
+                          spec.count(), offset, shape_text(strides), file->size(),
+                          with_times ? file->modified().count() : 0);
+    std::string sample(std::min(kSampleBytes, spec.bytes()), '\0');
+    const std::uint64_t first = (spec.bytes() - sample.size()) / 2 / c10::elementSize(spec.dtype);
+    stored.read(static_cast<std::int64_t>(first), std::as_writable_bytes(std::span(sample)));
+    layout += sample;
   }
   return fmt::format("{} tensors with the fingerprint {:x}", tensors.size(),
                      std::hash<std::string>{}(layout));

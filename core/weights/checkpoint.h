@@ -6,7 +6,7 @@
 
 namespace muster::core {
 
-/// Tensors in one safetensors file, or in several with an index.
+/// Tensors in one file, or in several with an index. A file is safetensors, or from `torch.save`.
 struct Checkpoint {
   std::filesystem::path path;
   std::vector<StoredTensor> tensors;

@@ -1,7 +1,5 @@
 #include "core/weights/safetensors.h"
 
-#include <c10/util/accumulate.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -9,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.h"
+#include "core/weights/bad_file.h"
 #include "settings/fail.h"
 
 namespace muster::core {
@@ -41,28 +40,16 @@ constexpr std::array kDtypes = std::to_array<DtypeName>({{"BOOL", Bool},
                                                          {"F64", Double},
                                                          {"C64", ComplexFloat}});
 
-[[noreturn]] void fail_damaged(const InputFile& file, const std::string& cause) {
-  fail("{} is damaged: {}; download or copy it again", file.path().string(), cause);
-}
-
-[[noreturn]] void fail_cut_off(const InputFile& file, std::uint64_t needed) {
-  fail("{} is cut off: it has {} bytes, and needs at least {}; download or copy it again",
-       file.path().string(), file.size(), needed);
-}
-
 std::uint64_t header_length(const InputFile& file) {
   const std::string start = file.read_text(0, kLengthBytes + 1);
-  if (start.size() <= kLengthBytes) fail_cut_off(file, kLengthBytes + 1);
+  if (start.size() <= kLengthBytes) refuse_cut_off(file, kLengthBytes + 1);
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
   if (length > kLargestJsonBytes || start.back() != '{') {
     refuse_stand_ins(file);
-    const bool is_pickle = start.starts_with("PK\x03\x04") || start.starts_with("\x80\x02");
-    fail("{} is not a safetensors file{}", file.path().string(),
-         is_pickle ? " but a PyTorch archive; convert it with safetensors.torch.save_file"
-                   : "; check the path");
+    fail("{} is not a safetensors file; check the path", file.path().string());
   }
-  if (kLengthBytes + length > file.size()) fail_cut_off(file, kLengthBytes + length);
+  if (kLengthBytes + length > file.size()) refuse_cut_off(file, kLengthBytes + length);
   return length;
 }
 
@@ -78,13 +65,6 @@ std::optional<std::vector<std::int64_t>> sizes_at(const json& entry, const char*
   return sizes;
 }
 
-bool overflows(const TensorSpec& spec) {
-  auto bytes = static_cast<std::int64_t>(c10::elementSize(spec.dtype));
-  return std::ranges::any_of(spec.shape, [&](std::int64_t size) {
-    return __builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes);
-  });
-}
-
 /// The offset in the result is from the start of the data.
 StoredTensor parse_entry(const std::shared_ptr<const InputFile>& file, const std::string& name,
                          const json& entry) {
@@ -92,7 +72,7 @@ StoredTensor parse_entry(const std::shared_ptr<const InputFile>& file, const std
   const auto offsets = sizes_at(entry, "data_offsets");
   const auto dtype = entry.find("dtype");
   if (!shape || !offsets || offsets->size() != 2 || dtype == entry.end() || !dtype->is_string()) {
-    fail_damaged(*file, fmt::format("'{}' lacks a valid dtype, shape or data_offsets", name));
+    refuse_damaged(*file, fmt::format("'{}' lacks a valid dtype, shape or data_offsets", name));
   }
   const auto& dtype_name = dtype->get_ref<const std::string&>();
   const auto* known = std::ranges::find(kDtypes, dtype_name, &DtypeName::first);
@@ -102,25 +82,23 @@ StoredTensor parse_entry(const std::shared_ptr<const InputFile>& file, const std
   }
   TensorSpec spec{name, known->second, *shape};
   const std::int64_t stored = offsets->back() - offsets->front();
-  if (overflows(spec) || std::cmp_not_equal(stored, spec.bytes())) {
-    fail_damaged(*file, fmt::format("'{}' is {} {} but takes {} bytes", name,
-                                    dtype_text(spec.dtype), shape_text(spec.shape), stored));
+  if (spec.overflows() || std::cmp_not_equal(stored, spec.bytes())) {
+    refuse_damaged(*file, fmt::format("'{}' is {} {} but takes {} bytes", name,
+                                      dtype_text(spec.dtype), shape_text(spec.shape), stored));
   }
   return {std::move(spec), file, static_cast<std::uint64_t>(offsets->front())};
 }
 
 }  // namespace
 
-std::int64_t TensorSpec::count() const { return c10::multiply_integers(shape); }
-
-std::uint64_t TensorSpec::bytes() const {
-  return static_cast<std::uint64_t>(count()) * c10::elementSize(dtype);
+bool starts_like_safetensors(const InputFile& file) {
+  return file.read_text(kLengthBytes, 1) == "{";
 }
 
 std::vector<StoredTensor> read_header(const std::shared_ptr<const InputFile>& file) {
   const std::uint64_t length = header_length(*file);
   const json header = json::parse(file->read_text(kLengthBytes, length), nullptr, false);
-  if (!header.is_object()) fail_damaged(*file, "its header is not valid JSON");
+  if (!header.is_object()) refuse_damaged(*file, "its header is not valid JSON");
 
   std::vector<StoredTensor> tensors;
   for (const auto& [name, entry] : header.items()) {
@@ -133,14 +111,14 @@ std::vector<StoredTensor> read_header(const std::shared_ptr<const InputFile>& fi
   for (StoredTensor& tensor : tensors) {
     tensor.offset += kLengthBytes + length;
     if (tensor.offset != end) {
-      fail_damaged(*file,
-                   fmt::format("'{}' does not follow the tensor before it", tensor.spec.name));
+      refuse_damaged(*file,
+                     fmt::format("'{}' does not follow the tensor before it", tensor.spec.name));
     }
     end += tensor.spec.bytes();
   }
-  if (end > file->size()) fail_cut_off(*file, end);
+  if (end > file->size()) refuse_cut_off(*file, end);
   if (end < file->size()) {
-    fail_damaged(*file, fmt::format("{} bytes follow its last tensor", file->size() - end));
+    refuse_damaged(*file, fmt::format("{} bytes follow its last tensor", file->size() - end));
   }
   return tensors;
 }
@@ -173,18 +151,6 @@ std::string make_header(const std::vector<TensorSpec>& tensors) {
   text.append(-text.size() % kLengthBytes, ' ');
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{text.size()});
   return std::string(length.begin(), length.end()) + text;
-}
-
-void refuse_stand_ins(const InputFile& file) {
-  const std::string start = file.read_text(0, 64);
-  if (start.find("version https://git-lfs") != std::string::npos) {
-    fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository",
-         file.path().string());
-  }
-  if (start.starts_with("<!") || start.starts_with("<html")) {
-    fail("{} is a web page, not the file itself; download it again from its direct link",
-         file.path().string());
-  }
 }
 
 }  // namespace muster::core

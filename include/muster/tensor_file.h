@@ -10,7 +10,8 @@ namespace muster {
 
 using TensorMap = std::map<std::string, at::Tensor>;
 
-/// Reads all tensors of a safetensors file, an index of shards, or a folder with either.
+/// Reads all tensors of a safetensors file, a dict saved by Python's `torch.save`, an index of
+/// shards, or a folder with one of these. Each is contiguous, on the CPU, and has its own memory.
 TensorMap load_tensors(const std::filesystem::path& path);
 
 /// Writes one safetensors file. An existing one is replaced only once the new one is whole.

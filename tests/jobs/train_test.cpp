@@ -148,7 +148,7 @@ TEST_F(Train, BadWeightsEndTheJobWithOnePlainMessage) {
   write_file(weights, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 548105171\n");
   expect_one_plain_message("Git LFS pointer");
   std::filesystem::rename(weights, folder / "model/pytorch_model.bin");
-  expect_one_plain_message("convert its pytorch_model.bin");
+  expect_one_plain_message("pytorch_model.bin is a Git LFS pointer");
 }
 
 TEST_F(Train, BadDataDoesToo) {

@@ -37,6 +37,12 @@ TEST_F(Safetensors, ReadsAFileWrittenByteByByte) {
   EXPECT_TRUE(same(loading(bytes)().at("t"), torch::tensor({{513}, {-1}}, torch::kShort)));
 }
 
+TEST_F(Safetensors, AHeaderWhoseLengthLooksLikeAPickleIsNone) {
+  std::string header = one_tensor("U8", "[1]", "[0,1]");
+  header.resize(0x0280, ' ');
+  EXPECT_EQ(loading(file_with(header, "\x07"))().at("t").item<int>(), 7);
+}
+
 TEST_F(Safetensors, EveryTypeShapeAndNameComesBack) {
   using enum c10::ScalarType;
   TensorMap tensors = {{"scalar", torch::tensor(2.5)},
@@ -69,7 +75,6 @@ TEST_F(Safetensors, OtherBadFilesNameTheirCause) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
       {"<!DOCTYPE html><html>", "web page"},
-      {"PK\x03\x04 and the rest of a zip file", "PyTorch archive"},
       {"just some text", "not a safetensors file"},
       {file_with("{\"t\":", ""), "not valid JSON"},
       {file_with("{\"t\":" + std::string(100'000, '[') + std::string(100'000, ']') + "}", ""),

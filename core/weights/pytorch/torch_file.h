@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/weights/stored_tensor.h"
+
+// What Python's `torch.save` writes: a pickle that describes the tensors, and their storages.
+// Since PyTorch 1.6 these are entries of a zip file; before, they followed each other.
+namespace muster::core::pytorch {
+
+/// Whether its first bytes or its extension say so.
+bool is_torch_file(const InputFile& file);
+
+/// Checks every tensor against the file's size. Reads no tensor data, and executes nothing.
+std::vector<StoredTensor> read_torch_file(const std::shared_ptr<const InputFile>& file);
+
+}  // namespace muster::core::pytorch
