@@ -15,7 +15,7 @@ core_group(torch
   text.cpp trace.cpp
   torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/gradient_factor.cpp
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp torch/recompute.cpp
-  torch/storage.cpp torch/tie_weights.cpp
+  torch/scheduler_fields.cpp torch/storage.cpp torch/tie_weights.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
 core_group(comm
   comm/agreement.cpp comm/collective.cpp comm/communicator.cpp comm/membership.cpp

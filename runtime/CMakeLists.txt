@@ -10,7 +10,7 @@ add_library(muster-runtime STATIC
   loss_scaler.cpp
   master_weights.cpp
   optimizer.cpp
-  optimizer_state.cpp
+  optimizer_fields.cpp
   prepared_models.cpp
   profile.cpp
   profile_summary.cpp
@@ -20,6 +20,18 @@ add_library(muster-runtime STATIC
   training_settings.cpp
   window.cpp)
 muster_torch_target(muster-runtime)
+set_target_properties(muster-runtime PROPERTIES UNITY_BUILD_MODE GROUP)
+get_target_property(training_sources muster-runtime SOURCES)
+set_source_files_properties(${training_sources} PROPERTIES UNITY_GROUP training)
+
+# Checkpoints.
+set(state_sources
+  accelerator_state.cpp checksum.cpp keeper.cpp manifest.cpp merge.cpp optimizers.cpp parts.cpp
+  preemption.cpp progress.cpp reader.cpp restoration.cpp saver.cpp search.cpp shelf.cpp sink.cpp)
+list(TRANSFORM state_sources PREPEND state/)
+target_sources(muster-runtime PRIVATE ${state_sources})
+set_source_files_properties(${state_sources} PROPERTIES UNITY_GROUP state)
+
 target_include_directories(muster-runtime PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(muster-runtime
   PRIVATE muster-ddp muster-fsdp $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

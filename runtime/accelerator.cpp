@@ -4,6 +4,7 @@
 #include "core/torch/autocast.h"
 #include "runtime/clipping.h"
 #include "runtime/profile.h"
+#include "runtime/state/keeper.h"
 #include "runtime/training.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
@@ -11,7 +12,8 @@
 namespace muster {
 
 Accelerator::Accelerator(const AcceleratorOptions& options)
-    : training_(std::make_shared<detail::Training>(detail::Job::of_this_process(), options)) {}
+    : training_(std::make_shared<detail::Training>(detail::Job::of_this_process(), options)),
+      keeper_(std::make_unique<detail::StateKeeper>(training_)) {}
 Accelerator::Accelerator(Accelerator&&) noexcept = default;
 Accelerator& Accelerator::operator=(Accelerator&&) noexcept = default;
 Accelerator::~Accelerator() = default;
@@ -39,16 +41,14 @@ Optimizer Accelerator::prepare(ModuleRef model, torch::optim::Optimizer& optimiz
   return prepare(optimizer);
 }
 
-// NOLINTBEGIN(readability-convert-member-functions-to-static): they belong with the other
-// overloads.
 Scheduler Accelerator::prepare(torch::optim::LRScheduler& scheduler, const Optimizer& optimizer) {
-  return {scheduler, optimizer};
+  return {training_->record_of({.scheduler = &scheduler, .steps_seen = optimizer.steps()}),
+          optimizer};
 }
 
 PlateauScheduler Accelerator::prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler) {
-  return PlateauScheduler(scheduler);
+  return PlateauScheduler(training_->record_of({.plateau = &scheduler}));
 }
-// NOLINTEND(readability-convert-member-functions-to-static)
 
 void Accelerator::backward(const at::Tensor& loss, bool retain_graph) {
   if (!loss.defined()) fail("backward() was given an undefined tensor");
@@ -115,6 +115,9 @@ void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folde
       [&](const at::Tensor& tensor) { return models.shard_of(tensor); }, folder, options);
 }
 
-void Accelerator::free_memory() { training_->clear(); }
+void Accelerator::free_memory() {
+  keeper_->clear();
+  training_->clear();
+}
 
 }  // namespace muster

@@ -29,7 +29,7 @@ Tensors call_checkpointed(std::function<Tensors(const Tensors&)> function, const
   if (results.empty()) {
     fail(
         "a checkpointed block returned no tensor that Muster can see, so it would get no gradient; "
-        "return tensors, or tuples or vectors of them");
+        "return a tensor, a standard container of them, or a struct with tie_members");
   }
   return results;
 }

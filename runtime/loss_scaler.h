@@ -14,6 +14,12 @@ class LossScaler {
   /// For a new backward pass.
   double take_scale();
   double scale() const { return scale_; }
+  /// Since the scale last changed.
+  int good_steps() const { return good_steps_; }
+  void resume(double scale, int good_steps) {
+    scale_ = scale;
+    good_steps_ = good_steps;
+  }
   /// Collective. Whether the gradients are finite on all ranks. However many optimizers ask after
   /// one pass, the scale changes once.
   bool admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients);

@@ -88,6 +88,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   std::ranges::move(distribute(module, inventory, options), std::back_inserter(models_));
   // What loading freed is of other sizes than training will ask for.
   core::trim_cpu_allocator();
+  catalogue_.push_back({inventory, module.named_parameters().pairs(), options.broadcast_buffers});
   for (const at::Tensor& parameter : inventory.parameters) {
     parameters_.push_back(parameter);
     gradient_factor_.add(parameter);
@@ -149,6 +150,7 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
 void PreparedModels::clear() {
   models_.clear();
   gradient_factor_.clear();
+  catalogue_.clear();
   parameters_.clear();
   known_.clear();
   core::trim_cpu_allocator();

@@ -18,6 +18,14 @@ namespace muster::detail {
 /// The models that one accelerator has prepared.
 class PreparedModels {
  public:
+  /// One model's tensors by name.
+  struct Listing {
+    core::Inventory inventory;
+    /// A tied one comes with each of its names.
+    std::vector<std::pair<std::string, at::Tensor>> parameters;
+    bool shares_buffers;
+  };
+
   PreparedModels(Job& job, Settings settings);
   PreparedModels(const PreparedModels&) = delete;
   PreparedModels& operator=(const PreparedModels&) = delete;
@@ -29,6 +37,8 @@ class PreparedModels {
   /// Collective.
   void add(const torch::nn::Module& module, const PrepareOptions& options);
   void clear();
+  /// In the order in which they were added.
+  const std::vector<Listing>& catalogue() const { return catalogue_; }
   /// Collective.
   void backward(const at::Tensor& loss, bool retain_graph);
   core::GradientFactor& gradient_factor() { return gradient_factor_; }
@@ -79,6 +89,7 @@ class PreparedModels {
   Settings settings_;
   std::shared_ptr<fsdp::Requests> requests_;
   core::GradientFactor gradient_factor_;
+  std::vector<Listing> catalogue_;
   std::vector<at::Tensor> parameters_;
   /// One for each strategy. A lone unsharded model needs none, and one with ignored modules two.
   std::vector<std::unique_ptr<DistributedModel>> models_;

@@ -31,15 +31,9 @@ std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& ca
   return std::make_unique<OperatorSpan>(call.name());
 }
 
-std::uint64_t steps_of(const Training& training) {
-  std::uint64_t steps = 0;
-  for (const auto& record : training.optimizers()) steps = std::max(steps, record->steps);
-  return steps;
-}
-
 }  // namespace
 
-Profile::Profile(Training& training) : training_(training), steps_before_(steps_of(training)) {
+Profile::Profile(Training& training) : training_(training), steps_before_(training.steps()) {
   // It gives the ranks' clocks a common zero.
   training.models().communicator().run(core::barrier("start_profile()"));
   core::start_trace();
@@ -66,7 +60,7 @@ std::string Profile::finish(const std::filesystem::path& trace_file) {
     core::notice(fmt::format("the trace has only the first {} operators; profile fewer steps",
                              kMostOperators));
   }
-  const std::uint64_t steps = std::max(steps_of(training_), steps_before_) - steps_before_;
+  const std::uint64_t steps = std::max(training_.steps(), steps_before_) - steps_before_;
   std::string summary =
       fmt::format("rank {}: {}; {}", communicator.rank(), summarise_time(spans, length, steps),
                   summarise_memory(training_));

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "runtime/optimizer_state.h"
+#include "runtime/optimizer_fields.h"
 
 namespace muster::detail {
 namespace {
@@ -34,6 +34,21 @@ std::map<Activity, Seconds> time_by_phase(const std::vector<core::Span>& spans) 
     last = time;
   }
   return times;
+}
+
+/// Empty if some of it is of a kind that is not known.
+std::optional<std::size_t> state_bytes(const Training& training) {
+  std::size_t bytes = 0;
+  for (const auto& record : training.optimizers()) {
+    for (const auto& [parameter, state] : record->optimizer.state()) {
+      const std::optional<StateFields> fields = fields_of(*state);
+      if (!fields) return std::nullopt;
+      for (const auto& [name, tensor] : fields->tensors) {
+        if (tensor->defined() && !tensor->is_sparse()) bytes += tensor->nbytes();
+      }
+    }
+  }
+  return bytes;
 }
 
 std::string mib_text(std::size_t bytes) {
@@ -70,11 +85,7 @@ std::string summarise_memory(Training& training) {
     weights += tensor.nbytes();
     if (tensor.requires_grad()) gradients += tensor.nbytes();
   }
-  std::optional<std::size_t> state = 0;
-  for (const auto& record : training.optimizers()) {
-    const auto own = state_bytes(record->optimizer);
-    state = state && own ? std::optional(*state + *own) : std::nullopt;
-  }
+  const std::optional<std::size_t> state = state_bytes(training);
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
   std::string text =

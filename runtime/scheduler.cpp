@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "runtime/job.h"
+#include "runtime/training.h"
 #include "settings/fail.h"
 
 namespace muster {
@@ -57,18 +57,16 @@ std::vector<double> WarmupLR::rates_after(std::int64_t steps) const {
   return rates;
 }
 
-Scheduler::Scheduler(torch::optim::LRScheduler& scheduler, Optimizer optimizer)
-    : scheduler_(&scheduler), optimizer_(std::move(optimizer)), steps_seen_(optimizer_.steps()) {}
-
 void Scheduler::step() {
-  if (std::exchange(steps_seen_, optimizer_.steps()) != optimizer_.steps()) scheduler_->step();
+  const std::uint64_t steps = optimizer_.steps();
+  if (std::exchange(record_->steps_seen, steps) != steps) record_->scheduler->step();
 }
 
 void PlateauScheduler::step(double metric) {
   const at::Tensor mean = at::scalar_tensor(metric, at::kDouble);
   detail::Job::of_this_process().communicator->run(
       core::all_reduce("averaging a scheduler's metric", mean, Reduction::kMean));
-  scheduler_->step(mean.item<float>());
+  record_->plateau->step(mean.item<float>());
 }
 
 }  // namespace muster

@@ -8,6 +8,7 @@
 #include "core/trace.h"
 #include "runtime/checkpointing_switch.h"
 #include "runtime/data/loop_position.h"
+#include "runtime/those_alive.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
 
@@ -69,17 +70,34 @@ std::shared_ptr<OptimizerRecord> Training::record_of(torch::optim::Optimizer& op
   return record;
 }
 
-std::vector<std::shared_ptr<OptimizerRecord>> Training::optimizers() const {
-  std::vector<std::shared_ptr<OptimizerRecord>> alive;
-  for (const auto& weak : optimizers_) {
-    if (auto record = weak.lock()) alive.push_back(std::move(record));
+std::shared_ptr<SchedulerRecord> Training::record_of(const SchedulerRecord& scheduler) {
+  std::erase_if(schedulers_, [](const auto& record) { return record.expired(); });
+  for (const auto& record : schedulers()) {
+    if (record->scheduler == scheduler.scheduler && record->plateau == scheduler.plateau)
+      return record;
   }
-  return alive;
+  auto record = std::make_shared<SchedulerRecord>(scheduler);
+  schedulers_.push_back(record);
+  return record;
+}
+
+std::vector<std::shared_ptr<OptimizerRecord>> Training::optimizers() const {
+  return those_alive(optimizers_);
+}
+std::vector<std::shared_ptr<SchedulerRecord>> Training::schedulers() const {
+  return those_alive(schedulers_);
+}
+
+std::uint64_t Training::steps() const {
+  std::uint64_t most = 0;
+  for (const auto& record : optimizers()) most = std::max(most, record->steps);
+  return most;
 }
 
 void Training::clear() {
   models_.clear();
   optimizers_.clear();
+  schedulers_.clear();
   thread_autocast_.reset();
   window_.abandon();
 }
@@ -237,6 +255,19 @@ void Training::note_step(OptimizerRecord& record) {
   record.has_own_state |= local_sgd_steps_ > 0;
   const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));
   if (record.has_own_state && record.steps % interval == 0) models_.average_replicas();
+  if (after_step_) after_step_();
+}
+
+void Training::note_load() {
+  window_.abandon();
+  apply_sync();
+  const std::vector<at::Tensor> trained = models_.trained_tensors();
+  for (const at::Tensor& tensor : trained) {
+    tensor.mutable_grad().reset();
+    models_.clear_unsynced(tensor);
+  }
+  models_.settle_gradients();
+  models_.note_step(trained);
 }
 
 void Training::mention_unused_settings() const {

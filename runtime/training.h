@@ -1,7 +1,8 @@
 #pragma once
 
 #include <muster/accelerator_options.h>
-#include <torch/optim/optimizer.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include "runtime/loss_scaler.h"
 #include "runtime/prepared_models.h"
@@ -22,6 +23,14 @@ struct OptimizerRecord {
   bool has_own_state = false;
 };
 
+/// What all handles of one prepared scheduler share. It has one of the two kinds.
+struct SchedulerRecord {
+  torch::optim::LRScheduler* scheduler = nullptr;
+  torch::optim::ReduceLROnPlateauScheduler* plateau = nullptr;
+  /// Its optimizer's steps when it last advanced.
+  std::uint64_t steps_seen = 0;
+};
+
 /// The state of one accelerator's training: where it stands in an accumulation window, and what
 /// that and the precision mean for each backward pass and step.
 class Training : public std::enable_shared_from_this<Training> {
@@ -37,8 +46,12 @@ class Training : public std::enable_shared_from_this<Training> {
   /// Collective.
   void add_model(const torch::nn::Module& module, const PrepareOptions& options);
   std::shared_ptr<OptimizerRecord> record_of(torch::optim::Optimizer& optimizer);
-  /// Those that still have a handle.
+  std::shared_ptr<SchedulerRecord> record_of(const SchedulerRecord& scheduler);
+  // Those that still have a handle, in the order in which they were prepared.
   std::vector<std::shared_ptr<OptimizerRecord>> optimizers() const;
+  std::vector<std::shared_ptr<SchedulerRecord>> schedulers() const;
+  /// Those of the optimizer that has taken most.
+  std::uint64_t steps() const;
   void clear();
 
   // As in `Accelerator`.
@@ -54,6 +67,10 @@ class Training : public std::enable_shared_from_this<Training> {
   void complete_gradients();
   /// Collective.
   void note_step(OptimizerRecord& record);
+  /// It may be collective.
+  void call_after_steps(std::function<void()> function) { after_step_ = std::move(function); }
+  /// Collective. The weights have been replaced, so gradients and an open window mean nothing now.
+  void note_load();
 
  private:
   /// The scope of one `accumulate`.
@@ -74,6 +91,8 @@ class Training : public std::enable_shared_from_this<Training> {
   Window window_;
   std::optional<LossScaler> scaler_;
   std::vector<std::weak_ptr<OptimizerRecord>> optimizers_;
+  std::vector<std::weak_ptr<SchedulerRecord>> schedulers_;
+  std::function<void()> after_step_;
   std::shared_ptr<void> thread_autocast_;
 
   std::optional<Batch> batch_;

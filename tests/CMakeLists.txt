@@ -35,6 +35,7 @@ muster_torch_target(muster-mock-device)
 target_link_libraries(muster-mock-device PRIVATE muster-core)
 muster_test_program(rank-tests ranks
   muster::runtime muster-core muster-mock-device muster-models muster-test-support)
+set_target_properties(rank-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 5)
 configure_file(ranks/rank-tests.sh bin/rank-tests.sh COPYONLY)
 # Whole jobs, seen from outside.
 muster_test_program(job-tests jobs

@@ -141,11 +141,13 @@ class Gpt2Impl::GPT2Model : public nn::Module {
 
   const Tensor& token_embedding() const { return wte_->weight; }
 
-  Tensor forward(const Tensor& ids) {
+  Tensor forward(const Tensor& ids, const BlockCaller& call) {
     Tensor x = wte_(ids);
     x = torch::dropout(x + wpe_(torch::arange(ids.size(1), ids.options())), dropout_,
                        is_training());
-    for (const auto& block : *h_) x = block->as<GPT2Block>()->forward(x);
+    for (const auto& block : *h_) {
+      x = call([block](const Tensor& input) { return block->as<GPT2Block>()->forward(input); }, x);
+    }
     return ln_f_(x);
   }
 
@@ -166,7 +168,7 @@ Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
 }
 
 Tensor Gpt2Impl::forward(const Tensor& ids) {
-  return torch::linear(transformer_->forward(ids), head_);
+  return torch::linear(transformer_->forward(ids, call_block_), head_);
 }
 
 Tensor next_token_loss_sum(const Tensor& logits, const Tensor& labels) {
@@ -175,5 +177,7 @@ Tensor next_token_loss_sum(const Tensor& logits, const Tensor& labels) {
   return torch::cross_entropy_loss(logits.flatten(0, 1), next.flatten(), {}, at::Reduction::Sum,
                                    kIgnoredLabel);
 }
+
+Tensor count_labels(const Tensor& labels) { return labels.slice(1, 1).ne(kIgnoredLabel).sum(); }
 
 }  // namespace muster::models

@@ -10,13 +10,12 @@
 #include "settings/fail.h"
 
 namespace muster::core {
-namespace {
 
-/// Collective. Calls `write` on rank 0 with each piece of the tensor, in order.
-void collect(Communicator& communicator, const ModelTensor& entry, const Shard& shard,
-             const std::function<void(const at::Tensor&)>& write) {
-  const std::string purpose = fmt::format("saving '{}'", entry.name());
-  const at::Tensor local = shard.local.detach();
+void collect_on_rank_0(Communicator& communicator, const std::string& name, const Shard& shard,
+                       const at::Tensor& values,
+                       const std::function<void(const at::Tensor&)>& write) {
+  const std::string purpose = fmt::format("saving '{}'", name);
+  const at::Tensor local = values.detach();
   const int rank = communicator.rank();
   if (rank == 0) write(local);
   for (int sender = 1; sender < shard.parts; ++sender) {
@@ -30,24 +29,25 @@ void collect(Communicator& communicator, const ModelTensor& entry, const Shard& 
   }
 }
 
-}  // namespace
+at::ScalarType stored_type(at::ScalarType own, const SaveOptions& options) {
+  if (options.dtype && !at::isFloatingType(*options.dtype)) {
+    fail("cannot save weights as {}; choose a floating-point type", dtype_text(*options.dtype));
+  }
+  return at::isFloatingType(own) ? options.dtype.value_or(own) : own;
+}
 
 void save_model(Communicator& communicator, const Inventory& model,
                 const std::function<const Shard*(const at::Tensor&)>& shard_of,
                 const std::filesystem::path& folder, const SaveOptions& options) {
-  if (options.dtype && !at::isFloatingType(*options.dtype)) {
-    fail("cannot save weights as {}; choose a floating-point type", dtype_text(*options.dtype));
-  }
-  const auto stored_type = [&](const ModelTensor& entry) {
-    const at::ScalarType own = entry.tensor.scalar_type();
-    return at::isFloatingType(own) ? options.dtype.value_or(own) : own;
+  const auto type_of = [&](const ModelTensor& entry) {
+    return stored_type(entry.tensor.scalar_type(), options);
   };
   std::vector<ModelTensor> tensors = model.tensors;
-  std::ranges::stable_sort(tensors, CheckpointWriter::comes_before, stored_type);
+  std::ranges::stable_sort(tensors, CheckpointWriter::comes_before, type_of);
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
   for (const ModelTensor& entry : tensors) {
-    specs.push_back({entry.name(), stored_type(entry), entry.tensor.sizes().vec()});
+    specs.push_back({entry.name(), type_of(entry), entry.tensor.sizes().vec()});
   }
 
   // No file is made unless all ranks have come.
@@ -62,8 +62,9 @@ void save_model(Communicator& communicator, const Inventory& model,
   for (const ModelTensor& entry : tensors) {
     failure.raise_if_any();
     if (const Shard* shard = shard_of(entry.tensor)) {
-      collect(communicator, entry, *shard,
-              [&](const at::Tensor& piece) { on_rank_0([&] { writer->append(piece); }); });
+      collect_on_rank_0(
+          communicator, entry.name(), *shard, shard->local,
+          [&](const at::Tensor& piece) { on_rank_0([&] { writer->append(piece); }); });
     } else if (provider_of(entry.tensor) && !Deferred::of(entry.tensor)) {
       fail(
           "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "

@@ -10,6 +10,15 @@
 
 namespace muster::core {
 
+/// Collective. Calls `write` on rank 0 with each piece, in order, of a tensor of which each rank
+/// has the `values` that `shard` describes.
+void collect_on_rank_0(Communicator& communicator, const std::string& name, const Shard& shard,
+                       const at::Tensor& values,
+                       const std::function<void(const at::Tensor&)>& write);
+
+/// What a tensor of that type is saved as.
+at::ScalarType stored_type(at::ScalarType own, const SaveOptions& options);
+
 /// Collective. Streams a model to rank 0, which writes it. A tied tensor is stored under its first
 /// name. `shard_of` gives null for a tensor that is whole.
 void save_model(Communicator& communicator, const Inventory& model,

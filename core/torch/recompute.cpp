@@ -45,9 +45,6 @@ struct Recipe : torch::CustomClassHolder {
   std::function<Tensors(const Tensors&)> function;
   Tensors buffers;
   std::vector<Conditions> conditions;
-  // Autograd takes no undefined tensors, so these say where the defined ones belong.
-  std::vector<bool> has_input;
-  std::vector<bool> has_result;
 
   void note_device(c10::Device device) {
     if (std::ranges::find(conditions, device, &Conditions::device) == conditions.end()) {
@@ -56,20 +53,6 @@ struct Recipe : torch::CustomClassHolder {
   }
 };
 
-Tensors defined_ones(Tensors tensors, std::vector<bool>& places) {
-  places.clear();
-  for (const at::Tensor& tensor : tensors) places.push_back(tensor.defined());
-  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.defined(); });
-  return tensors;
-}
-
-Tensors in_their_places(at::TensorList tensors, const std::vector<bool>& places) {
-  Tensors placed;
-  const auto* next = tensors.begin();
-  for (const bool is_there : places) placed.push_back(is_there ? *next++ : at::Tensor());
-  return placed;
-}
-
 Tensors call_again(Recipe& recipe, const Tensors& inputs) {
   std::vector<Conditions> present;
   for (const Conditions& earlier : recipe.conditions) present.emplace_back(earlier.device());
@@ -77,18 +60,16 @@ Tensors call_again(Recipe& recipe, const Tensors& inputs) {
       c10::make_scope_exit([&] { std::ranges::for_each(present, &Conditions::restore); });
   std::ranges::for_each(recipe.conditions, &Conditions::restore);
   const at::AutoGradMode with_graph(true);
-  std::vector<bool> has_result;
-  Tensors results =
-      defined_ones(recipe.function(in_their_places(inputs, recipe.has_input)), has_result);
-  if (has_result != recipe.has_result) {
-    fail(
-        "a checkpointed function returned other tensors in the backward pass than in the forward "
-        "one");
-  }
-  return results;
+  return recipe.function(inputs);
 }
 
 void propagate(const Tensors& results, const Tensors& gradients) {
+  if (results.size() != gradients.size()) {
+    fail(
+        "a checkpointed function returned {} tensors in the forward pass, and {} in the backward "
+        "one",
+        gradients.size(), results.size());
+  }
   Tensors roots;
   Tensors seeds;
   for (std::size_t i = 0; i < results.size(); ++i) {
@@ -109,17 +90,16 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
     context->set_materialize_grads(false);
     std::vector<std::int64_t> versions;
     for (const at::Tensor& input : inputs) versions.push_back(input._version());
-    const Tensors results = recipe->function(in_their_places(inputs, recipe->has_input));
+    Tensors results = recipe->function(inputs.vec());
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (inputs[i]._version() == versions[i]) continue;
       fail(
           "a checkpointed function changed an input in place, so it cannot be called again; clone "
           "that input first");
     }
-    Tensors own = defined_ones(results, recipe->has_result);
     // Autograd would make this their origin, and one of them may be a parameter.
-    for (at::Tensor& result : own) result = result.detach();
-    return own;
+    for (at::Tensor& result : results) result = result.detach();
+    return results;
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
@@ -152,12 +132,10 @@ Tensors call_with_recomputation(std::function<Tensors(const Tensors&)> function,
   const auto recipe = c10::make_intrusive<Recipe>();
   recipe->function = std::move(function);
   recipe->buffers = std::move(buffers);
-  const Tensors defined = defined_ones(inputs, recipe->has_input);
   recipe->note_device(c10::kCPU);
-  for (const at::Tensor& input : defined) recipe->note_device(input.device());
+  for (const at::Tensor& input : inputs) recipe->note_device(input.device());
   const at::Tensor anchor = at::empty({0}).requires_grad_();
-  const Tensors results = Recomputation::apply(recipe, anchor, at::TensorList(defined));
-  return in_their_places(results, recipe->has_result);
+  return Recomputation::apply(recipe, anchor, at::TensorList(inputs));
 }
 
 }  // namespace muster::core

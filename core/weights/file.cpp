@@ -40,6 +40,24 @@ std::string InputFile::read_text(std::uint64_t offset, std::uint64_t count) cons
   return text;
 }
 
+void sync_folder(const std::filesystem::path& folder) {
+  // Some file systems cannot sync a folder.
+  const Descriptor opened(
+      ::open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (opened && ::fsync(opened.get()) != 0 && errno != EINVAL) {
+    fail("cannot write to {}: {}", folder.string(), errno_text());
+  }
+}
+
+void make_folders(const std::filesystem::path& folder) {
+  std::error_code error;
+  if (std::filesystem::is_directory(folder, error)) return;
+  if (folder.has_parent_path() && folder.has_relative_path()) make_folders(folder.parent_path());
+  std::filesystem::create_directory(folder, error);
+  if (error) fail("cannot make the folder '{}': {}", folder.string(), error.message());
+  sync_folder(folder.parent_path());
+}
+
 OutputFile::OutputFile(std::filesystem::path path)
     : path_(std::move(path)),
       aside_(fmt::format("{}.{}.partial", path_.string(), ::getpid())),
@@ -57,7 +75,14 @@ void OutputFile::append(std::span<const std::byte> bytes) {
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_writing();
     bytes = bytes.subspan(static_cast<std::size_t>(count));
+    size_ += static_cast<std::uint64_t>(count);
   }
+  // So the disk works while the rest is written. It is only a hint: `close` finds any error.
+  constexpr std::uint64_t kFlushBytes = std::uint64_t{8} << 20;
+  if (size_ - flushed_ < kFlushBytes) return;
+  ::sync_file_range(file_.get(), static_cast<off_t>(flushed_), static_cast<off_t>(size_ - flushed_),
+                    SYNC_FILE_RANGE_WRITE);
+  flushed_ = size_;
 }
 
 void OutputFile::close() {
@@ -68,10 +93,7 @@ void OutputFile::publish() {
   close();
   if (std::rename(aside_.c_str(), path_.c_str()) != 0) fail_writing();
   published_ = true;
-  // The new name is on the disk once its folder is. Some file systems cannot sync a folder.
-  const std::filesystem::path parent = path_.has_parent_path() ? path_.parent_path() : ".";
-  const Descriptor folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (folder && ::fsync(folder.get()) != 0 && errno != EINVAL) fail_writing();
+  sync_folder(path_.parent_path());
 }
 
 void OutputFile::fail_writing() const { fail("cannot write {}: {}", path_.string(), errno_text()); }

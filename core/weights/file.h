@@ -29,6 +29,11 @@ class InputFile {
   std::chrono::nanoseconds modified_{};
 };
 
+/// Returns once the names in the folder are on the disk.
+void sync_folder(const std::filesystem::path& folder);
+/// Makes a folder and those above it, so that they outlast a crash of the machine.
+void make_folders(const std::filesystem::path& folder);
+
 /// A file that is written aside, and takes its name only when it is whole and on the disk.
 class OutputFile {
  public:
@@ -49,6 +54,9 @@ class OutputFile {
   std::filesystem::path path_;
   std::filesystem::path aside_;
   Descriptor file_;
+  /// The disk has not been asked yet to write the bytes from `flushed_` to `size_`.
+  std::uint64_t flushed_ = 0;
+  std::uint64_t size_ = 0;
   bool published_ = false;
 };
 

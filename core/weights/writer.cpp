@@ -43,9 +43,7 @@ CheckpointWriter::CheckpointWriter(const fs::path& file, std::vector<TensorSpec>
 CheckpointWriter::CheckpointWriter(const fs::path& folder, std::vector<TensorSpec> tensors,
                                    std::uint64_t max_shard_bytes)
     : folder_(folder), tensors_(std::move(tensors)) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) fail("cannot make the folder '{}': {}", folder.string(), error.message());
+  make_folders(folder);
   remove_others(R"(\.\d+\.partial)");  // Left by a save that was killed.
 
   const std::vector<std::size_t> bounds = shard_bounds(tensors_, max_shard_bytes);

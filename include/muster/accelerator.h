@@ -7,12 +7,14 @@
 #include <muster/partial_state.h>
 #include <muster/scheduler.h>
 #include <muster/scope.h>
+#include <muster/state.h>
 
 #include <memory>
 
 namespace muster {
 namespace detail {
 class Profile;
+class StateKeeper;
 }  // namespace detail
 
 enum class DistributedType : std::uint8_t { kSingle, kDdp, kFsdp };
@@ -95,11 +97,39 @@ class Accelerator : public PartialState {
   /// Collective. Writes the weights as safetensors through rank 0, a piece at a time.
   void save_model(ModuleRef model, const std::filesystem::path& folder,
                   const SaveOptions& options = {});
-  /// Lets go of the models prepared so far. All ranks must call it; those models cannot train on.
+  /// Collective. Adds a checkpoint to the folder, and returns its path. It has all that is prepared
+  /// or registered, and the random generators. Call it between accumulation windows.
+  std::filesystem::path save_state(const std::filesystem::path& folder,
+                                   const SaveStateOptions& options = {});
+  /// Collective. Completes an asynchronous save, if there is one.
+  void wait_for_save();
+  /// Collective. Loads one checkpoint, or the newest in a folder that is not damaged, into what is
+  /// prepared and registered. Returns its step. If it does not fit, nothing changes.
+  std::uint64_t load_state(const std::filesystem::path& path);
+  /// Collective. The same, but a path with no checkpoint is no error.
+  std::optional<std::uint64_t> load_state_if_any(const std::filesystem::path& path);
+  /// Adds something to the checkpoints, on all ranks alike. It must live for as long as they are
+  /// saved or loaded. Its tensors come back on the CPU.
+  template <Stateful Object>
+  void register_for_checkpointing(const std::string& name, Object& object,
+                                  const RegisterOptions& options = {}) {
+    register_for_checkpointing(
+        name, [&object] { return TensorMap(object.state_dict()); },
+        [&object](const TensorMap& state) { object.load_state_dict(state); }, options);
+  }
+  void register_for_checkpointing(const std::string& name, std::function<TensorMap()> get,
+                                  std::function<void(const TensorMap&)> set,
+                                  const RegisterOptions& options = {});
+  /// Collective. Whether any rank has had SIGTERM or SIGUSR1, which no longer end the process once
+  /// this has been called. It says so once, and only between accumulation windows.
+  bool preempted();
+
+  /// Collective. Lets go of all that was prepared or registered. Those models cannot train on.
   void free_memory();
 
  private:
   std::shared_ptr<detail::Training> training_;
+  std::unique_ptr<detail::StateKeeper> keeper_;
   std::unique_ptr<detail::Profile> profile_;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/ops/empty.h>
+#include <muster/detail/walk.h>
 #include <muster/module_ref.h>
 
 #include <functional>
@@ -16,34 +18,20 @@ Tensors call_checkpointed(std::function<Tensors(const Tensors&)> function, const
                           Tensors buffers);
 bool checkpointing_is_on();
 
-template <typename Value, typename Visit>
-void visit_arguments(Value& value, const Visit& visit) {
-  if constexpr (std::same_as<Value, at::Tensor>) {
-    visit(value);
-  } else if constexpr (requires {
-                         value.has_value();
-                         *value;
-                       }) {
-    if (value) visit_arguments(*value, visit);
-  } else if constexpr (std::same_as<Value, Tensors>) {
-    for (at::Tensor& tensor : value) visit(tensor);
-  } else if constexpr (requires { std::tuple_size<Value>::value; }) {
-    std::apply([&](auto&... parts) { (visit_arguments(parts, visit), ...); }, value);
-  }
-}
-
-/// Leaves undefined tensors in their places.
+/// Leaves empty ones in their places, so that `value` holds no memory and no graph.
 template <typename Value>
 Tensors take_tensors(Value& value) {
   Tensors tensors;
-  visit_arguments(value, [&](at::Tensor& tensor) { tensors.push_back(std::move(tensor)); });
+  walk<IsTensor>(value, [&](at::Tensor& tensor, const std::string& /*path*/) {
+    tensors.push_back(std::exchange(tensor, at::empty({0})));
+  });
   return tensors;
 }
 
 template <typename Value>
 Value with_tensors(Value value, const Tensors& tensors) {
   auto next = tensors.begin();
-  visit_arguments(value, [&](at::Tensor& tensor) { tensor = *next++; });
+  walk<IsTensor>(value, [&](at::Tensor& tensor, const std::string& /*path*/) { tensor = *next++; });
   return value;
 }
 
@@ -69,8 +57,9 @@ template <typename Block, typename... Arguments>
 auto checkpoint(Block block, Arguments... arguments) {
   using Result = decltype(detail::call_block(block, arguments...));
   detail::Tensors buffers;
-  if constexpr (std::constructible_from<ModuleRef, Block>)
+  if constexpr (std::constructible_from<ModuleRef, Block>) {
     buffers = ModuleRef(block).get().buffers();
+  }
   std::tuple<Arguments...> given(std::move(arguments)...);
   const detail::Tensors inputs = detail::take_tensors(given);
   const auto shell = std::make_shared<std::optional<Result>>();

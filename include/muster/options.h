@@ -22,7 +22,7 @@ enum class LoadMode : std::uint8_t {
 };
 
 struct PrepareOptions {
-  /// A safetensors file, an index of shards, or a folder with either. Empty: no checkpoint.
+  /// A file of safetensors or `torch.save`, an index of shards, or a folder with one. Empty: none.
   std::filesystem::path weights{};
   LoadMode load_mode = LoadMode::kAuto;
   /// Turns a name in the checkpoint into the name in the model.

@@ -5,6 +5,9 @@
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 namespace muster {
+namespace detail {
+struct SchedulerRecord;
+}  // namespace detail
 
 enum class Decay : std::uint8_t { kNone, kLinear, kCosine };
 
@@ -41,11 +44,11 @@ class Scheduler {
 
  private:
   friend class Accelerator;
-  Scheduler(torch::optim::LRScheduler& scheduler, Optimizer optimizer);
+  Scheduler(std::shared_ptr<detail::SchedulerRecord> record, Optimizer optimizer)
+      : record_(std::move(record)), optimizer_(std::move(optimizer)) {}
 
-  torch::optim::LRScheduler* scheduler_;
+  std::shared_ptr<detail::SchedulerRecord> record_;
   Optimizer optimizer_;
-  std::uint64_t steps_seen_;
 };
 
 /// A prepared `ReduceLROnPlateauScheduler`.
@@ -56,10 +59,10 @@ class PlateauScheduler {
 
  private:
   friend class Accelerator;
-  explicit PlateauScheduler(torch::optim::ReduceLROnPlateauScheduler& scheduler)
-      : scheduler_(&scheduler) {}
+  explicit PlateauScheduler(std::shared_ptr<detail::SchedulerRecord> record)
+      : record_(std::move(record)) {}
 
-  torch::optim::ReduceLROnPlateauScheduler* scheduler_;
+  std::shared_ptr<detail::SchedulerRecord> record_;
 };
 
 }  // namespace muster

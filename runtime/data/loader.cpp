@@ -7,11 +7,18 @@
 #include "runtime/data/loop.h"
 #include "runtime/job.h"
 #include "runtime/ranks/post.h"
+#include "runtime/those_alive.h"
 #include "settings/fail.h"
 
 namespace muster {
 namespace detail {
 namespace {
+
+std::vector<std::weak_ptr<Loader>>& prepared_loaders() {
+  static std::vector<std::weak_ptr<Loader>> loaders;
+  std::erase_if(loaders, [](const auto& loader) { return loader.expired(); });
+  return loaders;
+}
 
 void require_within(const char* option, std::size_t value, std::size_t lowest,
                     std::size_t highest) {
@@ -92,6 +99,8 @@ Loader::Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data,
   }
 }
 
+std::vector<std::shared_ptr<Loader>> Loader::all_alive() { return those_alive(prepared_loaders()); }
+
 BatchPlan Loader::plan(bool is_joined) const {
   using enum BatchPlan::Tail;
   BatchPlan plan{.batch_size = options.batch_size, .tail = is_dispatched ? kLevel : kFill};
@@ -132,7 +141,9 @@ void Loader::stop_loop() {
 
 std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> source,
                                     const LoaderOptions& options) {
-  return std::make_shared<Loader>(*job.communicator, std::move(source), options);
+  auto loader = std::make_shared<Loader>(*job.communicator, std::move(source), options);
+  prepared_loaders().push_back(loader);
+  return loader;
 }
 
 }  // namespace detail

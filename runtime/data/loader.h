@@ -14,6 +14,9 @@ class Loader {
   /// Collective.
   Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data, const LoaderOptions& chosen);
 
+  /// This process's loaders, in the order in which they were prepared.
+  static std::vector<std::shared_ptr<Loader>> all_alive();
+
   BatchPlan plan(bool is_joined) const;
   /// This rank, as the plan counts them.
   std::size_t rank() const;

@@ -176,6 +176,36 @@ TEST_P(ToolkitAccumulation, ZeroingInPlaceClearsWhatWasKeptBack) {
       close(twins.model->weight, torch::tensor({static_cast<float>(ranks - 1), 0.0F}), 1e-6));
 }
 
+TEST_P(ToolkitAccumulation, JoinedRanksWithUnevenDataTrainOnWhatIsThere) {
+  const auto batches_of = [](int r) {
+    return std::array{3, 5, 0, 4}.at(static_cast<std::size_t>(r % 4));
+  };
+  // The last batch of each is short.
+  const auto rows_of = [&](int r) {
+    return torch::randn({std::max((2 * batches_of(r)) - 1, 0), kWidth},
+                        at::detail::createCPUGenerator(r));
+  };
+  for (const int steps : {0, 2}) {
+    renew({.gradient_accumulation_steps = std::max(steps, 1)});
+    Twins<Net> twins(accelerator);
+    const std::int64_t each = 2 * std::int64_t{std::max(steps, 1)};
+    for (std::int64_t first = 0; first < (ranks > 1 ? 9 : 5); first += each) {
+      std::vector<Tensor> window;
+      window.reserve(static_cast<std::size_t>(ranks));
+      for (int r = 0; r < ranks; ++r) window.push_back(rows_of(r).slice(0, first, first + each));
+      twins.plain->loss(torch::cat(window).to(device())).backward();
+      twins.step_plain();
+    }
+    const auto loader = accelerator.prepare(Rows(rows_of(rank)), {.batch_size = 2, .shard = false});
+    for (auto& batch : accelerator.join_uneven_inputs(loader)) {
+      const Scope scope = steps > 0 ? accelerator.accumulate() : Scope(nullptr);
+      accelerator.backward(twins.model->loss(batch.data));
+      twins.step();
+    }
+    twins.expect_equal();
+  }
+}
+
 TEST_P(ToolkitAccumulation, TheNormIsThatOfAllShardsOnce) {
   Twins<Vector> twins(accelerator, unit_sgd());
   accelerator.backward(twins.model->dot(3, 4));

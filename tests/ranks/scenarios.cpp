@@ -44,6 +44,7 @@ void disturb_training(Accelerator& accelerator, const std::string& name,
     if (name == "is-killed") std::raise(SIGKILL);
     if (name == "stalls") std::raise(SIGSTOP);
     if (name == "skips-a-block") accelerator.backward(model->loss(input(0, 0), "a", {0, 2, 3}));
+    if (name == "checkpoints-alone") accelerator.save_state(argument);
     if (name == "saves-alone") accelerator.save_model(model, argument);
   }
   accelerator.backward(model->loss(input(0, 0)));

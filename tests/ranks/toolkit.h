@@ -63,7 +63,8 @@ class ToolkitTest : public RankTest, public testing::WithParamInterface<std::str
     communicator.run(core::barrier("the end"));
     std::vector<std::string> purposes;
     for (const core::Span& span : core::stop_trace()) {
-      if (span.activity == core::Activity::kCommunication && span.name != "the end") {
+      const bool is_asked_for = span.name != "the end" && !span.name.starts_with("the mock");
+      if (span.activity == core::Activity::kCommunication && is_asked_for) {
         purposes.push_back(span.name.substr(0, span.name.find(", for model")));
       }
     }

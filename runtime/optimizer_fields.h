@@ -1,0 +1,71 @@
+#pragma once
+
+#include <torch/optim.h>
+
+#include <memory>
+#include <string_view>
+
+// The fields of LibTorch's optimizers by name, for those whose state has its parameter's shape.
+namespace muster::detail {
+
+template <typename Derived, typename Base>
+Derived* exactly(Base& object) {
+  return typeid(object) == typeid(Derived) ? static_cast<Derived*>(&object) : nullptr;
+}
+
+/// Calls `visit(name, field)`. Returns the optimizer's name, which is empty for any other.
+template <typename Visit>
+std::string_view visit_options(torch::optim::OptimizerOptions& any, const Visit& visit) {
+  namespace optim = torch::optim;
+  const auto common = [&](auto& options) {
+    visit("lr", options.lr());
+    visit("weight_decay", options.weight_decay());
+    if constexpr (requires { options.eps(); }) visit("eps", options.eps());
+    if constexpr (requires { options.momentum(); }) visit("momentum", options.momentum());
+    if constexpr (requires { options.betas(); }) {
+      visit("betas", options.betas());
+      visit("amsgrad", options.amsgrad());
+    }
+  };
+  if (auto* options = exactly<optim::AdamWOptions>(any)) {
+    common(*options);
+    return "AdamW";
+  }
+  if (auto* options = exactly<optim::AdamOptions>(any)) {
+    common(*options);
+    return "Adam";
+  }
+  if (auto* options = exactly<optim::SGDOptions>(any)) {
+    common(*options);
+    visit("dampening", options->dampening());
+    visit("nesterov", options->nesterov());
+    return "SGD";
+  }
+  if (auto* options = exactly<optim::RMSpropOptions>(any)) {
+    common(*options);
+    visit("alpha", options->alpha());
+    visit("centered", options->centered());
+    return "RMSprop";
+  }
+  if (auto* options = exactly<optim::AdagradOptions>(any)) {
+    common(*options);
+    visit("lr_decay", options->lr_decay());
+    visit("initial_accumulator_value", options->initial_accumulator_value());
+    return "Adagrad";
+  }
+  return {};
+}
+
+struct StateFields {
+  /// Null if it counts none.
+  std::int64_t* step = nullptr;
+  /// Some may be undefined.
+  std::vector<std::pair<std::string_view, at::Tensor*>> tensors;
+};
+
+/// Empty for the state of any other optimizer.
+std::optional<StateFields> fields_of(torch::optim::OptimizerParamState& state);
+/// For a name that `visit_options` has returned.
+std::unique_ptr<torch::optim::OptimizerParamState> make_state(std::string_view optimizer);
+
+}  // namespace muster::detail

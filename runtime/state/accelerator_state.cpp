@@ -1,0 +1,43 @@
+// The Accelerator's functions for checkpoints.
+
+#include <muster/accelerator.h>
+
+#include "runtime/state/keeper.h"
+#include "runtime/state/preemption.h"
+#include "runtime/state/search.h"
+
+namespace muster {
+
+std::filesystem::path Accelerator::save_state(const std::filesystem::path& folder,
+                                              const SaveStateOptions& options) {
+  return keeper_->save(folder, options);
+}
+
+void Accelerator::wait_for_save() { keeper_->saver().wait(); }
+
+std::uint64_t Accelerator::load_state(const std::filesystem::path& path) {
+  const std::optional<std::uint64_t> step = load_state_if_any(path);
+  if (!step) state::fail_no_checkpoint(path);
+  return *step;
+}
+
+std::optional<std::uint64_t> Accelerator::load_state_if_any(const std::filesystem::path& path) {
+  return keeper_->load(path);
+}
+
+void Accelerator::register_for_checkpointing(const std::string& name,
+                                             std::function<TensorMap()> get,
+                                             std::function<void(const TensorMap&)> set,
+                                             const RegisterOptions& options) {
+  keeper_->add_object(name, {std::move(get), std::move(set), options.per_rank});
+}
+
+bool Accelerator::preempted() {
+  state::catch_preemption();
+  if (!sync_gradients()) return false;
+  std::vector<std::uint8_t> flags = {state::take_preemption()};
+  core::any_rank(training_->models().communicator(), "preempted()", flags);
+  return flags.front() != 0;
+}
+
+}  // namespace muster

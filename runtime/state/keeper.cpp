@@ -1,0 +1,228 @@
+#include "runtime/state/keeper.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "core/torch/operator_call.h"
+#include "core/torch/storage.h"
+#include "runtime/state/optimizers.h"
+#include "runtime/state/progress.h"
+#include "runtime/state/search.h"
+#include "settings/fail.h"
+
+namespace muster::detail {
+namespace {
+
+using nlohmann::json;
+
+/// The tensors that are made here outlive whatever mode the caller is in.
+class OrdinaryTensors {
+  c10::InferenceMode inference_{false};
+  c10::NoGradGuard no_grad_;
+};
+
+/// So that one folder has one name in the list of damaged checkpoints.
+std::filesystem::path tidied(const std::filesystem::path& path) {
+  if (path.empty()) fail("the path of a checkpoint's folder is empty");
+  return path.has_filename() ? path : path.parent_path();
+}
+
+std::string own_buffer_name(const std::string& model, int rank, const std::string& name) {
+  return fmt::format("buffers/{}/{}/{}", rank, model, name);
+}
+
+std::string object_prefix(std::size_t index, int rank) {
+  return fmt::format("objects/{}/{}/", rank, index);
+}
+
+}  // namespace
+
+StateKeeper::StateKeeper(std::shared_ptr<Training> training)
+    : training_(std::move(training)), saver_(training_->models().communicator()) {
+  training_->call_after_steps([this] { saver_.poll(); });
+}
+
+StateKeeper::~StateKeeper() { training_->call_after_steps(nullptr); }
+
+void StateKeeper::add_object(const std::string& name, Object object) {
+  if (objects_.emplace(name, std::move(object)).second) return;
+  fail("something named '{}' is registered for checkpointing already; choose another name", name);
+}
+
+void StateKeeper::clear() {
+  saver_.free_memory();
+  objects_.clear();
+}
+
+std::filesystem::path StateKeeper::save(const std::filesystem::path& folder,
+                                        const SaveStateOptions& options) {
+  if (const Window& window = training_->window(); window.is_open()) {
+    fail(
+        "save_state() was called after {} of a window's {} batches, whose gradients a checkpoint "
+        "would lack; call it when sync_gradients() is true",
+        window.batches(), window.steps());
+  }
+  const core::Traced traced(core::Activity::kData, "saving a checkpoint");
+  saver_.wait();
+  const OrdinaryTensors ordinary;
+  PreparedModels& models = training_->models();
+  const auto optimizers = training_->optimizers();
+  if (std::ranges::any_of(optimizers, &OptimizerRecord::has_own_state)) models.average_replicas();
+
+  state::Saver::Order order{
+      .folder = tidied(folder),
+      .options = options,
+      .step = options.step.value_or(training_->steps()),
+      .whole_tensors = training_->settings().fsdp_state_dict_type == StateDictType::kFull};
+  state::Part own{state::kRanksPart};
+  capture_objects(order.state, own);
+  const core::NoInterception own_operators;
+  capture_models(order, own);
+  order.state["optimizers"] = json::array();
+  for (std::size_t i = 0; i < optimizers.size(); ++i) {
+    order.state["optimizers"].push_back(state::capture_optimizer(
+        models, *optimizers[i], state::part_name("optimizer", i), order.parts, own));
+  }
+  state::capture_progress(*training_, order.state, own);
+  order.parts.push_back(std::move(own));
+  return saver_.save(std::move(order));
+}
+
+void StateKeeper::capture_models(state::Saver::Order& order, state::Part& own) const {
+  const PreparedModels& models = training_->models();
+  const int rank = models.communicator().rank();
+  order.state["models"] = json::array();
+  for (const PreparedModels::Listing& model : models.catalogue()) {
+    const std::string name = state::part_name("model", order.state["models"].size());
+    order.state["models"].push_back({{"own_buffers", !model.shares_buffers}});
+    state::Part weights{name};
+    for (const core::ModelTensor& entry : model.inventory.tensors) {
+      const core::Shard* shard = models.shard_of(entry.tensor);
+      // A forward pass since the last backward one may have changed a buffer, differently on each
+      // rank.
+      weights.entries.push_back({entry.name(), entry.tensor.sizes().vec(),
+                                 shard != nullptr ? shard->local : entry.tensor, shard,
+                                 /*is_from_first_replica=*/!entry.is_parameter});
+      if (!entry.is_parameter && !model.shares_buffers) {
+        state::add_whole(own, own_buffer_name(name, rank, entry.name()), entry.tensor);
+      }
+    }
+    order.parts.push_back(std::move(weights));
+  }
+}
+
+void StateKeeper::capture_objects(json& state, state::Part& own) const {
+  const int rank = training_->models().communicator().rank();
+  state["objects"] = json::array();
+  for (const auto& [name, object] : objects_) {
+    const std::string prefix = object_prefix(state["objects"].size(), rank);
+    state["objects"].push_back({{"name", name}, {"per_rank", object.is_per_rank}});
+    // All ranks ask, in case the answer takes a collective.
+    for (const auto& [key, tensor] : object.get()) {
+      if (!tensor.defined()) fail("cannot save '{}' of '{}': the tensor is undefined", key, name);
+      const at::Tensor values = core::provider_of(tensor) ? tensor.clone() : tensor.to_dense();
+      if (rank == 0 || object.is_per_rank) state::add_whole(own, prefix + key, values);
+    }
+  }
+}
+
+std::optional<std::uint64_t> StateKeeper::load(const std::filesystem::path& path) {
+  saver_.wait();
+  std::optional<std::uint64_t> step;
+  state::load_newest(training_->models().communicator(), tidied(path), saver_.damaged(),
+                     [&](state::Reader& reader, const std::filesystem::path& found) {
+                       restore(reader, found);
+                       step = reader.manifest().step;
+                     });
+  return step;
+}
+
+void StateKeeper::restore(state::Reader& reader, const std::filesystem::path& path) {
+  const OrdinaryTensors ordinary;
+  PreparedModels& models = training_->models();
+  state::Restoration restoration(reader.manifest(), models.communicator().rank());
+  const auto optimizers = training_->optimizers();
+  try {
+    if (state::list_of(restoration, "models", models.catalogue().size()) != nullptr) {
+      for (std::size_t i = 0; i < models.catalogue().size(); ++i) restore_model(i, restoration);
+    }
+    const json* saved = state::list_of(restoration, "optimizers", optimizers.size());
+    for (std::size_t i = 0; saved != nullptr && i < optimizers.size(); ++i) {
+      state::restore_optimizer(models, *optimizers[i], state::part_name("optimizer", i),
+                               saved->at(i), restoration);
+    }
+    restoration.afterwards([&] { training_->note_load(); });
+    restore_objects(restoration);
+    // Last, because an object may draw random numbers while it loads.
+    state::restore_progress(*training_, restoration);
+  } catch (const json::exception& error) {
+    throw state::Damaged(
+        fmt::format("{} is not a valid manifest: {}", state::kManifestName, error.what()));
+  }
+  restoration.carry_out(models.communicator(), reader, path);
+}
+
+void StateKeeper::restore_model(std::size_t index, state::Restoration& restoration) const {
+  const PreparedModels& models = training_->models();
+  const PreparedModels::Listing& model = models.catalogue()[index];
+  const state::Manifest& manifest = restoration.manifest();
+  const std::string name = state::part_name("model", index);
+  const bool has_own_buffers = manifest.state.at("models").at(index).at("own_buffers") == true &&
+                               !model.shares_buffers &&
+                               manifest.ranks == models.communicator().size();
+  std::set<std::string> used;
+  for (const core::ModelTensor& entry : model.inventory.tensors) {
+    const core::Shard* shard = models.shard_of(entry.tensor);
+    restoration.fill(name, entry.name(), entry.tensor.sizes(),
+                     shard != nullptr ? shard->local : entry.tensor, shard);
+    used.insert(entry.name());
+    for (int owner = 1; has_own_buffers && !entry.is_parameter && owner < manifest.ranks; ++owner) {
+      const at::Tensor values = restoration.fetch(own_buffer_name(name, owner, entry.name()),
+                                                  [owner](int rank) { return rank == owner; });
+      if (values.defined())
+        restoration.afterwards([&entry, values] { core::copy_into(entry.tensor, values); });
+    }
+  }
+  for (const auto& [saved, tensor] : manifest.part(name)) {
+    if (!used.contains(saved))
+      restoration.object(fmt::format("its {} has '{}', which this one lacks", name, saved));
+  }
+}
+
+void StateKeeper::restore_objects(state::Restoration& restoration) const {
+  const state::Manifest& manifest = restoration.manifest();
+  const int ranks = training_->models().communicator().size();
+  const json& list = manifest.state.at("objects");
+  for (const auto& [name, object] : objects_) {
+    if (std::ranges::none_of(list, [&](const json& saved) { return saved.at("name") == name; })) {
+      restoration.object(fmt::format("it lacks the registered '{}'", name));
+    }
+  }
+  for (std::size_t index = 0; index < list.size(); ++index) {
+    const std::string name = list[index].at("name");
+    const bool is_per_rank = list[index].at("per_rank");
+    if (!objects_.contains(name)) {
+      restoration.object(fmt::format("it has '{}', which is not registered here", name));
+      continue;
+    }
+    if (is_per_rank && manifest.ranks != ranks) {
+      restoration.object(fmt::format("it has '{}' for each of {} ranks, and here are {}", name,
+                                     manifest.ranks, ranks));
+      continue;
+    }
+    TensorMap values;
+    const state::SavedPart& saved = manifest.part(state::kRanksPart);
+    for (int owner = 0; owner < (is_per_rank ? ranks : 1); ++owner) {
+      const std::string prefix = object_prefix(index, owner);
+      for (auto entry = saved.lower_bound(prefix);
+           entry != saved.end() && entry->first.starts_with(prefix); ++entry) {
+        const at::Tensor tensor = restoration.fetch(
+            entry->first, [=](int rank) { return !is_per_rank || rank == owner; });
+        if (tensor.defined()) values[entry->first.substr(prefix.size())] = tensor;
+      }
+    }
+    restoration.afterwards([&object = objects_.at(name), values] { object.set(values); });
+  }
+}
+
+}  // namespace muster::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "runtime/state/restoration.h"
+#include "runtime/state/saver.h"
+#include "runtime/training.h"
+
+namespace muster::detail {
+
+/// Saves and loads all that one accelerator's training consists of.
+class StateKeeper {
+ public:
+  struct Object {
+    std::function<TensorMap()> get;
+    std::function<void(const TensorMap&)> set;
+    bool is_per_rank = false;
+  };
+
+  explicit StateKeeper(std::shared_ptr<Training> training);
+  StateKeeper(const StateKeeper&) = delete;
+  StateKeeper& operator=(const StateKeeper&) = delete;
+  ~StateKeeper();
+
+  void add_object(const std::string& name, Object object);
+  state::Saver& saver() { return saver_; }
+
+  // These three are collective.
+  std::filesystem::path save(const std::filesystem::path& folder, const SaveStateOptions& options);
+  /// Empty if there is no checkpoint.
+  std::optional<std::uint64_t> load(const std::filesystem::path& path);
+  void clear();
+
+ private:
+  void capture_models(state::Saver::Order& order, state::Part& own) const;
+  void capture_objects(nlohmann::json& state, state::Part& own) const;
+  void restore_model(std::size_t index, state::Restoration& restoration) const;
+  void restore_objects(state::Restoration& restoration) const;
+  void restore(state::Reader& reader, const std::filesystem::path& path);
+
+  std::shared_ptr<Training> training_;
+  std::map<std::string, Object> objects_;
+  state::Saver saver_;
+};
+
+}  // namespace muster::detail

@@ -1,0 +1,195 @@
+#include "runtime/state/manifest.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "core/weights/file.h"
+#include "runtime/state/checksum.h"
+#include "settings/fail.h"
+
+namespace muster::state {
+
+using nlohmann::json;
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Piece, file, offset, first, count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SavedFile, bytes, checksums)
+
+namespace {
+
+constexpr const char* kFormatName = "muster-checkpoint";
+/// A thousand ranks with a terabyte of state need about 30 MB.
+constexpr std::uint64_t kLargestManifestBytes = std::uint64_t{1} << 30;
+constexpr int kDeepestNesting = 32;
+
+template <typename... Args>
+[[noreturn]] void fail_manifest(fmt::format_string<Args...> message, Args&&... args) {
+  throw Damaged(
+      fmt::format("{} {}", kManifestName, fmt::format(message, std::forward<Args>(args)...)));
+}
+
+c10::ScalarType dtype_named(const std::string& name) {
+  for (int i = 0; i < static_cast<int>(c10::ScalarType::Undefined); ++i) {
+    const auto dtype = static_cast<c10::ScalarType>(i);
+    if (core::dtype_text(dtype) == name) return dtype;
+  }
+  fail_manifest("has the unknown type '{}'", name);
+}
+
+json parse_json(const std::string& text) {
+  return json::parse(
+      text,
+      [](int depth, json::parse_event_t /*event*/, json& /*parsed*/) {
+        if (depth > kDeepestNesting) fail_manifest("is nested more than {} deep", kDeepestNesting);
+        return true;
+      },
+      /*allow_exceptions=*/false);
+}
+
+bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor) {
+  const auto element_bytes = static_cast<std::int64_t>(c10::elementSize(tensor.dtype));
+  std::int64_t bytes = element_bytes;
+  for (const std::int64_t size : tensor.shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) return false;
+  }
+  std::int64_t next = 0;
+  for (const Piece& piece : tensor.pieces) {
+    const auto file = manifest.files.find(piece.file);
+    if (file == manifest.files.end() || piece.first != next || piece.count < 0 ||
+        piece.count > (bytes / element_bytes) - next || piece.offset > file->second.bytes ||
+        std::cmp_greater(piece.count * element_bytes, file->second.bytes - piece.offset)) {
+      return false;
+    }
+    next += piece.count;
+  }
+  return next * element_bytes == bytes;
+}
+
+void write_text(const std::filesystem::path& path, const std::string& text) {
+  core::OutputFile file(path);
+  file.append(std::as_bytes(std::span(text)));
+  file.publish();
+}
+
+std::string read_text(const std::filesystem::path& path) try {
+  const core::InputFile file(path);
+  if (file.size() > kLargestManifestBytes)
+    fail("{} has {} bytes, far too many", path.string(), file.size());
+  return file.read_text(0, file.size());
+} catch (const Error& error) {
+  throw Damaged(error.what());
+}
+
+}  // namespace
+
+const SavedPart& Manifest::part(const std::string& name) const {
+  static const SavedPart none;
+  const auto found = parts.find(name);
+  return found != parts.end() ? found->second : none;
+}
+
+void Manifest::add(const Manifest& other) {
+  files.insert(other.files.begin(), other.files.end());
+  for (const auto& [part, tensors] : other.parts) {
+    for (const auto& [name, tensor] : tensors) {
+      const auto [entry, is_new] = parts[part].emplace(name, tensor);
+      if (is_new) continue;
+      std::vector<Piece>& pieces = entry->second.pieces;
+      for (const Piece& piece : tensor.pieces) {
+        pieces.insert(std::ranges::upper_bound(pieces, piece.first, {}, &Piece::first), piece);
+      }
+    }
+  }
+}
+
+std::string Manifest::text() const {
+  json all = {{"format", kFormatName},
+              {"format_version", kFormatVersion},
+              {"id", id},
+              {"step", step},
+              {"ranks", ranks},
+              {"files", files},
+              {"parts", json::object()},
+              {"state", state}};
+  for (const auto& [part, tensors] : parts) {
+    for (const auto& [name, tensor] : tensors) {
+      all["parts"][part][name] = {{"dtype", core::dtype_text(tensor.dtype)},
+                                  {"shape", tensor.shape},
+                                  {"pieces", tensor.pieces}};
+    }
+  }
+  try {
+    return all.dump() + "\n";
+  } catch (const json::type_error& error) {
+    fail("cannot save something whose name is not UTF-8: {}", error.what());
+  }
+}
+
+Manifest Manifest::parse_unchecked(const std::string& text) try {
+  const json all = parse_json(text);
+  Manifest manifest{.id = all.at("id"), .step = all.at("step"), .ranks = all.at("ranks")};
+  all.at("files").get_to(manifest.files);
+  manifest.state = all.at("state");
+  for (const auto& [part, tensors] : all.at("parts").items()) {
+    for (const auto& [name, tensor] : tensors.items()) {
+      SavedTensor& saved = manifest.parts[part][name];
+      saved.dtype = dtype_named(tensor.at("dtype"));
+      tensor.at("shape").get_to(saved.shape);
+      tensor.at("pieces").get_to(saved.pieces);
+    }
+  }
+  return manifest;
+} catch (const json::exception& error) {
+  fail_manifest("is not a valid manifest: {}", error.what());
+}
+
+Manifest Manifest::parse(const std::string& text) {
+  Manifest manifest = parse_unchecked(text);
+  for (const auto& [name, file] : manifest.files) {
+    if (name.find('/') != std::string::npos || !name.ends_with(".safetensors")) {
+      fail_manifest("names '{}', which is no safetensors file of its own folder", name);
+    }
+    if (file.bytes == 0 || file.checksums.size() != ((file.bytes - 1) / kBlockBytes) + 1) {
+      fail_manifest("lacks checksums for {}", name);
+    }
+  }
+  for (const auto& [part, tensors] : manifest.parts) {
+    for (const auto& [name, tensor] : tensors) {
+      if (!pieces_fit(manifest, tensor))
+        fail_manifest("has pieces that do not make up '{}' of {}", name, part);
+    }
+  }
+  return manifest;
+}
+
+void write_manifest(const std::filesystem::path& folder, const Manifest& manifest) {
+  const std::string text = manifest.text();
+  // What could not be loaded must not be published.
+  Manifest::parse(text);
+  write_text(folder / kManifestName, text);
+  write_text(folder / kManifestChecksumName, checksum_of(std::as_bytes(std::span(text))) + "\n");
+}
+
+std::string read_manifest_text(const std::filesystem::path& folder) {
+  std::string text = read_text(folder / kManifestName);
+  // First, because a later format may be checked in another way.
+  const json all = parse_json(text);
+  if (const auto version = all.find("format_version");
+      version != all.end() && version->is_number_unsigned() && *version > kFormatVersion) {
+    fail(
+        "{} has format version {}, but this Muster reads up to version {}; load it with a newer "
+        "Muster",
+        folder.string(), version->dump(), kFormatVersion);
+  }
+  if (!read_text(folder / kManifestChecksumName)
+           .starts_with(checksum_of(std::as_bytes(std::span(text))))) {
+    fail_manifest("does not have the checksum in {}, so it was changed or cut off",
+                  kManifestChecksumName);
+  }
+  return text;
+}
+
+std::string part_name(std::string_view name, std::size_t index) {
+  return index == 0 ? std::string(name) : fmt::format("{}-{}", name, index);
+}
+
+}  // namespace muster::state

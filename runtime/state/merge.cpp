@@ -1,0 +1,57 @@
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+#include <muster/state.h>
+
+#include "core/model/saver.h"
+#include "core/weights/checkpoint.h"
+#include "core/weights/writer.h"
+#include "runtime/state/search.h"
+#include "runtime/state/shelf.h"
+#include "settings/fail.h"
+
+namespace muster {
+namespace {
+
+void write_merged(state::Reader& reader, const state::SavedPart& model,
+                  const std::filesystem::path& folder, const SaveOptions& options) {
+  const auto only = [](core::Range range) { return [range](int /*rank*/) { return range; }; };
+  std::vector<state::Want> all;
+  std::vector<core::TensorSpec> specs;
+  for (const auto& [name, saved] : model) {
+    specs.push_back({name, core::stored_type(saved.dtype, options), saved.shape});
+    all.push_back({&saved, only({0, specs.back().count()})});
+  }
+  reader.verify(all);
+  std::ranges::stable_sort(specs, core::CheckpointWriter::comes_before, &core::TensorSpec::dtype);
+  core::CheckpointWriter writer(folder, specs, options.max_shard_bytes);
+  for (const core::TensorSpec& spec : specs) {
+    const state::SavedTensor& saved = model.at(spec.name);
+    core::for_each_piece(spec.count(), saved.dtype, [&](std::int64_t first, std::int64_t count) {
+      const at::Tensor piece = at::empty({count}, saved.dtype);
+      reader.read({{&saved, only({first, count}), piece}});
+      writer.append(piece);
+    });
+  }
+  writer.publish();
+}
+
+}  // namespace
+
+void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
+                   const SaveOptions& options, std::size_t model) {
+  if (state::is_checkpoint(folder)) {
+    fail("{} is a checkpoint, whose files the merged weights could replace; name another folder",
+         folder.string());
+  }
+  const auto alone = core::make_lone_communicator(c10::kCPU);
+  std::set<std::filesystem::path> damaged;
+  const auto merge = [&](state::Reader& reader, const std::filesystem::path& path) {
+    const state::SavedPart& tensors = reader.manifest().part(state::part_name("model", model));
+    if (tensors.empty()) fail("{} has no model {}; they count from 0", path.string(), model);
+    write_merged(reader, tensors, folder, options);
+  };
+  if (!state::load_newest(*alone, checkpoint, damaged, merge))
+    state::fail_no_checkpoint(checkpoint);
+}
+
+}  // namespace muster

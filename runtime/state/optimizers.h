@@ -1,0 +1,19 @@
+#pragma once
+
+#include "runtime/state/parts.h"
+#include "runtime/state/restoration.h"
+#include "runtime/training.h"
+
+// An optimizer in a checkpoint. `name` is that of its part.
+namespace muster::state {
+
+/// Adds its tensors to `parts`, or to `own` if only LibTorch's archive can hold its state. Returns
+/// the rest.
+nlohmann::json capture_optimizer(const detail::PreparedModels& models,
+                                 detail::OptimizerRecord& record, const std::string& name,
+                                 std::vector<Part>& parts, Part& own);
+void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRecord& record,
+                       const std::string& name, const nlohmann::json& saved,
+                       Restoration& restoration);
+
+}  // namespace muster::state

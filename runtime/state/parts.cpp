@@ -1,0 +1,111 @@
+#include "runtime/state/parts.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+
+#include "core/model/saver.h"
+#include "core/weights/writer.h"
+
+namespace muster::state {
+namespace {
+
+class PartWriter {
+ public:
+  PartWriter(core::Communicator& communicator, bool whole_tensors, Sink& sink,
+             core::SharedFailure& failure)
+      : communicator_(communicator),
+        whole_tensors_(whole_tensors),
+        sink_(sink),
+        failure_(failure) {}
+
+  void write(Part& part) {
+    std::ranges::stable_sort(part.entries, core::CheckpointWriter::comes_before,
+                             [](const Entry& entry) { return entry.values.scalar_type(); });
+    std::vector<std::optional<core::Range>> ranges;
+    ranges.reserve(part.entries.size());
+    for (const Entry& entry : part.entries) ranges.push_back(range_to_write(part, entry));
+    failure_.attempt([&] { start_file(part, ranges); });
+
+    const auto append = [&](const at::Tensor& values) {
+      failure_.attempt([&] { sink_.append(values); });
+    };
+    for (std::size_t i = 0; i < ranges.size(); ++i) {
+      const Entry& entry = part.entries[i];
+      if (whole_tensors_ && entry.shard != nullptr) {
+        core::collect_on_rank_0(communicator_, entry.name, *entry.shard, entry.values, append);
+      } else if (ranges[i]) {
+        append(entry.values.detach());
+      }
+    }
+  }
+
+  Manifest& written() { return written_; }
+
+ private:
+  std::optional<core::Range> range_to_write(const Part& part, const Entry& entry) {
+    const int rank = communicator_.rank();
+    const core::Range all{0, c10::multiply_integers(entry.shape)};
+    if (part.is_own()) return all;
+    if (whole_tensors_) return rank == 0 ? std::optional(all) : std::nullopt;
+
+    // The replica that has written least takes it. All ranks come to the same choice.
+    const int per_replica = entry.shard != nullptr ? entry.shard->parts : 1;
+    std::vector<std::int64_t>& loads = loads_[per_replica];
+    loads.resize(static_cast<std::size_t>(communicator_.size() / per_replica));
+    const auto chosen =
+        entry.is_from_first_replica ? loads.begin() : std::ranges::min_element(loads);
+    if (!entry.is_from_first_replica) *chosen += all.count * entry.values.element_size();
+    if (chosen - loads.begin() != rank / per_replica) return std::nullopt;
+    const core::Range own = entry.shard != nullptr ? entry.shard->range_on(rank) : all;
+    const bool stands_for_empty_tensor = all.count == 0 && rank % per_replica == 0;
+    return own.count > 0 || stands_for_empty_tensor ? std::optional(own) : std::nullopt;
+  }
+
+  void start_file(const Part& part, const std::vector<std::optional<core::Range>>& ranges) {
+    const bool is_whole = !part.is_own() && (whole_tensors_ || communicator_.size() == 1);
+    const std::string file =
+        is_whole ? part.name + ".safetensors"
+                 : fmt::format("{}.rank-{}.safetensors", part.name, communicator_.rank());
+    std::vector<core::TensorSpec> specs;
+    std::vector<Piece*> pieces;
+    for (std::size_t i = 0; i < ranges.size(); ++i) {
+      const std::optional<core::Range>& range = ranges[i];
+      if (!range) continue;
+      const Entry& entry = part.entries[i];
+      const at::ScalarType dtype = entry.values.scalar_type();
+      const bool is_all = range->count == c10::multiply_integers(entry.shape);
+      specs.push_back({entry.name, dtype, is_all ? entry.shape : std::vector{range->count}});
+      SavedTensor& saved = written_.parts[part.name][entry.name] = {dtype, entry.shape};
+      pieces.push_back(&saved.pieces.emplace_back(file, 0, range->first, range->count));
+    }
+    if (specs.empty()) return;
+
+    std::string header = core::make_header(specs);
+    std::uint64_t end = header.size();
+    for (std::size_t i = 0; i < specs.size(); ++i)
+      pieces[i]->offset = std::exchange(end, end + specs[i].bytes());
+    sink_.start_file(file, end);
+    sink_.append(at::from_blob(header.data(), {std::ssize(header)}, at::kByte));
+  }
+
+  core::Communicator& communicator_;
+  bool whole_tensors_;
+  Sink& sink_;
+  core::SharedFailure& failure_;
+  /// By the number of ranks in a replica: the bytes that each replica writes.
+  std::map<int, std::vector<std::int64_t>> loads_;
+  Manifest written_;
+};
+
+}  // namespace
+
+Manifest write_parts(core::Communicator& communicator, std::vector<Part> parts, bool whole_tensors,
+                     Sink& sink, core::SharedFailure& failure) {
+  PartWriter writer(communicator, whole_tensors, sink, failure);
+  for (Part& part : parts) writer.write(part);
+  return std::move(writer.written());
+}
+
+}  // namespace muster::state

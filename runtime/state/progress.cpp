@@ -1,0 +1,182 @@
+#include "runtime/state/progress.h"
+
+#include <ATen/Context.h>
+
+#include "core/text.h"
+#include "core/torch/scheduler_fields.h"
+#include "runtime/data/loader.h"
+#include "runtime/state/checksum.h"
+#include "settings/fail.h"
+
+namespace muster::state {
+namespace {
+
+using nlohmann::json;
+
+template <typename Visit>
+void visit_scheduler(detail::SchedulerRecord& record, const Visit& visit) {
+  if (record.plateau != nullptr) {
+    const core::PlateauFields fields = core::fields_of(*record.plateau);
+    // By its bits, because it starts as an infinity, which JSON lacks.
+    auto best = std::bit_cast<std::uint32_t>(fields.best);
+    visit("best_float32_bits", best);
+    fields.best = std::bit_cast<float>(best);
+    visit("bad_epochs", fields.bad_epochs);
+    visit("cooldown_left", fields.cooldown_left);
+    visit("epoch", fields.epoch);
+  } else {
+    visit("step_count", core::step_count_of(*record.scheduler));
+    visit("optimizer_steps", record.steps_seen);
+  }
+}
+
+const char* kind_of(const detail::SchedulerRecord& record) {
+  return record.plateau != nullptr ? "plateau" : "steps";
+}
+
+void restore_schedulers(detail::Training& training, Restoration& restoration) {
+  const auto records = training.schedulers();
+  const json* saved = list_of(restoration, "schedulers", records.size());
+  for (std::size_t i = 0; saved != nullptr && i < records.size(); ++i) {
+    const json& one = saved->at(i);
+    if (one.at("kind") != kind_of(*records[i]))
+      restoration.object(fmt::format("its scheduler {} is of another kind", i));
+    restoration.afterwards([&one, record = records[i]] {
+      visit_scheduler(*record, [&](const char* name, auto& field) { one.at(name).get_to(field); });
+    });
+  }
+}
+
+void restore_loaders(Restoration& restoration) {
+  const auto loaders = detail::Loader::all_alive();
+  const json& saved = restoration.manifest().state.at("loaders");
+  const auto mention = [&](const std::string& text) {
+    if (restoration.rank() == 0) restoration.afterwards([text] { core::notice(text); });
+  };
+  if (loaders.empty() && !saved.empty())
+    restoration.object("it has a data loader, and here none is prepared");
+  // One for evaluation may well live at only one of the two moments.
+  if (loaders.size() != saved.size()) {
+    mention(
+        fmt::format("the checkpoint has {} data loaders and the program {}; they are paired in the "
+                    "order of their prepare()",
+                    saved.size(), loaders.size()));
+  }
+  for (std::size_t i = 0; i < std::min(loaders.size(), saved.size()); ++i) {
+    const json& one = saved.at(i);
+    if (const auto size = loaders[i]->sizes.front();
+        size && one.contains("size") && one.at("size") != *size) {
+      mention(
+          fmt::format("data loader {} had {} examples when it was saved, and has {}; this epoch "
+                      "may repeat or miss some",
+                      i, one.at("size").dump(), *size));
+    }
+    restoration.afterwards(
+        [loader = loaders[i],
+         place = LoaderState{one.at("seed"), one.at("epoch"), one.at("examples")}] {
+          loader->stop_loop();
+          loader->reached = loader->next = place;
+        });
+  }
+}
+
+/// By name.
+std::map<std::string, at::Generator> generators_of(c10::Device device) {
+  std::map<std::string, at::Generator> generators;
+  for (const c10::Device place : {c10::Device(c10::kCPU), device}) {
+    generators.emplace(c10::DeviceTypeName(place.type(), /*lower_case=*/true),
+                       at::globalContext().defaultGenerator(place));
+  }
+  return generators;
+}
+
+std::string random_name(int rank, const std::string& device) {
+  return fmt::format("random/{}/{}", rank, device);
+}
+
+/// Ranks that have the same seed at present keep drawing the same numbers, and others do not.
+void reseed(const std::map<std::string, at::Generator>& generators, std::uint64_t step) {
+  const std::array<std::uint64_t, 2> words = {generators.at("cpu").current_seed(), step};
+  const std::uint64_t seed = std::stoull(checksum_of(std::as_bytes(std::span(words))), nullptr, 16);
+  for (auto [name, generator] : generators) {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_current_seed(seed);
+  }
+}
+
+void restore_random(const core::Communicator& communicator, Restoration& restoration) {
+  const Manifest& manifest = restoration.manifest();
+  const auto generators = generators_of(communicator.device());
+  const auto is_saved = [&](const auto& entry) {
+    return manifest.part(kRanksPart).contains(random_name(0, entry.first));
+  };
+  if (manifest.ranks != communicator.size() || !std::ranges::all_of(generators, is_saved)) {
+    restoration.afterwards([&, generators] {
+      reseed(generators, manifest.step);
+      if (communicator.rank() != 0) return;
+      core::notice(fmt::format(
+          "the checkpoint is from {}, so the random generators were reseeded",
+          manifest.ranks != communicator.size()
+              ? fmt::format("{} ranks and this job has {}", manifest.ranks, communicator.size())
+              : "another kind of device"));
+    });
+    return;
+  }
+  for (int owner = 0; owner < communicator.size(); ++owner) {
+    for (const auto& [device, generator] : generators) {
+      const at::Tensor bytes = restoration.fetch(random_name(owner, device),
+                                                 [owner](int rank) { return rank == owner; });
+      if (!bytes.defined()) continue;
+      restoration.afterwards([bytes, own = generator]() mutable {
+        const std::scoped_lock lock(own.mutex());
+        own.set_state(bytes);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+const json* list_of(Restoration& restoration, const std::string& name, std::size_t count) {
+  const json& list = restoration.manifest().state.at(name);
+  if (list.size() == count) return &list;
+  restoration.object(fmt::format("its number of {} is {}, and here {}", name, list.size(), count));
+  return nullptr;
+}
+
+void capture_progress(detail::Training& training, json& state, Part& own) {
+  state["schedulers"] = state["loaders"] = json::array();
+  for (const auto& record : training.schedulers()) {
+    json& saved = state["schedulers"].emplace_back(json{{"kind", kind_of(*record)}});
+    visit_scheduler(*record, [&](const char* name, const auto& field) { saved[name] = field; });
+  }
+  if (const detail::LossScaler* scaler = training.scaler()) {
+    state["loss_scale"] = {{"scale", scaler->scale()}, {"good_steps", scaler->good_steps()}};
+  }
+  for (const auto& loader : detail::Loader::all_alive()) {
+    const LoaderState& place = loader->reached;
+    json& saved = state["loaders"].emplace_back(
+        json{{"seed", place.seed}, {"epoch", place.epoch}, {"examples", place.examples}});
+    if (const auto size = loader->sizes.front()) saved["size"] = *size;
+  }
+  const core::Communicator& communicator = training.models().communicator();
+  for (auto [device, generator] : generators_of(communicator.device())) {
+    const std::scoped_lock lock(generator.mutex());
+    add_whole(own, random_name(communicator.rank(), device), generator.get_state());
+  }
+}
+
+void restore_progress(detail::Training& training, Restoration& restoration) {
+  restore_schedulers(training, restoration);
+  const json& state = restoration.manifest().state;
+  if (const auto saved = state.find("loss_scale");
+      saved != state.end() && training.scaler() != nullptr) {
+    restoration.afterwards(
+        [scaler = training.scaler(), scale = saved->at("scale").get<double>(),
+         steps = saved->at("good_steps").get<int>()] { scaler->resume(scale, steps); });
+  }
+  restore_loaders(restoration);
+  restore_random(training.models().communicator(), restoration);
+}
+
+}  // namespace muster::state

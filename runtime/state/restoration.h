@@ -1,0 +1,38 @@
+#pragma once
+
+#include "runtime/state/reader.h"
+
+namespace muster::state {
+
+/// Collects what is to be read from a checkpoint and what is to be done with it, so that nothing
+/// changes until all of it is known to fit and to be whole.
+class Restoration {
+ public:
+  Restoration(const Manifest& manifest, int rank) : manifest_(manifest), rank_(rank) {}
+
+  const Manifest& manifest() const { return manifest_; }
+  int rank() const { return rank_; }
+
+  /// Fills `values`, which is this rank's part if there is a shard, on every rank.
+  void fill(const std::string& part, const std::string& name, at::IntArrayRef shape,
+            const at::Tensor& values, const core::Shard* shard = nullptr);
+  /// A new tensor on the CPU, for the ranks that `is_for` accepts. The others get an undefined one.
+  at::Tensor fetch(const std::string& name, const std::function<bool(int)>& is_for);
+  /// Notes a way in which the checkpoint does not fit the program.
+  void object(std::string reason) { objections_.push_back(std::move(reason)); }
+  /// For when all tensors have their values.
+  void afterwards(std::function<void()> action) { actions_.push_back(std::move(action)); }
+
+  /// Collective. Throws, with nothing changed, if there are objections or the files are damaged.
+  void carry_out(core::Communicator& communicator, Reader& reader,
+                 const std::filesystem::path& path);
+
+ private:
+  const Manifest& manifest_;
+  int rank_;
+  std::vector<Want> wants_;
+  std::vector<std::string> objections_;
+  std::vector<std::function<void()>> actions_;
+};
+
+}  // namespace muster::state

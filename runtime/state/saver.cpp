@@ -1,0 +1,176 @@
+#include "runtime/state/saver.h"
+
+#include <random>
+
+#include "core/text.h"
+#include "settings/fail.h"
+
+namespace muster::state {
+namespace {
+
+constexpr const char* kSaving = "saving a checkpoint";
+
+std::vector<std::string> describe(const Saver::Order& order) {
+  std::vector<std::string> lines = {fmt::format("step {}", order.step),
+                                    fmt::format("total_limit {}", order.options.total_limit),
+                                    fmt::format("asynchronous {}", order.options.asynchronous)};
+  for (const Part& part : order.parts) {
+    if (part.is_own()) continue;
+    for (const Entry& entry : part.entries) {
+      if (!entry.is_from_first_replica) lines.push_back(part.name + " " + entry.name);
+    }
+  }
+  return lines;
+}
+
+/// Old checkpoints that stay are no reason to stop a run.
+void or_notice(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    core::notice(core::plain_message(error));
+  }
+}
+
+}  // namespace
+
+Saver::~Saver() {
+  if (!pending_) return;
+  if (communicator_.size() == 1) {
+    or_notice([&] { wait(); });
+  } else if (communicator_.rank() == 0) {
+    core::notice(
+        fmt::format("{} was not completed; call wait_for_save() before the Accelerator ends",
+                    pending_->shelf.path_of({pending_->manifest.step}).string()));
+  }
+}
+
+Saver::Save Saver::begin(const Order& order) {
+  // No file is made unless all ranks have come.
+  communicator_.run(core::barrier(kSaving));
+  core::require_same(communicator_, "a checkpoint's options and contents", describe(order));
+  std::random_device random;
+  const std::string id =
+      core::broadcast_text(communicator_, kSaving, fmt::format("{:08x}{:08x}", random(), random()));
+  Save save{.shelf = Shelf(order.folder), .options = order.options};
+  save.manifest = {.id = id, .step = order.step, .ranks = communicator_.size()};
+  save.manifest.state = order.state;
+
+  core::SharedFailure failure(communicator_, kSaving);
+  failure.attempt([&] { save.is_keeper = save.shelf.open_staging(id, order.step); });
+  // What a crash has left takes room that this save may need.
+  if (save.is_keeper) or_notice([&] { save.shelf.sweep(id); });
+  raise_if_any(save, failure);
+  return save;
+}
+
+std::filesystem::path Saver::save(Order order) {
+  Save save = begin(order);
+  const std::filesystem::path staging = save.shelf.staging(save.manifest.id);
+  std::filesystem::path path = save.shelf.path_of({order.step});
+  const bool is_asynchronous = order.options.asynchronous;
+  const auto disk = std::make_shared<DiskSink>(staging);
+  snapshot_.rewind();
+  core::SharedFailure failure(communicator_, kSaving);
+  save.written = write_parts(communicator_, std::move(order.parts), order.whole_tensors,
+                             is_asynchronous ? static_cast<Sink&>(snapshot_) : *disk, failure);
+  if (is_asynchronous) {
+    raise_if_any(save, failure);
+    save.files = std::async(std::launch::async, [this, disk] {
+      snapshot_.replay_into(*disk);
+      return disk->finish();
+    });
+    pending_ = std::move(save);
+    return path;
+  }
+  failure.attempt([&] { save.written.files = disk->finish(); });
+  raise_if_any(save, failure);
+  complete(std::move(save));
+  wait();
+  return path;
+}
+
+void Saver::poll() {
+  if (!pending_) return;
+  std::vector<std::uint8_t> is_busy = {pending_->files.wait_for(std::chrono::seconds(0)) !=
+                                       std::future_status::ready};
+  core::any_rank(communicator_, "asking whether a checkpoint is written", is_busy);
+  if (is_busy.front() == 0) complete(*std::exchange(pending_, std::nullopt));
+}
+
+void Saver::wait() {
+  if (pending_) complete(*std::exchange(pending_, std::nullopt));
+  if (sweeping_.valid()) sweeping_.get();
+  // So that all ranks find the folder as it stays.
+  if (std::exchange(has_cleaned_up_, false)) communicator_.run(core::barrier(kSaving));
+}
+
+void Saver::free_memory() {
+  wait();
+  snapshot_ = {};
+}
+
+void Saver::raise_if_any(const Save& save, core::SharedFailure& failure) const {
+  try {
+    failure.raise_if_any();
+  } catch (const Error& error) {
+    std::error_code left_for_the_next_save;
+    if (save.is_keeper)
+      std::filesystem::remove_all(save.shelf.staging(save.manifest.id), left_for_the_next_save);
+    fail("{} was not saved, and earlier checkpoints are as they were: {}",
+         save.shelf.path_of({save.manifest.step}).string(), error.what());
+  }
+}
+
+void Saver::complete(Save save) {
+  core::SharedFailure failure(communicator_, kSaving);
+  const auto as_keeper = [&](const std::function<void()>& body) {
+    if (save.is_keeper) failure.attempt(body);
+    raise_if_any(save, failure);
+  };
+  std::string own;
+  failure.attempt([&] {
+    if (save.files.valid()) save.written.files = save.files.get();
+    // Rank 0's state counts, on every disk.
+    if (communicator_.rank() == 0) save.written.state = save.manifest.state;
+    own = save.written.text();
+  });
+  raise_if_any(save, failure);
+  const std::vector<std::string> shares = core::gather_text(communicator_, kSaving, own);
+  Manifest& manifest = save.manifest;
+  as_keeper([&] {
+    for (const std::string& text : shares) {
+      const Manifest share = Manifest::parse_unchecked(text);
+      if (!share.state.is_null()) manifest.state = share.state;
+      manifest.add(share);
+    }
+    write_manifest(save.shelf.staging(manifest.id), manifest);
+  });
+  as_keeper([&] { save.shelf.publish(manifest.id, manifest.step, damaged_); });
+
+  const std::filesystem::path path = save.shelf.path_of({manifest.step});
+  damaged_.erase(path);
+  has_cleaned_up_ = true;
+  if (save.is_keeper) or_notice([&] { clean_up(save); });
+  if (save.options.on_complete) save.options.on_complete(path);
+}
+
+void Saver::clean_up(const Save& save) {
+  const std::uint64_t step = save.manifest.step;
+  save.shelf.prune(step, save.options.total_limit, damaged_);
+  // Removing large files is slow.
+  sweeping_ =
+      std::async(std::launch::async, [shelf = save.shelf] { or_notice([&] { shelf.sweep(""); }); });
+  for (const Shelf::Item& item : save.shelf.items()) {
+    const std::filesystem::path later = save.shelf.path_of(item);
+    if (item.step <= step || damaged_.contains(later) ||
+        std::exchange(has_mentioned_later_ones_, true))
+      continue;
+    core::notice(
+        fmt::format("{} is from another run, and would be resumed in place of {}; move it away if "
+                    "that is not wanted",
+                    later.string(), save.shelf.path_of({step}).string()));
+  }
+}
+
+}  // namespace muster::state

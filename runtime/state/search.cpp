@@ -1,0 +1,115 @@
+#include "runtime/state/search.h"
+
+#include <fmt/ranges.h>
+
+#include <sstream>
+
+#include "core/comm/agreement.h"
+#include "core/text.h"
+#include "runtime/state/shelf.h"
+#include "settings/fail.h"
+
+namespace muster::state {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kSearching = "looking for a checkpoint";
+
+/// Where a checkpoint may be: under its name, or under its other one on a disk where a save of the
+/// same step got further or less far. See Note [Publishing].
+using Places = std::vector<fs::path>;
+
+/// Those that any rank sees, the newest first.
+std::vector<Places> candidates(core::Communicator& communicator, const fs::path& path) {
+  constexpr const char* kItself = ".";
+  const Shelf shelf(path);
+  std::string own;
+  core::SharedFailure failure(communicator, kSearching);
+  failure.attempt([&] {
+    if (is_checkpoint(path)) own = kItself;
+    for (const Shelf::Item& item : shelf.items()) own += " " + item.name();
+  });
+  failure.raise_if_any();
+
+  std::set<Shelf::Item> items;
+  for (const std::string& text : core::gather_text(communicator, kSearching, own)) {
+    if (text.starts_with(kItself)) return {{path}};
+    std::istringstream names(text);
+    for (std::string name; names >> name;) {
+      if (const auto item = Shelf::Item::named(name)) items.insert(*item);
+    }
+  }
+  std::vector<Places> found;
+  found.reserve(items.size());
+  for (const Shelf::Item& item : items) {
+    found.push_back({shelf.path_of(item), shelf.path_of({item.step, !item.is_replaced})});
+  }
+  return found;
+}
+
+Reader open_checkpoint(core::Communicator& communicator, const Places& places) {
+  std::vector<std::string> texts(places.size());
+  std::string damage;
+  core::SharedFailure failure(communicator, kSearching);
+  failure.attempt([&] {
+    for (std::size_t i = 0; i < places.size(); ++i) {
+      try {
+        if (is_checkpoint(places[i])) texts[i] = read_manifest_text(places[i]);
+      } catch (const Damaged& error) {
+        if (i == 0) damage = error.what();
+      }
+    }
+  });
+  failure.raise_if_any();
+
+  constexpr const char* kFound = "found";
+  const auto reports =
+      core::gather_text(communicator, kSearching, texts.front().empty() ? damage : kFound);
+  const auto finder = std::ranges::find(reports, kFound);
+  if (finder == reports.end()) throw Damaged(std::ranges::max(reports));
+  const std::string text = core::broadcast_text(communicator, kSearching, texts.front(),
+                                                static_cast<int>(finder - reports.begin()));
+  const auto same = std::ranges::find(texts, text);
+  return {
+      communicator, Manifest::parse(text),
+      same != texts.end() ? places[static_cast<std::size_t>(same - texts.begin())] : fs::path()};
+}
+
+}  // namespace
+
+bool load_newest(core::Communicator& communicator, const fs::path& path,
+                 std::set<fs::path>& damaged,
+                 const std::function<void(Reader&, const fs::path&)>& load) {
+  const std::vector<Places> all = candidates(communicator, path);
+  for (auto places = all.begin(); places != all.end(); ++places) {
+    try {
+      Reader reader = open_checkpoint(communicator, *places);
+      load(reader, places->front());
+      return true;
+    } catch (const Damaged& error) {
+      const std::string finding =
+          fmt::format("the checkpoint {} is damaged: {}", places->front().string(), error.what());
+      if (places + 1 == all.end()) {
+        fail("{}. {}", finding,
+             places->front() == path
+                 ? "Copy it again, or name its parent folder to load the one before"
+                 : "There is no older one; restore it, or move it away to start afresh");
+      }
+      damaged.insert(places->front());
+      if (communicator.rank() == 0) {
+        core::notice(
+            fmt::format("{}. Falling back to {}", finding, (places + 1)->front().string()));
+      }
+    }
+  }
+  return false;
+}
+
+void fail_no_checkpoint(const fs::path& path) {
+  std::error_code absent;
+  fail("{} {}; name a folder that save_state() has written to, or one checkpoint in it",
+       path.string(), fs::exists(path, absent) ? "holds no checkpoint" : "does not exist");
+}
+
+}  // namespace muster::state
