@@ -15,9 +15,8 @@ Entry with_text(Entry entry, std::string text) {
 
 /// Accelerate takes it from the working folder; beside the config file is where people keep it.
 std::filesystem::path deepspeed_file(const Entry& entry) {
-  const std::filesystem::path path = with_home(entry.text);
-  const std::filesystem::path beside =
-      std::filesystem::path(entry.origin.file).parent_path() / path;
+  std::filesystem::path path = with_home(entry.text);
+  std::filesystem::path beside = std::filesystem::path(entry.origin.file).parent_path() / path;
   std::error_code ignored;
   if (std::filesystem::exists(path, ignored)) return path;
   if (std::filesystem::exists(beside, ignored)) return beside;

@@ -163,7 +163,7 @@ void Entries::set_aside(const Entry& entry) { idle_.push_back(entry.origin); }
 void Entries::set_aside_section(const std::string& section) {
   std::erase_if(entries_, [&](const auto& named) {
     if (named.second.section != section) return false;
-    if (as_boolean(named.second.text) != false) set_aside(named.second);
+    if (as_boolean(named.second.text).value_or(true)) set_aside(named.second);
     return true;
   });
 }

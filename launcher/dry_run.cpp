@@ -22,6 +22,7 @@ std::string in_quotes(std::string_view text) {
 
 std::string command_line(const Variables& variables, const std::vector<std::string>& command) {
   std::vector<std::string> words;
+  words.reserve(variables.size() + command.size());
   for (const auto& [name, value] : variables) words.push_back(name + "=" + shell_word(value));
   for (const std::string& word : command) {
     const bool looks_like_variable = &word == &command.front() && word.find('=') != word.npos;

@@ -76,7 +76,7 @@ Codec pattern(std::string Settings::* field) {
     constexpr std::size_t kLongest = 2000;
     if (given.size() > kLongest) fail("expected at most {} characters", kLongest);
     try {
-      const std::regex compiled(given.begin(), given.end());
+      std::regex().assign(given.begin(), given.end());
     } catch (const std::regex_error& error) {
       fail("expected a regular expression in ECMAScript's syntax ({})", error.what());
     }

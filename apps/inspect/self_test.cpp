@@ -205,8 +205,9 @@ void run_self_test() {
   detail::Job& job = detail::Job::of_this_process();
   core::Communicator& communicator = *job.communicator;
   const int ranks = accelerator.num_processes();
-  if (accelerator.is_main_process())
+  if (accelerator.is_main_process()) {
     std::cout << heading(job.settings, ranks) << "\n\n" << std::flush;
+  }
 
   std::vector<Result> results = Collectives(communicator).check();
   results.push_back(check_training(accelerator, job.settings));

@@ -133,8 +133,9 @@ std::string case_function(std::string_view name, const std::string& branches) {
 }  // namespace
 
 std::string completion_script(const CLI::App& app, const std::string& shell) {
-  if (shell != "bash" && shell != "zsh")
+  if (shell != "bash" && shell != "zsh") {
     fail("there is completion for bash and zsh, not {}", shell);
+  }
   Cases cases;
   cases.add(app, "muster");
   std::string by_flag;

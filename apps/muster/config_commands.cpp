@@ -50,7 +50,7 @@ void save(const Request& request, const fs::path& file, const Layer& layer) {
 }
 
 ordered_json json_value(const Setting& setting, const Settings& settings) {
-  const std::string text = setting.print(settings);
+  std::string text = setting.print(settings);
   switch (setting.codec.type) {
     case Codec::Type::kBoolean:
     case Codec::Type::kInteger:

@@ -33,10 +33,15 @@ std::string styled(Style style, const std::string& text) {
 }
 
 std::string printable(std::string_view text) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
   std::string result;
   for (const char c : text) {
     const auto code = static_cast<unsigned char>(c);
-    result += code < ' ' || code == 0x7f ? fmt::format("\\x{:02x}", code) : std::string(1, c);
+    if (code >= ' ' && code != 0x7f) {
+      result += c;
+    } else {
+      result += {'\\', 'x', kDigits[code / 16], kDigits[code % 16]};
+    }
   }
   return result;
 }

@@ -177,8 +177,9 @@ class Wizard {
                                        : settings.gpu_ids.empty() ? hardware_.gpus.size()
                                                                   : settings.gpu_ids.size());
     const auto objection = [=](int ranks) {
-      if (ranks % machines != 0)
+      if (ranks % machines != 0) {
         return fmt::format("{} machines cannot share it equally", machines);
+      }
       return !settings.gpu_ids.empty() && ranks > gpus * machines
                  ? fmt::format("Each rank needs a GPU, so it can be {} at most", gpus * machines)
                  : "";

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -46,11 +48,10 @@ TEST(Env, ReportsAllThatItCanEvenWithABrokenConfig) {
 /// page that ranks share counts once, as it does against the machine's memory.
 double peak_bytes_per_rank(const Command& command, int ranks) {
   Subprocess job(command);
-  const std::string pid = std::to_string(job.pid());
   double peak = 0;
   for (; is_running(job.pid()); std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
     double kib = 0;
-    std::istringstream children(read_file("/proc/" + pid + "/task/" + pid + "/children"));
+    std::istringstream children(read_file(fmt::format("/proc/{0}/task/{0}/children", job.pid())));
     for (std::string child; children >> child;) {
       for (const std::string& line : lines_of(read_file("/proc/" + child + "/smaps_rollup"))) {
         if (line.starts_with("Pss_Anon:") || line.starts_with("Pss_Shmem:")) {

@@ -180,8 +180,9 @@ TEST_F(Accelerate, RefusesByKeyWhatItCannotDoAsWritten) {
       {"\nmixed_precison: bf16", "line 2", "nearest valid name is mixed_precision"},
       {fsdp + " fsdp_ofload_params: true", "line 3", "nearest valid name is fsdp_offload_params"},
       {"fsdp_confg:\n a: 1", "fsdp_confg", "nearest valid name is fsdp_config"}};
-  for (const auto& [text, key, cause] : cases)
+  for (const auto& [text, key, cause] : cases) {
     expect_refusal(show_yaml(text), "a.yaml", key, cause);
+  }
 }
 
 TEST_F(Accelerate, SaysNothingOfWhatAFlagMakesMoot) {

@@ -87,8 +87,9 @@ TEST_F(Commands, BashCompletesCommandsFlagsAndValues) {
 
 TEST_F(Commands, TheManualListsEverySetting) {
   const std::string manual = read_file(source_file("docs/launching.md"));
-  for (const Setting& setting : setting_table())
+  for (const Setting& setting : setting_table()) {
     EXPECT_THAT(manual, mentions("`" + setting.flag()));
+  }
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "tests/launcher/config.h"
 
+#include <fmt/format.h>
+
 #include "settings/table.h"
 
 namespace muster::test {
@@ -138,9 +140,7 @@ TEST_F(Config, RefusesWhatIsNoConfigFileQuicklyAndClearly) {
   for (int i = 0; i < 100'000; ++i) dotted += "a.";
   std::string doubling = "a0: &a0 {x: 1, y: 1}\n";
   for (int i = 1; i < 14; ++i) {
-    const std::string last = "*a" + std::to_string(i - 1);
-    doubling += "a" + std::to_string(i) + ": &a" + std::to_string(i) + " {x: " + last +
-                " , y: " + last + " }\n";
+    doubling += fmt::format("a{0}: &a{0} {{x: *a{1} , y: *a{1} }}\n", i, i - 1);
   }
   const std::vector<std::tuple<std::string, std::string, std::string>> cases = {
       {"a.toml", std::string(300'000, '#'), "larger than 256 KiB"},
