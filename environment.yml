@@ -14,6 +14,7 @@ dependencies:
   - fmt=12.1
   - nlohmann_json=3.12
   - tomlplusplus=3.3
+  - xxhash=0.8
   - yaml-cpp=0.8
   - gtest=1.18
   - openmpi=5.0

@@ -11,6 +11,9 @@ if(NOT MUSTER_OFFLINE_DIR)
   if(NOT TARGET yaml-cpp::yaml-cpp)  # Before 0.8 it has no namespace.
     add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
   endif()
+  find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)  # Its header is all that is used.
+  add_library(xxHash::headers INTERFACE IMPORTED GLOBAL)
+  target_include_directories(xxHash::headers INTERFACE "${XXHASH_INCLUDE_DIR}")
   if(MUSTER_BUILD_TESTS)
     find_package(GTest REQUIRED)
   endif()
@@ -18,7 +21,7 @@ if(NOT MUSTER_OFFLINE_DIR)
 endif()
 
 foreach(library CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json
-                tomlplusplus::tomlplusplus)
+                tomlplusplus::tomlplusplus xxHash::headers)
   add_library(${library} INTERFACE IMPORTED GLOBAL)
   target_include_directories(${library} INTERFACE "${MUSTER_OFFLINE_DIR}/include")
 endforeach()

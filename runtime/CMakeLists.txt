@@ -34,6 +34,7 @@ set_source_files_properties(${state_sources} PROPERTIES UNITY_GROUP state)
 
 target_include_directories(muster-runtime PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(muster-runtime
-  PRIVATE muster-ddp muster-fsdp $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE muster-ddp muster-fsdp $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+          $<BUILD_INTERFACE:xxHash::headers>)
 target_link_libraries(muster-runtime PUBLIC muster-ranks)
 add_library(muster::runtime ALIAS muster-runtime)

@@ -66,8 +66,7 @@ class PartWriter {
   void start_file(const Part& part, const std::vector<std::optional<core::Range>>& ranges) {
     const bool is_whole = !part.is_own() && (whole_tensors_ || communicator_.size() == 1);
     const std::string file =
-        is_whole ? part.name + ".safetensors"
-                 : fmt::format("{}.rank-{}.safetensors", part.name, communicator_.rank());
+        is_whole ? part.name + ".safetensors" : file_of_rank(part.name, communicator_.rank());
     std::vector<core::TensorSpec> specs;
     std::vector<Piece*> pieces;
     for (std::size_t i = 0; i < ranges.size(); ++i) {

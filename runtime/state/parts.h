@@ -9,6 +9,10 @@ namespace muster::state {
 /// The part with what each rank has for itself.
 inline constexpr const char* kRanksPart = "ranks";
 
+inline std::string file_of_rank(const std::string& part, int rank) {
+  return part + ".rank-" + std::to_string(rank) + ".safetensors";
+}
+
 /// A tensor that is to be saved.
 struct Entry {
   std::string name;

@@ -122,6 +122,26 @@ void Saver::raise_if_any(const Save& save, core::SharedFailure& failure) const {
   }
 }
 
+void Saver::require_files_kept(const Save& save, core::SharedFailure& failure) const {
+  std::vector<std::uint8_t> is_kept;
+  for (int rank = 0; rank < communicator_.size(); ++rank) {
+    std::error_code absent;
+    is_kept.push_back(
+        save.is_keeper &&
+        std::filesystem::exists(
+            save.shelf.staging(save.manifest.id) / file_of_rank(kRanksPart, rank), absent));
+  }
+  core::any_rank(communicator_, kSaving, is_kept);
+  failure.attempt([&] {
+    if (is_kept[static_cast<std::size_t>(communicator_.rank())] != 0) return;
+    fail(
+        "the files of rank {} are gone from {}, or other ranks on that disk cannot see them; does "
+        "another job save there?",
+        communicator_.rank(), save.shelf.staging(save.manifest.id).string());
+  });
+  raise_if_any(save, failure);
+}
+
 void Saver::complete(Save save) {
   core::SharedFailure failure(communicator_, kSaving);
   const auto as_keeper = [&](const std::function<void()>& body) {
@@ -136,6 +156,7 @@ void Saver::complete(Save save) {
     own = save.written.text();
   });
   raise_if_any(save, failure);
+  require_files_kept(save, failure);
   const std::vector<std::string> shares = core::gather_text(communicator_, kSaving, own);
   Manifest& manifest = save.manifest;
   as_keeper([&] {

@@ -55,6 +55,8 @@ class Saver {
   Save begin(const Order& order);
   /// Removes the staging folder before it throws.
   void raise_if_any(const Save& save, core::SharedFailure& failure) const;
+  /// Throws unless each rank's files are in a folder that some keeper is going to publish.
+  void require_files_kept(const Save& save, core::SharedFailure& failure) const;
   void complete(Save save);
   void clean_up(const Save& save);
 
