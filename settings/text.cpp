@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <fstream>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -117,6 +118,21 @@ Number parse_number(std::string_view text, Number lowest, Number highest) {
 template int parse_number(std::string_view, int, int);
 template std::int64_t parse_number(std::string_view, std::int64_t, std::int64_t);
 template double parse_number(std::string_view, double, double);
+
+std::uint64_t parse_size(std::string_view text) {
+  constexpr double kLargest = 1e18;
+  static const std::map<std::string, double> units = {
+      {"", 1},      {"B", 1},        {"KB", 1e3},     {"MB", 1e6},     {"GB", 1e9},
+      {"TB", 1e12}, {"KIB", 0x1p10}, {"MIB", 0x1p20}, {"GIB", 0x1p30}, {"TIB", 0x1p40}};
+  text = trimmed(text);
+  const std::size_t digits = text.find_last_of("0123456789.") + 1;
+  const auto number = exactly<double>(std::string(text.substr(0, digits)));
+  const auto unit = units.find(upper_snake(trimmed(text.substr(digits))));
+  if (!number || unit == units.end() || *number < 0 || *number * unit->second > kLargest) {
+    fail("expected a size such as 500MB, 5GB or 2GiB");
+  }
+  return static_cast<std::uint64_t>(*number * unit->second);
+}
 
 std::string with_home(std::string_view path) {
   const auto home = environment_variable("HOME");

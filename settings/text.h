@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -27,6 +28,9 @@ std::optional<bool> as_boolean(std::string_view text);
 /// `int`, `std::int64_t` and `double`.
 template <typename Number>
 Number parse_number(std::string_view text, Number lowest, Number highest);
+
+/// Bytes, from `500`, `1.5GB` (powers of 1000) or `2 gib` (of 1024). Throws what it expected.
+std::uint64_t parse_size(std::string_view text);
 
 /// Replaces the `~` of `~/file`, which no shell does in a file or after `--flag=`.
 std::string with_home(std::string_view path);

@@ -1,5 +1,6 @@
 #include <ATen/Version.h>
 #include <muster/run.h>
+#include <muster/state.h>
 #include <torch/version.h>
 
 #include <iostream>
@@ -21,6 +22,21 @@ nlohmann::json describe_build() {
           {"backends", backends}};
 }
 
+/// The checkpoint, the folder, the largest shard's bytes, the type or nothing, and the model.
+void merge(const std::vector<std::string>& words) {
+  static const std::map<std::string, std::optional<c10::ScalarType>> types = {
+      {"", std::nullopt},     {"float32", at::kFloat}, {"bfloat16", at::kBFloat16},
+      {"float16", at::kHalf}, {"fp32", at::kFloat},    {"bf16", at::kBFloat16},
+      {"fp16", at::kHalf}};
+  const auto type = types.find(words.at(3));
+  if (type == types.end())
+    muster::fail("--dtype is '{}'; choose float32, bfloat16 or float16", words.at(3));
+  muster::merge_weights(words.at(0), words.at(1),
+                        {.max_shard_bytes = std::stoull(words.at(2)), .dtype = type->second},
+                        std::stoull(words.at(4)));
+  std::cout << "saved to " << words.at(1) << '\n';
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -32,8 +48,10 @@ int main(int argc, char** argv) {
       std::cout << describe_build() << '\n';
     } else if (job == "units" && argc == 3) {
       std::cout << muster::inspect::measure_units(argv[2]) << '\n';
+    } else if (job == "merge" && argc == 7) {
+      merge({argv + 2, argv + argc});
     } else {
-      muster::fail("this program serves muster test, muster env and muster estimate-memory");
+      muster::fail("this program serves muster test, env, estimate-memory and merge-weights");
     }
   });
 }

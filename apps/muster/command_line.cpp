@@ -36,6 +36,7 @@ class Parser {
     add_launch();
     add_config();
     add_diagnostics();
+    add_merge();
     CLI::App* completion = add(app_, "completion", "Print a completion script for bash or zsh.",
                                {.examples = "  source <(muster completion bash)\n"
                                             "  muster completion zsh > \"${fpath[1]}/_muster\"\n"});
@@ -169,6 +170,31 @@ class Parser {
         ->type_name("N,...")
         ->delimiter(',');
     estimate->add_flag("--json", request_.json, "Print one JSON object, with sizes in bytes.");
+  }
+
+  void add_merge() {
+    CLI::App* merge =
+        add(app_, "merge-weights", "Write a checkpoint's model as whole safetensors files.",
+            {Action::kMerge,
+             "  muster merge-weights checkpoints/ model/\n"
+             "  muster merge-weights checkpoints/checkpoint-500 model/ --dtype bfloat16\n"});
+    merge
+        ->add_option("CHECKPOINT", request_.input,
+                     "One checkpoint, or a folder of them for its newest.")
+        ->type_name("DIR")
+        ->required();
+    merge->add_option("OUTPUT", request_.output, "The folder to write to.")
+        ->type_name("DIR")
+        ->required();
+    merge
+        ->add_option("--max-shard-size", request_.max_shard_size,
+                     "A larger model is split into files with an index.")
+        ->type_name("SIZE")
+        ->capture_default_str();
+    merge->add_option("--dtype", request_.dtype, "What to store floating-point tensors as.")
+        ->type_name("float32|bfloat16|float16");
+    merge->add_option("--model", request_.model, "Which of the prepared models, from 0.")
+        ->type_name("N");
   }
 
   void add_setting_flags(CLI::App& app, bool is_listed) {

@@ -1,5 +1,7 @@
 #include "apps/muster/inspector.h"
 
+#include <unistd.h>
+
 #include <filesystem>
 
 #include "launcher/capture.h"
@@ -21,6 +23,15 @@ nlohmann::json ask_inspector(std::vector<std::string> arguments) {
   constexpr Seconds kPatience{600};
   arguments.insert(arguments.begin(), inspector_path());
   return nlohmann::json::parse(launcher::capture(arguments, kPatience));
+}
+
+void become_inspector(std::vector<std::string> arguments) {
+  std::string path = inspector_path();
+  std::vector<char*> words = {path.data()};
+  for (std::string& argument : arguments) words.push_back(argument.data());
+  words.push_back(nullptr);
+  ::execv(path.c_str(), words.data());
+  fail("cannot start {}: {}", path, errno_text());
 }
 
 }  // namespace muster::cli

@@ -11,5 +11,7 @@ namespace muster::cli {
 std::string inspector_path();
 /// Runs it, and returns what it prints. Throws its error.
 nlohmann::json ask_inspector(std::vector<std::string> arguments);
+/// Replaces this process with it.
+[[noreturn]] void become_inspector(std::vector<std::string> arguments);
 
 }  // namespace muster::cli

@@ -12,6 +12,7 @@
 #include "launcher/job.h"
 #include "launcher/mpirun.h"
 #include "settings/fail.h"
+#include "settings/text.h"
 
 namespace muster::cli {
 namespace {
@@ -45,6 +46,18 @@ int self_test(const Request& request) {
   return launcher::run_job(settings, {inspector_path(), "test"});
 }
 
+[[noreturn]] void merge_weights(const Request& request) {
+  std::uint64_t bytes = 0;
+  try {
+    bytes = parse_size(request.max_shard_size);
+  } catch (const Error& error) {
+    fail("--max-shard-size is '{}': {}", request.max_shard_size, error.what());
+  }
+  become_inspector({"merge", with_home(request.input), with_home(request.output),
+                    std::to_string(bytes), lower_snake(request.dtype),
+                    std::to_string(request.model)});
+}
+
 int carry_out(const Request& request) {
   using enum Request::Action;
   switch (request.action) {
@@ -70,6 +83,8 @@ int carry_out(const Request& request) {
     case kEstimate:
       estimate_memory(request);
       break;
+    case kMerge:
+      merge_weights(request);
   }
   return 0;
 }

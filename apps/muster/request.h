@@ -18,7 +18,8 @@ struct Request {
     kImport,
     kEnv,
     kTest,
-    kEstimate
+    kEstimate,
+    kMerge
   };
 
   Action action = Action::kLaunch;
@@ -27,8 +28,13 @@ struct Request {
   configuration::Document flags;
   /// The program to launch, and its arguments.
   std::vector<std::string> command;
-  /// The file to import, or the model's folder.
+  /// The file to import, the model's folder, or the checkpoint.
   std::string input;
+  std::string output;
+  std::string max_shard_size = "5GB";
+  /// Empty: each tensor keeps its own.
+  std::string dtype;
+  std::size_t model = 0;
   bool dry_run = false;
   bool json = false;
   bool force = false;

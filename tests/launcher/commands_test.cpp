@@ -45,6 +45,7 @@ TEST_F(Commands, HelpIsGroupedAndHasExamples) {
                                                      {"env"},
                                                      {"test"},
                                                      {"estimate-memory"},
+                                                     {"merge-weights"},
                                                      {"completion"}}) {
     const Outcome help = run(muster(command + Command{"--help"}));
     EXPECT_EQ(help.status, 0);
