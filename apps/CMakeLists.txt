@@ -21,7 +21,7 @@ muster_torch_target(muster-models)
 target_link_libraries(muster-models PUBLIC nlohmann_json::nlohmann_json)
 
 add_executable(muster-train
-  train/arguments.cpp train/main.cpp train/model_folder.cpp train/progress.cpp
+  train/arguments.cpp train/fit.cpp train/main.cpp train/model_folder.cpp train/progress.cpp
   train/token_dataset.cpp)
 muster_torch_target(muster-train)
 target_link_libraries(muster-train PRIVATE muster::runtime muster-models CLI11::CLI11)
@@ -33,5 +33,9 @@ set_source_files_properties(train/arguments.cpp PROPERTIES
 add_executable(muster-example examples/minimal.cpp)
 muster_torch_target(muster-example)
 target_link_libraries(muster-example PRIVATE muster::runtime)
+
+add_executable(muster-example-lora examples/lora.cpp)
+muster_torch_target(muster-example-lora)
+target_link_libraries(muster-example-lora PRIVATE muster::runtime)
 
 add_custom_target(muster-programs DEPENDS muster muster-inspect muster-train)

@@ -42,7 +42,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.add_option("--steps", parsed.steps,
                  "Optimizer steps; by default one pass over the data. 0 only loads the weights.")
       ->check(between(0, kLarge));
-  app.add_option("--batch-size", parsed.batch_size, "Rows per rank and step.")
+  app.add_option("--batch-size", parsed.batch_size, "Rows per rank and batch.")
       ->check(between(1, 1e9))
       ->capture_default_str();
   app.add_option(
@@ -55,6 +55,19 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.add_option("--max-grad-norm", parsed.max_grad_norm,
                  "Clip gradients to this norm. 0: do not clip.")
       ->check(between(0, kLarge));
+  app.add_option("--max-grad-value", parsed.max_grad_value,
+                 "Clip each element of the gradients to this. 0: do not clip.")
+      ->check(between(0, kLarge));
+  app.add_option("--lr-schedule", parsed.lr_schedule,
+                 "How the rate falls after the warm-up, to 0 at the last step.")
+      ->check(CLI::IsMember({"constant", "linear", "cosine"}))
+      ->capture_default_str();
+  app.add_option("--warmup-steps", parsed.warmup_steps,
+                 "Raise the rate from 0 over this many steps.")
+      ->check(between(0, kLarge));
+  app.add_option("--local-sgd-steps", parsed.local_sgd_steps,
+                 "Let replicas train apart, and average their weights this often.")
+      ->check(between(1, 1e9));
   app.add_option("--dropout", parsed.dropout, "Use this in place of the config's dropout rates.")
       ->check(between(0, 1));
   app.add_option("--seed", parsed.seed, "For new weights, the order of the rows and dropout.")
@@ -68,6 +81,46 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->capture_default_str();
   add_path("--metrics", parsed.metrics, "Write a line of JSON for each step to this file.");
   add_path("--output", parsed.output, "Save the model to this folder, for Transformers to load.");
+
+  app.option_defaults()->group("Reading data");
+  app.add_flag("--split-batches", parsed.split_batches,
+               "--batch-size counts the rows of all ranks together.");
+  app.add_flag("--dispatch-batches", parsed.dispatch_batches,
+               "Rank 0 makes the batches, and sends them out.");
+  app.add_option("--num-workers", parsed.num_workers, "Threads that make batches ahead.")
+      ->check(between(0, 1024));
+
+  app.option_defaults()->group("Watching a run");
+  auto* eval_data = add_path("--eval-data", parsed.eval_data,
+                             "Print the loss on this file, of the same kinds as --data.");
+  app.add_option("--eval-every", parsed.eval_every,
+                 "Do so every so many steps, and not only at the end.")
+      ->check(between(0, kLarge))
+      ->needs(eval_data);
+  auto* log_with = app.add_option("--log-with", parsed.log_with, "Trackers, with commas between.")
+                       ->delimiter(',')
+                       ->take_all()
+                       ->check(CLI::IsMember({"jsonl", "tensorboard"}));
+  add_path("--logging-dir", parsed.logging_dir, "Where they write; by default runs/.")
+      ->needs(log_with);
+  add_path(
+      "--profile", parsed.profile,
+      "Write a Chrome trace of five steps to this file, and print where time and memory went.");
+
+  app.option_defaults()->group("Checkpoints");
+  auto* folder = add_path("--checkpoint-dir", parsed.checkpoint_dir,
+                          "Save a checkpoint here at the end, and on SIGTERM or SIGUSR1.");
+  app.add_option("--checkpoint-every", parsed.checkpoint_every, "Save one every so many steps too.")
+      ->check(between(0, kLarge))
+      ->needs(folder);
+  app.add_option("--keep-checkpoints", parsed.keep_checkpoints,
+                 "Keep only the newest ones. 0: keep all.")
+      ->check(between(0, kLarge))
+      ->needs(folder);
+  app.add_flag("--async-save", parsed.async_save, "Train on while a checkpoint is written.")
+      ->needs(folder);
+  app.add_flag("--resume", parsed.resume, "Go on from the newest checkpoint, if there is one.")
+      ->needs(folder);
 
   try {
     app.parse(apps::for_parser(words));

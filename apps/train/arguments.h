@@ -18,11 +18,34 @@ struct Arguments {
   std::int64_t batch_size = 8;
   std::optional<std::int64_t> seq_len;
   double lr = 1e-4;
-  std::optional<double> max_grad_norm;
+  std::string lr_schedule = "constant";
+  std::int64_t warmup_steps = 0;
+  /// 0: no clipping.
+  double max_grad_norm = 0;
+  double max_grad_value = 0;
+  std::optional<int> local_sgd_steps;
   std::optional<double> dropout;
   std::uint64_t seed = 0;
   bool shuffle = true;
   std::string load_mode = "auto";
+  bool split_batches = false;
+  bool dispatch_batches = false;
+  std::size_t num_workers = 0;
+
+  std::filesystem::path eval_data;
+  /// 0: only at the end.
+  std::int64_t eval_every = 0;
+  std::vector<std::string> log_with;
+  std::filesystem::path logging_dir = "runs";
+  std::filesystem::path profile;
+
+  std::filesystem::path checkpoint_dir;
+  /// 0: only at the end.
+  std::int64_t checkpoint_every = 0;
+  /// 0: all.
+  std::size_t keep_checkpoints = 0;
+  bool async_save = false;
+  bool resume = false;
 };
 
 /// Empty if the arguments only asked for help, which has then been printed.

@@ -3,24 +3,21 @@
 #include <fmt/format.h>
 #include <muster/muster.h>
 #include <sys/resource.h>
-#include <torch/optim/adamw.h>
 #include <torch/utils.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <iostream>
 #include <unordered_set>
 
 #include "apps/models/gpt2.h"
 #include "apps/train/arguments.h"
+#include "apps/train/fit.h"
 #include "apps/train/model_folder.h"
 #include "apps/train/progress.h"
 #include "apps/train/token_dataset.h"
 
 namespace muster::train {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 PrepareOptions weight_options(const Arguments& arguments, const ModelFolder& folder) {
   if (!folder.has_weights()) return {};
@@ -36,26 +33,29 @@ PrepareOptions weight_options(const Arguments& arguments, const ModelFolder& fol
   return options;
 }
 
-/// Finds out now, and not after the training, that the model could not be saved.
-void require_writable(const std::filesystem::path& folder) {
+/// Finds out now, and not after the training, that nothing could be saved.
+void require_writable(const char* flag, const std::filesystem::path& folder) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (!error && ::access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
   if (error) {
-    throw Error(fmt::format("cannot write to --output {}: {}", folder.string(), error.message()));
+    throw Error(fmt::format("cannot write to {} {}: {}", flag, folder.string(), error.message()));
   }
 }
 
-void require_not_an_input(const Arguments& arguments) {
-  std::vector<std::filesystem::path> inputs = {arguments.data, arguments.model / "config.json"};
+void require_not_an_input(const Arguments& arguments, const char* flag,
+                          const std::filesystem::path& output) {
+  std::vector<std::filesystem::path> inputs = {arguments.data, arguments.eval_data,
+                                               arguments.model / "config.json"};
   for (const auto& entry : std::filesystem::directory_iterator(arguments.model)) {
-    if (entry.path().filename().string().find(".safetensors") != std::string::npos) {
+    const std::string name = entry.path().filename().string();
+    if (name.find(".safetensors") != std::string::npos || name.find(".bin") != std::string::npos) {
       inputs.push_back(entry);
     }
   }
   for (const std::filesystem::path& input : inputs) {
-    if (std::error_code absent; std::filesystem::equivalent(arguments.metrics, input, absent)) {
-      throw Error(fmt::format("--metrics would overwrite {}; name another file", input.string()));
+    if (std::error_code absent; std::filesystem::equivalent(output, input, absent)) {
+      throw Error(fmt::format("{} would overwrite {}; name another file", flag, input.string()));
     }
   }
 }
@@ -91,80 +91,43 @@ void print_peak_memory(Accelerator& accelerator) {
   }
 }
 
-/// Returns the mean loss over the global batch.
-double take_step(Accelerator& accelerator, models::Gpt2& model, Optimizer& optimizer,
-                 const torch::data::Example<>& batch, double max_grad_norm) {
-  // Ranks can have different numbers of labels, so each one's sum is weighed against the total.
-  const torch::Tensor labels = batch.target.slice(1, 1).ne(models::kIgnoredLabel).sum();
-  const double share =
-      std::max(accelerator.reduce(labels).item<double>(), 1.0) / accelerator.num_processes();
-  const torch::Tensor loss = models::next_token_loss_sum(model(batch.data), batch.target) / share;
-  accelerator.backward(loss);
-  if (max_grad_norm > 0) accelerator.clip_grad_norm_(model->parameters(), max_grad_norm);
-  optimizer.step();
-  optimizer.zero_grad();
-  return accelerator.reduce(loss, Reduction::kMean).item<double>();
-}
-
-void fit(Accelerator& accelerator, models::Gpt2& model, TokenDataset dataset,
-         const Arguments& arguments) {
-  torch::optim::AdamW adamw(model->parameters(), arguments.lr);
-  Optimizer optimizer = accelerator.prepare(adamw);
-  auto loader = accelerator.prepare(std::move(dataset),
-                                    {.batch_size = static_cast<std::size_t>(arguments.batch_size),
-                                     .shuffle = arguments.shuffle,
-                                     .seed = arguments.seed});
-  const std::int64_t steps = arguments.steps.value_or(std::ssize(loader));
-  std::optional<Progress> progress;
-  if (accelerator.is_main_process()) progress.emplace(steps, arguments.metrics);
-  // Each rank drops out different elements.
-  torch::manual_seed(arguments.seed + 1 + static_cast<std::uint64_t>(accelerator.process_index()));
-
-  auto batch = loader.begin();
-  for (std::int64_t step = 1; step <= steps; ++step, ++batch) {
-    const auto start = Clock::now();
-    if (batch == loader.end()) batch = loader.begin();
-    const double loss =
-        take_step(accelerator, model, optimizer, *batch, arguments.max_grad_norm.value_or(0));
-    if (!std::isfinite(loss)) {
-      throw Error(fmt::format(
-          "the loss is {} at step {}, so nothing was saved; try a lower --lr, or --max-grad-norm",
-          loss, step));
-    }
-    if (!progress) continue;
-    progress->add({.loss = loss,
-                   .tokens = batch->data.numel() * accelerator.num_processes(),
-                   .seconds = std::chrono::duration<double>(Clock::now() - start).count()});
-  }
-}
-
 void train(const Arguments& arguments) {
   Accelerator accelerator;
   const ModelFolder folder(arguments.model);
-  require_not_an_input(arguments);
+  require_not_an_input(arguments, "--metrics", arguments.metrics);
+  require_not_an_input(arguments, "--profile", arguments.profile);
   models::Gpt2Config config = folder.config();
   if (arguments.dropout) {
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = *arguments.dropout;
   }
   std::optional<TokenDataset> dataset;
+  std::optional<TokenDataset> held_out;
   if (arguments.steps != 0) {
+    const std::int64_t rows_per_step = arguments.batch_size *
+                                       accelerator.gradient_accumulation_steps() *
+                                       (arguments.split_batches ? 1 : accelerator.num_processes());
     dataset.emplace(arguments.data, arguments.seq_len, config,
-                    static_cast<std::size_t>(arguments.batch_size * accelerator.num_processes()));
+                    static_cast<std::size_t>(rows_per_step));
+    if (!arguments.eval_data.empty())
+      held_out.emplace(arguments.eval_data, arguments.seq_len, config, 1);
   }
   const PrepareOptions options = weight_options(arguments, folder);
   if (accelerator.is_main_process() && !arguments.output.empty()) {
-    require_writable(arguments.output);
+    require_writable("--output", arguments.output);
   }
+  if (!arguments.checkpoint_dir.empty())
+    require_writable("--checkpoint-dir", arguments.checkpoint_dir);
 
   torch::manual_seed(arguments.seed);
   models::Gpt2 model = init_empty_weights([&] { return models::Gpt2(config); });
+  model->call_blocks_through(&maybe_checkpoint<models::Block, torch::Tensor>);
   accelerator.prepare(model, options);
   if (accelerator.is_main_process()) print_summary(accelerator, model, options);
 
   if (dataset) {
-    fit(accelerator, model, std::move(*dataset), arguments);
+    if (!fit(accelerator, model, std::move(*dataset), std::move(held_out), arguments)) return;
   } else if (accelerator.is_main_process()) {
-    const Progress empty_metrics_file(0, arguments.metrics);
+    const Progress empty_metrics_file(0, 0, arguments.metrics);
   }
   if (!arguments.output.empty()) {
     accelerator.save_model(model, arguments.output);

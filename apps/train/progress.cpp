@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <nlohmann/json.hpp>
 #include <system_error>
 
 namespace muster::train {
@@ -27,38 +28,62 @@ int terminal_columns() {
   return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
+/// The bytes of the whole lines up to that step. A run that was killed may have got further.
+std::uintmax_t length_up_to(const std::filesystem::path& metrics, std::int64_t step) {
+  std::ifstream file(metrics, std::ios::binary);
+  std::uintmax_t length = 0;
+  for (std::string line; std::getline(file, line) && !file.eof(); length += line.size() + 1) {
+    const auto number = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (number.contains("step") && number.at("step") > step) break;
+  }
+  return length;
+}
+
 }  // namespace
 
-Progress::Progress(std::int64_t steps, std::filesystem::path metrics)
-    : steps_(steps), metrics_path_(std::move(metrics)), on_terminal_(::isatty(STDOUT_FILENO) == 1) {
+Progress::Progress(std::int64_t done, std::int64_t steps, std::filesystem::path metrics)
+    : steps_(steps),
+      metrics_path_(std::move(metrics)),
+      on_terminal_(::isatty(STDOUT_FILENO) == 1),
+      first_(done + 1),
+      step_(done) {
   if (metrics_path_.empty()) return;
   std::error_code ignored;
   std::filesystem::create_directories(metrics_path_.parent_path(), ignored);
-  metrics_.open(metrics_path_);
+  if (done > 0 && std::filesystem::is_regular_file(metrics_path_, ignored)) {
+    std::filesystem::resize_file(metrics_path_, length_up_to(metrics_path_, done));
+  }
+  metrics_.open(metrics_path_, done > 0 ? std::ios::app : std::ios::trunc);
   require_metrics_written();
 }
 
 Progress::~Progress() {
-  if (on_terminal_ && step_ > 0) std::cout << '\n' << std::flush;
+  if (on_terminal_ && step_ >= first_) std::cout << '\n' << std::flush;
 }
 
 void Progress::add(const StepResult& result) {
   ++step_;
   if (metrics_.is_open()) {
-    metrics_ << fmt::format(R"({{"step": {}, "loss": {}, "seconds": {}}})", step_, result.loss,
-                            result.seconds)
+    metrics_ << fmt::format(R"({{"step": {}, "loss": {}, "seconds": {}, "lr": {}{}}})", step_,
+                            result.loss, result.seconds, result.lr,
+                            result.was_skipped ? R"(, "skipped": true)" : "")
              << '\n'
              << std::flush;
     require_metrics_written();
   }
   // The first step is slow, so the average starts afresh at the second.
-  const double weight = 1 / static_cast<double>(std::clamp<std::int64_t>(step_ - 1, 1, 20));
+  const double weight = 1 / static_cast<double>(std::clamp<std::int64_t>(step_ - first_, 1, 20));
   seconds_per_step_ += weight * (result.seconds - seconds_per_step_);
   seconds_since_shown_ += result.seconds;
-  if (step_ == 1 || step_ == steps_ ||
+  if (step_ == first_ || step_ == steps_ ||
       seconds_since_shown_ >= (on_terminal_ ? kSecondsBetweenRedraws : kSecondsBetweenLines)) {
     show(result);
   }
+}
+
+void Progress::say(const std::string& line) const {
+  std::cout << fmt::format("{:<{}}\n", line, on_terminal_ ? terminal_columns() - 1 : 0)
+            << std::flush;
 }
 
 void Progress::show(const StepResult& result) {

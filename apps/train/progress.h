@@ -8,6 +8,8 @@ namespace muster::train {
 
 struct StepResult {
   double loss = 0;
+  double lr = 0;
+  bool was_skipped = false;
   std::int64_t tokens = 0;
   double seconds = 0;
 };
@@ -16,13 +18,15 @@ struct StepResult {
 /// file.
 class Progress {
  public:
-  /// `metrics` may be empty.
-  Progress(std::int64_t steps, std::filesystem::path metrics);
+  /// `metrics` may be empty. Its lines for the steps that are `done` stay.
+  Progress(std::int64_t done, std::int64_t steps, std::filesystem::path metrics);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
 
   void add(const StepResult& result);
+  /// Prints a line that the bar will not overwrite.
+  void say(const std::string& line) const;
 
  private:
   void show(const StepResult& result);
@@ -32,7 +36,8 @@ class Progress {
   std::filesystem::path metrics_path_;
   std::ofstream metrics_;
   bool on_terminal_;
-  std::int64_t step_ = 0;
+  std::int64_t first_;
+  std::int64_t step_;
   /// Smoothed over the last steps.
   double seconds_per_step_ = 0;
   double seconds_since_shown_ = 0;

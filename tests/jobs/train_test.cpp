@@ -1,57 +1,9 @@
-#include <nlohmann/json.hpp>
+#include "tests/jobs/train.h"
 
 #include "settings/network.h"
-#include "tests/oracle/experiment.h"
-#include "tests/support/matchers.h"
-#include "tests/support/subprocess.h"
-#include "tests/support/tensors.h"
 
 namespace muster::test {
 namespace {
-
-class Train : public testing::Test {
- protected:
-  Train() {
-    write_file(folder / "model/config.json", kGpt2Json);
-    save_tensors({{"input_ids", oracle.run.at("ids")}}, data);
-  }
-
-  Command train(const Command& flags = {}) const {
-    return Command{
-               program("muster-train"), "--model",  folder / "model", "--data", data, "--metrics",
-               folder / "metrics",      "--output", folder / "out"} +
-           flags;
-  }
-  static Command fsdp(int ranks) { return launch(ranks) + Command{"--use-fsdp"}; }
-  static Command share(int ranks) { return {"--batch_size", std::to_string(kGlobalBatch / ranks)}; }
-
-  /// Runs a job that must succeed.
-  torch::Tensor losses_of(const Command& command) const {
-    const Outcome job = run(command);
-    EXPECT_EQ(job.status, 0) << job.err;
-    std::vector<double> losses;
-    for (const std::string& line : lines_of(read_file(folder / "metrics"))) {
-      const auto step = nlohmann::json::parse(line);
-      losses.push_back(step.at("loss"));
-      EXPECT_EQ(step.at("step"), losses.size());
-      EXPECT_GT(step.at("seconds"), 0);
-    }
-    return at::tensor(losses);
-  }
-
-  void expect_one_plain_message(const std::string& cause, const Command& flags = {}) const {
-    const Outcome job = run(fsdp(3) + train(flags));
-    EXPECT_EQ(job.status, 1);
-    EXPECT_EQ(occurrences(job.err, cause), 1U) << job.err;
-    EXPECT_THAT(job.err,
-                testing::Not(testing::ContainsRegex("frame #|terminate called|Exception raised")));
-  }
-
-  const TempDir folder;
-  const Record oracle = Record::load("gpt2_adamw");
-  const std::string data = folder / "data.safetensors";
-  const std::string weights = folder / "model/model.safetensors";
-};
 
 TEST_F(Train, MatchesThePlainProcessFromAFolderAsPublished) {
   TensorMap published = {{"h.0.attn.bias", torch::ones({1, 1, 19, 19})},
@@ -124,13 +76,77 @@ TEST_F(Train, EachLabelWeighsTheSameHoweverTheyFallOnTheRanks) {
   save_tensors({{"input_ids", ids.to(torch::kInt)}, {"labels", labels}}, data);
   save_tensors(oracle.before, weights);
 
-  models::Gpt2 plain(kGpt2Config);
-  const torch::NoGradGuard no_grad;
-  for (const auto& [name, tensor] : oracle.before) plain->named_parameters()[name].copy_(tensor);
-  const torch::Tensor expected = torch::nn::functional::cross_entropy(
-      plain(ids).slice(1, 0, -1).flatten(0, 1), labels.slice(1, 1).flatten());
   EXPECT_NEAR(losses_of(fsdp(2) + train(share(2) + Command{"--no-shuffle"})).item<double>(),
-              expected.item<double>(), kParityTolerance);
+              plain_loss(ids, labels), kParityTolerance);
+}
+
+TEST_F(Train, AccumulationCheckpointingAndEachWayToReadMatchThePlainProcess) {
+  save_tensors(oracle.before, weights);
+  const Command settings = {"--gradient-accumulation-steps",
+                            "3",
+                            "--fsdp-activation-checkpointing",
+                            "true",
+                            "--gradient-clipping",
+                            std::to_string(kMaxNorm)};
+  const Command hybrid = {"--fsdp-sharding-strategy", "HYBRID_SHARD", "--fsdp-shard-size", "2"};
+  for (const Command& command :
+       {launch(2) + settings +
+            train({"--no-shuffle", "--batch-size", "4", "--split-batches", "--num-workers", "2"}),
+        fsdp(4) + hybrid + settings +
+            train({"--no-shuffle", "--batch-size", "1", "--dispatch-batches"})}) {
+    const Outcome job = run(command);
+    EXPECT_THAT(job.err, testing::IsEmpty());
+    EXPECT_TRUE(close(logged_losses(), oracle.run.at("losses"), kParityTolerance));
+    expect_close(load_tensors(folder / "out"), oracle.after, kParityTolerance);
+  }
+}
+
+TEST_F(Train, EvaluatesTracksAndProfilesInHalfPrecision) {
+  save_tensors(oracle.before, weights);
+  // Seven rows do not divide among the ranks.
+  const torch::Tensor ids = oracle.run.at("ids").slice(0, 0, 7);
+  save_tensors({{"input_ids", ids}}, folder / "held-out.safetensors");
+  const Outcome job =
+      run(fsdp(2) + Command{"--mixed-precision", "bf16"} +
+          train(share(2) + Command{"--no-shuffle", "--max-grad-norm", std::to_string(kMaxNorm),
+                                   "--eval-data", folder / "held-out.safetensors", "--log-with",
+                                   "jsonl,tensorboard", "--logging-dir", folder / "runs",
+                                   "--profile", folder / "trace.json"}));
+  ASSERT_EQ(job.status, 0) << job.err;
+  // A bfloat16 has 8 bits, and the losses are near 4.
+  EXPECT_TRUE(close(logged_losses(), oracle.run.at("losses"), 0x1p-6));
+  EXPECT_FALSE(close(logged_losses(), oracle.run.at("losses"), 1e-6));
+  EXPECT_THAT(job.out, mentions("rank 1: ", "a step, over 5", "step 6: held-out loss"));
+  EXPECT_GT(nlohmann::json::parse(read_file(folder / "trace.json")).at("traceEvents").size(), 100U);
+  EXPECT_GE(std::distance(std::filesystem::directory_iterator(folder / "runs/muster-train"), {}),
+            2);
+
+  const auto held_out_loss = [&](const Command& start) {
+    const std::string out = run(start + train({"--steps", "1", "--lr", "0", "--batch-size", "2",
+                                               "--eval-data", folder / "held-out.safetensors"}))
+                                .out;
+    return std::stod(out.substr(out.find("held-out loss") + 13));
+  };
+  EXPECT_NEAR(held_out_loss(fsdp(3)), plain_loss(ids, ids), kParityTolerance);
+}
+
+TEST_F(Train, SettingsThatTheProgramMakesNothingOfGetANotice) {
+  const Command settings = {"--activation-checkpointing", "true", "--gradient-accumulation-steps",
+                            "2"};
+  const Outcome job = run(Command{"env", "-C", folder.path()} + launch(2) + settings +
+                          Command{program("muster-example")});
+  EXPECT_EQ(job.status, 0);
+  EXPECT_EQ(occurrences(job.err, "muster::maybe_checkpoint, so it has no effect"), 1U);
+  EXPECT_EQ(occurrences(job.err, "Accelerator::accumulate, so it has no effect"), 1U);
+}
+
+TEST_F(Train, TheLoraExampleLearns) {
+  const Outcome job =
+      run(Command{"env", "-C", folder.path()} + fsdp(2) + Command{program("muster-example-lora")});
+  ASSERT_EQ(job.status, 0) << job.err;
+  const std::vector<std::string> lines = lines_of(job.out);
+  EXPECT_LT(std::stod(lines.back().substr(5)), std::stod(lines.front().substr(5)) / 4);
+  EXPECT_EQ(load_tensors(folder / "tuned").at("1.base.weight").dtype(), torch::kBFloat16);
 }
 
 TEST_F(Train, ShowsProgressAndMemory) {

@@ -1,0 +1,241 @@
+#include "apps/train/fit.h"
+
+#include <fmt/format.h>
+#include <torch/optim/adamw.h>
+
+#include <chrono>
+#include <iostream>
+
+#include "apps/train/progress.h"
+
+namespace muster::train {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Loader = DataLoader<torch::data::Example<>>;
+
+LoaderOptions loader_options(const Arguments& arguments) {
+  return {.batch_size = static_cast<std::size_t>(arguments.batch_size),
+          .shuffle = arguments.shuffle,
+          .seed = arguments.seed,
+          .split_batches = arguments.split_batches,
+          .dispatch_batches = arguments.dispatch_batches,
+          .num_workers = arguments.num_workers};
+}
+
+WarmupOptions schedule_options(const Arguments& arguments, std::int64_t steps) {
+  if (arguments.lr_schedule == "constant") return {.warmup_steps = arguments.warmup_steps};
+  return {.warmup_steps = arguments.warmup_steps,
+          .decay = arguments.lr_schedule == "linear" ? Decay::kLinear : Decay::kCosine,
+          .total_steps = steps};
+}
+
+/// The sum of the losses, and the number of labels, for each row.
+torch::Tensor row_losses(models::Gpt2& model, const torch::data::Example<>& batch) {
+  const torch::Tensor logits = model(batch.data);
+  std::vector<torch::Tensor> rows;
+  for (std::int64_t row = 0; row < logits.size(0); ++row) {
+    const torch::Tensor labels = batch.target.narrow(0, row, 1);
+    rows.push_back(torch::stack(
+        {models::next_token_loss_sum(logits.narrow(0, row, 1), labels).to(torch::kDouble),
+         models::count_labels(labels).to(torch::kDouble)}));
+  }
+  return torch::stack(rows);
+}
+
+class Run {
+ public:
+  Run(Accelerator& accelerator, models::Gpt2& model, TokenDataset dataset,
+      std::optional<TokenDataset> held_out, const Arguments& arguments)
+      : accelerator_(accelerator),
+        model_(model),
+        arguments_(arguments),
+        held_out_(std::move(held_out)),
+        adamw_(model->parameters(), arguments.lr),
+        optimizer_(accelerator.prepare(adamw_)),
+        loader_(accelerator.prepare(std::move(dataset), loader_options(arguments))),
+        steps_(arguments.steps.value_or(std::ssize(loader_) /
+                                        accelerator.gradient_accumulation_steps())),
+        schedule_(adamw_, schedule_options(arguments, steps_)),
+        scheduler_(accelerator.prepare(schedule_, optimizer_)) {}
+
+  bool train() {
+    // Each rank drops out different elements.
+    set_seed(arguments_.seed + 1, {.device_specific = true});
+    if (arguments_.resume) resume();
+    if (accelerator_.is_main_process()) progress_.emplace(step_, steps_, arguments_.metrics);
+    if (!arguments_.log_with.empty()) start_trackers();
+    bool is_finished = true;
+    const auto loop = [&] { is_finished = take_steps(); };
+    arguments_.local_sgd_steps ? accelerator_.local_sgd(*arguments_.local_sgd_steps, loop) : loop();
+    accelerator_.wait_for_save();
+    if (!arguments_.log_with.empty()) accelerator_.end_training();
+    progress_.reset();
+    return is_finished;
+  }
+
+ private:
+  /// After the first, which is slow.
+  static constexpr std::int64_t kProfiledSteps = 5;
+
+  void resume() {
+    const auto step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
+    step_ = static_cast<std::int64_t>(step.value_or(0));
+    if (step_ > steps_) {
+      throw Error(
+          fmt::format("{} is at step {}, past --steps {}; that counts from the start of the run",
+                      arguments_.checkpoint_dir.string(), step_, steps_));
+    }
+    say(step ? fmt::format("resuming after step {}", step_)
+             : "no checkpoint yet, so starting afresh");
+  }
+
+  void start_trackers() {
+    accelerator_.init_trackers("muster-train",
+                               {.log_with = arguments_.log_with,
+                                .logging_dir = arguments_.logging_dir,
+                                .config = {{"model", arguments_.model.string()},
+                                           {"batch_size", arguments_.batch_size},
+                                           {"lr", arguments_.lr},
+                                           {"steps", steps_},
+                                           {"ranks", accelerator_.num_processes()}}});
+  }
+
+  bool take_steps() {
+    const bool saves = !arguments_.checkpoint_dir.empty();
+    const bool profiles = !arguments_.profile.empty() && step_ < steps_;
+    const std::int64_t profile_from = std::min(step_ + 1, steps_ - 1);
+    const std::int64_t profile_until = std::min(profile_from + kProfiledSteps, steps_);
+    bool is_preempted = saves && accelerator_.preempted();
+    while (step_ < steps_ && !is_preempted) {
+      if (profiles && step_ == profile_from) accelerator_.start_profile();
+      const StepResult result = take_step();
+      ++step_;
+      if (profiles && step_ == profile_until) {
+        for (const std::string& line :
+             accelerator_.gather_object(accelerator_.stop_profile(arguments_.profile)))
+          say(line);
+      }
+      report(result);
+      if (held_out_ && is_due(arguments_.eval_every)) evaluate(*held_out_);
+      is_preempted = saves && accelerator_.preempted();
+      if (saves && (is_preempted || is_due(arguments_.checkpoint_every))) save();
+    }
+    if (step_ < steps_) say(fmt::format("stopping after step {}; go on with --resume", step_));
+    return step_ == steps_;
+  }
+
+  bool is_due(std::int64_t every) const {
+    return step_ == steps_ || (every > 0 && step_ % every == 0);
+  }
+
+  const torch::data::Example<>& next_batch() {
+    if (batch_) ++*batch_;
+    while (!batch_ || *batch_ == loader_.end()) batch_ = loader_.begin();
+    return **batch_;
+  }
+
+  StepResult take_step() {
+    const auto start = Clock::now();
+    StepResult result{.lr = adamw_.param_groups().front().options().get_lr()};
+    torch::Tensor losses =
+        torch::zeros({}, torch::device(accelerator_.device()).dtype(torch::kDouble));
+    std::int64_t all_labels = 0;
+    for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
+      const torch::data::Example<>& batch = next_batch();
+      // Batches can have different numbers of labels, and each label is to count the same.
+      const auto labels = models::count_labels(batch.target).item<std::int64_t>();
+      const Scope window = accelerator_.accumulate(labels);
+      const torch::Tensor loss = models::next_token_loss_sum(model_(batch.data), batch.target);
+      accelerator_.backward(loss / std::max<std::int64_t>(labels, 1));
+      losses += loss.detach();
+      all_labels += labels;
+      result.tokens += batch.data.numel() * accelerator_.num_processes();
+    }
+    if (arguments_.max_grad_value > 0)
+      accelerator_.clip_grad_value_(model_->parameters(), arguments_.max_grad_value);
+    if (arguments_.max_grad_norm > 0)
+      accelerator_.clip_grad_norm_(model_->parameters(), arguments_.max_grad_norm);
+    optimizer_.step();
+    optimizer_.zero_grad();
+    scheduler_.step();
+
+    const torch::Tensor sums =
+        accelerator_.reduce(torch::stack({losses, torch::full_like(losses, all_labels)})).cpu();
+    result.loss = sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
+    result.was_skipped = optimizer_.step_was_skipped();
+    result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    return result;
+  }
+
+  void report(const StepResult& result) {
+    if (!std::isfinite(result.loss)) {
+      throw Error(fmt::format(
+          "the loss is {} at step {}, so nothing was saved; try a lower --lr, or --max-grad-norm",
+          result.loss, step_));
+    }
+    if (progress_) progress_->add(result);
+    log({{"loss", result.loss}, {"lr", result.lr}, {"seconds", result.seconds}});
+  }
+
+  void evaluate(const TokenDataset& dataset) {
+    LoaderOptions options = loader_options(arguments_);
+    options.shuffle = false;
+    const torch::NoGradGuard no_grad;
+    model_->eval();
+    torch::Tensor sums = torch::zeros({2}, torch::kDouble);
+    for (const auto& batch : accelerator_.prepare(dataset, options)) {
+      sums += accelerator_.gather_for_metrics(row_losses(model_, batch)).sum(0).cpu();
+    }
+    model_->train();
+    const double loss = sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
+    say(fmt::format("step {}: held-out loss {:.6f}", step_, loss));
+    log({{"eval_loss", loss}});
+  }
+
+  void save() {
+    accelerator_.save_state(arguments_.checkpoint_dir,
+                            {.step = static_cast<std::uint64_t>(step_),
+                             .total_limit = arguments_.keep_checkpoints,
+                             .asynchronous = arguments_.async_save,
+                             .on_complete = [this](const std::filesystem::path& path) {
+                               say("saved " + path.string());
+                             }});
+  }
+
+  void log(const LogValues& values) {
+    if (!arguments_.log_with.empty()) accelerator_.log(values, step_);
+  }
+
+  void say(const std::string& line) {
+    if (progress_) {
+      progress_->say(line);
+    } else if (accelerator_.is_main_process()) {
+      std::cout << line << '\n' << std::flush;
+    }
+  }
+
+  Accelerator& accelerator_;
+  models::Gpt2& model_;
+  const Arguments& arguments_;
+  std::optional<TokenDataset> held_out_;
+  torch::optim::AdamW adamw_;
+  Optimizer optimizer_;
+  Loader loader_;
+  std::int64_t steps_;
+  WarmupLR schedule_;
+  Scheduler scheduler_;
+  std::int64_t step_ = 0;
+  std::optional<Loader::Iterator> batch_;
+  /// On rank 0.
+  std::optional<Progress> progress_;
+};
+
+}  // namespace
+
+bool fit(Accelerator& accelerator, models::Gpt2& model, TokenDataset dataset,
+         std::optional<TokenDataset> held_out, const Arguments& arguments) {
+  return Run(accelerator, model, std::move(dataset), std::move(held_out), arguments).train();
+}
+
+}  // namespace muster::train

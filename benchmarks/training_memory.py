@@ -1,0 +1,113 @@
+"""Measures each rank's memory in training: by strategy for GPT-2 124M, and over a long run."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.common import TIMEOUT_SECONDS, Command, muster_train, print_table
+from benchmarks.memory import family_of
+
+MIB = 1 << 20
+PARAMETERS = 124_439_808
+#: What FULL_SHARD has whole at its worst moment: the tied embedding, its gradient in the unit, the
+#: two that autograd makes for it and their sum, and two blocks with their gradients.
+IN_FLIGHT_MIB = 4 * (5 * 50_257 * 768 + 4 * 7_087_872) / MIB
+STRATEGIES = ("DDP", "NO_SHARD", "SHARD_GRAD_OP", "FULL_SHARD")
+HYBRIDS = ("HYBRID_SHARD_ZERO2", "HYBRID_SHARD")
+LONG_RUN_STEPS = 2000
+#: A leak of 1 KiB in each step would exceed this.
+MOST_GROWTH_MIB = 1.5
+
+
+def own_mib(pid: int) -> float:
+    """A page that several processes share counts for each in part. 0 once it has ended."""
+    try:
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return sum(int(kib) for kib in re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)) / 1024
+
+
+def samples(command: Command, output: Path) -> Iterator[float]:
+    """The memory of all of the job's processes, again and again until it ends."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    with output.open("w") as file, subprocess.Popen(command, stdout=file) as job:
+        while job.poll() is None:
+            yield sum(own_mib(pid) for pid in family_of(job.pid))
+            if time.monotonic() > deadline:
+                job.terminate()
+            time.sleep(0.01)
+    if job.returncode != 0:
+        raise subprocess.CalledProcessError(job.returncode, command)
+
+
+def training(folder: Path, ranks: int, strategy: str, config: dict[str, int]) -> Command:
+    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **config}))
+    flags = [] if strategy == "DDP" else ["--use-fsdp", f"--fsdp-sharding-strategy={strategy}"]
+    flags += ["--fsdp-shard-size=2"] if strategy in HYBRIDS else []
+    return [*muster_train(ranks, *flags), "--model", str(folder), "--data", __file__]
+
+
+def by_strategy(folder: Path) -> bool:
+    rows, is_within_bound = [], True
+    for strategy in (*STRATEGIES, *HYBRIDS):
+        row = [strategy]
+        for ranks in (1, 2, 4):
+            if strategy in HYBRIDS and ranks < 4:
+                row.append("")
+                continue
+            print(f"{strategy} on {ranks}", file=sys.stderr)
+            flags = ["--steps=3", "--batch-size=1", "--seq-len=2", f"--profile={folder}/trace"]
+            peak = (
+                max(samples(training(folder, ranks, strategy, {}) + flags, folder / "out")) / ranks
+            )
+            pattern = r"weights (\S+) MiB, gradients (\S+) MiB, optimizer (\S+) MiB"
+            state = max(
+                sum(map(float, r)) for r in re.findall(pattern, (folder / "out").read_text())
+            )
+            row.append(f"{state:.0f} / {peak:.0f}")
+            if strategy == "FULL_SHARD":
+                is_within_bound &= peak <= 1.1 * 16 * PARAMETERS / ranks / MIB + IN_FLIGHT_MIB
+        rows.append(row)
+    print_table(["State / peak, in MiB", "1 rank", "2 ranks", "4 ranks"], rows)
+    print(f"\nFULL_SHARD's bound allows {IN_FLIGHT_MIB:.0f} MiB in flight; met: {is_within_bound}.")
+    return is_within_bound
+
+
+def over_a_long_run(folder: Path) -> bool:
+    small = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 256}
+    metrics = folder / "metrics"
+    everything = ["--mixed-precision=bf16", "--gradient-accumulation-steps=2"]
+    everything += ["--activation-checkpointing=true"]
+    rows = []
+    is_flat = True
+    for strategy, settings in (("DDP", []), ("FULL_SHARD", []), ("FULL_SHARD", everything)):
+        command = training(folder, 2, strategy, small)
+        command[2:2] = settings
+        command += [f"--steps={LONG_RUN_STEPS}", "--batch-size=2", "--seq-len=32"]
+        metrics.write_text("")
+        peaks: dict[int, float] = {}
+        for mib in samples([*command, f"--metrics={metrics}"], folder / "out"):
+            tenth = metrics.read_bytes().count(b"\n") * 10 // LONG_RUN_STEPS
+            peaks[tenth] = max(peaks.get(tenth, 0), mib / 2)
+        rows.append([" ".join([strategy, *settings]), f"{peaks[1]:.1f}", f"{peaks[9]:.1f}"])
+        is_flat &= peaks[9] - peaks[1] <= MOST_GROWTH_MIB
+    print_table(["Peak MiB", "Steps 200 to 400", "Steps 1,800 to 2,000"], rows)
+    return is_flat
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="scripts/bench memory", description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        results = [by_strategy(Path(name)), over_a_long_run(Path(name))]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
