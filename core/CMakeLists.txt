@@ -24,7 +24,8 @@ core_group(comm
 core_group(weights
   weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/safetensors.cpp
   weights/stored_tensor.cpp weights/tensor_file.cpp weights/writer.cpp
-  model/inventory.cpp model/loader.cpp model/match.cpp model/placement.cpp model/saver.cpp)
+  model/inventory.cpp model/loader.cpp model/match.cpp model/module_tree.cpp
+  model/placement.cpp model/saver.cpp)
 core_group(pytorch
   weights/pytorch/byte_reader.cpp weights/pytorch/globals.cpp weights/pytorch/pickle.cpp
   weights/pytorch/state_dict.cpp weights/pytorch/torch_file.cpp weights/pytorch/zip.cpp)

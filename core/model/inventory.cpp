@@ -1,7 +1,5 @@
 #include "core/model/inventory.h"
 
-#include <torch/nn/module.h>
-
 #include <map>
 #include <set>
 #include <tuple>
@@ -10,21 +8,32 @@
 #include "settings/fail.h"
 
 namespace muster::core {
+namespace {
 
-Inventory::Inventory(const torch::nn::Module& model) {
+[[noreturn]] void refuse_kind(const std::string& name, const at::Tensor& tensor) {
+  fail(
+      "'{}' is a {}, but Muster works on dense tensors. For a model without memory, use "
+      "muster::init_empty_weights",
+      name, tensor.toString());
+}
+
+}  // namespace
+
+Inventory::Inventory(const ModelRef& model) : Inventory(ModuleTree(model)) {
+  for (const ModelTensor& entry : tensors) {
+    if (entry.tensor.is_meta()) refuse_kind(entry.name(), entry.tensor);
+  }
+}
+
+Inventory::Inventory(const ModuleTree& tree) {
   using Sizes = std::vector<std::int64_t>;
-  using Place = std::tuple<const void*, std::int64_t, Sizes, Sizes, at::ScalarType>;
-  std::map<Place, std::size_t> index_of;
+  using Layout = std::tuple<const void*, std::int64_t, Sizes, Sizes, at::ScalarType>;
+  std::map<Layout, std::size_t> index_of;
   const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
-    if (tensor.is_meta() || tensor.layout() != at::kStrided || tensor.is_quantized()) {
-      fail(
-          "'{}' is a {}, but Muster works on dense tensors. For a model without memory, use "
-          "muster::init_empty_weights",
-          name, tensor.toString());
-    }
-    const Place place{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
-                      tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
-    const auto [entry, is_new] = index_of.emplace(place, tensors.size());
+    if (tensor.layout() != at::kStrided || tensor.is_quantized()) refuse_kind(name, tensor);
+    const Layout layout{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
+                        tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
+    const auto [entry, is_new] = index_of.emplace(layout, tensors.size());
     if (is_new) {
       tensors.push_back({.index = entry->second, .tensor = tensor, .is_parameter = is_parameter});
     }
@@ -34,11 +43,16 @@ Inventory::Inventory(const torch::nn::Module& model) {
   };
 
   std::set<const void*> seen;
-  for (const auto& item : model.named_parameters()) {
-    add(item.key(), item.value(), true);
-    if (seen.insert(item.value().unsafeGetTensorImpl()).second) parameters.push_back(item.value());
+  const std::vector<const ModuleTree*> modules = tree.modules();
+  for (const ModuleTree* module : modules) {
+    for (const auto& [path, tensor] : module->parameters) {
+      add(path, tensor, true);
+      if (seen.insert(tensor.unsafeGetTensorImpl()).second) parameters.push_back(tensor);
+    }
   }
-  for (const auto& item : model.named_buffers()) add(item.key(), item.value(), false);
+  for (const ModuleTree* module : modules) {
+    for (const auto& [path, tensor] : module->buffers) add(path, tensor, false);
+  }
 }
 
 std::vector<std::string> Inventory::describe() const {

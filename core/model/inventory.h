@@ -5,9 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace torch::nn {
-class Module;
-}  // namespace torch::nn
+#include "core/model/module_tree.h"
 
 namespace muster::core {
 
@@ -30,7 +28,10 @@ struct Inventory {
   /// Each tensor that autograd can give a gradient, once. Twins count separately.
   std::vector<at::Tensor> parameters;
 
-  explicit Inventory(const torch::nn::Module& model);
+  /// Refuses tensors on the `meta` device, which can never be given values.
+  explicit Inventory(const ModelRef& model);
+  /// Takes those too, for callers that need only their shapes.
+  explicit Inventory(const ModuleTree& tree);
 
   /// Name, type and shape of each tensor, for comparing ranks.
   std::vector<std::string> describe() const;

@@ -5,9 +5,11 @@
 #include <muster/activation_checkpoint.h>
 #include <muster/data_loader.h>
 #include <muster/dataset.h>
+#include <muster/device_map.h>
 #include <muster/empty_init.h>
 #include <muster/error.h>
 #include <muster/loader_options.h>
+#include <muster/model_ref.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>
 #include <muster/partial_state.h>
