@@ -20,6 +20,15 @@ TensorMap load_tensors(const std::filesystem::path& path) {
   return tensors;
 }
 
+std::vector<std::string> list_tensors(const std::filesystem::path& path) {
+  const core::Checkpoint checkpoint = core::Checkpoint::open(path);
+  std::vector<std::string> names;
+  names.reserve(checkpoint.tensors.size());
+  for (const core::StoredTensor& stored : checkpoint.tensors) names.push_back(stored.spec.name);
+  std::ranges::sort(names);
+  return names;
+}
+
 void save_tensors(const TensorMap& tensors, const std::filesystem::path& file) {
   std::vector<core::TensorSpec> specs;
   for (const auto& [name, tensor] : tensors) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 namespace muster {
 
@@ -13,6 +14,9 @@ using TensorMap = std::map<std::string, at::Tensor>;
 /// Reads all tensors of a safetensors file, a dict saved by Python's `torch.save`, an index of
 /// shards, or a folder with one of these. Each is contiguous, on the CPU, and has its own memory.
 TensorMap load_tensors(const std::filesystem::path& path);
+
+/// The names that `load_tensors` would give. It reads no values.
+std::vector<std::string> list_tensors(const std::filesystem::path& path);
 
 /// Writes one safetensors file. An existing one is replaced only once the new one is whole.
 void save_tensors(const TensorMap& tensors, const std::filesystem::path& file);
