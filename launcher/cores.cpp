@@ -12,6 +12,7 @@
 #include <string>
 
 #include "settings/fail.h"
+#include "settings/memory.h"
 
 namespace muster::launcher {
 namespace {
@@ -61,19 +62,6 @@ int cores_in_quota() {
 }
 
 }  // namespace
-
-std::vector<std::filesystem::path> cgroup_folders() {
-  std::vector<std::filesystem::path> folders;
-  std::ifstream membership("/proc/self/cgroup");
-  for (std::string line; std::getline(membership, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (std::filesystem::path group = line.substr(4);; group = group.parent_path()) {
-      folders.push_back("/sys/fs/cgroup" / group);
-      if (!group.has_relative_path()) break;
-    }
-  }
-  return folders;
-}
 
 int usable_cores() {
   return std::max(1, std::min(static_cast<int>(allowed_cores().size()), cores_in_quota()));

@@ -1,12 +1,8 @@
 #pragma once
 
-#include <filesystem>
 #include <vector>
 
 namespace muster::launcher {
-
-/// This process's cgroup (version 2) and those above it. The limits of each apply.
-std::vector<std::filesystem::path> cgroup_folders();
 
 /// The physical cores that this process may use, given its affinity and its cgroup's CPU quota.
 int usable_cores();

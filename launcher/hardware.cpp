@@ -8,6 +8,7 @@
 #include "launcher/cores.h"
 #include "launcher/gpus.h"
 #include "launcher/mpirun.h"
+#include "settings/memory.h"
 #include "settings/text.h"
 
 namespace muster::launcher {
@@ -24,15 +25,6 @@ std::string labelled_value(const char* file, std::string_view label) {
 
 std::uint64_t leading_number(const std::string& text) {
   return std::strtoull(text.c_str(), nullptr, 10);
-}
-
-std::uint64_t memory_within_limits(std::string_view label) {
-  std::uint64_t bytes = leading_number(labelled_value("/proc/meminfo", label)) << 10;
-  for (const std::filesystem::path& group : cgroup_folders()) {
-    std::uint64_t limit = 0;
-    if (std::ifstream(group / "memory.max") >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
 }
 
 bool is_installed(const std::string& program) {
@@ -69,8 +61,8 @@ std::vector<Gpu> list_gpus() {
 Hardware detect_hardware() {
   Hardware hardware{.processor = labelled_value("/proc/cpuinfo", "model name"),
                     .cores = usable_cores(),
-                    .memory_bytes = memory_within_limits("MemTotal"),
-                    .available_bytes = memory_within_limits("MemAvailable"),
+                    .memory_bytes = total_memory(),
+                    .available_bytes = available_memory(),
                     .mpirun = find_mpirun(),
                     .allocation = slurm::allocated_nodes()};
   hardware.has_slurm = !hardware.allocation.empty() || is_installed("srun");

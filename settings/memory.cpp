@@ -1,0 +1,74 @@
+#include "settings/memory.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace muster {
+namespace {
+
+/// The number after the label that starts a line. 0 if there is none.
+std::uint64_t labelled_number(const std::filesystem::path& file, std::string_view label) {
+  std::ifstream stream(file);
+  for (std::string line; std::getline(stream, line);) {
+    if (line.starts_with(label)) return std::strtoull(line.c_str() + label.size(), nullptr, 10);
+  }
+  return 0;
+}
+
+}  // namespace
+
+std::vector<std::filesystem::path> cgroup_folders(const std::filesystem::path& root) {
+  std::vector<std::filesystem::path> folders;
+  std::ifstream membership(root / "proc/self/cgroup");
+  for (std::string line; std::getline(membership, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (std::filesystem::path group = line.substr(4);; group = group.parent_path()) {
+      folders.push_back(root / "sys/fs/cgroup" / group);
+      if (!group.has_relative_path()) break;
+    }
+  }
+  return folders;
+}
+
+std::uint64_t total_memory(const std::filesystem::path& root) {
+  std::uint64_t bytes = labelled_number(root / "proc/meminfo", "MemTotal:") << 10;
+  for (const std::filesystem::path& group : cgroup_folders(root)) {
+    std::uint64_t limit = 0;
+    if (std::ifstream(group / "memory.max") >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+std::uint64_t available_memory(const std::filesystem::path& root) {
+  std::uint64_t bytes = labelled_number(root / "proc/meminfo", "MemAvailable:") << 10;
+  for (const std::filesystem::path& group : cgroup_folders(root)) {
+    std::uint64_t limit = 0;
+    if (!(std::ifstream(group / "memory.max") >> limit)) continue;
+    const std::uint64_t used = labelled_number(group / "memory.stat", "anon ") +
+                               labelled_number(group / "memory.stat", "shmem ");
+    bytes = std::min(bytes, limit - std::min(limit, used));
+  }
+  return bytes;
+}
+
+std::uint64_t allocatable_memory() {
+  std::uint64_t bytes = std::numeric_limits<std::uint64_t>::max();
+  for (const auto& [resource, label] :
+       {std::pair(RLIMIT_DATA, "VmData:"), std::pair(RLIMIT_AS, "VmSize:")}) {
+    rlimit limits{};
+    if (::getrlimit(resource, &limits) != 0 || limits.rlim_cur == RLIM_INFINITY) continue;
+    const std::uint64_t limit = limits.rlim_cur;
+    const std::uint64_t used = labelled_number("/proc/self/status", label) << 10;
+    bytes = std::min(bytes, limit - std::min(limit, used));
+  }
+  return bytes;
+}
+
+}  // namespace muster

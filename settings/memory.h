@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+// The RAM that this process may use. `root` is where `proc` and `sys` are looked for.
+namespace muster {
+
+/// This process's cgroup (version 2) and those above it. The limits of each apply.
+std::vector<std::filesystem::path> cgroup_folders(const std::filesystem::path& root = "/");
+
+/// The machine's, or a cgroup's limit if that is less.
+std::uint64_t total_memory(const std::filesystem::path& root = "/");
+/// What is left of it. Cached files count as free.
+std::uint64_t available_memory(const std::filesystem::path& root = "/");
+/// What `ulimit -d` and `ulimit -v` still let this process allocate.
+std::uint64_t allocatable_memory();
+
+}  // namespace muster
