@@ -59,8 +59,8 @@ using MaxMemory = std::map<Place, std::uint64_t>;
 
 /// Fill it by field name, as in `{.max_memory = {{"cpu", 1 << 30}}}`. Releases may add fields.
 struct PlanOptions {
-  /// A device that is left out is not used; the disk always is, without limit unless it has one
-  /// here. Empty: the free memory of this machine's GPUs and CPU.
+  /// A device that is left out holds no weights. The disk has no limit unless it is given one.
+  /// Empty: the free memory of this machine's GPUs and CPU.
   MaxMemory max_memory{};
   /// Classes whose modules stay in one place. Unset: those of the model's repeated blocks.
   std::optional<std::vector<std::string>> no_split_classes{};
@@ -69,6 +69,13 @@ struct PlanOptions {
   /// Whether buffers will be offloaded with their modules. If not, they stay on the main device.
   bool offload_buffers = false;
 };
+
+/// The bytes of each tensor and module, by path. A tied tensor counts under its first name only.
+std::map<std::string, std::uint64_t> compute_module_sizes(
+    const ModelRef& model, std::optional<c10::ScalarType> dtype = {});
+
+/// The names of each set of parameters that share memory.
+std::vector<std::vector<std::string>> find_tied_parameters(const ModelRef& model);
 
 /// Fills the GPUs in order, then the CPU, then the disk. Throws if no plan fits the budgets.
 DeviceMap infer_auto_device_map(const ModelRef& model, const PlanOptions& options = {});

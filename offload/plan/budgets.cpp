@@ -1,0 +1,98 @@
+#include "offload/plan/budgets.h"
+
+#include <ATen/Context.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <torch/cuda.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "core/text.h"
+#include "settings/fail.h"
+#include "settings/memory.h"
+#include "settings/text.h"
+
+namespace muster::offload {
+namespace {
+
+constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
+
+/// The largest unit of which `bytes` makes at least `least`.
+std::size_t unit_for(std::uint64_t bytes, std::uint64_t least) {
+  std::size_t unit = 0;
+  while (unit + 1 < kUnits.size() && bytes >> (10 * (unit + 1)) >= least) ++unit;
+  return unit;
+}
+
+MaxMemory free_memory() {
+  MaxMemory budgets{{Place(), std::min(available_memory(), allocatable_memory())}};
+  const auto gpus = static_cast<int>(torch::cuda::device_count());
+  for (int gpu = 0; gpu < gpus; ++gpu) {
+    try {
+      at::globalContext().lazyInitDevice(c10::kCUDA);
+      budgets[gpu] = c10::getDeviceAllocator(c10::kCUDA)
+                         ->getMemoryInfo(static_cast<c10::DeviceIndex>(gpu))
+                         .first;
+    } catch (const c10::Error& error) {
+      core::notice(fmt::format("the plan leaves out cuda:{}, whose free memory cannot be read: {}",
+                               gpu, core::plain_message(error)));
+    }
+  }
+  return budgets;
+}
+
+}  // namespace
+
+MaxMemory budgets_for(const PlanOptions& options) {
+  return options.max_memory.empty() ? free_memory() : options.max_memory;
+}
+
+std::uint64_t budget_of(const MaxMemory& budgets, const Place& place) {
+  if (const auto found = budgets.find(place); found != budgets.end()) return found->second;
+  return place.is_disk() ? std::numeric_limits<std::uint64_t>::max() : 0;
+}
+
+std::string bytes_text(std::uint64_t bytes) {
+  const std::size_t unit = unit_for(bytes, 1);
+  const auto scale = static_cast<double>(std::uint64_t{1} << (10 * unit));
+  return fmt::format("{:.{}f} {}", static_cast<double>(bytes) / scale, unit == 0 ? 0 : 2,
+                     kUnits[unit]);
+}
+
+std::string budget_text(const Place& place, std::uint64_t bytes) {
+  const std::size_t unit = unit_for(bytes, 10);
+  const std::uint64_t scale = std::uint64_t{1} << (10 * unit);
+  return fmt::format("{}={}{}", place.str(), (bytes + scale - 1) / scale, kUnits[unit]);
+}
+
+}  // namespace muster::offload
+
+namespace muster {
+
+MaxMemory parse_max_memory(std::string_view text) {
+  // Accelerate's users have them as Python's dicts: {0: "10GiB", "cpu": "30GiB"}.
+  std::string plain(trimmed(text));
+  if (plain.starts_with('{') && plain.ends_with('}')) plain = plain.substr(1, plain.size() - 2);
+  std::erase_if(plain, [](char c) { return c == '"' || c == '\''; });
+
+  MaxMemory budgets;
+  for (const std::string& item : split(plain, ',')) {
+    try {
+      const std::size_t sign = item.find_last_of("=:");
+      if (sign == std::string::npos || std::ranges::count(item, '=') > 1 ||
+          lower_snake(item.substr(0, sign + 1)) == "cuda:") {
+        fail("expected places and sizes with commas between them, as in 0=10GiB,cpu=1.5GiB");
+      }
+      const Place place(item.substr(0, sign));
+      if (!budgets.emplace(place, parse_size(item.substr(sign + 1))).second) {
+        fail("{} has a budget already", place.str());
+      }
+    } catch (const Error& error) {
+      fail("cannot read '{}' in the memory budgets '{}': {}", item, text, error.what());
+    }
+  }
+  return budgets;
+}
+
+}  // namespace muster

@@ -1,0 +1,89 @@
+#include "offload/plan/fitting.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "offload/plan/accelerate_rules.h"
+#include "offload/plan/budgets.h"
+#include "offload/plan/footprint.h"
+
+namespace muster::offload {
+namespace {
+
+/// Layers that go to one place together.
+struct Cluster {
+  std::vector<const Part*> layers;
+  std::uint64_t bytes = 0;
+};
+
+/// In the order of their first layers. A layer without weights joins its neighbour, so that it
+/// never brings a device into the map by itself.
+std::vector<Cluster> clusters_of(const Survey& survey, const ClassNames& whole) {
+  const std::vector<const Part*> layers = layers_in(survey.root(), whole);
+  std::vector<std::size_t> leaders(layers.size());
+  std::iota(leaders.begin(), leaders.end(), 0);
+  const auto leader_of = [&](std::size_t layer) {
+    while (leaders[layer] != layer) layer = leaders[layer];
+    return layer;
+  };
+  const auto join = [&](std::size_t one, std::size_t other) {
+    const std::size_t left = leader_of(one);
+    const std::size_t right = leader_of(other);
+    leaders[std::max(left, right)] = std::min(left, right);
+  };
+
+  std::map<std::size_t, std::size_t> first_user;
+  bool has_met_weights = false;
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const bool has_weights = survey.bytes_in(*layers[i]) > 0;
+    if (i > 0 && !(has_weights && has_met_weights)) join(i, i - 1);
+    has_met_weights |= has_weights;
+    walk(*layers[i], [&](const Part& part) {
+      if (!part.tensor) return;
+      join(i, first_user.emplace(survey.storage_of(*part.tensor), i).first->second);
+    });
+  }
+
+  std::vector<Cluster> clusters(layers.size());
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    clusters[leader_of(i)].layers.push_back(layers[i]);
+  }
+  for (const auto& [storage, layer] : first_user) {
+    clusters[leader_of(layer)].bytes += survey.storage_bytes(storage);
+  }
+  std::erase_if(clusters, [](const Cluster& cluster) { return cluster.layers.empty(); });
+  return clusters;
+}
+
+DeviceMap fill_places(const std::vector<Cluster>& clusters, MaxMemory left) {
+  left[Place::disk()] = 0;
+  DeviceMap map;
+  auto current = left.begin();
+  for (const Cluster& cluster : clusters) {
+    while (!current->first.is_disk() && cluster.bytes > current->second) ++current;
+    if (!current->first.is_disk()) current->second -= cluster.bytes;
+    for (const Part* layer : cluster.layers) map[layer->path] = current->first;
+  }
+  return map;
+}
+
+}  // namespace
+
+DeviceMap fit_map(const Survey& survey, MaxMemory shares, const MaxMemory& budgets,
+                  const ClassNames& whole, bool offload_buffers) {
+  const std::vector<Cluster> clusters = clusters_of(survey, whole);
+  // Each round takes something from a place and gives nothing back, so the rounds come to an end.
+  for (;;) {
+    DeviceMap map = fill_places(clusters, shares);
+    merge_keys(map, survey.root());
+    const Footprint footprint(survey, map, whole, offload_buffers);
+    const std::vector<Place> overruns = footprint.overruns(budgets);
+    if (overruns.empty()) return map;
+    const Place& place = overruns.front();
+    const Load& load = footprint.loads.at(place);
+    if (place.is_disk() || load.weights == 0) return map;
+    shares[place] = load.weights - std::min(load.weights, load.total() - budget_of(budgets, place));
+  }
+}
+
+}  // namespace muster::offload
