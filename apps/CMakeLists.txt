@@ -16,17 +16,25 @@ target_compile_definitions(muster-inspect PRIVATE
   MUSTER_HAS_NCCL=$<IF:$<BOOL:${MUSTER_HAS_NCCL}>,true,false>)
 
 # Plain LibTorch: the tests' oracle links the models without the runtime.
-add_library(muster-models STATIC models/gpt2.cpp models/gpt2_config.cpp)
+add_library(muster-models STATIC
+  models/attention.cpp models/config_reader.cpp models/gpt2.cpp models/gpt2_config.cpp
+  models/language_model.cpp models/layers.cpp)
 muster_torch_target(muster-models)
 target_link_libraries(muster-models PUBLIC nlohmann_json::nlohmann_json)
 
-add_executable(muster-train
-  train/arguments.cpp train/fit.cpp train/main.cpp train/model_folder.cpp train/progress.cpp
-  train/token_dataset.cpp)
-muster_torch_target(muster-train)
-target_link_libraries(muster-train PRIVATE muster::runtime muster-models CLI11::CLI11)
+# Hugging Face folders, with the models that only the programs below need.
+add_library(muster-hub STATIC
+  hub/input_check.cpp hub/model_folder.cpp hub/outputs.cpp models/generation.cpp models/llama.cpp
+  models/resnet.cpp models/rope.cpp models/t5.cpp models/t5_config.cpp)
+muster_torch_target(muster-hub)
+target_link_libraries(muster-hub PUBLIC muster::runtime muster-models)
 
-# It needs CLI11 and not LibTorch, and is large enough to compile alongside the rest.
+add_executable(muster-train
+  train/arguments.cpp train/fit.cpp train/main.cpp train/progress.cpp train/token_dataset.cpp)
+muster_torch_target(muster-train)
+target_link_libraries(muster-train PRIVATE muster-hub CLI11::CLI11)
+
+# They need CLI11 and little of LibTorch, and are large enough to compile alongside the rest.
 set_source_files_properties(train/arguments.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 

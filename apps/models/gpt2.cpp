@@ -1,26 +1,26 @@
 #include "apps/models/gpt2.h"
 
-#include <torch/nn/init.h>
 #include <torch/nn/modules/container/modulelist.h>
-#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/normalization.h>
 
 #include <cmath>
 
+#include "apps/models/attention.h"
+#include "apps/models/layers.h"
+
 namespace muster::models {
-namespace {
 
 namespace nn = torch::nn;
 using torch::Tensor;
 
-// Class names are those of Transformers, so that FSDP settings written for it work here too.
+namespace {
 
 /// A linear layer whose weight is [inputs, outputs].
 class Conv1D : public nn::Module {
  public:
   Conv1D(std::int64_t inputs, std::int64_t outputs, double deviation)
-      : weight_(
-            register_parameter("weight", torch::empty({inputs, outputs}).normal_(0, deviation))),
+      : weight_(register_parameter("weight", normal_weight(inputs, outputs, deviation))),
         bias_(register_parameter("bias", torch::zeros({outputs}))) {}
 
   Tensor forward(const Tensor& x) const {
@@ -41,79 +41,74 @@ nn::LayerNorm make_norm(const Gpt2Config& config) {
   return nn::LayerNorm(nn::LayerNormOptions({config.n_embd}).eps(config.layer_norm_epsilon));
 }
 
-nn::Embedding make_embedding(std::int64_t rows, const Gpt2Config& config) {
-  return nn::Embedding(
-      nn::EmbeddingOptions(rows, config.n_embd)
-          ._weight(torch::empty({rows, config.n_embd}).normal_(0, config.initializer_range)));
+Tensor make_table(std::int64_t rows, const Gpt2Config& config) {
+  return normal_weight(rows, config.n_embd, config.initializer_range);
 }
 
 class GPT2Attention : public nn::Module {
  public:
   GPT2Attention(const Gpt2Config& config, std::int64_t layer)
-      : config_(config),
-        c_attn_(register_module("c_attn", std::make_shared<Conv1D>(config.n_embd, 3 * config.n_embd,
-                                                                   config.initializer_range))),
-        c_proj_(register_module("c_proj", std::make_shared<Conv1D>(config.n_embd, config.n_embd,
-                                                                   residual_deviation(config)))) {
+      : heads_(config.n_head),
+        c_attn_(add_child<Conv1D>(*this, "c_attn", config.n_embd, 3 * config.n_embd,
+                                  config.initializer_range)),
+        c_proj_(add_child<Conv1D>(*this, "c_proj", config.n_embd, config.n_embd,
+                                  residual_deviation(config))),
+        attn_dropout_(register_module("attn_dropout", nn::Dropout(config.attn_pdrop))),
+        resid_dropout_(register_module("resid_dropout", nn::Dropout(config.resid_pdrop))) {
     const std::int64_t head_width = config.n_embd / config.n_head;
     if (config.scale_attn_weights) scale_ /= std::sqrt(static_cast<double>(head_width));
     if (config.scale_attn_by_inverse_layer_idx) scale_ /= static_cast<double>(layer + 1);
   }
 
-  Tensor forward(const Tensor& x) const {
-    std::vector<Tensor> qkv = c_attn_->forward(x).split(config_.n_embd, 2);
-    for (Tensor& part : qkv) part = part.unflatten(2, {config_.n_head, -1}).transpose(1, 2);
-    const Tensor mixed = torch::scaled_dot_product_attention(
-        qkv[0], qkv[1], qkv[2], {}, is_training() ? config_.attn_pdrop : 0.0, /*is_causal=*/true,
-        scale_);
-    return torch::dropout(c_proj_->forward(mixed.transpose(1, 2).flatten(2)), config_.resid_pdrop,
-                          is_training());
+  Tensor forward(const Tensor& x, const CausalMask& mask, LayerCache* cache) {
+    const std::vector<Tensor> qkv = c_attn_->forward(x).split(x.size(2), 2);
+    KeysAndValues seen{split_heads(qkv[1], heads_), split_heads(qkv[2], heads_)};
+    if (cache != nullptr) seen = cache->extend(seen);
+    const double dropout = is_training() ? attn_dropout_->options.p() : 0.0;
+    return resid_dropout_(
+        c_proj_->forward(mask.attend(split_heads(qkv[0], heads_), seen, scale_, dropout)));
   }
 
  private:
-  Gpt2Config config_;
+  std::int64_t heads_;
   std::shared_ptr<Conv1D> c_attn_;
   std::shared_ptr<Conv1D> c_proj_;
+  nn::Dropout attn_dropout_;
+  nn::Dropout resid_dropout_;
   double scale_ = 1;
 };
 
 class GPT2MLP : public nn::Module {
  public:
-  explicit GPT2MLP(const Gpt2Config& config) : config_(config) {
-    const std::int64_t inner = config.n_inner > 0 ? config.n_inner : 4 * config.n_embd;
-    c_fc_ = register_module(
-        "c_fc", std::make_shared<Conv1D>(config.n_embd, inner, config.initializer_range));
-    c_proj_ = register_module(
-        "c_proj", std::make_shared<Conv1D>(inner, config.n_embd, residual_deviation(config)));
-  }
+  GPT2MLP(const Gpt2Config& config, std::int64_t inner)
+      : c_fc_(add_child<Conv1D>(*this, "c_fc", config.n_embd, inner, config.initializer_range)),
+        c_proj_(
+            add_child<Conv1D>(*this, "c_proj", inner, config.n_embd, residual_deviation(config))),
+        act_(add_child<ActivationFunction>(*this, "act", config.activation)),
+        dropout_(register_module("dropout", nn::Dropout(config.resid_pdrop))) {}
 
-  Tensor forward(const Tensor& x) const {
-    return torch::dropout(c_proj_->forward(activate(c_fc_->forward(x))), config_.resid_pdrop,
-                          is_training());
+  Tensor forward(const Tensor& x) {
+    return dropout_(c_proj_->forward(act_->forward(c_fc_->forward(x))));
   }
 
  private:
-  Tensor activate(const Tensor& x) const {
-    if (config_.activation == Activation::kRelu) return torch::relu(x);
-    if (config_.activation == Activation::kSilu) return torch::silu(x);
-    return torch::gelu(x, config_.activation == Activation::kGeluTanh ? "tanh" : "none");
-  }
-
-  Gpt2Config config_;
   std::shared_ptr<Conv1D> c_fc_;
   std::shared_ptr<Conv1D> c_proj_;
+  std::shared_ptr<ActivationFunction> act_;
+  nn::Dropout dropout_;
 };
 
 class GPT2Block : public nn::Module {
  public:
   GPT2Block(const Gpt2Config& config, std::int64_t layer)
       : ln_1_(register_module("ln_1", make_norm(config))),
-        attn_(register_module("attn", std::make_shared<GPT2Attention>(config, layer))),
+        attn_(add_child<GPT2Attention>(*this, "attn", config, layer)),
         ln_2_(register_module("ln_2", make_norm(config))),
-        mlp_(register_module("mlp", std::make_shared<GPT2MLP>(config))) {}
+        mlp_(add_child<GPT2MLP>(*this, "mlp", config,
+                                config.n_inner > 0 ? config.n_inner : 4 * config.n_embd)) {}
 
-  Tensor forward(const Tensor& x) {
-    const Tensor attended = x + attn_->forward(ln_1_(x));
+  Tensor forward(const Tensor& x, const CausalMask& mask, LayerCache* cache) {
+    const Tensor attended = x + attn_->forward(ln_1_(x), mask, cache);
     return attended + mlp_->forward(ln_2_(attended));
   }
 
@@ -129,9 +124,9 @@ class GPT2Block : public nn::Module {
 class Gpt2Impl::GPT2Model : public nn::Module {
  public:
   explicit GPT2Model(const Gpt2Config& config)
-      : dropout_(config.embd_pdrop),
-        wte_(register_module("wte", make_embedding(config.vocab_size, config))),
-        wpe_(register_module("wpe", make_embedding(config.n_positions, config))),
+      : wte_(register_module("wte", make_embedding(make_table(config.vocab_size, config)))),
+        wpe_(register_module("wpe", make_embedding(make_table(config.n_positions, config)))),
+        drop_(register_module("drop", nn::Dropout(config.embd_pdrop))),
         h_(register_module("h", nn::ModuleList())),
         ln_f_(register_module("ln_f", make_norm(config))) {
     for (std::int64_t layer = 0; layer < config.n_layer; ++layer) {
@@ -141,43 +136,42 @@ class Gpt2Impl::GPT2Model : public nn::Module {
 
   const Tensor& token_embedding() const { return wte_->weight; }
 
-  Tensor forward(const Tensor& ids, const BlockCaller& call) {
-    Tensor x = wte_(ids);
-    x = torch::dropout(x + wpe_(torch::arange(ids.size(1), ids.options())), dropout_,
-                       is_training());
-    for (const auto& block : *h_) {
-      x = call([block](const Tensor& input) { return block->as<GPT2Block>()->forward(input); }, x);
+  Tensor forward(const DecoderInput& input, const BlockCaller& call) {
+    const CausalMask mask(input);
+    Tensor x = wte_(input.tokens.ids);
+    x = drop_(x + wpe_(positions_of(input)));
+    for (std::size_t layer = 0; layer < h_->size(); ++layer) {
+      x = call(
+          [block = h_->ptr(layer), mask,
+           cache = layer_cache(input, layer)](const std::vector<Tensor>& inputs) {
+            return block->as<GPT2Block>()->forward(inputs[0], mask, cache);
+          },
+          {x});
     }
     return ln_f_(x);
   }
 
  private:
-  double dropout_;
   nn::Embedding wte_;
   nn::Embedding wpe_;
+  nn::Dropout drop_;
   nn::ModuleList h_;
   nn::LayerNorm ln_f_;
 };
 
 Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
-    : transformer_(register_module("transformer", std::make_shared<GPT2Model>(config))),
-      head_(config.tie_word_embeddings ? transformer_->token_embedding()
-                                       : make_embedding(config.vocab_size, config)->weight) {
-  register_module("lm_head", std::make_shared<nn::Module>("Head"))
-      ->register_parameter("weight", head_);
+    : LanguageModel("GPT2LMHeadModel",
+                    {.vocab_size = config.vocab_size, .max_positions = config.n_positions}),
+      transformer_(add_child<GPT2Model>(*this, "transformer", config)),
+      lm_head_(add_child<Head>(*this, "lm_head",
+                               config.tie_word_embeddings
+                                   ? transformer_->token_embedding()
+                                   : make_table(config.vocab_size, config))) {}
+
+Tensor Gpt2Impl::decode(const DecoderInput& input) {
+  return transformer_->forward(input, block_caller());
 }
 
-Tensor Gpt2Impl::forward(const Tensor& ids) {
-  return torch::linear(transformer_->forward(ids, call_block_), head_);
-}
-
-Tensor next_token_loss_sum(const Tensor& logits, const Tensor& labels) {
-  // Shifting the labels instead of the logits saves a copy of the largest tensor of the step.
-  const Tensor next = torch::constant_pad_nd(labels.slice(1, 1), {0, 1}, kIgnoredLabel);
-  return torch::cross_entropy_loss(logits.flatten(0, 1), next.flatten(), {}, at::Reduction::Sum,
-                                   kIgnoredLabel);
-}
-
-Tensor count_labels(const Tensor& labels) { return labels.slice(1, 1).ne(kIgnoredLabel).sum(); }
+Tensor Gpt2Impl::head(const Tensor& states) { return lm_head_->forward(states); }
 
 }  // namespace muster::models

@@ -1,45 +1,34 @@
 #pragma once
 
-#include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
-#include <functional>
 #include <memory>
 
 #include "apps/models/gpt2_config.h"
+#include "apps/models/language_model.h"
 
 // GPT-2 as a plain LibTorch model, which knows nothing of Muster. Its parameters have the names and
 // shapes of Transformers' `GPT2LMHeadModel`.
 namespace muster::models {
 
-/// Calls a block, as `block(x)` would.
-using Block = std::function<torch::Tensor(const torch::Tensor& x)>;
-using BlockCaller = std::function<torch::Tensor(const Block& block, const torch::Tensor& x)>;
+class Head;
 
-class Gpt2Impl : public torch::nn::Module {
+class Gpt2Impl : public LanguageModel {
  public:
   explicit Gpt2Impl(const Gpt2Config& config);
 
   /// Token ids [rows, length] to logits [rows, length, vocabulary].
-  torch::Tensor forward(const torch::Tensor& ids);
-  /// For activation checkpointing.
-  void call_blocks_through(BlockCaller caller) { call_block_ = std::move(caller); }
+  torch::Tensor forward(const torch::Tensor& ids) { return logits({.ids = ids}); }
+
+  torch::Tensor decode(const DecoderInput& input) override;
+  torch::Tensor head(const torch::Tensor& states) override;
 
  private:
   class GPT2Model;
 
   std::shared_ptr<GPT2Model> transformer_;
-  torch::Tensor head_;
-  BlockCaller call_block_ = [](const Block& block, const torch::Tensor& x) { return block(x); };
+  std::shared_ptr<Head> lm_head_;
 };
 TORCH_MODULE(Gpt2);
-
-/// A label that does not count, as in Transformers.
-inline constexpr std::int64_t kIgnoredLabel = -100;
-
-/// The loss of predicting each label from the positions before it, summed over the batch.
-torch::Tensor next_token_loss_sum(const torch::Tensor& logits, const torch::Tensor& labels);
-/// How many terms that sum has.
-torch::Tensor count_labels(const torch::Tensor& labels);
 
 }  // namespace muster::models

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 
-namespace muster::models {
+#include "apps/models/config_reader.h"
 
-enum class Activation : std::uint8_t { kGeluTanh, kGelu, kRelu, kSilu };
+namespace muster::models {
 
 /// The fields of Transformers' `GPT2Config` that affect the computation, with its defaults.
 struct Gpt2Config {

@@ -1,43 +1,20 @@
 #include "apps/train/arguments.h"
 
-#include <fmt/format.h>
-
-#include <CLI/CLI.hpp>
-#include <stdexcept>
-
-#include "apps/flags.h"
+#include "apps/options.h"
 
 namespace muster::train {
-namespace {
-
-/// Unlike `CLI::Range`, it refuses "nan".
-CLI::Validator between(double lowest, double highest) {
-  const auto check = [=](const std::string& text) {
-    char* end = nullptr;
-    const double value = std::strtod(text.c_str(), &end);
-    const bool fits = !text.empty() && *end == '\0' && value >= lowest && value <= highest;
-    return fits ? "" : fmt::format("'{}' is not a number from {} to {}", text, lowest, highest);
-  };
-  return {check, ""};
-}
-
-}  // namespace
+using apps::add_path;
+using apps::between;
 
 std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) {
   constexpr double kLarge = 1e12;
   Arguments parsed;
-  CLI::App app("Trains a GPT-2 model, alone or under muster launch.", "muster-train");
+  CLI::App app("Trains a GPT-2, Llama or T5 model, alone or under muster launch.", "muster-train");
   app.option_defaults()->take_last();
-  const auto add_path = [&](const char* flag, std::filesystem::path& path, const char* help) {
-    return app
-        .add_option_function<std::string>(
-            flag, [&](const std::string& text) { path = text; }, help)
-        ->type_name("PATH");
-  };
-  add_path("--model", parsed.model,
+  add_path(app, "--model", parsed.model,
            "A Hugging Face model folder. With config.json alone, weights are drawn from --seed.")
       ->required();
-  add_path("--data", parsed.data,
+  add_path(app, "--data", parsed.data,
            "A safetensors file with input_ids [rows, length], or a text file, taken as bytes.");
   app.add_option("--steps", parsed.steps,
                  "Optimizer steps; by default one pass over the data. 0 only loads the weights.")
@@ -75,12 +52,10 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->capture_default_str();
   app.add_flag("--shuffle,!--no-shuffle", parsed.shuffle,
                "Shuffle the rows for each pass (the default).");
-  app.add_option("--load-mode", parsed.load_mode,
-                 "rank0: only rank 0 opens the weights. sliced: each rank reads its part.")
-      ->check(CLI::IsMember({"auto", "rank0", "sliced"}))
-      ->capture_default_str();
-  add_path("--metrics", parsed.metrics, "Write a line of JSON for each step to this file.");
-  add_path("--output", parsed.output, "Save the model to this folder, for Transformers to load.");
+  apps::add_load_mode(app, parsed.load_mode);
+  add_path(app, "--metrics", parsed.metrics, "Write a line of JSON for each step to this file.");
+  add_path(app, "--output", parsed.output,
+           "Save the model to this folder, for Transformers to load.");
 
   app.option_defaults()->group("Reading data");
   app.add_flag("--split-batches", parsed.split_batches,
@@ -91,7 +66,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->check(between(0, 1024));
 
   app.option_defaults()->group("Watching a run");
-  auto* eval_data = add_path("--eval-data", parsed.eval_data,
+  auto* eval_data = add_path(app, "--eval-data", parsed.eval_data,
                              "Print the loss on this file, of the same kinds as --data.");
   app.add_option("--eval-every", parsed.eval_every,
                  "Do so every so many steps, and not only at the end.")
@@ -101,14 +76,14 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
                        ->delimiter(',')
                        ->take_all()
                        ->check(CLI::IsMember({"jsonl", "tensorboard"}));
-  add_path("--logging-dir", parsed.logging_dir, "Where they write; by default runs/.")
+  add_path(app, "--logging-dir", parsed.logging_dir, "Where they write; by default runs/.")
       ->needs(log_with);
   add_path(
-      "--profile", parsed.profile,
+      app, "--profile", parsed.profile,
       "Write a Chrome trace of five steps to this file, and print where time and memory went.");
 
   app.option_defaults()->group("Checkpoints");
-  auto* folder = add_path("--checkpoint-dir", parsed.checkpoint_dir,
+  auto* folder = add_path(app, "--checkpoint-dir", parsed.checkpoint_dir,
                           "Save a checkpoint here at the end, and on SIGTERM or SIGUSR1.");
   app.add_option("--checkpoint-every", parsed.checkpoint_every, "Save one every so many steps too.")
       ->check(between(0, kLarge))
@@ -122,15 +97,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.add_flag("--resume", parsed.resume, "Go on from the newest checkpoint, if there is one.")
       ->needs(folder);
 
-  try {
-    app.parse(apps::for_parser(words));
-  } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() != 0) {
-      throw std::invalid_argument(fmt::format("{}; see --help", error.what()));
-    }
-    app.exit(error);
-    return std::nullopt;
-  }
+  if (!apps::parse(app, words)) return std::nullopt;
   if (parsed.data.empty() && parsed.steps != 0) {
     throw std::invalid_argument("--data is required, unless --steps is 0");
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <muster/options.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -27,7 +29,7 @@ struct Arguments {
   std::optional<double> dropout;
   std::uint64_t seed = 0;
   bool shuffle = true;
-  std::string load_mode = "auto";
+  LoadMode load_mode = LoadMode::kAuto;
   bool split_batches = false;
   bool dispatch_batches = false;
   std::size_t num_workers = 0;

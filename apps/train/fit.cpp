@@ -12,7 +12,7 @@ namespace muster::train {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Loader = DataLoader<torch::data::Example<>>;
+using Loader = DataLoader<TokenBatch>;
 
 LoaderOptions loader_options(const Arguments& arguments) {
   return {.batch_size = static_cast<std::size_t>(arguments.batch_size),
@@ -30,28 +30,38 @@ WarmupOptions schedule_options(const Arguments& arguments, std::int64_t steps) {
           .total_steps = steps};
 }
 
+torch::Tensor logits_of(models::LanguageModel& model, const TokenBatch& batch) {
+  if (!model.traits().has_encoder()) return model.logits({.ids = batch.ids});
+  return model.logits({batch.ids, batch.mask.value_or(torch::Tensor())},
+                      {.ids = models::decoder_ids_for(batch.targets, model.traits())});
+}
+
+torch::Tensor count_targets(const torch::Tensor& targets) {
+  return targets.ne(models::kIgnoredLabel).sum();
+}
+
 /// The sum of the losses, and the number of labels, for each row.
-torch::Tensor row_losses(models::Gpt2& model, const torch::data::Example<>& batch) {
-  const torch::Tensor logits = model(batch.data);
+torch::Tensor row_losses(models::LanguageModel& model, const TokenBatch& batch) {
+  const torch::Tensor logits = logits_of(model, batch);
   std::vector<torch::Tensor> rows;
   for (std::int64_t row = 0; row < logits.size(0); ++row) {
-    const torch::Tensor labels = batch.target.narrow(0, row, 1);
-    rows.push_back(torch::stack(
-        {models::next_token_loss_sum(logits.narrow(0, row, 1), labels).to(torch::kDouble),
-         models::count_labels(labels).to(torch::kDouble)}));
+    const torch::Tensor targets = batch.targets.narrow(0, row, 1);
+    rows.push_back(
+        torch::stack({models::loss_sum(logits.narrow(0, row, 1), targets).to(torch::kDouble),
+                      count_targets(targets).to(torch::kDouble)}));
   }
   return torch::stack(rows);
 }
 
 class Run {
  public:
-  Run(Accelerator& accelerator, models::Gpt2& model, TokenDataset dataset,
+  Run(Accelerator& accelerator, models::LanguageModel& model, TokenDataset dataset,
       std::optional<TokenDataset> held_out, const Arguments& arguments)
       : accelerator_(accelerator),
         model_(model),
         arguments_(arguments),
         held_out_(std::move(held_out)),
-        adamw_(model->parameters(), arguments.lr),
+        adamw_(model.parameters(), arguments.lr),
         optimizer_(accelerator.prepare(adamw_)),
         loader_(accelerator.prepare(std::move(dataset), loader_options(arguments))),
         steps_(arguments.steps.value_or(std::ssize(loader_) /
@@ -129,7 +139,7 @@ class Run {
     return step_ == steps_ || (every > 0 && step_ % every == 0);
   }
 
-  const torch::data::Example<>& next_batch() {
+  const TokenBatch& next_batch() {
     if (batch_) ++*batch_;
     while (!batch_ || *batch_ == loader_.end()) batch_ = loader_.begin();
     return **batch_;
@@ -142,20 +152,20 @@ class Run {
         torch::zeros({}, torch::device(accelerator_.device()).dtype(torch::kDouble));
     std::int64_t all_labels = 0;
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
-      const torch::data::Example<>& batch = next_batch();
+      const TokenBatch& batch = next_batch();
       // Batches can have different numbers of labels, and each label is to count the same.
-      const auto labels = models::count_labels(batch.target).item<std::int64_t>();
+      const auto labels = count_targets(batch.targets).item<std::int64_t>();
       const Scope window = accelerator_.accumulate(labels);
-      const torch::Tensor loss = models::next_token_loss_sum(model_(batch.data), batch.target);
+      const torch::Tensor loss = models::loss_sum(logits_of(model_, batch), batch.targets);
       accelerator_.backward(loss / std::max<std::int64_t>(labels, 1));
       losses += loss.detach();
       all_labels += labels;
-      result.tokens += batch.data.numel() * accelerator_.num_processes();
+      result.tokens += batch.ids.numel() * accelerator_.num_processes();
     }
     if (arguments_.max_grad_value > 0)
-      accelerator_.clip_grad_value_(model_->parameters(), arguments_.max_grad_value);
+      accelerator_.clip_grad_value_(model_.parameters(), arguments_.max_grad_value);
     if (arguments_.max_grad_norm > 0)
-      accelerator_.clip_grad_norm_(model_->parameters(), arguments_.max_grad_norm);
+      accelerator_.clip_grad_norm_(model_.parameters(), arguments_.max_grad_norm);
     optimizer_.step();
     optimizer_.zero_grad();
     scheduler_.step();
@@ -182,12 +192,12 @@ class Run {
     LoaderOptions options = loader_options(arguments_);
     options.shuffle = false;
     const torch::NoGradGuard no_grad;
-    model_->eval();
+    model_.eval();
     torch::Tensor sums = torch::zeros({2}, torch::kDouble);
     for (const auto& batch : accelerator_.prepare(dataset, options)) {
       sums += accelerator_.gather_for_metrics(row_losses(model_, batch)).sum(0).cpu();
     }
-    model_->train();
+    model_.train();
     const double loss = sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
     say(fmt::format("step {}: held-out loss {:.6f}", step_, loss));
     log({{"eval_loss", loss}});
@@ -216,7 +226,7 @@ class Run {
   }
 
   Accelerator& accelerator_;
-  models::Gpt2& model_;
+  models::LanguageModel& model_;
   const Arguments& arguments_;
   std::optional<TokenDataset> held_out_;
   torch::optim::AdamW adamw_;
@@ -233,7 +243,7 @@ class Run {
 
 }  // namespace
 
-bool fit(Accelerator& accelerator, models::Gpt2& model, TokenDataset dataset,
+bool fit(Accelerator& accelerator, models::LanguageModel& model, TokenDataset dataset,
          std::optional<TokenDataset> held_out, const Arguments& arguments) {
   return Run(accelerator, model, std::move(dataset), std::move(held_out), arguments).train();
 }

@@ -2,14 +2,14 @@
 
 #include <muster/muster.h>
 
-#include "apps/models/gpt2.h"
+#include "apps/models/language_model.h"
 #include "apps/train/arguments.h"
 #include "apps/train/token_dataset.h"
 
 namespace muster::train {
 
 /// Trains a prepared model. Returns false if it was pre-empted, and has saved a checkpoint instead.
-bool fit(Accelerator& accelerator, models::Gpt2& model, TokenDataset dataset,
+bool fit(Accelerator& accelerator, models::LanguageModel& model, TokenDataset dataset,
          std::optional<TokenDataset> held_out, const Arguments& arguments);
 
 }  // namespace muster::train

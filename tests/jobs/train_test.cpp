@@ -186,8 +186,8 @@ TEST_F(Train, AndSoDoBadConfigsAndFlags) {
   expect_one_plain_message("cannot write to --output", {"--output", data});
   expect_one_plain_message("--metrics would overwrite", {"--metrics", data});
   expect_one_plain_message("there is no", {"--model", folder / "absent"});
-  write_file(folder / "model/config.json", R"({"model_type": "llama"})");
-  expect_one_plain_message(R"("model_type" is "llama")");
+  write_file(folder / "model/config.json", R"({"model_type": "bert"})");
+  expect_one_plain_message(R"("model_type" is "bert")");
 }
 
 }  // namespace

@@ -9,7 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForSeq2SeqLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+)
 
 BIN = Path(os.environ["MUSTER_BIN_DIR"])
 
@@ -34,13 +41,20 @@ def launch(ranks, *words):
 
 
 def loss_of(model, batch):
+    if "labels" in batch:
+        return model(**batch).loss
     labels = batch["input_ids"].masked_fill(batch.get("attention_mask", torch.ones(1)) == 0, -100)
     return model(**batch, labels=labels).loss
 
 
+def model_class(config):
+    others = {"t5": AutoModelForSeq2SeqLM, "resnet": AutoModelForImageClassification}
+    return others.get(config.model_type, AutoModelForCausalLM)
+
+
 def load_strictly(folder):
     """The model in float32 and with no dropout. Every weight must be in the folder."""
-    model, report = GPT2LMHeadModel.from_pretrained(
+    model, report = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
@@ -86,8 +100,13 @@ class Training:
 def small_model(**settings):
     torch.manual_seed(0)
     sizes = {"vocab_size": 101, "n_positions": 19, "n_embd": 57, "n_layer": 3, "n_head": 3}
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **settings))
-    # New biases and norms are all 0 or 1, which would hide two that were swapped.
+    return disturbed(
+        GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, **settings))
+    )
+
+
+def disturbed(model):
+    """New biases and norms are all 0 or 1, which would hide two that were swapped."""
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
@@ -98,10 +117,14 @@ class SmallRun(Training):
     TOLERANCE = 1e-5
 
     def __init__(self, folder, model=None, *, padded=False, **saving):
-        (model or small_model()).save_pretrained(folder / "model", **saving)
+        model = model or small_model()
+        model.save_pretrained(folder / "model", **saving)
         batches = [{"input_ids": torch.randint(101, (6, 13))} for _ in range(4)]
         for batch in batches if padded else []:
             batch["attention_mask"] = (torch.arange(13) < torch.randint(2, 14, (6, 1))).long()
+        for batch in batches if model.config.is_encoder_decoder else []:
+            is_padding = torch.arange(7) >= torch.randint(1, 8, (6, 1))
+            batch["labels"] = torch.randint(101, (6, 7)).masked_fill(is_padding, -100)
         # Adam turns any gradient above its epsilon into a full step, even one that is only rounding
         # error, as that of the keys' bias is. PyTorch's own float32 and float64 runs then part by
         # more than the tolerance. Clipping brings such errors below the epsilon, and leaves real

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+// Finding out before the work, and not after it, that its result could not be kept.
+namespace muster::hub {
+
+/// Makes the folder if it is missing.
+void require_writable(const char* flag, const std::filesystem::path& folder);
+
+/// An input that is a folder stands for the config and the weights in it.
+void require_not_an_input(const char* flag, const std::filesystem::path& output,
+                          const std::vector<std::filesystem::path>& inputs);
+
+}  // namespace muster::hub

@@ -1,0 +1,38 @@
+#include "apps/models/language_model.h"
+
+#include <stdexcept>
+
+namespace muster::models {
+
+using torch::Tensor;
+
+Encoded LanguageModel::encode(const Tokens& /*tokens*/) {
+  throw std::logic_error(name() + " has no encoder");
+}
+
+Tensor LanguageModel::logits(const Tokens& input, const Tokens& target) {
+  if (!traits_.has_encoder()) return head(decode({.tokens = input}));
+  return head(decode({.tokens = target, .encoded = encode(input)}));
+}
+
+Tensor loss_sum(const Tensor& logits, const Tensor& labels) {
+  return torch::cross_entropy_loss(logits.flatten(0, 1), labels.flatten(), {}, at::Reduction::Sum,
+                                   kIgnoredLabel);
+}
+
+Tensor next_labels(const Tensor& labels) {
+  return torch::constant_pad_nd(labels.slice(1, 1), {0, 1}, kIgnoredLabel);
+}
+
+Tensor decoder_ids_for(const Tensor& labels, const TextTraits& traits) {
+  const Tensor ids =
+      torch::constant_pad_nd(labels.slice(1, 0, -1), {1, 0}, traits.decoder_start_token.value());
+  return ids.masked_fill(ids.eq(kIgnoredLabel), traits.pad_token);
+}
+
+Tensor next_token_loss_sum(const Tensor& logits, const Tensor& labels) {
+  // Shifting the labels instead of the logits saves a copy of the largest tensor of the step.
+  return loss_sum(logits, next_labels(labels));
+}
+
+}  // namespace muster::models

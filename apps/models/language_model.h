@@ -1,0 +1,95 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace muster::models {
+
+class Cache;
+
+/// Calls a block, as `block(inputs)` would.
+using Block = std::function<torch::Tensor(const std::vector<torch::Tensor>& inputs)>;
+using BlockCaller =
+    std::function<torch::Tensor(const Block& block, const std::vector<torch::Tensor>& inputs)>;
+
+/// Tensors of [rows, length]. A mask is false for padding, and undefined if there is none.
+struct Tokens {
+  torch::Tensor ids;
+  torch::Tensor mask;
+};
+
+/// What an encoder made of some tokens, with their mask.
+struct Encoded {
+  torch::Tensor states;
+  torch::Tensor mask;
+};
+
+struct DecoderInput {
+  /// The ids that are not in the cache yet. The mask covers those that are, too.
+  Tokens tokens;
+  /// Undefined: they count up from the number of tokens in the cache.
+  torch::Tensor positions;
+  Encoded encoded;
+  /// Null: nothing is kept.
+  Cache* cache = nullptr;
+};
+
+/// What a model's input has to keep to.
+struct TextTraits {
+  std::int64_t vocab_size = 0;
+  /// Empty if the model has no table of positions.
+  std::optional<std::int64_t> max_positions;
+  /// Only for a model with an encoder: what its decoder starts from.
+  std::optional<std::int64_t> decoder_start_token;
+  /// What such a decoder reads in place of a label that is ignored.
+  std::int64_t pad_token = 0;
+
+  bool has_encoder() const { return decoder_start_token.has_value(); }
+};
+
+/// What training and generation need of a model.
+class LanguageModel : public torch::nn::Module {
+ public:
+  const TextTraits& traits() const { return traits_; }
+
+  /// Only for a model with an encoder.
+  virtual Encoded encode(const Tokens& tokens);
+  /// The decoder's last hidden states, [rows, length, width].
+  virtual torch::Tensor decode(const DecoderInput& input) = 0;
+  /// Hidden states to logits.
+  virtual torch::Tensor head(const torch::Tensor& states) = 0;
+  /// All three, to [rows, length, vocabulary]. `target` is for a decoder that follows an encoder.
+  torch::Tensor logits(const Tokens& input, const Tokens& target = {});
+
+  /// For activation checkpointing.
+  void call_blocks_through(BlockCaller caller) { call_block_ = std::move(caller); }
+
+ protected:
+  LanguageModel(std::string class_name, const TextTraits& traits)
+      : Module(std::move(class_name)), traits_(traits) {}
+
+  const BlockCaller& block_caller() const { return call_block_; }
+
+ private:
+  TextTraits traits_;
+  BlockCaller call_block_ = [](const Block& block, const auto& inputs) { return block(inputs); };
+};
+
+/// A label that does not count, as in Transformers.
+inline constexpr std::int64_t kIgnoredLabel = -100;
+
+/// The loss of predicting each label from the logits in its place, summed over the batch.
+torch::Tensor loss_sum(const torch::Tensor& logits, const torch::Tensor& labels);
+/// For a model with no encoder: each label moves to the place before it, which is to predict it.
+torch::Tensor next_labels(const torch::Tensor& labels);
+/// For a model with an encoder: what its decoder reads in order to predict the labels.
+torch::Tensor decoder_ids_for(const torch::Tensor& labels, const TextTraits& traits);
+
+/// The loss of predicting each label from the positions before it, summed over the batch.
+torch::Tensor next_token_loss_sum(const torch::Tensor& logits, const torch::Tensor& labels);
+
+}  // namespace muster::models
