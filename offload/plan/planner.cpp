@@ -84,25 +84,23 @@ class MapPlanner {
     const MaxMemory wanted = shares();
     std::optional<DeviceMap> map = propose_map(survey_, wanted, whole_);
     if (map && fits(*map, offload_buffers) && !parts_views(*map)) return map;
-    for (const MaxMemory& start : {wanted, budgets_}) {
-      map = fit_map(survey_, start, budgets_, whole_, offload_buffers);
-      if (fits(*map, offload_buffers) && !buffers_cost_the_gpus(*map, offload_buffers)) return map;
-    }
-    return std::nullopt;
+    map = fit_map(survey_, wanted, budgets_, whole_, offload_buffers);
+    if (main_place(*map).is_gpu() && fits(*map, offload_buffers)) return map;
+    map = closest(offload_buffers);
+    return fits(*map, offload_buffers) ? map : std::nullopt;
   }
 
-  /// To run on the CPU instead would keep the budgets, but is not what the user meant.
-  bool buffers_cost_the_gpus(const DeviceMap& map, bool offload_buffers) const {
-    return !offload_buffers && !main_place(map).is_gpu() && main_place(closest(true)).is_gpu();
-  }
-
+  /// With the whole of each budget. To run on the CPU because buffers fill the GPUs might keep the
+  /// budgets, but is not what the user meant.
   DeviceMap closest(bool offload_buffers) const {
-    return fit_map(survey_, budgets_, budgets_, whole_, offload_buffers);
+    DeviceMap map = fit_map(survey_, budgets_, budgets_, whole_, offload_buffers);
+    if (offload_buffers || main_place(map).is_gpu()) return map;
+    DeviceMap with_room = closest(/*offload_buffers=*/true);
+    return main_place(with_room).is_gpu() ? with_room : map;
   }
 
   [[noreturn]] void refuse() const {
-    DeviceMap map = closest(options_.offload_buffers);
-    if (fits(map, options_.offload_buffers)) map = closest(true);
+    const DeviceMap map = closest(options_.offload_buffers);
     const Footprint footprint(survey_, map, whole_, options_.offload_buffers);
     const Place place = footprint.overruns(budgets_).at(0);
     const Load& load = footprint.loads.at(place);
