@@ -122,3 +122,9 @@ add_rank_test(shm FsdpOneUnit 2 "*Parity*-" --use-fsdp --fsdp-auto-wrap-policy N
 
 # Loaders and trackers, for tests/jobs and tests/peers to watch.
 muster_test_program(probe probe muster-ranks)
+
+# Device maps: tables and properties, and a program for tests/peers to compare with Python.
+muster_test_program(device-map-tests device_maps muster-plan muster-test-support GTest::gtest_main)
+gtest_discover_tests(device-map-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES TIMEOUT 120)
+muster_test_program(placement-probe placement muster-plan nlohmann_json::nlohmann_json)
