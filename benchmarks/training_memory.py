@@ -73,7 +73,8 @@ def by_strategy(folder: Path) -> bool:
             )
             row.append(f"{state:.0f} / {peak:.0f}")
             if strategy == "FULL_SHARD":
-                is_within_bound &= peak <= 1.1 * 16 * PARAMETERS / ranks / MIB + IN_FLIGHT_MIB
+                bound = 1.1 * 16 * PARAMETERS / ranks / MIB
+                is_within_bound &= state <= bound and peak <= bound + IN_FLIGHT_MIB
         rows.append(row)
     print_table(["State / peak, in MiB", "1 rank", "2 ranks", "4 ranks"], rows)
     print(f"\nFULL_SHARD's bound allows {IN_FLIGHT_MIB:.0f} MiB in flight; met: {is_within_bound}.")

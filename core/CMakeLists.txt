@@ -17,6 +17,7 @@ core_group(torch
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp torch/recompute.cpp
   torch/scheduler_fields.cpp torch/storage.cpp torch/tie_weights.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
+core_group(torch torch/cpu_matmul.cpp)
 core_group(comm
   comm/agreement.cpp comm/collective.cpp comm/communicator.cpp comm/membership.cpp
   comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp

@@ -63,7 +63,8 @@ class Ddp final : public core::Strategy {
     for (Bucket& bucket : buckets_) {
       bucket.work.wait();
       bucket.has_late_gradient = false;
-      bucket.is_trainable = false;
+      // What was kept back is shared even if its parameters have been frozen since.
+      bucket.is_trainable &= is_unsynced_;
       bucket.awaited = 0;
       for (const std::size_t index : bucket.slots) {
         Slot& slot = slots_[index];
@@ -115,7 +116,7 @@ class Ddp final : public core::Strategy {
       flags.push_back(slot.is_used || has_earlier);
     }
     for (const Bucket& bucket : buckets_) flags.push_back(bucket.has_late_gradient);
-    core::any_rank(communicator_, "ending a backward pass", flags);
+    core::any_rank(communicator_, sync_.purpose_of_ending(), flags);
 
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       buckets_[i].work.wait();
@@ -146,11 +147,14 @@ class Ddp final : public core::Strategy {
 
   core::Work start_averaging(std::size_t bucket) {
     const at::Tensor flat = buckets_[bucket].flat;
-    const at::Tensor sent = core::for_travel(communicator_, flat, options_.reduce_dtype);
+    const core::Travelling travelling =
+        core::for_travel(communicator_, flat, options_.reduce_dtype, sync_.loss_scale);
+    const at::Tensor& sent = travelling.sent;
     core::Work work = communicator_.start(core::all_reduce(
         fmt::format("averaging gradient bucket {}", bucket), sent, Reduction::kMean));
     if (sent.is_same(flat)) return work;
-    return std::move(work).then([=] { flat.copy_(sent); });
+    return std::move(work).then(
+        [flat, travelling] { travelling.arrive(flat, travelling.sent, /*add=*/false); });
   }
 
   void launch_next() {

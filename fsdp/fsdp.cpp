@@ -91,6 +91,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::settle);
   }
 
+  void settle_held() override { residency_.write_back_held(); }
   void settle_weights() override { residency_.replace_stale(); }
 
   std::shared_ptr<void> hold(const at::Tensor& parameter) override {
@@ -168,7 +169,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (const auto& unit : gradients_) {
       flags.push_back(std::ranges::any_of(unit, &SlabGradients::has_unreduced));
     }
-    core::any_rank(communicator_, "ending a backward pass", flags);
+    core::any_rank(communicator_, sync_.purpose_of_ending(), flags);
 
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       if (flags[addresses_.size() + unit] != 0) reduce(unit);
@@ -205,7 +206,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   void reduce(std::size_t unit) {
     std::vector<core::Work>& works = reductions_.emplace_back();
     for (SlabGradients& slab : gradients_[unit]) {
-      works.push_back(slab.reduce(!sync_.replicas_stay_apart));
+      works.push_back(slab.reduce(sync_));
     }
     wait_for_reductions(kMostReductionsUnderWay);
   }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/model/strategy.h"
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
 #include "settings/fail.h"
@@ -67,6 +66,7 @@ SlabGradients::SlabGradients(core::Communicator& communicator, const Options& op
 void SlabGradients::start_pass(bool keeps_collected) {
   settle();
   is_reduced_in_this_pass_ = false;
+  is_trainable_ = slab_.is_trainable() || (keeps_collected && is_trainable_);
   for (State& state : states_) state.is_used = state.is_collected &= keeps_collected;
   if (!has_unreduced()) whole_.reset();
 }
@@ -86,22 +86,24 @@ void SlabGradients::add(std::size_t member, const at::Tensor& gradient) {
   state.is_used = state.is_collected = true;
 }
 
-core::Work SlabGradients::reduce(bool across_replicas) {
-  if (!slab_.is_trainable()) return {};
+core::Work SlabGradients::reduce(const core::Sync& sync) {
+  if (!is_trainable_) return {};
   allocate_whole();
   for (std::size_t i = 0; i < states_.size(); ++i) {
     if (!std::exchange(states_[i].is_collected, false)) whole_part(i).zero_();
   }
   const bool accumulate = std::exchange(is_reduced_in_this_pass_, true) || prepare_slots();
   const std::string purpose = "averaging the gradients of " + slab_.unit();
-  const at::Tensor sent =
-      core::for_travel(communicator_, std::exchange(whole_, {}), options_.reduce_dtype);
+  core::Travelling travelling = core::for_travel(communicator_, std::exchange(whole_, {}),
+                                                 options_.reduce_dtype, sync.loss_scale);
+  // The whole gradients must be freed as soon as they have been sent.
+  const at::Tensor sent = std::exchange(travelling.sent, {});
   const auto scatter = [&](const at::Tensor& result, bool adds) {
     return communicator_.start(core::reduce_scatter(purpose, sent, result, Reduction::kMean, adds)
                                    .within(options_.shard_groups));
   };
   const core::Groups replicas = options_.shard_groups.across(communicator_.size());
-  const bool has_second_stage = across_replicas && replicas.size > 1;
+  const bool has_second_stage = !sync.replicas_stay_apart && replicas.size > 1;
   if (!has_second_stage && !options_.offloads && sent.dtype() == local_.dtype()) {
     return scatter(local_, accumulate);
   }
@@ -116,8 +118,8 @@ core::Work SlabGradients::reduce(bool across_replicas) {
           second.wait();
         });
   }
-  return std::move(work).then([part, accumulate, local = local_] {
-    accumulate ? local.add_(part.to(local.device())) : local.copy_(part);
+  return std::move(work).then([part, accumulate, travelling, local = local_] {
+    travelling.arrive(local, part, accumulate);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/model/strategy.h"
 #include "fsdp/slab.h"
 
 namespace muster::fsdp {
@@ -15,7 +16,7 @@ class SlabGradients {
   bool has_unreduced() const;
   bool is_used(std::size_t member) const { return states_[member].is_used; }
   /// Collective. Adds the average of what the ranks have collected to the shards' gradients.
-  core::Work reduce(bool across_replicas);
+  core::Work reduce(const core::Sync& sync);
   /// Once reductions are done: gives a member's shard its gradient, as some rank used it.
   void publish(std::size_t member);
 
@@ -51,6 +52,8 @@ class SlabGradients {
   std::vector<State> states_;
   at::Tensor whole_;
   at::Tensor local_;
+  /// In this pass, or in one whose gradients were kept back for it.
+  bool is_trainable_ = false;
   bool is_reduced_in_this_pass_ = false;
 };
 

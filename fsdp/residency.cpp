@@ -91,11 +91,21 @@ void Residency::hold(std::size_t unit) {
 
 void Residency::unhold(std::size_t unit) {
   if (--states_[unit].holds > 0) return;
+  write_back(unit);
+  drop_if_idle(unit);
+}
+
+void Residency::write_back_held() {
+  for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+    if (states_[unit].holds > 0) write_back(unit);
+  }
+}
+
+void Residency::write_back(std::size_t unit) {
   for (Slab& slab : units_[unit]) {
     // Writes through a raw pointer leave no trace, so any member may have changed.
     for (const Member& member : slab.members()) slab.write_back(member);
   }
-  drop_if_idle(unit);
 }
 
 void Residency::replace_stale() {

@@ -27,6 +27,8 @@ class Residency final : private Requests::Server {
   /// Collective. Makes a unit whole until `unhold`. Using it meanwhile involves no other rank.
   void hold(std::size_t unit);
   void unhold(std::size_t unit);
+  /// Brings the shards of held units up to date, as `unhold` does.
+  void write_back_held();
 
   /// Collective. The backward pass has given the unit all of its gradients.
   void note_gradients_done(std::size_t unit);
@@ -50,6 +52,7 @@ class Residency final : private Requests::Server {
   void start_afresh() override;
 
   void make_whole(std::size_t unit);
+  void write_back(std::size_t unit);
   void enter(std::size_t unit);
   std::size_t expected_next() const;
   void start_gather(std::size_t unit);

@@ -18,7 +18,7 @@ add_library(muster-runtime STATIC
   sharded_step.cpp
   training.cpp
   training_settings.cpp
-  window.cpp)
+  window.cpp zeroing.cpp)
 muster_torch_target(muster-runtime)
 set_target_properties(muster-runtime PROPERTIES UNITY_BUILD_MODE GROUP)
 get_target_property(training_sources muster-runtime SOURCES)

@@ -109,6 +109,7 @@ std::string Accelerator::stop_profile(const std::filesystem::path& trace_file) {
 void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folder,
                              const SaveOptions& options) {
   const detail::PreparedModels& models = training_->models();
+  models.settle_held();
   const core::Inventory inventory(model.get());
   core::save_model(
       models.communicator_for(inventory), inventory,

@@ -10,6 +10,7 @@
 #include "core/comm/shm/shm_communicator.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
+#include "core/torch/cpu_matmul.h"
 #include "muster/run.h"
 #include "settings/error_channel.h"
 
@@ -46,6 +47,7 @@ Job* join(const Job::Connect& connect) {
       std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
   check_consistent(job->settings);
   if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
+  core::choose_cpu_matmul(job->settings.cpu_matmul);
   if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});
   job->communicator = connect(job->settings, job->membership);
   leave_at_exit(*job);

@@ -96,7 +96,7 @@ at::Tensor update_weights(detail::PreparedModels& models, optim::Optimizer& opti
                           const optim::Optimizer::LossClosure& closure) {
   const core::AutocastScope full_precision(models.communicator().device().type(), std::nullopt);
   at::Tensor loss;
-  if (closure || !detail::try_fused_step(optimizer)) {
+  if (closure || !models.settings().fused_optimizer || !detail::try_fused_step(optimizer)) {
     const auto groups = models.shard_groups();
     loss = groups ? detail::step_on_shards(models, *groups, optimizer, closure)
                   : optimizer.step(closure);
@@ -147,15 +147,17 @@ Optimizer::Optimizer(optim::Optimizer& optimizer, std::shared_ptr<detail::Traini
 at::Tensor Optimizer::step(const optim::Optimizer::LossClosure& closure) {
   optim::Optimizer& optimizer = unwrap();
   const auto shared = closure ? shared_closure(*training_, optimizer, closure) : nullptr;
+  record_->zeroing.before_step(training_->moment_for(*record_));
   if (training_->window().is_open()) return {};
   const core::Traced traced(core::Activity::kOptimizer, "optimizer step");
   adopt_parameters(optimizer, training_->models());
-  record_->awaits_step = false;
-  record_->held_zeroing = nullptr;
+  training_->note_use_of_gradients();
+  training_->models().settle_held();
   if (!closure) finish_gradients(*training_, optimizer);
   record_->was_skipped = overflows(*training_, optimizer);
   if (record_->was_skipped) return {};
   at::Tensor loss = update_weights(training_->models(), optimizer, shared);
+  training_->note_use_of_gradients();  // A closure has made new ones.
   training_->note_step(*record_);
   return loss;
 }
@@ -164,11 +166,8 @@ void Optimizer::zero_grad(bool set_to_none) {
   const auto clear = [&models = training_->models(), &optimizer = unwrap(), set_to_none] {
     clear_gradients(models, optimizer, set_to_none);
   };
-  if (training_->needs_gradients_of(*record_)) {
-    record_->held_zeroing = clear;
-  } else {
-    clear();
-  }
+  record_->zeroing.ask(clear, training_->moment_for(*record_));
+  training_->note_use_of_gradients();
 }
 
 std::uint64_t Optimizer::steps() const { return record_->steps; }

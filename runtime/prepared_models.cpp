@@ -17,6 +17,10 @@
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
 
+// Note [One model goes first]
+// When a bucket is complete depends on what a rank has used, so two models that both sent theirs
+// during the backward pass would do so in no common order. Only the first trainable model does, and
+// it is the first to finish its pass.
 namespace muster::detail {
 namespace {
 
@@ -85,7 +89,11 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   const c10::NoGradGuard no_grad;
 
   const core::Inventory inventory(module);
-  std::ranges::move(distribute(module, inventory, options), std::back_inserter(models_));
+  // See Note [One model goes first].
+  const bool goes_first = !has_trainable_parameters();
+  auto added = distribute(module, inventory, options);
+  models_.insert(goes_first ? models_.begin() : models_.end(),
+                 std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
   // What loading freed is of other sizes than training will ask for.
   core::trim_cpu_allocator();
   catalogue_.push_back({inventory, module.named_parameters().pairs(), options.broadcast_buffers});
@@ -140,7 +148,7 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
   std::erase_if(whole, is_sharded);
   if (own.size() > 1 && (!sharding || !whole.empty())) {
     ddp::Options wanted = ddp_options(settings_);
-    wanted.reduces_last = sharding != nullptr;
+    wanted.reduces_last = sharding != nullptr || has_trainable_parameters();
     models.push_back(std::make_unique<DistributedModel>(own, ddp::make_strategy(own, whole, wanted),
                                                         whole, std::move(shared_buffers)));
   }
@@ -195,6 +203,16 @@ void PreparedModels::scale_gradients(double factor) {
     if (tensor.grad().defined()) tensor.grad().mul_(factor);
   }
   for (const auto& model : models_) model->strategy().scale_unsynced(factor);
+}
+
+bool PreparedModels::has_trainable_parameters() const {
+  return std::ranges::any_of(parameters_,
+                             [](const at::Tensor& parameter) { return parameter.requires_grad(); });
+}
+
+std::uint64_t PreparedModels::gradients_seen(const at::Tensor& trained) const {
+  const auto found = known_.find(trained.unsafeGetTensorImpl());
+  return found == known_.end() ? 0 : gradient_factor_.seen(found->second);
 }
 
 std::size_t PreparedModels::count_gradients() const {
@@ -255,6 +273,12 @@ std::optional<core::Groups> PreparedModels::shard_groups() const {
 
 void PreparedModels::settle_gradients() {
   for (const auto& model : models_) model->strategy().settle_gradients();
+}
+
+void PreparedModels::settle_held() const {
+  const core::NoInterception own_operators;
+  const c10::NoGradGuard no_grad;
+  for (const auto& model : models_) model->strategy().settle_held();
 }
 
 void PreparedModels::note_step(const std::vector<at::Tensor>& trained) {

@@ -49,6 +49,8 @@ class PreparedModels {
   void share_unsynced();
   void clear_unsynced(const at::Tensor& trained);
   void scale_gradients(double factor);
+  /// How many gradients have ever come for it on this rank.
+  std::uint64_t gradients_seen(const at::Tensor& trained) const;
   /// How many parameters show a gradient.
   std::size_t count_gradients() const;
   /// Collective.
@@ -69,6 +71,8 @@ class PreparedModels {
   /// The ranks that share a replica. Empty if nothing is sharded.
   std::optional<core::Groups> shard_groups() const;
   void settle_gradients();
+  /// Makes the shards show what has been written to held parameters.
+  void settle_held() const;
   /// Collective. Tells autograd and the strategies that an optimizer changed these trained tensors.
   void note_step(const std::vector<at::Tensor>& trained);
   /// Collective.
@@ -77,6 +81,7 @@ class PreparedModels {
   void run_uneven(const std::function<void()>& body) { requests_->open_for(body); }
 
  private:
+  bool has_trainable_parameters() const;
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::Inventory& inventory, const PrepareOptions& options) const;
 

@@ -31,7 +31,7 @@ std::shared_ptr<void> autocast_this_thread(c10::DeviceType device, at::ScalarTyp
 }
 
 std::optional<LoopPosition::Share> present_share() {
-  const std::optional<LoopPosition> loop = present_loop();
+  const std::optional<LoopPosition> loop = training_loop();
   return loop ? loop->share : std::nullopt;
 }
 
@@ -65,7 +65,7 @@ std::shared_ptr<OptimizerRecord> Training::record_of(torch::optim::Optimizer& op
     if (&record->optimizer == &optimizer) return record;
   }
   auto record = std::make_shared<OptimizerRecord>(optimizer);
-  record->awaits_step = window_.is_open();
+  if (window_.is_open()) record->zeroing.open_window({.gradients = moment_for(*record).gradients});
   optimizers_.push_back(record);
   return record;
 }
@@ -107,6 +107,7 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
   const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
   const double factor = batch_ ? batch_->loss_factor : plain_loss_factor();
   const double scale = scaler_ ? scaler_->take_scale() : 1;
+  apply_sync();
   core::GradientFactor& hooks = models_.gradient_factor();
   const auto restore = c10::make_scope_exit([&, outer = hooks.get()] {
     hooks.set(outer);
@@ -116,7 +117,8 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
   hooks.set(factor == 0 ? 0 : 1 / scale);
   const bool is_as_given = factor == 0 || factor * scale == 1;
   models_.backward(is_as_given ? loss : loss * (factor * scale), retain_graph);
-  window_has_backward_ = true;
+  ++backward_calls_;
+  has_kept_back_ |= no_sync_depth_ > 0;
   if (window_.is_open()) gradients_in_window_ = models_.count_gradients();
 }
 
@@ -135,12 +137,8 @@ double Training::plain_loss_factor() {
 }
 
 void Training::start_window() {
-  window_has_backward_ = false;
   gradients_in_window_ = 0;
-  for (const auto& record : optimizers()) {
-    record->awaits_step = false;
-    if (const auto zero = std::exchange(record->held_zeroing, nullptr)) zero();
-  }
+  for (const auto& record : optimizers()) record->zeroing.start_afresh();
 }
 
 void Training::require_window_intact() const {
@@ -155,7 +153,7 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
   if (batch_)
     fail("accumulate() was called while its last result still lives; use one for each batch");
   window_.is_open() ? require_window_intact() : start_window();
-  const std::optional<LoopPosition> loop = present_loop();
+  const std::optional<LoopPosition> loop = training_loop();
   if (const auto share = present_share(); share && (!weight || share->own_examples == 0)) {
     weight = static_cast<double>(share->own_examples);
   }
@@ -163,11 +161,11 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
       window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
   if (factors.for_earlier_gradients != 1) models_.scale_gradients(factors.for_earlier_gradients);
   if (window_.is_open() && window_.batches() == 1) {
-    for (const auto& record : optimizers()) record->awaits_step = true;
+    for (const auto& record : optimizers()) record->zeroing.open_window(moment_for(*record));
   }
 
   has_accumulated_ = true;
-  batch_ = {factors.for_loss};
+  batch_ = {factors.for_loss, passes()};
   // For a program that calls `loss.backward()` itself.
   models_.gradient_factor().set(factors.for_loss);
   gradients_accounted_for_ = models_.gradient_factor().seen();
@@ -177,7 +175,6 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
 
 void Training::end_batch() {
   batch_.reset();
-  window_has_backward_ = true;
   models_.gradient_factor().set(1);
   gradients_accounted_for_ = models_.gradient_factor().seen();
   gradients_in_window_ = std::max(gradients_in_window_, models_.count_gradients());
@@ -201,6 +198,7 @@ std::shared_ptr<void> Training::no_sync() {
   apply_sync();
   return at_scope_end([self = shared_from_this()] {
     --self->no_sync_depth_;
+    self->has_kept_back_ |= self->passes() != self->passes_at_use_;
     self->apply_sync();
   });
 }
@@ -212,13 +210,22 @@ void Training::apply_sync(bool forced) {
     when = options_.sync_each_batch ? When::kLater : When::kLaterIfFree;
   }
   if (no_sync_depth_ > 0) when = When::kLater;
-  models_.set_sync(
-      {.when = forced ? When::kNow : when, .replicas_stay_apart = local_sgd_steps_ > 0});
+  models_.set_sync({.when = forced ? When::kNow : when,
+                    .replicas_stay_apart = local_sgd_steps_ > 0,
+                    .is_inside_window = window_.is_open(),
+                    .loss_scale = scaler_ ? scaler_->scale() : 1});
 }
 
 void Training::local_sgd(int steps, const std::function<void()>& body) {
   if (steps < 1) fail("local_sgd() was given {} steps; it needs 1 or more", steps);
   if (local_sgd_steps_ > 0) fail("local_sgd() was called inside local_sgd()");
+  const auto groups = models_.shard_groups();
+  if (groups && groups->size > 1 && groups->size == models_.communicator().size() &&
+      !std::exchange(has_mentioned_local_sgd_, true) && models_.communicator().rank() == 0) {
+    core::notice(
+        "all ranks share one replica of the model, so Local SGD has no effect; it needs DDP or "
+        "hybrid sharding");
+  }
   {
     const auto restore = c10::make_scope_exit([&] {
       local_sgd_steps_ = 0;
@@ -231,9 +238,31 @@ void Training::local_sgd(int steps, const std::function<void()>& body) {
   models_.average_replicas();
 }
 
-bool Training::needs_gradients_of(const OptimizerRecord& record) const {
-  return record.awaits_step &&
-         (window_has_backward_ || models_.gradient_factor().seen() != gradients_accounted_for_);
+Zeroing::Moment Training::moment_for(const OptimizerRecord& record) const {
+  Zeroing::Moment now{.window_is_open = window_.is_open(),
+                      .is_in_batch = batch_.has_value(),
+                      .batch_has_pass = batch_ && batch_->passes_before != passes(),
+                      .passes = passes()};
+  if (window_.steps() == 1) return now;
+  for (const torch::optim::OptimizerParamGroup& group : record.optimizer.param_groups()) {
+    for (const at::Tensor& trained : group.params())
+      now.gradients += models_.gradients_seen(trained);
+  }
+  return now;
+}
+
+void Training::note_use_of_gradients() {
+  has_kept_back_ = false;
+  passes_at_use_ = passes();
+}
+
+void Training::before_save() const {
+  models_.settle_held();
+  if (!window_.is_open() && passes() != passes_at_use_ && models_.count_gradients() > 0) {
+    core::notice(
+        "save_state() was called between a backward pass and its step. A checkpoint has no "
+        "gradients, so a resumed run would lack these; save after the step");
+  }
 }
 
 void Training::complete_gradients() {
@@ -259,6 +288,7 @@ void Training::note_step(OptimizerRecord& record) {
 }
 
 void Training::note_load() {
+  note_use_of_gradients();
   window_.abandon();
   apply_sync();
   const std::vector<at::Tensor> trained = models_.trained_tensors();
@@ -276,6 +306,9 @@ void Training::mention_unused_settings() const {
         "gradient_accumulation_steps is {}, but this program takes a step without having called "
         "Accelerator::accumulate, so it has no effect",
         window_.steps()));
+  }
+  if (settings().fsdp_offload_params && models_.communicator().device().is_cpu()) {
+    core::notice("fsdp_offload_params has no effect: the ranks train on the CPU already");
   }
   if (checkpointing_is_unused()) {
     core::notice(

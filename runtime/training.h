@@ -7,6 +7,7 @@
 #include "runtime/loss_scaler.h"
 #include "runtime/prepared_models.h"
 #include "runtime/window.h"
+#include "runtime/zeroing.h"
 
 namespace muster::detail {
 
@@ -15,10 +16,7 @@ struct OptimizerRecord {
   torch::optim::Optimizer& optimizer;
   std::uint64_t steps = 0;
   bool was_skipped = false;
-  /// Whether it has yet to step on what the present window has collected.
-  bool awaits_step = false;
-  /// A `zero_grad` that was held back. It is done at the next window, unless a step comes first.
-  std::function<void()> held_zeroing{};
+  Zeroing zeroing{};
   /// After Local SGD its state differs between the replicas, so equal gradients give unequal steps.
   bool has_own_state = false;
 };
@@ -61,8 +59,12 @@ class Training : public std::enable_shared_from_this<Training> {
   std::shared_ptr<void> no_sync();
   void local_sgd(int steps, const std::function<void()>& body);
 
-  /// Whether clearing the optimizer's gradients now would lose part of a window.
-  bool needs_gradients_of(const OptimizerRecord& record) const;
+  Zeroing::Moment moment_for(const OptimizerRecord& record) const;
+  /// An optimizer has been asked to step, or to clear its gradients.
+  void note_use_of_gradients();
+  /// Whether gradients are being added up for a step. It is alike on all ranks.
+  bool has_unused_gradients() const { return window_.is_open() || has_kept_back_; }
+  void before_save() const;
   /// Collective. Shares what backward passes have kept back, for a step or for clipping.
   void complete_gradients();
   /// Collective.
@@ -76,8 +78,11 @@ class Training : public std::enable_shared_from_this<Training> {
   /// The scope of one `accumulate`.
   struct Batch {
     double loss_factor;
+    std::uint64_t passes_before;
   };
 
+  /// It grows with each backward pass, be it the loss's own or one that gives this rank nothing.
+  std::uint64_t passes() const { return backward_calls_ + models_.gradient_factor().seen(); }
   void start_window();
   void end_batch();
   void require_window_intact() const;
@@ -101,7 +106,11 @@ class Training : public std::enable_shared_from_this<Training> {
   int local_sgd_steps_ = 0;
   bool has_accumulated_ = false;
   bool has_stepped_ = false;
-  bool window_has_backward_ = false;
+  /// Whether `no_sync` has had a pass since gradients were last used.
+  bool has_kept_back_ = false;
+  bool has_mentioned_local_sgd_ = false;
+  std::uint64_t backward_calls_ = 0;
+  std::uint64_t passes_at_use_ = 0;
   /// `GradientFactor::seen` when the last batch or `backward` ended.
   std::uint64_t gradients_accounted_for_ = 0;
   /// How many parameters had a gradient then.

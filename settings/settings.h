@@ -8,6 +8,7 @@
 namespace muster {
 
 enum class Backend : std::uint8_t { kAuto, kShm, kMpi, kNccl };
+enum class CpuMatmul : std::uint8_t { kAuto, kOnednn, kLibtorch };
 enum class Precision : std::uint8_t { kNo, kFp16, kBf16 };
 enum class ReduceDtype : std::uint8_t { kAuto, kFp32, kFp16, kBf16 };
 enum class Sharding : std::uint8_t {
@@ -30,6 +31,7 @@ struct Settings {
   int num_cpu_threads_per_process = 0;
   bool enable_cpu_affinity = false;
   bool cpu_allocator_cache = true;
+  CpuMatmul cpu_matmul = CpuMatmul::kAuto;
 
   double grace_period_seconds = 5;
   int max_restarts = 0;
@@ -52,6 +54,7 @@ struct Settings {
   /// 0: none.
   double gradient_clipping = 0;
   bool activation_checkpointing = false;
+  bool fused_optimizer = true;
 
   bool use_fsdp = false;
   Sharding fsdp_sharding = Sharding::kFullShard;

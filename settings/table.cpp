@@ -56,6 +56,9 @@ void add_processes(Group group) {
   group.add_per_machine(
       "cpu_allocator_cache", codec::boolean(&Settings::cpu_allocator_cache),
       "Reuse the memory of large freed tensors instead of returning it to the system.");
+  group.add_per_machine(
+      "cpu_matmul", codec::one_of(&Settings::cpu_matmul, {{"auto"}, {"onednn"}, {"libtorch"}}),
+      "Who computes large float32 matrix products. auto: oneDNN where it is clearly faster.");
 }
 
 void add_supervision(Group group) {
@@ -125,6 +128,8 @@ void add_training(Group group) {
                            "Less memory, for a second forward pass"),
             "Compute a block's activations again in the backward pass, instead of keeping them.",
             "Compute activations again in the backward pass?");
+  group.add("fused_optimizer", codec::boolean(&Settings::fused_optimizer),
+            "Step AdamW, Adam and SGD in one pass over their tensors.");
 }
 
 // The numbers among the aliases are those of PyTorch's enumerations, which Accelerate once wrote.

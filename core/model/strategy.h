@@ -20,6 +20,15 @@ struct Sync {
   When when = When::kNow;
   /// Under Local SGD, each replica of the model keeps its gradients for good.
   bool replicas_stay_apart = false;
+  bool is_inside_window = false;
+  /// That of an fp16 loss.
+  double loss_scale = 1;
+
+  /// It differs, so that ranks which would step at different times are found out.
+  const char* purpose_of_ending() const {
+    return is_inside_window ? "ending a backward pass that leaves its accumulation window open"
+                            : "ending a backward pass";
+  }
 };
 
 /// A way to train one model on several ranks. The defaults suit one that keeps parameters whole.
@@ -30,6 +39,8 @@ class Strategy : public BackwardListener {
   virtual const Shard* shard_of(const at::Tensor& /*parameter*/) const { return nullptr; }
   /// Catches up with gradients that the user has cleared, through the model or the optimizer.
   virtual void settle_gradients() {}
+  /// Catches up with what has been written through raw pointers to held parameters.
+  virtual void settle_held() {}
   /// Collective. Catches up with an optimizer's step.
   virtual void settle_weights() {}
   /// Collective. Keeps a parameter whole for as long as the result lives.
@@ -46,13 +57,32 @@ class Strategy : public BackwardListener {
   virtual void clear_unsynced(const at::Tensor& /*parameter*/) {}
 };
 
-/// `gradients`, or a copy of them in the type in which they are to travel.
-inline at::Tensor for_travel(Communicator& communicator, const at::Tensor& gradients,
-                             std::optional<at::ScalarType> dtype) {
-  if (!dtype || *dtype == gradients.scalar_type() || !gradients.is_floating_point()) {
-    return gradients;
+/// Gradients on their way between the ranks.
+struct Travelling {
+  /// The gradients themselves, or a copy of them in another type.
+  at::Tensor sent;
+  /// What the copy is multiplied by, since small gradients would vanish in fp16.
+  double scale = 1;
+
+  /// Stores in `gradients`, or adds to them, what has come of it.
+  void arrive(const at::Tensor& gradients, const at::Tensor& result, bool add) const {
+    if (add) {
+      gradients.add_(result.to(gradients.device()), 1 / scale);
+    } else if (gradients.copy_(result); scale != 1) {
+      gradients.div_(scale);
+    }
   }
-  return communicator.allocate(gradients.numel(), *dtype).copy_(gradients);
+};
+
+inline Travelling for_travel(Communicator& communicator, const at::Tensor& gradients,
+                             std::optional<at::ScalarType> dtype, double loss_scale) {
+  if (!dtype || *dtype == gradients.scalar_type() || !gradients.is_floating_point()) {
+    return {gradients};
+  }
+  const double scale = dtype == at::kHalf ? loss_scale : 1;
+  return {communicator.allocate(gradients.numel(), *dtype)
+              .copy_(scale == 1 ? gradients : gradients.mul(scale)),
+          scale};
 }
 
 /// Whether `owner` has a gradient. If it has, makes sure that it is in `slot`.

@@ -44,9 +44,21 @@ class ListenerScope {
 
 bool in_backward_pass() { return autograd::get_current_graph_task_id() != -1; }
 
-bool pass_accumulates() {
+bool pass_is_unlimited() {
   const auto* wanted = autograd::get_current_graph_task_exec_info();
   return wanted == nullptr || wanted->empty();
+}
+
+bool pass_accumulates() {
+  if (pass_is_unlimited()) return true;
+  // This is asked for each parameter, and the answer takes a walk through the graph.
+  thread_local std::pair<int, bool> known = {-1, true};
+  if (const int pass = autograd::get_current_graph_task_id(); pass != known.first) {
+    known = {pass, std::ranges::none_of(
+                       *autograd::get_current_graph_task_exec_info(),
+                       [](const auto& node) { return node.second.captures_ != nullptr; })};
+  }
+  return known.second;
 }
 
 struct BackwardHooks::State : std::enable_shared_from_this<State> {

@@ -14,8 +14,10 @@ inline bool can_train(const at::Tensor& parameter) {
 
 /// Whether autograd is running a backward pass on this thread.
 bool in_backward_pass();
-/// Whether that pass adds to all gradients. One of `torch::autograd::grad` does not.
+/// Whether that pass adds to gradients. One of `torch::autograd::grad` does not.
 bool pass_accumulates();
+/// Whether it adds to all that it reaches. One that was given `inputs` does not.
+bool pass_is_unlimited();
 
 /// Takes the place of autograd's gradient accumulation. Parameters are known by their index.
 class BackwardListener {

@@ -1,28 +1,77 @@
 #include "core/torch/gradient_factor.h"
 
 #include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <utility>
 
 #include "core/torch/backward_hooks.h"
 
 namespace muster::core {
 
+class GradientFactor::Multiply final : public torch::autograd::FunctionPreHook {
+ public:
+  Multiply(std::shared_ptr<State> state, std::shared_ptr<std::atomic<std::uint64_t>> seen)
+      : state_(std::move(state)), seen_(std::move(seen)) {}
+
+  std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& gradients) override {
+    const at::Tensor& gradient = gradients.front();
+    if (!gradient.defined() || !pass_accumulates()) return gradients;
+    ++*seen_;
+    ++state_->seen;
+    const double factor = state_->factor;
+    if (factor == 1) return gradients;
+    return {factor == 0 ? at::zeros_like(gradient) : gradient.mul(factor)};
+  }
+
+ private:
+  std::shared_ptr<State> state_;
+  std::shared_ptr<std::atomic<std::uint64_t>> seen_;
+};
+
+/// It comes after the user's hooks, which expect a tensor.
+class GradientFactor::Drop final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit Drop(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& gradients) override {
+    return state_->factor == 0 && pass_accumulates() ? std::vector<at::Tensor>(1) : gradients;
+  }
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
 void GradientFactor::add(const at::Tensor& parameter) {
-  if (!can_train(parameter)) return;
-  const auto multiply = [state = state_](const at::Tensor& gradient) -> at::Tensor {
-    if (!gradient.defined() || !pass_accumulates()) return gradient;
-    ++state->seen;
-    const double factor = state->factor;
-    if (factor == 1) return gradient;
-    return factor == 0 ? at::zeros_like(gradient) : gradient.mul(factor);
-  };
+  if (!can_train(parameter) || hooked_.contains(parameter.unsafeGetTensorImpl())) return;
   const bool was_trainable = parameter.requires_grad();
   parameter.set_requires_grad(true);
-  hooks_.emplace_back(parameter, parameter.register_hook(multiply));
+  // A tensor's first `register_hook` throws away all its other hooks, so that must not come later.
+  parameter.remove_hook(parameter.register_hook([](const at::Tensor& /*gradient*/) {}));
   parameter.set_requires_grad(was_trainable);
+
+  const auto seen = std::make_shared<std::atomic<std::uint64_t>>(0);
+  auto first = std::make_unique<Multiply>(state_, seen);
+  auto last = std::make_unique<Drop>(state_);
+  hooked_.emplace(parameter.unsafeGetTensorImpl(),
+                  Hooked{parameter, seen, first.get(), last.get()});
+  auto& hooks = torch::autograd::impl::hooks(parameter);
+  hooks.insert(hooks.begin(), std::move(first));
+  hooks.push_back(std::move(last));
+}
+
+std::uint64_t GradientFactor::seen(const at::Tensor& parameter) const {
+  const auto found = hooked_.find(parameter.unsafeGetTensorImpl());
+  return found == hooked_.end() ? 0 : found->second.seen->load();
 }
 
 void GradientFactor::clear() {
-  for (const auto& [parameter, hook] : std::exchange(hooks_, {})) parameter.remove_hook(hook);
+  for (const auto& [key, hooked] : std::exchange(hooked_, {})) {
+    std::erase_if(torch::autograd::impl::hooks(hooked.parameter), [&](const auto& hook) {
+      return hook.get() == hooked.first || hook.get() == hooked.last;
+    });
+  }
 }
 
 }  // namespace muster::core

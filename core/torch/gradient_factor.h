@@ -4,13 +4,12 @@
 
 #include <atomic>
 #include <memory>
-#include <utility>
-#include <vector>
+#include <unordered_map>
 
 namespace muster::core {
 
-/// Multiplies each new gradient of some parameters by one number, before it is added to theirs. So
-/// the gradients that anybody sees never carry the scale of a loss.
+/// Multiplies each new gradient of some parameters by one number, before their other hooks see it
+/// and before it is added to theirs. So neither ever carries the scale of a loss.
 class GradientFactor {
  public:
   GradientFactor() = default;
@@ -23,19 +22,29 @@ class GradientFactor {
   void clear();
 
   double get() const { return state_->factor; }
-  /// 0 gives zeros, even for a gradient that is not finite.
+  /// 0 drops the gradients, as if the parameters had not been used.
   void set(double factor) { state_->factor = factor; }
   /// How many gradients have come by.
   std::uint64_t seen() const { return state_->seen; }
+  std::uint64_t seen(const at::Tensor& parameter) const;
 
  private:
   struct State {
     std::atomic<double> factor = 1;
     std::atomic<std::uint64_t> seen = 0;
   };
+  class Multiply;
+  class Drop;
+  struct Hooked {
+    at::Tensor parameter;
+    std::shared_ptr<std::atomic<std::uint64_t>> seen;
+    /// Only to be compared: the parameter owns them.
+    const Multiply* first;
+    const Drop* last;
+  };
 
   std::shared_ptr<State> state_ = std::make_shared<State>();
-  std::vector<std::pair<at::Tensor, unsigned>> hooks_;
+  std::unordered_map<const void*, Hooked> hooked_;
 };
 
 }  // namespace muster::core

@@ -103,10 +103,11 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
-    if (!pass_accumulates() || c10::GradMode::is_enabled()) {
+    if (!pass_is_unlimited() || c10::GradMode::is_enabled()) {
       fail(
           "a checkpointed function takes part in a plain backward() only, not in "
-          "torch::autograd::grad or under create_graph; call it without the checkpoint there");
+          "torch::autograd::grad, with inputs or under create_graph; call it without the "
+          "checkpoint there");
     }
     auto& recipe = static_cast<Recipe&>(*context->saved_data["recipe"].toCapsule());
     Tensors inputs = context->get_saved_variables();

@@ -1,5 +1,6 @@
 #include "runtime/data/loop_position.h"
 
+#include <ranges>
 #include <vector>
 
 namespace muster::detail {
@@ -18,6 +19,13 @@ std::optional<LoopPosition> present_loop() {
   const auto& loops = running_loops();
   const auto latest = loops.empty() ? nullptr : loops.back().lock();
   return latest ? std::optional(*latest) : std::nullopt;
+}
+
+std::optional<LoopPosition> training_loop() {
+  for (const auto& running : std::views::reverse(running_loops())) {
+    if (const auto loop = running.lock(); loop && loop->share) return *loop;
+  }
+  return present_loop();
 }
 
 std::shared_ptr<LoopPosition> start_loop() {

@@ -27,6 +27,8 @@ struct LoopPosition {
 
 /// That of the loop which was started last, of those that are still running. Not collective.
 std::optional<LoopPosition> present_loop();
+/// The one whose batches are trained on: the same, but a joined loop comes before others.
+std::optional<LoopPosition> training_loop();
 
 /// A loop runs for as long as the result is held.
 std::shared_ptr<LoopPosition> start_loop();

@@ -10,6 +10,7 @@ namespace muster {
 
 std::filesystem::path Accelerator::save_state(const std::filesystem::path& folder,
                                               const SaveStateOptions& options) {
+  training_->before_save();
   return keeper_->save(folder, options);
 }
 
@@ -34,7 +35,7 @@ void Accelerator::register_for_checkpointing(const std::string& name,
 
 bool Accelerator::preempted() {
   state::catch_preemption();
-  if (!sync_gradients()) return false;
+  if (training_->has_unused_gradients()) return false;
   std::vector<std::uint8_t> flags = {state::take_preemption()};
   core::any_rank(training_->models().communicator(), "preempted()", flags);
   return flags.front() != 0;

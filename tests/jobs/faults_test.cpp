@@ -101,6 +101,8 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
   // The blocks are all of one size, so nothing but their names tells them apart.
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("skips-a-block")).err,
               mentions("out of step", "unit 'blocks."));
+  EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("ends-a-window-alone")).err,
+              mentions("out of step", "leaves its accumulation window open"));
 
   const TempDir folder;
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("saves-alone", folder / "model")).err,

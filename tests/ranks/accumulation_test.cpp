@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "tests/ranks/toolkit.h"
 
 namespace muster::test {
@@ -117,6 +119,144 @@ TEST_P(ToolkitAccumulation, AWindowWhoseStepIsLeftOutIsStillCleared) {
   EXPECT_TRUE(close(twins.model->weight, torch::tensor({1.0F, 0.0F}), 1e-6));
 }
 
+TEST_P(ToolkitAccumulation, EachOfTwoOptimizersMayClearBeforeItsOwnPass) {
+  renew({.gradient_accumulation_steps = 2});
+  Twins<Vector> first(accelerator, unit_sgd());
+  Twins<Vector> second(accelerator, unit_sgd());
+  const auto train = [&](Twins<Vector>& twins, const Tensor& loss) {
+    twins.optimizer.zero_grad();
+    accelerator.backward(loss);
+    twins.optimizer.step();
+  };
+  for (int batch = 0; batch < 6; ++batch) {
+    const Scope scope = accelerator.accumulate();
+    train(first, first.model->dot(-1, 0));
+    train(second, second.model->dot(0, -1));
+  }
+  EXPECT_TRUE(close(first.model->weight, torch::tensor({3.0F, 0.0F}), 1e-6));
+  EXPECT_TRUE(close(second.model->weight, torch::tensor({0.0F, 3.0F}), 1e-6));
+
+  const Scope scope = accelerator.accumulate();
+  train(first, first.model->dot(-1, 0) + second.model->dot(9, 9));
+  EXPECT_THAT([&] { train(second, second.model->dot(0, -1)); },
+              fails_with("zero_grad()", "detach or freeze"));
+}
+
+TEST_P(ToolkitAccumulation, ClearingBeforeTheStepThrowsTheWindowAway) {
+  renew({.gradient_accumulation_steps = 2});
+  Twins<Vector> twins(accelerator, unit_sgd());
+  for (int batch = 0; batch < 5; ++batch) {
+    const Scope scope = accelerator.accumulate();
+    accelerator.backward(twins.model->dot(batch == 0 ? std::nanf("") : -1, 0));
+    if (std::isnan(accelerator.clip_grad_norm_(twins.model->parameters(), 9))) {
+      twins.optimizer.zero_grad();
+    }
+    twins.step();
+  }
+  accelerator.end_accumulation();
+  twins.optimizer.zero_grad();
+  twins.model->dot(0, -1).backward();
+  twins.step();
+  EXPECT_TRUE(close(twins.model->weight, torch::tensor({1.0F, 1.0F}), 1e-6));
+}
+
+TEST_P(ToolkitAccumulation, APassWithInputsHasItsShareOfTheWindow) {
+  renew({.gradient_accumulation_steps = 4});
+  Twins<Vector> twins(accelerator, unit_sgd());
+  const std::vector<Tensor> inputs = twins.model->parameters();
+  for (int batch = 0; batch < 4; ++batch) {
+    const Scope scope = accelerator.accumulate();
+    twins.model->dot(static_cast<float>(-batch), 0)
+        .backward({}, false, false, at::TensorList(inputs));
+    twins.step();
+  }
+  EXPECT_TRUE(close(twins.model->weight, torch::tensor({1.5F, 0.0F}), 1e-6));
+}
+
+TEST_P(ToolkitAccumulation, WhatWasKeptBackIsSharedThoughItIsFrozenSince) {
+  Twins<Vector> first(accelerator, unit_sgd());
+  Twins<Vector> second(accelerator, unit_sgd());
+  {
+    const Scope scope = accelerator.no_sync();
+    accelerator.backward(first.model->dot(static_cast<float>(-2 * rank), 0));
+  }
+  first.model->weight.set_requires_grad(false);
+  accelerator.backward(second.model->dot(1, 1));
+  first.step();
+  EXPECT_TRUE(
+      close(first.model->weight, torch::tensor({static_cast<float>(ranks - 1), 0.0F}), 1e-6));
+}
+
+TEST_P(ToolkitAccumulation, WhatOnlyABatchOfNoWeightUsedDoesNotDecay) {
+  renew({.gradient_accumulation_steps = 2});
+  Twins<Net> twins(accelerator);
+  for (const bool counts : {false, true}) {
+    const Scope scope = accelerator.accumulate(counts ? 1 : 0);
+    accelerator.backward(twins.model->loss(input(0, 0), counts ? "a" : "b"));
+    twins.step();
+  }
+  twins.plain->loss(input(0, 0)).backward();
+  twins.step_plain();
+  twins.expect_equal();
+}
+
+TEST_P(ToolkitAccumulation, TwoModelsMayLeaveOutParametersOnSomeRanks) {
+  Twins<Net> first(accelerator);
+  Twins<Net> second(accelerator);
+  for (int step = 0; step < 3; ++step) {
+    const auto loss = [&](Net& one, Net& other, int r) {
+      const Tensor earlier = one.loss(input(r, step));
+      return earlier + other.loss(input(r, step), step == 2 && r == 0 ? "b" : "a");
+    };
+    for (int r = 0; r < ranks; ++r) (loss(*first.plain, *second.plain, r) / ranks).backward();
+    accelerator.backward(loss(*first.model, *second.model, rank));
+    for (Twins<Net>* twins : {&first, &second}) twins->step(), twins->step_plain();
+  }
+  first.expect_equal();
+  second.expect_equal();
+}
+
+TEST_P(ToolkitAccumulation, SmallGradientsSurviveTravellingInFp16AndHooksSeeNoScale) {
+  renew({.mixed_precision = MixedPrecision::kFp16, .gradient_reduce_dtype = at::kHalf});
+  constexpr float kTiny = 0x1p-30F;
+  const auto model = std::make_shared<Vector>();
+  float seen = 0;
+  model->to(device());
+  model->weight.register_hook([&](const Tensor& gradient) { seen = gradient[0].item<float>(); });
+  torch::optim::SGD sgd(model->parameters(), 1 / kTiny);
+  Optimizer optimizer = accelerator.prepare(model, sgd);
+  accelerator.backward(model->dot(-kTiny, 0));
+  optimizer.step();
+  EXPECT_EQ(seen, -kTiny);
+  EXPECT_TRUE(close(model->weight, torch::tensor({1.0F, 0.0F}), 1e-6));
+}
+
+TEST_P(ToolkitAccumulation, APreemptionWaitsForTheStep) {
+  Twins<Vector> twins(accelerator, unit_sgd());
+  ASSERT_FALSE(accelerator.preempted());
+  {
+    const Scope scope = accelerator.no_sync();
+    accelerator.backward(twins.model->dot(1, 1));
+  }
+  ASSERT_EQ(std::raise(SIGUSR1), 0);
+  EXPECT_FALSE(accelerator.preempted());
+  twins.step();
+  EXPECT_TRUE(accelerator.preempted());
+}
+
+TEST_P(ToolkitAccumulation, RawWritesToHeldWeightsReachASaveAndAStep) {
+  if (!device().is_cpu()) GTEST_SKIP() << "it writes through a pointer";
+  Twins<Vector> twins(accelerator, unit_sgd());
+  accelerator.backward(twins.model->dot(-1, 0));
+  const Scope whole = accelerator.full_weights(twins.model);
+  *twins.model->weight.data_ptr<float>() = 5;
+  accelerator.save_model(twins.model, folder());
+  EXPECT_EQ(load_tensors(folder() / "model.safetensors").at("weight")[0].item<float>(), 5);
+  *twins.model->weight.data_ptr<float>() = 7;
+  twins.step();
+  EXPECT_TRUE(close(twins.model->weight, torch::tensor({8.0F, 0.0F}), 1e-6));
+}
+
 TEST_P(ToolkitAccumulation, WhatWouldSpoilAWindowIsAnError) {
   EXPECT_THAT([] { Accelerator({.gradient_accumulation_steps = 0}); },
               fails_with("is 0", "1 or more"));
@@ -197,7 +337,9 @@ TEST_P(ToolkitAccumulation, JoinedRanksWithUnevenDataTrainOnWhatIsThere) {
       twins.step_plain();
     }
     const auto loader = accelerator.prepare(Rows(rows_of(rank)), {.batch_size = 2, .shard = false});
+    auto other = accelerator.prepare(Rows(torch::zeros({99})));
     for (auto& batch : accelerator.join_uneven_inputs(loader)) {
+      [[maybe_unused]] const auto running = other.begin();  // It must not hide the joined loop.
       const Scope scope = steps > 0 ? accelerator.accumulate() : Scope(nullptr);
       accelerator.backward(twins.model->loss(batch.data));
       twins.step();

@@ -68,6 +68,12 @@ void play_scenario(const std::string& name, const std::string& argument) {
   } else if (name == "makes-other-calls") {
     accelerator.is_main_process() ? accelerator.gather(torch::ones({2}))
                                   : accelerator.reduce(torch::ones({4}));
+  } else if (name == "ends-a-window-alone") {
+    const auto model = seeded<Net>();
+    accelerator.prepare(model);
+    accelerator.set_gradient_accumulation_steps(accelerator.is_main_process() ? 1 : 2);
+    const Scope scope = accelerator.accumulate();
+    accelerator.backward(model->loss(input(0, 0)));
   } else if (name.starts_with("loads-")) {
     load_and_save(accelerator, argument,
                   name == "loads-sliced" ? LoadMode::kSliced : LoadMode::kRank0);
