@@ -81,8 +81,7 @@ class Backend final : public c10d::Backend {
 
 std::unique_ptr<core::Communicator> connect(const Settings& settings,
                                             const core::Membership& membership) {
-  register_streams_and_memory();
-  register_operators();
+  register_devices();
   if (membership.size == 1) return core::make_lone_communicator(kDevice);
   const Seconds timeout(settings.timeout_seconds);
   auto rendezvous = std::make_unique<core::Rendezvous>(membership, "mock", "", timeout);

@@ -1,4 +1,5 @@
 // Everything runs at once, so streams and events are only vector clocks that tell what was ordered.
+// All devices share the two streams.
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -13,6 +14,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "tests/mock/device.h"
 
@@ -32,6 +34,8 @@ struct Use {
 
 struct Block {
   std::size_t stream;
+  c10::DeviceIndex device;
+  std::size_t bytes;
   std::vector<Use> uses;
 };
 
@@ -40,6 +44,8 @@ struct State {
   std::array<Ticks, 2> streams{};
   Ticks host{};
   std::map<const void*, Block> blocks;
+  std::set<const void*> pinned;
+  std::array<Usage, kDeviceCount> usage{};
   std::vector<std::string> races;
 
   bool is_before(const Use& use, std::size_t stream) const {
@@ -54,9 +60,10 @@ State& state() {
 }
 
 thread_local std::size_t current_stream = 0;
+thread_local c10::DeviceIndex current_device = 0;
 
-c10::Stream stream_number(std::size_t number) {
-  return c10::Stream(c10::Stream::UNSAFE, kDevice, static_cast<c10::StreamId>(number));
+c10::Stream stream_number(c10::Device device, std::size_t number) {
+  return c10::Stream(c10::Stream::UNSAFE, device, static_cast<c10::StreamId>(number));
 }
 
 void learn(Ticks& known, const Ticks& other) {
@@ -66,21 +73,33 @@ void learn(Ticks& known, const Ticks& other) {
 class Streams final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kDevice.type(); }
-  c10::Device exchangeDevice(c10::Device /*device*/) const override { return kDevice; }
-  c10::Device getDevice() const override { return kDevice; }
-  void setDevice(c10::Device /*device*/) const override {}
-  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-
-  c10::Stream getStream(c10::Device /*device*/) const override {
-    return stream_number(current_stream);
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device before = getDevice();
+    setDevice(device);
+    return before;
   }
-  c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream_number(0); }
-  c10::Stream getStreamFromGlobalPool(c10::Device /*device*/, bool /*urgent*/) const override {
-    return stream_number(1);
+  c10::Device getDevice() const override { return {type(), current_device}; }
+  void setDevice(c10::Device device) const override {
+    TORCH_CHECK(device.index() < kDeviceCount, "there is no device ", device);
+    uncheckedSetDevice(device);
+  }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index()) current_device = device.index();
+  }
+  c10::DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return stream_number(device, current_stream);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return stream_number(device, 0);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override {
+    return stream_number(device, 1);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
-    return stream_number(std::exchange(current_stream, static_cast<std::size_t>(stream.id())));
+    return stream_number(stream.device(),
+                         std::exchange(current_stream, static_cast<std::size_t>(stream.id())));
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*index*/,
@@ -98,6 +117,7 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
     learn(state().host, *static_cast<Ticks*>(event));
     return true;
   }
+  void synchronizeEvent(void* event) const override { queryEvent(event); }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Ticks*>(event);
   }
@@ -109,8 +129,11 @@ class Memory final : public c10::Allocator {
     void* memory = c10::alloc_cpu(bytes + 1);
     std::memset(memory, 0xFF, bytes);  // NaNs, so that luck cannot pass a test.
     const std::scoped_lock lock(state().mutex);
-    state().blocks[memory] = {current_stream, {}};
-    return {memory, memory, &release, kDevice};
+    state().blocks[memory] = {current_stream, current_device, bytes, {}};
+    Usage& usage = state().usage.at(current_device);
+    usage.bytes += bytes;
+    usage.peak_bytes = std::max(usage.peak_bytes, usage.bytes);
+    return {memory, memory, &release, {kDevice.type(), current_device}};
   }
   void copy_data(void* destination, const void* source, std::size_t bytes) const override {
     default_copy_data(destination, source, bytes);
@@ -121,6 +144,7 @@ class Memory final : public c10::Allocator {
   static void release(void* memory) {
     const std::scoped_lock lock(state().mutex);
     const Block block = state().blocks.extract(memory).mapped();
+    state().usage.at(block.device).bytes -= block.bytes;
     for (const Use& use : block.uses) {
       if (!state().is_before(use, block.stream)) {
         state().races.push_back(fmt::format("freed while stream {} may use it", use.stream));
@@ -130,9 +154,32 @@ class Memory final : public c10::Allocator {
   }
 };
 
+class PinnedMemory final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* memory = c10::alloc_cpu(bytes + 1);
+    const std::scoped_lock lock(state().mutex);
+    state().pinned.insert(memory);
+    return {memory, memory, &release, c10::kCPU};
+  }
+  void copy_data(void* destination, const void* source, std::size_t bytes) const override {
+    default_copy_data(destination, source, bytes);
+  }
+
+ private:
+  static void release(void* memory) {
+    const std::scoped_lock lock(state().mutex);
+    state().pinned.erase(memory);
+    c10::free_cpu(memory);
+  }
+};
+
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override {
+    static auto* const pinned = new PinnedMemory;
+    return pinned;
+  }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
     return at::detail::getDefaultCPUGenerator();
   }
@@ -164,6 +211,39 @@ void register_streams_and_memory() {
   const c10::impl::DeviceGuardImplRegistrar registration(kDevice.type(), new Streams);
   c10::SetAllocator(kDevice.type(), new Memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+}
+
+void register_devices() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    register_streams_and_memory();
+    register_operators();
+  });
+}
+
+c10::Device device(c10::DeviceIndex index) {
+  register_devices();
+  return {kDevice.type(), index};
+}
+
+Usage usage(c10::Device device) {
+  const std::scoped_lock lock(state().mutex);
+  return state().usage.at(device.index());
+}
+
+void reset_usage() {
+  const std::scoped_lock lock(state().mutex);
+  for (Usage& usage : state().usage) usage = {.bytes = usage.bytes, .peak_bytes = usage.bytes};
+}
+
+void count_copy(const at::Tensor& source, const at::Tensor& destination) {
+  if (destination.is_cpu() || source.device() == destination.device()) return;
+  const std::scoped_lock lock(state().mutex);
+  Usage& usage = state().usage.at(destination.device().index());
+  usage.received_bytes += source.nbytes();
+  if (current_stream != 0 && state().pinned.contains(source.storage().data())) {
+    usage.staged_bytes += source.nbytes();
+  }
 }
 
 at::Tensor on_host(const at::Tensor& tensor, bool is_written) {
