@@ -15,7 +15,8 @@ core_group(torch
   text.cpp trace.cpp
   torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/gradient_factor.cpp
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp torch/recompute.cpp
-  torch/scheduler_fields.cpp torch/storage.cpp torch/tie_weights.cpp
+  torch/routing.cpp torch/scheduler_fields.cpp torch/storage.cpp torch/tie_weights.cpp
+  torch/views.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
 core_group(torch torch/cpu_matmul.cpp)
 core_group(comm
@@ -23,8 +24,8 @@ core_group(comm
   comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
   comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_communicator.cpp)
 core_group(weights
-  weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/safetensors.cpp
-  weights/stored_tensor.cpp weights/tensor_file.cpp weights/writer.cpp
+  weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/mapping.cpp
+  weights/safetensors.cpp weights/stored_tensor.cpp weights/tensor_file.cpp weights/writer.cpp
   model/inventory.cpp model/loader.cpp model/match.cpp model/module_tree.cpp
   model/placement.cpp model/saver.cpp)
 core_group(pytorch

@@ -32,7 +32,7 @@ list(TRANSFORM state_sources PREPEND state/)
 target_sources(muster-runtime PRIVATE ${state_sources})
 set_source_files_properties(${state_sources} PROPERTIES UNITY_GROUP state)
 
-target_link_libraries(muster-runtime PRIVATE muster-plan)
+target_link_libraries(muster-runtime PRIVATE muster-offload muster-plan)
 target_include_directories(muster-runtime PUBLIC "${PROJECT_SOURCE_DIR}/include")
 target_link_libraries(muster-runtime
   PRIVATE muster-ddp muster-fsdp $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>

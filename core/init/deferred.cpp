@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,7 +16,8 @@ namespace {
 
 constexpr const char* kHollowExplanation =
     "This tensor was made under muster::init_empty_weights and has no memory yet. Call "
-    "Accelerator::prepare on its model first. In a constructor, use tensor operators or item() "
+    "Accelerator::prepare on its model first, or dispatch it. In a constructor, use tensor "
+    "operators or item() "
     "instead of data_ptr() and accessor(), or fill a fresh torch::empty or torch::zeros. For "
     "torch::load, build the model outside init_empty_weights.";
 
@@ -28,8 +30,13 @@ std::shared_ptr<Tape> shared_tape() {
 
 /// Null if the system will not promise that much.
 c10::DataPtr promise_zeros(std::size_t bytes) {
-  void* memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  // Private pages count against a limit on the data size even while they are only promised, so a
+  // large model would leave nothing of it.
+  rlimit data{};
+  const bool is_limited = ::getrlimit(RLIMIT_DATA, &data) == 0 && data.rlim_cur != RLIM_INFINITY;
+  void* memory =
+      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+             (is_limited ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) return {};
   // A huge page would make the neighbours of a touched tensor look touched too.
   ::madvise(memory, bytes, MADV_NOHUGEPAGE);
@@ -123,7 +130,8 @@ void Deferred::acquire(const at::Tensor& tensor) {
   if (is_hollow() && !is_constructing() && (tensor.requires_grad() || lost_autograd_)) {
     fail(
         "a parameter of shape {} from init_empty_weights was used before it had values; call "
-        "Accelerator::prepare on its model first, and check that the parameter is registered. For "
+        "Accelerator::prepare on its model first, or dispatch it, and check that the parameter is "
+        "registered. For "
         "torch::load, build the model outside init_empty_weights",
         shape_text(tensor.sizes()));
   }

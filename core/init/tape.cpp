@@ -119,22 +119,4 @@ c10::Storage Tape::replay(std::size_t cell) const {
   return storage_of(cell, false);
 }
 
-std::vector<c10::IValue> map_tensors(c10::ArrayRef<c10::IValue> values,
-                                     const std::function<at::Tensor(const at::Tensor&)>& replace) {
-  const auto map_one = [&](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined() ? replace(value.toTensor()) : value;
-  };
-  std::vector<c10::IValue> mapped;
-  for (const c10::IValue& value : values) {
-    if (!value.isList()) {
-      mapped.push_back(map_one(value));
-      continue;
-    }
-    c10::impl::GenericList list(value.toList().elementType());
-    for (const c10::IValue& element : value.toListRef()) list.push_back(map_one(element));
-    mapped.emplace_back(std::move(list));
-  }
-  return mapped;
-}
-
 }  // namespace muster::core

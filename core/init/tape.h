@@ -53,8 +53,4 @@ class Tape {
   std::vector<Step> steps_;
 };
 
-/// A copy of `values` with each defined tensor, those in lists too, passed through `replace`.
-std::vector<c10::IValue> map_tensors(c10::ArrayRef<c10::IValue> values,
-                                     const std::function<at::Tensor(const at::Tensor&)>& replace);
-
 }  // namespace muster::core

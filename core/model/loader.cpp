@@ -52,6 +52,11 @@ WeightLoader::WeightLoader(Communicator& communicator, const Inventory& model,
       failure_(communicator, kPurpose),
       placement_(communicator.device()),
       is_stored_(model.tensors.size()) {
+  for (const ModelTensor& entry : model.tensors) {
+    if (!is_dispatched(entry.tensor)) continue;
+    fail("'{}' was placed by a device map; a model is either prepared or dispatched, not both",
+         entry.name());
+  }
   require_same(communicator, "the options of prepare()",
                {options.weights.empty() ? "no weights" : "weights",
                 fmt::format("load mode {}", static_cast<int>(options.load_mode))});
@@ -72,12 +77,7 @@ void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions&
     require_same(communicator_, "the choice of tensors to load", {fmt::format("{}", is_stored_)});
   }
   any_rank(communicator_, kPurpose, is_stored_);
-  if (communicator_.rank() == 0 && !match_.missing_buffers.empty()) {
-    notice(
-        fmt::format("{} lacks these buffers, so they keep their initial values (allow_missing "
-                    "silences this): {}",
-                    options.weights.string(), fmt::join(match_.missing_buffers, ", ")));
-  }
+  if (communicator_.rank() == 0) mention_missing_buffers(match_, options);
 }
 
 WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {

@@ -79,7 +79,7 @@ struct Problems {
     if (text.empty()) return;
     fail(
         "{} does not fit the model:{}\nCheck that they belong together. A difference that is meant "
-        "goes in the rename, ignore or allow_missing option of prepare().",
+        "goes in the rename, ignore or allow_missing option.",
         checkpoint.path.string(), text);
   }
 };
@@ -111,10 +111,7 @@ Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
         second_copies.emplace_back(&wanted, entry.mapped());
       }
     }
-    const auto allowed = [&](const std::string& name) {
-      return matches_any(options.allow_missing, name);
-    };
-    if (source == nullptr && std::ranges::none_of(wanted.names, allowed)) {
+    if (source == nullptr && !has_name_like(options.allow_missing, wanted)) {
       (wanted.is_parameter ? problems.missing : match.missing_buffers).push_back(wanted.name());
     }
   }
@@ -129,6 +126,19 @@ Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
     }
   }
   return match;
+}
+
+void mention_missing_buffers(const Match& match, const PrepareOptions& options) {
+  if (match.missing_buffers.empty()) return;
+  notice(
+      fmt::format("{} lacks these buffers, so they keep their initial values (allow_missing "
+                  "silences this): {}",
+                  options.weights.string(), fmt::join(match.missing_buffers, ", ")));
+}
+
+bool has_name_like(const std::vector<std::string>& patterns, const ModelTensor& tensor) {
+  return std::ranges::any_of(tensor.names,
+                             [&](const std::string& name) { return matches_any(patterns, name); });
 }
 
 }  // namespace muster::core

@@ -20,4 +20,10 @@ struct Match {
 Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
                        const PrepareOptions& options);
 
+/// Tells the user of `missing_buffers`.
+void mention_missing_buffers(const Match& match, const PrepareOptions& options);
+
+/// Whether any of the tensor's names matches any of the shell patterns.
+bool has_name_like(const std::vector<std::string>& patterns, const ModelTensor& tensor);
+
 }  // namespace muster::core

@@ -65,6 +65,8 @@ void save_model(Communicator& communicator, const Inventory& model,
       collect_on_rank_0(
           communicator, entry.name(), *shard, shard->local,
           [&](const at::Tensor& piece) { on_rank_0([&] { writer->append(piece); }); });
+    } else if (is_dispatched(entry.tensor)) {
+      on_rank_0([&] { writer->append(entry.tensor.detach().clone()); });
     } else if (provider_of(entry.tensor) && !Deferred::of(entry.tensor)) {
       fail(
           "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "

@@ -1,16 +1,31 @@
 #include "core/torch/interceptor.h"
 
+#include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <atomic>
+
 #include "core/torch/recast.h"
+#include "core/torch/routing.h"
 #include "core/torch/storage.h"
 
 namespace muster::core {
 namespace {
 
 thread_local const HandlerScope::Handler* current_handler = nullptr;
+
+std::atomic<std::uint64_t> operators_started = 0;
+std::atomic<std::uint64_t> operators_ended = 0;
+
+/// LibTorch lets only subclasses change a tensor's keys.
+struct TensorKeys : c10::TensorImpl {
+  static auto& of(const at::Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->*(&TensorKeys::key_set_);
+  }
+};
 
 struct Use {
   std::shared_ptr<Provider> provider;
@@ -47,6 +62,14 @@ void fetch_and_run(OperatorCall& call, c10::ArrayRef<Use> uses) {
   for (const NoInterception own_operators; acquired < uses.size(); ++acquired) {
     uses[acquired].provider->acquire(uses[acquired].tensor);
   }
+  for (const Use& use : uses) use.provider->before_run();
+  // Autocast's cache would keep a copy of every weight.
+  const bool had_cache =
+      !uses.empty() && call.is_autocast() && at::autocast::is_autocast_cache_enabled();
+  if (had_cache) at::autocast::set_autocast_cache_enabled(false);
+  const auto restore = c10::make_scope_exit([&] {
+    if (had_cache) at::autocast::set_autocast_cache_enabled(true);
+  });
   if (call.is_autocast() && !uses.empty() && c10::GradMode::is_enabled()) {
     run_and_forget_casts(call);
   } else if (current_casts != nullptr && !uses.empty() && call.name() == "aten::_to_copy") {
@@ -55,9 +78,13 @@ void fetch_and_run(OperatorCall& call, c10::ArrayRef<Use> uses) {
   } else {
     call.run();
   }
+  for (const Use& use : uses) use.provider->after_run();
 }
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  operators_started.fetch_add(1, std::memory_order_relaxed);
+  const auto count =
+      c10::make_scope_exit([] { operators_ended.fetch_add(1, std::memory_order_release); });
   OperatorCall call(op, keys, *stack);
   c10::SmallVector<Use, 4> uses;
   call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
@@ -66,10 +93,15 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
     }
   });
 
-  if (uses.empty() && current_handler == nullptr) {
+  const bool must_route = Routing::is_on() && spans_devices(call);
+  if (uses.empty() && current_handler == nullptr && !must_route) {
     if (!Provider::any_alive()) c10::impl::tls_set_dispatch_key_included(kInterceptKey, false);
     call.run();
     return;
+  }
+  // A tensor may have brought this thread here. LibTorch's own workers need no more than that.
+  if (!uses.empty() && !at::in_parallel_region()) {
+    c10::impl::tls_set_dispatch_key_included(kInterceptKey, true);
   }
   const OperatorCall::Needs needs = call.needs();
   if (needs == OperatorCall::Needs::kDepends) {
@@ -80,7 +112,11 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
   for (const Use& use : uses) {
     if (use.provider->take_over(call)) return;
   }
-  if (needs == OperatorCall::Needs::kMetadata) uses.clear();
+  if (needs == OperatorCall::Needs::kMetadata) {
+    uses.clear();
+  } else if (Routing::is_on() && route(call)) {
+    return;
+  }
   fetch_and_run(call, uses);
 }
 
@@ -95,6 +131,17 @@ void intercept_this_thread() {
     return library;
   }();
   c10::impl::tls_set_dispatch_key_included(kInterceptKey, true);
+}
+
+void intercept_wherever_used(const at::Tensor& tensor) {
+  intercept_this_thread();
+  TensorKeys::of(tensor) = TensorKeys::of(tensor).add(kInterceptKey);
+}
+
+std::optional<std::uint64_t> operators_so_far() {
+  const std::uint64_t ended = operators_ended.load(std::memory_order_acquire);
+  if (operators_started.load(std::memory_order_relaxed) != ended) return std::nullopt;
+  return ended;
 }
 
 HandlerScope::HandlerScope(Handler handler)

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "core/torch/operator_call.h"
 
@@ -10,6 +12,12 @@ namespace muster::core {
 
 /// Intercepts this thread's operators from now on, for as long as any `Provider` is alive.
 void intercept_this_thread();
+
+/// Intercepts operators on this tensor, and on views of it, on any thread and from then on.
+void intercept_wherever_used(const at::Tensor& tensor);
+
+/// Counts the intercepted operators of all threads. Empty while one is running.
+std::optional<std::uint64_t> operators_so_far();
 
 /// While it lives, `handler` sees this thread's operators first, and returns true if it ended the
 /// call. An empty handler suspends an outer one.

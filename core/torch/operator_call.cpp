@@ -36,6 +36,23 @@ OperatorCall::Needs OperatorCall::needs() const {
              : Needs::kMetadata;
 }
 
+bool OperatorCall::writes_to(std::size_t argument) const {
+  const c10::FunctionSchema& schema = op_.schema();
+  const c10::Argument& formal = schema.arguments()[argument];
+  if (formal.alias_info() != nullptr) return formal.alias_info()->isWrite();
+  // The schemas of batch and instance norms do not tell that they update their statistics.
+  if (!formal.name().starts_with("running_") || name().ends_with("backward") ||
+      name().ends_with("_no_update") || name().ends_with("_no_training")) {
+    return false;
+  }
+  for (const char* flag : {"training", "use_input_stats"}) {
+    if (const auto index = schema.argumentIndexWithName(flag)) {
+      return arguments()[static_cast<std::size_t>(*index)].toBool();
+    }
+  }
+  return true;
+}
+
 void OperatorCall::run() {
   const NoInterception inner_operators;
   decompose();
@@ -46,9 +63,32 @@ void OperatorCall::decompose() {
   op_.redispatchBoxed(keys_ & kBelow, &stack_);
 }
 
+void OperatorCall::restart(std::vector<c10::IValue> arguments) {
+  answer(std::move(arguments));
+  op_.callBoxed(stack_);
+}
+
 void OperatorCall::answer(std::vector<c10::IValue> results) {
   stack_.resize(stack_.size() - op_.schema().arguments().size());
   std::ranges::move(results, std::back_inserter(stack_));
+}
+
+std::vector<c10::IValue> map_tensors(c10::ArrayRef<c10::IValue> values,
+                                     const std::function<at::Tensor(const at::Tensor&)>& replace) {
+  const auto map_one = [&](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() ? replace(value.toTensor()) : value;
+  };
+  std::vector<c10::IValue> mapped;
+  for (const c10::IValue& value : values) {
+    if (!value.isList()) {
+      mapped.push_back(map_one(value));
+      continue;
+    }
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const c10::IValue& element : value.toListRef()) list.push_back(map_one(element));
+    mapped.emplace_back(std::move(list));
+  }
+  return mapped;
 }
 
 }  // namespace muster::core

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string_view>
 
@@ -31,16 +32,17 @@ class OperatorCall {
   /// Whether autocast is on, and has a rule for the operator.
   bool is_autocast() const { return keys_.has_any(c10::autocast_dispatch_keyset); }
 
+  /// Whether the operator changes the argument at this position.
+  bool writes_to(std::size_t argument) const;
+
   /// Calls `visit(tensor, is_written)` for each defined tensor, those in lists too.
   template <typename Visit>
   void for_each_tensor(const Visit& visit) const {
-    const auto& formal = op_.schema().arguments();
     const auto actual = arguments();
     for (std::size_t i = 0; i < actual.size(); ++i) {
       const auto visit_one = [&](const c10::IValue& value) {
         if (!value.isTensor() || !value.toTensor().defined()) return;
-        const c10::AliasInfo* alias = formal[i].alias_info();
-        visit(value.toTensor(), alias != nullptr && alias->isWrite());
+        visit(value.toTensor(), writes_to(i));
       };
       visit_one(actual[i]);
       if (!actual[i].isList()) continue;
@@ -48,12 +50,14 @@ class OperatorCall {
     }
   }
 
-  // Exactly one of the next three ends a call.
+  // Exactly one of the next four ends a call.
 
   /// Runs the operator. The operators that it calls in turn are not intercepted.
   void run();
   /// Runs the operator, and intercepts those that it calls.
   void decompose();
+  /// Calls the operator anew, with these arguments.
+  void restart(std::vector<c10::IValue> arguments);
   /// Skips the operator, and returns these in its place.
   void answer(std::vector<c10::IValue> results);
 
@@ -65,6 +69,10 @@ class OperatorCall {
   c10::DispatchKeySet keys_;
   c10::Stack& stack_;
 };
+
+/// A copy of `values` with each defined tensor, those in lists too, passed through `replace`.
+std::vector<c10::IValue> map_tensors(c10::ArrayRef<c10::IValue> values,
+                                     const std::function<at::Tensor(const at::Tensor&)>& replace);
 
 /// The key that LibTorch reserves for libraries such as this one. It is above autograd, and the
 /// autograd engine carries it into the backward pass.

@@ -23,6 +23,16 @@ struct ExposeFlag {
 };
 template struct ExposeFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
+// Nor can a data pointer change while its context stays, which other threads may be reading.
+c10::detail::UniqueVoidPtr& owner_in(c10::DataPtr& pointer);
+void*& address_in(c10::detail::UniqueVoidPtr& owner);
+template <auto Owner, auto Address>
+struct ExposeAddress {
+  friend c10::detail::UniqueVoidPtr& owner_in(c10::DataPtr& pointer) { return pointer.*Owner; }
+  friend void*& address_in(c10::detail::UniqueVoidPtr& owner) { return owner.*Address; }
+};
+template struct ExposeAddress<&c10::DataPtr::ptr_, &c10::detail::UniqueVoidPtr::data_>;
+
 c10::DataPtr& data_pointer(const c10::Storage& storage) {
   return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
 }
@@ -56,13 +66,13 @@ void bind_provider(const c10::Storage& storage, std::shared_ptr<Provider> provid
 }
 
 void lend(const c10::Storage& storage, void* memory) {
-  const c10::Device device = storage.device();
-  unbind(storage, {memory, data_pointer(storage).release_context(), &delete_context, device});
+  address_in(owner_in(data_pointer(storage))) = memory;
+  access_is_forbidden(*storage.unsafeGetStorageImpl()) = false;
 }
 
 void hollow_out(const c10::Storage& storage, const std::string& explanation) {
-  lend(storage, nullptr);
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(explanation);
+  address_in(owner_in(data_pointer(storage))) = nullptr;
 }
 
 void unbind(const c10::Storage& storage, c10::DataPtr memory) {
@@ -79,6 +89,11 @@ std::shared_ptr<Provider> provider_of(const at::Tensor& tensor) {
   if (!storage) return nullptr;
   const Context* context = data_pointer(storage).cast_context<Context>(&delete_context);
   return context != nullptr ? *context : nullptr;
+}
+
+bool is_dispatched(const at::Tensor& tensor) {
+  const std::shared_ptr<Provider> provider = provider_of(tensor);
+  return provider && provider->is_dispatched();
 }
 
 void mark_changed(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }

@@ -24,7 +24,14 @@ class Provider {
   virtual bool take_over(OperatorCall& /*call*/) { return false; }
   /// Must fill the storage of `tensor`, and keep it filled until `release`.
   virtual void acquire(const at::Tensor& tensor) = 0;
+  /// The operator's tensors are all filled, and it is about to run.
+  virtual void before_run() {}
+  /// It has run. Throws if the values that it was given were not sound.
+  virtual void after_run() {}
   virtual void release(bool /*was_written*/) {}
+
+  /// Whether a device map placed the tensor, so that this rank can have all of its values.
+  virtual bool is_dispatched() const { return false; }
 
   /// Whether any provider is alive. If none is, there is nothing to intercept.
   static bool any_alive();
@@ -50,6 +57,7 @@ c10::DataPtr take_memory(const c10::Storage& storage);
 
 /// Null for an ordinary tensor.
 std::shared_ptr<Provider> provider_of(const at::Tensor& tensor);
+bool is_dispatched(const at::Tensor& tensor);
 
 /// Counts as an in-place operator on the tensor, for code that wrote to it some other way.
 void mark_changed(const at::Tensor& tensor);

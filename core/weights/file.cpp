@@ -5,22 +5,44 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "settings/fail.h"
 
 namespace muster::core {
+namespace {
+
+std::chrono::nanoseconds time_of_writing(const struct stat& status) {
+  return std::chrono::seconds(status.st_mtim.tv_sec) +
+         std::chrono::nanoseconds(status.st_mtim.tv_nsec);
+}
 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-InputFile::InputFile(std::filesystem::path path)
-    : path_(std::move(path)), file_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+Descriptor open_to_read(const std::filesystem::path& path) {
+  Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file) fail("cannot open {}: {}", path.string(), errno_text());
+  return file;
+}
+
+}  // namespace
+
+InputFile::InputFile(const std::filesystem::path& path) : InputFile(path, open_to_read(path)) {}
+
+InputFile::InputFile(std::filesystem::path path, Descriptor file)
+    : path_(std::move(path)), file_(std::move(file)) {
   struct stat status{};
-  if (!file_ || ::fstat(file_.get(), &status) != 0) {
+  if (::fstat(file_.get(), &status) != 0) {
     fail("cannot open {}: {}", path_.string(), errno_text());
   }
   if (!S_ISREG(status.st_mode)) fail("cannot read {}: it is not a regular file", path_.string());
   size_ = static_cast<std::uint64_t>(status.st_size);
-  modified_ = std::chrono::seconds(status.st_mtim.tv_sec) +
-              std::chrono::nanoseconds(status.st_mtim.tv_nsec);
+  modified_ = time_of_writing(status);
+}
+
+bool InputFile::has_changed() const {
+  struct stat status{};
+  return ::fstat(file_.get(), &status) != 0 || std::cmp_not_equal(status.st_size, size_) ||
+         time_of_writing(status) != modified_;
 }
 
 void InputFile::read(std::uint64_t offset, std::span<std::byte> out) const {

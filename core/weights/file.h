@@ -10,14 +10,19 @@
 
 namespace muster::core {
 
-/// A file that is read in pieces. It is never mapped, so it adds nothing to a rank's memory.
+/// A file that is read in pieces, so that it adds nothing to a rank's memory.
 class InputFile {
  public:
-  explicit InputFile(std::filesystem::path path);
+  explicit InputFile(const std::filesystem::path& path);
+  /// One that is open already. `path` is for messages.
+  InputFile(std::filesystem::path path, Descriptor file);
 
   const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const { return size_; }
   std::chrono::nanoseconds modified() const { return modified_; }
+  int descriptor() const { return file_.get(); }
+  /// Whether it was written to since it was opened. A new file under its name does not count.
+  bool has_changed() const;
   void read(std::uint64_t offset, std::span<std::byte> out) const;
   /// Shorter than `count` if the file ends first.
   std::string read_text(std::uint64_t offset, std::uint64_t count) const;

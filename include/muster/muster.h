@@ -3,6 +3,7 @@
 #include <muster/accelerator.h>
 #include <muster/accelerator_options.h>
 #include <muster/activation_checkpoint.h>
+#include <muster/big_model.h>
 #include <muster/data_loader.h>
 #include <muster/dataset.h>
 #include <muster/device_map.h>

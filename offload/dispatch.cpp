@@ -1,0 +1,271 @@
+#include "offload/dispatch.h"
+
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/jit/passes/tensorexpr_fuser.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/init/deferred.h"
+#include "core/model/match.h"
+#include "core/model/placement.h"
+#include "core/model/shard.h"
+#include "core/torch/cpu_allocator.h"
+#include "core/torch/interceptor.h"
+#include "core/torch/views.h"
+#include "offload/fate.h"
+#include "offload/providers.h"
+#include "offload/scratch_file.h"
+#include "offload/torchscript.h"
+#include "settings/fail.h"
+
+namespace muster::offload {
+namespace {
+
+using core::ModelTensor;
+
+template <typename Visit>
+void for_each_twin(const ModelTensor& entry, const Visit& visit) {
+  visit(entry.tensor);
+  for (const at::Tensor& twin : entry.twins) visit(twin);
+}
+
+/// One run of `dispatch`. Its vectors go by `ModelTensor::index`.
+class Dispatch {
+ public:
+  Dispatch(const ModelRef& model, const DeviceMap& map, const DispatchOptions& options)
+      : model_(model),
+        options_(options),
+        inventory_(model),
+        fates_(decide_fates(model, inventory_, map, options)),
+        stored_(fates_.size()),
+        shares_storage_(fates_.size()),
+        keeps_sharing_(fates_.size()) {
+    for (const ModelTensor& entry : inventory_.tensors) {
+      if (const auto archived = Archived::of(entry.tensor)) {
+        stored_[entry.index] = archived->locate(entry.name(), entry.tensor);
+      } else if (core::provider_of(entry.tensor) && !core::Deferred::of(entry.tensor)) {
+        fail("'{}' is dispatched or sharded already; build the model again for another device map",
+             entry.name());
+      }
+    }
+    find_shared_storages();
+  }
+
+  void match(const PrepareOptions& weights) {
+    const core::Checkpoint checkpoint = core::Checkpoint::open(weights.weights);
+    const core::Match match = core::match_checkpoint(checkpoint, inventory_, weights);
+    core::mention_missing_buffers(match, weights);
+    for (std::size_t i = 0; i < stored_.size(); ++i) {
+      if (match.sources[i] != nullptr) stored_[i] = *match.sources[i];
+    }
+  }
+
+  /// Writes the weights that go to disk and are in no file yet.
+  void spill() {
+    std::vector<const ModelTensor*> homeless;
+    for (const ModelTensor& entry : inventory_.tensors) {
+      if (fates_[entry.index].rest == Fate::Rest::kOnDisk && !stored_[entry.index]) {
+        homeless.push_back(&entry);
+      }
+    }
+    if (homeless.empty()) return;
+    if (options_.offload_folder.empty()) {
+      fail(
+          "the device map puts '{}' on disk, but no checkpoint holds it ({} such tensors in all); "
+          "name an offload_folder to write them to",
+          homeless.front()->name(), homeless.size());
+    }
+    ScratchFile file(options_.offload_folder);
+    for (const ModelTensor* entry : homeless) {
+      const Fate& fate = fates_[entry->index];
+      file.append(
+          {entry->name(), fate.storage_dtype.value_or(fate.dtype), entry->tensor.sizes().vec()},
+          origin_of(*entry));
+    }
+    const std::vector<core::StoredTensor> written = std::move(file).finish();
+    for (std::size_t i = 0; i < written.size(); ++i) stored_[homeless[i]->index] = written[i];
+  }
+
+  void place_residents() {
+    std::unordered_map<c10::Device, core::Placement> placements;
+    for (const ModelTensor& entry : inventory_.tensors) {
+      const Fate& fate = fates_[entry.index];
+      if (fate.is_fetched()) continue;
+      const c10::InferenceMode as_it_was_made(entry.tensor.is_inference());
+      const bool is_plain = !shares_storage_[entry.index] && entry.tensor.is_contiguous();
+      if (keeps_sharing_[entry.index] && !(is_plain && stored_[entry.index])) {
+        move_as_it_is(entry, placements.try_emplace(fate.device, fate.device).first->second);
+        continue;
+      }
+      const at::Tensor values = origin_of(entry).whole(fate.device, fate.dtype);
+      if (stored_[entry.index] && can_keep_storage(entry)) {
+        core::unbind(entry.tensor.storage(), core::take_memory(values.storage()));
+      } else {
+        rebind(entry, values);
+      }
+    }
+  }
+
+  void place_fetched(c10::Device device) {
+    std::vector<const ModelTensor*> entries;
+    std::vector<Fetcher::Weight> weights;
+    for (const ModelTensor& entry : inventory_.tensors) {
+      const Fate& fate = fates_[entry.index];
+      if (fate.is_fetched() && fate.device == device) entries.push_back(&entry);
+    }
+    if (entries.empty()) return;
+    weights.reserve(entries.size());
+    for (const ModelTensor* entry : entries) {
+      weights.push_back({.source = resting_place_of(*entry),
+                         .count = entry->tensor.numel(),
+                         .dtype = fates_[entry->index].dtype,
+                         .names = entry->names.size()});
+    }
+    const auto fetcher =
+        std::make_shared<Fetcher>(device, room_on(device, model_, inventory_, fates_, options_),
+                                  options_.prefetch, std::move(weights));
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      const ModelTensor& entry = *entries[i];
+      if (!can_keep_storage(entry)) {
+        rebind(entry,
+               core::make_hollow({entry.tensor.numel()}, {1}, fates_[entry.index].dtype, device));
+      }
+      Offloaded::bind(entry.tensor.storage(), entry.name(), fetcher, i);
+    }
+  }
+
+  void forget_old_memory() const {
+    for (const ModelTensor& entry : inventory_.tensors) for_each_twin(entry, core::forget_base);
+  }
+
+  std::vector<c10::Device> devices() const {
+    std::vector<c10::Device> all;
+    for (const Fate& fate : fates_) {
+      if (std::ranges::find(all, fate.device) == all.end()) all.push_back(fate.device);
+    }
+    return all;
+  }
+
+  bool fetches() const { return std::ranges::any_of(fates_, &Fate::is_fetched); }
+
+  /// The tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
+  void finish_plain_move() const {
+    if (model_.module() == nullptr || fates_.empty() || fates_.front().device.is_cpu()) return;
+    const_cast<torch::nn::Module*>(model_.module())->to(fates_.front().device);
+  }
+
+  void intercept() const {
+    const bool may_move = !fetches();
+    for (const ModelTensor& entry : inventory_.tensors) {
+      if (!core::provider_of(entry.tensor)) Resident::bind(entry.tensor.storage(), may_move);
+      for_each_twin(entry, core::intercept_wherever_used);
+    }
+    // Its kernels would read weights past the dispatcher.
+    if (model_.script() != nullptr) torch::jit::setTensorExprFuserEnabled(false);
+  }
+
+ private:
+  void find_shared_storages() {
+    std::unordered_map<const void*, std::vector<const ModelTensor*>> by_storage;
+    for (const ModelTensor& entry : inventory_.tensors) {
+      by_storage[entry.tensor.storage().unsafeGetStorageImpl()].push_back(&entry);
+    }
+    for (const auto& [storage, entries] : by_storage) {
+      const c10::Device device = fates_[entries.front()->index].device;
+      const bool moves_whole = std::ranges::all_of(entries, [&](const ModelTensor* entry) {
+        const Fate& fate = fates_[entry->index];
+        return !fate.is_fetched() && fate.device == device &&
+               fate.dtype == entry->tensor.scalar_type();
+      });
+      for (const ModelTensor* entry : entries) {
+        shares_storage_[entry->index] = entries.size() > 1;
+        keeps_sharing_[entry->index] = moves_whole;
+      }
+    }
+  }
+
+  Source origin_of(const ModelTensor& entry) const {
+    const auto& rounded_to = fates_[entry.index].storage_dtype;
+    if (const auto& stored = stored_[entry.index]) return Source(*stored, rounded_to);
+    return Source(core::values_of(entry.tensor), rounded_to);
+  }
+
+  Source resting_place_of(const ModelTensor& entry) const {
+    const Fate& fate = fates_[entry.index];
+    if (fate.rest == Fate::Rest::kOnDisk) return origin_of(entry);
+    // A type that is narrower in the file loses nothing by staying so.
+    const auto& stored = stored_[entry.index];
+    const bool is_narrower =
+        stored && c10::elementSize(stored->spec.dtype) < c10::elementSize(fate.dtype);
+    return Source(origin_of(entry).whole(
+        fate.rest == Fate::Rest::kOnHost ? c10::Device(c10::kCPU) : fate.device,
+        fate.storage_dtype.value_or(is_narrower ? stored->spec.dtype : fate.dtype)));
+  }
+
+  /// Where it can, a tensor keeps its storage, so that views which the model made of it follow.
+  bool can_keep_storage(const ModelTensor& entry) const {
+    const Fate& fate = fates_[entry.index];
+    const at::Tensor& tensor = entry.tensor;
+    return !shares_storage_[entry.index] && tensor.device() == fate.device &&
+           tensor.scalar_type() == fate.dtype && tensor.is_contiguous() &&
+           core::fills_its_storage(tensor);
+  }
+
+  /// Keeps the tensor's strides, and the memory that it shares with others.
+  void move_as_it_is(const ModelTensor& entry, core::Placement& placement) const {
+    if (const auto archived = Archived::of(entry.tensor)) archived->acquire(entry.tensor);
+    placement.place(entry, /*keep_values=*/true);
+    if (!stored_[entry.index]) return;
+    const at::Tensor values = origin_of(entry).whole(c10::kCPU, entry.tensor.scalar_type());
+    core::copy_into(entry.tensor.detach(), values.view(entry.tensor.sizes()));
+  }
+
+  /// Puts the tensor on the memory of `flat`.
+  static void rebind(const ModelTensor& entry, const at::Tensor& flat) {
+    for_each_twin(entry, [&](const at::Tensor& tensor) {
+      const c10::InferenceMode as_it_was_made(tensor.is_inference());
+      tensor.mutable_grad().reset();
+      tensor.set_data(core::make_view(flat.storage(), tensor.sizes(),
+                                      c10::contiguous_strides(tensor.sizes()),
+                                      flat.storage_offset(), flat.scalar_type()));
+    });
+  }
+
+  const ModelRef& model_;
+  const DispatchOptions& options_;
+  core::Inventory inventory_;
+  std::vector<Fate> fates_;
+  std::vector<std::optional<core::StoredTensor>> stored_;
+  /// Whether other tensors of the model are different views of its storage.
+  std::vector<bool> shares_storage_;
+  /// Whether all on its storage stay resident together, in the types that they have.
+  std::vector<bool> keeps_sharing_;
+};
+
+}  // namespace
+
+void dispatch(const ModelRef& model, const DeviceMap& map, const PrepareOptions* weights,
+              const DispatchOptions& options) {
+  {
+    const core::NoInterception own_operators;
+    Dispatch job(model, map, options);
+    if (weights != nullptr) job.match(*weights);
+    job.spill();
+    // A model that starts on a GPU makes room there first.
+    for (const c10::Device device : job.devices()) job.place_fetched(device);
+    job.place_residents();
+    job.forget_old_memory();
+    const auto is_elsewhere = [&](const auto& entry) {
+      return entry.second != map.begin()->second;
+    };
+    if (job.fetches() || std::ranges::any_of(map, is_elsewhere)) {
+      job.intercept();
+    } else {
+      job.finish_plain_move();
+    }
+  }
+  core::trim_cpu_allocator();
+}
+
+}  // namespace muster::offload

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <muster/big_model.h>
+
+namespace muster::offload {
+
+/// Checks all that it can before it changes the model. `weights` may be null.
+void dispatch(const ModelRef& model, const DeviceMap& map, const PrepareOptions* weights,
+              const DispatchOptions& options);
+
+}  // namespace muster::offload

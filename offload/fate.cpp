@@ -1,0 +1,114 @@
+#include "offload/fate.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/model/match.h"
+#include "core/text.h"
+#include "offload/plan/places.h"
+#include "settings/fail.h"
+
+namespace muster::offload {
+namespace {
+
+void require_present(const Place& place) {
+  if (!place.is_gpu()) return;
+  const c10::Device device = place.device();
+  const int count = !device.is_meta() && c10::impl::hasDeviceGuardImpl(device.type())
+                        ? c10::impl::getDeviceGuardImpl(device.type())->deviceCount()
+                        : 0;
+  if (device.index() < count) return;
+  fail("the model is to use {}, but LibTorch finds {} of that kind here; change the device map",
+       place.str(), count);
+}
+
+void check_dtypes(const core::Inventory& inventory, const DispatchOptions& options) {
+  if (const auto dtype = options.storage_dtype; dtype && !at::isFloatingType(*dtype)) {
+    fail("storage_dtype is {}, but it must be a floating-point type", core::dtype_text(*dtype));
+  }
+  if (const auto dtype = options.compute_dtype;
+      dtype && (!at::isFloatingType(*dtype) || c10::elementSize(*dtype) < 2)) {
+    fail("compute_dtype is {}, but it must be a floating-point type of 16 bits or more",
+         core::dtype_text(*dtype));
+  }
+  for (const std::string& pattern : options.keep_dtype) {
+    const auto matches = [&](const core::ModelTensor& entry) {
+      return entry.is_parameter && core::has_name_like({pattern}, entry);
+    };
+    if (std::ranges::none_of(inventory.tensors, matches)) {
+      fail("'{}' in keep_dtype matches no parameter; write a module as '{}.*'", pattern, pattern);
+    }
+  }
+}
+
+Fate fate_of(const core::ModelTensor& entry, const Place& place, const Place& main,
+             const DispatchOptions& options) {
+  const at::Tensor& tensor = entry.tensor;
+  const bool is_away = place.is_disk() || (place.is_cpu() && main.is_gpu());
+  Fate fate{.device = (is_away ? main : place).device(), .dtype = tensor.scalar_type()};
+  if (tensor.is_floating_point()) fate.dtype = options.compute_dtype.value_or(fate.dtype);
+  if (tensor.numel() == 0) return fate;
+
+  if (tensor.is_floating_point() && entry.is_parameter && options.storage_dtype != fate.dtype &&
+      !core::has_name_like(options.keep_dtype, entry)) {
+    fate.storage_dtype = options.storage_dtype;
+  }
+  if (is_away && (entry.is_parameter || options.offload_buffers)) {
+    fate.rest = place.is_disk() ? Fate::Rest::kOnDisk : Fate::Rest::kOnHost;
+  } else if (fate.storage_dtype) {
+    fate.rest = Fate::Rest::kRecast;
+  }
+  return fate;
+}
+
+}  // namespace
+
+std::vector<Fate> decide_fates(const ModelRef& model, const core::Inventory& inventory,
+                               const DeviceMap& map, const DispatchOptions& options) {
+  check_dtypes(inventory, options);
+  const std::vector<std::vector<Place>> places = places_of(model, inventory, map);
+  const Place main = options.main_device ? Place(*options.main_device) : main_place(map);
+  require_present(main);
+  for (const auto& [path, place] : map) require_present(place);
+
+  std::vector<Fate> fates;
+  fates.reserve(inventory.tensors.size());
+  // A weight that is tied across places stays in the best of them, and its operators come to it.
+  for (const core::ModelTensor& entry : inventory.tensors) {
+    fates.push_back(fate_of(entry, places[entry.index].front(), main, options));
+  }
+  return fates;
+}
+
+std::size_t room_on(c10::Device device, const ModelRef& model, const core::Inventory& inventory,
+                    const std::vector<Fate>& fates, const DispatchOptions& options) {
+  std::map<std::string, std::size_t> bytes_of;
+  for (const core::ModelTensor& entry : inventory.tensors) {
+    const Fate& fate = fates[entry.index];
+    if (!fate.is_fetched() || fate.device != device) continue;
+    bytes_of[entry.name()] = entry.tensor.numel() * c10::elementSize(fate.dtype);
+  }
+  const core::ModuleTree tree(model);
+  const std::vector<std::string> whole =
+      options.no_split_classes.value_or(std::vector<std::string>());
+
+  std::size_t room = 0;
+  for (const auto& [name, bytes] : bytes_of) room = std::max(room, bytes);
+  for (const core::ModuleTree* layer : tree.modules()) {
+    if (!layer->children.empty() && std::ranges::find(whole, layer->class_name) == whole.end()) {
+      continue;
+    }
+    std::size_t bytes = 0;
+    for (const core::ModuleTree* module : layer->modules()) {
+      for (const auto& member : module->parameters) bytes += bytes_of[member.path];
+      for (const auto& member : module->buffers) bytes += bytes_of[member.path];
+    }
+    room = std::max(room, bytes);
+  }
+  return room;
+}
+
+}  // namespace muster::offload

@@ -1,0 +1,54 @@
+#include "offload/scratch_file.h"
+
+#include <ATen/ops/empty.h>
+#include <fcntl.h>
+
+#include <cstdlib>
+
+#include "core/weights/checkpoint.h"
+#include "settings/fail.h"
+
+namespace muster::offload {
+namespace {
+
+[[noreturn]] void fail_offloading(const std::filesystem::path& folder) {
+  fail("cannot write to the offload folder {}: {}", folder.string(), errno_text());
+}
+
+}  // namespace
+
+ScratchFile::ScratchFile(const std::filesystem::path& folder) : folder_(folder) {
+  core::make_folders(folder);
+  std::string name = folder / "muster-offload-XXXXXX";
+  file_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
+  if (!file_ || ::unlink(name.c_str()) != 0) fail_offloading(folder);
+}
+
+void ScratchFile::append(core::TensorSpec spec, const Source& values) {
+  constexpr std::uint64_t kAlignment = 64;
+  const std::uint64_t offset = size_ = (size_ + kAlignment - 1) / kAlignment * kAlignment;
+  core::for_each_piece(spec.count(), spec.dtype, [&](std::int64_t first, std::int64_t count) {
+    const at::Tensor piece = at::empty({count}, spec.dtype);
+    values.read(first, piece);
+    std::span left(static_cast<const std::byte*>(piece.const_data_ptr()), piece.nbytes());
+    while (!left.empty()) {
+      const ssize_t written =
+          ::pwrite(file_.get(), left.data(), left.size(), static_cast<off_t>(size_));
+      if (written < 0 && errno == EINTR) continue;
+      if (written < 0) fail_offloading(folder_);
+      left = left.subspan(static_cast<std::size_t>(written));
+      size_ += static_cast<std::uint64_t>(written);
+    }
+  });
+  tensors_.push_back({.spec = std::move(spec), .offset = offset});
+}
+
+std::vector<core::StoredTensor> ScratchFile::finish() && {
+  // Some file systems report a full disk, and settle the file's time, only now.
+  if (::fdatasync(file_.get()) != 0) fail_offloading(folder_);
+  const auto file = std::make_shared<const core::InputFile>(folder_, std::move(file_));
+  for (core::StoredTensor& tensor : tensors_) tensor.file = file;
+  return std::move(tensors_);
+}
+
+}  // namespace muster::offload

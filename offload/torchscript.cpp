@@ -1,0 +1,186 @@
+#include "offload/torchscript.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <caffe2/serialize/read_adapter_interface.h>
+#include <muster/big_model.h>
+#include <torch/csrc/jit/serialization/import.h>
+
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "core/text.h"
+#include "core/torch/cpu_allocator.h"
+#include "core/torch/interceptor.h"
+#include "core/weights/bad_file.h"
+#include "core/weights/pytorch/zip.h"
+#include "offload/source.h"
+#include "settings/fail.h"
+
+// LibTorch's loader reads each storage into new memory, and at once puts a tensor on it with
+// `set_`. Here the reading is left out, and at the `set_` that untouched memory is exchanged for a
+// provider.
+namespace muster::offload {
+namespace {
+
+using core::pytorch::Extent;
+
+constexpr const char* kArchivedExplanation =
+    "This tensor is from muster::load_torchscript, and is still in its file. Call "
+    "muster::dispatch_model on its module first.";
+
+/// The size of each storage of the module, by its offset.
+std::map<std::uint64_t, std::uint64_t> find_storages(const core::InputFile& file) {
+  using core::pytorch::kZipSignature;
+  const auto refuse = [&] {
+    fail("{} is not a TorchScript file; write one with torch.jit.save, not torch.save",
+         file.path().string());
+  };
+  if (file.read_text(0, kZipSignature.size()) != kZipSignature) {
+    core::refuse_stand_ins(file);
+    refuse();
+  }
+  const core::pytorch::ZipArchive zip(file);
+  const std::string& folder = zip.top_folder();
+  if (!zip.contains(folder + "constants.pkl")) refuse();
+  if (zip.contains(folder + "byteorder") &&
+      file.read_text(zip.locate(folder + "byteorder").offset, 3) == "big") {
+    fail("{} is from a big-endian machine; load it in Python on this one, and save it again",
+         file.path().string());
+  }
+  std::map<std::uint64_t, std::uint64_t> storages;
+  for (std::size_t key = 0; zip.contains(fmt::format("{}data/{}", folder, key)); ++key) {
+    const Extent extent = zip.locate(fmt::format("{}data/{}", folder, key));
+    if (extent.bytes > 0) storages.emplace(extent.offset, extent.bytes);
+  }
+  return storages;
+}
+
+class SkippingReader final : public caffe2::serialize::ReadAdapterInterface {
+ public:
+  explicit SkippingReader(const std::filesystem::path& path)
+      : file_(std::make_shared<const core::InputFile>(path)), storages_(find_storages(*file_)) {}
+
+  std::size_t size() const override { return file_->size(); }
+
+  std::size_t read(std::uint64_t offset, void* buffer, std::size_t bytes,
+                   const char* /*what*/) const override {
+    if (const auto storage = storages_.find(offset);
+        storage != storages_.end() && storage->second == bytes) {
+      require_all_claimed();
+      skipped_ = {buffer, {offset, bytes}};
+      return bytes;
+    }
+    const std::size_t count = std::min<std::uint64_t>(bytes, size() - std::min(offset, size()));
+    file_->read(offset, {static_cast<std::byte*>(buffer), count});
+    return count;
+  }
+
+  /// Ends the call, and returns true, if it is the `set_` for the storage that was skipped last.
+  bool claim(core::OperatorCall& call) {
+    if (!skipped_ || call.name() != "aten::set_" || call.arguments().size() < 2 ||
+        !call.arguments()[1].isStorage()) {
+      return false;
+    }
+    const c10::Storage storage = call.arguments()[1].toStorage();
+    if (storage.data() != skipped_->buffer) return false;
+    const Extent extent = std::exchange(skipped_, {})->extent;
+    if (storage.nbytes() > extent.bytes) core::refuse_damaged(*file_, "a storage is too short");
+    call.run();
+    core::bind_provider(storage, std::make_shared<Archived>(file_, extent.offset));
+    core::hollow_out(storage, kArchivedExplanation);
+    claimed_.push_back(core::make_view(storage, {0}, {1}, 0, at::kByte));
+    return true;
+  }
+
+  void require_all_claimed() const {
+    if (!skipped_) return;
+    fail(
+        "this version of LibTorch cannot leave the weights of {} in the file; use torch::jit::load",
+        file_->path().string());
+  }
+
+  /// A tensor on each storage.
+  std::vector<at::Tensor> take_claimed() { return std::move(claimed_); }
+
+ private:
+  struct Skipped {
+    const void* buffer;
+    Extent extent;
+  };
+
+  std::shared_ptr<const core::InputFile> file_;
+  std::map<std::uint64_t, std::uint64_t> storages_;
+  mutable std::optional<Skipped> skipped_;
+  std::vector<at::Tensor> claimed_;
+};
+
+/// No device map places the tensors that a module keeps as plain attributes.
+void read_attributes(const torch::jit::Module& module, const std::vector<at::Tensor>& claimed) {
+  std::set<const void*> weights;
+  const auto note = [&](const at::Tensor& tensor) {
+    if (tensor.defined() && tensor.has_storage()) {
+      weights.insert(tensor.storage().unsafeGetStorageImpl());
+    }
+  };
+  for (const at::Tensor& tensor : module.parameters()) note(tensor);
+  for (const at::Tensor& tensor : module.buffers()) note(tensor);
+  for (const at::Tensor& tensor : claimed) {
+    const auto archived = Archived::of(tensor);
+    if (archived && !weights.contains(tensor.storage().unsafeGetStorageImpl())) {
+      archived->acquire(tensor);
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Archived> Archived::of(const at::Tensor& tensor) {
+  return std::dynamic_pointer_cast<Archived>(core::provider_of(tensor));
+}
+
+core::StoredTensor Archived::locate(const std::string& name, const at::Tensor& tensor) const {
+  const auto first = static_cast<std::size_t>(tensor.storage_offset());
+  if (at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), first) >
+      tensor.storage().nbytes()) {
+    core::refuse_damaged(*file_, fmt::format("'{}' is larger than its storage", name));
+  }
+  return {.spec = {name, tensor.scalar_type(), tensor.sizes().vec()},
+          .file = file_,
+          .offset = offset_ + (first * tensor.itemsize()),
+          .strides = tensor.is_contiguous() ? std::vector<std::int64_t>() : tensor.strides().vec()};
+}
+
+void Archived::acquire(const at::Tensor& tensor) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  // One operator can name the same storage twice.
+  if (core::provider_of(tensor).get() != this) return;
+  const std::size_t bytes = tensor.storage().nbytes();
+  c10::DataPtr memory = c10::GetCPUAllocator()->allocate(bytes);
+  file_->read(offset_, {static_cast<std::byte*>(memory.get()), bytes});
+  require_unchanged(*file_);
+  core::unbind(tensor.storage(), std::move(memory));
+}
+
+}  // namespace muster::offload
+
+torch::jit::Module muster::load_torchscript(const std::filesystem::path& file) {
+  const auto reader = std::make_shared<offload::SkippingReader>(file);
+  const auto load = [&] {
+    const core::HandlerScope scope([&](core::OperatorCall& call) { return reader->claim(call); });
+    try {
+      return torch::jit::load(reader, c10::Device(c10::kCPU));
+    } catch (const Error&) {
+      throw;
+    } catch (const std::exception& error) {
+      fail("cannot load {}: {}", file.string(), core::plain_message(error));
+    }
+  };
+  torch::jit::Module module = load();
+  reader->require_all_claimed();
+  offload::read_attributes(module, reader->take_claimed());
+  core::trim_cpu_allocator();
+  return module;
+}
