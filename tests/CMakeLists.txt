@@ -37,6 +37,9 @@ muster_test_program(rank-tests ranks
   muster::runtime muster-core muster-mock-device muster-models muster-test-support)
 set_target_properties(rank-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 5)
 configure_file(ranks/rank-tests.sh bin/rank-tests.sh COPYONLY)
+# Models under a device map.
+muster_test_program(offload-tests offload
+  muster::runtime muster-core muster-mock-device muster-test-support GTest::gtest_main)
 # Whole jobs, seen from outside.
 muster_test_program(job-tests jobs
   muster::runtime muster-core muster-models muster-test-support GTest::gtest_main)
@@ -47,6 +50,11 @@ include(GoogleTest)
 gtest_discover_tests(launcher-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 60)
 gtest_discover_tests(unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   PROPERTIES TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
+gtest_discover_tests(offload-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
+add_test(NAME Offload/gpu COMMAND offload-tests --gtest_filter=OnDevices.*)
+set_tests_properties(Offload/gpu PROPERTIES
+  ENVIRONMENT TEST_DEVICE=gpu TIMEOUT 120 SKIP_REGULAR_EXPRESSION "there is no GPU")
 gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
   PROPERTIES TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle)
 
@@ -65,9 +73,6 @@ function(add_rank_test place name ranks filter)
   else()
     set(variables MUSTER_BACKEND=${place} MUSTER_CPU=true)
     string(APPEND filter ":OnDevice*")
-  endif()
-  if(place STREQUAL "mock")
-    string(APPEND filter ":*stock*")  # It has no convolutions.
   endif()
   set(test Ranks.${name}.${ranks}/${place})
   add_test(NAME ${test}
