@@ -171,6 +171,7 @@ TEST(Settings, EachSurvivesTheTripThroughItsVariable) {
                          .num_cpu_threads_per_process = 2,
                          .enable_cpu_affinity = true,
                          .cpu_allocator_cache = false,
+                         .cpu_matmul = CpuMatmul::kOnednn,
                          .grace_period_seconds = 2.5,
                          .max_restarts = 4,
                          .log_dir = "my logs",
