@@ -1,7 +1,9 @@
 """Watches a job's memory from outside."""
 
+import re
 import subprocess
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,3 +59,25 @@ def watch(command: Command) -> Usage:
     if job.returncode != 0:
         raise subprocess.CalledProcessError(job.returncode, command)
     return Usage(sum(own.values()), sum(resident.values()), time.perf_counter() - start)
+
+
+def own_mib(pid: int) -> float:
+    """A page that several processes share counts for each in part. 0 once it has ended."""
+    try:
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return sum(int(kib) for kib in re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)) / 1024
+
+
+def samples(command: Command, output: Path) -> Iterator[float]:
+    """The memory of all of the job's processes, again and again until it ends."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    with output.open("w") as file, subprocess.Popen(command, stdout=file) as job:
+        while job.poll() is None:
+            yield sum(own_mib(pid) for pid in family_of(job.pid))
+            if time.monotonic() > deadline:
+                job.terminate()
+            time.sleep(0.01)
+    if job.returncode != 0:
+        raise subprocess.CalledProcessError(job.returncode, command)

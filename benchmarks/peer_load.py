@@ -1,6 +1,7 @@
 """One rank of the Python side of the load benchmark: FSDP2 fills a model made on `meta`."""
 
 import argparse
+import time
 from pathlib import Path
 
 import torch
@@ -18,11 +19,15 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--load-mode", choices=["rank0", "sliced"], required=True)
+    parser.add_argument("--metrics", type=Path, required=True, help="for the seconds that it takes")
     arguments = parser.parse_args()
 
+    device = join()
+    dist.barrier()
+    start = time.perf_counter()
     with torch.device("meta"):
         model = GPT2LMHeadModel(GPT2Config.from_pretrained(arguments.model))
-    shard(model, join())
+    shard(model, device)
     # The body has all of the weights, as the head is tied to its embedding.
     body = model.transformer.to_empty(device="cpu")
     if arguments.load_mode == "sliced":
@@ -36,6 +41,8 @@ def main() -> None:
             options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True),
         )
     dist.barrier()
+    if dist.get_rank() == 0:
+        arguments.metrics.write_text(str(time.perf_counter() - start))
     dist.destroy_process_group()
 
 

@@ -5,7 +5,9 @@ cache, and gradients as views of DDP's buckets.
 """
 
 import argparse
+import ctypes
 import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -24,10 +26,15 @@ def main() -> None:
     parser.add_argument("strategy", choices=["ddp", "fsdp2"])
     for flag in ("--model", "--data", "--metrics"):
         parser.add_argument(flag, type=Path, required=True)
-    parser.add_argument("--batch-size", type=int, required=True)
+    for flag in ("--batch-size", "--steps"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--mixed-precision", default="no", help="for ddp")
+    parser.add_argument("--help-from", help="a library with Muster's products and allocator")
     parser.add_argument("--lr", type=float, required=True)
     arguments = parser.parse_args()
 
+    if arguments.help_from:
+        ctypes.CDLL(arguments.help_from).help_the_peer()
     device = join()
     model = GPT2LMHeadModel.from_pretrained(
         arguments.model, attn_implementation="sdpa", activation_function="gelu_pytorch_tanh"
@@ -39,24 +46,28 @@ def main() -> None:
     backward: Callable[[torch.Tensor], None] = torch.Tensor.backward
     if arguments.strategy == "ddp":
         options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
-        accelerator = Accelerator(cpu=device.type == "cpu", kwargs_handlers=[options])
+        accelerator = Accelerator(
+            cpu=device.type == "cpu",
+            mixed_precision=arguments.mixed_precision,
+            kwargs_handlers=[options],
+        )
         model, optimizer = accelerator.prepare(model, optimizer)
         backward = accelerator.backward
 
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    lines = []
-    for ids in load_file(arguments.data)["input_ids"].split(arguments.batch_size)[rank::ranks]:
-        start = time.perf_counter()
-        batch = ids.to(device)
-        loss = model(batch, labels=batch, use_cache=False).loss
-        backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        mean = loss.detach() / ranks
-        dist.all_reduce(mean)
-        lines.append(json.dumps({"loss": mean.item(), "seconds": time.perf_counter() - start}))
-    if rank == 0:
-        arguments.metrics.write_text("\n".join(lines))
+    batches = load_file(arguments.data)["input_ids"].split(arguments.batch_size)[rank::ranks]
+    with (arguments.metrics if rank == 0 else Path(os.devnull)).open("w") as metrics:
+        for ids in batches[: arguments.steps]:
+            start = time.perf_counter()
+            batch = ids.to(device)
+            loss = model(batch, labels=batch, use_cache=False).loss
+            backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            mean = loss.detach() / ranks
+            dist.all_reduce(mean)
+            step = {"loss": mean.item(), "seconds": time.perf_counter() - start}
+            print(json.dumps(step), file=metrics, flush=True)
     dist.destroy_process_group()
 
 

@@ -1,17 +1,13 @@
 """Measures each rank's memory in training: by strategy for GPT-2 124M, and over a long run."""
 
-import argparse
 import json
 import re
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.common import TIMEOUT_SECONDS, Command, muster_train, print_table
-from benchmarks.memory import family_of
+from benchmarks.common import Command, muster_train, print_table
+from benchmarks.memory import samples
 
 MIB = 1 << 20
 PARAMETERS = 124_439_808
@@ -23,28 +19,6 @@ HYBRIDS = ("HYBRID_SHARD_ZERO2", "HYBRID_SHARD")
 LONG_RUN_STEPS = 2000
 #: A leak of 1 KiB in each step would exceed this.
 MOST_GROWTH_MIB = 1.5
-
-
-def own_mib(pid: int) -> float:
-    """A page that several processes share counts for each in part. 0 once it has ended."""
-    try:
-        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return 0
-    return sum(int(kib) for kib in re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)) / 1024
-
-
-def samples(command: Command, output: Path) -> Iterator[float]:
-    """The memory of all of the job's processes, again and again until it ends."""
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    with output.open("w") as file, subprocess.Popen(command, stdout=file) as job:
-        while job.poll() is None:
-            yield sum(own_mib(pid) for pid in family_of(job.pid))
-            if time.monotonic() > deadline:
-                job.terminate()
-            time.sleep(0.01)
-    if job.returncode != 0:
-        raise subprocess.CalledProcessError(job.returncode, command)
 
 
 def training(folder: Path, ranks: int, strategy: str, config: dict[str, int]) -> Command:
@@ -103,12 +77,7 @@ def over_a_long_run(folder: Path) -> bool:
     return is_flat
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="scripts/bench memory", description=__doc__).parse_args()
+def measure() -> None:
     with tempfile.TemporaryDirectory() as name:
-        results = [by_strategy(Path(name)), over_a_long_run(Path(name))]
-    return 0 if all(results) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        if not all([by_strategy(Path(name)), over_a_long_run(Path(name))]):
+            raise SystemExit("memory is past its bound, or grows")

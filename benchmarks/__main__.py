@@ -1,0 +1,46 @@
+"""Runs Muster and its Python peers in turn. With no name, it runs all that have a speed target."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import chart, collectives, load, scaling, speedups, step, training_memory
+from benchmarks.results import Comparison, print_comparisons
+
+#: Each takes the number of rounds. One that returns nothing prints a table of its own.
+BENCHMARKS: dict[str, Callable[[int], list[Comparison] | None]] = {
+    "step": step.measure,
+    "collectives": collectives.measure,
+    "load": load.measure,
+    "gpu": lambda rounds: step.measure(rounds, gpu=True),
+    "speedups": speedups.measure,
+    "scaling": scaling.measure,
+    "memory": lambda _: training_memory.measure(),
+}
+WITH_TARGETS = ["step", "collectives", "load"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    if arguments.rounds < 1:
+        parser.error(f"--rounds is {arguments.rounds}; it must be 1 or more")
+
+    comparisons: list[Comparison] = []
+    try:
+        for name in arguments.names or WITH_TARGETS:
+            comparisons += BENCHMARKS[name](arguments.rounds) or []
+    finally:
+        if comparisons:
+            print_comparisons(comparisons)
+    if arguments.chart and comparisons:
+        arguments.chart.write_text(chart.draw([c for c in comparisons if (c.target or 0) > 1]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Programs that take turns to train the same model on the same data."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from benchmarks.common import TIMEOUT_SECONDS, Command, muster_train, python_peer
+
+WARM_UP_STEPS = 2
+#: A faster step counts only if it computes the same thing.
+LOSS_TOLERANCE = {"no": 1e-4, "bf16": 2e-2}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    config: dict[str, int]
+    #: Rows for each rank.
+    batch_size: int
+    #: Those that are timed, in each round.
+    steps: int
+    length: int = 128
+
+    def write(self, folder: Path, ranks: int) -> Command:
+        """Returns the flags that name what it has written."""
+        torch.manual_seed(0)
+        config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **self.config)
+        config.bos_token_id = config.eos_token_id = None
+        GPT2LMHeadModel(config).save_pretrained(folder / "model")
+        rows = (WARM_UP_STEPS + self.steps) * ranks * self.batch_size
+        ids = torch.randint(config.vocab_size, (rows, self.length))
+        save_file({"input_ids": ids}, folder / "data.safetensors")
+        return [
+            *["--model", str(folder / "model"), "--data", str(folder / "data.safetensors")],
+            *["--batch-size", str(self.batch_size), "--lr", "1e-4"],
+            *["--steps", str(WARM_UP_STEPS + self.steps)],
+        ]
+
+
+LARGE = Workload("124M", {}, batch_size=2, steps=4)
+SMALL = Workload(
+    "small", {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 256}, batch_size=8, steps=15
+)
+
+
+@dataclass
+class Contestant:
+    name: str
+    command: Command
+    #: How many unconnected copies run at once. Their losses are not those of the others.
+    copies: int = 1
+    #: These two have a value for each round.
+    step_seconds: list[float] = field(default_factory=list)
+    start_seconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+
+    def run(self, flags: Command, folder: Path) -> None:
+        files = [folder / f"metrics-{copy}.jsonl" for copy in range(self.copies)]
+        for file in files:
+            file.write_text("")
+        start = time.perf_counter()
+        jobs = [
+            subprocess.Popen(
+                [*self.command, *flags, "--metrics", str(file)], stdout=subprocess.DEVNULL
+            )
+            for file in files
+        ]
+        try:
+            while jobs[0].poll() is None and files[0].stat().st_size == 0:
+                if time.perf_counter() - start > TIMEOUT_SECONDS:
+                    raise subprocess.TimeoutExpired(self.command, TIMEOUT_SECONDS)
+                time.sleep(0.005)
+            self.start_seconds.append(time.perf_counter() - start)
+            for job in jobs:
+                if job.wait(TIMEOUT_SECONDS) != 0:
+                    raise subprocess.CalledProcessError(job.returncode, job.args)
+        finally:
+            for job in jobs:
+                job.terminate()
+        runs = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
+        timed = [step["seconds"] for steps in runs for step in steps[WARM_UP_STEPS:]]
+        self.step_seconds.append(statistics.median(timed))
+        self.losses += [step["loss"] for step in runs[0]]
+
+
+def muster(name: str, ranks: int, *flags: str, gpu: bool = False) -> Contestant:
+    return Contestant(name, [*muster_train(ranks, *flags, gpu=gpu), "--no-shuffle"])
+
+
+def peer(name: str, ranks: int, *arguments: str, gpu: bool = False) -> Contestant:
+    return Contestant(name, [*python_peer(ranks, "peer_step", gpu=gpu), *arguments])
+
+
+def take_turns(
+    contestants: Sequence[Contestant],
+    flags: Command,
+    folder: Path,
+    rounds: int,
+    precision: str = "no",
+) -> None:
+    """Fails unless their losses agree."""
+    for turn in range(1, rounds + 1):
+        for contestant in contestants:
+            print(f"round {turn}: {contestant.name}", file=sys.stderr)
+            contestant.run(flags, folder)
+    joined = [each.losses for each in contestants if each.copies == 1]
+    losses = torch.tensor(joined, dtype=torch.float64)
+    gap, allowed = (losses - losses[0]).abs().max().item(), LOSS_TOLERANCE[precision]
+    message = f"The losses differ by at most {gap:.1e} (allowed: {allowed:.0e})."
+    if not gap <= allowed:
+        raise SystemExit(message)
+    print(message)
