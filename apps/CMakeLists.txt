@@ -46,4 +46,8 @@ add_executable(muster-example-lora examples/lora.cpp)
 muster_torch_target(muster-example-lora)
 target_link_libraries(muster-example-lora PRIVATE muster::runtime)
 
+add_executable(muster-example-big-model examples/big_model.cpp)
+muster_torch_target(muster-example-big-model)
+target_link_libraries(muster-example-big-model PRIVATE muster::runtime)
+
 add_custom_target(muster-programs DEPENDS muster muster-inspect muster-train)

@@ -40,6 +40,7 @@ configure_file(ranks/rank-tests.sh bin/rank-tests.sh COPYONLY)
 # Models under a device map.
 muster_test_program(offload-tests offload
   muster::runtime muster-core muster-mock-device muster-test-support GTest::gtest_main)
+add_dependencies(offload-tests muster-example-big-model)
 # Whole jobs, seen from outside.
 muster_test_program(job-tests jobs
   muster::runtime muster-core muster-models muster-test-support GTest::gtest_main)

@@ -194,16 +194,39 @@ TEST_F(OnDevices, ASplitModelCanBeBroughtTogetherButAnOffloadedOneCannot) {
   expect_right(*offloaded);
 }
 
-TEST_F(OnDevices, AModelWhoseConstructorMovesItIsLoadedAndRun) {
+TEST_F(OnDevices, AModelWhoseConstructorMovesItIsPlannedLoadedAndRun) {
   struct Foreign : Net {
     explicit Foreign(c10::Device device) { to(device); }
   };
   const std::size_t others = restart_usage();
   const auto model = init_empty_weights([&] { return std::make_shared<Foreign>(first); });
   EXPECT_LT(usage().peak_bytes - others, std::size_t{kWidth} * kWidth * 4);
-  const DeviceMap map = {{"", "disk"}, {"blocks.0", first}, {"blocks.1", "cpu"}};
+  const DeviceMap map =
+      make_device_map(model, "auto", {.max_memory = {{first, 1'500'000}, {"cpu", 700'000}}});
+  EXPECT_THAT(map, testing::Contains(testing::Pair(testing::_, Place::disk())));
   load_checkpoint_and_dispatch(model, map, checkpoint);
   expect_right(*model);
+}
+
+TEST_F(OnDevices, APlannedModelStaysWithinItsBudgetWhileItLoadsAndRuns) {
+  constexpr std::size_t kActivationBytes = 30'000;
+  const Tensor token = torch::ones({1, 1}, torch::kLong);
+  // So that libraries have their workspaces.
+  loaded({{"", first}})->forward(token.to(first));
+  for (std::uint64_t budget = 900'000; budget < 2'500'000; budget += 150'000) {
+    SCOPED_TRACE(budget);
+    const std::size_t others = restart_usage();
+    const auto model = empty_net();
+    const std::vector<std::string> whole = {"Block"};
+    const DeviceMap map = infer_auto_device_map(
+        model, {.max_memory = {{first, budget}, {"cpu", 1'300'000}}, .no_split_classes = whole});
+    load_checkpoint_and_dispatch(model, map, checkpoint,
+                                 {.main_device = first, .no_split_classes = whole});
+    for (int pass = 0; pass < 3; ++pass) {
+      EXPECT_TRUE(close(model->forward(token), reference->forward(token), kTolerance));
+    }
+    EXPECT_LE(usage().peak_bytes - others, budget + kActivationBytes);
+  }
 }
 
 TEST_F(OnDevices, LayersOfManyKindsRunSplitAndOffloaded) {

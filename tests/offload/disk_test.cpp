@@ -1,11 +1,14 @@
 // Models that run on the CPU, with some or all of their weights on disk.
 
+#include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <sys/resource.h>
 
 #include <future>
 
+#include "core/torch/autocast.h"
 #include "core/torch/storage.h"
+#include "core/weights/mapping.h"
 #include "tests/offload/harness.h"
 #include "tests/support/source_tree.h"
 
@@ -215,6 +218,29 @@ TEST_F(OnDisk, AFileThatChangesIsAnErrorAndOneThatIsReplacedIsNot) {
   fs::resize_file(checkpoint.weights, 5000);
   EXPECT_THAT([&] { later->forward(ids); }, fails_with("model.safetensors has changed"));
   EXPECT_THAT([&] { later->embedding->weight.sum(); }, fails_with("has changed"));
+}
+
+TEST_F(OnDisk, AFileThatIsCutOffWhileItIsMappedDoesNotKillTheProcess) {
+  write_file(checkpoint.weights, std::string(kMegabyte, 'x'));
+  const auto mapping = core::Mapping::make(core::InputFile(checkpoint.weights), 3, kMegabyte - 3);
+  const auto* bytes = static_cast<const volatile char*>(mapping->data());
+  EXPECT_EQ(+bytes[kMegabyte / 2], 'x');
+  EXPECT_TRUE(mapping->is_intact());
+  fs::resize_file(checkpoint.weights, 10);
+  EXPECT_EQ(+bytes[kMegabyte / 2], 0);
+  EXPECT_FALSE(mapping->is_intact());
+}
+
+TEST_F(OnDisk, AutocastKeepsNoCopiesOfTheWeights) {
+  auto model = wide_layers();
+  const Tensor input = torch::randn({1, kWide});
+  const core::AutocastScope autocast(c10::kCPU, at::kBFloat16);
+  const Tensor wanted = model->forward(input);
+  disk_offload(model, folder.path());
+  at::autocast::set_autocast_cache_enabled(true);
+  const std::int64_t before = restart_peak();
+  EXPECT_TRUE(same(model->forward(input), wanted));
+  EXPECT_LT(process_bytes("VmHWM") - before, 4 * kWideBytes);
 }
 
 TEST_F(OnDisk, WhatCannotWorkIsAClearErrorAndHarmsNothing) {
