@@ -31,11 +31,15 @@ target_link_libraries(muster-hub PUBLIC muster::runtime muster-models)
 
 add_executable(muster-train
   train/arguments.cpp train/fit.cpp train/main.cpp train/progress.cpp train/token_dataset.cpp)
-muster_torch_target(muster-train)
-target_link_libraries(muster-train PRIVATE muster-hub CLI11::CLI11)
+add_executable(muster-infer
+  infer/arguments.cpp infer/execution.cpp infer/main.cpp infer/placement.cpp infer/task.cpp)
+foreach(program muster-train muster-infer)
+  muster_torch_target(${program})
+  target_link_libraries(${program} PRIVATE muster-hub CLI11::CLI11)
+endforeach()
 
 # They need CLI11 and little of LibTorch, and are large enough to compile alongside the rest.
-set_source_files_properties(train/arguments.cpp PROPERTIES
+set_source_files_properties(train/arguments.cpp infer/arguments.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(muster-example examples/minimal.cpp)
@@ -50,4 +54,4 @@ add_executable(muster-example-big-model examples/big_model.cpp)
 muster_torch_target(muster-example-big-model)
 target_link_libraries(muster-example-big-model PRIVATE muster::runtime)
 
-add_custom_target(muster-programs DEPENDS muster muster-inspect muster-train)
+add_custom_target(muster-programs DEPENDS muster muster-inspect muster-infer muster-train)

@@ -1,3 +1,4 @@
-add_library(muster-fsdp STATIC fsdp.cpp gradients.cpp requests.cpp residency.cpp slab.cpp unit_plan.cpp)
+add_library(muster-fsdp STATIC
+  common_memory.cpp fsdp.cpp gradients.cpp requests.cpp residency.cpp slab.cpp unit_plan.cpp)
 muster_torch_target(muster-fsdp)
 target_link_libraries(muster-fsdp PUBLIC muster-core)

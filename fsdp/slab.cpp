@@ -41,11 +41,16 @@ Slab::Slab(core::Communicator& communicator, const Options& options, std::string
   const std::int64_t ranks = groups_.size;
   const int position = groups_.position_of(communicator.rank());
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
+  if (!is_trainable()) {
+    common_ = CommonMemory::create(communicator, groups_, unit_, per_rank * ranks, dtype);
+  }
   // The padding is never read, so it is never filled.
   const c10::Device device = communicator.device();
-  local_ = at::empty({per_rank}, at::device(options.offloads ? c10::Device(c10::kCPU) : device)
-                                     .dtype(dtype)
-                                     .pinned_memory(options.offloads && device.is_cuda()));
+  local_ =
+      common_ ? common_->part(position * per_rank, per_rank)
+              : at::empty({per_rank}, at::device(options.offloads ? c10::Device(c10::kCPU) : device)
+                                          .dtype(dtype)
+                                          .pinned_memory(options.offloads && device.is_cuda()));
   writes_ = WriteCounter::watch(local_.storage());
 
   for (Member& member : members_) {
@@ -89,7 +94,13 @@ void Slab::start_gather() {
 }
 
 void Slab::serve_gather(bool keep_result) {
-  if (keep_result && !is_current()) {
+  if (common_) {
+    if (!keep_result || is_current()) return;
+    release();
+    const c10::InferenceMode ordinary_tensors(false);
+    whole_ = common_->whole();
+    gathered_version_ = version();
+  } else if (keep_result && !is_current()) {
     gather();
   } else {
     start_gather_into(allocate_whole()).wait();

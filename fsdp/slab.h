@@ -7,6 +7,7 @@
 #include "core/comm/communicator.h"
 #include "core/model/inventory.h"
 #include "core/model/shard.h"
+#include "fsdp/common_memory.h"
 #include "fsdp/options.h"
 
 namespace muster::fsdp {
@@ -26,7 +27,7 @@ struct Member {
 /// copy.
 class Slab {
  public:
-  /// The shards have no values yet, and the parameters are left as they are.
+  /// Collective. The shards have no values yet, and the parameters are left as they are.
   Slab(core::Communicator& communicator, const Options& options, std::string unit,
        const std::vector<const core::ModelTensor*>& parameters);
   Slab(const Slab&) = delete;
@@ -44,7 +45,8 @@ class Slab {
   void start_gather();
   /// Collective. Makes the parameters usable.
   void gather();
-  /// Collective. Takes part in a gather even if this rank has no need of one.
+  /// Collective. Takes part in a gather even if this rank has no need of one. No optimizer steps
+  /// meanwhile, so shards in common memory are read where they lie.
   void serve_gather(bool keep_result);
   /// Whether a gather has started, and no shard has changed since.
   bool is_current() const { return whole_.defined() && gathered_version_ == version(); }
@@ -69,6 +71,8 @@ class Slab {
   core::Groups groups_;
   std::string unit_;
   std::vector<Member> members_;
+  /// Where frozen parameters lie if the ranks can share memory. Otherwise null.
+  std::shared_ptr<CommonMemory> common_;
   at::Tensor local_;
   std::shared_ptr<WriteCounter> writes_;
   at::Tensor whole_;

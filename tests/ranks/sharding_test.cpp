@@ -193,6 +193,28 @@ TEST_P(ToolkitSharding, RanksGenerateForDifferentLengthsAndThenTrainOn) {
   twins.expect_equal();
 }
 
+TEST_P(ToolkitSharding, FrozenWeightsServeUnevenRanksAndFollowChanges) {
+  const auto plain = reference<Net>(0);
+  const auto model = seeded<Net>(0);
+  for (const Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+  accelerator.prepare(model);
+  const torch::NoGradGuard no_grad;
+  const auto generate = [&](Net& net) {
+    Tensor x = input(rank, 0);
+    for (int token = 0; token <= rank; ++token) x = x + net.loss(x, "c", {2});
+    return x;
+  };
+  for (int round = 0; round < 3; ++round) {
+    Tensor generated;
+    accelerator.run_uneven([&] { generated = generate(*model); });
+    EXPECT_TRUE(close(generated, generate(*plain), kTolerance));
+    for (const auto& net : {plain, model}) {
+      for (const Tensor& parameter : net->parameters()) parameter.mul_(0.5);
+    }
+  }
+  expect_close(state_of(*model), state_of(*plain), kTolerance);
+}
+
 /// Its shape follows from LibTorch's seed.
 struct RandomNet : nn::Module {
   nn::Sequential blocks = register_module("blocks", nn::Sequential());

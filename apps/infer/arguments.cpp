@@ -1,0 +1,95 @@
+#include "apps/infer/arguments.h"
+
+#include <map>
+
+#include "apps/options.h"
+
+namespace muster::infer {
+namespace {
+
+using apps::add_path;
+using apps::between;
+
+void add_generation(CLI::App& app, Arguments& parsed) {
+  app.option_defaults()->group("Generation");
+  auto* generates = app.add_option("--max-new-tokens", parsed.max_new_tokens,
+                                   "Generate up to so many tokens a row, greedily by default.")
+                        ->check(between(1, 1e9));
+  app.add_option("--top-p", parsed.top_p,
+                 "Draw from the likeliest tokens that have this probability together.")
+      ->check(between(0, 1))
+      ->needs(generates);
+  app.add_option("--temperature", parsed.temperature,
+                 "Draw tokens, after dividing the logits by this.")
+      ->check(between(1e-6, 1e6))
+      ->needs(generates);
+  app.add_option("--seed", parsed.seed, "For those draws.")
+      ->check(between(0, 1e19))
+      ->capture_default_str();
+}
+
+void add_placement(CLI::App& app, Arguments& parsed) {
+  app.option_defaults()->group("Device maps");
+  app.add_option("--device-map", parsed.device_map,
+                 "auto, balanced, balanced_low_0, sequential, a device, disk, or a JSON file. "
+                 "The flags below imply auto.");
+  app.add_option("--max-memory", parsed.max_memory,
+                 "Budgets for the weights, as in 0=10GiB,cpu=700MiB.");
+  app.add_option_function<std::vector<std::string>>(
+         "--no-split-classes", [&](const auto& names) { parsed.no_split_classes = names; },
+         "Classes whose modules stay in one place; by default the repeated blocks.")
+      ->delimiter(',')
+      ->take_all();
+  add_path(app, "--offload-folder", parsed.offload_folder,
+           "A place for weights that have no safetensors file to be read from.");
+  app.add_flag("--offload-buffers", parsed.offload_buffers, "Offload buffers with their modules.");
+  app.add_option("--print-plan", parsed.print_plan,
+                 "Print where the weights go. Without --input, that is all.")
+      ->expected(0, 1)
+      ->default_str("table")
+      ->check(CLI::IsMember({"table", "json"}));
+}
+
+}  // namespace
+
+std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) {
+  const std::map<std::string, c10::ScalarType> dtypes = {
+      {"float32", c10::kFloat}, {"bfloat16", c10::kBFloat16}, {"float16", c10::kHalf}};
+  Arguments parsed;
+  CLI::App app("Runs a model, alone with a device map or under muster launch.", "muster-infer");
+  app.option_defaults()->take_last();
+  add_path(app, "--model", parsed.model,
+           "A Hugging Face folder with GPT-2, Llama, T5 or ResNet, or a TorchScript file.")
+      ->required();
+  auto* input = add_path(app, "--input", parsed.input,
+                         "A safetensors file with input_ids and attention_mask, or pixel_values; "
+                         "with input for TorchScript.");
+  add_path(app, "--output", parsed.output,
+           "Write output (the logits, or the first result) or sequences to this safetensors file.")
+      ->needs(input);
+  add_path(app, "--metrics", parsed.metrics, "Write one line of JSON to this file.")->needs(input);
+  app.add_option("--batch-size", parsed.batch_size,
+                 "Rows that a rank runs at once; by default all.")
+      ->check(between(1, 1e9));
+  app.add_option_function<std::string>(
+         "--dtype", [&](const std::string& name) { parsed.dtype = dtypes.at(name); },
+         "What a folder's model computes in.")
+      ->check(CLI::IsMember(dtypes))
+      ->default_str("float32");
+  apps::add_load_mode(app, parsed.load_mode);
+  add_generation(app, parsed);
+  add_placement(app, parsed);
+
+  if (!apps::parse(app, words)) return std::nullopt;
+  if (parsed.input.empty() && !parsed.print_plan) {
+    throw std::invalid_argument("--input is required, unless --print-plan is given");
+  }
+  if (!parsed.device_map &&
+      (!parsed.max_memory.empty() || parsed.no_split_classes || !parsed.offload_folder.empty() ||
+       parsed.offload_buffers || parsed.print_plan)) {
+    parsed.device_map = "auto";
+  }
+  return parsed;
+}
+
+}  // namespace muster::infer

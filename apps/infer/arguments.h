@@ -1,0 +1,44 @@
+#pragma once
+
+#include <muster/options.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace muster::infer {
+
+struct Arguments {
+  std::filesystem::path model;
+  std::filesystem::path input;
+  std::filesystem::path output;
+  std::filesystem::path metrics;
+  /// Empty: all of a rank's rows at once.
+  std::optional<std::int64_t> batch_size;
+  /// Only for a folder. Empty: float32.
+  std::optional<c10::ScalarType> dtype;
+  LoadMode load_mode = LoadMode::kAuto;
+
+  /// Empty: one forward pass.
+  std::optional<std::int64_t> max_new_tokens;
+  /// Tokens are drawn at random if either is given.
+  std::optional<double> top_p;
+  std::optional<double> temperature;
+  std::uint64_t seed = 0;
+
+  /// Empty: the launcher's settings say where the model goes.
+  std::optional<std::string> device_map;
+  std::string max_memory;
+  std::optional<std::vector<std::string>> no_split_classes;
+  std::filesystem::path offload_folder;
+  bool offload_buffers = false;
+  /// `table` or `json`.
+  std::optional<std::string> print_plan;
+};
+
+/// Empty if the arguments only asked for help, which has then been printed.
+std::optional<Arguments> parse_arguments(const std::vector<std::string>& words);
+
+}  // namespace muster::infer

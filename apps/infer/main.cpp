@@ -1,0 +1,126 @@
+// muster-infer: runs a model. It is an ordinary user of Muster's public interface.
+
+#include <fmt/format.h>
+#include <muster/muster.h>
+
+#include <fstream>
+#include <iostream>
+
+#include "apps/hub/model_folder.h"
+#include "apps/hub/outputs.h"
+#include "apps/infer/arguments.h"
+#include "apps/infer/execution.h"
+#include "apps/infer/placement.h"
+#include "apps/infer/task.h"
+
+namespace muster::infer {
+namespace {
+
+namespace fs = std::filesystem;
+
+void require_writable_file(const char* flag, const fs::path& file, const Arguments& arguments) {
+  if (file.empty()) return;
+  hub::require_not_an_input(flag, file,
+                            {arguments.model, arguments.input, arguments.device_map.value_or("")});
+  if (std::error_code absent; fs::is_directory(file, absent) || !file.has_filename()) {
+    throw Error(fmt::format("{} {} is a folder; name a file", flag, file.string()));
+  }
+  if (!fs::exists(file)) hub::require_writable(flag, fs::absolute(file).parent_path());
+}
+
+void require_writable_outputs(const Arguments& arguments) {
+  require_writable_file("--output", arguments.output, arguments);
+  require_writable_file("--metrics", arguments.metrics, arguments);
+  if (arguments.output.empty() || arguments.metrics.empty()) return;
+  if (fs::weakly_canonical(fs::absolute(arguments.output)) ==
+      fs::weakly_canonical(fs::absolute(arguments.metrics))) {
+    throw Error("--output and --metrics name the same file, " + arguments.output.string());
+  }
+}
+
+void report(const Outcome& outcome, const Task& task, const Arguments& arguments) {
+  const auto& [rows, new_tokens] = outcome.result;
+  if (!arguments.output.empty()) save_tensors({{task.output_name, rows}}, arguments.output);
+  if (!arguments.metrics.empty()) {
+    std::ofstream file(arguments.metrics);
+    file << fmt::format(R"({{"seconds": {}, "new_tokens": {}}})", outcome.seconds, new_tokens)
+         << '\n'
+         << std::flush;
+    if (!file) {
+      throw std::system_error(errno, std::generic_category(),
+                              "cannot write " + arguments.metrics.string());
+    }
+  }
+  // A plan may be on its way to another program.
+  (arguments.print_plan ? std::cerr : std::cout) << fmt::format(
+      "{} {} in {:.2f} s{}; {}\n", task.output_name, rows.sizes().vec(), outcome.seconds,
+      new_tokens > 0 ? fmt::format(", {} new tokens", new_tokens) : "",
+      arguments.output.empty() ? "--output saves that" : "saved to " + arguments.output.string());
+}
+
+void run_task(Accelerator& accelerator, const Task& task, c10::Device device,
+              const Arguments& arguments) {
+  const Outcome outcome = execute(accelerator, task, device, arguments.batch_size);
+  if (accelerator.is_main_process()) report(outcome, task, arguments);
+}
+
+void run_folder(Accelerator& accelerator, const Arguments& arguments) {
+  const hub::ModelFolder folder(arguments.model);
+  if (arguments.dtype == at::kHalf && folder.title() == "T5") {
+    throw Error("T5's activations overflow in --dtype float16; use bfloat16");
+  }
+  const auto model =
+      folder.make_model(accelerator, {.dtype = arguments.dtype.value_or(at::kFloat)});
+  model->eval();
+  // So that no strategy sets memory aside for gradients.
+  for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+  const Placement placement(accelerator, model, arguments);
+  if (arguments.input.empty()) return;
+  const Task task = make_task(*model, folder, arguments);
+  placement.load(folder.weight_options(arguments.load_mode));
+  run_task(accelerator, task, placement.device(), arguments);
+}
+
+void run_script(Accelerator& accelerator, const Arguments& arguments) {
+  if (arguments.dtype) {
+    throw Error(
+        "a TorchScript file computes in the types that it was saved with; leave out --dtype");
+  }
+  torch::jit::Module model = load_torchscript(arguments.model);
+  model.eval();
+  const Placement placement(accelerator, model, arguments);
+  if (arguments.input.empty()) return;
+  const Task task = make_task(model, arguments);
+  placement.load();
+  run_task(accelerator, task, placement.device(), arguments);
+}
+
+void infer(const Arguments& arguments) {
+  Accelerator accelerator;
+  if (accelerator.is_main_process()) require_writable_outputs(arguments);
+  std::error_code absent;
+  if (!fs::exists(arguments.model, absent)) {
+    throw Error(fmt::format("there is no {}; --model takes a folder or a file on this machine",
+                            arguments.model.string()));
+  }
+  const fs::path extension = arguments.model.extension();
+  if (fs::is_directory(arguments.model)) {
+    run_folder(accelerator, arguments);
+  } else if (extension == ".safetensors" || extension == ".json") {
+    throw Error(fmt::format("{} is only a part of a model; give --model its folder",
+                            arguments.model.string()));
+  } else {
+    run_script(accelerator, arguments);
+  }
+}
+
+}  // namespace
+}  // namespace muster::infer
+
+int main(int argc, char** argv) {
+  return muster::run([&] {
+    if (const auto arguments = muster::infer::parse_arguments({argv + 1, argv + argc})) {
+      muster::infer::infer(*arguments);
+    }
+  });
+}

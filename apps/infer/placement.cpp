@@ -1,0 +1,79 @@
+#include "apps/infer/placement.h"
+
+#include <fmt/format.h>
+#include <muster/big_model.h>
+#include <muster/error.h>
+
+#include <algorithm>
+#include <iostream>
+#include <ranges>
+
+namespace muster::infer {
+namespace {
+
+/// What only `Accelerator::prepare` does would otherwise be left out in silence.
+void refuse_launcher_settings(const Accelerator& accelerator, const char* subject) {
+  if (accelerator.distributed_type() == DistributedType::kFsdp) {
+    throw Error(fmt::format("{} does not go with FSDP; launch without it", subject));
+  }
+  if (accelerator.mixed_precision() != MixedPrecision::kNo) {
+    throw Error(fmt::format("{} does not go with mixed precision; launch with --mixed-precision no",
+                            subject));
+  }
+}
+
+}  // namespace
+
+Placement::Placement(Accelerator& accelerator, ModelRef model, const Arguments& arguments)
+    : accelerator_(accelerator), model_(std::move(model)), arguments_(arguments) {
+  if (!arguments.device_map) {
+    if (model_.script() == nullptr) return;
+    refuse_launcher_settings(accelerator, "a TorchScript file");
+    if (arguments.load_mode == LoadMode::kRank0 && accelerator.num_processes() > 1) {
+      throw Error("every rank has to read a TorchScript file; leave out --load-mode rank0");
+    }
+    map_ = {{"", accelerator.device()}};
+    return;
+  }
+  if (accelerator.num_processes() > 1) {
+    throw Error(fmt::format(
+        "a device map is for one process, but this job has {}; run muster-infer alone, or drop the "
+        "flags for device maps and shard the model with `muster launch --use-fsdp`",
+        accelerator.num_processes()));
+  }
+  refuse_launcher_settings(accelerator, "a device map");
+  const PlanOptions options{.max_memory = parse_max_memory(arguments.max_memory),
+                            .no_split_classes = arguments.no_split_classes,
+                            .offload_buffers = arguments.offload_buffers};
+  map_ = make_device_map(model_, *arguments.device_map, options);
+  if (!arguments.print_plan) return;
+  const auto format = arguments.print_plan == "json" ? PlanFormat::kJson : PlanFormat::kTable;
+  if (!(std::cout << describe_plan(model_, map_, options, format) << std::flush)) {
+    throw std::system_error(errno, std::generic_category(), "cannot write the plan");
+  }
+}
+
+void Placement::load(PrepareOptions weights) const {
+  if (map_.empty()) {
+    accelerator_.prepare(*model_.module(), weights);
+    return;
+  }
+  const DispatchOptions options{.offload_folder = arguments_.offload_folder,
+                                .offload_buffers = arguments_.offload_buffers,
+                                .no_split_classes = arguments_.no_split_classes};
+  if (model_.script() != nullptr) {
+    dispatch_model(model_, map_, options);
+    return;
+  }
+  // In one process the modes are all the same.
+  weights.load_mode = LoadMode::kAuto;
+  load_checkpoint_and_dispatch(model_, map_, weights, options);
+}
+
+c10::Device Placement::device() const {
+  if (map_.empty()) return accelerator_.device();
+  const Place first = std::ranges::min(std::views::values(map_));
+  return first.is_disk() ? c10::Device(c10::kCPU) : first.device();
+}
+
+}  // namespace muster::infer

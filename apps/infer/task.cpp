@@ -1,0 +1,194 @@
+#include "apps/infer/task.h"
+
+#include <fmt/format.h>
+#include <muster/error.h>
+
+#include "apps/hub/input_check.h"
+#include "apps/models/resnet.h"
+
+namespace muster::infer {
+namespace {
+
+using models::LanguageModel;
+using models::Tokens;
+
+hub::InputCheck check_for(const Arguments& arguments) {
+  return hub::InputCheck("cannot run the model on " + arguments.input.string());
+}
+
+void refuse_generation(const Arguments& arguments, const std::string& title) {
+  if (!arguments.max_new_tokens) return;
+  throw Error(fmt::format("--max-new-tokens needs GPT-2, Llama or T5, but {} is {}",
+                          arguments.model.string(), title));
+}
+
+/// `prefix` is empty, or "decoder_".
+void put_tokens(TensorMap& inputs, const std::string& prefix, const Tokens& tokens) {
+  inputs[prefix + "input_ids"] = tokens.ids;
+  // Attention is faster with no mask.
+  if (tokens.mask.defined() && !tokens.mask.all().item<bool>()) {
+    inputs[prefix + "attention_mask"] = tokens.mask;
+  }
+}
+
+Tokens tokens_in(const TensorMap& batch, const std::string& prefix) {
+  const auto get = [&](const char* name) {
+    const auto found = batch.find(prefix + name);
+    return found == batch.end() ? at::Tensor() : found->second;
+  };
+  return {get("input_ids"), get("attention_mask")};
+}
+
+Tokens read_prompts(const TensorMap& file, const LanguageModel& model,
+                    const hub::InputCheck& check) {
+  const at::Tensor ids = check.whole_numbers(file, "input_ids");
+  check.require_in_vocabulary("token id", ids, model.traits());
+  return {ids, check.mask(file, "attention_mask", ids)};
+}
+
+/// What the decoder reads: ids of its own, or the labels, or else just its start token.
+Tokens read_decoder_tokens(const TensorMap& file, std::int64_t rows, const LanguageModel& model,
+                           const hub::InputCheck& check) {
+  at::Tensor ids = at::full({rows, 1}, model.traits().decoder_start_token.value(), at::kLong);
+  if (file.contains("decoder_input_ids")) {
+    ids = check.whole_numbers(file, "decoder_input_ids", {rows});
+  } else if (file.contains("labels")) {
+    ids = models::decoder_ids_for(check.whole_numbers(file, "labels", {rows}), model.traits());
+  }
+  check.require_in_vocabulary("decoder's token id", ids, model.traits());
+  return {ids, check.mask(file, "decoder_attention_mask", ids)};
+}
+
+Task logits_task(LanguageModel& model, const Arguments& arguments) {
+  const hub::InputCheck check = check_for(arguments);
+  const TensorMap file = load_tensors(arguments.input);
+  const Tokens prompts = read_prompts(file, model, check);
+  check.require_positions(prompts.ids.size(1), model.traits());
+  Task task{.run = [&model](const TensorMap& batch, std::int64_t /*first_row*/) {
+    return Result{model.logits(tokens_in(batch, ""), tokens_in(batch, "decoder_")).cpu()};
+  }};
+  put_tokens(task.inputs, "", prompts);
+  std::vector<std::string> known = {"input_ids", "attention_mask", "labels"};
+  if (model.traits().has_encoder()) {
+    check.require_no_empty_row(prompts.mask);
+    known.insert(known.end(), {"decoder_input_ids", "decoder_attention_mask"});
+    put_tokens(task.inputs, "decoder_",
+               read_decoder_tokens(file, prompts.ids.size(0), model, check));
+  }
+  check.require_only(file, known);
+  return task;
+}
+
+void require_room(const Tokens& prompts, std::int64_t new_tokens, const models::TextTraits& model,
+                  const hub::InputCheck& check) {
+  const std::int64_t longest =
+      prompts.mask.defined() ? prompts.mask.sum(1).max().item<std::int64_t>() : prompts.ids.size(1);
+  check.require_positions(longest, model);
+  if (!model.max_positions) return;
+  // The last token is never read.
+  const std::int64_t room = *model.max_positions - longest + 1;
+  if (new_tokens <= room) return;
+  check.refuse(fmt::format(
+      "after a prompt of {} tokens, the model's {} positions leave room for {} new ones, not {}; "
+      "lower --max-new-tokens",
+      longest, *model.max_positions, room, new_tokens));
+}
+
+Task generation_task(LanguageModel& model, const models::GenerationConfig& config,
+                     const Arguments& arguments) {
+  const hub::InputCheck check = check_for(arguments);
+  const TensorMap file = load_tensors(arguments.input);
+  Tokens prompts = read_prompts(file, model, check);
+  check.require_only(file, {"input_ids", "attention_mask", "labels"});
+  if (!prompts.mask.defined()) prompts.mask = config.mask_for(prompts.ids);
+  check.require_no_empty_row(prompts.mask);
+  models::GenerationOptions options{.max_new_tokens = arguments.max_new_tokens.value()};
+  require_room(prompts, options.max_new_tokens, model.traits(), check);
+  if (arguments.top_p || arguments.temperature) {
+    options.sampling = {.top_p = arguments.top_p.value_or(1),
+                        .temperature = arguments.temperature.value_or(1),
+                        .seed = arguments.seed};
+  }
+  const auto run = [&model, config, options](const TensorMap& batch, std::int64_t first_row) {
+    models::GenerationOptions own = options;
+    own.first_row = first_row;
+    const models::Generated generated = models::generate(model, tokens_in(batch, ""), config, own);
+    return Result{generated.sequences, generated.new_tokens};
+  };
+  Task task{.run = run, .output_name = "sequences", .pad_token = config.pad_token};
+  put_tokens(task.inputs, "", prompts);
+  return task;
+}
+
+Task image_task(models::ImageClassifier& model, const Arguments& arguments) {
+  const hub::InputCheck check = check_for(arguments);
+  const TensorMap file = load_tensors(arguments.input);
+  const at::Tensor& pixels = check.find(file, "pixel_values");
+  check.require_only(file, {"pixel_values", "labels"});
+  if (pixels.dim() != 4 || pixels.size(1) != model.channels() || pixels.numel() == 0) {
+    check.refuse(fmt::format("pixel_values has the shape {}, but must be [rows, {}, height, width]",
+                             pixels.sizes().vec(), model.channels()));
+  }
+  if (!pixels.is_floating_point()) {
+    check.refuse("pixel_values holds whole numbers; scale them as the image processor does");
+  }
+  return {.inputs = {{"pixel_values", pixels.to(arguments.dtype.value_or(at::kFloat))}},
+          .run = [&model](const TensorMap& batch, std::int64_t /*first_row*/) {
+            return Result{model.forward(batch.at("pixel_values")).cpu()};
+          }};
+}
+
+/// Undefined if there is none.
+at::Tensor first_tensor(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor();
+  std::vector<c10::IValue> parts;
+  if (value.isTuple()) parts = value.toTupleRef().elements().vec();
+  if (value.isList()) parts = value.toListRef().vec();
+  if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict()) parts.push_back(entry.value());
+  }
+  for (const c10::IValue& part : parts) {
+    if (at::Tensor found = first_tensor(part); found.defined()) return found;
+  }
+  return {};
+}
+
+}  // namespace
+
+Task make_task(torch::nn::Module& model, const hub::ModelFolder& folder,
+               const Arguments& arguments) {
+  if (auto* language = dynamic_cast<LanguageModel*>(&model)) {
+    if (!arguments.max_new_tokens) return logits_task(*language, arguments);
+    return generation_task(*language, folder.generation_config(language->traits()), arguments);
+  }
+  refuse_generation(arguments, "a " + folder.title());
+  return image_task(dynamic_cast<models::ImageClassifier&>(model), arguments);
+}
+
+Task make_task(torch::jit::Module& model, const Arguments& arguments) {
+  refuse_generation(arguments, "TorchScript");
+  const auto forward = model.find_method("forward");
+  if (!forward) throw Error(arguments.model.string() + " has no method forward to run");
+  const hub::InputCheck check = check_for(arguments);
+  const TensorMap file = load_tensors(arguments.input);
+  Task task;
+  std::vector<std::string> known;
+  const std::vector<c10::Argument>& wanted = forward->function().getSchema().arguments();
+  // The first is the module itself.
+  for (std::size_t i = 1; i < wanted.size(); ++i) {
+    const std::string& name = wanted[i].name();
+    known.push_back(i == 1 && !file.contains(name) ? "input" : name);
+    if (file.contains(known.back()) || !wanted[i].default_value()) {
+      task.inputs[name] = check.find(file, known.back());
+    }
+  }
+  check.require_only(file, known);
+  task.run = [&model, path = arguments.model](const TensorMap& batch, std::int64_t /*first_row*/) {
+    const at::Tensor result = first_tensor(model.forward({}, {batch.begin(), batch.end()}));
+    if (!result.defined()) throw Error(path.string() + " returns no tensor, so there is no output");
+    return Result{result.cpu()};
+  };
+  return task;
+}
+
+}  // namespace muster::infer

@@ -1,0 +1,100 @@
+#include "fsdp/common_memory.h"
+
+#include <ATen/ops/from_blob.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <filesystem>
+#include <random>
+
+#include "core/comm/agreement.h"
+#include "settings/descriptor.h"
+#include "settings/fail.h"
+
+namespace muster::fsdp {
+namespace {
+
+/// How another process of the machine finds a file in memory.
+struct FileCard {
+  std::int64_t process = 0;
+  std::int64_t descriptor = -1;
+  /// In the file's name, which tells it from those of other machines.
+  std::int64_t token = 0;
+
+  std::string name() const { return fmt::format("muster-{:x}", token); }
+};
+
+Descriptor create_file(std::size_t bytes, FileCard& card) {
+  // Going past `ulimit -f` would end the process.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) return {};
+  std::random_device entropy;
+  card.token = std::uniform_int_distribution<std::int64_t>()(entropy);
+  Descriptor file(::memfd_create(card.name().c_str(), MFD_CLOEXEC));
+  if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) return {};
+  card.process = ::getpid();
+  card.descriptor = file.get();
+  return file;
+}
+
+Descriptor open_file(const FileCard& card) {
+  const std::string path = fmt::format("/proc/{}/fd/{}", card.process, card.descriptor);
+  std::error_code absent;
+  const std::string target = std::filesystem::read_symlink(path, absent).string();
+  if (!target.starts_with("/memfd:" + card.name())) return {};
+  return Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+}
+
+}  // namespace
+
+std::shared_ptr<CommonMemory> CommonMemory::create(core::Communicator& communicator,
+                                                   core::Groups groups, const std::string& unit,
+                                                   std::int64_t count, at::ScalarType dtype) {
+  if (!communicator.device().is_cpu() || groups.size == 1 || count == 0) return nullptr;
+  const std::string purpose = "finding memory for the frozen parameters of " + unit;
+  const bool is_first = groups.position_of(communicator.rank()) == 0;
+  std::vector<FileCard> cards(groups.size);
+  Descriptor file;
+  if (is_first) file = create_file(count * c10::elementSize(dtype), cards.front());
+  const auto card_bytes = static_cast<std::int64_t>(cards.size() * sizeof(FileCard));
+  communicator.run(core::all_gather(purpose, at::from_blob(cards.data(), {card_bytes}, at::kByte))
+                       .within(groups));
+  if (!is_first) file = open_file(cards.front());
+  const auto memory = std::make_shared<CommonMemory>(file.get(), count, dtype);
+  std::vector<std::uint8_t> has_failed = {!memory->shared_ || !memory->private_};
+  core::any_rank(communicator, purpose, has_failed);
+  return has_failed.front() != 0 ? nullptr : memory;
+}
+
+CommonMemory::CommonMemory(int file, std::int64_t count, at::ScalarType dtype)
+    : count_(count),
+      dtype_(dtype),
+      bytes_(count * c10::elementSize(dtype)),
+      shared_(map(file, PROT_READ | PROT_WRITE, MAP_SHARED)),
+      private_(map(file, PROT_NONE, MAP_PRIVATE)) {}
+
+at::Tensor CommonMemory::part(std::int64_t first, std::int64_t count) {
+  return at::from_blob(
+      shared_.get() + (first * c10::elementSize(dtype_)), {count},
+      [self = shared_from_this()](void* /*data*/) {}, dtype_);
+}
+
+at::Tensor CommonMemory::whole() {
+  if (::mprotect(private_.get(), bytes_, PROT_READ | PROT_WRITE) != 0) {
+    fail("cannot use {} MiB of weights: {}; see `ulimit -d`", bytes_ >> 20, errno_text());
+  }
+  const auto close = [self = shared_from_this()](void* start) {
+    ::madvise(start, self->bytes_, MADV_DONTNEED);
+    ::mprotect(start, self->bytes_, PROT_NONE);
+  };
+  return at::from_blob(private_.get(), {count_}, close, dtype_);
+}
+
+CommonMemory::Mapping CommonMemory::map(int file, int access, int sharing) const {
+  void* start = ::mmap(nullptr, bytes_, access, sharing | MAP_NORESERVE, file, 0);
+  return {start == MAP_FAILED ? nullptr : static_cast<std::byte*>(start), Unmap{bytes_}};
+}
+
+void CommonMemory::Unmap::operator()(std::byte* start) const { ::munmap(start, bytes); }
+
+}  // namespace muster::fsdp
