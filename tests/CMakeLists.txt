@@ -133,4 +133,5 @@ muster_test_program(probe probe muster-ranks)
 muster_test_program(device-map-tests device_maps muster-plan muster-test-support GTest::gtest_main)
 gtest_discover_tests(device-map-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   PROPERTIES TIMEOUT 120)
-muster_test_program(placement-probe placement muster-plan nlohmann_json::nlohmann_json)
+muster_test_program(placement-probe placement
+  muster::runtime muster-mock-device nlohmann_json::nlohmann_json)
