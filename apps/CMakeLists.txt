@@ -1,7 +1,7 @@
 add_executable(muster
   muster/command_line.cpp muster/completion.cpp muster/config_commands.cpp muster/display.cpp
   muster/estimate.cpp muster/footprint.cpp muster/inspector.cpp muster/main.cpp muster/prompter.cpp
-  muster/report.cpp muster/terminal.cpp muster/wizard.cpp)
+  muster/report.cpp muster/surroundings.cpp muster/terminal.cpp muster/wizard.cpp)
 muster_target(muster)
 target_link_libraries(muster PRIVATE
   muster-configuration muster-launcher CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "configuration/accelerate_keys.h"
 #include "configuration/deepspeed.h"
 #include "configuration/entries.h"
 #include "settings/fail.h"
@@ -27,111 +28,145 @@ Sharding sharding_named(const Entry& entry) {
   return settings_of({{"fsdp_sharding_strategy", {entry.text, entry.origin}}}).fsdp_sharding;
 }
 
+bool has_text(const Entries& entries, const std::string& name, std::string_view text) {
+  const Entry* entry = entries.find(name);
+  return entry != nullptr && lower_snake(entry->text) == text;
+}
+
+/// For each name, the entry of the highest level.
+Entries merged(const Statements& statements, Notices& notices) {
+  Entries file(statements.keys, notices);
+  if (const Entry* count = file.find("num_processes"); count != nullptr && count->text == "-1") {
+    file.take("num_processes");
+  }
+  file.add(statements.toml);
+  Entries above(statements.flags, notices);
+  above.add(statements.environment);
+
+  // Every file of Accelerate's has these, and so has its import. They must not stand in the way of
+  // flags that bring more machines.
+  const Entry* hostfile = above.find("mpirun_hostfile");
+  if (has_text(file, "num_machines", "1") &&
+      (above.find("num_machines") != nullptr || (hostfile != nullptr && !hostfile->text.empty()))) {
+    file.take("num_machines");
+    file.take("machine_rank");
+  }
+  // Two names for one thing.
+  if (above.find("tp_size") != nullptr) file.take("parallelism_config_tp_size");
+  if (above.find("parallelism_config_tp_size") != nullptr) file.take("tp_size");
+  file.lay_under(std::move(above));
+  return file;
+}
+
 /// Rewrites entries until all that have a meaning here bear the names of settings.
 class Translator {
  public:
-  Translator(const Document& document, Layer above, Notices& notices)
-      : entries_(document, notices), above_(std::move(above)), notices_(notices) {}
+  Translator(Entries entries, Notices& notices) : entries_(std::move(entries)), notices_(notices) {}
 
-  Layer file() && {
-    rename_file_keys();
-    choose_mode();
-    const bool uses_fsdp = is_overridden({"use_fsdp"}) ? settings_of(above_, {"use_fsdp"}).use_fsdp
-                                                       : is_true("use_fsdp");
-    if (uses_fsdp) {
-      translate_fsdp(Sharding::kFullShard);
-      drop_unused_size();
-    } else if (is_overridden({"use_fsdp"}) && is_true("use_fsdp")) {
-      // The whole section is moot, and not only its settings that begin with fsdp_.
-      for (const char* name : {"fsdp_activation_checkpointing", "fsdp_version",
-                               "fsdp_reshard_after_forward", kReplicas, kShards}) {
-        entries_.take(name);
-      }
+  Layer translate() && {
+    const std::optional<Entry> type = entries_.take("distributed_type");
+    const std::string mode = type ? upper_snake(type->text) : "";
+    translate_device(type, mode);
+    translate_fp16();
+    if (type) translate_type(*type, mode);
+
+    std::optional<Zero> zero;
+    if (const auto asking = take_call_for_deepspeed(mode == "DEEPSPEED" ? type : std::nullopt)) {
+      if (mode == "DEEPSPEED") entries_.set_aside_section("fsdp_config");
+      zero = translate_deepspeed(entries_, *asking, notices_);
     } else {
-      entries_.set_aside_section("fsdp_config");
+      if (!type) refuse_sections_without_mode();
+      entries_.set_aside_section("deepspeed_config");
+      translate_offload(entries_);
     }
-    check_gpu_count();
-    return std::move(entries_).finish(notices_);
-  }
+    translate_multi_gpu();
 
-  Layer flags(const Layer& below) && {
-    if (const auto multi_gpu = entries_.take_if_true("multi_gpu")) {
-      const std::optional<Entry> backend = entries_.take("backend");
-      const std::string named = backend ? lower_snake(backend->text) : "auto";
-      if (named != "auto" && named != "nccl") {
-        fail("--multi-gpu asks for nccl, but {}; leave one of them out", stated(*backend));
-      }
-      put("backend", "nccl", *multi_gpu);
-      put("use_fsdp", "false", *multi_gpu);
-    }
-    const std::optional<Entry> asked = entries_.take_if_true("use_deepspeed");
-    const Entry* mode = asked ? &*asked : nullptr;
-    for (const char* name : {"zero_stage", "deepspeed_config_file", "offload_optimizer_device",
-                             "offload_param_device"}) {
-      if (mode == nullptr) mode = entries_.find(name);
-    }
-    if (mode != nullptr) {
-      const bool needs_stage = asked && !settings_of(below, {"use_fsdp"}).use_fsdp;
-      translate_deepspeed(entries_, Entry(*mode), needs_stage ? std::optional(2) : std::nullopt,
-                          notices_);
-    }
-    const bool changes_part = entries_.find("fsdp_reshard_after_forward") != nullptr ||
-                              entries_.find(kReplicas) != nullptr ||
-                              entries_.find(kShards) != nullptr;
-    translate_fsdp(changes_part ? settings_of(below, {"fsdp_sharding_strategy"}).fsdp_sharding
-                                : Sharding::kFullShard);
-    return std::move(entries_).finish(notices_);
+    if (!entries_.is_true("use_fsdp")) drop_fsdp_keys(/*are_moot=*/mode == "FSDP");
+    translate_fsdp();
+    if (mode == "NO" || mode == "FALSE") keep_to_one_process(*type);
+    drop_unused_size();
+    check_gpu_count();
+
+    Layer layer = std::move(entries_).finish(notices_);
+    if (const auto notice = zero ? zero->notice(layer) : std::nullopt) notices_.push_back(*notice);
+    return layer;
   }
 
  private:
   static constexpr const char* kReplicas = "parallelism_config_dp_replicate_size";
   static constexpr const char* kShards = "parallelism_config_dp_shard_size";
 
-  void rename_file_keys() {
-    if (const auto cpu = entries_.take_if_true("use_cpu")) put("cpu", "true", *cpu);
-    if (const auto fp16 = entries_.take_if_true("fp16")) {
-      const Entry* precision = entries_.find("mixed_precision");
-      if (precision != nullptr && lower_snake(precision->text) != "fp16" &&
-          !is_overridden({"mixed_precision"})) {
-        notices_.push_back(
-            fmt::format("{}, but {}, which counts", stated(*fp16), stated(*precision)));
+  void translate_device(const std::optional<Entry>& type, const std::string& mode) {
+    if (const auto cpu = entries_.take("use_cpu")) {
+      const std::optional<bool> value = as_boolean(cpu->text);
+      if (!value) fail("{}: expected true or false", stated(*cpu));
+      if (*value || mode != "MULTI_CPU") {
+        entries_.imply("cpu", fmt::to_string(*value), *cpu);
+      } else if (!is_overridden({"cpu"})) {
+        // `accelerate config update` adds it to any file that lacks it.
+        notices_.push_back(fmt::format("{}, but {}, which counts", stated(*cpu), stated(*type)));
       }
-      put("mixed_precision", "fp16", *fp16);
     }
-    if (has_text("num_processes", "-1")) entries_.take("num_processes");
-    // Every file has these. They must not stand in the way of flags that bring more machines.
-    if (has_text("num_machines", "1") && is_overridden({"num_machines", "mpirun_hostfile"})) {
-      entries_.take("num_machines");
-      entries_.take("machine_rank");
+    if (mode == "FSDP" || mode == "DEEPSPEED") entries_.suggest("cpu", "false", *type);
+  }
+
+  void translate_fp16() {
+    const std::optional<Entry> fp16 = entries_.take_if_true("fp16");
+    if (!fp16) return;
+    const Entry* precision = entries_.find("mixed_precision");
+    if (precision != nullptr && lower_snake(precision->text) != "fp16" &&
+        !outranks(*precision, *fp16)) {
+      notices_.push_back(
+          fmt::format("{}, but {}, which counts", stated(*fp16), stated(*precision)));
+    }
+    entries_.suggest("mixed_precision", "fp16", *fp16);
+  }
+
+  void translate_type(const Entry& type, const std::string& mode) {
+    if (mode == "FSDP") {
+      entries_.imply("use_fsdp", "true", type);
+    } else if (mode == "MULTI_GPU") {
+      ask_for_nccl(type);
+    } else if (mode == "MULTI_CPU") {
+      entries_.imply("cpu", "true", type);
+    } else if (mode != "DEEPSPEED" && mode != "NO" && mode != "FALSE") {
+      refuse_mode(type, mode);
     }
   }
 
-  void choose_mode() {
-    const std::optional<Entry> type = entries_.take("distributed_type");
-    const std::string mode = type ? upper_snake(type->text) : "";
-    if (mode == "DEEPSPEED") {
-      entries_.set_aside_section("fsdp_config");
-      translate_deepspeed(entries_, *type, 2, notices_);
-      return;
+  void ask_for_nccl(const Entry& source) {
+    if (has_text(entries_, "backend", "auto") && !outranks(*entries_.find("backend"), source)) {
+      entries_.take("backend");
     }
-    if (!type) refuse_sections_without_mode();
-    entries_.set_aside_section("deepspeed_config");
-    if (!type) return;
-    if (mode == "FSDP") {
-      put("use_fsdp", "true", *type);
-    } else if (mode == "MULTI_GPU") {
-      put("backend", "nccl", *type);
-    } else if (mode == "MULTI_CPU") {
-      put("cpu", "true", *type);
-    } else if (mode == "NO" || mode == "FALSE") {
-      keep_to_one_process(*type);
-    } else {
-      refuse_mode(*type, mode);
+    entries_.imply("backend", "nccl", source);
+  }
+
+  void translate_multi_gpu() {
+    const std::optional<Entry> multi_gpu = entries_.take_if_true("multi_gpu");
+    if (!multi_gpu) return;
+    ask_for_nccl(*multi_gpu);
+    // It means DDP, unless other flags ask for sharding.
+    const Entry* fsdp = entries_.find("use_fsdp");
+    if (fsdp == nullptr || fsdp->origin.level < multi_gpu->origin.level) {
+      entries_.suggest("use_fsdp", "false", *multi_gpu);
     }
+  }
+
+  /// A flag that asks for DeepSpeed, or else `otherwise`.
+  std::optional<Entry> take_call_for_deepspeed(std::optional<Entry> otherwise) {
+    if (auto asked = entries_.take_if_true("use_deepspeed")) return asked;
+    for (const char* name : {"zero_stage", "deepspeed_config_file"}) {
+      if (!is_overridden({name})) continue;
+      if (!has_text(entries_, name, "") && !has_text(entries_, name, "none")) {
+        return *entries_.find(name);
+      }
+      entries_.take(name);
+    }
+    return otherwise;
   }
 
   void refuse_sections_without_mode() const {
-    if (is_overridden({"use_fsdp"}) || entries_.find("use_fsdp") != nullptr) return;
+    if (entries_.find("use_fsdp") != nullptr || entries_.is_true("multi_gpu")) return;
     for (const char* section : {"fsdp_config", "deepspeed_config"}) {
       if (const Entry* entry = entries_.find_in(section)) {
         fail("{} is in {}, but the file has no distributed_type; add one, as in FSDP",
@@ -154,7 +189,7 @@ class Translator {
             stated(type), stated(*count));
       }
     }
-    put("num_processes", "1", type);
+    entries_.suggest("num_processes", "1", type);
   }
 
   void refuse_mode(const Entry& type, const std::string& mode) const {
@@ -170,31 +205,43 @@ class Translator {
     for (const char* other : {"MPS", "MULTI_NPU", "MULTI_MLU", "MULTI_SDAA", "MULTI_MUSA",
                               "MULTI_XPU", "MULTI_HPU", "MULTI_NEURON"}) {
       if (mode != other) continue;
-      if (settings_of(above_, {"cpu"}).cpu) return;
+      if (is_overridden({"cpu"}) && entries_.is_true("cpu")) return;
       fail("{}: Muster runs on CPUs and on NVIDIA's GPUs only; --cpu runs this file on the CPU",
            stated(type));
     }
     fail("{}: Muster supports {}", stated(type), supported);
   }
 
-  /// `base` supplies what the entries leave open.
-  void translate_fsdp(Sharding base) {
-    if (auto checkpointing = entries_.take("fsdp_activation_checkpointing")) {
-      entries_.add("activation_checkpointing", std::move(*checkpointing));
+  /// Those of the file, for a job without FSDP.
+  void drop_fsdp_keys(bool are_moot) {
+    if (!are_moot) entries_.set_aside_section("fsdp_config");
+    for (const char* name : {"fsdp_activation_checkpointing", "fsdp_version",
+                             "fsdp_reshard_after_forward", kReplicas, kShards}) {
+      const std::optional<Entry> entry = is_overridden({name}) ? std::nullopt : entries_.take(name);
+      if (entry && !are_moot && !find_accelerate_key(name)->asks_for_nothing(entry->text)) {
+        entries_.set_aside(*entry);
+      }
+    }
+  }
+
+  void translate_fsdp() {
+    if (const auto checkpointing = entries_.take("fsdp_activation_checkpointing")) {
+      entries_.imply("activation_checkpointing", checkpointing->text, *checkpointing);
     }
     const std::optional<Entry> version = entries_.take("fsdp_version");
     const bool is_fsdp2 = version && whole_number(*version, 1, 2) == 2;
+    std::optional<Entry> named;
+    if (const Entry* entry = entries_.find("fsdp_sharding_strategy")) named = *entry;
     const std::optional<Entry> reshard = entries_.take("fsdp_reshard_after_forward");
-    if (reshard && !is_overridden({"fsdp_sharding_strategy"})) {
-      translate_reshard(*reshard, is_fsdp2, base);
+    if (reshard && !(named && outranks(*named, *reshard))) {
+      translate_reshard(*reshard, named, is_fsdp2);
     }
-    translate_mesh(base);
+    translate_mesh(named);
   }
 
   /// FSDP2 has a boolean there, and the wizard's files for FSDP1 have the strategy.
-  void translate_reshard(const Entry& reshard, bool is_fsdp2, Sharding base) {
-    const Entry* named = entries_.find("fsdp_sharding_strategy");
-    const Sharding other = named != nullptr ? sharding_named(*named) : base;
+  void translate_reshard(const Entry& reshard, const std::optional<Entry>& named, bool is_fsdp2) {
+    const Sharding other = named ? sharding_named(*named) : Sharding::kFullShard;
     const std::optional<bool> value = as_boolean(reshard.text);
     const Sharding wanted =
         value ? sharding_with(*value, is_hybrid(other)) : sharding_named(reshard);
@@ -203,50 +250,51 @@ class Translator {
           "{}, but fsdp_version 2 takes true or false there; it is read as the strategy",
           stated(reshard)));
     }
-    if (named != nullptr && (value ? *value != reshards(other) : wanted != other)) {
+    const bool has_rival = named && !outranks(reshard, *named);
+    if (has_rival && (value ? *value != reshards(other) : wanted != other)) {
       notices_.push_back(fmt::format("{}, but {}; under fsdp_version {} the {} counts",
                                      stated(*named), stated(reshard), is_fsdp2 ? 2 : 1,
                                      is_fsdp2 ? "second" : "first"));
     }
-    if (named == nullptr || is_fsdp2) put_sharding(wanted, reshard);
+    if (!has_rival || is_fsdp2) put_sharding(wanted, reshard);
   }
 
-  /// FSDP2 says hybrid sharding with the sizes of a mesh.
-  void translate_mesh(Sharding base) {
+  /// FSDP2 says hybrid sharding with the sizes of a mesh. `named` is the strategy as it was given.
+  void translate_mesh(const std::optional<Entry>& named) {
     const std::optional<Entry> replicas = entries_.take(kReplicas);
     const std::optional<Entry> shards = entries_.take(kShards);
     const int copies = replicas ? whole_number(*replicas, 1, kMostRanks) : 1;
     const int group = shards ? whole_number(*shards, 1, kMostRanks) : 1;
     if (copies == 1 && group == 1) return;
-    const Entry& source = copies > 1 ? *replicas : *shards;
+    const bool goes_by_replicas =
+        !shards || (replicas && (copies > 1 ? !outranks(*shards, *replicas)
+                                            : outranks(*replicas, *shards)));
+    const Entry& source = goes_by_replicas ? *replicas : *shards;
 
-    if (!is_overridden({"num_processes"})) {
-      const std::int64_t ranks = std::int64_t{copies} * group;
-      const Entry* count = entries_.find("num_processes");
-      if (count != nullptr && whole_number(*count, 1, kMostRanks) != ranks) {
-        fail("{}, but {} and its mesh of {} replicas and {} shards needs {}; change one of them",
-             stated(*count), stated(source), copies, group, ranks);
-      }
-      put("num_processes", fmt::to_string(ranks), source);
+    const std::int64_t ranks = std::int64_t{copies} * group;
+    const Entry* count = entries_.find("num_processes");
+    if (count != nullptr && count->origin.level == source.origin.level &&
+        whole_number(*count, 1, kMostRanks) != ranks) {
+      fail("{}, but {} and its mesh of {} replicas and {} shards needs {}; change one of them",
+           stated(*count), stated(source), copies, group, ranks);
     }
-    if (is_overridden({"fsdp_sharding_strategy"})) {
-      if (copies > 1 && group > 1) put("fsdp_shard_size", shards->text, *shards);
-      return;
-    }
-    const Entry* named = entries_.find("fsdp_sharding_strategy");
-    const bool reshard = reshards(named != nullptr ? sharding_named(*named) : base);
+    entries_.suggest("num_processes", fmt::to_string(ranks), source);
+    if (copies > 1 && group > 1) entries_.imply("fsdp_shard_size", shards->text, *shards);
+    if (named && outranks(*named, source)) return;
+    const Entry* present = entries_.find("fsdp_sharding_strategy");
+    const bool reshard = present == nullptr || reshards(sharding_named(*present));
     put_sharding(group == 1 ? Sharding::kNoShard : sharding_with(reshard, copies > 1), source);
-    if (copies > 1 && group > 1) put("fsdp_shard_size", shards->text, *shards);
   }
 
   /// Old wizards wrote a size whatever the policy, and Accelerate reads it under one alone.
   void drop_unused_size() {
     const Entry* policy = entries_.find("fsdp_auto_wrap_policy");
-    if (policy == nullptr || is_overridden({"fsdp_auto_wrap_policy"})) return;
+    if (policy == nullptr || !policy->may_be_idle || !entries_.is_true("use_fsdp")) return;
     const std::string name = upper_snake(policy->text);
     if (name != "TRANSFORMER_BASED_WRAP" && name != "NO_WRAP") return;
+    if (is_overridden({"fsdp_min_num_params"})) return;
     const std::optional<Entry> size = entries_.take("fsdp_min_num_params");
-    if (!size || is_overridden({"fsdp_min_num_params"})) return;
+    if (!size) return;
     const auto count =
         settings_of({{"fsdp_min_num_params", {size->text, size->origin}}}).fsdp_min_num_params;
     if (count != 0 && count != 100'000'000) entries_.set_aside(*size);
@@ -256,7 +304,7 @@ class Translator {
     const Entry* ids = entries_.find("gpu_ids");
     const Entry* ranks = entries_.find("num_processes");
     const Entry* machines = entries_.find("num_machines");
-    if (ids == nullptr || ranks == nullptr || is_true("cpu") ||
+    if (ids == nullptr || ranks == nullptr || entries_.is_true("cpu") ||
         is_overridden({"cpu", "backend", "gpu_ids", "num_processes", "num_machines"})) {
       return;
     }
@@ -268,57 +316,28 @@ class Translator {
     }
   }
 
-  /// Unless that setting has an entry already.
-  void put(const std::string& name, std::string text, const Entry& source) {
-    entries_.add(name, {.key = name, .text = std::move(text), .origin = source.origin});
-  }
-
   void put_sharding(Sharding sharding, const Entry& source) {
     const Setting& setting = setting_named("fsdp_sharding_strategy");
     entries_.take(setting.name);
-    put(setting.name, setting.print({.fsdp_sharding = sharding}), source);
+    entries_.suggest(setting.name, setting.print({.fsdp_sharding = sharding}), source);
   }
 
-  bool has_text(const std::string& name, std::string_view text) const {
-    const Entry* entry = entries_.find(name);
-    return entry != nullptr && entry->text == text;
-  }
-
-  bool is_true(const std::string& name) const {
-    const Entry* entry = entries_.find(name);
-    return entry != nullptr && as_boolean(entry->text) == true;
-  }
-
-  /// Whether any of them is.
+  /// Whether any of them comes from a flag or a variable.
   bool is_overridden(std::initializer_list<const char*> names) const {
-    return std::ranges::any_of(names, [&](const char* name) { return above_.contains(name); });
+    return std::ranges::any_of(names, [&](const char* name) {
+      const Entry* entry = entries_.find(name);
+      return entry != nullptr && entry->origin.level > Level::kFile;
+    });
   }
 
   Entries entries_;
-  Layer above_;
   Notices& notices_;
 };
 
 }  // namespace
 
-Layer translate_file(const Document& document, const Layer& above, Notices& notices) {
-  return Translator(document, above, notices).file();
-}
-
-Layer overrides(const Document& flags, const Layer& environment) {
-  Notices told_later;
-  Layer layer = translate_flags(flags, environment, told_later);
-  // These change one side of the strategy, and the file keeps its say in the other.
-  std::erase_if(layer, [](const auto& named) {
-    const std::string& flag = named.second.origin.name;
-    return named.first == "fsdp_sharding_strategy" &&
-           (flag.starts_with("--fsdp-reshard") || flag.starts_with("--parallelism"));
-  });
-  return laid_over(std::move(layer), environment);
-}
-
-Layer translate_flags(const Document& flags, const Layer& below, Notices& notices) {
-  return Translator(flags, {}, notices).flags(below);
+Layer translate(const Statements& statements, Notices& notices) {
+  return Translator(merged(statements, notices), notices).translate();
 }
 
 }  // namespace muster::configuration

@@ -5,13 +5,18 @@
 // Accelerate's keys and flags, from 2021 on, in terms of Muster's settings.
 namespace muster::configuration {
 
-/// `above` is what overrides the file. Nothing that this makes moot is refused or remarked on.
-Layer translate_file(const Document& document, const Layer& above, Notices& notices);
+/// What is said at each level.
+struct Statements {
+  /// Accelerate's file, if that is what was read.
+  Document keys;
+  /// Muster's file, if that is.
+  Layer toml;
+  Layer environment;
+  Document flags;
+};
 
-/// What the flags and the environment override of any file.
-Layer overrides(const Document& flags, const Layer& environment);
-
-/// `below` is what the flags override. Some of them change only one side of a setting.
-Layer translate_flags(const Document& flags, const Layer& below, Notices& notices);
+/// Lays each level over the one below, and translates what results. Nothing that a higher level
+/// makes moot is refused or remarked on.
+Layer translate(const Statements& statements, Notices& notices);
 
 }  // namespace muster::configuration

@@ -21,6 +21,8 @@ struct Entry {
   std::string text;
   Origin origin;
   bool is_list = false;
+  /// As in `Given`.
+  bool may_be_idle = false;
 };
 using Document = std::vector<Entry>;
 

@@ -58,7 +58,35 @@ std::string todays_name(const std::string& name) {
   return name == "fsdp_backward_prefetch_policy" ? "fsdp_backward_prefetch" : name;
 }
 
+/// The section in which Accelerate has a key, if it is one. Empty: the top.
+std::optional<std::string> home_of(const std::string& name) {
+  if (const AccelerateKey* key = find_accelerate_key(name)) return key->section;
+  if (find_setting(name) == nullptr) return std::nullopt;
+  if (name.starts_with("fsdp_")) return "fsdp_config";
+  return name.starts_with("mpirun_") ? "mpirun_config" : "";
+}
+
+/// Says where the entry belongs, if that is known to be outside its section.
+bool note_misplaced(const Entry& entry, Notices& notices) {
+  const std::optional<std::string> home = home_of(entry.key);
+  if (entry.section.empty() || !home || *home == entry.section) return false;
+  notices.push_back(fmt::format("{} has no effect under {:.100}; it belongs {}",
+                                entry.origin.describe(), entry.section,
+                                home->empty() ? "at the top, with no indent" : "under " + *home));
+  return true;
+}
+
 }  // namespace
+
+bool outranks(const Entry& entry, const Entry& other) {
+  return std::pair(entry.origin.level, entry.origin.file.empty()) >
+         std::pair(other.origin.level, other.origin.file.empty());
+}
+
+bool agree(const std::string& name, const Entry& entry, const Entry& other) {
+  return settings_of({{name, {entry.text, entry.origin}}}) ==
+         settings_of({{name, {other.text, other.origin}}});
+}
 
 std::string stated(const Entry& entry) {
   return fmt::format("{} is '{:.200}'", entry.origin.describe(), entry.text);
@@ -85,6 +113,8 @@ Entries::Entries(const Document& document, Notices& notices) {
 void Entries::index(const Entry& entry, Notices& notices) {
   const std::string section = entry.section.substr(0, entry.section.find('.'));
   if (kVendorSections.contains(section)) {
+    // They have back ends of their own.
+    if (entry.key != "backend" && note_misplaced(entry, notices)) return;
     const AccelerateKey* key = find_accelerate_key(entry.key);
     const bool is_quiet = is_null(entry) || as_boolean(entry.text) == false ||
                           (key != nullptr && key->asks_for_nothing(entry.text));
@@ -105,11 +135,13 @@ void Entries::index(const Entry& entry, Notices& notices) {
   }
 
   Entry named = entry;
+  named.may_be_idle = entry.origin.level == Level::kFile;
   if (const std::string prefix = prefix_of(section); !named.key.starts_with(prefix)) {
     named.key.insert(0, prefix);
   }
   const std::vector<std::string> valid = names_in(section);
   if (section != entry.section || std::ranges::count(valid, named.key) == 0) {
+    if (note_misplaced(entry, notices)) return;
     // Accelerate lets any key pass inside a section, so files have strays. A slip is another thing.
     constexpr std::size_t kMostSlips = 3;
     const std::size_t edits = nearest(named.key, valid).edits;
@@ -158,6 +190,40 @@ void Entries::add(const std::string& name, Entry entry) {
   entries_.emplace(name, std::move(entry));
 }
 
+void Entries::add(const Layer& layer) {
+  for (const auto& [name, given] : layer) {
+    add(name, {.key = name, .text = given.text, .origin = given.origin});
+  }
+}
+
+void Entries::lay_under(Entries upper) {
+  upper.entries_.merge(entries_);
+  entries_ = std::move(upper.entries_);
+  idle_.insert(idle_.end(), upper.idle_.begin(), upper.idle_.end());
+}
+
+void Entries::imply(const std::string& name, const std::string& text, const Entry& source) {
+  const Entry* rival = find(name);
+  if (rival != nullptr && !outranks(*rival, source) && !outranks(source, *rival) &&
+      !agree(name, *rival, {.text = text, .origin = source.origin})) {
+    fail("{}, which makes {} {}, but {}; leave one of them out", stated(source), name, text,
+         stated(*rival));
+  }
+  suggest(name, text, source);
+}
+
+void Entries::suggest(const std::string& name, const std::string& text, const Entry& source) {
+  if (const Entry* rival = find(name); rival != nullptr && !outranks(source, *rival)) return;
+  entries_.insert_or_assign(
+      name,
+      Entry{.key = name, .text = text, .origin = source.origin, .may_be_idle = source.may_be_idle});
+}
+
+bool Entries::is_true(const std::string& name) const {
+  const Entry* entry = find(name);
+  return entry != nullptr && as_boolean(entry->text) == true;
+}
+
 void Entries::set_aside(const Entry& entry) { idle_.push_back(entry.origin); }
 
 void Entries::set_aside_section(const std::string& section) {
@@ -173,7 +239,7 @@ Layer Entries::finish(Notices& notices) && {
   for (const auto& [name, entry] : entries_) {
     if (const Setting* setting = find_setting(name)) {
       layer[name] = value_for(*setting, entry);
-      layer[name].may_be_idle = entry.origin.level == Level::kFile;
+      layer[name].may_be_idle = entry.may_be_idle;
     } else if (const AccelerateKey& key = *find_accelerate_key(name);
                !key.asks_for_nothing(entry.text)) {
       if (!key.refusal.empty()) fail("{}: {}", stated(entry), key.refusal);

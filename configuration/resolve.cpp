@@ -144,17 +144,18 @@ fs::path accelerates_own_file() {
 
 Resolution resolve(const Sources& sources) {
   Notices notices;
-  Layer below = sources.environment;
+  Statements statements{.environment = sources.environment, .flags = sources.flags};
   if (sources.file) {
     const ConfigText source = read_config_text(*sources.file);
-    Layer file = source.syntax == Syntax::kToml
-                     ? read_toml(source)
-                     : translate_file(parse_yaml(source), overrides(sources.flags, below), notices);
+    if (source.syntax == Syntax::kToml) {
+      statements.toml = read_toml(source);
+    } else {
+      statements.keys = parse_yaml(source);
+    }
     if (trimmed(source.text).empty()) notices.push_back(source.file + " is empty");
-    below.merge(file);
   }
-  Layer flags = translate_flags(sources.flags, below, notices);
-  return settle(laid_over(std::move(flags), std::move(below)), std::move(notices));
+  Layer given = translate(statements, notices);
+  return settle(std::move(given), std::move(notices));
 }
 
 Resolution settle(Layer given, Notices notices) {

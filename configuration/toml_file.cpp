@@ -197,9 +197,9 @@ std::string toml_text(const Layer& layer) {
 void check_toml_name(const fs::path& file) {
   if (syntax_by_name(file) == Syntax::kYaml) {
     fail(
-        "Muster writes TOML, so {} needs a name that ends in .toml. To start from Accelerate's "
-        "file, use muster config import",
-        file.string());
+        "Muster writes TOML, so it cannot save to {0}; give --config-file a name that ends in "
+        ".toml. To convert Accelerate's file: muster config import {0} --config-file {1}",
+        file.string(), fs::path(file).replace_extension(".toml").string());
   }
 }
 

@@ -3,8 +3,10 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <cctype>
 #include <sstream>
 
+#include "configuration/accelerate_keys.h"
 #include "configuration/document.h"
 #include "settings/fail.h"
 #include "settings/text.h"
@@ -49,6 +51,50 @@ class Survey final : public YAML::EventHandler {
   int depth_ = 0;
   int values_ = 0;
 };
+
+/// JSON has no comments, but people write them. Each line keeps its number. Other text stays as it is.
+std::string without_json_comments(const std::string& text) {
+  constexpr std::string_view kBeforeComment = " \t\n,{}[]\"";
+  std::string kept;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const std::string_view rest = std::string_view(text).substr(i);
+    const bool may_start = !in_string && (kept.empty() || kBeforeComment.find(kept.back()) != std::string::npos);
+    if (may_start && rest.starts_with("//")) {
+      i = std::min(text.find('\n', i), text.size()) - 1;
+    } else if (may_start && rest.starts_with("/*")) {
+      const std::string_view comment = rest.substr(0, rest.find("*/", 2));
+      kept.append(static_cast<std::size_t>(std::ranges::count(comment, '\n')), '\n');
+      i += comment.size() + 1;
+    } else if (in_string && rest.starts_with('\\')) {
+      kept += rest.substr(0, 2);
+      ++i;
+    } else {
+      in_string = in_string != (text[i] == '"');
+      kept += text[i];
+    }
+  }
+  return trimmed(kept).starts_with('{') ? kept : text;
+}
+
+/// YAML takes `key:value` for a word, and fails on a later line or not at all.
+void refuse_tight_colons(const ConfigText& source) {
+  if (trimmed(source.text).starts_with('{')) return;
+  std::istringstream lines(source.text);
+  std::size_t number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    ++number;
+    const std::string_view start = trimmed(line);
+    const std::size_t colon = start.find(':');
+    if (colon == std::string_view::npos || colon + 1 == start.size()) continue;
+    const std::string key = lower_snake(start.substr(0, colon));
+    if (std::isspace(static_cast<unsigned char>(start[colon + 1])) == 0 &&
+        (find_setting(key) != nullptr || find_setting("fsdp_" + key) != nullptr ||
+         find_accelerate_key(key) != nullptr)) {
+      fail_syntax(source, number, fmt::format("put a space after the colon of {}:", key));
+    }
+  }
+}
 
 YAML::Node load_one_document(const ConfigText& source) {
   try {
@@ -123,7 +169,9 @@ class Flattener {
 }  // namespace
 
 Document parse_yaml(const ConfigText& source) {
-  const YAML::Node root = load_one_document(source);
+  const ConfigText plain{source.file, without_json_comments(source.text), source.syntax};
+  refuse_tight_colons(plain);
+  const YAML::Node root = load_one_document(plain);
   if (root.IsNull()) fail("{} is empty; check the path", source.file);
   if (!root.IsMap()) {
     fail(

@@ -46,9 +46,16 @@ class Parser {
   std::optional<Request> parse(Words arguments) && {
     CLI::App* chosen = &app_;
     auto next = arguments.begin();
+    bool wants_help = false;
     while (next != arguments.end() && !next->starts_with('-') && has_commands(*chosen)) {
-      chosen = command_named(*chosen, *next++);
+      if (*next == "help") {
+        wants_help = true;
+        next = arguments.erase(next);
+      } else {
+        chosen = command_named(*chosen, *next++);
+      }
     }
+    if (wants_help) next = arguments.insert(arguments.erase(next, arguments.end()), "--help");
     const Command& command = commands_.at(chosen);
     if (command.takes_settings) add_setting_flags(*chosen, chosen == launch_);
     scan_flags(*chosen, arguments, next);
@@ -232,6 +239,17 @@ class Parser {
   static bool has_commands(CLI::App& app) { return !app.get_subcommands({}).empty(); }
 
   static CLI::App* command_named(CLI::App& parent, const std::string& word) {
+    static const std::map<std::string, std::string> accelerates_own = {
+        {"update",
+         "Muster reads Accelerate's files of any year as they are, so none needs an update; muster "
+         "config import FILE saves one as TOML"},
+        {"to_fsdp2",
+         "Muster reads the keys of FSDP1 and FSDP2 alike, so give the file to --config-file as it "
+         "is; muster config import FILE saves it as TOML"},
+        {"tpu_config", "Muster does not run on TPUs"}};
+    if (const auto known = accelerates_own.find(lower_snake(word)); known != accelerates_own.end()) {
+      fail("there is no {} command: {}", word, known->second);
+    }
     Words names;
     for (CLI::App* app : parent.get_subcommands({})) {
       if (app->get_name() == word) return app;
@@ -252,18 +270,20 @@ class Parser {
       word = long_forms.contains(word) ? long_forms.at(word) : apps::with_dashes(word);
       const bool takes_value =
           option_named(app, word.substr(0, word.find('=')))->get_items_expected_max() > 0;
-      if (word.ends_with('=') && word.find('=') + 1 == word.size()) {
+      const std::size_t sign = word.find('=');
+      if (sign != std::string::npos && !takes_value) {
+        word = switch_with(word.substr(0, sign), word.substr(sign + 1));
+      } else if (sign != std::string::npos && sign + 1 == word.size()) {
         // CLI11 would take the next word for the value.
         word.pop_back();
         next = arguments.emplace(next) + 1;
-      } else if (word.find('=') != std::string::npos || next == arguments.end()) {
+      } else if (sign != std::string::npos || next == arguments.end()) {
         continue;
       } else if (takes_value) {
         ++next;
-      } else if ((lower_snake(*next) == "true" || lower_snake(*next) == "false") &&
-                 (!has_program || next + 1 != arguments.end())) {
+      } else if (as_boolean(*next).has_value() && (!has_program || next + 1 != arguments.end())) {
         // Other flags take these words, so they are meant as a value and not as the program.
-        word += "=" + *next;
+        word = switch_with(word, *next);
         next = arguments.erase(next);
       }
     }
@@ -271,6 +291,13 @@ class Parser {
     const bool has_separator = next != arguments.end() && *next == "--";
     request_.command.assign(has_separator ? next + 1 : next, arguments.end());
     arguments.erase(next, arguments.end());
+  }
+
+  /// CLI11 has words of its own for a switch, and takes most others for false.
+  static std::string switch_with(const std::string& flag, const std::string& text) {
+    const std::optional<bool> value = as_boolean(trimmed(text));
+    if (!value) fail("{} is '{:.200}': expected true or false", flag, text);
+    return fmt::format("{}={}", flag, *value);
   }
 
   static const CLI::Option* option_named(const CLI::App& app, const std::string& flag) {

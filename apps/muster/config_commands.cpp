@@ -65,7 +65,7 @@ ordered_json json_value(const Setting& setting, const Settings& settings) {
 
 /// With the counts that a launch would fill in. They stay open if it would not get so far.
 Settings with_counts(Settings settings) {
-  if (!settings.num_processes) {
+  if (!settings.num_processes || !settings.num_machines) {
     try {
       const launcher::Plan plan = launcher::make_plan(settings, {});
       settings.num_processes = plan.ranks();
@@ -120,7 +120,7 @@ void config_by_wizard(const Request& request) {
 void config_by_default(const Request& request) {
   const fs::path file = new_file(request);
   configuration::Notices notices;
-  const Layer flags = configuration::translate_flags(request.flags, {}, notices);
+  const Layer flags = configuration::translate({.flags = request.flags}, notices);
   Layer proposed = propose_settings(launcher::detect_hardware());
   for (const char* name : {"cpu", "backend", "gpu_ids", "num_machines", "mpirun_hostfile"}) {
     // The proposal was made for other hardware than these ask for.

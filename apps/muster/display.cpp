@@ -11,7 +11,8 @@ namespace {
 
 std::string source_text(const configuration::Origin& origin) {
   using enum configuration::Level;
-  switch (origin.level) {
+  // A flag may have named it.
+  switch (origin.file.empty() ? origin.level : kFile) {
     case kFlag:
       return "flag " + origin.name;
     case kEnvironment:

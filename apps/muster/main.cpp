@@ -8,6 +8,7 @@
 #include "apps/muster/estimate.h"
 #include "apps/muster/inspector.h"
 #include "apps/muster/report.h"
+#include "apps/muster/surroundings.h"
 #include "launcher/dry_run.h"
 #include "launcher/job.h"
 #include "launcher/mpirun.h"
@@ -21,9 +22,10 @@ constexpr int kUsageError = 2;
 
 Settings settings_for_launch(const Request& request) {
   const auto file = configuration::file_to_read(request.config_file);
-  const Settings settings = resolve_request(request, file).settings;
+  const configuration::Resolution resolution = resolve_request(request, file);
   if (file) tell("using the config file " + file->string());
-  return settings;
+  check_surroundings(resolution);
+  return resolution.settings;
 }
 
 int launch(const Request& request) {

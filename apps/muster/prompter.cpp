@@ -29,29 +29,44 @@ std::vector<std::string> menu_lines(const std::vector<Choice>& choices) {
   return split(aligned(rows), '\n');
 }
 
-/// By its number in the menu, or by its word.
-std::size_t choice_meant(const std::vector<Choice>& choices, const std::string& answer) {
+/// By its number in the menu, its word or an alias.
+std::optional<std::size_t> choice_named(const std::vector<Choice>& choices,
+                                        std::string_view answer) {
   for (std::size_t i = 0; i < choices.size(); ++i) {
     if (answer == fmt::to_string(i + 1)) return i;
   }
   try {
     return index_of_choice(choices, answer);
   } catch (const Error&) {
-    fail("'{}' is not on the list: give a word from it, or a number from 1 to {}", answer,
-         choices.size());
+    return std::nullopt;
   }
 }
 
-/// The first choice whose number or word starts so.
+std::string not_on_the_list(const std::vector<Choice>& choices, std::string_view answer) {
+  return fmt::format("'{}' is not on the list: give a word from it, or a number from 1 to {}",
+                     answer, choices.size());
+}
+
+std::size_t choice_meant(const std::vector<Choice>& choices, const std::string& answer) {
+  const std::optional<std::size_t> named = choice_named(choices, answer);
+  if (!named) throw Error(not_on_the_list(choices, answer));
+  return *named;
+}
+
+/// The choice so named, or else the first whose word starts so.
 std::optional<std::size_t> choice_starting(const std::vector<Choice>& choices,
-                                           const std::string& typed) {
+                                           std::string_view typed) {
+  if (const auto named = choice_named(choices, typed)) return named;
   for (std::size_t i = 0; i < choices.size(); ++i) {
-    if (typed == fmt::to_string(i + 1) ||
-        lower_snake(choices[i].word).starts_with(lower_snake(typed))) {
-      return i;
-    }
+    if (lower_snake(choices[i].word).starts_with(lower_snake(typed))) return i;
   }
   return std::nullopt;
+}
+
+/// Removes the last character of UTF-8 text, which must have one.
+void pop_character(std::string& text) {
+  while (text.size() > 1 && (text.back() & 0xC0) == 0x80) text.pop_back();
+  text.pop_back();
 }
 
 }  // namespace
@@ -81,25 +96,31 @@ std::size_t Prompter::choose_by_keys(const std::string& question,
       std::cout << (style ? styled(*style, line) : line) << '\n';
       rows += (line.size() + terminal_->width() - 1) / terminal_->width();
     };
-    draw("? " + question, Style::kBold);
+    const std::string answer(trimmed(typed));
+    const std::optional<std::size_t> marked =
+        answer.empty() ? selected : choice_starting(choices, answer);
+    draw("? " + question + (typed.empty() ? "" : " " + typed), Style::kBold);
     for (std::size_t i = 0; i < lines.size(); ++i) {
-      draw((i == selected ? "  > " : "    ") + lines[i],
-           i == selected ? std::optional(Style::kCyan) : std::nullopt);
+      draw((i == marked ? "  > " : "    ") + lines[i],
+           i == marked ? std::optional(Style::kCyan) : std::nullopt);
     }
 
     const Key key = terminal_->read_key();
     if (key.kind == Key::Kind::kEnd) fail_at_end_of_input();
-    if (key.kind == Key::Kind::kUp) selected = (selected + lines.size() - 1) % lines.size();
-    if (key.kind == Key::Kind::kDown) selected = (selected + 1) % lines.size();
-    if (key.kind != Key::Kind::kByte) {
-      typed.clear();
-    } else if (const auto found = choice_starting(choices, typed += key.byte)) {
-      selected = *found;
-    } else {
-      selected = choice_starting(choices, typed = key.byte).value_or(selected);
-    }
-    is_chosen = key.kind == Key::Kind::kEnter;
     std::cout << fmt::format("\x1b[{}A\r\x1b[J", rows);
+    if (key.kind == Key::Kind::kByte && typed.size() < kLongestAnswer) typed += key.byte;
+    if (key.kind == Key::Kind::kErase && !typed.empty()) pop_character(typed);
+    if (key.kind == Key::Kind::kEraseLine) typed.clear();
+    if (key.kind == Key::Kind::kUp || key.kind == Key::Kind::kDown) {
+      const std::size_t step = key.kind == Key::Kind::kUp ? lines.size() - 1 : 1;
+      selected = (marked.value_or(selected) + step) % lines.size();
+      typed.clear();
+    } else if (key.kind == Key::Kind::kEnter) {
+      if (!marked) std::cout << styled(Style::kRed, "  " + not_on_the_list(choices, answer)) << '\n';
+      selected = marked.value_or(selected);
+      is_chosen = marked.has_value();
+      typed.clear();
+    }
   }
   terminal_->show_cursor(true);
   std::cout << styled(Style::kBold, "? " + question) << ' '
@@ -147,8 +168,7 @@ std::string Prompter::read_line() {
 std::string Prompter::edit_line() {
   std::string line;
   const auto erase_character = [&] {
-    while (line.size() > 1 && (line.back() & 0xC0) == 0x80) line.pop_back();  // UTF-8
-    line.pop_back();
+    pop_character(line);
     std::cout << "\b \b";
   };
   for (Key key = terminal_->read_key(); key.kind != Key::Kind::kEnter;

@@ -16,6 +16,8 @@ namespace {
 using configuration::Layer;
 using launcher::Hardware;
 
+constexpr const char* kAutomatic = "automatic";
+
 /// How the ranks reach their machines.
 enum class Route : std::uint8_t { kHere, kLaunchers, kHostfile, kSlurm };
 
@@ -34,7 +36,7 @@ int ranks_for_cpus(const Hardware& hardware) {
 class Wizard {
  public:
   Wizard(const Hardware& hardware, Layer present, bool is_new)
-      : hardware_(hardware), values_(std::move(present)), is_new_(is_new) {}
+      : hardware_(hardware), at_start_(present), values_(std::move(present)), is_new_(is_new) {}
 
   Layer ask_all() {
     const bool was_on_cpus = now().cpu;
@@ -90,14 +92,36 @@ class Wizard {
     if (setting.codec.type == Codec::Type::kPath && !present.empty()) {
       present = values_.at(name).text;
     }
-    const auto accepts = [&](const std::string& answer) {
-      Settings tried = now();
-      setting.assign(tried, answer, "The answer");
-      if (check) check(tried);
-    };
+    const auto accepts = [&](const std::string& answer) { try_answer(setting, answer, check); };
     const bool is_open = present.empty() || (!otherwise.empty() && !values_.contains(name));
     values_[name] =
         given_as(name, prompter_.ask(setting.question, is_open ? otherwise : present, accepts));
+  }
+
+  /// For a setting that a launch can fill in. One that the file left open stays so by default.
+  void ask_or_leave_open(const std::string& name, const std::string& otherwise,
+                         const Check& check = {}, bool applied_before = true) {
+    const Setting& setting = setting_named(name);
+    const bool was_open = applied_before && keeps_route_ && !is_new_ && !at_start_.contains(name);
+    const std::string proposal =
+        values_.contains(name) ? setting.print(now()) : (was_open ? kAutomatic : otherwise);
+    const auto is_automatic = [](const std::string& answer) {
+      return lower_snake(answer) == kAutomatic || lower_snake(answer) == "auto";
+    };
+    const std::string answer = prompter_.ask(
+        fmt::format("{} ({}: left to the launch)", setting.question, kAutomatic), proposal,
+        [&](const std::string& text) {
+          if (!is_automatic(text)) try_answer(setting, text, check);
+        });
+    values_.erase(name);
+    if (!is_automatic(answer)) values_[name] = given_as(name, answer);
+  }
+
+  /// Throws what is wrong with it.
+  void try_answer(const Setting& setting, const std::string& answer, const Check& check) const {
+    Settings tried = now();
+    setting.assign(tried, answer, "The answer");
+    if (check) check(tried);
   }
 
   Route present_route() const {
@@ -129,7 +153,8 @@ class Wizard {
                             ? present
                             : routes[prompter_.choose("Where do the ranks run?", choices,
                                                       static_cast<std::size_t>(proposal))];
-    if (route != present) {
+    keeps_route_ = route == present;
+    if (!keeps_route_) {
       for (const char* name : {"num_processes", "num_machines", "machine_rank", "main_process_ip",
                                "main_process_port", "mpirun_hostfile", "backend"}) {
         values_.erase(name);
@@ -137,7 +162,7 @@ class Wizard {
     }
     if (route == Route::kLaunchers) ask_machines();
     if (route == Route::kHostfile) ask_hostfile();
-    if (route == Route::kSlurm && (is_new_ || route != present) && now().cpu && hardware_.mpirun) {
+    if (route == Route::kSlurm && (is_new_ || !keeps_route_) && now().cpu && hardware_.mpirun) {
       values_["backend"] = given_as("backend", "mpi");
     }
     return route;
@@ -148,18 +173,18 @@ class Wizard {
       if (tried.num_machines < 2) fail("Several machines are at least 2");
     });
     if (now().machine_rank >= now().num_machines) values_.erase("machine_rank");
-    ask("machine_rank", "0", [](const Settings& tried) {
+    ask_or_leave_open("machine_rank", "0", [](const Settings& tried) {
       if (tried.machine_rank < tried.num_machines) return;
       fail("It must be from 0 to {}", tried.num_machines.value() - 1);
     });
-    ask("main_process_ip", now().machine_rank == 0 ? host_name() : "", [](const Settings& tried) {
+    ask_or_leave_open("main_process_ip", now().machine_rank == 0 ? host_name() : "", [](const Settings& tried) {
       const std::string& host = tried.main_process_ip;
       if (host.empty() || host.find_first_of(" /") != std::string::npos ||
           std::ranges::count(host, ':') == 1) {
         fail("Give a name or an address alone, as in node0 or 10.0.0.1");
       }
     });
-    ask("main_process_port", "29500");
+    ask_or_leave_open("main_process_port", "29500");
   }
 
   void ask_hostfile() {
@@ -188,7 +213,7 @@ class Wizard {
       values_.erase("num_processes");
     }
     const int share = settings.may_use_gpus() ? std::max(gpus, 1) : ranks_for_cpus(hardware_);
-    ask("num_processes", fmt::to_string(share * machines), [&](const Settings& tried) {
+    ask_or_leave_open("num_processes", fmt::to_string(share * machines), [&](const Settings& tried) {
       if (const std::string cause = objection(tried.num_processes.value()); !cause.empty()) {
         throw Error(cause);
       }
@@ -221,15 +246,17 @@ class Wizard {
     if (ranks % settings.fsdp_shard_size.value_or(1) != 0) values_.erase("fsdp_shard_size");
     const int machines = settings.num_machines.value_or(1);
     const int groups = machines == 1 && ranks % 2 == 0 && ranks > 2 ? 2 : machines;
-    ask("fsdp_shard_size", fmt::to_string(ranks / groups), [=](const Settings& tried) {
+    ask_or_leave_open("fsdp_shard_size", fmt::to_string(ranks / groups), [=](const Settings& tried) {
       if (ranks % tried.fsdp_shard_size.value() != 0) fail("It must divide the {} ranks", ranks);
-    });
+    }, configuration::settings_of(at_start_).is_hybrid());
   }
 
   const Hardware& hardware_;
+  Layer at_start_;
   Layer values_;
   /// Whether there is no rank count or back end yet that the user chose for this kind of device.
   bool is_new_;
+  bool keeps_route_ = true;
   Prompter prompter_;
 };
 
