@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "core/torch/autocast.h"
 #include "runtime/clipping.h"
+#include "runtime/data/loader.h"
 #include "runtime/fused_step.h"
 #include "runtime/sharded_step.h"
 #include "runtime/training.h"
@@ -152,6 +153,7 @@ at::Tensor Optimizer::step(const optim::Optimizer::LossClosure& closure) {
   const core::Traced traced(core::Activity::kOptimizer, "optimizer step");
   adopt_parameters(optimizer, training_->models());
   training_->note_use_of_gradients();
+  detail::Loader::note_step();
   training_->models().settle_held();
   if (!closure) finish_gradients(*training_, optimizer);
   record_->was_skipped = overflows(*training_, optimizer);

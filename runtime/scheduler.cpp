@@ -26,7 +26,7 @@ double part_of_full_rate(const WarmupOptions& options, std::int64_t steps) {
 }  // namespace
 
 WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options)
-    : LRScheduler(optimizer), options_(options), full_rates_(get_current_lrs()) {
+    : LRScheduler(optimizer), scheduled_(optimizer), options_(options), full_rates_(get_current_lrs()) {
   if (options.warmup_steps < 0)
     fail("warmup_steps is {}; it must be 0 or more", options.warmup_steps);
   if (options.decay == Decay::kNone && options.final_ratio != 0) {
@@ -39,9 +39,13 @@ WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& opti
   }
   const bool is_ratio = options.final_ratio >= 0 && options.final_ratio <= 1;
   if (!is_ratio) fail("final_ratio is {}; it must be from 0 to 1", options.final_ratio);
-  const std::vector<double> rates = rates_after(0);
+  apply();
+}
+
+void WarmupLR::apply() {
+  const std::vector<double> rates = rates_after(step_count_);
   for (std::size_t i = 0; i < rates.size(); ++i)
-    optimizer.param_groups()[i].options().set_lr(rates[i]);
+    scheduled_.param_groups()[i].options().set_lr(rates[i]);
 }
 
 // LibTorch counts a step only after it has asked for the rates.

@@ -96,6 +96,8 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->needs(folder);
   app.add_flag("--resume", parsed.resume, "Go on from the newest checkpoint, if there is one.")
       ->needs(folder);
+  add_path(app, "--resume-from", parsed.resume_from,
+           "Go on from this checkpoint, or the newest in this folder, unless --resume finds one.");
 
   if (!apps::parse(app, words)) return std::nullopt;
   if (parsed.data.empty() && parsed.steps != 0) {

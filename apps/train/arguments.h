@@ -48,6 +48,7 @@ struct Arguments {
   std::size_t keep_checkpoints = 0;
   bool async_save = false;
   bool resume = false;
+  std::filesystem::path resume_from;
 };
 
 /// Empty if the arguments only asked for help, which has then been printed.

@@ -72,7 +72,7 @@ class Run {
   bool train() {
     // Each rank drops out different elements.
     set_seed(arguments_.seed + 1, {.device_specific = true});
-    if (arguments_.resume) resume();
+    resume();
     if (accelerator_.is_main_process()) progress_.emplace(step_, steps_, arguments_.metrics);
     if (!arguments_.log_with.empty()) start_trackers();
     bool is_finished = true;
@@ -89,15 +89,20 @@ class Run {
   static constexpr std::int64_t kProfiledSteps = 5;
 
   void resume() {
-    const auto step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
-    step_ = static_cast<std::int64_t>(step.value_or(0));
-    if (step_ > steps_) {
-      throw Error(
-          fmt::format("{} is at step {}, past --steps {}; that counts from the start of the run",
-                      arguments_.checkpoint_dir.string(), step_, steps_));
+    std::optional<std::uint64_t> step;
+    if (arguments_.resume) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
+    if (!step && !arguments_.resume_from.empty()) step = accelerator_.load_state(arguments_.resume_from);
+    if (!step) {
+      if (arguments_.resume) say("no checkpoint yet, so starting afresh");
+      return;
     }
-    say(step ? fmt::format("resuming after step {}", step_)
-             : "no checkpoint yet, so starting afresh");
+    step_ = static_cast<std::int64_t>(*step);
+    if (step_ > steps_) {
+      throw Error(fmt::format("the checkpoint is at step {}, past --steps {}; that counts from the start of the run", step_, steps_));
+    }
+    // The checkpoint has brought back the rate of the flags that it was saved under.
+    schedule_.apply();
+    say(fmt::format("resuming after step {}", step_));
   }
 
   void start_trackers() {

@@ -49,6 +49,26 @@ void print_peak_memory(Accelerator& accelerator) {
   }
 }
 
+/// The first save would be refused too, but only after the steps before it.
+void require_fit_for_checkpoints(const Arguments& arguments) {
+  namespace fs = std::filesystem;
+  const fs::path& folder = arguments.checkpoint_dir;
+  const auto is_checkpoint = [](const fs::path& path) {
+    std::error_code absent;
+    return fs::exists(path / "muster-checkpoint.json", absent);
+  };
+  if (is_checkpoint(folder)) {
+    throw Error(fmt::format("--checkpoint-dir {} is one checkpoint; give that to --resume-from, and the folder above it to --checkpoint-dir", folder.string()));
+  }
+  hub::require_writable("--checkpoint-dir", folder);
+  if (arguments.resume || !arguments.resume_from.empty()) return;
+  std::error_code absent;
+  for (const fs::path entry : fs::directory_iterator(folder, absent)) {
+    if (!entry.filename().string().starts_with("checkpoint-") || !is_checkpoint(entry)) continue;
+    throw Error(fmt::format("{} is from an earlier run; add --resume to go on with it, or give --checkpoint-dir another folder", entry.string()));
+  }
+}
+
 void train(const Arguments& arguments) {
   Accelerator accelerator;
   const hub::ModelFolder folder(arguments.model);
@@ -80,8 +100,7 @@ void train(const Arguments& arguments) {
   if (accelerator.is_main_process() && !arguments.output.empty()) {
     hub::require_writable("--output", arguments.output);
   }
-  if (!arguments.checkpoint_dir.empty())
-    hub::require_writable("--checkpoint-dir", arguments.checkpoint_dir);
+  if (!arguments.checkpoint_dir.empty()) require_fit_for_checkpoints(arguments);
 
   model->call_blocks_through(&maybe_checkpoint<models::Block, std::vector<torch::Tensor>>);
   accelerator.prepare(model, options);

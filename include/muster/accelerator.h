@@ -78,7 +78,7 @@ class Accelerator : public PartialState {
 
   /// Switches this thread's mixed precision on or off for the scope.
   Scope autocast(bool enabled = true);
-  /// 1 unless the precision is fp16. The gradients that a program sees are never scaled.
+  /// 1 unless the precision is fp16. `grad()` never holds a scaled gradient.
   double loss_scale() const;
 
   /// Collective. Keeps a module's weights whole, for code that reads their memory directly or that

@@ -42,7 +42,7 @@ class DataLoaderBase {
   std::size_t size() const;
   /// That of the running loop, or else of the next. The first is 0.
   std::uint64_t epoch() const;
-  /// Makes the next loop start at the beginning of that epoch.
+  /// Makes the next loop that epoch. A place in it that was loaded or set is kept.
   void set_epoch(std::uint64_t epoch);
   /// The place after the batch that was handed out last.
   LoaderState state() const;

@@ -27,10 +27,14 @@ class WarmupLR : public torch::optim::LRScheduler {
  public:
   WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options);
 
+  /// Sets the rates of the present step. After `load_state`, that makes changed options hold at once.
+  void apply();
+
  private:
   std::vector<double> get_lrs() override;
   std::vector<double> rates_after(std::int64_t steps) const;
 
+  torch::optim::Optimizer& scheduled_;
   WarmupOptions options_;
   std::vector<double> full_rates_;
 };

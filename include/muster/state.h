@@ -17,6 +17,9 @@ struct SaveStateOptions {
   /// Whether to return as soon as the state is copied in memory. The checkpoint is then completed
   /// by a later optimizer step, or at the latest by `wait_for_save`.
   bool asynchronous = false;
+  /// Whether the folder may hold the checkpoints of another run, one that this run was not loaded
+  /// from. They are then replaced and pruned like its own.
+  bool overwrite = false;
   /// Called on each rank once no crash can lose the checkpoint.
   std::function<void(const std::filesystem::path&)> on_complete{};
 };

@@ -94,12 +94,19 @@ Loader::Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data,
       options.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
   for (Parcel& parcel : gather_parcels(communicator, purpose, parcel_of(std::pair(seed, size)))) {
     const auto [its_seed, its_size] = parcel.take<std::pair<std::uint64_t, decltype(size)>>();
-    if (sizes.empty()) reached.seed = next.seed = its_seed;
+    if (sizes.empty()) move_to({.seed = its_seed});
     sizes.push_back(options.shard && !sizes.empty() ? sizes.front() : its_size);
   }
 }
 
 std::vector<std::shared_ptr<Loader>> Loader::all_alive() { return those_alive(prepared_loaders()); }
+
+void Loader::note_step() {
+  for (const auto& loader : all_alive()) {
+    const auto running = loader->loop.lock();
+    loader->trained = running && running->batch_info() ? loader->reached : loader->next;
+  }
+}
 
 BatchPlan Loader::plan(bool is_joined) const {
   using enum BatchPlan::Tail;
@@ -158,13 +165,14 @@ std::uint64_t DataLoaderBase::epoch() const {
 }
 
 void DataLoaderBase::set_epoch(std::uint64_t epoch) {
-  set_state({.seed = loader_->next.seed, .epoch = epoch});
+  const LoaderState next = loader_->next;
+  set_state(epoch == next.epoch ? next : LoaderState{.seed = next.seed, .epoch = epoch});
 }
 
 LoaderState DataLoaderBase::state() const { return loader_->reached; }
 
 void DataLoaderBase::set_state(const LoaderState& state) {
-  loader_->reached = loader_->next = state;
+  loader_->move_to(state);
 }
 
 BatchInfo DataLoaderBase::batch_info() const {
@@ -178,7 +186,7 @@ std::shared_ptr<detail::Loop> DataLoaderBase::start() const {
   LoaderState from = loader_->next;
   from.examples += loader_->examples_in(skipped_batches_);
   loader_->next = {.seed = from.seed, .epoch = from.epoch + 1};
-  loader_->reached = from;
+  loader_->trained = loader_->reached = from;
   loader_->handed_out = {};
   auto loop = std::make_shared<detail::Loop>(loader_, from, is_joined_);
   loader_->loop = loop;

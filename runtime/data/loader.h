@@ -17,6 +17,11 @@ class Loader {
   /// This process's loaders, in the order in which they were prepared.
   static std::vector<std::shared_ptr<Loader>> all_alive();
 
+  /// Tells them that an optimizer has used the gradients of their present batches.
+  static void note_step();
+
+  /// Makes the next loop start there.
+  void move_to(const LoaderState& place) { trained = reached = next = place; }
   BatchPlan plan(bool is_joined) const;
   /// This rank, as the plan counts them.
   std::size_t rank() const;
@@ -38,6 +43,8 @@ class Loader {
   LoaderState next;
   /// The place after the batch that was handed out last.
   LoaderState reached;
+  /// The same, without the batches that no optimizer step has followed yet.
+  LoaderState trained;
   std::weak_ptr<Loop> loop;
   /// All batches of the latest loop, taken as one.
   BatchInfo handed_out;

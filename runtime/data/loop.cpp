@@ -25,7 +25,7 @@ Erased Loop::next() {
   std::unique_ptr<Feed> feed = std::move(feed_);
   const Delivery delivery = feed->next();
   if (!delivery.batch) {
-    loader_->reached = loader_->next;
+    loader_->move_to(loader_->next);
     return nullptr;
   }
   const c10::Device device = loader_->communicator.device();
@@ -45,7 +45,7 @@ void Loop::record(const Delivery& delivery) {
   if (delivery.all_examples) position_->share = {info.real_examples, *delivery.all_examples};
   if (loader_->options.shard) position_->shared_epoch = place_.epoch;
   place_.examples += loader_->examples_in(1);
-  loader_->reached = info.is_last ? loader_->next : place_;
+  loader_->reached = place_;
   loader_->handed_out.examples += info.examples;
   loader_->handed_out.real_examples += info.real_examples;
 }

@@ -133,6 +133,7 @@ std::optional<std::uint64_t> StateKeeper::load(const std::filesystem::path& path
                      [&](state::Reader& reader, const std::filesystem::path& found) {
                        restore(reader, found);
                        step = reader.manifest().step;
+                       saver_.go_on_with(reader.manifest().run);
                      });
   return step;
 }

@@ -6,6 +6,7 @@
 #include "core/weights/file.h"
 #include "runtime/state/checksum.h"
 #include "settings/fail.h"
+#include "settings/text.h"
 
 namespace muster::state {
 
@@ -19,7 +20,7 @@ namespace {
 constexpr const char* kFormatName = "muster-checkpoint";
 /// A thousand ranks with a terabyte of state need about 30 MB.
 constexpr std::uint64_t kLargestManifestBytes = std::uint64_t{1} << 30;
-constexpr int kDeepestNesting = 32;
+constexpr std::size_t kDeepestNesting = 32;
 
 template <typename... Args>
 [[noreturn]] void fail_manifest(fmt::format_string<Args...> message, Args&&... args) {
@@ -36,13 +37,8 @@ c10::ScalarType dtype_named(const std::string& name) {
 }
 
 json parse_json(const std::string& text) {
-  return json::parse(
-      text,
-      [](int depth, json::parse_event_t /*event*/, json& /*parsed*/) {
-        if (depth > kDeepestNesting) fail_manifest("is nested more than {} deep", kDeepestNesting);
-        return true;
-      },
-      /*allow_exceptions=*/false);
+  if (json_depth(text) > kDeepestNesting) fail_manifest("is nested more than {} deep", kDeepestNesting);
+  return json::parse(text, nullptr, /*allow_exceptions=*/false);
 }
 
 bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor) {
@@ -105,6 +101,7 @@ std::string Manifest::text() const {
   json all = {{"format", kFormatName},
               {"format_version", kFormatVersion},
               {"id", id},
+              {"run", run},
               {"step", step},
               {"ranks", ranks},
               {"files", files},
@@ -126,7 +123,7 @@ std::string Manifest::text() const {
 
 Manifest Manifest::parse_unchecked(const std::string& text) try {
   const json all = parse_json(text);
-  Manifest manifest{.id = all.at("id"), .step = all.at("step"), .ranks = all.at("ranks")};
+  Manifest manifest{.id = all.at("id"), .run = all.at("run"), .step = all.at("step"), .ranks = all.at("ranks")};
   all.at("files").get_to(manifest.files);
   manifest.state = all.at("state");
   for (const auto& [part, tensors] : all.at("parts").items()) {
@@ -171,17 +168,22 @@ void write_manifest(const std::filesystem::path& folder, const Manifest& manifes
 
 std::string read_manifest_text(const std::filesystem::path& folder) {
   std::string text = read_text(folder / kManifestName);
-  // First, because a later format may be checked in another way.
+  const auto is_as_written = [&] {
+    return read_text(folder / kManifestChecksumName)
+        .starts_with(checksum_of(std::as_bytes(std::span(text))));
+  };
+  // A later format may have no such file. If it has, the number is not believed unchecked.
   const json all = parse_json(text);
+  std::error_code absent;
   if (const auto version = all.find("format_version");
-      version != all.end() && version->is_number_unsigned() && *version > kFormatVersion) {
+      version != all.end() && version->is_number_unsigned() && *version > kFormatVersion &&
+      (!std::filesystem::exists(folder / kManifestChecksumName, absent) || is_as_written())) {
     fail(
         "{} has format version {}, but this Muster reads up to version {}; load it with a newer "
         "Muster",
         folder.string(), version->dump(), kFormatVersion);
   }
-  if (!read_text(folder / kManifestChecksumName)
-           .starts_with(checksum_of(std::as_bytes(std::span(text))))) {
+  if (!is_as_written()) {
     fail_manifest("does not have the checksum in {}, so it was changed or cut off",
                   kManifestChecksumName);
   }

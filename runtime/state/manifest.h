@@ -7,7 +7,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-// The index of a checkpoint. docs/checkpoints.md describes the format.
+// The index of a checkpoint. docs/checkpoint-format.md describes the format.
 namespace muster::state {
 
 inline constexpr int kFormatVersion = 1;
@@ -46,6 +46,8 @@ using SavedPart = std::map<std::string, SavedTensor>;
 struct Manifest {
   /// Tells this save from another of the same step.
   std::string id;
+  /// Names the run, which keeps that name when it is resumed.
+  std::string run;
   std::uint64_t step = 0;
   int ranks = 1;
   std::map<std::string, SavedFile> files;

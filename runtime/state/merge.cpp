@@ -39,10 +39,7 @@ void write_merged(state::Reader& reader, const state::SavedPart& model,
 
 void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
                    const SaveOptions& options, std::size_t model) {
-  if (state::is_checkpoint(folder)) {
-    fail("{} is a checkpoint, whose files the merged weights could replace; name another folder",
-         folder.string());
-  }
+  state::require_no_checkpoint(folder, "merged weights");
   const auto alone = core::make_lone_communicator(c10::kCPU);
   std::set<std::filesystem::path> damaged;
   const auto merge = [&](state::Reader& reader, const std::filesystem::path& path) {

@@ -80,15 +80,29 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
   return {checksum_of(std::as_bytes(std::span(text))), ranks};
 }
 
-void mention_unknown_state(const optim::Optimizer& optimizer) {
+void mention_unknown_state(const optim::Optimizer& optimizer, std::string_view kind) {
   static std::set<std::type_index> mentioned = {typeid(optim::AdamW),   typeid(optim::Adam),
                                                 typeid(optim::SGD),     typeid(optim::RMSprop),
                                                 typeid(optim::Adagrad), typeid(optim::LBFGS)};
   if (!mentioned.insert(typeid(optimizer)).second) return;
   core::notice(fmt::format(
-      "of {}, a checkpoint has only the state that LibTorch knows or that its save() writes; give "
-      "any other to register_for_checkpointing",
-      c10::demangle(typeid(optimizer).name())));
+      "of {}, a checkpoint has only {}; give any other state to register_for_checkpointing",
+      c10::demangle(typeid(optimizer).name()),
+      kind.empty() ? "the rates and what its save() writes"
+                   : fmt::format("what {} has, and not what its own save() would add", kind)));
+}
+
+/// Of each group. Null for options that have no rate.
+json rates_of(const optim::Optimizer& optimizer) {
+  json rates = json::array();
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    try {
+      rates.push_back(group.options().get_lr());
+    } catch (const c10::Error&) {
+      rates.push_back(nullptr);
+    }
+  }
+  return rates;
 }
 
 at::Tensor archive_of(const optim::Optimizer& optimizer) {
@@ -103,7 +117,7 @@ at::Tensor archive_of(const optim::Optimizer& optimizer) {
 void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<Stepped>>& groups,
                      const std::string& name, const json& saved, Restoration& restoration) {
   const auto [layout, ranks] = layout_of(groups);
-  if (saved.at("layout") != layout) {
+  if (saved.at("layout") != layout || saved.at("rates").size() != groups.size()) {
     restoration.object(fmt::format(
         "its {} is of a kind whose state cannot be sharded anew, and had other parameters, another "
         "strategy or another rank count",
@@ -120,6 +134,14 @@ void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<
       archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
       optimizer.state().clear();
       optimizer.load(archive);
+    });
+  }
+  // A scheduler may have changed them, and need not be known to `save`.
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const json& rate = saved.at("rates").at(i);
+    if (rate.is_null()) continue;
+    restoration.afterwards([&optimizer, i, lr = rate.get<double>()] {
+      optimizer.param_groups().at(i).options().set_lr(lr);
     });
   }
 }
@@ -152,13 +174,14 @@ json capture_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
                        const std::string& name, std::vector<Part>& parts, Part& own) {
   optim::Optimizer& optimizer = record.optimizer;
   const int rank = models.communicator().rank();
-  if (rank == 0) mention_unknown_state(optimizer);
   const auto groups = parameters_of(models, optimizer);
   const std::string_view kind = known_kind(optimizer);
+  if (rank == 0) mention_unknown_state(optimizer, kind);
   json saved = {{"kind", kind.empty() ? "archive" : std::string(kind)}, {"steps", record.steps}};
   if (kind.empty()) {
     const auto [layout, ranks] = layout_of(groups);
     saved["layout"] = layout;
+    saved["rates"] = rates_of(optimizer);
     if (rank < ranks) add_whole(own, fmt::format("{}/{}", name, rank), archive_of(optimizer));
     return saved;
   }
@@ -196,8 +219,8 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
   const auto groups = parameters_of(models, optimizer);
   restoration.afterwards([&record, steps = saved.at("steps").get<std::uint64_t>()] {
     record.steps = steps;
-    record.was_skipped = record.awaits_step = record.has_own_state = false;
-    record.held_zeroing = nullptr;
+    record.was_skipped = record.has_own_state = false;
+    record.zeroing = {};
   });
   if (saved.at("kind") == "archive") {
     restore_archive(optimizer, groups, name, saved, restoration);

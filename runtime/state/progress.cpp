@@ -1,6 +1,7 @@
 #include "runtime/state/progress.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/from_blob.h>
 
 #include "core/text.h"
 #include "core/torch/scheduler_fields.h"
@@ -47,6 +48,38 @@ void restore_schedulers(detail::Training& training, Restoration& restoration) {
   }
 }
 
+std::string place_name(int rank, std::size_t loader) {
+  return fmt::format("loaders/{}/{}", rank, loader);
+}
+
+void capture_loaders(detail::Training& training, json& state, Part& own) {
+  const int rank = training.models().communicator().rank();
+  for (const auto& loader : detail::Loader::all_alive()) {
+    LoaderState place = training.optimizers().empty() ? loader->reached : loader->trained;
+    if (!loader->options.shard) {
+      add_whole(own, place_name(rank, state["loaders"].size()),
+                at::from_blob(&place, {3}, at::kLong).clone());
+    }
+    json& saved = state["loaders"].emplace_back(
+        json{{"seed", place.seed}, {"epoch", place.epoch}, {"examples", place.examples}});
+    if (const auto size = loader->sizes.front()) saved["size"] = *size;
+  }
+}
+
+/// Ranks with data of their own may be in different epochs.
+void restore_own_place(const std::shared_ptr<detail::Loader>& loader, std::size_t index,
+                       Restoration& restoration) {
+  for (int owner = 0; owner < restoration.manifest().ranks; ++owner) {
+    const at::Tensor words =
+        restoration.fetch(place_name(owner, index), [owner](int rank) { return rank == owner; });
+    if (!words.defined()) continue;
+    restoration.afterwards([loader, words] {
+      const auto word = [&](int i) { return static_cast<std::uint64_t>(words[i].item<std::int64_t>()); };
+      loader->move_to({word(0), word(1), word(2)});
+    });
+  }
+}
+
 void restore_loaders(Restoration& restoration) {
   const auto loaders = detail::Loader::all_alive();
   const json& saved = restoration.manifest().state.at("loaders");
@@ -75,8 +108,16 @@ void restore_loaders(Restoration& restoration) {
         [loader = loaders[i],
          place = LoaderState{one.at("seed"), one.at("epoch"), one.at("examples")}] {
           loader->stop_loop();
-          loader->reached = loader->next = place;
+          loader->move_to(place);
         });
+    if (loaders[i]->options.shard) continue;
+    const Manifest& manifest = restoration.manifest();
+    if (manifest.ranks == loaders[i]->communicator.size() &&
+        manifest.part(kRanksPart).contains(place_name(0, i))) {
+      restore_own_place(loaders[i], i, restoration);
+    } else {
+      mention(fmt::format("data loader {} gives each rank data of its own, and was saved otherwise or from another rank count; all ranks go on from rank 0's place", i));
+    }
   }
 }
 
@@ -153,12 +194,7 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
   if (const detail::LossScaler* scaler = training.scaler()) {
     state["loss_scale"] = {{"scale", scaler->scale()}, {"good_steps", scaler->good_steps()}};
   }
-  for (const auto& loader : detail::Loader::all_alive()) {
-    const LoaderState& place = loader->reached;
-    json& saved = state["loaders"].emplace_back(
-        json{{"seed", place.seed}, {"epoch", place.epoch}, {"examples", place.examples}});
-    if (const auto size = loader->sizes.front()) saved["size"] = *size;
-  }
+  capture_loaders(training, state, own);
   const core::Communicator& communicator = training.models().communicator();
   for (auto [device, generator] : generators_of(communicator.device())) {
     const std::scoped_lock lock(generator.mutex());

@@ -13,7 +13,12 @@ constexpr const char* kSaving = "saving a checkpoint";
 std::vector<std::string> describe(const Saver::Order& order) {
   std::vector<std::string> lines = {fmt::format("step {}", order.step),
                                     fmt::format("total_limit {}", order.options.total_limit),
-                                    fmt::format("asynchronous {}", order.options.asynchronous)};
+                                    fmt::format("asynchronous {}", order.options.asynchronous),
+                                    fmt::format("overwrite {}", order.options.overwrite),
+                                    "the registered " + order.state.at("objects").dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)};
+  for (const char* kind : {"optimizers", "schedulers"}) {
+    lines.push_back(fmt::format("{} {}", order.state.at(kind).size(), kind));
+  }
   for (const Part& part : order.parts) {
     if (part.is_own()) continue;
     for (const Entry& entry : part.entries) {
@@ -37,6 +42,8 @@ void or_notice(const std::function<void()>& body) {
 Saver::~Saver() {
   if (!pending_) return;
   if (communicator_.size() == 1) {
+    // What it refers to may be gone by now.
+    pending_->options.on_complete = nullptr;
     or_notice([&] { wait(); });
   } else if (communicator_.rank() == 0) {
     core::notice(
@@ -53,14 +60,19 @@ Saver::Save Saver::begin(const Order& order) {
   const std::string id =
       core::broadcast_text(communicator_, kSaving, fmt::format("{:08x}{:08x}", random(), random()));
   Save save{.shelf = Shelf(order.folder), .options = order.options};
-  save.manifest = {.id = id, .step = order.step, .ranks = communicator_.size()};
+  if (run_.empty()) run_ = id;
+  save.manifest = {.id = id, .run = run_, .step = order.step, .ranks = communicator_.size()};
   save.manifest.state = order.state;
 
   core::SharedFailure failure(communicator_, kSaving);
   failure.attempt([&] { save.is_keeper = save.shelf.open_staging(id, order.step); });
+  if (save.is_keeper && !order.options.overwrite && !own_folders_.contains(order.folder)) {
+    failure.attempt([&] { save.shelf.require_run(run_); });
+  }
+  raise_if_any(save, failure);
+  if (!order.options.overwrite) own_folders_.insert(order.folder);
   // What a crash has left takes room that this save may need.
   if (save.is_keeper) or_notice([&] { save.shelf.sweep(id); });
-  raise_if_any(save, failure);
   return save;
 }
 
@@ -103,6 +115,11 @@ void Saver::wait() {
   if (sweeping_.valid()) sweeping_.get();
   // So that all ranks find the folder as it stays.
   if (std::exchange(has_cleaned_up_, false)) communicator_.run(core::barrier(kSaving));
+}
+
+void Saver::go_on_with(std::string run) {
+  if (run != run_) own_folders_.clear();
+  run_ = std::move(run);
 }
 
 void Saver::free_memory() {
@@ -181,14 +198,14 @@ void Saver::clean_up(const Save& save) {
   save.shelf.prune(step, save.options.total_limit, damaged_);
   // Removing large files is slow.
   sweeping_ =
-      std::async(std::launch::async, [shelf = save.shelf] { or_notice([&] { shelf.sweep(""); }); });
+      std::async(std::launch::async, [shelf = save.shelf] { or_notice([&] { shelf.sweep(); }); });
   for (const Shelf::Item& item : save.shelf.items()) {
     const std::filesystem::path later = save.shelf.path_of(item);
     if (item.step <= step || damaged_.contains(later) ||
         std::exchange(has_mentioned_later_ones_, true))
       continue;
     core::notice(
-        fmt::format("{} is from another run, and would be resumed in place of {}; move it away if "
+        fmt::format("{} has a higher number, and would be resumed in place of {}; move it away if "
                     "that is not wanted",
                     later.string(), save.shelf.path_of({step}).string()));
   }

@@ -35,6 +35,9 @@ class Saver {
   void wait();
   void free_memory();
 
+  /// Makes later checkpoints belong to that run.
+  void go_on_with(std::string run);
+
   /// The checkpoints that could not be loaded.
   std::set<std::filesystem::path>& damaged() { return damaged_; }
 
@@ -61,6 +64,10 @@ class Saver {
   void clean_up(const Save& save);
 
   core::Communicator& communicator_;
+  /// Empty before the first save or load.
+  std::string run_;
+  /// Those that are known to hold no other run.
+  std::set<std::filesystem::path> own_folders_;
   std::set<std::filesystem::path> damaged_;
   bool has_mentioned_later_ones_ = false;
   /// Whether a keeper may still be removing old checkpoints.

@@ -20,6 +20,19 @@ constexpr const char* kSearching = "looking for a checkpoint";
 /// same step got further or less far. See Note [Publishing].
 using Places = std::vector<fs::path>;
 
+std::string broken_link_text(const fs::path& link) {
+  return fmt::format("{} is a link to {}, which does not exist", link.string(),
+                     fs::read_symlink(link).string());
+}
+
+/// The save's hidden folder, if a crash came after another disk's rename and before this one's.
+fs::path unpublished(const fs::path& place, const std::string& id, const std::string& text) try {
+  const fs::path staging = Shelf(place.parent_path()).staging(id);
+  return read_manifest_text(staging) == text ? staging : fs::path();
+} catch (const Error&) {
+  return {};
+}
+
 /// Those that any rank sees, the newest first.
 std::vector<Places> candidates(core::Communicator& communicator, const fs::path& path) {
   constexpr const char* kItself = ".";
@@ -27,8 +40,12 @@ std::vector<Places> candidates(core::Communicator& communicator, const fs::path&
   std::string own;
   core::SharedFailure failure(communicator, kSearching);
   failure.attempt([&] {
+    for (fs::path part = path; part.has_relative_path(); part = part.parent_path()) {
+      if (is_broken_link(part)) throw Error(broken_link_text(part) + "; is its disk mounted?");
+    }
     if (is_checkpoint(path)) own = kItself;
     for (const Shelf::Item& item : shelf.items()) own += " " + item.name();
+    for (const Shelf::Item& item : shelf.broken_links()) own += " " + item.name();
   });
   failure.raise_if_any();
 
@@ -55,6 +72,7 @@ Reader open_checkpoint(core::Communicator& communicator, const Places& places) {
   failure.attempt([&] {
     for (std::size_t i = 0; i < places.size(); ++i) {
       try {
+        if (is_broken_link(places[i])) throw Damaged(broken_link_text(places[i]));
         if (is_checkpoint(places[i])) texts[i] = read_manifest_text(places[i]);
       } catch (const Damaged& error) {
         if (i == 0) damage = error.what();
@@ -71,9 +89,10 @@ Reader open_checkpoint(core::Communicator& communicator, const Places& places) {
   const std::string text = core::broadcast_text(communicator, kSearching, texts.front(),
                                                 static_cast<int>(finder - reports.begin()));
   const auto same = std::ranges::find(texts, text);
-  return {
-      communicator, Manifest::parse(text),
-      same != texts.end() ? places[static_cast<std::size_t>(same - texts.begin())] : fs::path()};
+  Manifest manifest = Manifest::parse(text);
+  fs::path own = same != texts.end() ? places[static_cast<std::size_t>(same - texts.begin())]
+                                     : unpublished(places.front(), manifest.id, text);
+  return {communicator, std::move(manifest), std::move(own)};
 }
 
 }  // namespace

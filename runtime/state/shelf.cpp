@@ -40,14 +40,16 @@ void move_to(const fs::path& from, const fs::path& to) {
 
 /// What the user has put into a checkpoint's folder goes back to a folder of its name.
 void remove_hidden(const fs::path& hidden, const fs::path& former) {
-  std::map<std::string, SavedFile> listed;
+  static const std::regex whole(R"((model|optimizer)(-\d+)?\.safetensors)");
+  std::optional<Manifest> manifest;
   try {
-    listed = Manifest::parse(read_manifest_text(hidden)).files;
+    manifest = Manifest::parse(read_manifest_text(hidden));
   } catch (const Error&) {
-    listed.clear();  // Then only the names tell.
+    manifest.reset();  // Then only the names tell.
   }
   for (const fs::path& entry : entries_of(hidden)) {
-    if (listed.contains(entry.filename().string())) fs::remove(entry);
+    const std::string name = entry.filename().string();
+    if (manifest ? manifest->files.contains(name) : std::regex_match(name, whole)) fs::remove(entry);
   }
   for (const fs::path& entry : entries_of(hidden)) {
     if (is_only_ours(entry)) {
@@ -65,6 +67,17 @@ void remove_hidden(const fs::path& hidden, const fs::path& former) {
 bool is_checkpoint(const fs::path& folder) {
   std::error_code absent;
   return fs::is_directory(folder, absent) && std::ranges::any_of(entries_of(folder), is_only_ours);
+}
+
+void require_no_checkpoint(const fs::path& folder, std::string_view what) {
+  if (!is_checkpoint(folder)) return;
+  fail("{} is a checkpoint itself, so {} must not be saved there; name another folder",
+       folder.string(), what);
+}
+
+bool is_broken_link(const fs::path& path) {
+  std::error_code absent;
+  return fs::is_symlink(path, absent) && !fs::exists(path, absent);
 }
 
 std::optional<Shelf::Item> Shelf::Item::named(const std::string& name) {
@@ -87,6 +100,29 @@ std::set<Shelf::Item> Shelf::items() const {
   return found;
 }
 
+std::set<Shelf::Item> Shelf::broken_links() const {
+  std::set<Item> found;
+  for (const fs::path& entry : entries_of(folder_)) {
+    const auto item = Item::named(entry.filename().string());
+    if (item && is_broken_link(entry)) found.insert(*item);
+  }
+  return found;
+}
+
+void Shelf::require_run(const std::string& run) const {
+  for (const Item& item : items()) {
+    try {
+      if (Manifest::parse_unchecked(read_manifest_text(path_of(item))).run == run) continue;
+    } catch (const Damaged&) {
+      continue;
+    }
+    fail(
+        "{} is from another run, whose checkpoints this one would replace. Load it to go on from "
+        "it, save to another folder, or set .overwrite",
+        path_of(item).string());
+  }
+}
+
 fs::path Shelf::staging(const std::string& id) const {
   return folder_ / (".muster-" + id + ".partial");
 }
@@ -95,6 +131,7 @@ bool Shelf::open_staging(const std::string& id, std::uint64_t step) const {
   const Item item{step};
   if (!Item::named(item.name()))
     fail("a checkpoint's step is {}, which has more than 19 digits", step);
+  require_no_checkpoint(folder_, "further checkpoints");
   const fs::path target = path_of(item);
   std::error_code error;
   if (fs::exists(fs::symlink_status(target, error)) && !is_checkpoint(target) &&
@@ -148,6 +185,7 @@ void Shelf::sweep(const std::string& id) const try {
     const std::string name = entry.filename().string();
     std::smatch match;
     if (!std::regex_match(name, match, hidden) || entry == staging(id)) continue;
+    if (!id.empty() && !match[2].matched && fs::exists(entry / kManifestChecksumName)) continue;
     if (match[2].matched && !fs::is_symlink(entry)) {
       remove_hidden(entry, folder_ / ("checkpoint-" + match[2].str()));
     } else {

@@ -17,6 +17,11 @@ namespace muster::state {
 /// Whether it has any file that only a checkpoint has. It may be damaged.
 bool is_checkpoint(const std::filesystem::path& folder);
 
+/// Throws if it is a checkpoint, which must not get `what` among its own files.
+void require_no_checkpoint(const std::filesystem::path& folder, std::string_view what);
+/// Whether it is a symbolic link to nothing, as when a disk is not mounted.
+bool is_broken_link(const std::filesystem::path& path);
+
 /// A folder of checkpoints, as one rank sees it.
 class Shelf {
  public:
@@ -38,6 +43,10 @@ class Shelf {
   std::filesystem::path path_of(const Item& item) const { return folder_ / item.name(); }
   /// Empty if the folder does not exist.
   std::set<Item> items() const;
+  /// Those that only a broken link stands for.
+  std::set<Item> broken_links() const;
+  /// Throws if a checkpoint that can be read is from another run than `run`.
+  void require_run(const std::string& run) const;
 
   std::filesystem::path staging(const std::string& id) const;
   /// Makes that folder. Returns false if another rank has. Throws if `step` has its name taken.
@@ -48,8 +57,9 @@ class Shelf {
   /// Hides what the checkpoint of `step` has made needless. Later steps are left alone.
   void prune(std::uint64_t step, std::size_t limit,
              const std::set<std::filesystem::path>& damaged) const;
-  /// Removes what is hidden, but for the staging folder of `id`.
-  void sweep(const std::string& id) const;
+  /// Removes what is hidden. During the save `id`, its staging folder stays, and so does any that
+  /// has its manifest, since another disk may have published the rest of it.
+  void sweep(const std::string& id = "") const;
 
  private:
   void hide(const Item& item) const;

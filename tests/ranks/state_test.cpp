@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "tests/ranks/toolkit.h"
+#include "tests/support/source_tree.h"
 
 namespace muster::test {
 namespace {
@@ -48,6 +49,7 @@ struct FullRun {
   /// To the end of the third epoch, each of which has three steps.
   TensorMap finish(const std::function<void()>& after_step = [] {}) {
     while (loader.epoch() < 3) {
+      loader.set_epoch(loader.epoch());
       for (auto& batch : loader) {
         const Tensor x = torch::dropout(batch.data, 0.5, /*train=*/true);
         const Tensor loss = model->loss(x).to(torch::kFloat) + model->crosswise.square().mean();
@@ -59,6 +61,7 @@ struct FullRun {
         tally.sum = tally.sum + loss.detach().cpu();
         after_step();
       }
+      tally.sum = tally.sum * torch::rand({});  // An epoch's end has work of its own.
     }
     TensorMap state = state_of(*model);
     state["tally"] = tally.sum;
@@ -180,7 +183,7 @@ TEST_P(ToolkitShelf, EachOfLibTorchsOptimizersGoesOn) {
     renew();
     Twins<Net> first(accelerator, kind);
     step(first);
-    const fs::path path = accelerator.save_state(folder());
+    const fs::path path = accelerator.save_state(folder(), {.overwrite = true});
     const TensorMap expected = step(first);
     renew();
     Twins<Net> second(accelerator, kind, 1);
@@ -314,6 +317,162 @@ TEST_P(ToolkitShelf, ACrashWhileOneIsReplacedLeavesItLoadable) {
   EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-5"));
 }
 
+TEST_P(ToolkitShelf, ACrashBetweenTwoDisksRenamesLeavesItLoadable) {
+  Twins<Net> twins(accelerator);
+  const fs::path disk = folder() / std::to_string(rank);
+  const fs::path path = accelerator.save_state(disk);
+  if (rank > 0) {
+    const std::string manifest = read_file(path / "muster-checkpoint.json");
+    const std::string id = manifest.substr(manifest.find(R"("id":")") + 6, 16);
+    fs::rename(path, disk / (".muster-" + id + ".partial"));
+  }
+  train(twins, 0);
+  EXPECT_EQ(accelerator.load_state(disk), 0U);
+  expect_close(state_of(*twins.model), twins.initial, 0);
+  accelerator.save_state(disk, {.step = 1, .total_limit = 1});
+  EXPECT_THAT(names_in(disk), ElementsAre("checkpoint-1"));
+}
+
+TEST_P(ToolkitShelf, NothingIsSavedOverACheckpointOrOverAnotherRun) {
+  const fs::path shelf = folder();
+  const fs::path path = shelf / "checkpoint-1";
+  {
+    const Twins<Vector> earlier(accelerator);
+    accelerator.save_state(shelf, {.step = 1});
+    EXPECT_THAT([&] { accelerator.save_state(path); }, fails_with("is a checkpoint itself"));
+    EXPECT_THAT([&] { accelerator.save_model(earlier.model, path); },
+                fails_with("is a checkpoint itself"));
+  }
+  renew();
+  const Twins<Vector> later(accelerator);
+  EXPECT_THAT([&] { accelerator.save_state(shelf, {.step = 2, .total_limit = 1}); },
+              fails_with("checkpoint-1 is from another run", ".overwrite"));
+  accelerator.wait_for_everyone();
+  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
+  accelerator.load_state(shelf);
+  accelerator.save_state(shelf, {.step = 2, .total_limit = 1});
+  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-2"));
+}
+
+TEST_P(ToolkitShelf, ADamagedOneIsPrunedWhole) {
+  settings.fsdp_state_dict_type = StateDictType::kFull;
+  renew();
+  const Twins<Vector> twins(accelerator);
+  const fs::path shelf = folder();
+  const fs::path path = accelerator.save_state(shelf);
+  on_rank_0([&] { write_file(path / "muster-checkpoint.json", "{"); });
+  accelerator.save_state(shelf, {.step = 1, .total_limit = 1});
+  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
+}
+
+TEST_P(ToolkitShelf, ABrokenLinkIsNoFreshStart) {
+  const Twins<Vector> twins(accelerator);
+  const fs::path shelf = folder();
+  on_rank_0([&] { fs::create_symlink(shelf / "unmounted", shelf / "checkpoint-7"); });
+  for (const fs::path& path : {shelf, shelf / "checkpoint-7", shelf / "checkpoint-7/below"}) {
+    EXPECT_THAT([&] { accelerator.load_state_if_any(path); }, fails_with("unmounted, which does not exist"));
+  }
+}
+
+TEST_P(ToolkitShelf, AnObjectThatOneRankAloneRegistersIsRefused) {
+  Tally tally;
+  if (rank == 1) accelerator.register_for_checkpointing("lonely", tally);
+  const fs::path shelf = folder();
+  if (ranks > 1) EXPECT_THAT([&] { accelerator.save_state(shelf); }, fails_with("lonely"));
+}
+
+TEST_P(ToolkitShelf, ABatchCountsOnceAStepHasFollowedIt) {
+  const fs::path shelf = folder();
+  const auto prepare = [&](bool shard) {
+    return accelerator.prepare(torch::data::datasets::TensorDataset(torch::zeros({40, 1})),
+                               {.batch_size = 1, .seed = 3, .shard = shard});
+  };
+  auto shared = prepare(true);
+  auto held_out = prepare(true);
+  auto own = prepare(false);
+  const LoaderState own_place{.seed = 3, .epoch = static_cast<std::uint64_t>(rank), .examples = 5};
+  own.set_state(own_place);
+  Twins<Vector> twins(accelerator);
+  for ([[maybe_unused]] const auto& batch : shared) {
+    if (twins.optimizer.steps() == 2) break;
+    ++held_out.begin();
+    accelerator.backward(twins.model->dot(1, 1));
+    twins.step();
+  }
+  accelerator.save_state(shelf);
+  own.set_epoch(9);
+  accelerator.load_state(shelf);
+  EXPECT_EQ(shared.state(), (LoaderState{3, 0, 2 * static_cast<std::uint64_t>(ranks)}));
+  EXPECT_EQ(held_out.state(), (LoaderState{3, 2, 0}));
+  EXPECT_EQ(own.state(), own_place);
+}
+
+TEST_P(ToolkitShelf, AnOptimizerOfOnesOwnGetsItsRateBack) {
+  struct Rate : optim::OptimizerCloneableOptions<Rate> {
+    double lr = 1;
+    double get_lr() const override { return lr; }
+    void set_lr(double rate) override { lr = rate; }
+  };
+  struct Own : optim::Optimizer {
+    explicit Own(const std::vector<Tensor>& parameters)
+        : optim::Optimizer(parameters, std::make_unique<Rate>()) {}
+    Tensor step(LossClosure /*closure*/) override { return {}; }
+  };
+  const Twins<Vector> twins(accelerator, [](const auto& all) { return std::make_unique<Own>(all); });
+  optim::OptimizerOptions& options = twins.raw->param_groups().front().options();
+  options.set_lr(0.25);
+  const fs::path path = accelerator.save_state(folder());
+  options.set_lr(1);
+  accelerator.load_state(path);
+  EXPECT_EQ(options.get_lr(), 0.25);
+}
+
+// Every release must pass this with the files as they are. They hold each kind of state.
+TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
+  if (ranks != 2 || !device().is_cpu()) GTEST_SKIP() << "it was saved by two ranks on CPUs";
+  const fs::path kept = source_file("tests/fixtures/checkpoint-version-1");
+  renew({.mixed_precision = MixedPrecision::kFp16, .loss_scale = {.initial = 64, .growth_interval = 3}});
+  FullRun run(accelerator, std::getenv("WRITE") ? 1 : 2);
+  optim::ReduceLROnPlateauScheduler plateau(run.adamw, optim::ReduceLROnPlateauScheduler::min, 0.5, 1);
+  PlateauScheduler on_plateau = accelerator.prepare(plateau);
+  Twins<Vector> archived(accelerator, optimizer_with<optim::LBFGS>(optim::LBFGSOptions(1)));
+  const auto observe = [&] {
+    TensorMap seen = state_of(*run.model);
+    for (const auto& group : run.adamw.param_groups()) {
+      for (const Tensor& parameter : group.params()) {
+        const auto state = run.adamw.state().find(parameter.unsafeGetTensorImpl());
+        if (state == run.adamw.state().end()) continue;
+        const auto& moments = static_cast<optim::AdamWParamState&>(*state->second);
+        seen[fmt::format("moments {}", seen.size())] = torch::cat({moments.exp_avg(), moments.exp_avg_sq()});
+      }
+    }
+    const auto rate = [&] { return run.adamw.param_groups().front().options().get_lr(); };
+    const double saved_rate = rate();
+    run.cosine.step();
+    on_plateau.step(2);
+    const auto [seed, epoch, examples] = run.loader.state();
+    seen["counts"] = torch::tensor(std::vector<std::int64_t>{static_cast<std::int64_t>(epoch), static_cast<std::int64_t>(examples), static_cast<std::int64_t>(run.optimizer.steps())});
+    seen["rates"] = torch::tensor({saved_rate, rate(), archived.raw->param_groups().front().options().get_lr(), accelerator.loss_scale()});
+    seen["tally"] = run.tally.sum;
+    seen["random"] = torch::randint(1000, {4});
+    return seen;
+  };
+  const fs::path expected = kept / fmt::format("everything.rank-{}.safetensors", rank);
+  if (std::getenv("WRITE")) {  // WRITE
+    run.finish([&] {  // WRITE
+      if (run.optimizer.steps() != 4) return;  // WRITE
+      on_plateau.step(1);  // WRITE
+      on_plateau.step(2);  // WRITE
+      archived.raw->param_groups().front().options().set_lr(0.25);  // WRITE
+      accelerator.save_state(kept / "everything");  // WRITE
+      save_tensors(observe(), expected);  // WRITE
+    });  // WRITE
+    return;  // WRITE
+  }  // WRITE
+  EXPECT_EQ(accelerator.load_state(kept / "everything"), 4U);
+  expect_close(observe(), load_tensors(expected), 0);
+}
+
 TEST_P(ToolkitShelf, ANewerFormatIsRefusedAndNotPassedOver) {
   const Twins<Vector> twins(accelerator);
   const fs::path shelf = folder();
@@ -322,6 +481,9 @@ TEST_P(ToolkitShelf, ANewerFormatIsRefusedAndNotPassedOver) {
   accelerator.save_state(shelf, {.step = 1});
   const fs::path newer = accelerator.save_state(shelf, {.step = 2});
   on_rank_0([&] { write_file(newer / "muster-checkpoint.json", R"({"format_version": 2})"); });
+  // Against the checksum, the number is damage.
+  EXPECT_EQ(accelerator.load_state(shelf), 1U);
+  on_rank_0([&] { fs::remove(newer / "muster-checkpoint.xxh3"); });
   EXPECT_THAT([&] { accelerator.load_state(shelf); },
               fails_with("format version 2", "newer Muster"));
 }
