@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, collectives, load, scaling, speedups, step, training_memory
+from benchmarks import chart, checkpoint, checks, collectives, load, offload, scaling, speedups, step, training_memory
 from benchmarks.results import Comparison, print_comparisons
 
 #: Each takes the number of rounds. One that returns nothing prints a table of its own.
@@ -12,12 +12,16 @@ BENCHMARKS: dict[str, Callable[[int], list[Comparison] | None]] = {
     "step": step.measure,
     "collectives": collectives.measure,
     "load": load.measure,
+    "checkpoint": checkpoint.measure,
+    "offload": offload.measure,
     "gpu": lambda rounds: step.measure(rounds, gpu=True),
+    "gpu-offload": offload.measure_on_gpu,
     "speedups": speedups.measure,
     "scaling": scaling.measure,
     "memory": lambda _: training_memory.measure(),
+    "checks": lambda _: checks.measure(),
 }
-WITH_TARGETS = ["step", "collectives", "load"]
+WITH_TARGETS = ["step", "collectives", "load", "checkpoint", "offload"]
 
 
 def main() -> None:

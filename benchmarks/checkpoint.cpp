@@ -5,6 +5,7 @@
 #include <torch/torch.h>
 
 #include <chrono>
+#include <thread>
 
 #include "apps/models/gpt2.h"
 
@@ -29,9 +30,11 @@ void measure_checkpoints(const std::filesystem::path& folder, int rounds) {
   };
   for (int round = 0; round < rounds; ++round) {
     const double save = seconds([&] { accelerator.save_state(folder, {.step = 0}); });
-    const double stall =
+    double stall =
         seconds([&] { accelerator.save_state(folder, {.step = 1, .asynchronous = true}); });
-    accelerator.wait_for_save();
+    // Training also waits while the written files are published.
+    std::this_thread::sleep_for(std::chrono::duration<double>(2 * save));
+    stall += seconds([&] { accelerator.wait_for_save(); });
     const double load = seconds([&] { accelerator.load_state(folder); });
     accelerator.wait_for_everyone();
     if (!accelerator.is_main_process()) continue;

@@ -1,6 +1,5 @@
 """Times checkpoints of GPT-2 124M with AdamW under Muster and torch.distributed.checkpoint."""
 
-import argparse
 import json
 import os
 import statistics
@@ -8,13 +7,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.common import TIMEOUT_SECONDS, launch, print_table, program, python_peer
+from benchmarks.common import TIMEOUT_SECONDS, launch, program, python_peer
+from benchmarks.results import Comparison
 
 #: Weights and two moments.
 STATE_BYTES = 3 * 4 * 124_439_808
-OPERATIONS = ("save", "stall", "load")
+RANKS = 2
+#: Timed ones, in each round.
+SAVES = 3
 
 
 def plain_write_seconds(path: Path) -> float:
@@ -30,42 +33,35 @@ def plain_write_seconds(path: Path) -> float:
     return seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/bench checkpoint", description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--folder", help="a place on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes")
-    parser.add_argument("--saves", type=int, default=3, help="timed saves in each turn")
-    arguments = parser.parse_args()
+def measure(rounds: int) -> list[Comparison]:
+    """It measures the disk of the temporary folder, which TMPDIR chooses."""
     commands = {
-        "torch.distributed.checkpoint": python_peer(arguments.ranks, "peer_checkpoint"),
-        "Muster": [
-            *launch(arguments.ranks, "--use-fsdp", gpu=False),
-            program("muster-bench-checkpoint"),
-        ],
+        "PyTorch": python_peer(RANKS, "peer_checkpoint"),
+        "Muster": [*launch(RANKS, "--use-fsdp", gpu=False), program("muster-bench-checkpoint")],
     }
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
     plain = []
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        for turn in range(1, arguments.rounds + 1):
+    with tempfile.TemporaryDirectory() as folder:
+        for turn in range(1, rounds + 1):
             for name, command in commands.items():
                 print(f"round {turn}: {name}", file=sys.stderr)
-                whole = [*command, f"{folder}/checkpoints", str(arguments.saves + 1)]
+                whole = [*command, f"{folder}/checkpoints", str(SAVES + 1)]
                 lines = subprocess.check_output(whole, timeout=TIMEOUT_SECONDS).splitlines()
                 # The first makes the buffers.
-                results[name] += [json.loads(line) for line in lines[1:]]
+                timed = [json.loads(line) for line in lines[1:]]
+                for operation in timed[0]:
+                    times[name, operation].append(statistics.median(s[operation] for s in timed))
             plain.append(plain_write_seconds(Path(folder) / "plain"))
 
-    def cell(name: str, operation: str) -> str:
-        times = [result[operation] for result in results[name]]
-        return f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
+    def compare(name: str, operation: str, target: float | None) -> Comparison:
+        sides = times["PyTorch", operation], times["Muster", operation]
+        return Comparison(f"124M checkpoint, {name}", "s", "PyTorch", *sides, target)
 
-    print_table(
-        ["Median seconds", "Blocking save", "Stall of an asynchronous one", "Load"],
-        [[name, *(cell(name, operation) for operation in OPERATIONS)] for name in commands],
-    )
-    print(f"\nA plain write and sync of as many bytes takes {statistics.median(plain):.2f} s.")
-
-
-if __name__ == "__main__":
-    main()
+    saves, stalls = times["Muster", "save"], times["Muster", "stall"]
+    return [
+        compare("save", "save", 2),
+        compare("load", "load", 2),
+        compare("asynchronous stall", "stall", None),
+        Comparison("The same stall", "s", "a blocking save", saves, stalls, 4),
+        Comparison("The same save", "s", "a plain write and sync", plain, saves),
+    ]

@@ -1,6 +1,5 @@
 """GPT-2 774M generates within a budget of a quarter of its size, under Muster and Accelerate."""
 
-import argparse
 import json
 import statistics
 import subprocess
@@ -15,12 +14,15 @@ from transformers import GPT2Config
 
 from benchmarks.common import TIMEOUT_SECONDS, Command, muster_train, print_table, program
 from benchmarks.memory import watch
+from benchmarks.results import Comparison
 
 MIB = 2**20
 BUDGET = 700 * MIB
 #: The limit on data also has to hold the libraries' own data, thread stacks and activations.
 DATA_LIMIT = BUDGET + 200 * MIB
 PROMPT_TOKENS = 8
+NEW_TOKENS = 16
+LARGE = {"n_layer": 36, "n_embd": 1280, "n_head": 20}
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,20 @@ def with_data_limit(command: Command) -> Command:
 class Generation:
     """One prompt, for any program that takes muster-infer's flags."""
 
-    def __init__(self, folder: Path, new_tokens: int) -> None:
+    def __init__(self, folder: Path, gpu: bool = False) -> None:
+        self.gpu = gpu
         self.input, self.output = folder / "input.safetensors", folder / "output.safetensors"
-        self.metrics, self.new_tokens = folder / "metrics.json", new_tokens
+        self.metrics = folder / "metrics.json"
         save_file({"input_ids": torch.arange(1, PROMPT_TOKENS + 1)[None]}, self.input)
 
     def command(self, start: Command, model: Path, budget: int) -> Command:
+        budgets = f"0={budget // MIB}MiB,cpu=8GiB" if self.gpu else f"cpu={budget // MIB}MiB"
         return [
-            *["env", "CUDA_VISIBLE_DEVICES=", *start, "--model", str(model)],
+            *([] if self.gpu else ["env", "CUDA_VISIBLE_DEVICES="]),
+            *[*start, "--model", str(model)],
             *["--input", str(self.input), "--output", str(self.output)],
-            *["--metrics", str(self.metrics), "--max-new-tokens", str(self.new_tokens)],
-            *["--device-map", "auto", "--max-memory", f"cpu={budget // MIB}MiB"],
+            *["--metrics", str(self.metrics), "--max-new-tokens", str(NEW_TOKENS)],
+            *["--device-map", "auto", "--max-memory", budgets],
         ]
 
     def run(self, start: Command, model: Path, budget: int = BUDGET) -> Run:
@@ -70,11 +75,7 @@ class Generation:
         )
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="scripts/bench offload", description=__doc__)
-    parser.add_argument("--new-tokens", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+def measure(rounds: int) -> list[Comparison]:
     muster = [program("muster-infer")]
     contestants = {
         "Accelerate": [sys.executable, "-m", "benchmarks.peer_offload"],
@@ -84,17 +85,17 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        large = draw_model(folder / "large", GPT2Config(n_layer=36, n_embd=1280, n_head=20))
+        large = draw_model(folder / "large", GPT2Config(**LARGE))
         tiny = draw_model(folder / "tiny", GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=99))
         size = (large / "model.safetensors").stat().st_size
-        generation = Generation(folder, arguments.new_tokens)
+        generation = Generation(folder)
         # This also brings the whole file into the system's cache.
         resident = generation.run(muster, large, budget=2 * size)
         too_large = generation.command(with_data_limit(muster), large, budget=2 * size)
         control = subprocess.run(too_large, capture_output=True, timeout=TIMEOUT_SECONDS)
         idle = {name: generation.run(start, tiny).peak_bytes for name, start in contestants.items()}
         runs: dict[str, list[Run]] = {name: [] for name in contestants}
-        for _ in range(arguments.rounds):
+        for _ in range(rounds):
             for name, start in contestants.items():
                 runs[name].append(generation.run(start, large))
 
@@ -102,12 +103,11 @@ def main() -> int:
     seconds = {name: statistics.median(r.seconds_per_token for r in runs[name]) for name in runs}
     peaks = {name: max(run.peak_bytes for run in runs[name]) for name in runs}
     print_table(
-        ["", "Seconds a token", "Speed against Accelerate", "Peak MiB", "Above a tiny model"],
+        ["", "Seconds a token", "Peak MiB", "Above a tiny model"],
         [
             [
                 name,
                 f"{seconds[name]:.3f}",
-                f"{seconds['Accelerate'] / seconds[name]:.2f}",
                 f"{peaks[name] / MIB:.0f}",
                 f"{(peaks[name] - idle[name]) / MIB:.0f}",
             ]
@@ -128,10 +128,28 @@ def main() -> int:
         "the limit on data stops a model that is all in memory": control.returncode == 1
         and b"memory" in control.stderr,
     }
-    for claim, holds in checks.items():
-        print(f"{'yes' if holds else 'NO'}: {claim}")
-    return 0 if all(checks.values()) else 1
+    if broken := [claim for claim, holds in checks.items() if not holds]:
+        raise SystemExit(f"It is not true that {'; or that '.join(broken)}.")
+    sides = runs["Accelerate"], runs["Muster"]
+    theirs, ours = ([run.seconds_per_token for run in side] for side in sides)
+    their_peaks, our_peaks = ([run.peak_bytes / 2**30 for run in side] for side in sides)
+    return [
+        Comparison("774M from disk, a token", "s", "Accelerate", theirs, ours, 1.5),
+        Comparison("774M from disk, peak memory", "GiB", "Accelerate", their_peaks, our_peaks, 1),
+    ]
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def measure_on_gpu(rounds: int) -> list[Comparison]:
+    """The GPU has the budget, and the rest is in the CPU's memory."""
+    peer = [sys.executable, "-m", "benchmarks.peer_offload"]
+    with tempfile.TemporaryDirectory() as name:
+        model = draw_model(Path(name) / "large", GPT2Config(**LARGE))
+        generation = Generation(Path(name), gpu=True)
+        turns = [
+            (generation.run(peer, model), generation.run([program("muster-infer")], model))
+            for _ in range(rounds)
+        ]
+    if any(first.tokens != second.tokens for first, second in turns):
+        raise SystemExit("Muster and Accelerate give different tokens.")
+    theirs, ours = ([run.seconds_per_token for run in side] for side in zip(*turns, strict=True))
+    return [Comparison("774M with CPU offload, a token", "s", "Accelerate", theirs, ours, 2)]

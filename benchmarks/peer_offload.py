@@ -20,13 +20,14 @@ def main() -> None:
     parser.add_argument("--max-memory", required=True)
     arguments = parser.parse_args()
 
-    device, budget = arguments.max_memory.split("=")
-    ids = load_file(arguments.input)["input_ids"]
+    pairs = (pair.split("=") for pair in arguments.max_memory.split(","))
+    budgets = {int(place) if place.isdigit() else place: size for place, size in pairs}
+    ids = load_file(arguments.input, device="cuda" if 0 in budgets else "cpu")["input_ids"]
     with tempfile.TemporaryDirectory() as offload_folder, torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(
             arguments.model,
             device_map=arguments.device_map,
-            max_memory={device: budget},
+            max_memory=budgets,
             offload_folder=offload_folder,
         )
         start = time.perf_counter()
@@ -35,7 +36,7 @@ def main() -> None:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=arguments.max_new_tokens,
             do_sample=False,
-        )
+        ).cpu()
         seconds = time.perf_counter() - start
     save_file({"sequences": sequences}, arguments.output)
     new_tokens = sequences.numel() - ids.numel()

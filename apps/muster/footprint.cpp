@@ -13,6 +13,8 @@ constexpr std::uint64_t kCopiesInTraining = 4;
 /// The root unit, the unit in use and the next one. As much again is needed for their gradients.
 std::uint64_t whole_at_once(const ModelSize& model) {
   std::vector<std::uint64_t> units = model.units;
+  // An embedding and a head are at opposite ends.
+  if (std::erase(units, model.largest_tensor) > 0) units.push_back(model.largest_tensor);
   std::ranges::sort(units, std::greater{});
   units.resize(2);
   return model.root + units[0] + units[1];

@@ -211,6 +211,59 @@ TEST_F(Accelerate, SaysNothingOfWhatAFlagMakesMoot) {
   }
 }
 
+TEST_F(Accelerate, FlagsComeBeforeKeysWhateverTheirNames) {
+  const std::string mesh = read_file(sample("2025-fsdp2-mesh.yaml"));
+  file_with("zero.json", R"({"zero_optimization": {"stage": 3}, // by hand
+                             "bf16": {"enabled": true}})");
+  const std::string with_file = deepspeed + " deepspeed_config_file: zero.json";
+  const std::vector<std::tuple<std::string, Command, json>> cases = {
+      {deepspeed + " zero_stage: 2", {"--zero_stage", "3"}, {{"sharding", "full_shard"}}},
+      {deepspeed + " zero_stage: 3", {"--zero_stage", "0"}, {{"strategy", "ddp"}}},
+      {deepspeed + " zero_stage: 3", {"--use_deepspeed"}, {{"sharding", "full_shard"}}},
+      {deepspeed + " zero_stage: 3\n offload_param_device: cpu",
+       {"--offload_param_device", "none"},
+       {{"offload_params", false}}},
+      {with_file, {}, {{"sharding", "full_shard"}, {"mixed_precision", "bf16"}}},
+      {with_file,
+       {"--zero_stage", "1", "--mixed_precision", "no"},
+       {{"sharding", "shard_grad_op"}, {"mixed_precision", "no"}}},
+      {mesh, {"--fsdp_sharding_strategy", "FULL_SHARD"}, {{"sharding", "full_shard"}}},
+      {mesh,
+       {"--parallelism_config_dp_shard_size", "2"},
+       {{"sharding", "hybrid_shard_zero2"}, {"fsdp_shard_size", 2}, {"num_processes", 4}}},
+      {"use_cpu: true", {"--cpu", "no"}, {{"cpu", false}}},
+      {"use_cpu: false", {"--cpu=On"}, {{"cpu", true}}}};
+  for (const auto& [text, flags, expected] : cases) {
+    SCOPED_TRACE(text + testing::PrintToString(flags));
+    expect_settings(show_yaml(text, flags), expected);
+  }
+  expect_refusal(show("none", {"--use-fsdp=ture"}), "--use-fsdp", "'ture'", "true or false");
+}
+
+TEST_F(Accelerate, OneMachineInAFileDoesNotStandInTheWayOfMore) {
+  const std::string file = file_with("a.yaml", "use_cpu: true\nnum_machines: 1\nmachine_rank: 0\n");
+  const std::string hosts = file_with("hosts", "node0\nnode1\n");
+  EXPECT_EQ(run(muster({"config", "import", file})).status, 0);
+  for (const std::string& config : {file, own_file}) {
+    expect_settings(show(config, {"--mpirun-hostfile", hosts}), {{"num_machines", 2}});
+  }
+  const Command step = {"SLURM_JOB_ID=1",  "SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS=2",
+                        "SLURM_NTASKS=2", "SLURM_PROCID=0",  "SLURM_STEP_NODELIST=node[0-1]"};
+  EXPECT_THAT(run(muster({"launch", "--dry-run", "--config-file", file, "true"}, step)).err,
+              mentions("srun started 2 tasks", "num_machines (", "--num-machines 2"));
+}
+
+TEST_F(Accelerate, NamesSlipsOfTheHand) {
+  expect_refusal(show_yaml("use_cpu: true\nnum_processes:2\n"), "line 2", "space after the colon");
+  EXPECT_THAT(show_yaml(fsdp + " version: 2\n mixed_precision: bf16").err,
+              mentions("mixed_precision (", "belongs at the top"));
+  const std::string file = file_with("a.yaml", fsdp + " version: 2\nuse_cpu: false");
+  EXPECT_THAT(run(muster({"launch", "--config-file", file, "true"})).err,
+              mentions("expects GPUs", "--cpu"));
+  expect_refusal(run(muster({"config", "update"})), "none needs an update");
+  EXPECT_THAT(run(muster({"help", "launch"})).out, mentions("--num-processes"));
+}
+
 TEST_F(Accelerate, ItsFlagsAreReadLikeItsKeys) {
   const Outcome job =
       run(muster(Command{"launch",

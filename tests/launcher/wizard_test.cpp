@@ -108,6 +108,27 @@ TEST_F(Wizard, TakesArrowKeysDigitsLettersAndCorrectionsOnATerminal) {
                                    {"mixed_precision", "bf16"}});
 }
 
+TEST_F(Wizard, AMenuTakesAliasesAndAsksAgainAfterAWordThatItLacks) {
+  write_file(own_file, "cpu = true\nnum_processes = 1\nmixed_precision = 'bf16'\n");
+  Screen screen(muster({"config"}, cluster));
+  screen.answer("CPUs only?", "\r\r\r");
+  screen.answer("mixed precision", "fp64\r");
+  screen.answer("'fp64' is not on the list", "fp32\r");
+  screen.answer("one optimizer step", "\r\r\r");
+  screen.answer("Summary", "\r");
+  EXPECT_EQ(screen.status(), 0);
+  expect_settings(show(own_file), {{"mixed_precision", "no"}});
+}
+
+TEST_F(Wizard, WhatAFileLeavesToTheLaunchStaysOpen) {
+  for (const auto& [text, answers] :
+       {std::pair{"cpu = true", ""}, std::pair{"cpu = true\nnum_processes = 2", "\n\nauto\n"}}) {
+    write_file(own_file, text);
+    EXPECT_EQ(converse(answers, cluster).status, 0);
+    EXPECT_THAT(read_file(own_file), mentions("\n# num_processes"));
+  }
+}
+
 TEST_F(Wizard, StoppingRestoresTheTerminalAndLeavesTheFile) {
   const std::string before = "# mine\nnum_processes = 3\n";
   write_file(own_file, before);

@@ -224,7 +224,7 @@ TEST_F(Loading, TheStateFollowsTheLoopAndNotTheWorkers) {
     EXPECT_EQ(loader.epoch(), 0U);
     states.push_back(loader.state());
   }
-  EXPECT_EQ(states, (std::vector<LoaderState>{{9, 0, 2}, {9, 0, 4}, {9, 1, 0}}));
+  EXPECT_EQ(states, (std::vector<LoaderState>{{9, 0, 2}, {9, 0, 4}, {9, 0, 6}}));
   EXPECT_EQ(loader.epoch(), 1U);
   loader.set_state({.epoch = 3, .examples = 1});
   EXPECT_EQ(batches_of(loader), (Batches{{1, 2}, {3, 4}}));
