@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(muster VERSION 0.1.0 LANGUAGES CXX)
 
 option(MUSTER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MUSTER_INSTALL "Add the rules for installing Muster" ${PROJECT_IS_TOP_LEVEL})
 option(MUSTER_WARNINGS_AS_ERRORS "Fail on warnings in Muster's own code" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -32,10 +33,15 @@ add_subdirectory(fsdp)
 add_subdirectory(runtime)
 add_subdirectory(apps)
 
+if(MUSTER_INSTALL)
+  include(MusterPackage)
+endif()
+
 if(MUSTER_BUILD_TESTS)
   enable_testing()
   set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES
     "${PROJECT_SOURCE_DIR}/cmake/TestEnvironment.cmake")
+  add_subdirectory(apps/examples)
   add_subdirectory(tests)
   add_subdirectory(benchmarks)
 endif()

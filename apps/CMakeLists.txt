@@ -5,6 +5,7 @@ add_executable(muster
 muster_target(muster)
 target_link_libraries(muster PRIVATE
   muster-configuration muster-launcher CLI11::CLI11 nlohmann_json::nlohmann_json)
+add_executable(muster::launcher ALIAS muster)
 
 # What `muster` needs LibTorch for.
 add_executable(muster-inspect inspect/main.cpp inspect/self_test.cpp inspect/units.cpp)
@@ -42,16 +43,5 @@ endforeach()
 set_source_files_properties(train/arguments.cpp infer/arguments.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
-add_executable(muster-example examples/minimal.cpp)
-muster_torch_target(muster-example)
-target_link_libraries(muster-example PRIVATE muster::runtime)
-
-add_executable(muster-example-lora examples/lora.cpp)
-muster_torch_target(muster-example-lora)
-target_link_libraries(muster-example-lora PRIVATE muster::runtime)
-
-add_executable(muster-example-big-model examples/big_model.cpp)
-muster_torch_target(muster-example-big-model)
-target_link_libraries(muster-example-big-model PRIVATE muster::runtime)
-
-add_custom_target(muster-programs DEPENDS muster muster-inspect muster-infer muster-train)
+add_custom_target(muster-programs)
+add_dependencies(muster-programs muster muster-inspect muster-infer muster-train)

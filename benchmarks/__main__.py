@@ -4,7 +4,18 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, checkpoint, checks, collectives, load, offload, scaling, speedups, step, training_memory
+from benchmarks import (
+    chart,
+    checkpoint,
+    checks,
+    collectives,
+    load,
+    offload,
+    scaling,
+    speedups,
+    step,
+    training_memory,
+)
 from benchmarks.results import Comparison, print_comparisons
 
 #: Each takes the number of rounds. One that returns nothing prints a table of its own.

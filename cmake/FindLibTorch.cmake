@@ -4,6 +4,26 @@
 # LibTorch's own package file is used only if the enclosing project has loaded it: for a wheel it
 # demands a CUDA toolkit, which a machine that trains on CPUs does not have.
 
+# Gives the version of the LibTorch that was found, and the folder that holds its include/.
+function(muster_read_torch version prefix)
+  if(TARGET torch)
+    set(folder "${TORCH_INSTALL_PREFIX}")
+  else()
+    cmake_path(GET LibTorch_INCLUDE_DIR PARENT_PATH folder)
+  endif()
+  file(GLOB headers "${folder}/include/torch/headeronly/version.h"
+    "${folder}/include/torch/csrc/api/include/torch/version.h")
+  set(numbers "")
+  foreach(header ${headers})
+    file(STRINGS "${header}" lines REGEX "#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+    list(TRANSFORM lines REPLACE "[^0-9]" "")
+    list(APPEND numbers ${lines})
+  endforeach()
+  list(JOIN numbers "." numbers)
+  set(${version} "${numbers}" PARENT_SCOPE)
+  set(${prefix} "${folder}" PARENT_SCOPE)
+endfunction()
+
 if(TARGET torch)
   set(LibTorch_FOUND TRUE)
   if(NOT TARGET LibTorch::LibTorch)

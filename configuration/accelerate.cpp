@@ -267,8 +267,8 @@ class Translator {
     const int group = shards ? whole_number(*shards, 1, kMostRanks) : 1;
     if (copies == 1 && group == 1) return;
     const bool goes_by_replicas =
-        !shards || (replicas && (copies > 1 ? !outranks(*shards, *replicas)
-                                            : outranks(*replicas, *shards)));
+        !shards ||
+        (replicas && (copies > 1 ? !outranks(*shards, *replicas) : outranks(*replicas, *shards)));
     const Entry& source = goes_by_replicas ? *replicas : *shards;
 
     const std::int64_t ranks = std::int64_t{copies} * group;

@@ -52,14 +52,16 @@ class Survey final : public YAML::EventHandler {
   int values_ = 0;
 };
 
-/// JSON has no comments, but people write them. Each line keeps its number. Other text stays as it is.
+/// JSON has no comments, but people write them. Each line keeps its number. Other text stays as it
+/// is.
 std::string without_json_comments(const std::string& text) {
   constexpr std::string_view kBeforeComment = " \t\n,{}[]\"";
   std::string kept;
   bool in_string = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const std::string_view rest = std::string_view(text).substr(i);
-    const bool may_start = !in_string && (kept.empty() || kBeforeComment.find(kept.back()) != std::string::npos);
+    const bool may_start =
+        !in_string && (kept.empty() || kBeforeComment.find(kept.back()) != std::string::npos);
     if (may_start && rest.starts_with("//")) {
       i = std::min(text.find('\n', i), text.size()) - 1;
     } else if (may_start && rest.starts_with("/*")) {

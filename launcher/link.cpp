@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "settings/fail.h"
+#include "settings/json_limits.h"
 
 namespace muster::launcher {
 
@@ -40,8 +41,8 @@ void from_json(const json& in, Ended& ended) {
 
 namespace {
 
-// A frame is this mark, its length in eight hexadecimal digits, and CBOR. Unlike JSON, that takes
-// arguments and output that are not UTF-8.
+// A frame is this mark, its length in eight hexadecimal digits, and MessagePack. Unlike JSON, that
+// takes arguments and output that are not UTF-8.
 constexpr std::string_view kMark = "muster:";
 constexpr std::size_t kFrameHeaderBytes = kMark.size() + 8;
 constexpr std::size_t kLargestFrameBytes = std::size_t{8} << 20;
@@ -58,6 +59,15 @@ Message decode(const json& frame) {
   } else {
     return frame.at(1).get<Type>();
   }
+}
+
+std::optional<Message> parse_frame(const std::string& frame) try {
+  if (json_excess(frame, {.values = 500'000, .format = JsonLimits::Format::kMessagePack})) {
+    return std::nullopt;
+  }
+  return decode(json::from_msgpack(frame));
+} catch (const json::exception&) {
+  return std::nullopt;
 }
 
 }  // namespace
@@ -83,7 +93,7 @@ void Link::send(const Message& message) {
       },
       message);
   std::string bytes;
-  json::to_cbor(frame, bytes);
+  json::to_msgpack(frame, bytes);
   bytes.insert(0, fmt::format("{}{:08x}", kMark, bytes.size()));
   for (std::string_view rest = bytes; socket_ && !rest.empty();) {
     const ssize_t count = ::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
@@ -106,12 +116,9 @@ std::optional<Message> Link::receive() {
   if (received_.size() - kFrameHeaderBytes < size) return std::nullopt;
   const std::string frame = received_.substr(kFrameHeaderBytes, size);
   received_.erase(0, kFrameHeaderBytes + size);
-  try {
-    return decode(json::from_cbor(frame));
-  } catch (const json::exception&) {
-    lose(kForeign);
-    return std::nullopt;
-  }
+  std::optional<Message> message = parse_frame(frame);
+  if (!message) lose(kForeign);
+  return message;
 }
 
 void Link::read_available() {

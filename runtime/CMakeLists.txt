@@ -18,7 +18,8 @@ add_library(muster-runtime STATIC
   sharded_step.cpp
   training.cpp
   training_settings.cpp
-  window.cpp zeroing.cpp)
+  window.cpp
+  zeroing.cpp)
 muster_torch_target(muster-runtime)
 set_target_properties(muster-runtime PROPERTIES UNITY_BUILD_MODE GROUP)
 get_target_property(training_sources muster-runtime SOURCES)
@@ -32,10 +33,9 @@ list(TRANSFORM state_sources PREPEND state/)
 target_sources(muster-runtime PRIVATE ${state_sources})
 set_source_files_properties(${state_sources} PROPERTIES UNITY_GROUP state)
 
-target_link_libraries(muster-runtime PRIVATE muster-offload muster-plan)
-target_include_directories(muster-runtime PUBLIC "${PROJECT_SOURCE_DIR}/include")
+target_include_directories(muster-runtime PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(muster-runtime
-  PRIVATE muster-ddp muster-fsdp $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
-          $<BUILD_INTERFACE:xxHash::headers>)
-target_link_libraries(muster-runtime PUBLIC muster-ranks)
+  PUBLIC muster-ranks
+  PRIVATE muster-offload muster-plan muster-ddp muster-fsdp
+          $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> $<BUILD_INTERFACE:xxHash::headers>)
 add_library(muster::runtime ALIAS muster-runtime)

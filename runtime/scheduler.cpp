@@ -26,7 +26,10 @@ double part_of_full_rate(const WarmupOptions& options, std::int64_t steps) {
 }  // namespace
 
 WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options)
-    : LRScheduler(optimizer), scheduled_(optimizer), options_(options), full_rates_(get_current_lrs()) {
+    : LRScheduler(optimizer),
+      scheduled_(optimizer),
+      options_(options),
+      full_rates_(get_current_lrs()) {
   if (options.warmup_steps < 0)
     fail("warmup_steps is {}; it must be 0 or more", options.warmup_steps);
   if (options.decay == Decay::kNone && options.final_ratio != 0) {

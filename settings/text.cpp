@@ -150,21 +150,6 @@ Likeness nearest(std::string_view word, const std::vector<std::string>& names) {
   return best;
 }
 
-std::size_t json_depth(std::string_view text) {
-  std::size_t depth = 0;
-  std::size_t deepest = 0;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char letter = text[i];
-    if (in_string && letter == '\\') ++i;
-    if (letter == '"') in_string = !in_string;
-    if (in_string) continue;
-    if (letter == '[' || letter == '{') deepest = std::max(deepest, ++depth);
-    if ((letter == ']' || letter == '}') && depth > 0) --depth;
-  }
-  return deepest;
-}
-
 std::string read_text_file(const std::filesystem::path& file, std::string_view kind,
                            std::size_t most_kib) {
   const auto refuse = [&](const std::string& cause) {

@@ -43,9 +43,6 @@ struct Likeness {
 /// `names` must not be empty.
 Likeness nearest(std::string_view word, const std::vector<std::string>& names);
 
-/// How deep the arrays and objects of JSON go. The text need not be valid.
-std::size_t json_depth(std::string_view text);
-
 /// Without a byte-order mark, and with `\n` for every kind of line end. `kind` is for messages.
 std::string read_text_file(const std::filesystem::path& file, std::string_view kind,
                            std::size_t most_kib);

@@ -122,7 +122,13 @@ json parse_config(const std::string& text) {
   if (text.find('\0') != std::string::npos) {
     throw std::invalid_argument("it is not UTF-8 text (UTF-16, perhaps); save it as UTF-8");
   }
-  json config = json::parse(text);
+  // Real ones have a few dozen, a few levels deep.
+  const auto within_limits = [opened = 0](int depth, json::parse_event_t event, json&) mutable {
+    opened += event == json::parse_event_t::object_start ? 1 : 0;
+    if (depth <= 32 && opened <= 10'000) return true;
+    throw std::invalid_argument("it is nested more than 32 deep, or has more than 10000 objects");
+  };
+  json config = json::parse(text, within_limits);
   if (!config.is_object()) throw std::invalid_argument("it must hold one object, in braces");
   return config;
 }

@@ -247,7 +247,8 @@ class Parser {
          "Muster reads the keys of FSDP1 and FSDP2 alike, so give the file to --config-file as it "
          "is; muster config import FILE saves it as TOML"},
         {"tpu_config", "Muster does not run on TPUs"}};
-    if (const auto known = accelerates_own.find(lower_snake(word)); known != accelerates_own.end()) {
+    if (const auto known = accelerates_own.find(lower_snake(word));
+        known != accelerates_own.end()) {
       fail("there is no {} command: {}", word, known->second);
     }
     Words names;

@@ -22,7 +22,8 @@ void check_tasks(const configuration::Resolution& resolution) {
   const int machines = resolution.settings.num_machines.value_or(1);
   if (!key || !step || step->tasks == 1 || step->tasks == machines) return;
   fail(
-      "srun started {0} tasks, but {1} is {2}, so they would not be one job. Add --num-machines {0} "
+      "srun started {0} tasks, but {1} is {2}, so they would not be one job. Add --num-machines "
+      "{0} "
       "to join them, or --num-machines {2} if separate jobs are meant",
       step->tasks, *key, machines);
 }
@@ -35,8 +36,10 @@ void note_missing_gpus(const configuration::Resolution& resolution) {
       !settings.mpirun_hostfile.empty() || !launcher::runs_on_cpus({})) {
     return;
   }
-  tell(fmt::format("{} expects GPUs, but there is none here, so the ranks run on CPUs; add --cpu if that is meant",
-                   *key));
+  tell(
+      fmt::format("{} expects GPUs, but there is none here, so the ranks run on CPUs; add --cpu if "
+                  "that is meant",
+                  *key));
 }
 
 }  // namespace

@@ -108,11 +108,11 @@ class Wizard {
     const auto is_automatic = [](const std::string& answer) {
       return lower_snake(answer) == kAutomatic || lower_snake(answer) == "auto";
     };
-    const std::string answer = prompter_.ask(
-        fmt::format("{} ({}: left to the launch)", setting.question, kAutomatic), proposal,
-        [&](const std::string& text) {
-          if (!is_automatic(text)) try_answer(setting, text, check);
-        });
+    const std::string answer =
+        prompter_.ask(fmt::format("{} ({}: left to the launch)", setting.question, kAutomatic),
+                      proposal, [&](const std::string& text) {
+                        if (!is_automatic(text)) try_answer(setting, text, check);
+                      });
     values_.erase(name);
     if (!is_automatic(answer)) values_[name] = given_as(name, answer);
   }
@@ -177,13 +177,14 @@ class Wizard {
       if (tried.machine_rank < tried.num_machines) return;
       fail("It must be from 0 to {}", tried.num_machines.value() - 1);
     });
-    ask_or_leave_open("main_process_ip", now().machine_rank == 0 ? host_name() : "", [](const Settings& tried) {
-      const std::string& host = tried.main_process_ip;
-      if (host.empty() || host.find_first_of(" /") != std::string::npos ||
-          std::ranges::count(host, ':') == 1) {
-        fail("Give a name or an address alone, as in node0 or 10.0.0.1");
-      }
-    });
+    ask_or_leave_open("main_process_ip", now().machine_rank == 0 ? host_name() : "",
+                      [](const Settings& tried) {
+                        const std::string& host = tried.main_process_ip;
+                        if (host.empty() || host.find_first_of(" /") != std::string::npos ||
+                            std::ranges::count(host, ':') == 1) {
+                          fail("Give a name or an address alone, as in node0 or 10.0.0.1");
+                        }
+                      });
     ask_or_leave_open("main_process_port", "29500");
   }
 
@@ -213,11 +214,12 @@ class Wizard {
       values_.erase("num_processes");
     }
     const int share = settings.may_use_gpus() ? std::max(gpus, 1) : ranks_for_cpus(hardware_);
-    ask_or_leave_open("num_processes", fmt::to_string(share * machines), [&](const Settings& tried) {
-      if (const std::string cause = objection(tried.num_processes.value()); !cause.empty()) {
-        throw Error(cause);
-      }
-    });
+    ask_or_leave_open(
+        "num_processes", fmt::to_string(share * machines), [&](const Settings& tried) {
+          if (const std::string cause = objection(tried.num_processes.value()); !cause.empty()) {
+            throw Error(cause);
+          }
+        });
   }
 
   void ask_fsdp() {
@@ -246,9 +248,13 @@ class Wizard {
     if (ranks % settings.fsdp_shard_size.value_or(1) != 0) values_.erase("fsdp_shard_size");
     const int machines = settings.num_machines.value_or(1);
     const int groups = machines == 1 && ranks % 2 == 0 && ranks > 2 ? 2 : machines;
-    ask_or_leave_open("fsdp_shard_size", fmt::to_string(ranks / groups), [=](const Settings& tried) {
-      if (ranks % tried.fsdp_shard_size.value() != 0) fail("It must divide the {} ranks", ranks);
-    }, configuration::settings_of(at_start_).is_hybrid());
+    ask_or_leave_open(
+        "fsdp_shard_size", fmt::to_string(ranks / groups),
+        [=](const Settings& tried) {
+          if (ranks % tried.fsdp_shard_size.value() != 0)
+            fail("It must divide the {} ranks", ranks);
+        },
+        configuration::settings_of(at_start_).is_hybrid());
   }
 
   const Hardware& hardware_;

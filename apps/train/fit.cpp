@@ -91,14 +91,17 @@ class Run {
   void resume() {
     std::optional<std::uint64_t> step;
     if (arguments_.resume) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
-    if (!step && !arguments_.resume_from.empty()) step = accelerator_.load_state(arguments_.resume_from);
+    if (!step && !arguments_.resume_from.empty())
+      step = accelerator_.load_state(arguments_.resume_from);
     if (!step) {
       if (arguments_.resume) say("no checkpoint yet, so starting afresh");
       return;
     }
     step_ = static_cast<std::int64_t>(*step);
     if (step_ > steps_) {
-      throw Error(fmt::format("the checkpoint is at step {}, past --steps {}; that counts from the start of the run", step_, steps_));
+      throw Error(fmt::format(
+          "the checkpoint is at step {}, past --steps {}; that counts from the start of the run",
+          step_, steps_));
     }
     // The checkpoint has brought back the rate of the flags that it was saved under.
     schedule_.apply();

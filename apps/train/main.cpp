@@ -58,14 +58,20 @@ void require_fit_for_checkpoints(const Arguments& arguments) {
     return fs::exists(path / "muster-checkpoint.json", absent);
   };
   if (is_checkpoint(folder)) {
-    throw Error(fmt::format("--checkpoint-dir {} is one checkpoint; give that to --resume-from, and the folder above it to --checkpoint-dir", folder.string()));
+    throw Error(
+        fmt::format("--checkpoint-dir {} is one checkpoint; give that to --resume-from, and the "
+                    "folder above it to --checkpoint-dir",
+                    folder.string()));
   }
   hub::require_writable("--checkpoint-dir", folder);
   if (arguments.resume || !arguments.resume_from.empty()) return;
   std::error_code absent;
   for (const fs::path entry : fs::directory_iterator(folder, absent)) {
     if (!entry.filename().string().starts_with("checkpoint-") || !is_checkpoint(entry)) continue;
-    throw Error(fmt::format("{} is from an earlier run; add --resume to go on with it, or give --checkpoint-dir another folder", entry.string()));
+    throw Error(
+        fmt::format("{} is from an earlier run; add --resume to go on with it, or give "
+                    "--checkpoint-dir another folder",
+                    entry.string()));
   }
 }
 

@@ -54,6 +54,9 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& path) {
   if (text.find('\0') != std::string::npos) {
     fail("{} is not UTF-8 text (UTF-16, perhaps); save it as UTF-8", path.string());
   }
+  if (const auto excess = json_excess(text, kWeightsJsonLimits)) {
+    fail("{} {}, so it is no index of shards; check the path", path.string(), *excess);
+  }
   json index;
   try {
     index = json::parse(text);
@@ -69,7 +72,8 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& path) {
   for (const auto& [name, value] : weight_map->items()) {
     const fs::path shard =
         fs::path(value.is_string() ? value.get<std::string>() : "").lexically_normal();
-    if (shard.empty() || shard.is_absolute() || *shard.begin() == "..") {
+    if (shard.empty() || shard.is_absolute() || *shard.begin() == ".." ||
+        shard.native().find('\0') != std::string::npos) {
       fail("{} must place '{}' in a file inside its own folder", path.string(), name);
     }
     shards[shard.string()].insert(name);

@@ -56,7 +56,8 @@ std::uint64_t header_length(const InputFile& file) {
 /// Empty unless `entry[key]` is a list of whole numbers that fit a signed size.
 std::optional<std::vector<std::int64_t>> sizes_at(const json& entry, const char* key) {
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) return std::nullopt;
+  if (list == entry.end() || !list->is_array() || list->size() > kMostDimensions)
+    return std::nullopt;
   std::vector<std::int64_t> sizes;
   for (const json& size : *list) {
     if (!size.is_number_unsigned() || size.get<std::int64_t>() < 0) return std::nullopt;
@@ -97,8 +98,16 @@ bool starts_like_safetensors(const InputFile& file) {
 
 std::vector<StoredTensor> read_header(const std::shared_ptr<const InputFile>& file) {
   const std::uint64_t length = header_length(*file);
-  const json header = json::parse(file->read_text(kLengthBytes, length), nullptr, false);
+  const std::string text = file->read_text(kLengthBytes, length);
+  if (const auto excess = json_excess(text, kWeightsJsonLimits)) {
+    refuse_damaged(*file, "its header " + *excess);
+  }
+  const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) refuse_damaged(*file, "its header is not valid JSON");
+  if (header.size() - header.count(kMetadataKey) > kMostTensors) {
+    fail("{} holds more than {} tensors; save them in several files", file->path().string(),
+         kMostTensors);
+  }
 
   std::vector<StoredTensor> tensors;
   for (const auto& [name, entry] : header.items()) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/weights/stored_tensor.h"
+#include "settings/json_limits.h"
 
 // The safetensors format: the length of a JSON header in 8 bytes, the header, then the tensors.
 namespace muster::core {
@@ -14,6 +15,7 @@ inline constexpr const char* kSingleFileName = "model.safetensors";
 inline constexpr const char* kIndexFileName = "model.safetensors.index.json";
 /// The format's own limit on a header, which we apply to an index too.
 inline constexpr std::uint64_t kLargestJsonBytes = 100'000'000;
+inline constexpr JsonLimits kWeightsJsonLimits = {.values = 2'500'000};
 
 bool starts_like_safetensors(const InputFile& file);
 

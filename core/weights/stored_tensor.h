@@ -12,6 +12,10 @@
 
 namespace muster::core {
 
+/// For one file of any format. Real ones have a few thousand.
+inline constexpr std::size_t kMostTensors = 200'000;
+inline constexpr std::size_t kMostDimensions = 64;
+
 struct TensorSpec {
   std::string name;
   c10::ScalarType dtype{};

@@ -27,7 +27,8 @@ class WarmupLR : public torch::optim::LRScheduler {
  public:
   WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options);
 
-  /// Sets the rates of the present step. After `load_state`, that makes changed options hold at once.
+  /// Sets the rates of the present step. After `load_state`, that makes changed options hold at
+  /// once.
   void apply();
 
  private:

@@ -1,9 +1,9 @@
 #include "offload/plan/map_file.h"
 
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "settings/fail.h"
+#include "settings/json_limits.h"
 #include "settings/text.h"
 
 namespace muster::offload {
@@ -12,19 +12,10 @@ namespace {
 constexpr std::size_t kLargestMapKib = 8192;
 
 nlohmann::json parse_map_text(const std::string& text) {
-  // The parser itself would let the last of two equal keys win.
-  using Event = nlohmann::json::parse_event_t;
-  std::vector<std::set<std::string>> keys;
-  const auto refuse_repeats = [&](int /*depth*/, Event event, const nlohmann::json& value) {
-    if (event == Event::object_start) keys.emplace_back();
-    if (event == Event::object_end) keys.pop_back();
-    if (event == Event::key && !keys.back().emplace(trimmed(value.get<std::string>())).second) {
-      fail("it has the key {} twice; remove one", value.dump());
-    }
-    return true;
-  };
+  const auto excess = json_excess(text, {.values = 500'000, .allows_repeated_keys = false});
+  if (excess) fail("it {}", *excess);
   try {
-    return nlohmann::json::parse(text, refuse_repeats, /*allow_exceptions=*/true,
+    return nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/true,
                                  /*ignore_comments=*/true);
   } catch (const nlohmann::json::exception& error) {
     const std::string_view cause = error.what();

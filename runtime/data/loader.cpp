@@ -171,9 +171,7 @@ void DataLoaderBase::set_epoch(std::uint64_t epoch) {
 
 LoaderState DataLoaderBase::state() const { return loader_->reached; }
 
-void DataLoaderBase::set_state(const LoaderState& state) {
-  loader_->move_to(state);
-}
+void DataLoaderBase::set_state(const LoaderState& state) { loader_->move_to(state); }
 
 BatchInfo DataLoaderBase::batch_info() const {
   const auto loop = loader_->loop.lock();

@@ -20,6 +20,6 @@ add_library(muster-ranks STATIC
   partial_state.cpp
   post.cpp)
 muster_torch_target(muster-ranks)
-target_include_directories(muster-ranks PUBLIC "${PROJECT_SOURCE_DIR}/include")
+target_include_directories(muster-ranks PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(muster-ranks
   PRIVATE muster-core Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -6,7 +6,7 @@
 #include "core/weights/file.h"
 #include "runtime/state/checksum.h"
 #include "settings/fail.h"
-#include "settings/text.h"
+#include "settings/json_limits.h"
 
 namespace muster::state {
 
@@ -19,8 +19,8 @@ namespace {
 
 constexpr const char* kFormatName = "muster-checkpoint";
 /// A thousand ranks with a terabyte of state need about 30 MB.
-constexpr std::uint64_t kLargestManifestBytes = std::uint64_t{1} << 30;
-constexpr std::size_t kDeepestNesting = 32;
+constexpr std::uint64_t kLargestManifestBytes = std::uint64_t{1} << 29;
+constexpr JsonLimits kManifestLimits = {.values = 32'000'000};
 
 template <typename... Args>
 [[noreturn]] void fail_manifest(fmt::format_string<Args...> message, Args&&... args) {
@@ -37,7 +37,7 @@ c10::ScalarType dtype_named(const std::string& name) {
 }
 
 json parse_json(const std::string& text) {
-  if (json_depth(text) > kDeepestNesting) fail_manifest("is nested more than {} deep", kDeepestNesting);
+  if (const auto excess = json_excess(text, kManifestLimits)) fail_manifest("{}", *excess);
   return json::parse(text, nullptr, /*allow_exceptions=*/false);
 }
 
@@ -123,7 +123,8 @@ std::string Manifest::text() const {
 
 Manifest Manifest::parse_unchecked(const std::string& text) try {
   const json all = parse_json(text);
-  Manifest manifest{.id = all.at("id"), .run = all.at("run"), .step = all.at("step"), .ranks = all.at("ranks")};
+  Manifest manifest{
+      .id = all.at("id"), .run = all.at("run"), .step = all.at("step"), .ranks = all.at("ranks")};
   all.at("files").get_to(manifest.files);
   manifest.state = all.at("state");
   for (const auto& [part, tensors] : all.at("parts").items()) {

@@ -74,7 +74,9 @@ void restore_own_place(const std::shared_ptr<detail::Loader>& loader, std::size_
         restoration.fetch(place_name(owner, index), [owner](int rank) { return rank == owner; });
     if (!words.defined()) continue;
     restoration.afterwards([loader, words] {
-      const auto word = [&](int i) { return static_cast<std::uint64_t>(words[i].item<std::int64_t>()); };
+      const auto word = [&](int i) {
+        return static_cast<std::uint64_t>(words[i].item<std::int64_t>());
+      };
       loader->move_to({word(0), word(1), word(2)});
     });
   }
@@ -116,7 +118,10 @@ void restore_loaders(Restoration& restoration) {
         manifest.part(kRanksPart).contains(place_name(0, i))) {
       restore_own_place(loaders[i], i, restoration);
     } else {
-      mention(fmt::format("data loader {} gives each rank data of its own, and was saved otherwise or from another rank count; all ranks go on from rank 0's place", i));
+      mention(
+          fmt::format("data loader {} gives each rank data of its own, and was saved otherwise or "
+                      "from another rank count; all ranks go on from rank 0's place",
+                      i));
     }
   }
 }

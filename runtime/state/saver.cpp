@@ -11,11 +11,12 @@ namespace {
 constexpr const char* kSaving = "saving a checkpoint";
 
 std::vector<std::string> describe(const Saver::Order& order) {
-  std::vector<std::string> lines = {fmt::format("step {}", order.step),
-                                    fmt::format("total_limit {}", order.options.total_limit),
-                                    fmt::format("asynchronous {}", order.options.asynchronous),
-                                    fmt::format("overwrite {}", order.options.overwrite),
-                                    "the registered " + order.state.at("objects").dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)};
+  std::vector<std::string> lines = {
+      fmt::format("step {}", order.step), fmt::format("total_limit {}", order.options.total_limit),
+      fmt::format("asynchronous {}", order.options.asynchronous),
+      fmt::format("overwrite {}", order.options.overwrite),
+      "the registered " +
+          order.state.at("objects").dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)};
   for (const char* kind : {"optimizers", "schedulers"}) {
     lines.push_back(fmt::format("{} {}", order.state.at(kind).size(), kind));
   }

@@ -49,7 +49,8 @@ void remove_hidden(const fs::path& hidden, const fs::path& former) {
   }
   for (const fs::path& entry : entries_of(hidden)) {
     const std::string name = entry.filename().string();
-    if (manifest ? manifest->files.contains(name) : std::regex_match(name, whole)) fs::remove(entry);
+    if (manifest ? manifest->files.contains(name) : std::regex_match(name, whole))
+      fs::remove(entry);
   }
   for (const fs::path& entry : entries_of(hidden)) {
     if (is_only_ours(entry)) {

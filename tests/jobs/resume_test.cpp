@@ -79,10 +79,13 @@ TEST_F(Resume, OnAnotherLayoutLosesAndRepeatsNoRow) {
 TEST_F(Resume, AnEarlierRunIsNeitherOverwrittenNorNestedIn) {
   const Command saving = {"--checkpoint-every", "2"};
   const torch::Tensor expected = losses_of(resuming(6, saving));
-  EXPECT_THAT(run(straight(6, {"--checkpoint-dir", shelf})).err, mentions("earlier run", "--resume"));
+  EXPECT_THAT(run(straight(6, {"--checkpoint-dir", shelf})).err,
+              mentions("earlier run", "--resume"));
   const std::string second = shelf + "/checkpoint-2";
-  EXPECT_THAT(run(straight(6, {"--checkpoint-dir", second, "--resume"})).err, mentions("--resume-from"));
-  EXPECT_TRUE(same(losses_of(straight(6, {"--resume-from", second, "--checkpoint-dir", shelf})), expected));
+  EXPECT_THAT(run(straight(6, {"--checkpoint-dir", second, "--resume"})).err,
+              mentions("--resume-from"));
+  EXPECT_TRUE(
+      same(losses_of(straight(6, {"--resume-from", second, "--checkpoint-dir", shelf})), expected));
   losses_of(resuming(7, {"--lr", "0.125"}));
   EXPECT_THAT(lines_of(read_file(folder / "metrics")).back(), mentions("0.125"));
 }

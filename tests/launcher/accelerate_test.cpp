@@ -247,8 +247,9 @@ TEST_F(Accelerate, OneMachineInAFileDoesNotStandInTheWayOfMore) {
   for (const std::string& config : {file, own_file}) {
     expect_settings(show(config, {"--mpirun-hostfile", hosts}), {{"num_machines", 2}});
   }
-  const Command step = {"SLURM_JOB_ID=1",  "SLURM_STEP_ID=0", "SLURM_STEP_NUM_TASKS=2",
-                        "SLURM_NTASKS=2", "SLURM_PROCID=0",  "SLURM_STEP_NODELIST=node[0-1]"};
+  const Command step = {"SLURM_JOB_ID=1",         "SLURM_STEP_ID=0",
+                        "SLURM_STEP_NUM_TASKS=2", "SLURM_STEP_TASKS_PER_NODE=1(x2)",
+                        "SLURM_PROCID=0",         "SLURM_STEP_NODELIST=node[0-1]"};
   EXPECT_THAT(run(muster({"launch", "--dry-run", "--config-file", file, "true"}, step)).err,
               mentions("srun started 2 tasks", "num_machines (", "--num-machines 2"));
 }

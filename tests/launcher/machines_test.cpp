@@ -121,8 +121,10 @@ TEST_F(Machines, NeitherStrayConnectionsNorOtherJobsDisturbAJob) {
       shell(R"(echo up; until [ -e "$0" ]; do sleep 0.02; done)") + Command{folder / "done"};
   std::vector<Descriptor> strays;
   const auto disturb = [&] {
-    for (const std::string text : {"", "GET / HTTP/1.1\r\n\r\n", "muster:00000002\xff\xff",
-                                   "muster:ffffffff", "muster:00000100"}) {
+    // The last is arrays in arrays, more than a stack can hold.
+    for (const std::string& text :
+         Command{"", "GET / HTTP/1.1\r\n\r\n", "muster:00000002\xff\xff", "muster:ffffffff",
+                 "muster:00000100", "muster:00080000" + std::string(1 << 19, '\x91')}) {
       ASSERT_TRUE(strays.emplace_back(address.try_connect(Seconds(5))));
       ASSERT_EQ(::send(strays.back().get(), text.data(), text.size(), 0), std::ssize(text));
     }

@@ -24,14 +24,21 @@ SWIN |= {"depths": [2, 2, 2], "num_heads": [2, 2, 4]}
 # The class, its configuration, and its inputs other than the pixels.
 FAMILIES = {
     "beit": ("BeitForImageClassification", VIT | {"use_relative_position_bias": True}),
-    "clip": ("CLIPModel", {"text_config": TEXT, "vision_config": VIT, "projection_dim": 16}, "input_ids"),
+    "clip": (
+        "CLIPModel",
+        {"text_config": TEXT, "vision_config": VIT, "projection_dim": 16},
+        "input_ids",
+    ),
     "convnext": ("ConvNextForImageClassification", CONVNEXT),
     "cvt": (
         "CvtForImageClassification",
         {"embed_dim": [16, 24, 32], "num_heads": [1, 2, 2], "depth": [1, 2, 3]},
     ),
     "dinov2": ("Dinov2ForImageClassification", VIT),
-    "mobilenet_v2": ("MobileNetV2ForImageClassification", {"depth_multiplier": 0.25, "finegrained_output": False}),
+    "mobilenet_v2": (
+        "MobileNetV2ForImageClassification",
+        {"depth_multiplier": 0.25, "finegrained_output": False},
+    ),
     "mobilevit": (
         "MobileViTForImageClassification",
         {"hidden_sizes": [16, 16, 24], "neck_hidden_sizes": [8, 8, 12, 12, 16, 16, 32]},
@@ -50,7 +57,11 @@ FAMILIES = {
     ),
     "segformer": (
         "SegformerForSemanticSegmentation",
-        {"hidden_sizes": [8, 16, 20, 24], "num_attention_heads": [1, 2, 2, 2], "decoder_hidden_size": 16},
+        {
+            "hidden_sizes": [8, 16, 20, 24],
+            "num_attention_heads": [1, 2, 2, 2],
+            "decoder_hidden_size": 16,
+        },
     ),
     "swin": ("SwinForImageClassification", SWIN),
     "trocr": (

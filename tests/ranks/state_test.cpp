@@ -370,7 +370,8 @@ TEST_P(ToolkitShelf, ABrokenLinkIsNoFreshStart) {
   const fs::path shelf = folder();
   on_rank_0([&] { fs::create_symlink(shelf / "unmounted", shelf / "checkpoint-7"); });
   for (const fs::path& path : {shelf, shelf / "checkpoint-7", shelf / "checkpoint-7/below"}) {
-    EXPECT_THAT([&] { accelerator.load_state_if_any(path); }, fails_with("unmounted, which does not exist"));
+    EXPECT_THAT([&] { accelerator.load_state_if_any(path); },
+                fails_with("unmounted, which does not exist"));
   }
 }
 
@@ -418,7 +419,8 @@ TEST_P(ToolkitShelf, AnOptimizerOfOnesOwnGetsItsRateBack) {
         : optim::Optimizer(parameters, std::make_unique<Rate>()) {}
     Tensor step(LossClosure /*closure*/) override { return {}; }
   };
-  const Twins<Vector> twins(accelerator, [](const auto& all) { return std::make_unique<Own>(all); });
+  const Twins<Vector> twins(accelerator,
+                            [](const auto& all) { return std::make_unique<Own>(all); });
   optim::OptimizerOptions& options = twins.raw->param_groups().front().options();
   options.set_lr(0.25);
   const fs::path path = accelerator.save_state(folder());
@@ -431,9 +433,11 @@ TEST_P(ToolkitShelf, AnOptimizerOfOnesOwnGetsItsRateBack) {
 TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
   if (ranks != 2 || !device().is_cpu()) GTEST_SKIP() << "it was saved by two ranks on CPUs";
   const fs::path kept = source_file("tests/fixtures/checkpoint-version-1");
-  renew({.mixed_precision = MixedPrecision::kFp16, .loss_scale = {.initial = 64, .growth_interval = 3}});
+  renew({.mixed_precision = MixedPrecision::kFp16,
+         .loss_scale = {.initial = 64, .growth_interval = 3}});
   FullRun run(accelerator, std::getenv("WRITE") ? 1 : 2);
-  optim::ReduceLROnPlateauScheduler plateau(run.adamw, optim::ReduceLROnPlateauScheduler::min, 0.5, 1);
+  optim::ReduceLROnPlateauScheduler plateau(run.adamw, optim::ReduceLROnPlateauScheduler::min, 0.5,
+                                            1);
   PlateauScheduler on_plateau = accelerator.prepare(plateau);
   Twins<Vector> archived(accelerator, optimizer_with<optim::LBFGS>(optim::LBFGSOptions(1)));
   const auto observe = [&] {
@@ -443,7 +447,8 @@ TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
         const auto state = run.adamw.state().find(parameter.unsafeGetTensorImpl());
         if (state == run.adamw.state().end()) continue;
         const auto& moments = static_cast<optim::AdamWParamState&>(*state->second);
-        seen[fmt::format("moments {}", seen.size())] = torch::cat({moments.exp_avg(), moments.exp_avg_sq()});
+        seen[fmt::format("moments {}", seen.size())] =
+            torch::cat({moments.exp_avg(), moments.exp_avg_sq()});
       }
     }
     const auto rate = [&] { return run.adamw.param_groups().front().options().get_lr(); };
@@ -451,23 +456,27 @@ TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
     run.cosine.step();
     on_plateau.step(2);
     const auto [seed, epoch, examples] = run.loader.state();
-    seen["counts"] = torch::tensor(std::vector<std::int64_t>{static_cast<std::int64_t>(epoch), static_cast<std::int64_t>(examples), static_cast<std::int64_t>(run.optimizer.steps())});
-    seen["rates"] = torch::tensor({saved_rate, rate(), archived.raw->param_groups().front().options().get_lr(), accelerator.loss_scale()});
+    seen["counts"] = torch::tensor(std::vector<std::int64_t>{
+        static_cast<std::int64_t>(epoch), static_cast<std::int64_t>(examples),
+        static_cast<std::int64_t>(run.optimizer.steps())});
+    seen["rates"] =
+        torch::tensor({saved_rate, rate(), archived.raw->param_groups().front().options().get_lr(),
+                       accelerator.loss_scale()});
     seen["tally"] = run.tally.sum;
     seen["random"] = torch::randint(1000, {4});
     return seen;
   };
   const fs::path expected = kept / fmt::format("everything.rank-{}.safetensors", rank);
-  if (std::getenv("WRITE")) {  // WRITE
-    run.finish([&] {  // WRITE
-      if (run.optimizer.steps() != 4) return;  // WRITE
-      on_plateau.step(1);  // WRITE
-      on_plateau.step(2);  // WRITE
+  if (std::getenv("WRITE")) {                                       // WRITE
+    run.finish([&] {                                                // WRITE
+      if (run.optimizer.steps() != 4) return;                       // WRITE
+      on_plateau.step(1);                                           // WRITE
+      on_plateau.step(2);                                           // WRITE
       archived.raw->param_groups().front().options().set_lr(0.25);  // WRITE
-      accelerator.save_state(kept / "everything");  // WRITE
-      save_tensors(observe(), expected);  // WRITE
-    });  // WRITE
-    return;  // WRITE
+      accelerator.save_state(kept / "everything");                  // WRITE
+      save_tensors(observe(), expected);                            // WRITE
+    });                                                             // WRITE
+    return;                                                         // WRITE
   }  // WRITE
   EXPECT_EQ(accelerator.load_state(kept / "everything"), 4U);
   expect_close(observe(), load_tensors(expected), 0);

@@ -10,9 +10,7 @@
 namespace muster::core::pytorch {
 namespace {
 
-constexpr std::size_t kMostTensors = 200'000;
 constexpr std::size_t kDeepestNesting = 64;
-constexpr std::size_t kMostDimensions = 64;
 constexpr std::size_t kLongestName = 1000;
 // Shared and expanded tensors take more room loaded than stored, but not without end.
 constexpr std::uint64_t kMostGrowth = 1000;

@@ -1,0 +1,56 @@
+# What `cmake --install` and CPack give: programs, libraries, headers, completions and the files
+# behind find_package(muster).
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(programs muster muster-inspect muster-infer muster-train)
+# They find LibTorch beside themselves, or else where it was when they were built.
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY "${CMAKE_INSTALL_FULL_BINDIR}"
+  OUTPUT_VARIABLE to_libraries)
+set_target_properties(${programs} PROPERTIES
+  INSTALL_RPATH "$ORIGIN/${to_libraries}" INSTALL_RPATH_USE_LINK_PATH ON)
+
+set_target_properties(muster PROPERTIES EXPORT_NAME launcher)
+set_target_properties(muster-runtime PROPERTIES EXPORT_NAME runtime)
+install(TARGETS muster muster-runtime EXPORT muster INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+foreach(part settings core plan offload ddp fsdp ranks)
+  set_target_properties(muster-${part} PROPERTIES EXPORT_NAME private-${part})
+  install(TARGETS muster-${part} EXPORT muster)
+endforeach()
+install(TARGETS muster-inspect muster-infer muster-train)
+install(DIRECTORY include/muster TYPE INCLUDE)
+install(DIRECTORY docs configs TYPE DOC)
+install(FILES README.md LICENSE TYPE DOC)
+
+set(completions "${PROJECT_BINARY_DIR}/completions")
+file(MAKE_DIRECTORY "${completions}")
+add_custom_command(OUTPUT "${completions}/muster" "${completions}/_muster"
+  COMMAND muster completion bash >muster
+  COMMAND muster completion zsh >_muster
+  WORKING_DIRECTORY "${completions}"
+  DEPENDS muster)
+add_custom_target(muster-completions ALL DEPENDS "${completions}/muster" "${completions}/_muster")
+add_dependencies(muster-programs muster-completions)
+install(FILES "${completions}/muster" DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
+install(FILES "${completions}/_muster" DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)
+
+muster_read_torch(MUSTER_TORCH_VERSION MUSTER_TORCH_PREFIX)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/muster)
+configure_package_config_file(cmake/muster-config.cmake.in muster-config.cmake
+  INSTALL_DESTINATION ${package_folder} NO_SET_AND_CHECK_MACRO)
+# A program written against one release works with every later one.
+write_basic_package_version_file(muster-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT muster NAMESPACE muster:: FILE muster-targets.cmake DESTINATION ${package_folder})
+install(FILES
+  "${PROJECT_BINARY_DIR}/muster-config.cmake" "${PROJECT_BINARY_DIR}/muster-config-version.cmake"
+  cmake/FindLibTorch.cmake cmake/FindLibTorchCuda.cmake
+  DESTINATION ${package_folder})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_PACKAGE_FILE_NAME
+    muster-${PROJECT_VERSION}-torch-${MUSTER_TORCH_VERSION}-${CMAKE_SYSTEM_PROCESSOR})
+  include(CPack)
+endif()
