@@ -41,12 +41,14 @@ void expand_into(std::vector<std::string>& hosts, const std::string& pattern) {
   const std::size_t open = pattern.find('[');
   const std::size_t close = pattern.find(']', open);
   if (close == std::string::npos) {
+    if (hosts.size() == kMostTasks) fail("Slurm's variables name more than {} hosts", kMostTasks);
     hosts.push_back(pattern);
     return;
   }
   for (const auto range : items_of(std::string_view(pattern).substr(open + 1, close - open - 1))) {
     const std::string_view first = range.substr(0, range.find('-'));
     const int last = count_in(first == range ? first : range.substr(first.size() + 1));
+    if (last < count_in(first)) fail("cannot read Slurm's variables: [{}] runs backwards", range);
     for (int number = count_in(first); number <= last; ++number) {
       expand_into(hosts, fmt::format("{}{:0{}}{}", pattern.substr(0, open), number, first.size(),
                                      pattern.substr(close + 1)));

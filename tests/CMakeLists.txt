@@ -135,3 +135,5 @@ gtest_discover_tests(device-map-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 
   PROPERTIES TIMEOUT 120)
 muster_test_program(placement-probe placement
   muster::runtime muster-mock-device nlohmann_json::nlohmann_json)
+
+add_subdirectory(fuzz)

@@ -132,6 +132,10 @@ job_count() {
 # build_targets TARGET...: sets up, configures and builds.
 build_targets() {
   set_up_toolchain
+  configure_and_build "$@"
+}
+
+configure_and_build() {
   local choice="$root $toolchain $cxx ${options[*]}"
   if [[ $(cat "$build/.toolchain" 2>/dev/null) != "$choice" ]]; then
     cmake --fresh -S "$root" -B "$build" -G Ninja --log-level=WARNING "${options[@]}" \

@@ -76,6 +76,7 @@ TEST(MapFile, NamesWhatIsWrongWithIt) {
       {"{'': 0}", "json.dump"},
       {"[0, 1]", "holds a JSON array"},
       {R"({"": 0, "": "cpu"})", "twice"},
+      {R"(/* " */ [[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[)", "nested more than 32 deep"},
       {R"({"": 0, "h": null})", "at the key 'h', 'null' is no place"},
       {R"({"": 0, "h": {"0": 1}})", "at the key 'h', 'an object' is no place"},
       {R"({"": 0, "haed": 1})", "'haed' (the nearest is 'head')"},

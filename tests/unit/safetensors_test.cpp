@@ -1,5 +1,4 @@
 #include <bit>
-#include <random>
 
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
@@ -72,13 +71,19 @@ TEST_F(Safetensors, AFileCutOffAnywhereSaysSo) {
 
 TEST_F(Safetensors, OtherBadFilesNameTheirCause) {
   const std::string four(4, '\0');
+  const auto ones = [](std::size_t count) { return fmt::format("{}", std::vector<int>(count, 1)); };
+  std::string crowd = "{\"t\":0";
+  for (int i = 0; i < 200'000; ++i) crowd += fmt::format(",\"{}\":0", i);
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
       {"<!DOCTYPE html><html>", "web page"},
       {"just some text", "not a safetensors file"},
       {file_with("{\"t\":", ""), "not valid JSON"},
       {file_with("{\"t\":" + std::string(100'000, '[') + std::string(100'000, ']') + "}", ""),
-       "lacks a valid"},
+       "nested more than 32 deep"},
+      {file_with(one_tensor("F32", ones(65), "[0,4]"), four), "lacks a valid"},
+      {file_with(one_tensor("F32", ones(2'500'000), "[0,4]"), four), "more than 2500000 values"},
+      {file_with(crowd + "}", ""), "more than 200000 tensors"},
       {file_with(one_tensor("F32", "[-1]", "[0,4]"), four), "lacks a valid"},
       {file_with(one_tensor("F4", "[8]", "[0,4]"), four), "the type F4"},
       {file_with(one_tensor("F32", "[2]", "[0,4]"), four), "takes 4 bytes"},
@@ -86,23 +91,6 @@ TEST_F(Safetensors, OtherBadFilesNameTheirCause) {
       {file_with(one_tensor("F32", "[1]", "[4,8]"), four + four), "does not follow"},
       {file_with(one_tensor("F32", "[1]", "[0,4]"), four + four), "4 bytes follow"}};
   for (const auto& [bytes, cause] : cases) EXPECT_THAT(loading(bytes), fails_with(file, cause));
-}
-
-TEST_F(Safetensors, ADamagedHeaderEitherLoadsOrGivesOurError) {
-  save_tensors({{"a", torch::rand({5, 2})}, {"b", torch::ones({3}, torch::kByte)}}, file);
-  const std::string whole = read_file(file);
-  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
-  int refused = 0;
-  for (int round = 0; round < 2000; ++round) {
-    std::string bytes = whole;
-    bytes[random() % bytes.size()] = "0129-e.[]{}\",:\xff"[random() % 15];
-    try {
-      loading(bytes)();
-    } catch (const Error&) {
-      ++refused;
-    }
-  }
-  EXPECT_GT(refused, 1000);
 }
 
 TEST_F(Safetensors, AnIndexMayBeSavedByAnyEditorButMustTellTheTruth) {
@@ -130,6 +118,7 @@ TEST_F(Safetensors, AnIndexMayBeSavedByAnyEditorButMustTellTheTruth) {
   EXPECT_THAT(with_index(std::string("\xFF\xFE{\0}\0", 6)), fails_with("UTF-16"));
   EXPECT_THAT(with_index("{\"weight_map\": {,}}"), fails_with("not valid JSON", "line 1"));
   EXPECT_THAT(with_index("[]"), fails_with("weight_map"));
+  EXPECT_THAT(with_index(std::string(100'000, '[')), fails_with("nested more than 32 deep"));
 }
 
 }  // namespace

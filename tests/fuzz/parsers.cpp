@@ -1,0 +1,207 @@
+#include "tests/fuzz/parsers.h"
+
+#include <muster/muster.h>
+#include <sys/socket.h>
+#include <torch/torch.h>
+
+#include "configuration/resolve.h"
+#include "configuration/toml_file.h"
+#include "core/weights/checkpoint.h"
+#include "launcher/hostfile.h"
+#include "launcher/reception.h"
+#include "runtime/state/manifest.h"
+#include "settings/fail.h"
+#include "settings/slurm.h"
+#include "settings/text.h"
+#include "tests/support/source_tree.h"
+
+namespace muster::test {
+namespace {
+
+namespace fs = std::filesystem;
+using Samples = std::vector<std::string>;
+
+void require(bool holds, const char* claim) {
+  if (!holds) throw std::logic_error(std::string("it is not true that ") + claim);
+}
+
+std::string scratch(const std::string& name) {
+  static const TempDir folder;
+  return folder / name;
+}
+
+std::string as_file(const std::string& name, const std::string& bytes) {
+  write_file(scratch(name), bytes);
+  return scratch(name);
+}
+
+Samples files_in(std::initializer_list<const char*> folders, const std::set<fs::path>& endings) {
+  std::set<fs::path> paths;
+  for (const char* folder : folders) {
+    for (const auto& entry : fs::recursive_directory_iterator(source_file(folder))) {
+      if (endings.contains(entry.path().extension())) paths.insert(entry.path());
+    }
+  }
+  Samples samples;
+  for (const fs::path& path : paths) samples.push_back(read_file(path));
+  return samples;
+}
+
+std::string saved(const std::string& name, const TensorMap& tensors) {
+  save_tensors(tensors, scratch(name));
+  return read_file(scratch(name));
+}
+
+/// Whatever opens can be read, at both ends of each tensor.
+void read_weights(const std::string& path) {
+  for (const core::StoredTensor& stored : core::Checkpoint::open(path).tensors) {
+    require(!stored.spec.overflows(), "a tensor's size can be counted");
+    const std::int64_t count = std::min<std::int64_t>(stored.spec.count(), 64);
+    std::vector<std::byte> bytes(count * c10::elementSize(stored.spec.dtype));
+    try {
+      stored.read(0, bytes);
+      stored.read(stored.spec.count() - count, bytes);
+    } catch (const Error& error) {
+      throw std::logic_error(std::string("it opened, but: ") + error.what());
+    }
+  }
+}
+
+void read_index(const std::string& text) {
+  static const Samples shards = {saved("one.safetensors", {{"a", torch::ones({2})}}),
+                                 saved("two.safetensors", {{"b", torch::ones({3})}})};
+  read_weights(as_file("index.json", text));
+}
+
+void read_manifest(const std::string& text) {
+  const std::string written = state::Manifest::parse(text).text();
+  require(state::Manifest::parse(written).text() == written, "a manifest comes back as it was");
+}
+
+void read_config(const std::string& text) {
+  const auto first = configuration::resolve({.file = as_file("config", text)});
+  std::string toml;
+  try {
+    toml = configuration::toml_text(first.given);
+    const auto second = configuration::resolve({.file = as_file("imported.toml", toml)});
+    require(print_settings(first.settings) == print_settings(second.settings),
+            "an import gives the same settings");
+  } catch (const Error& error) {
+    if (!toml.empty()) throw std::logic_error(std::string("its import fails: ") + error.what());
+  }
+}
+
+void read_map(const std::string& text) {
+  static const torch::nn::Sequential model(
+      torch::nn::Linear(2, 2), torch::nn::Sequential(torch::nn::Linear(2, 2), torch::nn::BatchNorm1d(2)));
+  const DeviceMap map = make_device_map(model, as_file("map.json", text));
+  require(!describe_plan(model, map).empty(), "a map has a description");
+}
+
+/// Sizes, budgets, hostfiles and Slurm's lists. It is enough that one takes the text.
+void read_words(const std::string& text) {
+  const std::vector<std::function<void()>> readers = {
+      [&] { parse_size(text); }, [&] { parse_max_memory(text); },
+      [&] { slurm::expand_counts(text); },
+      [&] { launcher::read_hostfile(as_file("hosts", text)); }, [&] { slurm::expand_hosts(text); }};
+  std::string refusals;
+  for (const auto& read : readers) {
+    try {
+      read();
+    } catch (const Error& error) {
+      refusals += error.what();
+    }
+  }
+  if (!refusals.empty()) throw Error(refusals);
+}
+
+/// A launcher's link, and the other end of its socket.
+struct Wire {
+  Wire() {
+    std::array<int, 2> ends{};
+    require(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "sockets open");
+    link.emplace(Descriptor(ends[0]), Seconds(1));
+    other_end = Descriptor(ends[1]);
+  }
+
+  std::optional<launcher::Link> link;
+  Descriptor other_end;
+};
+
+launcher::Hello own_hello() {
+  return {.version = "1", .host = "a", .settings = print_settings({}), .command = {"x", "\xff"}};
+}
+
+Samples frames() {
+  using namespace launcher;
+  Samples samples;
+  for (const Message& message : std::vector<Message>{
+           own_hello(), Failing{}, Stalled{3}, Ended{.failure = Failure{}, .stopped = {1, 2}},
+           Start{.command = {"y"}}, Finish{1, "report"}, Relay{15}}) {
+    Wire wire;
+    wire.link->send(message);
+    std::string bytes(1 << 16, '\0');
+    bytes.resize(::recv(wire.other_end.get(), bytes.data(), bytes.size(), 0));
+    samples.push_back(bytes);
+  }
+  return samples;
+}
+
+void read_frames(const std::string& bytes) {
+  Wire wire;
+  ::send(wire.other_end.get(), bytes.data(), bytes.size(), 0);
+  wire.other_end.close();
+  int count = 0;
+  for (; const auto message = wire.link->receive(); ++count) {
+    static const launcher::Hello own = own_hello();
+    if (const auto* hello = std::get_if<launcher::Hello>(&*message)) disagreement(own, *hello);
+  }
+  if (count == 0) fail("no message came: {}", wire.link->loss());
+}
+
+}  // namespace
+
+const std::map<std::string, Parser>& parsers() {
+  static const std::map<std::string, Parser> all = {
+      {"safetensors",
+       {[] {
+          return Samples{saved("sample", {{"a", torch::ones({5, 2})},
+                                          {"b", torch::ones({}, torch::kBFloat16)},
+                                          {"c", torch::ones({0, 3}, torch::kBool)}})};
+        },
+        [](const std::string& bytes) { read_weights(as_file("model.safetensors", bytes)); }}},
+      {"index",
+       {[] {
+          return Samples{R"({"metadata": {"total_size": 20},
+                             "weight_map": {"a": "one.safetensors", "b": "./two.safetensors"}})"};
+        },
+        read_index}},
+      {"state_dict",
+       {[] { return files_in({"tests/fixtures/pytorch"}, {".bin", ".pt", ".pth"}); },
+        [](const std::string& bytes) { read_weights(as_file("model.bin", bytes)); }}},
+      {"manifest",
+       {[] { return files_in({"tests/fixtures/checkpoint-version-1/checkpoints"}, {".json"}); },
+        read_manifest}},
+      {"config",
+       {[] {
+          return files_in({"configs/launch", "tests/launcher/accelerate"},
+                          {".toml", ".yaml", ".json"});
+        },
+        read_config}},
+      {"device_map",
+       {[] {
+          return Samples{R"({"": "cpu", "1.0": "disk"})",
+                         R"({"device_map": {"0": 0, /* c */ "1": "cuda:1", "1.1.weight": "cpu"}})"};
+        },
+        read_map}},
+      {"words",
+       {[] {
+          return Samples{"12",        "1.5 GiB", "0=10GiB,cpu=1e3MB",       R"({0: "1GB", 'cpu': 7})",
+                         "2(x3),1", "a[08-10,12]b[1-2],c", "node0 slots=2\nme@node1:4 # two\n"};
+        },
+        read_words}},
+      {"handshake", {frames, read_frames}}};
+  return all;
+}
+
+}  // namespace muster::test
