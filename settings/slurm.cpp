@@ -37,11 +37,17 @@ int count_in(std::string_view text) {
   return value;
 }
 
+[[noreturn]] void fail_too_many_hosts() {
+  fail("cannot read Slurm's variables: they name more than {} hosts", kMostTasks);
+}
+
 void expand_into(std::vector<std::string>& hosts, const std::string& pattern) {
+  constexpr int kMostRanges = 16;
+  if (std::ranges::count(pattern, '[') > kMostRanges) fail_too_many_hosts();
   const std::size_t open = pattern.find('[');
   const std::size_t close = pattern.find(']', open);
   if (close == std::string::npos) {
-    if (hosts.size() == kMostTasks) fail("Slurm's variables name more than {} hosts", kMostTasks);
+    if (hosts.size() == kMostTasks) fail_too_many_hosts();
     hosts.push_back(pattern);
     return;
   }
@@ -103,6 +109,7 @@ std::vector<int> expand_counts(std::string_view list) {
     const int times = mark == std::string_view::npos
                           ? 1
                           : count_in(item.substr(mark + 2, item.size() - mark - 3));
+    if (std::ssize(counts) + times > kMostTasks) fail_too_many_hosts();
     counts.insert(counts.end(), static_cast<std::size_t>(times), count_in(item.substr(0, mark)));
   }
   return counts;

@@ -66,7 +66,8 @@ void require_fit_for_checkpoints(const Arguments& arguments) {
   hub::require_writable("--checkpoint-dir", folder);
   if (arguments.resume || !arguments.resume_from.empty()) return;
   std::error_code absent;
-  for (const fs::path entry : fs::directory_iterator(folder, absent)) {
+  for (const fs::directory_entry& found : fs::directory_iterator(folder, absent)) {
+    const fs::path& entry = found.path();
     if (!entry.filename().string().starts_with("checkpoint-") || !is_checkpoint(entry)) continue;
     throw Error(
         fmt::format("{} is from an earlier run; add --resume to go on with it, or give "

@@ -116,15 +116,15 @@ def disturbed(model):
 class SmallRun(Training):
     TOLERANCE = 1e-5
 
-    def __init__(self, folder, model=None, *, padded=False, **saving):
+    def __init__(self, folder, model=None, *, padded=False, rows=6, **saving):
         model = model or small_model()
         model.save_pretrained(folder / "model", **saving)
-        batches = [{"input_ids": torch.randint(101, (6, 13))} for _ in range(4)]
+        batches = [{"input_ids": torch.randint(101, (rows, 13))} for _ in range(4)]
         for batch in batches if padded else []:
-            batch["attention_mask"] = (torch.arange(13) < torch.randint(2, 14, (6, 1))).long()
+            batch["attention_mask"] = (torch.arange(13) < torch.randint(2, 14, (rows, 1))).long()
         for batch in batches if model.config.is_encoder_decoder else []:
-            is_padding = torch.arange(7) >= torch.randint(1, 8, (6, 1))
-            batch["labels"] = torch.randint(101, (6, 7)).masked_fill(is_padding, -100)
+            is_padding = torch.arange(7) >= torch.randint(1, 8, (rows, 1))
+            batch["labels"] = torch.randint(101, (rows, 7)).masked_fill(is_padding, -100)
         # Adam turns any gradient above its epsilon into a full step, even one that is only rounding
         # error, as that of the keys' bias is. PyTorch's own float32 and float64 runs then part by
         # more than the tolerance. Clipping brings such errors below the epsilon, and leaves real
