@@ -87,7 +87,7 @@ def test_a_closed_pipe_ends_a_training(machine, trainer):
     assert "SIGPIPE" in machine.run(*piped, *LAUNCH, 2, *trainer, "--steps", 10**6)
 
 
-@pytest.mark.parametrize("saving", [[], ["--async-checkpoints"]])
+@pytest.mark.parametrize("saving", [[], ["--async-save"]])
 def test_a_full_disk_costs_no_earlier_checkpoint(machine, trainer, tmp_path, saving):
     disk = tmp_path / "disk"
     disk.mkdir()

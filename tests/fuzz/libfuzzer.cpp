@@ -1,4 +1,5 @@
-// libFuzzer's entry points. FUZZ_PARSER names the parser, and FUZZ_CORPUS the folder for its samples.
+// libFuzzer's entry points. FUZZ_PARSER names the parser, and FUZZ_CORPUS the folder for its
+// samples.
 
 #include <muster/error.h>
 

@@ -93,7 +93,8 @@ void read_config(const std::string& text) {
 
 void read_map(const std::string& text) {
   static const torch::nn::Sequential model(
-      torch::nn::Linear(2, 2), torch::nn::Sequential(torch::nn::Linear(2, 2), torch::nn::BatchNorm1d(2)));
+      torch::nn::Linear(2, 2),
+      torch::nn::Sequential(torch::nn::Linear(2, 2), torch::nn::BatchNorm1d(2)));
   const DeviceMap map = make_device_map(model, as_file("map.json", text));
   require(!describe_plan(model, map).empty(), "a map has a description");
 }
@@ -102,8 +103,8 @@ void read_map(const std::string& text) {
 void read_words(const std::string& text) {
   const std::vector<std::function<void()>> readers = {
       [&] { parse_size(text); }, [&] { parse_max_memory(text); },
-      [&] { slurm::expand_counts(text); },
-      [&] { launcher::read_hostfile(as_file("hosts", text)); }, [&] { slurm::expand_hosts(text); }};
+      [&] { slurm::expand_counts(text); }, [&] { launcher::read_hostfile(as_file("hosts", text)); },
+      [&] { slurm::expand_hosts(text); }};
   std::string refusals;
   for (const auto& read : readers) {
     try {
@@ -119,7 +120,8 @@ void read_words(const std::string& text) {
 struct Wire {
   Wire() {
     std::array<int, 2> ends{};
-    require(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "sockets open");
+    require(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0,
+            "sockets open");
     link.emplace(Descriptor(ends[0]), Seconds(1));
     other_end = Descriptor(ends[1]);
   }
@@ -196,8 +198,13 @@ const std::map<std::string, Parser>& parsers() {
         read_map}},
       {"words",
        {[] {
-          return Samples{"12",        "1.5 GiB", "0=10GiB,cpu=1e3MB",       R"({0: "1GB", 'cpu': 7})",
-                         "2(x3),1", "a[08-10,12]b[1-2],c", "node0 slots=2\nme@node1:4 # two\n"};
+          return Samples{"12",
+                         "1.5 GiB",
+                         "0=10GiB,cpu=1e3MB",
+                         R"({0: "1GB", 'cpu': 7})",
+                         "2(x3),1",
+                         "a[08-10,12]b[1-2],c",
+                         "node0 slots=2\nme@node1:4 # two\n"};
         },
         read_words}},
       {"handshake", {frames, read_frames}}};

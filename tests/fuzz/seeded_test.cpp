@@ -9,9 +9,22 @@ namespace muster::test {
 namespace {
 
 std::string mutated(std::string bytes, std::mt19937& random) {
-  static const std::vector<std::string> pieces = {
-      "0",    "-1", "9223372036854775807", "1e999", "null", "[", "]", "{", "}", "\"", ",", ":", "\n",
-      "\xff", "..", std::string(1, '\0')};
+  static const std::vector<std::string> pieces = {"0",
+                                                  "-1",
+                                                  "9223372036854775807",
+                                                  "1e999",
+                                                  "null",
+                                                  "[",
+                                                  "]",
+                                                  "{",
+                                                  "}",
+                                                  "\"",
+                                                  ",",
+                                                  ":",
+                                                  "\n",
+                                                  "\xff",
+                                                  "..",
+                                                  std::string(1, '\0')};
   for (auto edits = 1 + (random() % 3); edits > 0 && !bytes.empty(); --edits) {
     const std::size_t place = random() % bytes.size();
     const std::size_t length = random() % 4;

@@ -379,7 +379,9 @@ TEST_P(ToolkitShelf, AnObjectThatOneRankAloneRegistersIsRefused) {
   Tally tally;
   if (rank == 1) accelerator.register_for_checkpointing("lonely", tally);
   const fs::path shelf = folder();
-  if (ranks > 1) EXPECT_THAT([&] { accelerator.save_state(shelf); }, fails_with("lonely"));
+  if (ranks > 1) {
+    EXPECT_THAT([&] { accelerator.save_state(shelf); }, fails_with("lonely"));
+  }
 }
 
 TEST_P(ToolkitShelf, ABatchCountsOnceAStepHasFollowedIt) {

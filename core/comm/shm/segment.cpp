@@ -36,7 +36,8 @@ Segment Segment::create() {
   const std::size_t size = segment_size();
   // The system drops this lock when the process ends, which is how the others find out.
   const flock lock{.l_type = F_WRLCK};
-  if (!file || ::fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 || ::ftruncate(file.get(), static_cast<off_t>(size)) != 0 ||
+  if (!file || ::fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 ||
+      ::ftruncate(file.get(), static_cast<off_t>(size)) != 0 ||
       ::fcntl(file.get(), F_SETLK, &lock) != 0) {
     fail("cannot create shared memory: {}", errno_text());
   }
