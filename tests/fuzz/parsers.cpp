@@ -92,7 +92,7 @@ void read_config(const std::string& text) {
 }
 
 void read_map(const std::string& text) {
-  static const torch::nn::Sequential model(
+  static const torch::nn::ModuleList model(
       torch::nn::Linear(2, 2),
       torch::nn::Sequential(torch::nn::Linear(2, 2), torch::nn::BatchNorm1d(2)));
   const DeviceMap map = make_device_map(model, as_file("map.json", text));

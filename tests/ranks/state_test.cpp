@@ -437,7 +437,7 @@ TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
   const fs::path kept = source_file("tests/fixtures/checkpoint-version-1");
   renew({.mixed_precision = MixedPrecision::kFp16,
          .loss_scale = {.initial = 64, .growth_interval = 3}});
-  FullRun run(accelerator, std::getenv("WRITE") ? 1 : 2);
+  FullRun run(accelerator, 2);
   optim::ReduceLROnPlateauScheduler plateau(run.adamw, optim::ReduceLROnPlateauScheduler::min, 0.5,
                                             1);
   PlateauScheduler on_plateau = accelerator.prepare(plateau);
@@ -469,17 +469,6 @@ TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
     return seen;
   };
   const fs::path expected = kept / fmt::format("everything.rank-{}.safetensors", rank);
-  if (std::getenv("WRITE")) {                                       // WRITE
-    run.finish([&] {                                                // WRITE
-      if (run.optimizer.steps() != 4) return;                       // WRITE
-      on_plateau.step(1);                                           // WRITE
-      on_plateau.step(2);                                           // WRITE
-      archived.raw->param_groups().front().options().set_lr(0.25);  // WRITE
-      accelerator.save_state(kept / "everything");                  // WRITE
-      save_tensors(observe(), expected);                            // WRITE
-    });                                                             // WRITE
-    return;                                                         // WRITE
-  }  // WRITE
   EXPECT_EQ(accelerator.load_state(kept / "everything"), 4U);
   expect_close(observe(), load_tensors(expected), 0);
 }
