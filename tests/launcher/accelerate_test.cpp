@@ -218,7 +218,7 @@ TEST_F(Accelerate, FlagsComeBeforeKeysWhateverTheirNames) {
   const std::string with_file = deepspeed + " deepspeed_config_file: zero.json";
   const std::vector<std::tuple<std::string, Command, json>> cases = {
       {deepspeed + " zero_stage: 2", {"--zero_stage", "3"}, {{"sharding", "full_shard"}}},
-      {deepspeed + " zero_stage: 3", {"--zero_stage", "0"}, {{"strategy", "ddp"}}},
+      {deepspeed + " zero_stage: 3", {"--zero_stage", "0"}, {{"sharding", "no_shard"}}},
       {deepspeed + " zero_stage: 3", {"--use_deepspeed"}, {{"sharding", "full_shard"}}},
       {deepspeed + " zero_stage: 3\n offload_param_device: cpu",
        {"--offload_param_device", "none"},

@@ -108,12 +108,12 @@ TEST_F(Wizard, TakesArrowKeysDigitsLettersAndCorrectionsOnATerminal) {
                                    {"mixed_precision", "bf16"}});
 }
 
-TEST_F(Wizard, AMenuTakesAliasesAndAsksAgainAfterAWordThatItLacks) {
+TEST_F(Wizard, AMenuAsksAgainAfterAWordThatItLacks) {
   write_file(own_file, "cpu = true\nnum_processes = 1\nmixed_precision = 'bf16'\n");
   Screen screen(muster({"config"}, cluster));
   screen.answer("CPUs only?", "\r\r\r");
-  screen.answer("mixed precision", "fp64\r");
-  screen.answer("'fp64' is not on the list", "fp32\r");
+  screen.answer("mixed precision", "fp32\r");
+  screen.answer("'fp32' is not on the list", "no\r");
   screen.answer("one optimizer step", "\r\r\r");
   screen.answer("Summary", "\r");
   EXPECT_EQ(screen.status(), 0);

@@ -468,7 +468,7 @@ TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
     seen["random"] = torch::randint(1000, {4});
     return seen;
   };
-  const fs::path expected = kept / fmt::format("everything.rank-{}.safetensors", rank);
+  const fs::path expected = kept / fmt::format("observed/rank-{}.safetensors", rank);
   EXPECT_EQ(accelerator.load_state(kept / "everything"), 4U);
   expect_close(observe(), load_tensors(expected), 0);
 }
