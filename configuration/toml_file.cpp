@@ -87,7 +87,17 @@ std::string toml_string(const std::string& text) {
   return stream.str();
 }
 
+/// TOML is UTF-8, so toml++ would turn other bytes into other characters.
+void require_utf8(const Setting& setting, const std::string& text) {
+  try {
+    if (toml::parse("text = " + toml_string(text))["text"] == text) return;
+  } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): refused below.
+  }
+  fail("{} is not UTF-8 text, so it cannot be saved; type it again", setting.name);
+}
+
 std::string toml_value(const Setting& setting, const std::string& text) {
+  require_utf8(setting, text);
   switch (setting.codec.type) {
     case Codec::Type::kBoolean:
     case Codec::Type::kInteger:

@@ -99,21 +99,22 @@ void read_map(const std::string& text) {
   require(!describe_plan(model, map).empty(), "a map has a description");
 }
 
-/// Sizes, budgets, hostfiles and Slurm's lists. It is enough that one takes the text.
+/// Sizes, budgets, hostfiles and Slurm's lists.
 void read_words(const std::string& text) {
   const std::vector<std::function<void()>> readers = {
       [&] { parse_size(text); }, [&] { parse_max_memory(text); },
       [&] { slurm::expand_counts(text); }, [&] { launcher::read_hostfile(as_file("hosts", text)); },
       [&] { slurm::expand_hosts(text); }};
-  std::string refusals;
+  std::vector<std::string> refusals;
   for (const auto& read : readers) {
     try {
       read();
     } catch (const Error& error) {
-      refusals += error.what();
+      refusals.emplace_back(error.what());
     }
   }
-  if (!refusals.empty()) throw Error(refusals);
+  // Nearly anything is a host's name to the last.
+  if (refusals.size() + 1 >= readers.size()) throw Error(refusals.front());
 }
 
 /// A launcher's link, and the other end of its socket.
