@@ -21,7 +21,7 @@ function(muster_test_program target folder)
 endfunction()
 
 add_custom_target(muster-tests)
-add_dependencies(muster-tests muster-programs muster-example muster-example-lora)
+add_dependencies(muster-tests muster-programs muster-examples)
 
 # The launcher, with shell commands for ranks.
 muster_test_program(launcher-tests launcher muster-test-support muster-launcher GTest::gtest_main)

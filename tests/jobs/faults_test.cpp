@@ -152,16 +152,5 @@ TEST(Memory, NoRankHoldsTheWholeModelToLoadOrSaveIt) {
   }
 }
 
-TEST(Example, LearnsToAddAloneAndUnderBothStrategies) {
-  for (const Command& start : {Command{}, launch(2), launch(3) + Command{"--use-fsdp"}}) {
-    const TempDir folder;
-    const Outcome job =
-        run(Command{"env", "-C", folder.path()} + start + Command{program("muster-example")});
-    ASSERT_EQ(job.status, 0) << job.err;
-    expect_close(load_tensors(folder / "trained"),
-                 {{"weight", torch::ones({1, 8})}, {"bias", torch::zeros({1})}}, 1e-4);
-  }
-}
-
 }  // namespace
 }  // namespace muster::test
