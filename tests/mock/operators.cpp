@@ -150,8 +150,8 @@ void register_operators() {
     return to.layout() == from.layout();
   });
   // Other devices get these as slow sequences of operators, or not at all.
-  for (const char* name :
-       {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"}) {
+  for (const char* name : {"convolution", "_convolution", "convolution_backward",
+                           "native_layer_norm", "native_group_norm"}) {
     aten->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
   // These only look at layouts, and are the same on every device.
