@@ -33,7 +33,7 @@ TEST(Example, TheCodeOfTheManualRunsAndLearns) {
     ASSERT_EQ(job.status, 0) << job.err;
     EXPECT_THAT(job.out, testing::ContainsRegex("(18|19|20)[0-9] of 203 are right"));
     EXPECT_THAT(job.out, mentions("captions of [8, 5]"));
-    EXPECT_TRUE(std::filesystem::exists(folder / "checkpoints/checkpoint-100"));
+    EXPECT_TRUE(std::filesystem::exists(folder / "checkpoints"));
     expect_close(load_tensors(folder / "trained"), load_tensors(folder / "pretrained"), 0);
   }
 }

@@ -68,12 +68,8 @@ double peak_bytes_per_rank(const Command& command, int ranks) {
 
 class Estimate : public testing::Test {
  protected:
-  /// With TEST_LARGE_MODEL it is GPT-2 124M, and more cases are measured.
-  void make_model() const {
-    write_file(folder / "new/config.json",
-               is_large ? R"({"model_type": "gpt2"})"
-                        : R"({"model_type": "gpt2", "vocab_size": 8192, "n_positions": 8,
-                              "n_embd": 512, "n_layer": 8, "n_head": 8})");
+  void make_model(const std::string& config) const {
+    write_file(folder / "new/config.json", config);
     const Outcome job = run(launch(1) + Command{program("muster-train"), "--model", folder / "new",
                                                 "--steps", "0", "--output", model});
     ASSERT_EQ(job.status, 0) << job.err;
@@ -111,8 +107,11 @@ class Estimate : public testing::Test {
   const std::string model = folder / "model";
 };
 
+// With TEST_LARGE_MODEL it is GPT-2 124M, and more cases are measured.
 TEST_F(Estimate, IsWithinATenthOfThePeak) {
-  make_model();
+  make_model(is_large ? R"({"model_type": "gpt2"})"
+                      : R"({"model_type": "gpt2", "vocab_size": 8192, "n_positions": 8,
+                            "n_embd": 512, "n_layer": 8, "n_head": 8})");
   expect_near_peak("ddp", "float32", 2);
   expect_near_peak("fsdp", "float32", 2);
   if (!is_large) return;
@@ -122,6 +121,20 @@ TEST_F(Estimate, IsWithinATenthOfThePeak) {
   expect_near_peak("ddp", "mixed", 2);
   expect_near_peak("fsdp", "mixed", 2);
   expect_near_peak("fsdp", "mixed", 4);
+}
+
+TEST_F(Estimate, EvenIfTheEmbeddingIsMostOfTheModel) {
+  for (const bool is_tied : {true, false}) {
+    make_model(fmt::format(R"({{"model_type": "gpt2", "n_positions": 8, "n_embd": 384, "n_layer": 4,
+                                "n_head": 4, "tie_word_embeddings": {}}})",
+                           is_tied));
+    expect_near_peak("fsdp", "float32", is_tied ? 1 : 2);
+    if (!is_large) continue;
+    expect_near_peak("fsdp", "float32", is_tied ? 2 : 1);
+    expect_near_peak("ddp", "float32", 1);
+    expect_near_peak("ddp", "float32", 2);
+    expect_near_peak("fsdp", "mixed", 4);
+  }
 }
 
 TEST_F(Estimate, ReadsOnlyHeadersAndSaysWhatFits) {
