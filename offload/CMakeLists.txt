@@ -7,6 +7,7 @@ add_library(muster-offload STATIC
   forecast.cpp
   providers.cpp
   scratch_file.cpp
+  shared_storage.cpp
   source.cpp
   torchscript.cpp)
 muster_torch_target(muster-offload)

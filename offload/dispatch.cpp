@@ -16,6 +16,7 @@
 #include "offload/fate.h"
 #include "offload/providers.h"
 #include "offload/scratch_file.h"
+#include "offload/shared_storage.h"
 #include "offload/torchscript.h"
 #include "settings/fail.h"
 
@@ -54,11 +55,19 @@ class Dispatch {
 
   void match(const PrepareOptions& weights) {
     const core::Checkpoint checkpoint = core::Checkpoint::open(weights.weights);
-    const core::Match match = core::match_checkpoint(checkpoint, inventory_, weights);
-    core::mention_missing_buffers(match, weights);
+    core::Match match = core::match_checkpoint(checkpoint, inventory_, weights);
     for (std::size_t i = 0; i < stored_.size(); ++i) {
       if (match.sources[i] != nullptr) stored_[i] = *match.sources[i];
     }
+    for (const Sharers& sharers : storages_) {
+      const auto is_loaded = [&](const ModelTensor* entry) {
+        return follow(*entry, sharers, match);
+      };
+      if (std::ranges::count_if(sharers, is_loaded) == std::ssize(sharers)) {
+        replaced_.emplace_back(sharers.front()->tensor.storage().getWeakStorageImpl(), &sharers);
+      }
+    }
+    core::mention_missing_buffers(match, weights);
   }
 
   /// Writes the weights that go to disk and are in no file yet.
@@ -137,6 +146,11 @@ class Dispatch {
 
   void forget_old_memory() const {
     for (const ModelTensor& entry : inventory_.tensors) for_each_twin(entry, core::forget_base);
+    for (const auto& [old, sharers] : replaced_) {
+      const ModelTensor& entry = *sharers->front();
+      const c10::Storage storage(old.lock());
+      if (storage && !core::is_on(entry.tensor, storage)) abandon(storage, entry.name());
+    }
   }
 
   std::vector<c10::Device> devices() const {
@@ -166,12 +180,34 @@ class Dispatch {
   }
 
  private:
-  void find_shared_storages() {
-    std::unordered_map<const void*, std::vector<const ModelTensor*>> by_storage;
-    for (const ModelTensor& entry : inventory_.tensors) {
-      by_storage[entry.tensor.storage().unsafeGetStorageImpl()].push_back(&entry);
+  /// The tensors on one storage.
+  using Sharers = std::vector<const ModelTensor*>;
+
+  /// Lets a view that the checkpoint lacks have the values of what it views. Returns whether the
+  /// tensor gets its values from the checkpoint, either way.
+  bool follow(const ModelTensor& entry, const Sharers& sharers, core::Match& match) {
+    if (match.sources[entry.index] != nullptr) return true;
+    if (keeps_sharing_[entry.index]) return false;
+    for (const ModelTensor* owner : sharers) {
+      const core::StoredTensor* source = match.sources[owner->index];
+      if (const auto found = source ? locate_view(entry, *owner, *source) : std::nullopt) {
+        stored_[entry.index] = found;
+        std::erase(match.missing_buffers, entry.name());
+        return true;
+      }
     }
-    for (const auto& [storage, entries] : by_storage) {
+    return false;
+  }
+
+  void find_shared_storages() {
+    std::unordered_map<const void*, std::size_t> places;
+    for (const ModelTensor& entry : inventory_.tensors) {
+      const auto [place, is_new] =
+          places.emplace(entry.tensor.storage().unsafeGetStorageImpl(), storages_.size());
+      if (is_new) storages_.emplace_back();
+      storages_[place->second].push_back(&entry);
+    }
+    for (const Sharers& entries : storages_) {
       const c10::Device device = fates_[entries.front()->index].device;
       const bool moves_whole = std::ranges::all_of(entries, [&](const ModelTensor* entry) {
         const Fate& fate = fates_[entry->index];
@@ -241,6 +277,9 @@ class Dispatch {
   std::vector<bool> shares_storage_;
   /// Whether all on its storage stay resident together, in the types that they have.
   std::vector<bool> keeps_sharing_;
+  std::vector<Sharers> storages_;
+  /// The storages, as they were before, whose tensors all get their values from the checkpoint.
+  std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, const Sharers*>> replaced_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 
 #include "core/model/match.h"
 #include "core/text.h"
+#include "offload/plan/blocks.h"
 #include "offload/plan/places.h"
 #include "settings/fail.h"
 
@@ -69,6 +70,7 @@ Fate fate_of(const core::ModelTensor& entry, const Place& place, const Place& ma
 std::vector<Fate> decide_fates(const ModelRef& model, const core::Inventory& inventory,
                                const DeviceMap& map, const DispatchOptions& options) {
   check_dtypes(inventory, options);
+  if (options.no_split_classes) named_classes(core::ModuleTree(model), *options.no_split_classes);
   const std::vector<std::vector<Place>> places = places_of(model, inventory, map);
   const Place main = options.main_device ? Place(*options.main_device) : main_place(map);
   require_present(main);
@@ -92,13 +94,13 @@ std::size_t room_on(c10::Device device, const ModelRef& model, const core::Inven
     bytes_of[entry.name()] = entry.tensor.numel() * c10::elementSize(fate.dtype);
   }
   const core::ModuleTree tree(model);
-  const std::vector<std::string> whole =
-      options.no_split_classes.value_or(std::vector<std::string>());
+  const ClassNames whole =
+      named_classes(tree, options.no_split_classes.value_or(std::vector<std::string>()));
 
   std::size_t room = 0;
   for (const auto& [name, bytes] : bytes_of) room = std::max(room, bytes);
   for (const core::ModuleTree* layer : tree.modules()) {
-    if (!layer->children.empty() && std::ranges::find(whole, layer->class_name) == whole.end()) {
+    if (!layer->children.empty() && !whole.contains(layer->class_name)) {
       continue;
     }
     std::size_t bytes = 0;

@@ -15,6 +15,7 @@
 #include "core/torch/interceptor.h"
 #include "core/weights/bad_file.h"
 #include "core/weights/pytorch/zip.h"
+#include "offload/plan/budgets.h"
 #include "offload/source.h"
 #include "settings/fail.h"
 
@@ -55,6 +56,19 @@ std::map<std::uint64_t, std::uint64_t> find_storages(const core::InputFile& file
     if (extent.bytes > 0) storages.emplace(extent.offset, extent.bytes);
   }
   return storages;
+}
+
+/// Of all tensors in the file, those that are constants in its code too.
+std::uint64_t tensor_bytes(const core::InputFile& file) {
+  const core::pytorch::ZipArchive zip(file);
+  std::uint64_t bytes = 0;
+  for (const char* kind : {"data", "constants"}) {
+    const auto name = [&](std::size_t key) {
+      return fmt::format("{}{}/{}", zip.top_folder(), kind, key);
+    };
+    for (std::size_t key = 0; zip.contains(name(key)); ++key) bytes += zip.locate(name(key)).bytes;
+  }
+  return bytes;
 }
 
 class SkippingReader final : public caffe2::serialize::ReadAdapterInterface {
@@ -116,8 +130,10 @@ class SkippingReader final : public caffe2::serialize::ReadAdapterInterface {
   std::vector<at::Tensor> claimed_;
 };
 
-/// No device map places the tensors that a module keeps as plain attributes.
-void read_attributes(const torch::jit::Module& module, const std::vector<at::Tensor>& claimed) {
+/// No device map places the tensors that a module keeps as plain attributes. Returns the bytes
+/// that stay in the file.
+std::uint64_t read_attributes(const torch::jit::Module& module,
+                              const std::vector<at::Tensor>& claimed) {
   std::set<const void*> weights;
   const auto note = [&](const at::Tensor& tensor) {
     if (tensor.defined() && tensor.has_storage()) {
@@ -126,12 +142,27 @@ void read_attributes(const torch::jit::Module& module, const std::vector<at::Ten
   };
   for (const at::Tensor& tensor : module.parameters()) note(tensor);
   for (const at::Tensor& tensor : module.buffers()) note(tensor);
+  std::uint64_t left = 0;
   for (const at::Tensor& tensor : claimed) {
     const auto archived = Archived::of(tensor);
-    if (archived && !weights.contains(tensor.storage().unsafeGetStorageImpl())) {
+    if (!archived) continue;
+    if (weights.contains(tensor.storage().unsafeGetStorageImpl())) {
+      left += tensor.storage().nbytes();
+    } else {
       archived->acquire(tensor);
     }
   }
+  return left;
+}
+
+void mention_unplaced(const std::filesystem::path& file, std::uint64_t weight_bytes) {
+  const std::uint64_t others = tensor_bytes(core::InputFile(file)) - weight_bytes;
+  if (others < std::max<std::uint64_t>(weight_bytes / 10, 1 << 20)) return;
+  core::notice(
+      fmt::format("{} of {} are neither parameters nor buffers, so they stay in memory whatever "
+                  "the device map. "
+                  "To offload them, export the model without freezing or quantising it",
+                  bytes_text(others), file.string()));
 }
 
 }  // namespace
@@ -180,7 +211,7 @@ torch::jit::Module muster::load_torchscript(const std::filesystem::path& file) {
   };
   torch::jit::Module module = load();
   reader->require_all_claimed();
-  offload::read_attributes(module, reader->take_claimed());
+  offload::mention_unplaced(file, offload::read_attributes(module, reader->take_claimed()));
   core::trim_cpu_allocator();
   return module;
 }

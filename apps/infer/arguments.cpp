@@ -34,9 +34,11 @@ void add_placement(CLI::App& app, Arguments& parsed) {
                  "auto, balanced, balanced_low_0, sequential, a device, disk, or a JSON file. "
                  "The flags below imply auto.");
   app.add_option("--max-memory", parsed.max_memory,
-                 "Budgets for the weights, as in 0=10GiB,cpu=700MiB.");
+                 "Budgets for the weights, as in 0=10GiB,cpu=700MiB.")
+      ->join(',');
   app.add_option_function<std::vector<std::string>>(
-         "--no-split-classes", [&](const auto& names) { parsed.no_split_classes = names; },
+         "--no-split-classes",
+         [&](const auto& names) { std::erase(parsed.no_split_classes.emplace(names), ""); },
          "Classes whose modules stay in one place; by default the repeated blocks.")
       ->delimiter(',')
       ->take_all();

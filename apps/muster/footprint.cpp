@@ -21,7 +21,8 @@ std::uint64_t whole_at_once(const ModelSize& model) {
 }
 
 /// Of the largest tensor. Autograd makes each gradient, and for a tied weight two and their sum.
-std::uint64_t copies_in_flight(const ModelSize& model, Use use, Number number, std::uint64_t ranks) {
+std::uint64_t copies_in_flight(const ModelSize& model, Use use, Number number,
+                               std::uint64_t ranks) {
   const std::uint64_t made = model.may_be_tied ? 3 : 1;
   // A process on its own keeps the last of these, and a strategy copies it.
   if (use == Use::kDdp) return ranks == 1 ? made - 1 : made;

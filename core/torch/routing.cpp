@@ -1,5 +1,6 @@
 #include "core/torch/routing.h"
 
+#include <algorithm>
 #include <atomic>
 #include <optional>
 #include <unordered_set>
@@ -14,7 +15,9 @@ thread_local std::optional<c10::Device> last_weights_device;
 
 bool takes_any_devices(std::string_view name) {
   return name == "aten::copy_" || name == "aten::set_" || name.starts_with("aten::_copy_from") ||
-         name.starts_with("aten::_foreach_");
+         name.starts_with("aten::_foreach_") ||
+         // These return views, through which a copy would swallow writes.
+         name == "aten::broadcast_tensors" || name.starts_with("aten::atleast_");
 }
 
 /// LibTorch wants these on the CPU, wherever the operator runs.
@@ -24,8 +27,12 @@ bool stays_on_cpu(const c10::Argument& argument) {
   return names.contains(argument.name());
 }
 
-/// Any operator takes a single number from the CPU.
 bool is_number(const at::Tensor& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
+
+/// Operators take a single number from the CPU, but not in a list, as `stack` has.
+bool may_stay(const OperatorCall& call, const at::Tensor& tensor) {
+  return is_number(tensor) && std::ranges::none_of(call.arguments(), &c10::IValue::isTensorList);
+}
 
 c10::Device choose_device(const OperatorCall& call, std::optional<c10::Device> of_weight) {
   std::optional<c10::Device> written;
@@ -61,7 +68,7 @@ bool spans_devices(const OperatorCall& call) {
   bool differ = false;
   bool has_meta = false;
   call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
-    if (is_number(tensor) && !is_written) return;
+    if (may_stay(call, tensor) && !is_written) return;
     differ |= seen && seen != tensor.device();
     has_meta |= tensor.is_meta();
     seen = tensor.device();
@@ -80,7 +87,7 @@ bool route(OperatorCall& call) {
   std::vector<c10::IValue> arguments(call.arguments().begin(), call.arguments().end());
   bool has_moved = false;
   const auto move = [&](const at::Tensor& tensor) {
-    if (tensor.device() == device || is_number(tensor)) return tensor;
+    if (tensor.device() == device || may_stay(call, tensor)) return tensor;
     has_moved = true;
     return tensor.to(device);
   };

@@ -11,21 +11,6 @@
 namespace muster::offload {
 namespace {
 
-ClassNames named_classes(const Survey& survey, const std::vector<std::string>& names) {
-  ClassNames known;
-  for (const core::ModuleTree* module : survey.tree().modules()) known.insert(module->class_name);
-  ClassNames classes;
-  for (const std::string& name : names) {
-    const std::string plain = core::plain_class_name(std::string(trimmed(name)));
-    if (!known.contains(plain)) {
-      fail("the no-split class '{}' is not in the model; the nearest is '{}', of: {}", name,
-           nearest(plain, {known.begin(), known.end()}).name, fmt::join(known, ", "));
-    }
-    classes.insert(plain);
-  }
-  return classes;
-}
-
 /// The classes that two or more of the part's children have. Containers say nothing of what is in
 /// them, and a module without children is never split anyway.
 ClassNames repeated_in(const Survey& survey, const Part& part) {
@@ -62,8 +47,23 @@ void find_blocks(const Survey& survey, const Part& part, const ClassNames& stage
 
 }  // namespace
 
+ClassNames named_classes(const core::ModuleTree& tree, const std::vector<std::string>& names) {
+  ClassNames known;
+  for (const core::ModuleTree* module : tree.modules()) known.insert(module->class_name);
+  ClassNames classes;
+  for (const std::string& name : names) {
+    const std::string plain = core::plain_class_name(std::string(trimmed(name)));
+    if (!known.contains(plain)) {
+      fail("the no-split class '{}' is not in the model; the nearest is '{}', of: {}", name,
+           nearest(plain, {known.begin(), known.end()}).name, fmt::join(known, ", "));
+    }
+    classes.insert(plain);
+  }
+  return classes;
+}
+
 ClassNames whole_classes(const Survey& survey, const PlanOptions& options) {
-  if (options.no_split_classes) return named_classes(survey, *options.no_split_classes);
+  if (options.no_split_classes) return named_classes(survey.tree(), *options.no_split_classes);
   ClassNames stages;
   find_stages(survey, survey.root(), survey.bytes_in(survey.root()), stages);
   ClassNames blocks;

@@ -4,6 +4,9 @@
 
 namespace muster::offload {
 
+/// Without namespaces and `Impl`. Throws if the model lacks one.
+ClassNames named_classes(const core::ModuleTree& tree, const std::vector<std::string>& names);
+
 /// The classes whose modules stay in one place: those that `options` names, which the model must
 /// have, or else those of its repeated blocks.
 ClassNames whole_classes(const Survey& survey, const PlanOptions& options);

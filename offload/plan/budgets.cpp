@@ -1,6 +1,7 @@
 #include "offload/plan/budgets.h"
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <torch/cuda.h>
 
@@ -25,8 +26,15 @@ std::size_t unit_for(std::uint64_t bytes, std::uint64_t least) {
   return unit;
 }
 
+/// Less what activations and the stacks of threads will take.
+std::uint64_t free_for_weights_on_host() {
+  const std::uint64_t free = std::min(available_memory(), allocatable_memory());
+  const std::uint64_t least = (64 + (8 * static_cast<std::uint64_t>(at::get_num_threads()))) << 20;
+  return free - std::max(free / 10, std::min(least, free / 2));
+}
+
 MaxMemory free_memory() {
-  MaxMemory budgets{{Place(), std::min(available_memory(), allocatable_memory())}};
+  MaxMemory budgets{{Place(), free_for_weights_on_host()}};
   const auto gpus = static_cast<int>(torch::cuda::device_count());
   for (int gpu = 0; gpu < gpus; ++gpu) {
     try {

@@ -56,7 +56,8 @@ std::vector<Place> Footprint::overruns(const MaxMemory& budgets) const {
   std::vector<Place> places;
   for (const auto& [place, load] : loads) {
     const std::uint64_t budget = budget_of(budgets, place);
-    const bool only_passes = place.is_cpu() && budget == 0 && load.total() == load.room;
+    const bool only_passes = place.is_cpu() && budget == 0 && load.total() == load.room &&
+                             (main.is_gpu() || !budgets.contains(place));
     if (load.total() > budget && !only_passes) places.push_back(place);
   }
   return places;

@@ -97,6 +97,24 @@ TEST_F(Infer, PrintsAPlanFromTheConfigAlone) {
   const auto map = nlohmann::json::parse(run(plan + Command{"json"}).out).at("device_map");
   EXPECT_EQ(map.at("transformer.h.0"), "cpu");
   EXPECT_EQ(map.at("transformer.h.2"), "disk");
+  EXPECT_EQ(run(plan + Command{"json", "--max-memory", "disk=1GB"}).out.find("\"cpu\""),
+            run(plan + Command{"json"}).out.find("\"cpu\""));
+  EXPECT_EQ(run(plan + Command{"--no-split-classes", ""}).status, 0);
+  EXPECT_THAT(refusal_of(infer({"--max-memory", "cpu=0"})), mentions("cpu", "0 B"));
+}
+
+TEST_F(Infer, WithNoBudgetItLeavesRoomToRunUnderALimit) {
+  const std::string large = folder / "large";
+  write_file(
+      large + "/config.json",
+      R"({"model_type": "gpt2", "vocab_size": 512, "n_embd": 512, "n_layer": 24, "n_head": 8})");
+  ASSERT_EQ(run({program("muster-train"), "--model", large, "--steps=0", "--output", large}).status,
+            0);
+  // LibTorch itself takes more of the limit if it has CUDA.
+  const std::string limit = at::detail::getCUDAHooks().isBuilt() ? "900000" : "300000";
+  const Outcome job = run(Command{"sh", "-c", R"(ulimit -d "$0" && exec "$@")", limit} +
+                          infer({"--model", large, "--device-map", "auto"}));
+  EXPECT_EQ(job.status, 0) << job.err;
 }
 
 TEST_F(Infer, RefusesWhatItWouldHaveToIgnore) {

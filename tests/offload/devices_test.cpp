@@ -68,6 +68,50 @@ TEST_F(OnDevices, AMapMaySplitABlockALayerOrATie) {
   }
 }
 
+struct Viewing : nn::Module {
+  nn::Linear a = register_module("a", nn::Linear(kWidth, kWidth));
+  nn::Linear b = register_module("b", nn::Linear(kWidth, kWidth));
+  Tensor turned = register_buffer("turned", a->weight.detach().t());
+  Tensor rows = register_buffer("rows", a->weight.detach().narrow(0, 3, 2));
+  Tensor unregistered = b->weight.detach().t();
+};
+
+TEST_F(OnDevices, ViewsOfALoadedWeightFollowItOrFail) {
+  const Viewing plain;
+  TensorMap stored;
+  for (const auto& item : plain.named_parameters()) stored[item.key()] = item.value();
+  save_tensors(stored, folder / "views.safetensors");
+  for (const DeviceMap& map : std::vector<DeviceMap>{
+           on_disk, {{"", "cpu"}, {"a", "disk"}}, {{"", first}}, {{"", first}, {"a", second}}}) {
+    const auto model = init_empty_weights([] { return std::make_shared<Viewing>(); });
+    load_checkpoint_and_dispatch(model, map, {.weights = folder / "views.safetensors"});
+    EXPECT_TRUE(same(model->turned * 1, plain.turned));
+    EXPECT_TRUE(same(model->rows * 1, plain.rows));
+    if (model->b->weight.is_cpu()) {
+      EXPECT_TRUE(same(model->unregistered * 1, plain.unregistered));
+    } else {
+      EXPECT_THAT([&] { return model->unregistered * 1; },
+                  testing::ThrowsMessage<c10::Error>(mentions("view of 'b.weight'")));
+    }
+  }
+}
+
+TEST_F(OnDevices, NumbersStackAndViewsStayViewsAcrossDevices) {
+  const auto model = loaded({{"", first}, {"norm", second}}, on_both);
+  const Tensor here = torch::ones({2}, first);
+  EXPECT_TRUE(same(torch::stack({torch::ones({}), here.sum()}), torch::tensor({1.F, 2.F})));
+  const Tensor there = torch::ones({2}, second);
+  for (const Tensor& view : torch::broadcast_tensors({here, there})) view.mul_(3);
+  EXPECT_TRUE(same(here * there, torch::full({2}, 9.F)));
+}
+
+TEST_F(OnDevices, DispatchingReadsClassNamesAsPlanningDoes) {
+  const DeviceMap map = {{"", first}, {"blocks", "cpu"}};
+  expect_right(*loaded(map, {.no_split_classes = {{"my::BlockImpl"}}}));
+  EXPECT_THAT([&] { loaded(map, {.no_split_classes = {{"Blokc"}}}); },
+              fails_with("'Blokc'", "nearest is 'Block'"));
+}
+
 TEST_F(OnDevices, AllKindsOfPlaceWorkTogether) {
   const DeviceMap map = {
       {"", "disk"}, {"blocks.0", first}, {"blocks.1", second}, {"blocks.2", "cpu"}};

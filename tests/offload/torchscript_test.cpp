@@ -107,6 +107,18 @@ TEST_F(TorchScript, TheWeightsAreNeverInMemoryTogether) {
   EXPECT_LT(process_bytes("VmHWM") - before, kMatrixBytes * 3 / 2);
 }
 
+TEST_F(TorchScript, TensorsThatNoMapCanPlaceGetANotice) {
+  for (const bool is_frozen : {false, true}) {
+    torch::jit::Module model = script_layer(torch::randn({1024, 1024}));
+    model.register_attribute("training", c10::BoolType::get(), false);
+    (is_frozen ? torch::jit::freeze(model) : model).save(file);
+    testing::internal::CaptureStderr();
+    load_torchscript(file);
+    EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "4.00 MiB of"),
+              is_frozen ? 1U : 0U);
+  }
+}
+
 TEST_F(TorchScript, OtherFilesAreNamedForWhatTheyAre) {
   const auto load = [&] { load_torchscript(file); };
   const std::string whole = read_file(file);
