@@ -2,11 +2,13 @@
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 #include <ATen/ops/ones.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -37,9 +39,15 @@ std::atomic<bool> onednn_is_forced = false;
 bool has_onednn() { return &at::native::mkldnn_matmul != nullptr && at::hasMKLDNN(); }
 
 /// The shortest of many short runs, taken in turns, shows little of what else the machine does.
+/// That holds for one thread only: several would measure how long they wait for each other.
 bool measure_onednn_faster() {
   using Clock = std::chrono::steady_clock;
   constexpr int kRuns = 12;
+  const int threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+  if (threads > 1) at::set_num_threads(1);
+  const auto restore = c10::make_scope_exit([&] {
+    if (threads > 1) at::set_num_threads(threads);
+  });
   const at::Tensor left = at::ones({128, 512}, at::kFloat);
   const at::Tensor right = at::ones({512, 512}, at::kFloat);
   at::Tensor result = at::empty({128, 512}, at::kFloat);

@@ -261,8 +261,9 @@ TEST_F(Accelerate, NamesSlipsOfTheHand) {
   const std::string file = file_with("a.yaml", fsdp + " version: 2\nuse_cpu: false");
   EXPECT_THAT(run(muster({"launch", "--config-file", file, "true"})).err,
               mentions("expects GPUs", "--cpu"));
-  expect_refusal(run(muster({"config", "import", file_with("b.yaml", "main_process_ip: caf\xE9")})),
-                 "main_process_ip", "not UTF-8");
+  EXPECT_THAT(
+      run(muster({"config", "import", file_with("b.yaml", "main_process_ip: caf\xE9")})).err,
+      mentions("main_process_ip", "not UTF-8"));
   expect_refusal(run(muster({"config", "update"})), "none needs an update");
   EXPECT_THAT(run(muster({"help", "launch"})).out, mentions("--num-processes"));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <malloc.h>
 #include <muster/muster.h>
 
 #include <fstream>
@@ -113,6 +114,9 @@ inline std::int64_t process_bytes(const std::string& field) {
 
 /// Makes `VmHWM` start again from the present resident size, which it returns.
 inline std::int64_t restart_peak() {
+  // Otherwise malloc keeps freed blocks, more or fewer by where they happen to lie.
+  ::mallopt(M_MMAP_THRESHOLD, 128 << 10);
+  ::malloc_trim(0);
   std::ofstream("/proc/self/clear_refs") << "5";
   return process_bytes("VmRSS");
 }

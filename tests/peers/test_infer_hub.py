@@ -15,6 +15,14 @@ from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.hub
 
+
+@pytest.fixture(autouse=True)
+def products_as_in_python(monkeypatch):
+    """oneDNN adds in another order, and SmolLM2's logits move by 2e-3 with that. They are as far
+    from those of float64 in Transformers itself."""
+    monkeypatch.setenv("MUSTER_CPU_MATMUL", "libtorch")
+
+
 TEXTS = [
     "translate English to German: The house is small, but its garden is wonderful.",
     "What is the capital of France?",
