@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -33,7 +34,7 @@ def main() -> None:
     folder, rounds = Path(sys.argv[1]), int(sys.argv[2])
     device = join()
     # The asynchronous save communicates from a thread of its own.
-    background = dist.new_group(backend="gloo")
+    background: Any = dist.new_group(backend="gloo")
     model = GPT2LMHeadModel(GPT2Config())
     shard(model, device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -44,22 +45,24 @@ def main() -> None:
     def state() -> dict[str, Any]:
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
-    blocking = partial(dcp.FileSystemWriter, folder / "0", sync_files=True)
-    staging = dcp.FileSystemWriter(folder / "1", sync_files=True, cache_staged_state_dict=True)
+    blocking = partial(FileSystemWriter, folder / "0", sync_files=True)
+    staging = FileSystemWriter(folder / "1", sync_files=True, cache_staged_state_dict=True)
     pending: list[Any] = []
 
     def start_saving() -> None:
-        pending.append(dcp.async_save(state(), storage_writer=staging, process_group=background))
+        pending.append(
+            state_dict_saver.async_save(state(), storage_writer=staging, process_group=background)
+        )
 
     def load() -> None:
         loaded = state()
-        dcp.load(loaded, checkpoint_id=folder / "1")
+        state_dict_loader.load(loaded, checkpoint_id=folder / "1")
         set_state_dict(
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
 
     for _ in range(rounds):
-        times = {"save": seconds(lambda: dcp.save(state(), storage_writer=blocking()))}
+        times = {"save": seconds(lambda: state_dict_saver.save(state(), storage_writer=blocking()))}
         times["stall"] = seconds(start_saving)
         pending.pop().result()
         times["load"] = seconds(load)

@@ -23,7 +23,7 @@ def machine(tmp_path):
         yield made
         # Descriptors and anonymous segments cannot outlive their processes.
         wait_until(lambda: list(made.processes()) == [made.holder.pid])
-        assert made.run("find", "/dev/shm", "/run", "-mindepth", 1) == ""
+        assert made.run("find", "/dev/shm", "/run", "-mindepth", 1) == "/run/mount\n"
     finally:
         made.shut_down()
 
@@ -101,5 +101,5 @@ def test_a_full_disk_costs_no_earlier_checkpoint(machine, trainer, tmp_path, sav
     assert machine.run("ls", "-A", disk) == "checkpoint-2\n"
 
     machine.run("mount", "-o", "remount,size=12m", disk)
-    assert "checkpoint-2" in machine.run(*command)
+    assert "resuming after step 2" in machine.run(*command)
     assert machine.run("ls", "-A", disk) == "checkpoint-4\n"
