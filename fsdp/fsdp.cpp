@@ -300,8 +300,9 @@ std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
                                            const std::vector<UnitPlan>& plan) {
   std::unordered_set<const void*> planned;
   for (const UnitPlan& unit : plan) {
-    for (const at::Tensor& parameter : unit.parameters)
+    for (const at::Tensor& parameter : unit.parameters) {
       planned.insert(parameter.unsafeGetTensorImpl());
+    }
   }
   std::vector<at::Tensor> parameters = model.parameters;
   std::erase_if(parameters, [&](const at::Tensor& parameter) {

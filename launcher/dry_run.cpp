@@ -40,6 +40,7 @@ std::vector<Variables> variables_by_rank(const Plan& plan, int port) {
               .store_port = port,
               .run_id = "muster-dry-run"};
   std::vector<int> shares;
+  shares.reserve(plan.hosts.size());
   for (const Host& host : plan.hosts) shares.push_back(host.slots.value());
   if (shares.empty()) {
     shares = {plan.ranks() / plan.machines()};

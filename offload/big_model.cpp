@@ -15,6 +15,7 @@ class Holds {
   Holds() = default;
   Holds(const Holds&) = delete;
   Holds& operator=(const Holds&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only if not even a few bytes can be allocated.
   ~Holds() {
     const core::NoInterception own_operators;
     for (const auto& weight : held_) weight->release(/*was_written=*/true);

@@ -7,6 +7,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/torch/interceptor.h"
 #include "settings/fail.h"
@@ -128,9 +129,9 @@ void Fetcher::make_room(Lock& lock, std::size_t bytes) {
   };
   while (present_bytes_ + bytes > room_bytes_) {
     // A prefetched weight that is in the way was a wrong guess, and the last is the furthest off.
-    const auto prefetched =
-        std::find_if(present_.rbegin(), present_.rend(),
-                     [&](std::size_t other) { return is_spare(other) && !is_lingering(other); });
+    const auto prefetched = std::ranges::find_if(
+        present_ | std::views::reverse,
+        [&](std::size_t other) { return is_spare(other) && !is_lingering(other); });
     if (prefetched != present_.rend()) {
       drop(*prefetched);
     } else if (std::ranges::any_of(present_, is_loading)) {

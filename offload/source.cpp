@@ -29,7 +29,7 @@ at::Tensor Source::as_they_are(c10::Device device, at::ScalarType dtype) const {
 
 at::Tensor Source::piece(std::int64_t first, std::int64_t count, bool is_for_device) const {
   if (!stored_ && !(is_for_device && values_.is_cpu())) return values_.narrow(0, first, count);
-  const at::Tensor piece = at::empty({count}, at::dtype(dtype()).pinned_memory(is_for_device));
+  at::Tensor piece = at::empty({count}, at::dtype(dtype()).pinned_memory(is_for_device));
   if (!stored_) return piece.copy_(values_.narrow(0, first, count));
   core::read_elements(*stored_, first, piece);
   return piece;

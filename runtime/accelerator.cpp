@@ -113,8 +113,9 @@ void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folde
   const core::Inventory inventory(model.get());
   core::Communicator& communicator = models.communicator_for(inventory);
   core::SharedFailure failure(communicator, "saving a model");
-  if (communicator.rank() == 0)
+  if (communicator.rank() == 0) {
     failure.attempt([&] { state::require_no_checkpoint(folder, "a model"); });
+  }
   failure.raise_if_any();
   core::save_model(
       communicator, inventory, [&](const at::Tensor& tensor) { return models.shard_of(tensor); },

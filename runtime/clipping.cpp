@@ -92,8 +92,9 @@ double clip_gradient_norm(Training& training, const std::vector<at::Tensor>& par
 
 void clip_gradient_values(Training& training, const std::vector<at::Tensor>& parameters,
                           double limit) {
-  if (std::isnan(limit) || limit < 0)
+  if (std::isnan(limit) || limit < 0) {
     fail("cannot clip to the value {}: it must be at least 0", limit);
+  }
   if (training.window().is_open()) return;
   const core::Traced traced(core::Activity::kOptimizer, "clipping");
   const c10::NoGradGuard no_grad;

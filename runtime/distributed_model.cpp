@@ -49,8 +49,9 @@ void DistributedModel::average_replicas() {
 
 void DistributedModel::backward_finished() {
   strategy_->backward_finished();
-  if (!strategy_->is_unsynced() && !replicas_stay_apart_)
+  if (!strategy_->is_unsynced() && !replicas_stay_apart_) {
     broadcast_buffers(communicator_, shared_buffers_);
+  }
 }
 
 }  // namespace muster::detail

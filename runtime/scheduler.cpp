@@ -30,8 +30,9 @@ WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& opti
       scheduled_(optimizer),
       options_(options),
       full_rates_(get_current_lrs()) {
-  if (options.warmup_steps < 0)
+  if (options.warmup_steps < 0) {
     fail("warmup_steps is {}; it must be 0 or more", options.warmup_steps);
+  }
   if (options.decay == Decay::kNone && options.final_ratio != 0) {
     fail("final_ratio has no effect without a decay; give one, or leave this out");
   }
@@ -47,8 +48,9 @@ WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& opti
 
 void WarmupLR::apply() {
   const std::vector<double> rates = rates_after(step_count_);
-  for (std::size_t i = 0; i < rates.size(); ++i)
+  for (std::size_t i = 0; i < rates.size(); ++i) {
     scheduled_.param_groups()[i].options().set_lr(rates[i]);
+  }
 }
 
 // LibTorch counts a step only after it has asked for the rates.

@@ -24,8 +24,9 @@ std::shared_ptr<void> at_scope_end(Function function) {
 std::shared_ptr<void> autocast_this_thread(c10::DeviceType device, at::ScalarType dtype) {
   thread_local std::weak_ptr<void> present;
   std::shared_ptr<void> held = present.lock();
-  if (!held)
+  if (!held) {
     present = held = at_scope_end([device] { core::set_autocast_type(device, std::nullopt); });
+  }
   core::set_autocast_type(device, dtype);
   return held;
 }
@@ -73,8 +74,9 @@ std::shared_ptr<OptimizerRecord> Training::record_of(torch::optim::Optimizer& op
 std::shared_ptr<SchedulerRecord> Training::record_of(const SchedulerRecord& scheduler) {
   std::erase_if(schedulers_, [](const auto& record) { return record.expired(); });
   for (const auto& record : schedulers()) {
-    if (record->scheduler == scheduler.scheduler && record->plateau == scheduler.plateau)
+    if (record->scheduler == scheduler.scheduler && record->plateau == scheduler.plateau) {
       return record;
+    }
   }
   auto record = std::make_shared<SchedulerRecord>(scheduler);
   schedulers_.push_back(record);
@@ -150,8 +152,9 @@ void Training::require_window_intact() const {
 }
 
 std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
-  if (batch_)
+  if (batch_) {
     fail("accumulate() was called while its last result still lives; use one for each batch");
+  }
   window_.is_open() ? require_window_intact() : start_window();
   const std::optional<LoopPosition> loop = training_loop();
   if (const auto share = present_share(); share && (!weight || share->own_examples == 0)) {
@@ -245,8 +248,9 @@ Zeroing::Moment Training::moment_for(const OptimizerRecord& record) const {
                       .passes = passes()};
   if (window_.steps() == 1) return now;
   for (const torch::optim::OptimizerParamGroup& group : record.optimizer.param_groups()) {
-    for (const at::Tensor& trained : group.params())
+    for (const at::Tensor& trained : group.params()) {
       now.gradients += models_.gradients_seen(trained);
+    }
   }
   return now;
 }

@@ -43,8 +43,9 @@ class JsonSurvey final : public nlohmann::json::json_sax_t {
 
  private:
   bool count() {
-    if (++values_ > limits_.values)
+    if (++values_ > limits_.values) {
       excess_ = fmt::format("has more than {} values", limits_.values);
+    }
     return !excess_;
   }
 

@@ -13,7 +13,7 @@ constexpr std::int64_t kClasses = 2;
 struct NetImpl : torch::nn::Module {
   NetImpl() {
     for (int i = 0; i < 2; ++i) {
-      blocks.push_back(register_module(std::to_string(i), torch::nn::Linear(kWidth, kWidth)));
+      blocks.emplace_back(register_module(std::to_string(i), torch::nn::Linear(kWidth, kWidth)));
     }
   }
 

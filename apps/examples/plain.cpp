@@ -1,3 +1,4 @@
+// NOLINTBEGIN(bugprone-exception-escape)
 #include <torch/torch.h>
 
 int main() {
@@ -16,3 +17,4 @@ int main() {
   }
   torch::save(model, "trained.pt");
 }
+// NOLINTEND(bugprone-exception-escape)

@@ -29,8 +29,9 @@ void merge(const std::vector<std::string>& words) {
       {"float16", at::kHalf}, {"fp32", at::kFloat},    {"bf16", at::kBFloat16},
       {"fp16", at::kHalf}};
   const auto type = types.find(words.at(3));
-  if (type == types.end())
+  if (type == types.end()) {
     muster::fail("--dtype is '{}'; choose float32, bfloat16 or float16", words.at(3));
+  }
   muster::merge_weights(words.at(0), words.at(1),
                         {.max_shard_bytes = std::stoull(words.at(2)), .dtype = type->second},
                         std::stoull(words.at(4)));

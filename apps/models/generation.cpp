@@ -99,8 +99,9 @@ class Decoding {
   /// [rows, vocabulary].
   Tensor next_logits() {
     const Tensor states = model_.decode(input_);
-    if (!input_.positions.defined() || states.size(1) == 1)
+    if (!input_.positions.defined() || states.size(1) == 1) {
       return model_.head(states.select(1, -1));
+    }
     const Tensor columns = torch::arange(states.size(1), ids().options());
     const Tensor last = (input_.tokens.mask * columns).amax(1).view({-1, 1, 1});
     return model_.head(states.gather(1, last.expand({-1, 1, states.size(2)})).squeeze(1));

@@ -19,6 +19,7 @@ nn::Linear make_linear(std::int64_t inputs, std::int64_t outputs, double deviati
 }
 
 nn::Embedding make_embedding(const Tensor& weight, std::optional<std::int64_t> padding) {
+  // NOLINTNEXTLINE(modernize-return-braced-init-list): the type says what is made.
   return nn::Embedding(
       nn::EmbeddingOptions(weight.size(0), weight.size(1)).padding_idx(padding)._weight(weight));
 }

@@ -116,8 +116,9 @@ std::size_t Prompter::choose_by_keys(const std::string& question,
       selected = (marked.value_or(selected) + step) % lines.size();
       typed.clear();
     } else if (key.kind == Key::Kind::kEnter) {
-      if (!marked)
+      if (!marked) {
         std::cout << styled(Style::kRed, "  " + not_on_the_list(choices, answer)) << '\n';
+      }
       selected = marked.value_or(selected);
       is_chosen = marked.has_value();
       typed.clear();

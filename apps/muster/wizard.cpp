@@ -251,8 +251,9 @@ class Wizard {
     ask_or_leave_open(
         "fsdp_shard_size", fmt::to_string(ranks / groups),
         [=](const Settings& tried) {
-          if (ranks % tried.fsdp_shard_size.value() != 0)
+          if (ranks % tried.fsdp_shard_size.value() != 0) {
             fail("It must divide the {} ranks", ranks);
+          }
         },
         configuration::settings_of(at_start_).is_hybrid());
   }

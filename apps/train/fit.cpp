@@ -91,8 +91,9 @@ class Run {
   void resume() {
     std::optional<std::uint64_t> step;
     if (arguments_.resume) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
-    if (!step && !arguments_.resume_from.empty())
+    if (!step && !arguments_.resume_from.empty()) {
       step = accelerator_.load_state(arguments_.resume_from);
+    }
     if (!step) {
       if (arguments_.resume) say("no checkpoint yet, so starting afresh");
       return;
@@ -131,8 +132,9 @@ class Run {
       ++step_;
       if (profiles && step_ == profile_until) {
         for (const std::string& line :
-             accelerator_.gather_object(accelerator_.stop_profile(arguments_.profile)))
+             accelerator_.gather_object(accelerator_.stop_profile(arguments_.profile))) {
           say(line);
+        }
       }
       report(result);
       if (held_out_ && is_due(arguments_.eval_every)) evaluate(*held_out_);
@@ -170,10 +172,12 @@ class Run {
       all_labels += labels;
       result.tokens += batch.ids.numel() * accelerator_.num_processes();
     }
-    if (arguments_.max_grad_value > 0)
+    if (arguments_.max_grad_value > 0) {
       accelerator_.clip_grad_value_(model_.parameters(), arguments_.max_grad_value);
-    if (arguments_.max_grad_norm > 0)
+    }
+    if (arguments_.max_grad_norm > 0) {
       accelerator_.clip_grad_norm_(model_.parameters(), arguments_.max_grad_norm);
+    }
     optimizer_.step();
     optimizer_.zero_grad();
     scheduler_.step();

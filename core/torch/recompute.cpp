@@ -55,6 +55,7 @@ struct Recipe : torch::CustomClassHolder {
 
 Tensors call_again(Recipe& recipe, const Tensors& inputs) {
   std::vector<Conditions> present;
+  present.reserve(recipe.conditions.size());
   for (const Conditions& earlier : recipe.conditions) present.emplace_back(earlier.device());
   const auto restore =
       c10::make_scope_exit([&] { std::ranges::for_each(present, &Conditions::restore); });
@@ -117,8 +118,9 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
 
     propagate(call_again(recipe, inputs), gradients);
 
-    for (std::size_t i = 0; i < kept.size(); ++i)
+    for (std::size_t i = 0; i < kept.size(); ++i) {
       copy_into(recipe.buffers[i].variable_data(), kept[i]);
+    }
     Tensors results(2);
     for (const at::Tensor& input : inputs) results.push_back(input.grad());
     return results;

@@ -56,8 +56,9 @@ std::uint64_t header_length(const InputFile& file) {
 /// Empty unless `entry[key]` is a list of whole numbers that fit a signed size.
 std::optional<std::vector<std::int64_t>> sizes_at(const json& entry, const char* key) {
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array() || list->size() > kMostDimensions)
+  if (list == entry.end() || !list->is_array() || list->size() > kMostDimensions) {
     return std::nullopt;
+  }
   std::vector<std::int64_t> sizes;
   for (const json& size : *list) {
     if (!size.is_number_unsigned() || size.get<std::int64_t>() < 0) return std::nullopt;

@@ -32,15 +32,17 @@ void BlockChecksums::add(std::span<const std::byte> bytes) {
     XXH3_64bits_update(&hasher_->state, bytes.data(), count);
     bytes = bytes.subspan(count);
     bytes_ += count;
-    if (bytes_ % kBlockBytes == 0)
+    if (bytes_ % kBlockBytes == 0) {
       finished_.push_back(hexadecimal(XXH3_64bits_digest(&hasher_->state)));
+    }
   }
 }
 
 std::vector<std::string> BlockChecksums::all() const {
   std::vector<std::string> checksums = finished_;
-  if (bytes_ % kBlockBytes != 0)
+  if (bytes_ % kBlockBytes != 0) {
     checksums.push_back(hexadecimal(XXH3_64bits_digest(&hasher_->state)));
+  }
   return checksums;
 }
 

@@ -180,13 +180,15 @@ void StateKeeper::restore_model(std::size_t index, state::Restoration& restorati
     for (int owner = 1; has_own_buffers && !entry.is_parameter && owner < manifest.ranks; ++owner) {
       const at::Tensor values = restoration.fetch(own_buffer_name(name, owner, entry.name()),
                                                   [owner](int rank) { return rank == owner; });
-      if (values.defined())
+      if (values.defined()) {
         restoration.afterwards([&entry, values] { core::copy_into(entry.tensor, values); });
+      }
     }
   }
   for (const auto& [saved, tensor] : manifest.part(name)) {
-    if (!used.contains(saved))
+    if (!used.contains(saved)) {
       restoration.object(fmt::format("its {} has '{}', which this one lacks", name, saved));
+    }
   }
 }
 

@@ -68,8 +68,9 @@ void write_text(const std::filesystem::path& path, const std::string& text) {
 
 std::string read_text(const std::filesystem::path& path) try {
   const core::InputFile file(path);
-  if (file.size() > kLargestManifestBytes)
+  if (file.size() > kLargestManifestBytes) {
     fail("{} has {} bytes, far too many", path.string(), file.size());
+  }
   return file.read_text(0, file.size());
 } catch (const Error& error) {
   throw Damaged(error.what());
@@ -152,8 +153,9 @@ Manifest Manifest::parse(const std::string& text) {
   }
   for (const auto& [part, tensors] : manifest.parts) {
     for (const auto& [name, tensor] : tensors) {
-      if (!pieces_fit(manifest, tensor))
+      if (!pieces_fit(manifest, tensor)) {
         fail_manifest("has pieces that do not make up '{}' of {}", name, part);
+      }
     }
   }
   return manifest;

@@ -47,8 +47,9 @@ void merge_weights(const std::filesystem::path& checkpoint, const std::filesyste
     if (tensors.empty()) fail("{} has no model {}; they count from 0", path.string(), model);
     write_merged(reader, tensors, folder, options);
   };
-  if (!state::load_newest(*alone, checkpoint, damaged, merge))
+  if (!state::load_newest(*alone, checkpoint, damaged, merge)) {
     state::fail_no_checkpoint(checkpoint);
+  }
 }
 
 }  // namespace muster

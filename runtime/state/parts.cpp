@@ -83,8 +83,9 @@ class PartWriter {
 
     std::string header = core::make_header(specs);
     std::uint64_t end = header.size();
-    for (std::size_t i = 0; i < specs.size(); ++i)
+    for (std::size_t i = 0; i < specs.size(); ++i) {
       pieces[i]->offset = std::exchange(end, end + specs[i].bytes());
+    }
     sink_.start_file(file, end);
     sink_.append(at::from_blob(header.data(), {std::ssize(header)}, at::kByte));
   }

@@ -31,8 +31,9 @@ void catch_preemption() {
     struct sigaction action{};
     action.sa_sigaction = &note_warning;
     action.sa_flags = SA_SIGINFO | SA_RESTART;
-    for (std::size_t i = 0; i < kWarnings.size(); ++i)
+    for (std::size_t i = 0; i < kWarnings.size(); ++i) {
       ::sigaction(kWarnings.at(i), &action, &earlier_actions.at(i));
+    }
   });
 }
 

@@ -40,8 +40,9 @@ void restore_schedulers(detail::Training& training, Restoration& restoration) {
   const json* saved = list_of(restoration, "schedulers", records.size());
   for (std::size_t i = 0; saved != nullptr && i < records.size(); ++i) {
     const json& one = saved->at(i);
-    if (one.at("kind") != kind_of(*records[i]))
+    if (one.at("kind") != kind_of(*records[i])) {
       restoration.object(fmt::format("its scheduler {} is of another kind", i));
+    }
     restoration.afterwards([&one, record = records[i]] {
       visit_scheduler(*record, [&](const char* name, auto& field) { one.at(name).get_to(field); });
     });
@@ -88,8 +89,9 @@ void restore_loaders(Restoration& restoration) {
   const auto mention = [&](const std::string& text) {
     if (restoration.rank() == 0) restoration.afterwards([text] { core::notice(text); });
   };
-  if (loaders.empty() && !saved.empty())
+  if (loaders.empty() && !saved.empty()) {
     restoration.object("it has a data loader, and here none is prepared");
+  }
   // One for evaluation may well live at only one of the two moments.
   if (loaders.size() != saved.size()) {
     mention(

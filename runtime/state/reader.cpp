@@ -88,8 +88,9 @@ void Reader::verify(const std::vector<Want>& wants) {
 void Reader::verify_blocks(const std::string& name, const std::set<std::uint64_t>& blocks) const {
   const core::InputFile file(folder_ / name);
   const SavedFile& saved = manifest_.files.at(name);
-  if (file.size() != saved.bytes)
+  if (file.size() != saved.bytes) {
     fail("{} has {} bytes, and was saved with {}", name, file.size(), saved.bytes);
+  }
   // In runs that stay in the cache.
   std::vector<std::byte> buffer(kBlockBytes / 16);
   for (const std::uint64_t block : blocks) {
@@ -135,8 +136,9 @@ void Reader::read(const std::vector<Want>& wants) {
           piece.count, want.saved->dtype, [&](std::int64_t start, std::int64_t count) {
             const core::Range sent{piece.first + start, count};
             const at::Tensor values = communicator_.allocate(count, want.saved->dtype);
-            if (rank == *sender)
+            if (rank == *sender) {
               failure.attempt([&] { read_from(*want.saved, piece, sent.first, values); });
+            }
             communicator_.run(core::broadcast("loading from " + piece.file, values, *sender));
             if (const core::Range range = overlap(own, sent);
                 range.count > 0 && !sees(rank, piece)) {

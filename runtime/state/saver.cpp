@@ -40,6 +40,7 @@ void or_notice(const std::function<void()>& body) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): fmt throws only for a bad format.
 Saver::~Saver() {
   if (!pending_) return;
   if (communicator_.size() == 1) {
@@ -133,8 +134,9 @@ void Saver::raise_if_any(const Save& save, core::SharedFailure& failure) const {
     failure.raise_if_any();
   } catch (const Error& error) {
     std::error_code left_for_the_next_save;
-    if (save.is_keeper)
+    if (save.is_keeper) {
       std::filesystem::remove_all(save.shelf.staging(save.manifest.id), left_for_the_next_save);
+    }
     fail("{} was not saved, and earlier checkpoints are as they were: {}",
          save.shelf.path_of({save.manifest.step}).string(), error.what());
   }
@@ -203,8 +205,9 @@ void Saver::clean_up(const Save& save) {
   for (const Shelf::Item& item : save.shelf.items()) {
     const std::filesystem::path later = save.shelf.path_of(item);
     if (item.step <= step || damaged_.contains(later) ||
-        std::exchange(has_mentioned_later_ones_, true))
+        std::exchange(has_mentioned_later_ones_, true)) {
       continue;
+    }
     core::notice(
         fmt::format("{} has a higher number, and would be resumed in place of {}; move it away if "
                     "that is not wanted",

@@ -49,8 +49,9 @@ void remove_hidden(const fs::path& hidden, const fs::path& former) {
   }
   for (const fs::path& entry : entries_of(hidden)) {
     const std::string name = entry.filename().string();
-    if (manifest ? manifest->files.contains(name) : std::regex_match(name, whole))
+    if (manifest ? manifest->files.contains(name) : std::regex_match(name, whole)) {
       fs::remove(entry);
+    }
   }
   for (const fs::path& entry : entries_of(hidden)) {
     if (is_only_ours(entry)) {
@@ -130,8 +131,9 @@ fs::path Shelf::staging(const std::string& id) const {
 
 bool Shelf::open_staging(const std::string& id, std::uint64_t step) const {
   const Item item{step};
-  if (!Item::named(item.name()))
+  if (!Item::named(item.name())) {
     fail("a checkpoint's step is {}, which has more than 19 digits", step);
+  }
   require_no_checkpoint(folder_, "further checkpoints");
   const fs::path target = path_of(item);
   std::error_code error;

@@ -44,8 +44,9 @@ class Resume : public Train {
     std::vector<pid_t> ranks;
     std::istringstream children(read_file(fmt::format("/proc/{0}/task/{0}/children", launcher)));
     for (pid_t child = 0; children >> child;) {
-      if (read_file(fmt::format("/proc/{}/comm", child)) == "muster-train\n")
+      if (read_file(fmt::format("/proc/{}/comm", child)) == "muster-train\n") {
         ranks.push_back(child);
+      }
     }
     return ranks;
   }

@@ -163,7 +163,7 @@ TEST_F(OnDevices, OffloadedWeightsTakeTheRoomOfOneLayerAndLeaveAfterThePass) {
     }
     EXPECT_NEAR(static_cast<double>(usage().peak_bytes - others), kLayerBytes, 20'000);
     if (!is_mock) continue;
-    EXPECT_EQ(usage().staged_bytes, 3 * 8 * kLayerBytes);
+    EXPECT_EQ(usage().staged_bytes, kLayerBytes * 3 * 8);
   }
 }
 

@@ -332,8 +332,9 @@ TEST_F(OnDisk, FilesFromTorchSaveAreReadInPlaceWhateverTheirStrides) {
     return name;
   };
   nn::Module model;
-  for (const auto& [name, tensor] : wanted)
+  for (const auto& [name, tensor] : wanted) {
     model.register_buffer(plain(name), torch::zeros_like(tensor));
+  }
   load_checkpoint_and_dispatch(model, on_disk, {.weights = file, .rename = plain},
                                {.offload_buffers = true});
   for (const auto& [name, tensor] : wanted) {

@@ -80,7 +80,10 @@ struct SharingLayer : nn::Module {
   Tensor forward(const Tensor& x) { return parts->forward(torch::linear(x, weight)); }
 };
 
-inline nn::Sequential sharing_layers() { return nn::Sequential(SharingLayer(), SharingLayer()); }
+inline nn::Sequential sharing_layers() {
+  nn::Sequential layers(SharingLayer{}, SharingLayer{});
+  return layers;
+}
 
 inline std::shared_ptr<Net> seeded_net() {
   torch::manual_seed(1);

@@ -63,7 +63,7 @@ void run_placed(const std::filesystem::path& folder) {
     Script model = load_torchscript(folder / "model.pt");
     place(model);
     report["model_bytes"] = compute_module_sizes(model).at("");
-    for (const c10::DeviceIndex index : {0, 1}) {
+    for (c10::DeviceIndex index = 0; index < 2; ++index) {
       report[way]["at_rest"].push_back(mock::usage(mock::device(index)).bytes);
     }
     mock::reset_usage();
@@ -76,7 +76,7 @@ void run_placed(const std::filesystem::path& folder) {
       }
     }
     save_tensors(results, folder / (way + ".safetensors"));
-    for (const c10::DeviceIndex index : {0, 1}) {
+    for (c10::DeviceIndex index = 0; index < 2; ++index) {
       report[way]["received"].push_back(mock::usage(mock::device(index)).received_bytes);
     }
     report[way]["races"] = mock::take_races();

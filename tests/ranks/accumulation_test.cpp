@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <csignal>
 
 #include "tests/ranks/toolkit.h"
@@ -40,10 +42,12 @@ TEST_P(ToolkitAccumulation, EqualsOneLargeBatchWithAnyClipping) {
         for (auto& batch : loader) {
           const Scope scope = accelerator.accumulate();
           accelerator.backward(twins.model->loss(batch.data));
-          if (clipping == Clipping::kByNorm)
+          if (clipping == Clipping::kByNorm) {
             accelerator.clip_grad_norm_(twins.model->parameters(), kLimit);
-          if (clipping == Clipping::kByValue)
+          }
+          if (clipping == Clipping::kByValue) {
             accelerator.clip_grad_value_(twins.model->parameters(), kLimit);
+          }
           twins.step();
         }
       }
@@ -91,8 +95,9 @@ TEST_P(ToolkitAccumulation, ClearingFirstAndTheLossesOwnBackwardGiveTheSame) {
   Twins<Net> twins(accelerator);
   for (int batch = 0; batch < 8; ++batch) {
     const int in_window = batch < 6 ? 3 : 2;
-    for (int r = 0; r < ranks; ++r)
+    for (int r = 0; r < ranks; ++r) {
       (twins.plain->loss(input(r, batch)) / (ranks * in_window)).backward();
+    }
     if (batch % 3 == 2 || batch == 7) twins.step_plain();
 
     const Scope scope = accelerator.accumulate();
@@ -370,8 +375,9 @@ TEST_P(ToolkitAccumulation, AScheduleAdvancesOncePerUpdate) {
     const bool overflows = batch == 6 && rank == ranks - 1;
     accelerator.backward(
         twins.model->dot(overflows ? std::numeric_limits<float>::infinity() : 1, 0));
-    if (accelerator.sync_gradients())
+    if (accelerator.sync_gradients()) {
       rates.push_back(twins.raw->param_groups().front().options().get_lr());
+    }
     twins.step();
     scheduler.step();
   }

@@ -45,8 +45,9 @@ TEST_P(ToolkitPrecision, EachStepIsThatOfLibTorchsAutocast) {
       twins.expect_equal(1e-6);
       // A difference in the last bit could round to another half, which would hide real faults.
       const TensorMap weights = state_of(*twins.model);
-      for (const auto& item : twins.plain->named_parameters())
+      for (const auto& item : twins.plain->named_parameters()) {
         item.value().detach().copy_(weights.at(item.key()));
+      }
     }
   }
   accelerator.free_memory();

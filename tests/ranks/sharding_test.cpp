@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <nlohmann/json.hpp>
 #include <random>
 
@@ -40,8 +42,9 @@ TEST_P(ToolkitSharding, UnitsAreGatheredWhenTheSettingsSay) {
     std::vector<std::string> until_its_end;
     const auto take = [&](std::vector<std::string>& purposes) {
       communicator.run(core::barrier("a pause"));
-      for (const core::Span& span : core::stop_trace())
+      for (const core::Span& span : core::stop_trace()) {
         purposes.push_back(span.name.substr(0, span.name.find(',')));
+      }
       core::start_trace();
     };
     const Tensor weight = net.block(2).weight;
@@ -122,8 +125,9 @@ TEST_P(ToolkitSharding, ALoraFineTuneTrainsTheAdaptersAlone) {
   Twins<Lora> twins(
       accelerator, optimizer_with<torch::optim::AdamW>(torch::optim::AdamWOptions(0.01).eps(1e-4)));
   for (int step = 0; step < 3; ++step) {
-    for (int r = 0; r < ranks; ++r)
+    for (int r = 0; r < ranks; ++r) {
       (twins.plain->blocks->forward(input(r, step)).square().mean() / ranks).backward();
+    }
     twins.step_plain();
     // Its input needs no gradient.
     const auto all = [&](const Tensor& x) { return twins.model->blocks->forward(x); };
@@ -144,11 +148,13 @@ TEST_P(ToolkitSharding, TwoModelsTakeTurnsWithEvaluationBetween) {
     return net.apply_block(3, net.apply_block(0, x));
   };
   for (int step = 0; step < 3; ++step) {
-    for (int r = 0; r < ranks; ++r)
+    for (int r = 0; r < ranks; ++r) {
       (judge.plain->loss(made(*maker.plain, input(r, step)).detach()) / ranks).backward();
+    }
     judge.step_plain();
-    for (int r = 0; r < ranks; ++r)
+    for (int r = 0; r < ranks; ++r) {
       (judge.plain->loss(made(*maker.plain, input(r, step)), "b") / ranks).backward();
+    }
     maker.step_plain();
     judge.plain->zero_grad();
 

@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <c10/util/ScopeExit.h>
 #include <sys/resource.h>
 

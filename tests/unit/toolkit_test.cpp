@@ -31,7 +31,7 @@ TEST(ActivationCheckpoint, TakesAndGivesSeveralTensorsAndOtherValues) {
   const Tensor a = torch::tensor({2.0}, torch::requires_grad());
   const Tensor b = torch::tensor({3.0}, torch::requires_grad());
   const auto block = [](const std::vector<Tensor>& pair, const Tensor& absent,
-                        std::optional<Tensor> ids, int power) {
+                        const std::optional<Tensor>& ids, int power) {
     EXPECT_FALSE(absent.defined());
     return std::tuple(pair[0].pow(power) * pair[1], Tensor(), ids.value_or(Tensor()) + 1, pair[1],
                       std::string("text"));

@@ -251,7 +251,8 @@ TEST_F(TorchFile, ADamagedFileEitherLoadsOrGivesOurError) {
       std::string bytes = whole;
       for (int change = 0; change <= round % 3; ++change) {
         // A byte from elsewhere in the file is often an opcode.
-        const char other = round % 2 == 0 ? whole[random() % whole.size()] : char(random());
+        const char other =
+            round % 2 == 0 ? whole[random() % whole.size()] : static_cast<char>(random());
         bytes[random() % bytes.size()] = other;
       }
       try {

@@ -361,7 +361,7 @@ class Unpickler {
 
   const Value& expect(Kind kind, const Value& value) const {
     if (value.kind != kind) refuse("has a value of the wrong kind");
-    return value;
+    return value;  // NOLINT(bugprone-return-const-ref-from-parameter): values outlive the reader.
   }
 
   void spend(std::uint64_t steps) {
