@@ -1,6 +1,6 @@
 """One rank of the Python side of the checkpoint benchmark. It prints the seconds of each operation.
 
-It syncs its files, as Muster does, and keeps the buffers of its asynchronous copy between saves.
+It syncs its files, as Muster does. It can keep the buffers of its asynchronous copy only with a GPU.
 """
 
 import json
@@ -46,7 +46,9 @@ def main() -> None:
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
     blocking = partial(FileSystemWriter, folder / "0", sync_files=True)
-    staging = FileSystemWriter(folder / "1", sync_files=True, cache_staged_state_dict=True)
+    staging = FileSystemWriter(
+        folder / "1", sync_files=True, cache_staged_state_dict=device.type == "cuda"
+    )
     pending: list[Any] = []
 
     def start_saving() -> None:

@@ -11,8 +11,8 @@
 namespace muster::core {
 namespace {
 
-/// Small enough to stay in the first-level cache while all sources pass over it.
-constexpr std::size_t kBlock = 1024;
+/// So small that the processor reads ahead in all sources at once, and not in one after another.
+constexpr std::size_t kBlock = 128;
 
 template <typename T>
 T add(T a, T b) {
@@ -41,33 +41,48 @@ struct Job {
   bool accumulate;
 };
 
-template <typename Stored, typename Wide, typename Combine>
-void reduce_with(const Job& job, Combine combine) {
-  const std::size_t count = job.bytes / sizeof(Stored);
+/// `size` is a constant for whole blocks, which turns their copies into a few instructions.
+template <typename Stored, typename Wide>
+void reduce_block(const Job& job, std::size_t start, auto size, auto combine) {
   std::array<Wide, kBlock> block;
-  for (std::size_t start = 0; start < count; start += kBlock) {
-    const std::size_t size = std::min(kBlock, count - start);
-    const auto at = [&](std::byte* buffer) { return reinterpret_cast<Stored*>(buffer) + start; };
-    std::copy_n(at(job.sources.front()), size, block.begin());
-    for (std::byte* source : job.sources.subspan(1)) {
-      const Stored* in = at(source);
-      for (std::size_t i = 0; i < size; ++i) block[i] = combine(block[i], static_cast<Wide>(in[i]));
-    }
-    if constexpr (std::is_floating_point_v<Wide>) {
-      if (job.reduction == Reduction::kMean) {
-        const auto ranks = static_cast<Wide>(job.sources.size());
-        for (std::size_t i = 0; i < size; ++i) block[i] /= ranks;
-      }
-    }
-    for (std::byte* destination : job.destinations) {
-      Stored* out = at(destination);
-      if (job.accumulate) {
-        for (std::size_t i = 0; i < size; ++i) out[i] = add(static_cast<Wide>(out[i]), block[i]);
-      } else {
-        std::copy_n(block.begin(), size, out);
-      }
+  const auto at = [&](std::byte* buffer) { return reinterpret_cast<Stored*>(buffer) + start; };
+  const Stored* first = at(job.sources.front());
+  if (job.sources.size() == 1) {
+    std::copy_n(first, +size, block.begin());
+  } else {
+    const Stored* second = at(job.sources[1]);
+    for (std::size_t i = 0; i < size; ++i) {
+      block[i] = combine(static_cast<Wide>(first[i]), static_cast<Wide>(second[i]));
     }
   }
+  for (std::size_t source = 2; source < job.sources.size(); ++source) {
+    const Stored* in = at(job.sources[source]);
+    for (std::size_t i = 0; i < size; ++i) block[i] = combine(block[i], static_cast<Wide>(in[i]));
+  }
+  if constexpr (std::is_floating_point_v<Wide>) {
+    if (job.reduction == Reduction::kMean) {
+      const auto ranks = static_cast<Wide>(job.sources.size());
+      for (std::size_t i = 0; i < size; ++i) block[i] /= ranks;
+    }
+  }
+  for (std::byte* destination : job.destinations) {
+    Stored* out = at(destination);
+    if (job.accumulate) {
+      for (std::size_t i = 0; i < size; ++i) out[i] = add(static_cast<Wide>(out[i]), block[i]);
+    } else {
+      std::copy_n(block.begin(), +size, out);
+    }
+  }
+}
+
+template <typename Stored, typename Wide>
+void reduce_with(const Job& job, auto combine) {
+  const std::size_t count = job.bytes / sizeof(Stored);
+  std::size_t start = 0;
+  for (; start + kBlock <= count; start += kBlock) {
+    reduce_block<Stored, Wide>(job, start, std::integral_constant<std::size_t, kBlock>(), combine);
+  }
+  reduce_block<Stored, Wide>(job, start, count % kBlock, combine);
 }
 
 template <typename Stored, typename Wide = Stored>
@@ -84,6 +99,19 @@ void reduce_as(const Job& job) {
 
 using Kernel = void (*)(const Job&);
 
+#ifdef __x86_64__
+/// It gives the same bits.
+[[gnu::target("avx2"), gnu::flatten]] void reduce_floats_by_avx2(const Job& job) {
+  reduce_as<float>(job);
+}
+
+Kernel float_kernel() {
+  return __builtin_cpu_supports("avx2") ? reduce_floats_by_avx2 : reduce_as<float>;
+}
+#else
+Kernel float_kernel() { return reduce_as<float>; }
+#endif
+
 Kernel kernel_for(c10::ScalarType dtype) {
   using enum c10::ScalarType;
   // clang-format off
@@ -97,7 +125,7 @@ Kernel kernel_for(c10::ScalarType dtype) {
     case UInt16: return reduce_as<std::uint16_t>;
     case UInt32: return reduce_as<std::uint32_t>;
     case UInt64: return reduce_as<std::uint64_t>;
-    case Float: return reduce_as<float>;
+    case Float: return float_kernel();
     case Double: return reduce_as<double>;
     case Half: return reduce_as<c10::Half, float>;
     case BFloat16: return reduce_as<c10::BFloat16, float>;
