@@ -1,6 +1,6 @@
 """One rank of the Python side of the checkpoint benchmark. It prints the seconds of each operation.
 
-It syncs its files, as Muster does. It can keep the buffers of its asynchronous copy only with a GPU.
+It syncs its files, as Muster does. Only with a GPU can it reuse its asynchronous copy's buffers.
 """
 
 import json

@@ -31,12 +31,19 @@ namespace {
 constexpr std::int64_t kFewestMultiplications = std::int64_t{1} << 24;
 /// A product with a vector is bound by memory, and the BLAS has a routine for it.
 constexpr std::int64_t kThinnestMatrix = 2;
-/// Wide, so that noise does not make one run round differently from the next.
-constexpr double kLeastGain = 1.3;
 
 std::atomic<bool> onednn_is_forced = false;
 
 bool has_onednn() { return &at::native::mkldnn_matmul != nullptr && at::hasMKLDNN(); }
+
+/// Far from what processors show, so that noise does not make one run round differently from the
+/// next. On AMD's, oneDNN gains from 1.1 to 2 times in this trial, and more in larger products.
+double least_gain() {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amd")) return 0.9;
+#endif
+  return 1.3;
+}
 
 /// The shortest of many short runs, taken in turns, shows little of what else the machine does.
 /// That holds for one thread only: several would measure how long they wait for each other.
@@ -61,7 +68,7 @@ bool measure_onednn_faster() {
     onednn = std::min(onednn, Clock::now() - middle);
     blas = std::min(blas, middle - start);
   }
-  return blas > kLeastGain * onednn;
+  return blas > least_gain() * onednn;
 }
 
 /// Of other layouts oneDNN would make a copy, where the BLAS needs none.
