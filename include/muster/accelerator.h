@@ -17,6 +17,7 @@ class Profile;
 class StateKeeper;
 }  // namespace detail
 
+/// How prepared models are spread: not at all, as replicas, or as shards.
 enum class DistributedType : std::uint8_t { kSingle, kDdp, kFsdp };
 
 /// Trains models on the ranks of a job.
@@ -27,12 +28,15 @@ class Accelerator : public PartialState {
  public:
   /// Collective the first time in a process: the ranks meet here.
   Accelerator() : Accelerator(AcceleratorOptions{}) {}
+  /// The same, with options that win over the launcher's settings.
   explicit Accelerator(const AcceleratorOptions& options);
   Accelerator(Accelerator&&) noexcept;
   Accelerator& operator=(Accelerator&&) noexcept;
   ~Accelerator();
 
+  /// FSDP if the settings ask for it, and else DDP if there are several ranks.
   DistributedType distributed_type() const;
+  /// From the options, or else from the launcher's settings.
   MixedPrecision mixed_precision() const;
 
   using PartialState::prepare;
@@ -47,6 +51,7 @@ class Accelerator : public PartialState {
                                   const PrepareOptions& options = {});
   /// Ties a scheduler, which must outlive the result, to the steps of its optimizer.
   [[nodiscard]] Scheduler prepare(torch::optim::LRScheduler& scheduler, const Optimizer& optimizer);
+  /// Lets a scheduler, which must outlive the result, see the same metric on all ranks.
   [[nodiscard]] PlateauScheduler prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.
@@ -66,6 +71,7 @@ class Accelerator : public PartialState {
   void end_accumulation();
   /// False from a window's first batch until its last. Optimizers and schedulers wait meanwhile.
   bool sync_gradients() const;
+  /// The batches in a whole window.
   int gradient_accumulation_steps() const;
   /// Between windows, and on all ranks alike.
   void set_gradient_accumulation_steps(int steps);
@@ -117,6 +123,7 @@ class Accelerator : public PartialState {
         name, [&object] { return TensorMap(object.state_dict()); },
         [&object](const TensorMap& state) { object.load_state_dict(state); }, options);
   }
+  /// The same for state that two functions read and set.
   void register_for_checkpointing(const std::string& name, std::function<TensorMap()> get,
                                   std::function<void(const TensorMap&)> set,
                                   const RegisterOptions& options = {});

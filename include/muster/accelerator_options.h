@@ -8,14 +8,17 @@
 // Fill these structs by field name. Releases may add fields.
 namespace muster {
 
+/// The type that autocast computes in. Weights stay in their own.
 enum class MixedPrecision : std::uint8_t { kNo, kFp16, kBf16 };
 
 /// Under fp16 the loss is scaled up, so that small gradients do not vanish. A step whose gradients
 /// overflow is skipped on all ranks.
 struct LossScaleOptions {
+  /// The scale of the first step.
   double initial = 65536;
   /// What the scale is multiplied by after `growth_interval` steps with no overflow.
   double growth = 2;
+  /// In steps of the optimizer.
   int growth_interval = 2000;
   /// What it is multiplied by after an overflow.
   double backoff = 0.5;
@@ -23,14 +26,17 @@ struct LossScaleOptions {
 
 /// They must be the same on all ranks. Those that are left empty follow the launcher's settings.
 struct AcceleratorOptions {
+  /// The type that autocast computes in.
   std::optional<MixedPrecision> mixed_precision{};
   /// Under mixed precision, whether preparing a model switches autocast on for this thread.
   /// Otherwise it is on only in `Accelerator::autocast`.
   bool autocast_after_prepare = true;
+  /// Used under fp16 only.
   LossScaleOptions loss_scale{};
   /// The type in which gradients travel between ranks: `kFloat`, `kHalf` or `kBFloat16`.
   std::optional<c10::ScalarType> gradient_reduce_dtype{};
 
+  /// The batches in an accumulation window.
   std::optional<int> gradient_accumulation_steps{};
   /// Whether the last batch of a prepared loader ends an accumulation window.
   bool sync_with_dataloader = true;

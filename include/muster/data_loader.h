@@ -16,7 +16,9 @@ std::shared_ptr<void> next_batch(Loop& loop);
 
 /// How far a loader has come. It holds at any rank count and batch size.
 struct LoaderState {
+  /// Of the shuffled order.
   std::uint64_t seed = 0;
+  /// The first is 0.
   std::uint64_t epoch = 0;
   /// Those of the epoch that have been handed out: by all ranks, or by each if `shard` is off.
   std::uint64_t examples = 0;
@@ -24,13 +26,16 @@ struct LoaderState {
   bool operator==(const LoaderState&) const = default;
 };
 
+/// About one batch of this rank.
 struct BatchInfo {
+  /// All that it holds.
   std::size_t examples = 0;
   /// They come first. The rest repeat other examples, to keep the ranks even.
   std::size_t real_examples = 0;
   /// Whether it is the last of this rank's loop.
   bool is_last = false;
 
+  /// Whether the whole batch is only there to keep the ranks even.
   bool is_filler() const { return real_examples == 0; }
 };
 
@@ -68,6 +73,7 @@ class DataLoaderBase {
 template <typename Batch>
 class DataLoader : public DataLoaderBase {
  public:
+  /// An input iterator over the batches of one loop.
   class Iterator {
    public:
     using value_type = Batch;
@@ -91,7 +97,9 @@ class DataLoader : public DataLoaderBase {
     std::shared_ptr<void> batch_;
   };
 
+  /// Starts a loop.
   Iterator begin() const { return Iterator(start()); }
+  /// The end of any loop.
   std::default_sentinel_t end() const { return {}; }
 
  private:

@@ -34,6 +34,7 @@ template <typename T>
 concept StreamDataset = !IndexedDataset<T> && !detail::ReadsIndices<T> &&
                         (detail::ReadsCount<T> || requires(T& dataset) { *dataset.next(); });
 
+/// What `prepare` takes as data.
 template <typename T>
 concept Dataset = IndexedDataset<T> || StreamDataset<T>;
 

@@ -24,6 +24,7 @@ class Place {
   Place() = default;
   /// A GPU without a number is the first.
   Place(c10::Device device);
+  /// The first device of that type.
   Place(c10::DeviceType type) : Place(c10::Device(type)) {}
   /// The CUDA GPU with this number. It need not exist.
   Place(int gpu);
@@ -31,9 +32,12 @@ class Place {
   Place(std::string_view name);
   Place(const std::string& name) : Place(std::string_view(name)) {}
   Place(const char* name) : Place(std::string_view(name)) {}
+  /// Files, from which weights are fetched for each use.
   static Place disk();
 
+  /// True for `disk()` alone.
   bool is_disk() const { return !device_; }
+  /// True for the CPU's memory.
   bool is_cpu() const { return device_ && device_->is_cpu(); }
   /// True for every device but the CPU.
   bool is_gpu() const { return device_ && !device_->is_cpu(); }
@@ -92,6 +96,7 @@ DeviceMap make_device_map(const ModelRef& model, std::string_view choice,
 /// Reads budgets such as `0=10GiB,cpu=700MiB`. Blank text gives none.
 MaxMemory parse_max_memory(std::string_view text);
 
+/// For people, or for programs.
 enum class PlanFormat : std::uint8_t { kTable, kJson };
 
 /// What the map puts in each place, and how much memory that takes.

@@ -17,6 +17,7 @@ class ModuleRef {
     }
   ModuleRef(const Pointer& pointer) : module_(&*pointer) {}
 
+  /// The module itself, which this does not own.
   const torch::nn::Module& get() const { return *module_; }
 
  private:

@@ -1,5 +1,9 @@
 #pragma once
 
+// All of Muster. A function whose comment says "collective" must be called by all ranks, in the
+// same order and from one thread. Any other can be called by one rank alone, unless its comment
+// says not.
+
 #include <muster/accelerator.h>
 #include <muster/accelerator_options.h>
 #include <muster/activation_checkpoint.h>

@@ -13,17 +13,21 @@
 // Fill these structs by field name, as in `{.batch_size = 8}`. Releases may add fields.
 namespace muster {
 
+/// How `reduce` combines the ranks' values.
 enum class Reduction : std::uint8_t { kSum, kMean, kMin, kMax };
 
+/// Which ranks read a model's files.
 enum class LoadMode : std::uint8_t {
   kAuto,    ///< `kSliced` when all ranks see the same files, else `kRank0`.
   kRank0,   ///< Rank 0 alone opens the files, and streams them out.
   kSliced,  ///< Each rank reads its own part.
 };
 
+/// How a model is prepared, and where its weights come from.
 struct PrepareOptions {
   /// A file of safetensors or `torch.save`, an index of shards, or a folder with one. Empty: none.
   std::filesystem::path weights{};
+  /// Which ranks read them.
   LoadMode load_mode = LoadMode::kAuto;
   /// Turns a name in the checkpoint into the name in the model.
   std::function<std::string(const std::string&)> rename{};
@@ -36,6 +40,7 @@ struct PrepareOptions {
   bool broadcast_buffers = true;
 };
 
+/// How a model is written as safetensors.
 struct SaveOptions {
   /// A larger model is split into several files with an index. A tensor is never split.
   std::uint64_t max_shard_bytes = 5'000'000'000;

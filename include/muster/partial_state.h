@@ -13,6 +13,7 @@ struct Job;
 
 /// Fill it by field name.
 struct PadOptions {
+  /// The dimension to pad.
   std::int64_t dim = 0;
   /// The value to pad with.
   at::Scalar pad_index = 0;
@@ -31,11 +32,17 @@ class PartialState {
   /// Collective the first time in a process: the ranks meet here.
   PartialState();
 
+  /// This rank's number in the job, from 0.
   int process_index() const;
+  /// Its number on this machine, from 0.
   int local_process_index() const;
+  /// The ranks on all machines together.
   int num_processes() const;
+  /// True on rank 0.
   bool is_main_process() const { return process_index() == 0; }
+  /// True on the first rank of each machine.
   bool is_local_main_process() const { return local_process_index() == 0; }
+  /// True on the rank with the highest number.
   bool is_last_process() const { return process_index() == num_processes() - 1; }
   /// Where prepared models compute.
   c10::Device device() const;
@@ -54,6 +61,7 @@ class PartialState {
 
   /// Collective. Every rank's tensors, joined along the first dimension in rank order.
   at::Tensor gather(const at::Tensor& tensor);
+  /// Collective. The same for each tensor of a nested value.
   template <detail::OnlyTensors T>
   T gather(T tensors);
   /// Collective. Gathers tensors and vectors that have a row for each example of the present
@@ -71,11 +79,13 @@ class PartialState {
   [[nodiscard]] T broadcast(const T& value, int from_process = 0);
   /// Collective. New tensors that combine every rank's, element by element.
   at::Tensor reduce(const at::Tensor& tensor, Reduction reduction = Reduction::kSum);
+  /// Collective. The same for each tensor of a nested value.
   template <detail::OnlyTensors T>
   T reduce(T tensors, Reduction reduction = Reduction::kSum);
   /// Collective. Pads tensors to the largest size that any rank has in one dimension.
   [[nodiscard]] at::Tensor pad_across_processes(const at::Tensor& tensor,
                                                 const PadOptions& options = {});
+  /// Collective. The same for each tensor of a nested value.
   template <detail::HoldsTensors T>
   [[nodiscard]] T pad_across_processes(T tensors, const PadOptions& options = {});
   /// This rank's run of the rows of tensors and vectors. Padding repeats the last of all rows.

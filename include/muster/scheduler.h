@@ -9,11 +9,14 @@ namespace detail {
 struct SchedulerRecord;
 }  // namespace detail
 
+/// How the rate falls after the warm-up.
 enum class Decay : std::uint8_t { kNone, kLinear, kCosine };
 
 /// Fill it by field name. Steps are those of the optimizer, at any rank count.
 struct WarmupOptions {
+  /// The steps in which the rate rises from 0.
   std::int64_t warmup_steps = 0;
+  /// What follows them.
   Decay decay = Decay::kNone;
   /// Where the decay ends, warm-up included.
   std::int64_t total_steps = 0;
@@ -25,6 +28,7 @@ struct WarmupOptions {
 /// an ordinary LibTorch scheduler.
 class WarmupLR : public torch::optim::LRScheduler {
  public:
+  /// Sets the rates of step 0. The optimizer must outlive it.
   WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options);
 
   /// Sets the rates of the present step. After `load_state`, that makes changed options hold at

@@ -8,6 +8,7 @@ namespace muster {
 /// Keeps something in force for as long as it lives. Its end involves no other rank.
 class [[nodiscard]] Scope {
  public:
+  /// Lets go of `held` when it ends.
   explicit Scope(std::shared_ptr<void> held) : held_(std::move(held)) {}
   Scope(Scope&&) noexcept = default;
   Scope& operator=(Scope&&) noexcept = default;

@@ -9,6 +9,7 @@
 
 namespace muster {
 
+/// Tensors by name.
 using TensorMap = std::map<std::string, at::Tensor>;
 
 /// Reads all tensors of a safetensors file, a dict saved by Python's `torch.save`, an index of

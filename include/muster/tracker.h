@@ -16,6 +16,7 @@ namespace muster {
 /// A truth value, a number or a text. A tensor must have one element.
 class LogValue {
  public:
+  /// The kinds that a tracker has to handle.
   using Variant = std::variant<bool, std::int64_t, double, std::string>;
 
   template <std::integral Integer>
@@ -32,12 +33,14 @@ class LogValue {
   LogValue(const char* value) : value_(std::string(value)) {}
   LogValue(const at::Tensor& value);
 
+  /// The value, for `std::visit`.
   const Variant& get() const { return value_; }
 
  private:
   Variant value_;
 };
 
+/// Values by name.
 using LogValues = std::map<std::string, LogValue>;
 
 /// Where a run's figures go. Derive from it for a service of your own. Only rank 0's is called.
@@ -45,8 +48,11 @@ class Tracker {
  public:
   virtual ~Tracker() = default;
 
+  /// Called by `init_trackers`.
   virtual void start(const std::string& /*project*/, const LogValues& /*config*/) {}
+  /// Called by `log`.
   virtual void log(const LogValues& values, std::int64_t step) = 0;
+  /// Called by `end_training`.
   virtual void finish() {}
 };
 
@@ -58,6 +64,7 @@ struct TrackerOptions {
   std::filesystem::path logging_dir = "runs";
   /// The run's hyperparameters.
   LogValues config{};
+  /// Trackers of your own, used beside those of `log_with`.
   std::vector<std::shared_ptr<Tracker>> custom{};
 };
 

@@ -35,7 +35,7 @@ std::uint64_t free_for_weights_on_host() {
 
 MaxMemory free_memory() {
   MaxMemory budgets{{Place(), free_for_weights_on_host()}};
-  const auto gpus = static_cast<std::uint8_t>(torch::cuda::device_count());
+  const int gpus = static_cast<std::uint8_t>(torch::cuda::device_count());
   for (int gpu = 0; gpu < gpus; ++gpu) {
     try {
       at::globalContext().lazyInitDevice(c10::kCUDA);
