@@ -1,4 +1,4 @@
-# The default set-up: everything needed to build, test and lint Muster for CPUs.
+# The default set-up: everything needed to build and test Muster for CPUs.
 name: muster
 channels:
   - conda-forge

@@ -48,7 +48,8 @@ muster_test_program(job-tests jobs
 muster_test_program(oracle oracle muster-models)
 
 include(GoogleTest)
-gtest_discover_tests(launcher-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 60)
+gtest_discover_tests(launcher-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+  PROPERTIES TIMEOUT 60 LABELS launcher)
 gtest_discover_tests(unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
   PROPERTIES TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
 gtest_discover_tests(offload-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
@@ -57,7 +58,7 @@ add_test(NAME Offload/gpu COMMAND offload-tests --gtest_filter=OnDevices.*)
 set_tests_properties(Offload/gpu PROPERTIES
   ENVIRONMENT TEST_DEVICE=gpu TIMEOUT 120 SKIP_REGULAR_EXPRESSION "there is no GPU")
 gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-  PROPERTIES TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle)
+  PROPERTIES TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle LABELS jobs)
 
 # Test programs read the oracle's results from their working folder.
 add_test(NAME oracle COMMAND oracle)
@@ -80,7 +81,8 @@ function(add_rank_test place name ranks filter)
     COMMAND muster launch --timeout 60 --num-processes ${ranks} ${ARGN}
             ${CMAKE_CURRENT_BINARY_DIR}/bin/rank-tests.sh --gtest_filter=${filter})
   set_tests_properties(${test} PROPERTIES
-    ENVIRONMENT "${variables}" TIMEOUT 300 FIXTURES_REQUIRED oracle SKIP_RETURN_CODE 77)
+    ENVIRONMENT "${variables}" TIMEOUT 300 FIXTURES_REQUIRED oracle SKIP_RETURN_CODE 77
+    LABELS ${place})
 endfunction()
 
 function(add_rank_tests place)

@@ -17,11 +17,11 @@ build_sanitized() {
   set_up_toolchain
   local clang
   clang=$(conda_env clang "$root/scripts/lib/clang-environment.yml")
-  flags+=" --gcc-install-dir=$(dirname "$("$cxx" -print-libgcc-file-name)")"
-  flags+=" --sysroot=$("$cxx" -print-sysroot) --no-default-config -idirafter $toolchain/include"
+  flags+=" '--gcc-install-dir=$(dirname "$("$cxx" -print-libgcc-file-name)")'"
+  flags+=" '--sysroot=$("$cxx" -print-sysroot)' --no-default-config -idirafter '$toolchain/include'"
   options=(-DCMAKE_BUILD_TYPE=Sanitized -DMUSTER_MPI=OFF -DMUSTER_INSTALL=OFF
     -DCMAKE_CXX_FLAGS="$flags -O1 -gline-tables-only -fno-omit-frame-pointer"
-    -DCMAKE_EXE_LINKER_FLAGS="-L$toolchain/lib -Wl,-rpath,$toolchain/lib")
+    -DCMAKE_EXE_LINKER_FLAGS="'-L$toolchain/lib' '-Wl,-rpath,$toolchain/lib'")
   cxx=$clang/bin/clang++
   PATH=$PATH:$clang/bin
   configure_and_build "${@:2}"

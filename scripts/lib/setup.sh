@@ -7,10 +7,14 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/muster
+[[ -z ${MUSTER_BUILD_DIR:-} ]] || MUSTER_BUILD_DIR=$(realpath -m "$MUSTER_BUILD_DIR")
 build=${MUSTER_BUILD_DIR:-$root/build}
 # For CMake.
 options=()
 # The user's own settings must not change what the scripts run.
+for name in "${!MUSTER_@}"; do
+  [[ $name =~ ^MUSTER_(SETUP|BUILD_DIR|JOBS)$ ]] || unset "$name"
+done
 export MUSTER_CONFIG_FILE=none
 
 die() {
