@@ -16,6 +16,11 @@ endif()
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 find_package(LibTorch REQUIRED)
+muster_read_torch(MUSTER_TORCH_VERSION MUSTER_TORCH_PREFIX)
+if(MUSTER_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Muster needs LibTorch 2.11 or later, but ${MUSTER_TORCH_PREFIX} has "
+    "'${MUSTER_TORCH_VERSION}'. Put a newer one on CMAKE_PREFIX_PATH.")
+endif()
 find_package(Threads REQUIRED)
 include(MusterDependencies)
 include(MusterBackends)

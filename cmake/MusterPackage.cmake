@@ -35,7 +35,6 @@ add_dependencies(muster-programs muster-completions)
 install(FILES "${completions}/muster" DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES "${completions}/_muster" DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)
 
-muster_read_torch(MUSTER_TORCH_VERSION MUSTER_TORCH_PREFIX)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/muster)
 configure_package_config_file(cmake/muster-config.cmake.in muster-config.cmake
   INSTALL_DESTINATION ${package_folder} NO_SET_AND_CHECK_MACRO)
