@@ -53,6 +53,9 @@ def main() -> None:
         )
         model, optimizer = accelerator.prepare(model, optimizer)
         backward = accelerator.backward
+        if dist.get_world_size() == 1:
+            # As in a program that no launcher has started, which has no DDP.
+            model = accelerator.unwrap_model(model, keep_fp32_wrapper=True)
 
     rank, ranks = dist.get_rank(), dist.get_world_size()
     batches = load_file(arguments.data)["input_ids"].split(arguments.batch_size)[rank::ranks]

@@ -28,14 +28,18 @@ def measure(rounds: int) -> None:
             column += [
                 peer("Accelerate", RANKS, "ddp"),
                 peer("Accelerate with Muster's products and allocator", RANKS, "ddp", help_flag),
+                muster("Muster, FSDP", RANKS, "--use-fsdp"),
+                peer("FSDP2 with Muster's products and allocator", RANKS, "fsdp2", help_flag),
             ]
             take_turns(column, flags, folder, rounds)
+            clipping = [muster("Muster, clipping", RANKS, "--gradient-clipping=0.01")]
+            take_turns(clipping, flags, folder, rounds)
             halves = [
                 muster("Muster, bf16", RANKS, "--mixed-precision=bf16"),
                 peer("Accelerate, bf16", RANKS, "ddp", "--mixed-precision=bf16"),
             ]
             take_turns(halves, flags, folder, rounds, "bf16")
-            columns[f"GPT-2 {workload.name}"] = column + halves
+            columns[f"GPT-2 {workload.name}"] = column + clipping + halves
         columns["Stock layers"] = [stock_layers(*variant) for variant in VARIANTS.items()]
         take_turns(columns["Stock layers"], [], folder, rounds)
 
@@ -43,6 +47,6 @@ def measure(rounds: int) -> None:
         {each.name: spread(each.step_seconds) for each in column} for column in columns.values()
     ]
     print_table(
-        ["Seconds a DDP step", *columns],
+        ["Seconds a step", *columns],
         [[row, *(column.get(row, "") for column in cells)] for row in cells[0]],
     )

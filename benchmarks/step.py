@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import muster_train
-from benchmarks.memory import watch
+from benchmarks.memory import samples
 from benchmarks.results import Comparison
 from benchmarks.training import LARGE, SMALL, Contestant, Workload, muster, peer, take_turns
 
@@ -37,8 +37,8 @@ def large(folder: Path, rounds: int) -> list[Comparison]:
     take_turns([*four, lone, mpi], flags, folder, rounds)
 
     def peak_gib(contestant: Contestant) -> list[float]:
-        usage = watch([*contestant.command, *flags, "--metrics", str(folder / "metrics")])
-        return [usage.with_mapped_files_bytes / 2**30]
+        command = [*contestant.command, *flags, "--metrics", str(folder / "metrics")]
+        return [max(samples(command, folder / "output")) / 1024]
 
     return [
         steps("124M step, DDP", accelerate, ddp, 2),

@@ -18,6 +18,8 @@ from benchmarks.common import TIMEOUT_SECONDS, Command, muster_train, python_pee
 WARM_UP_STEPS = 2
 #: A faster step counts only if it computes the same thing.
 LOSS_TOLERANCE = {"no": 1e-4, "bf16": 2e-2}
+#: So few that the loss falls quickly, and a side that does not learn stands out.
+TOKENS_USED = 64
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Workload:
         config.bos_token_id = config.eos_token_id = None
         GPT2LMHeadModel(config).save_pretrained(folder / "model")
         rows = (WARM_UP_STEPS + self.steps) * ranks * self.batch_size
-        ids = torch.randint(config.vocab_size, (rows, self.length))
+        ids = torch.randint(TOKENS_USED, (rows, self.length))
         save_file({"input_ids": ids}, folder / "data.safetensors")
         return [
             *["--model", str(folder / "model"), "--data", str(folder / "data.safetensors")],
@@ -118,4 +120,6 @@ def take_turns(
     message = f"The losses differ by at most {gap:.1e} (allowed: {allowed:.0e})."
     if not gap <= allowed:
         raise SystemExit(message)
+    if precision != "no" and losses[0].max() - losses[0].min() < 10 * allowed:
+        raise SystemExit("The loss changes too little for that to mean anything.")
     print(message)
