@@ -6,6 +6,8 @@
 
 #include <iostream>
 
+#include "settings/text.h"
+
 namespace muster::core {
 
 std::string shape_text(c10::IntArrayRef sizes) {
@@ -23,6 +25,8 @@ std::string plain_message(const std::exception& error) {
   return std::string(message.substr(0, message.find("\nException raised from ")));
 }
 
-void notice(std::string_view message) { std::cerr << fmt::format("muster: {}\n", message); }
+void notice(std::string_view message) {
+  std::cerr << fmt::format("muster: {}\n", printable_lines(message));
+}
 
 }  // namespace muster::core

@@ -109,11 +109,15 @@ void Crew::collect_endings(pid_t first) {
       continue;
     }
     process(rank).read_channel();
+    const std::string& message = process(rank).error_message();
+    if (!message.empty()) errors_[rank] = message;
     if (ending->status() != 0) {
       note_failure(rank, *ending);
-    } else if (!process(rank).has_arrived()) {
-      report_(LeftEarly{rank});
+      continue;
     }
+    // A wrapper script may have gone on after its program failed.
+    if (!message.empty()) note_error(rank);
+    if (!process(rank).has_arrived()) report_(LeftEarly{rank});
   }
   std::ranges::sort(running_);
   if (outcome_.failure && !is_ending_) {
@@ -122,11 +126,15 @@ void Crew::collect_endings(pid_t first) {
   }
 }
 
+void Crew::note_error(int rank) {
+  outcome_.notes += fmt::format("error on rank {}: {}\n", rank, errors_.at(rank));
+}
+
 void Crew::note_failure(int rank, Ending ending) {
   const std::string& message = process(rank).error_message();
   if (is_ending_) {
     // A rank may fail while it saves its work on the way out.
-    if (!message.empty()) outcome_.notes += fmt::format("error on rank {}: {}\n", rank, message);
+    if (!message.empty()) note_error(rank);
   } else if (outcome_.failure) {
     outcome_.failure->also_failed.push_back(rank);
   } else {
@@ -164,6 +172,7 @@ void Crew::finish(const Events& events) {
   ranks_.clear();  // Kills whatever they left running.
   guardian_.reset();
   events.interruptibly([&] { output_.finish(); });
+  for (const auto& [rank, message] : errors_) output_.log(rank, "error: " + message + "\n");
   if (outcome_.failure && outcome_.failure->pid != 0) {
     outcome_.failure->last_lines = output_.last_lines(outcome_.failure->rank);
   }

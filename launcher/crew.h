@@ -37,6 +37,7 @@ class Crew {
                    const Start& start);
   void collect_endings(pid_t first);
   void look_for_stalls();
+  void note_error(int rank);
   void note_failure(int rank, Ending ending);
   void ask_to_end(int signal, Seconds grace);
   void kill_now();
@@ -54,6 +55,8 @@ class Crew {
   Output output_;
   std::deque<Process> ranks_;
   std::vector<int> running_;
+  /// The fatal errors of the ranks that have ended.
+  std::map<int, std::string> errors_;
 
   Ended outcome_;
   bool has_arrived_ = false;

@@ -4,6 +4,7 @@
 
 #include "launcher/crew.h"
 #include "launcher/link.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {
@@ -22,7 +23,7 @@ class Follower {
     while (!finish_ || (crew_ && !crew_->has_ended())) step();
     // mpirun has nothing to add to the leader's report, so it is told that all is well.
     if (is_agent() && was_told_to_finish_) return 0;
-    events_.interruptibly([&] { std::cerr << finish_->report; });
+    events_.interruptibly([&] { std::cerr << printable_lines(finish_->report); });
     return finish_->status;
   }
 
@@ -101,7 +102,7 @@ class Follower {
 
   void obey(const Message& message) {
     if (const auto* notice = std::get_if<Notice>(&message)) {
-      if (!is_agent()) std::cerr << notice->text;
+      if (!is_agent()) std::cerr << printable_lines(notice->text);
     } else if (const auto* start = std::get_if<Start>(&message)) {
       if (finish_) return;
       crew_.emplace(parse_settings(is_agent() ? start->settings : hello_.settings),

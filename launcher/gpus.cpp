@@ -1,23 +1,38 @@
 #include "launcher/gpus.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
 #include <filesystem>
 
 #include "settings/fail.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 
+std::optional<std::vector<std::string>> allowed_gpus() {
+  const char* mask = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (mask == nullptr) return std::nullopt;
+  std::vector<std::string> ids = split(mask, ',');
+  // CUDA stops at the first that names no device, such as `-1` or Slurm's `NoDevFiles`.
+  const auto names_one = [](const std::string& id) {
+    return id.starts_with("GPU-") || id.starts_with("MIG-") || (id[0] >= '0' && id[0] <= '9');
+  };
+  ids.erase(std::ranges::find_if_not(ids, names_one), ids.end());
+  return ids;
+}
+
 int gpu_count(const Settings& settings) {
   if (!settings.may_use_gpus()) return 0;
-  const char* mask = std::getenv("CUDA_VISIBLE_DEVICES");
+  const auto allowed = allowed_gpus();
   for (const std::string& id : settings.gpu_ids) {
-    if (mask != nullptr && fmt::format(",{},", mask).find("," + id + ",") == std::string::npos) {
+    if (allowed && std::ranges::find(*allowed, id) == allowed->end()) {
       fail(
           "--gpu-ids names GPU {}, but CUDA_VISIBLE_DEVICES allows only '{}'; choose among those, "
           "or unset it",
-          id, mask);
+          id, fmt::join(*allowed, ","));
     }
   }
   if (!settings.gpu_ids.empty()) return static_cast<int>(settings.gpu_ids.size());
@@ -27,10 +42,7 @@ int gpu_count(const Settings& settings) {
     const std::string name = entry.path().filename();
     if (name.starts_with("nvidia") && name.size() > 6 && std::isdigit(name[6]) != 0) ++present;
   }
-  if (mask == nullptr || present == 0) return present;
-  const std::string_view list = mask;
-  if (list.empty() || list.starts_with('-') || list == "NoDevFiles") return 0;
-  return static_cast<int>(std::ranges::count(list, ',')) + 1;
+  return allowed && present > 0 ? static_cast<int>(allowed->size()) : present;
 }
 
 bool runs_on_cpus(const Settings& settings) {

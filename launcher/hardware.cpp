@@ -38,7 +38,7 @@ bool is_installed(const std::string& program) {
 
 /// nvidia-smi itself takes no notice of CUDA_VISIBLE_DEVICES.
 std::vector<Gpu> list_gpus() {
-  const char* mask = std::getenv("CUDA_VISIBLE_DEVICES");
+  const auto allowed = allowed_gpus();
   const std::string listing = capture(
       {"nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits"},
       Seconds(20));
@@ -49,7 +49,7 @@ std::vector<Gpu> list_gpus() {
     const auto names_it = [&](const std::string& id) {
       return id == fields[0] || (id.starts_with("GPU-") && fields[1].starts_with(id));
     };
-    if (mask == nullptr || std::ranges::any_of(split(mask, ','), names_it)) {
+    if (!allowed || std::ranges::any_of(*allowed, names_it)) {
       gpus.push_back({fields[3], leading_number(fields[2]) << 20});
     }
   }

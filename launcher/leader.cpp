@@ -7,6 +7,7 @@
 #include "launcher/crew.h"
 #include "launcher/mpirun.h"
 #include "launcher/seats.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {
@@ -41,7 +42,7 @@ class Leader {
       }
       seats_.tell_all(retries && !mpirun_ ? Message(Notice{finish.report}) : finish);
       if (mpirun_) end_mpirun();
-      events_.interruptibly([&] { std::cerr << finish.report; });
+      events_.interruptibly([&] { std::cerr << printable_lines(finish.report); });
       if (!retries) return finish.status;
     }
   }

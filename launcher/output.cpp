@@ -29,7 +29,7 @@ Descriptor open_log(const std::filesystem::path& folder, int rank) {
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   const std::filesystem::path path = folder / fmt::format("rank-{}.log", rank);
-  Descriptor log(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  Descriptor log(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
   if (!log) fail("cannot write {}: {}; check --log-dir", path.string(), errno_text());
   return log;
 }
@@ -97,6 +97,10 @@ void Output::finish() {
   if (open_line(STDERR_FILENO) != nullptr) write_to(STDERR_FILENO, "\n");
 }
 
+void Output::log(int rank, std::string_view text) {
+  if (const auto file = logs_.find(rank); file != logs_.end()) write_to(file->second.get(), text);
+}
+
 std::vector<std::string> Output::last_lines(int rank) const {
   const auto& tail = tails_.at(rank);
   return {tail.begin(), tail.end()};
@@ -151,9 +155,7 @@ void Output::emit(Stream& stream, std::size_t size) {
   const Stream*& open = open_line(stream.target);
   if (open != nullptr && open->rank != stream.rank) write_to(stream.target, "\n");
   write_to(stream.target, text);
-  if (const auto log = logs_.find(stream.rank); log != logs_.end()) {
-    write_to(log->second.get(), text);
-  }
+  log(stream.rank, text);
   open = text.back() == '\n' ? nullptr : &stream;
   remember(stream, text);
   stream.pending.erase(0, size);

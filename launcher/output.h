@@ -33,6 +33,8 @@ class Output {
   void start();
   /// Copies what is left. Call it once the ranks have ended.
   void finish();
+  /// Appends to the rank's file, if it has one. From outside, call it only after `finish`.
+  void log(int rank, std::string_view text);
   /// Valid after `finish`.
   std::vector<std::string> last_lines(int rank) const;
 

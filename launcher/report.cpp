@@ -7,10 +7,7 @@
 #include <map>
 
 namespace muster::launcher {
-
-std::string numbered(std::string_view noun, const std::vector<int>& numbers) {
-  return fmt::format("{}{} {}", noun, numbers.size() == 1 ? "" : "s", fmt::join(numbers, ", "));
-}
+namespace {
 
 std::string signal_name(int signal) {
   // Not `sigabbrev_np`: the C library of many clusters is too old for it.
@@ -22,6 +19,12 @@ std::string signal_name(int signal) {
       {SIGXFSZ, "SIGXFSZ"}, {SIGSYS, "SIGSYS"}};
   const auto found = names.find(signal);
   return found != names.end() ? found->second : fmt::format("signal {}", signal);
+}
+
+}  // namespace
+
+std::string numbered(std::string_view noun, const std::vector<int>& numbers) {
+  return fmt::format("{}{} {}", noun, numbers.size() == 1 ? "" : "s", fmt::join(numbers, ", "));
 }
 
 std::string interruption_report(int signal) {

@@ -24,7 +24,6 @@ struct Failure {
 
 /// As in "rank 1" and "ranks 0, 2".
 std::string numbered(std::string_view noun, const std::vector<int>& numbers);
-std::string signal_name(int signal);
 std::string failure_report(const Failure& failure);
 std::string interruption_report(int signal);
 

@@ -4,6 +4,8 @@
 
 #include <iostream>
 
+#include "settings/text.h"
+
 namespace muster::launcher {
 
 Hello introduce(const Plan& plan) {
@@ -48,7 +50,8 @@ void Seats::receive(Reception::Guest guest, bool has_started, Verdict& verdict) 
   } else {
     if (reason.empty()) reason = "it has started already";
     if (!has_started) {
-      std::cerr << fmt::format("muster: turned away a launcher on {}: {}\n", hello.host, reason);
+      std::cerr << fmt::format("muster: turned away a launcher on {}: {}\n", printable(hello.host),
+                               printable(reason));
     }
     guest.link.send(Finish{
         1, fmt::format("muster: the port is in use by another job, which turned this launcher "
@@ -59,7 +62,7 @@ void Seats::receive(Reception::Guest guest, bool has_started, Verdict& verdict) 
 
 std::string Seats::why_foreign(const Hello& guest) const {
   if (guest.job != own_.job) {
-    return fmt::format("its --rdzv-id is '{}', and machine 0's is '{}'", guest.job, own_.job);
+    return fmt::format("its --rdzv-id is '{}', and machine 0's is another", guest.job);
   }
   if (!own_.job.empty() || guest.command == own_.command) return {};
   return "its program or arguments are not machine 0's; if they differ on purpose, give all "

@@ -58,8 +58,8 @@ Finish Verdict::conclusion() const {
                            *failed_seat_)};
   }
   if (!fault_.empty()) return {1, fmt::format("muster: {}\n", fault_)};
-  if (interrupt_ == 0) return {};
-  Finish finish{128 + interrupt_, interruption_report(interrupt_)};
+  Finish finish;
+  if (interrupt_ != 0) finish = {128 + interrupt_, interruption_report(interrupt_)};
   for (const auto& [seat, ended] : endings_) finish.report += ended.notes;
   return finish;
 }

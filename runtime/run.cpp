@@ -5,13 +5,15 @@
 
 #include "core/text.h"
 #include "settings/error_channel.h"
+#include "settings/text.h"
 
 namespace muster {
 namespace {
 
 int report(const std::string& message) {
   std::fflush(nullptr);
-  if (!error_channel::send(message)) std::fprintf(stderr, "error: %s\n", message.c_str());
+  const std::string shown = printable_lines(message);
+  if (!error_channel::send(shown)) std::fprintf(stderr, "error: %s\n", shown.c_str());
   return 1;
 }
 

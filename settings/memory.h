@@ -17,4 +17,8 @@ std::uint64_t available_memory(const std::filesystem::path& root = "/");
 /// What `ulimit -d` and `ulimit -v` still let this process allocate.
 std::uint64_t allocatable_memory();
 
+std::size_t page_bytes();
+/// Rounds up.
+std::size_t whole_pages(std::size_t bytes);
+
 }  // namespace muster

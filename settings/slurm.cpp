@@ -1,8 +1,11 @@
 #include "settings/slurm.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <charconv>
 
+#include "settings/descriptor.h"
 #include "settings/fail.h"
 #include "settings/settings.h"
 
@@ -73,13 +76,21 @@ std::vector<Node> nodes_from(const char* hosts_variable, const char* tasks_varia
   return nodes;
 }
 
+/// What is typed into the shell of `srun --pty` runs once, however many tasks that has. The tasks
+/// of an `srun` that is typed there inherit the variable, but not the terminal. A program that
+/// stands in the shell's place is a task too.
+bool is_in_interactive_shell() {
+  return environment_variable("SLURM_PTY_PORT") &&
+         environment_variable("SLURM_TASK_PID") != std::to_string(::getpid()) &&
+         Descriptor(::open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC));
+}
+
 }  // namespace
 
 std::optional<Step> current_step() {
   const auto tasks = integer_variable("SLURM_STEP_NUM_TASKS", 1, kMostTasks);
   const std::vector<Node> nodes = nodes_from("SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE");
-  // What is typed into the shell of `srun --pty` runs once, however many tasks that has.
-  if (!tasks || nodes.empty() || environment_variable("SLURM_PTY_PORT")) return std::nullopt;
+  if (!tasks || nodes.empty() || is_in_interactive_shell()) return std::nullopt;
   const int node =
       integer_variable("SLURM_NODEID", 0, static_cast<int>(nodes.size()) - 1).value_or(0);
   return Step{

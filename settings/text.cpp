@@ -38,7 +38,23 @@ std::size_t edits_between(std::string_view from, std::string_view to) {
   return row.back();
 }
 
+std::string escaped(std::string_view text, std::string_view kept) {
+  std::string result;
+  for (const char c : text) {
+    const auto code = static_cast<unsigned char>(c);
+    if ((code >= ' ' && code != 0x7f) || kept.find(c) != std::string_view::npos) {
+      result += c;
+    } else {
+      result += fmt::format("\\x{:02x}", code);
+    }
+  }
+  return result;
+}
+
 }  // namespace
+
+std::string printable(std::string_view text) { return escaped(text, ""); }
+std::string printable_lines(std::string_view text) { return escaped(text, "\n\t"); }
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";

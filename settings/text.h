@@ -22,6 +22,11 @@ std::string flag_for(std::string_view name);
 /// The parts between separators, trimmed, without the empty ones.
 std::vector<std::string> split(std::string_view text, char separator);
 
+/// With `\x1b` for each control character, so that it cannot steer a terminal.
+std::string printable(std::string_view text);
+/// The same, but line ends and tabs stay.
+std::string printable_lines(std::string_view text);
+
 /// Takes the words that Accelerate takes, in any case.
 std::optional<bool> as_boolean(std::string_view text);
 /// Takes `+4`, `1_000`, and for whole numbers `1e8` and `8.0` too. Throws what it expected. For

@@ -33,20 +33,6 @@ std::string styled(Style style, const std::string& text) {
   return fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(style), text);
 }
 
-std::string printable(std::string_view text) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string result;
-  for (const char c : text) {
-    const auto code = static_cast<unsigned char>(c);
-    if (code >= ' ' && code != 0x7f) {
-      result += c;
-    } else {
-      result += {'\\', 'x', kDigits[code / 16], kDigits[code % 16]};
-    }
-  }
-  return result;
-}
-
 std::string size_text(std::uint64_t bytes) {
   const double mib = static_cast<double>(bytes) / (1 << 20);
   return mib < 1000 ? fmt::format("{:.0f} MiB", mib) : fmt::format("{:.2f} GiB", mib / 1024);

@@ -6,6 +6,7 @@
 
 #include "configuration/resolve.h"
 #include "launcher/hardware.h"
+#include "settings/text.h"
 
 // How the commands show things.
 namespace muster::cli {
@@ -17,8 +18,6 @@ bool has_screen();
 /// Plain without a screen, and under NO_COLOR.
 std::string styled(Style style, const std::string& text);
 
-/// With control characters escaped, so that a value stays on its line and moves no cursor.
-std::string printable(std::string_view text);
 /// As in `1.50 GiB`.
 std::string size_text(std::uint64_t bytes);
 /// As in `1 core` and `2 cores`.

@@ -103,6 +103,12 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   if (parsed.data.empty() && parsed.steps != 0) {
     throw std::invalid_argument("--data is required, unless --steps is 0");
   }
+  if (parsed.steps == 0 &&
+      (parsed.resume || !parsed.resume_from.empty() || !parsed.eval_data.empty())) {
+    throw std::invalid_argument(
+        "--steps 0 only loads and saves the model, so it does not go with --resume, --resume-from "
+        "or --eval-data; for a checkpoint's weights, use muster merge-weights");
+  }
   return parsed;
 }
 

@@ -82,6 +82,15 @@ TEST(Launch, StartsARankForEachChosenGpuIfItMayBeUsed) {
   };
   EXPECT_THAT(lines_of(launch_among("1,2,3").out), UnorderedElementsAre("0 3,1", "1 3,1"));
   EXPECT_THAT(launch_among("1,13").err, mentions("names GPU 3", "only '1,13'"));
+  EXPECT_THAT(launch_among("1, -1, 3,").err, mentions("names GPU 3", "only '1'"));
+}
+
+TEST(Launch, AnSrunFromAnInteractiveShellIsStillAStep) {
+  const Outcome dry =
+      run({"setsid", "--wait", "env", "SLURM_PTY_PORT=1", "SLURM_STEP_NUM_TASKS=2",
+           "SLURM_STEP_NODELIST=localhost", "SLURM_STEP_TASKS_PER_NODE=2", "SLURM_PROCID=1",
+           program("muster"), "launch", "--cpu", "--dry-run", "true"});
+  EXPECT_THAT(dry.out, mentions("WORLD_SIZE=2", "RANK=1"));
 }
 
 TEST(Launch, TakesTrueOrFalseAfterASwitchAsItsValue) {

@@ -197,7 +197,7 @@ TEST_F(TorchFile, OtherBadFilesNameTheirCause) {
       {"\x80\x02}.", "neither safetensors nor from torch.save"},
       {std::string(257, ' ') + "ustar", "tar archive"},
       {legacy("\x80\x06}"), "protocol 6"},
-      {legacy("cos\nsys\x1btem\n"), "os.sys?tem"},
+      {legacy("cos\nsys\x1btem\n"), R"(os.sys\x1btem)"},
       {legacy("h\x07"), "a value that it lacks"},
       {legacy("}r\xff\xff\xff\xff"), "memo slot"},
       {dict_of(tensor(1, {6}, {1})), "'t' reaches past the 6 bytes"},

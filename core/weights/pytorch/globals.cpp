@@ -5,6 +5,7 @@
 #include <string>
 
 #include "settings/fail.h"
+#include "settings/text.h"
 
 namespace muster::core::pytorch {
 namespace {
@@ -76,13 +77,7 @@ std::string_view remedy_for(std::string_view name) {
          "torch.save(model.state_dict(), path)";
 }
 
-/// The name comes from the file, and goes to a terminal.
-std::string printable(std::string_view name) {
-  constexpr std::size_t kLongestShown = 200;
-  std::string text(name.substr(0, kLongestShown));
-  std::ranges::replace_if(text, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
-  return text;
-}
+constexpr std::size_t kLongestNameShown = 200;
 
 }  // namespace
 
@@ -101,7 +96,7 @@ Global look_up_global(const InputFile& file, std::string_view name) {
     }
   }
   fail("{} needs Python's {}, but Muster reads only tensors and plain data, and runs nothing. {}",
-       file.path().string(), printable(name), remedy_for(name));
+       file.path().string(), printable(name.substr(0, kLongestNameShown)), remedy_for(name));
 }
 
 }  // namespace muster::core::pytorch
