@@ -51,8 +51,7 @@ Membership find_place() {
       step || environment_variable(kOpenMpi.size) || environment_variable(kHydra.size);
   const auto size = integer_variable(kTorchrun.size, 1, kMost);
   if (size && (*size == 1 || environment_variable(kTorchrun.rank) || !has_other)) {
-    Membership place = read_place(
-        kTorchrun, text_of("TORCHELASTIC_RUN_ID") + "/" + text_of("TORCHELASTIC_RESTART_COUNT"));
+    Membership place = read_place(kTorchrun, text_of("TORCHELASTIC_RUN_ID"));
     if (place.size > 1 && !environment_variable("MASTER_PORT")) {
       fail(
           "WORLD_SIZE asks for several ranks, but MASTER_PORT is not set; start the program with "

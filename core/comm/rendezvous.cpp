@@ -4,8 +4,10 @@
 #include <c10/util/ScopeExit.h>
 
 #include <fmt/ranges.h>
+#include <sys/resource.h>
 
 #include <numeric>
+#include <random>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -13,8 +15,29 @@
 #include "core/text.h"
 #include "settings/fail.h"
 
+// Note [A store that outlives its ranks]
+// torchrun's store keeps the keys of ranks that it has restarted, and each of its agents counts
+// restarts for itself, so no variable tells one attempt from the last. There, rank 0 makes up a
+// prefix. Each other rank leaves a random token, and finds the prefix under that.
 namespace muster::core {
 namespace {
+
+std::string random_token() {
+  std::random_device random;
+  return fmt::format("muster/{:08x}{:08x}/", random(), random());
+}
+
+std::string token_key(const Membership& job, int rank) {
+  return fmt::format("muster/{}/token/{}", job.run_id, rank);
+}
+
+/// The server has several connections for each rank, and the usual soft limit is 1024.
+void allow_many_connections() {
+  if (rlimit limit{}; ::getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, rlim_t{1} << 16));
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+  }
+}
 
 /// Polls until `find_absent` finds nobody.
 void await_arrivals(const std::function<std::vector<int>()>& find_absent, bool speaks,
@@ -44,6 +67,7 @@ c10::intrusive_ptr<c10d::Store> open_store(const Membership& membership, Seconds
                                 .waitWorkers = false,
                                 .timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout)};
   if (membership.rank == 0 && !membership.launcher_serves_store) {
+    allow_many_connections();
     // Left to bind a socket itself, the store would listen on every interface.
     options.isServer = true;
     options.masterListenFd =
@@ -71,8 +95,9 @@ Rendezvous::Rendezvous(const Membership& membership, const std::string& backend,
       });
   try {
     store_ = open_store(membership, timeout);
+    if (membership.launcher_serves_store) ask_for_prefix(membership, timeout);
     store_->set(prefix_ + std::to_string(membership.rank), backend + " " + card);
-    collect_cards(membership.rank, timeout);
+    collect_cards(membership, timeout);
   } catch (const c10::Error& error) {
     let_the_culprit_fail_first();
     fail("rank {} could not meet the other ranks at {} port {}: {}", membership.rank,
@@ -92,12 +117,32 @@ Rendezvous::Rendezvous(const Membership& membership, const std::string& backend,
 
 Rendezvous::~Rendezvous() = default;
 
-void Rendezvous::collect_cards(int rank, Seconds timeout) {
+void Rendezvous::ask_for_prefix(const Membership& membership, Seconds timeout) {
+  const int rank = membership.rank;
+  prefix_ = random_token();
+  if (rank == 0) return;
+  store_->set(token_key(membership, rank), prefix_);
+  await_arrivals([&] { return store_->check({prefix_}) ? std::vector<int>() : std::vector{0}; },
+                 rank == 1, timeout);
+  prefix_ = store_->get_to_str(prefix_);
+}
+
+void Rendezvous::answer_with_prefix(const std::string& key) const {
+  if (store_->check({key})) store_->set(store_->get_to_str(key), prefix_);
+}
+
+void Rendezvous::collect_cards(const Membership& membership, Seconds timeout) {
+  const int rank = membership.rank;
   std::vector<int> absent(cards_.size());
   std::iota(absent.begin(), absent.end(), 0);
   const auto take_card = [&](int peer) {
     const std::string key = prefix_ + std::to_string(peer);
-    if (!store_->check({key})) return false;
+    if (!store_->check({key})) {
+      if (rank == 0 && membership.launcher_serves_store) {
+        answer_with_prefix(token_key(membership, peer));
+      }
+      return false;
+    }
     cards_[static_cast<std::size_t>(peer)] = store_->get_to_str(key);
     return true;
   };

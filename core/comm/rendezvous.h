@@ -31,7 +31,10 @@ class Rendezvous {
   c10::intrusive_ptr<c10d::Store> open_part(const std::string& name) const;
 
  private:
-  void collect_cards(int rank, Seconds timeout);
+  /// See Note [A store that outlives its ranks].
+  void ask_for_prefix(const Membership& membership, Seconds timeout);
+  void answer_with_prefix(const std::string& key) const;
+  void collect_cards(const Membership& membership, Seconds timeout);
 
   std::string prefix_;
   c10::intrusive_ptr<c10d::Store> store_;

@@ -6,6 +6,8 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "core/text.h"
+
 namespace muster::core::device {
 
 Backends::Backends(const Rendezvous& rendezvous, int rank, int size, MakeBackend make)
@@ -36,7 +38,16 @@ bool Backends::has_lost_a_connection() const {
 void Backends::abort() const {
   // At the same time, because one's end may wait for a collective of another on the same stream.
   std::vector<std::jthread> threads;
-  for (const auto& backend : all()) threads.emplace_back([backend] { backend->abort(); });
+  for (const auto& backend : all()) {
+    threads.emplace_back([backend] {
+      try {
+        backend->abort();
+      } catch (const std::exception& error) {
+        // What made us abort is the error to report.
+        notice("could not abort the collectives: " + plain_message(error));
+      }
+    });
+  }
 }
 
 void Backends::shut_down() const {

@@ -7,6 +7,7 @@
 #include "core/comm/device/launch.h"
 #include "core/comm/device/watchdog.h"
 #include "core/comm/waiting.h"
+#include "core/text.h"
 
 namespace muster::core {
 namespace {
@@ -19,6 +20,7 @@ class DeviceCommunicator final : public Communicator {
                      device::MakeBackend make_backend, std::unique_ptr<Rendezvous> rendezvous,
                      Seconds timeout)
       : Communicator(membership.rank, membership.size, device),
+        timeout_(timeout),
         rendezvous_(std::move(rendezvous)),
         backends_(*rendezvous_, rank(), size(), std::move(make_backend)),
         streams_(device.type()),
@@ -48,11 +50,16 @@ class DeviceCommunicator final : public Communicator {
     watchdog_->throw_if_failed();
     watchdog_.reset();
     // This thread's own thread-local state is gone by now.
-    std::thread([this] {
+    std::future<void> ended = std::async(std::launch::async, [this] {
       device::move_this_thread_to(device());
       ledger_.leave(calls_);
       backends_.shut_down();
-    }).join();
+    });
+    // It is no failure: another rank may have long work of its own left.
+    if (ended.wait_for(timeout_) != std::future_status::ready) {
+      notice(fmt::format("rank {} has ended, and waits for the others to end too", rank()));
+    }
+    ended.get();
   }
 
  private:
@@ -122,6 +129,7 @@ class DeviceCommunicator final : public Communicator {
     watchdog_->throw_if_failed();
   }
 
+  Seconds timeout_;
   std::unique_ptr<Rendezvous> rendezvous_;
   device::Backends backends_;
   c10::impl::VirtualGuardImpl streams_;

@@ -56,6 +56,11 @@ std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membershi
   // Under torchrun's value it would abort NCCL behind our back, and an aborted collective looks
   // finished. Under this one it only ends the process, if our own watchdog has not by then.
   ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3", /*overwrite=*/1);
+  // These would turn that watchdog off, and block the thread that starts collectives.
+  ::unsetenv("TORCH_NCCL_BLOCKING_WAIT");
+  ::unsetenv("NCCL_BLOCKING_WAIT");
+  // Waiting for a dump that nobody has asked for would delay the end by minutes.
+  ::setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/0);
   const auto make_backend = [timeout](const Rendezvous& meeting, const std::string& name, int rank,
                                       int size) -> c10::intrusive_ptr<c10d::Backend> {
     auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);

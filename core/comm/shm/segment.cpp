@@ -9,12 +9,13 @@
 #include <sstream>
 
 #include "settings/fail.h"
+#include "settings/memory.h"
 
 namespace muster::core::shm {
 namespace {
 
 std::size_t segment_size() {
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t page = page_bytes();
   std::size_t size = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page;
   // `ulimit -f` applies to this file too.
   if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0) {
