@@ -21,13 +21,13 @@ Recording& recording() {
   return *instance;
 }
 
+bool is_tracing() { return recording().is_on.load(std::memory_order_relaxed); }
+
 }  // namespace
 
 void start_trace() {
   if (recording().is_on.exchange(true)) fail("a profile is being recorded already; end it first");
 }
-
-bool is_tracing() { return recording().is_on.load(std::memory_order_relaxed); }
 
 std::vector<Span> stop_trace() {
   const std::scoped_lock lock(recording().mutex);

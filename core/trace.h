@@ -29,7 +29,6 @@ struct Span {
 
 /// Throws if a trace is being recorded already.
 void start_trace();
-bool is_tracing();
 std::vector<Span> stop_trace();
 
 /// Records its own lifetime. It costs next to nothing while there is no trace.

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "core/comm/agreement.h"
+#include "core/model/flat_gradients.h"
 
 // Note [Averaging twice]
 // Once a bucket has been averaged it is equal on all ranks, and averaging it again changes nothing.

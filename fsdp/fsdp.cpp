@@ -8,6 +8,7 @@
 
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
+#include "core/torch/views.h"
 #include "fsdp/gradients.h"
 #include "fsdp/residency.h"
 #include "settings/fail.h"
@@ -27,14 +28,6 @@ struct Address {
 /// Sharding gives each parameter memory of its own, which would silently part overlapping ones.
 void refuse_overlaps(const core::Inventory& model) {
   std::unordered_map<const void*, std::vector<const core::ModelTensor*>> by_storage;
-  const auto extent = [](const at::Tensor& tensor) {
-    std::int64_t last = tensor.storage_offset();
-    for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
-      last += (tensor.size(dim) - 1) * tensor.stride(dim);
-    }
-    return std::pair(tensor.storage_offset() * tensor.element_size(),
-                     (last + 1) * tensor.element_size());
-  };
   const auto refuse = [](const std::string& first, const std::string& second) {
     fail(
         "'{}' and '{}' are different tensors on the same memory, which FSDP cannot shard; make "
@@ -45,9 +38,9 @@ void refuse_overlaps(const core::Inventory& model) {
     if (!entry.twins.empty() && entry.is_parameter) refuse(entry.name(), entry.names.back());
     if (entry.tensor.numel() == 0) continue;
     auto& neighbours = by_storage[entry.tensor.storage().unsafeGetStorageImpl()];
-    const auto [begin, end] = extent(entry.tensor);
+    const auto [begin, end] = core::byte_span(entry.tensor);
     for (const core::ModelTensor* other : neighbours) {
-      const auto [other_begin, other_end] = extent(other->tensor);
+      const auto [other_begin, other_end] = core::byte_span(other->tensor);
       if (other->is_parameter && begin < other_end && other_begin < end) {
         refuse(other->name(), entry.name());
       }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/model/flat_gradients.h"
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
 #include "settings/fail.h"

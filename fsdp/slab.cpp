@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
+#include "core/model/flat_gradients.h"
 #include "core/model/strategy.h"
 #include "core/torch/storage.h"
 

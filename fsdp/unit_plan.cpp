@@ -7,6 +7,7 @@
 #include <regex>
 #include <set>
 
+#include "core/model/module_tree.h"
 #include "settings/fail.h"
 
 namespace muster::fsdp {
@@ -23,16 +24,8 @@ constexpr std::int64_t kSmallestBlock = std::int64_t{1} << 15;
 /// With no hint: a module of this size outside the blocks, such as an embedding, is a unit too.
 constexpr std::int64_t kSmallestLoneModule = std::int64_t{1} << 20;
 
-/// `my::Block<float>` and `my::BlockImpl` are both `Block`.
-std::string class_name(std::string name) {
-  name.erase(std::min(name.find('<'), name.size()));
-  if (const auto colon = name.rfind(':'); colon != std::string::npos) name.erase(0, colon + 1);
-  if (name.ends_with("Impl") && name != "Impl") name.erase(name.size() - 4);
-  return name;
-}
-
 bool is_list(const Module& module) {
-  const std::string name = class_name(module.name());
+  const std::string name = core::plain_class_name(module.name());
   return name == "ModuleList" || name == "Sequential";
 }
 
@@ -55,7 +48,8 @@ struct Rules {
 Rules rules_for(const Module& model, const Settings& settings) {
   Rules rules;
   if (settings.fsdp_wrap_policy == WrapPolicy::kNone) return rules;
-  for (const std::string& name : settings.fsdp_wrap_classes) rules.classes.insert(class_name(name));
+  for (const std::string& name : settings.fsdp_wrap_classes)
+    rules.classes.insert(core::plain_class_name(name));
   if (settings.fsdp_min_num_params || settings.fsdp_wrap_policy == WrapPolicy::kBySize) {
     // As in Accelerate, 0 switches it off.
     const std::int64_t size = settings.fsdp_min_num_params.value_or(kDefaultUnitSize);
@@ -102,7 +96,7 @@ class Planner {
  private:
   /// Returns the parameters below `module` that are in no unit yet.
   std::vector<at::Tensor> visit(const Module& module, const std::string& path) {
-    const std::string name = class_name(module.name());
+    const std::string name = core::plain_class_name(module.name());
     classes_seen_.insert(name);
     std::vector<at::Tensor> rest = claim(module.parameters(/*recurse=*/false));
 
@@ -113,7 +107,7 @@ class Planner {
       const Module& element = *child.value();
       const bool stays_whole = is_list(module) && rules_.whole_block_size > 0 &&
                                size_of(element.parameters()) <= rules_.whole_block_size &&
-                               class_name(element.name()) != "ModuleList";
+                               core::plain_class_name(element.name()) != "ModuleList";
       if (run.empty()) run_start = child_path;
       std::ranges::move(stays_whole ? claim(element.parameters()) : visit(element, child_path),
                         std::back_inserter(run));

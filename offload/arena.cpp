@@ -6,14 +6,10 @@
 #include <algorithm>
 
 #include "settings/fail.h"
+#include "settings/memory.h"
 
 namespace muster::offload {
 namespace {
-
-std::size_t whole_pages(std::size_t bytes) {
-  static const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  return (bytes + page - 1) / page * page;
-}
 
 std::shared_ptr<std::byte> fresh_pages(std::size_t bytes) {
   void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -1,29 +1,17 @@
 #include "offload/shared_storage.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include "core/torch/storage.h"
+#include "core/torch/views.h"
 #include "settings/fail.h"
 
 namespace muster::offload {
-namespace {
-
-/// From its first byte in the storage to the one after its last.
-std::pair<std::size_t, std::size_t> byte_span(const at::Tensor& tensor) {
-  const auto first = static_cast<std::size_t>(tensor.storage_offset());
-  return {
-      first * tensor.itemsize(),
-      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), first)};
-}
-
-}  // namespace
 
 std::optional<core::StoredTensor> locate_view(const core::ModelTensor& view,
                                               const core::ModelTensor& owner,
                                               const core::StoredTensor& stored) {
   const at::Tensor& tensor = view.tensor;
-  const auto [first, end] = byte_span(tensor);
-  const auto [owners_first, owners_end] = byte_span(owner.tensor);
+  const auto [first, end] = core::byte_span(tensor);
+  const auto [owners_first, owners_end] = core::byte_span(owner.tensor);
   if (tensor.numel() == 0 || end <= owners_first || owners_end <= first) return std::nullopt;
   if (first < owners_first || end > owners_end || !owner.tensor.is_contiguous() ||
       !stored.strides.empty() || tensor.dtype() != owner.tensor.dtype()) {

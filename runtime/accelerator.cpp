@@ -23,6 +23,11 @@ DistributedType Accelerator::distributed_type() const {
   return num_processes() > 1 ? DistributedType::kDdp : DistributedType::kSingle;
 }
 
+// The public type and that of the settings are cast into each other.
+static_assert(static_cast<Precision>(MixedPrecision::kNo) == Precision::kNo &&
+              static_cast<Precision>(MixedPrecision::kFp16) == Precision::kFp16 &&
+              static_cast<Precision>(MixedPrecision::kBf16) == Precision::kBf16);
+
 MixedPrecision Accelerator::mixed_precision() const {
   return static_cast<MixedPrecision>(training_->settings().mixed_precision);
 }

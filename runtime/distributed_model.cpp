@@ -1,5 +1,8 @@
 #include "runtime/distributed_model.h"
 
+#include "core/model/flat_gradients.h"
+#include "core/torch/views.h"
+
 namespace muster::detail {
 namespace {
 

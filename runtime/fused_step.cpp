@@ -31,7 +31,7 @@ constexpr bool kFusedSgdHandlesHalves = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION
 /// The kernels walk through memory, so all of a parameter's tensors must be laid out alike.
 bool same_layout(const at::Tensor& parameter, const at::Tensor& other) {
   return other.layout() == at::kStrided && other.device() == parameter.device() &&
-         other.scalar_type() == parameter.scalar_type() &&
+         other.scalar_type() == parameter.scalar_type() && other.sizes() == parameter.sizes() &&
          (other.strides() == parameter.strides() ||
           (other.is_contiguous() && parameter.is_contiguous()));
 }

@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/cpu_matmul.h"
+#include "muster/error.h"
 #include "muster/run.h"
 #include "settings/error_channel.h"
 
@@ -30,13 +31,22 @@ void mention_idle_gpus(const Settings& settings) {
                    : "training on the CPU, as this --backend does; --cpu silences this");
 }
 
+/// Empty unless `fail_at_exit` was called. It outlasts every destructor.
+std::string& late_failure() {
+  static auto* const message = new std::string;
+  return *message;
+}
+
 /// Only a normal end counts. After an error, a rank ends without waiting for anybody.
 void leave_at_exit(Job& job) {
   static const pid_t owner = ::getpid();
   const auto leave = [](int status, void* communicator) {
     if (status != 0 || ::getpid() != owner) return;
     // The last collectives may yet fail, and then the status that the program chose is untrue.
-    const int error = run([&] { static_cast<core::Communicator*>(communicator)->leave(); });
+    const int error = run([&] {
+      static_cast<core::Communicator*>(communicator)->leave();
+      if (!late_failure().empty()) throw Error(late_failure());
+    });
     if (error != 0) std::_Exit(error);
   };
   ::on_exit(leave, job.communicator.get());
@@ -68,6 +78,12 @@ std::unique_ptr<core::Communicator> Job::connect_as_set(const Settings& settings
     return core::make_mpi_communicator(membership, timeout);
   }
   return core::make_shm_communicator(membership, timeout);
+}
+
+void Job::fail_at_exit(const std::string& message) {
+  if (of_this_process().membership.rank == 0) core::notice(message);
+  // A program that catches the exception has had its failure, and may well recover.
+  if (std::uncaught_exceptions() == 0) late_failure() = message;
 }
 
 Job& Job::of_this_process(const Connect& connect) {

@@ -26,6 +26,8 @@ struct Job {
   /// Chooses the device and the back end.
   static std::unique_ptr<core::Communicator> connect_as_set(const Settings& settings,
                                                             const core::Membership& membership);
+  /// For a loss that a destructor finds: says so now, and turns an exit status of 0 into 1.
+  static void fail_at_exit(const std::string& message);
   /// The first call meets the other ranks.
   static Job& of_this_process(const Connect& connect = connect_as_set);
 };

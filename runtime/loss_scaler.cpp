@@ -38,13 +38,10 @@ LossScaler::LossScaler(const LossScaleOptions& options)
       options.initial, options.growth, options.growth_interval, options.backoff);
 }
 
-double LossScaler::take_scale() {
-  has_counted_ = has_backed_off_ = false;
-  return scale_;
-}
-
-bool LossScaler::admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients) {
-  const bool is_first = !std::exchange(has_counted_, true);
+bool LossScaler::admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients,
+                       std::uint64_t pass) {
+  const bool is_first = std::exchange(counted_pass_, pass) != pass;
+  if (is_first) has_backed_off_ = false;
   if (all_finite(communicator, gradients)) {
     if (is_first && ++good_steps_ >= options_.growth_interval) {
       good_steps_ = 0;

@@ -11,8 +11,6 @@ class LossScaler {
  public:
   explicit LossScaler(const LossScaleOptions& options);
 
-  /// For a new backward pass.
-  double take_scale();
   double scale() const { return scale_; }
   /// Since the scale last changed.
   int good_steps() const { return good_steps_; }
@@ -21,14 +19,15 @@ class LossScaler {
     good_steps_ = good_steps;
   }
   /// Collective. Whether the gradients are finite on all ranks. However many optimizers ask after
-  /// one pass, the scale changes once.
-  bool admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients);
+  /// one `pass`, the scale changes once.
+  bool admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients,
+             std::uint64_t pass);
 
  private:
   LossScaleOptions options_;
   double scale_;
   int good_steps_ = 0;
-  bool has_counted_ = false;
+  std::optional<std::uint64_t> counted_pass_;
   bool has_backed_off_ = false;
 };
 

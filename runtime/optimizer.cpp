@@ -19,7 +19,7 @@ namespace {
 namespace optim = torch::optim;
 
 /// Adagrad alone makes its state when it is constructed, which may be before the parameter is
-/// sharded or has moved to its device.
+/// sharded, has moved to its device or has become a master weight.
 void follow_with_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
                        const at::Tensor& trained) {
   auto& states = optimizer.state();
@@ -27,9 +27,8 @@ void follow_with_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
   if (found == states.end()) return;
   auto* adagrad = dynamic_cast<optim::AdagradParamState*>(found->second.get());
   if (trained.is_same(parameter)) {
-    if (adagrad != nullptr && adagrad->sum().device() != trained.device()) {
-      adagrad->sum(adagrad->sum().to(trained.device()));
-    }
+    if (adagrad != nullptr)
+      adagrad->sum(adagrad->sum().to(trained.device(), trained.scalar_type()));
     return;
   }
   if (adagrad == nullptr || adagrad->step() != 0) {
@@ -89,7 +88,7 @@ bool overflows(detail::Training& training, const optim::Optimizer& optimizer) {
   if (training.scaler() == nullptr) return false;
   std::vector<at::Tensor> gradients = having_gradients(optimizer);
   for (at::Tensor& tensor : gradients) tensor = tensor.grad();
-  return !training.scaler()->admit(training.models().communicator(), gradients);
+  return !training.scaler()->admit(training.models().communicator(), gradients, training.passes());
 }
 
 /// Collective.

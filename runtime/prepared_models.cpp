@@ -19,8 +19,9 @@
 
 // Note [One model goes first]
 // When a bucket is complete depends on what a rank has used, so two models that both sent theirs
-// during the backward pass would do so in no common order. Only the first trainable model does, and
-// it is the first to finish its pass.
+// during the backward pass would do so in no common order. Only the first model that is trainable
+// when it is prepared does, whatever is frozen or thawed later, and it is the first to finish its
+// pass.
 namespace muster::detail {
 namespace {
 
@@ -90,8 +91,10 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 
   const core::Inventory inventory(module);
   // See Note [One model goes first].
-  const bool goes_first = !has_trainable_parameters();
-  auto added = distribute(module, inventory, options);
+  const bool goes_first =
+      !has_first_ && std::ranges::any_of(inventory.parameters, &at::Tensor::requires_grad);
+  auto added = distribute(module, inventory, options, goes_first);
+  has_first_ |= goes_first;
   models_.insert(goes_first ? models_.begin() : models_.end(),
                  std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
   // What loading freed is of other sizes than training will ask for.
@@ -109,7 +112,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 
 std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
     const torch::nn::Module& module, const core::Inventory& inventory,
-    const PrepareOptions& options) {
+    const PrepareOptions& options, bool goes_first) {
   core::require_same(communicator(), "the model", inventory.describe());
   const std::size_t number = job_.model_communicators.size() + 1;
   core::Communicator& own = job_.model_communicators.emplace_back(
@@ -148,7 +151,7 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
   std::erase_if(whole, is_sharded);
   if (own.size() > 1 && (!sharding || !whole.empty())) {
     ddp::Options wanted = ddp_options(settings_);
-    wanted.reduces_last = sharding != nullptr || has_trainable_parameters();
+    wanted.reduces_last = sharding != nullptr || !goes_first;
     models.push_back(std::make_unique<DistributedModel>(own, ddp::make_strategy(own, whole, wanted),
                                                         whole, std::move(shared_buffers)));
   }
@@ -157,6 +160,7 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
 
 void PreparedModels::clear() {
   models_.clear();
+  has_first_ = false;
   gradient_factor_.clear();
   catalogue_.clear();
   parameters_.clear();
@@ -203,11 +207,6 @@ void PreparedModels::scale_gradients(double factor) {
     if (tensor.grad().defined()) tensor.grad().mul_(factor);
   }
   for (const auto& model : models_) model->strategy().scale_unsynced(factor);
-}
-
-bool PreparedModels::has_trainable_parameters() const {
-  return std::ranges::any_of(parameters_,
-                             [](const at::Tensor& parameter) { return parameter.requires_grad(); });
 }
 
 std::uint64_t PreparedModels::gradients_seen(const at::Tensor& trained) const {

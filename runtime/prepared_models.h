@@ -81,14 +81,14 @@ class PreparedModels {
   void run_uneven(const std::function<void()>& body) { requests_->open_for(body); }
 
  private:
-  bool has_trainable_parameters() const;
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::Inventory& inventory, const PrepareOptions& options) const;
 
   /// Collective. Gives the tensors their values, and returns the model's strategies.
   std::vector<std::unique_ptr<DistributedModel>> distribute(const torch::nn::Module& module,
                                                             const core::Inventory& inventory,
-                                                            const PrepareOptions& options);
+                                                            const PrepareOptions& options,
+                                                            bool goes_first);
 
   Job& job_;
   Settings settings_;
@@ -98,6 +98,8 @@ class PreparedModels {
   std::vector<at::Tensor> parameters_;
   /// One for each strategy. A lone unsharded model needs none, and one with ignored modules two.
   std::vector<std::unique_ptr<DistributedModel>> models_;
+  /// See Note [One model goes first].
+  bool has_first_ = false;
   /// From each prepared parameter, and from its shard, to that parameter.
   std::unordered_map<const void*, at::Tensor> known_;
 };

@@ -108,7 +108,7 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
   const core::Traced traced(core::Activity::kBackward, "backward");
   const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
   const double factor = batch_ ? batch_->loss_factor : plain_loss_factor();
-  const double scale = scaler_ ? scaler_->take_scale() : 1;
+  const double scale = scaler_ ? scaler_->scale() : 1;
   apply_sync();
   core::GradientFactor& hooks = models_.gradient_factor();
   const auto restore = c10::make_scope_exit([&, outer = hooks.get()] {

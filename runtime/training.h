@@ -59,6 +59,8 @@ class Training : public std::enable_shared_from_this<Training> {
   std::shared_ptr<void> no_sync();
   void local_sgd(int steps, const std::function<void()>& body);
 
+  /// It grows with each backward pass, be it the loss's own or one that gives this rank nothing.
+  std::uint64_t passes() const { return backward_calls_ + models_.gradient_factor().seen(); }
   Zeroing::Moment moment_for(const OptimizerRecord& record) const;
   /// An optimizer has been asked to step, or to clear its gradients.
   void note_use_of_gradients();
@@ -81,8 +83,6 @@ class Training : public std::enable_shared_from_this<Training> {
     std::uint64_t passes_before;
   };
 
-  /// It grows with each backward pass, be it the loss's own or one that gives this rank nothing.
-  std::uint64_t passes() const { return backward_calls_ + models_.gradient_factor().seen(); }
   void start_window();
   void end_batch();
   void require_window_intact() const;

@@ -10,6 +10,7 @@
 #include "core/init/recorder.h"
 #include "core/text.h"
 #include "settings/fail.h"
+#include "settings/memory.h"
 
 namespace muster::core {
 namespace {
@@ -45,8 +46,7 @@ c10::DataPtr promise_zeros(std::size_t bytes) {
 }
 
 bool is_untouched(void* memory, std::size_t bytes) {
-  static const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  std::vector<unsigned char> resident((bytes + page - 1) / page);
+  std::vector<unsigned char> resident(whole_pages(bytes) / page_bytes());
   return ::mincore(memory, bytes, resident.data()) == 0 &&
          std::ranges::none_of(resident, [](unsigned char flags) { return (flags & 1U) != 0; });
 }

@@ -5,6 +5,7 @@
 
 #include "core/init/deferred.h"
 #include "core/text.h"
+#include "core/torch/views.h"
 #include "settings/fail.h"
 
 namespace muster::core {

@@ -35,15 +35,4 @@ struct Shard {
   }
 };
 
-/// Like `copy_`, but also for a destination that was made by `expand`, such as a buffer of
-/// positions.
-inline void copy_into(at::Tensor destination, at::Tensor source) {
-  for (std::int64_t dim = 0; dim < destination.dim(); ++dim) {
-    if (destination.stride(dim) != 0 || destination.size(dim) < 2) continue;
-    destination = destination.narrow(dim, 0, 1);
-    source = source.narrow(dim, 0, 1);
-  }
-  destination.copy_(source);
-}
-
 }  // namespace muster::core

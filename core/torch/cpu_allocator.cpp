@@ -13,6 +13,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "settings/memory.h"
+
 namespace muster::core {
 namespace {
 
@@ -23,8 +25,7 @@ constexpr std::uintptr_t kSmallestPage = 4096;
 
 /// 32 sizes per power of two, so that tensors of nearly equal size share blocks.
 std::size_t block_size(std::size_t bytes) {
-  static const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  const std::size_t step = std::max(page, std::bit_floor(bytes) / 32);
+  const std::size_t step = std::max(page_bytes(), std::bit_floor(bytes) / 32);
   return (bytes + step - 1) / step * step;
 }
 

@@ -6,9 +6,9 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "core/model/shard.h"
 #include "core/torch/autocast.h"
 #include "core/torch/backward_hooks.h"
+#include "core/torch/views.h"
 #include "settings/fail.h"
 
 namespace muster::core {
@@ -44,6 +44,8 @@ class Conditions {
 struct Recipe : torch::CustomClassHolder {
   std::function<Tensors(const Tensors&)> function;
   Tensors buffers;
+  /// What they held before the first call, which may read and change them.
+  Tensors first_values;
   std::vector<Conditions> conditions;
 
   void note_device(c10::Device device) {
@@ -52,6 +54,20 @@ struct Recipe : torch::CustomClassHolder {
     }
   }
 };
+
+Tensors values_of(const Tensors& buffers) {
+  const c10::NoGradGuard no_grad;
+  Tensors values;
+  for (const at::Tensor& buffer : buffers) values.push_back(buffer.clone());
+  return values;
+}
+
+/// Autograd does not notice. A cache that has grown since stays as it is.
+void put_back(const Tensors& buffers, const Tensors& values) {
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i].sizes() == values[i].sizes()) copy_into(buffers[i].variable_data(), values[i]);
+  }
+}
 
 Tensors call_again(Recipe& recipe, const Tensors& inputs) {
   std::vector<Conditions> present;
@@ -113,14 +129,11 @@ struct Recomputation : torch::autograd::Function<Recomputation> {
     auto& recipe = static_cast<Recipe&>(*context->saved_data["recipe"].toCapsule());
     Tensors inputs = context->get_saved_variables();
     for (at::Tensor& input : inputs) input = input.detach().requires_grad_(input.requires_grad());
-    Tensors kept;
-    for (const at::Tensor& buffer : recipe.buffers) kept.push_back(buffer.clone());
-
+    const Tensors present = values_of(recipe.buffers);
+    put_back(recipe.buffers, recipe.first_values);
     propagate(call_again(recipe, inputs), gradients);
+    put_back(recipe.buffers, present);
 
-    for (std::size_t i = 0; i < kept.size(); ++i) {
-      copy_into(recipe.buffers[i].variable_data(), kept[i]);
-    }
     Tensors results(2);
     for (const at::Tensor& input : inputs) results.push_back(input.grad());
     return results;
@@ -134,6 +147,7 @@ Tensors call_with_recomputation(std::function<Tensors(const Tensors&)> function,
   if (!c10::GradMode::is_enabled()) return function(inputs);
   const auto recipe = c10::make_intrusive<Recipe>();
   recipe->function = std::move(function);
+  recipe->first_values = values_of(buffers);
   recipe->buffers = std::move(buffers);
   recipe->note_device(c10::kCPU);
   for (const at::Tensor& input : inputs) recipe->note_device(input.device());

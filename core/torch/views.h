@@ -8,4 +8,11 @@ namespace muster::core {
 /// This lets go of it, unless autograd has more to remember of the view.
 void forget_base(const at::Tensor& tensor);
 
+/// Like `copy_`, but also for a destination that was made by `expand`, such as a buffer of
+/// positions.
+void copy_into(at::Tensor destination, at::Tensor source);
+
+/// From its first byte in the storage to the one after its last.
+std::pair<std::size_t, std::size_t> byte_span(const at::Tensor& tensor);
+
 }  // namespace muster::core

@@ -11,6 +11,8 @@
 #include <csignal>
 #include <mutex>
 
+#include "settings/memory.h"
+
 namespace muster::core {
 
 struct Mapping::Slot {
@@ -24,11 +26,6 @@ namespace {
 
 std::array<Mapping::Slot, 4096> mapping_slots;
 struct sigaction earlier_bus_action;
-
-std::size_t page_bytes() {
-  static const auto bytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  return bytes;
-}
 
 void on_bus_error(int signal, siginfo_t* info, void* context) {
   const auto address = reinterpret_cast<std::uintptr_t>(info->si_addr);

@@ -29,7 +29,8 @@ struct DispatchOptions {
   std::optional<c10::ScalarType> storage_dtype{};
   /// Parameters that `storage_dtype` leaves alone, as shell patterns (`*.norm.*`).
   std::vector<std::string> keep_dtype{};
-  /// As the plan had it. Fetched weights stay within the size of the largest offloaded layer.
+  /// Fetched weights stay within the size of the largest offloaded module of these classes, as a
+  /// plan with them allows. Unset: within that of the largest one without children.
   std::optional<std::vector<std::string>> no_split_classes{};
   /// Whether the weights that are expected next are read while the present ones are in use.
   bool prefetch = true;
@@ -41,6 +42,7 @@ void dispatch_model(const ModelRef& model, const DeviceMap& map,
                     const DispatchOptions& options = {});
 
 /// The same, with the values from `checkpoint.weights`. Those on disk are read from it in place.
+/// It involves no other rank, so `load_mode` and `broadcast_buffers` do not apply.
 void load_checkpoint_and_dispatch(const ModelRef& model, const DeviceMap& map,
                                   const PrepareOptions& checkpoint,
                                   const DispatchOptions& options = {});

@@ -5,6 +5,7 @@
 
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
+#include "core/torch/views.h"
 #include "runtime/state/optimizers.h"
 #include "runtime/state/progress.h"
 #include "runtime/state/search.h"
@@ -103,7 +104,7 @@ void StateKeeper::capture_models(state::Saver::Order& order, state::Part& own) c
       weights.entries.push_back({entry.name(), entry.tensor.sizes().vec(),
                                  shard != nullptr ? shard->local : entry.tensor, shard,
                                  /*is_from_first_replica=*/!entry.is_parameter});
-      if (!entry.is_parameter && !model.shares_buffers) {
+      if (!entry.is_parameter && !model.shares_buffers && rank > 0) {
         state::add_whole(own, own_buffer_name(name, rank, entry.name()), entry.tensor);
       }
     }

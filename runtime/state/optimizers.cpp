@@ -80,11 +80,17 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
   return {checksum_of(std::as_bytes(std::span(text))), ranks};
 }
 
+/// Whether it is one of those whose state is always saved as tensors, and not derived from one.
+bool is_stock(const optim::Optimizer& optimizer) {
+  static const std::set<std::type_index> stock = {typeid(optim::AdamW), typeid(optim::Adam),
+                                                  typeid(optim::SGD), typeid(optim::RMSprop),
+                                                  typeid(optim::Adagrad)};
+  return stock.contains(typeid(optimizer));
+}
+
 void mention_unknown_state(const optim::Optimizer& optimizer, std::string_view kind) {
-  static std::set<std::type_index> mentioned = {typeid(optim::AdamW),   typeid(optim::Adam),
-                                                typeid(optim::SGD),     typeid(optim::RMSprop),
-                                                typeid(optim::Adagrad), typeid(optim::LBFGS)};
-  if (!mentioned.insert(typeid(optimizer)).second) return;
+  static std::set<std::type_index> mentioned = {typeid(optim::LBFGS)};
+  if (is_stock(optimizer) || !mentioned.insert(typeid(optimizer)).second) return;
   core::notice(fmt::format(
       "of {}, a checkpoint has only {}; give any other state to register_for_checkpointing",
       c10::demangle(typeid(optimizer).name()),
@@ -222,7 +228,13 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
     record.was_skipped = record.has_own_state = false;
     record.zeroing = {};
   });
+  // An archive can hold code, so none is opened for an optimizer that never writes one.
   if (saved.at("kind") == "archive") {
+    if (is_stock(optimizer)) {
+      restoration.object(fmt::format("its {} is L-BFGS or of a type of its own, and here {}", name,
+                                     c10::demangle(typeid(optimizer).name())));
+      return;
+    }
     restore_archive(optimizer, groups, name, saved, restoration);
     return;
   }

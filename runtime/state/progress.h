@@ -8,7 +8,6 @@
 namespace muster::state {
 
 void capture_progress(detail::Training& training, nlohmann::json& state, Part& own);
-/// Collective.
 void restore_progress(detail::Training& training, Restoration& restoration);
 
 /// The checkpoint's list of that name, if it has as many as the program. Otherwise it objects.

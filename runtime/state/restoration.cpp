@@ -6,6 +6,7 @@
 
 #include "core/comm/agreement.h"
 #include "core/text.h"
+#include "core/torch/views.h"
 #include "runtime/state/parts.h"
 #include "settings/fail.h"
 

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "core/text.h"
+#include "runtime/job.h"
 #include "settings/fail.h"
 
 namespace muster::state {
@@ -46,9 +47,13 @@ Saver::~Saver() {
   if (communicator_.size() == 1) {
     // What it refers to may be gone by now.
     pending_->options.on_complete = nullptr;
-    or_notice([&] { wait(); });
-  } else if (communicator_.rank() == 0) {
-    core::notice(
+    try {
+      wait();
+    } catch (const std::exception& error) {
+      detail::Job::fail_at_exit(core::plain_message(error));
+    }
+  } else {
+    detail::Job::fail_at_exit(
         fmt::format("{} was not completed; call wait_for_save() before the Accelerator ends",
                     pending_->shelf.path_of({pending_->manifest.step}).string()));
   }
@@ -162,12 +167,24 @@ void Saver::require_files_kept(const Save& save, core::SharedFailure& failure) c
   raise_if_any(save, failure);
 }
 
+void Saver::publish(const Save& save) const {
+  core::SharedFailure failure(communicator_, kSaving);
+  if (save.is_keeper) {
+    failure.attempt([&] { save.shelf.publish(save.manifest.id, save.manifest.step, damaged_); });
+  }
+  try {
+    failure.raise_if_any();
+  } catch (const Error& error) {
+    // The files stay, because another disk may have published its part.
+    fail(
+        "{} was written, but could not be published on every disk; earlier checkpoints are kept: "
+        "{}",
+        save.shelf.path_of({save.manifest.step}).string(), error.what());
+  }
+}
+
 void Saver::complete(Save save) {
   core::SharedFailure failure(communicator_, kSaving);
-  const auto as_keeper = [&](const std::function<void()>& body) {
-    if (save.is_keeper) failure.attempt(body);
-    raise_if_any(save, failure);
-  };
   std::string own;
   failure.attempt([&] {
     if (save.files.valid()) save.written.files = save.files.get();
@@ -179,7 +196,8 @@ void Saver::complete(Save save) {
   require_files_kept(save, failure);
   const std::vector<std::string> shares = core::gather_text(communicator_, kSaving, own);
   Manifest& manifest = save.manifest;
-  as_keeper([&] {
+  failure.attempt([&] {
+    if (!save.is_keeper) return;
     for (const std::string& text : shares) {
       const Manifest share = Manifest::parse_unchecked(text);
       if (!share.state.is_null()) manifest.state = share.state;
@@ -187,7 +205,8 @@ void Saver::complete(Save save) {
     }
     write_manifest(save.shelf.staging(manifest.id), manifest);
   });
-  as_keeper([&] { save.shelf.publish(manifest.id, manifest.step, damaged_); });
+  raise_if_any(save, failure);
+  publish(save);
 
   const std::filesystem::path path = save.shelf.path_of({manifest.step});
   damaged_.erase(path);

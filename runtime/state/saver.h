@@ -60,6 +60,7 @@ class Saver {
   void raise_if_any(const Save& save, core::SharedFailure& failure) const;
   /// Throws unless each rank's files are in a folder that some keeper is going to publish.
   void require_files_kept(const Save& save, core::SharedFailure& failure) const;
+  void publish(const Save& save) const;
   void complete(Save save);
   void clean_up(const Save& save);
 
@@ -70,7 +71,7 @@ class Saver {
   std::set<std::filesystem::path> own_folders_;
   std::set<std::filesystem::path> damaged_;
   bool has_mentioned_later_ones_ = false;
-  /// Whether a keeper may still be removing old checkpoints.
+  /// Whether a save has been completed since the ranks last met in `wait`.
   bool has_cleaned_up_ = false;
   MemorySink snapshot_;
   std::optional<Save> pending_;

@@ -48,6 +48,26 @@ TEST_P(Faults, AnExceptionOnOneRankIsTheOneMessage) {
   }
 }
 
+TEST_P(Faults, ASaveThatWasNotWaitedForFailsTheJob) {
+  const TempDir folder;
+  const Outcome job = run(launch(2) + scenario("forgets-to-wait", folder.path()));
+  EXPECT_EQ(job.status, 1);
+  EXPECT_THAT(job.err, mentions("error: " + folder / "checkpoint-0", "wait_for_save()"));
+}
+
+TEST(Errors, OutliveAWrapperThatSucceedsReachTheLogAndSteerNoTerminal) {
+  const TempDir logs;
+  const Outcome job =
+      run(launch(1) + Command{"--log-dir", logs.path(), "sh", "-c", R"("$@"; true)", "-"} +
+          scenario("throws-escapes"));
+  const std::string shown = "a \\x1b[2J name\nand a line\n";
+  EXPECT_EQ(job.status, 0);
+  EXPECT_THAT(job.err, mentions("error on rank 0: " + shown));
+  EXPECT_THAT(read_file(logs / "rank-0.log"), mentions("error: " + shown));
+  EXPECT_EQ(std::filesystem::status(logs / "rank-0.log").permissions(),
+            std::filesystem::perms::owner_read | std::filesystem::perms::owner_write);
+}
+
 TEST_P(Faults, AKilledRankIsTheFirstFailure) {
   const Outcome job = run(launch(3) + scenario("is-killed"));
   EXPECT_EQ(job.status, 128 + SIGKILL);

@@ -91,6 +91,11 @@ TEST_F(Resume, AnEarlierRunIsNeitherOverwrittenNorNestedIn) {
   EXPECT_THAT(lines_of(read_file(folder / "metrics")).back(), mentions("0.125"));
 }
 
+TEST_F(Resume, IsRefusedWithNoStepsInsteadOfSavingTheFirstWeights) {
+  EXPECT_THAT(run(straight(0, {"--resume-from", shelf})).err,
+              mentions("--steps 0", "merge-weights"));
+}
+
 // `KILLS=200` makes it thorough.
 TEST_F(Resume, KillsAtRandomMomentsLoseNoCheckpoint) {
   const int kills = integer_variable("KILLS", 1, 100'000).value_or(6);

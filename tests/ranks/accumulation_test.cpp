@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "core/model/flat_gradients.h"
 #include "tests/ranks/toolkit.h"
 
 namespace muster::test {

@@ -117,6 +117,31 @@ TEST_P(ToolkitPrecision, GradientsThatNoScaleCanSaveEndTheTraining) {
       fails_with("backoff 2"));
 }
 
+TEST_P(ToolkitPrecision, TheLosssOwnBackwardMovesTheScaleToo) {
+  renew({.mixed_precision = MixedPrecision::kFp16, .loss_scale = {.initial = 8}});
+  Twins<Vector> twins(accelerator, unit_sgd());
+  for (const double expected : {4, 2}) {
+    twins.model->dot(std::numeric_limits<float>::quiet_NaN(), 0).backward();
+    twins.step();
+    EXPECT_EQ(accelerator.loss_scale(), expected);
+  }
+}
+
+TEST_P(ToolkitPrecision, AdagradsStateFollowsTheMasterWeights) {
+  renew({.mixed_precision = MixedPrecision::kBf16});
+  const auto model = seeded<Vector>();
+  model->to(torch::kBFloat16);
+  torch::optim::Adagrad adagrad(model->parameters(), 1.0);
+  Optimizer optimizer = accelerator.prepare(model, adagrad);
+  // 256 + 1 is no bfloat16.
+  for (const float gradient : {16.0F, 1.0F}) {
+    accelerator.backward(model->dot(-gradient, 0));
+    optimizer.step();
+    optimizer.zero_grad();
+  }
+  EXPECT_TRUE(close(model->weight, torch::tensor({1 + (1 / std::sqrt(257.0F)), 0.0F}), 1e-6));
+}
+
 TEST_P(ToolkitPrecision, GradientsTravelInTheChosenType) {
   // 1 + 2^-9 is a float16, and not a bfloat16.
   constexpr float kFine = 1 + 0x1p-9F;

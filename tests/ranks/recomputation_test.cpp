@@ -56,6 +56,26 @@ TEST_P(ToolkitRecomputation, FollowsTheSwitchAndKeepsAutocast) {
   }
 }
 
+TEST_P(ToolkitRecomputation, ABlockFindsItsBuffersAsTheyWere) {
+  struct Doubling : Vector {
+    Tensor factor = register_buffer("factor", torch::ones({}));
+    Tensor cache = register_buffer("cache", torch::ones({2}));
+
+    Tensor forward(const Tensor& x) {
+      factor.mul_(2);
+      if (cache.numel() < 3) cache.set_data(torch::ones({3}, x.device()));
+      return (weight * x * factor.clone()).sum();
+    }
+  };
+  Twins<Doubling> twins(accelerator, unit_sgd());
+  const Tensor x = torch::ones({2}, device());
+  const Tensor first = checkpoint(twins.model, x);
+  accelerator.backward(first + checkpoint(twins.model, x));
+  twins.step();
+  EXPECT_TRUE(same(twins.model->weight, torch::tensor({-6.0F, -6.0F})));
+  EXPECT_EQ(twins.model->factor.item<float>(), 4);
+}
+
 INSTANTIATE_TEST_SUITE_P(, ToolkitRecomputation, ToolkitTest::all_strategies(),
                          ToolkitTest::name_of);
 

@@ -74,6 +74,11 @@ void play_scenario(const std::string& name, const std::string& argument) {
     accelerator.set_gradient_accumulation_steps(accelerator.is_main_process() ? 1 : 2);
     const Scope scope = accelerator.accumulate();
     accelerator.backward(model->loss(input(0, 0)));
+  } else if (name == "forgets-to-wait") {
+    accelerator.prepare(seeded<Net>());
+    accelerator.save_state(argument, {.asynchronous = true});
+  } else if (name == "throws-escapes") {
+    throw Error("a \x1b[2J name\nand a line");
   } else if (name.starts_with("loads-")) {
     load_and_save(accelerator, argument,
                   name == "loads-sliced" ? LoadMode::kSliced : LoadMode::kRank0);

@@ -433,6 +433,16 @@ TEST_P(ToolkitShelf, AnOptimizerOfOnesOwnGetsItsRateBack) {
   EXPECT_EQ(options.get_lr(), 0.25);
 }
 
+TEST_P(ToolkitShelf, NoArchiveIsOpenedForAStockOptimizer) {
+  const fs::path path = [&] {
+    const Twins<Vector> twins(accelerator, optimizer_with<optim::LBFGS>(optim::LBFGSOptions(1)));
+    return accelerator.save_state(folder());
+  }();
+  renew();
+  const Twins<Vector> twins(accelerator, unit_sgd());
+  EXPECT_THAT([&] { accelerator.load_state(path); }, fails_with("L-BFGS", "SGD"));
+}
+
 // Every release must pass this with the files as they are. They hold each kind of state.
 TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
   if (ranks != 2 || !device().is_cpu()) GTEST_SKIP() << "it was saved by two ranks on CPUs";
