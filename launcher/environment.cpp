@@ -33,6 +33,11 @@ Variables rank_variables(const Settings& settings, const Start& start, int index
   if (runs_on_cpus(settings)) variables["ACCELERATE_USE_CPU"] = "true";
   // One place in an MPI job, given to this launcher, cannot serve several ranks.
   if (start.ranks > 1 && environment_variable("PMIX_RANK")) variables["PMIX_RANK"] = "";
+  // Open MPI brings UCX, whose hooks on mmap take 0.4 s to set up, and serve only its networks.
+  if (start.local_size == settings.num_processes && settings.backend != Backend::kMpi &&
+      !environment_variable("UCX_MEM_EVENTS")) {
+    variables["UCX_MEM_EVENTS"] = "no";
+  }
   if (!settings.gpu_ids.empty()) {
     variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(settings.gpu_ids, ","));
   }

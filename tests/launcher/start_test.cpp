@@ -61,6 +61,12 @@ TEST(Launch, SharesTheCores) {
       5);
 }
 
+TEST(Launch, TurnsOffTheHooksOfUcxOnOneMachineUnlessTheyAreAskedFor) {
+  const Command show = launch(1) + shell("echo $UCX_MEM_EVENTS");
+  EXPECT_EQ(run(Command{"env", "-u", "UCX_MEM_EVENTS"} + show).out, "no\n");
+  EXPECT_EQ(run(Command{"env", "UCX_MEM_EVENTS=yes"} + show).out, "yes\n");
+}
+
 TEST(Launch, PinsRanksToTheirShareOfTheCoresIfAsked) {
   const auto cpus = [](int ranks, const Command& flags) {
     return lines_of(
