@@ -49,7 +49,9 @@ def measure(rounds: int) -> list[Comparison]:
     comparisons = []
     with tempfile.TemporaryDirectory() as folder:
         weights, metrics = Path(folder) / "model.safetensors", Path(folder) / "seconds"
-        muster = [*muster_train(RANKS, "--use-fsdp"), "--steps", "0", "--model", folder]
+        job = [*muster_train(RANKS, "--use-fsdp"), "--steps", "0", "--model"]
+        muster, idle = [*job, folder], [*job, f"{folder}/tiny"]
+        GPT2Config(n_layer=1, n_embd=8, n_head=1).save_pretrained(f"{folder}/tiny")
         pytorch = [*python_peer(RANKS, "peer_load"), "--model", folder, "--metrics", str(metrics)]
         GPT2Config(n_layer=36, n_embd=1280, n_head=20).save_pretrained(folder)
         seconds_to_run([*muster, "--output", folder], None)
@@ -60,8 +62,9 @@ def measure(rounds: int) -> list[Comparison]:
                 theirs, ours = [], []
                 for turn in range(1, rounds + 1):
                     print(f"round {turn}: {mode}, {state}", file=sys.stderr)
-                    # Muster's time is that of its whole job, and PyTorch's has no start or imports.
-                    ours.append(seconds_to_run([*muster, "--load-mode", mode], uncached))
+                    # Neither side's time includes starting its processes.
+                    start = seconds_to_run(idle, None)
+                    ours.append(seconds_to_run([*muster, "--load-mode", mode], uncached) - start)
                     seconds_to_run([*pytorch, "--load-mode", mode], uncached)
                     theirs.append(float(metrics.read_text()))
                 name = f"Loading 774M, {mode}, {state}"
