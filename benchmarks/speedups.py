@@ -1,11 +1,13 @@
 """Shows what each of Muster's speed-ups contributes, and what Accelerate gains from the same."""
 
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.common import launch, print_table, program
 from benchmarks.results import spread
-from benchmarks.training import LARGE, SMALL, Contestant, muster, peer, take_turns
+from benchmarks.training import LARGE, SMALL, Contestant, Workload, muster, peer, take_turns
 
 RANKS = 2
 SWITCHES = ["--cpu-matmul=libtorch", "--cpu-allocator-cache=false", "--fused-optimizer=false"]
@@ -17,36 +19,37 @@ def stock_layers(name: str, flags: list[str]) -> Contestant:
     return Contestant(name, [*launch(RANKS, *flags, gpu=False), program("muster-bench-stock")])
 
 
-def measure(rounds: int) -> None:
-    columns: dict[str, list[Contestant]] = {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for workload in (LARGE, SMALL):
-            flags = workload.write(folder, RANKS)
-            column = [muster(variant, RANKS, *switches) for variant, switches in VARIANTS.items()]
-            help_flag = f"--help-from={program('muster-bench-help.so')}"
-            column += [
-                peer("Accelerate", RANKS, "ddp"),
-                peer("Accelerate with Muster's products and allocator", RANKS, "ddp", help_flag),
-                muster("Muster, FSDP", RANKS, "--use-fsdp"),
-                peer("FSDP2 with Muster's products and allocator", RANKS, "fsdp2", help_flag),
-            ]
-            take_turns(column, flags, folder, rounds)
-            clipping = [muster("Muster, clipping", RANKS, "--gradient-clipping=0.01")]
-            take_turns(clipping, flags, folder, rounds)
-            halves = [
-                muster("Muster, bf16", RANKS, "--mixed-precision=bf16"),
-                peer("Accelerate, bf16", RANKS, "ddp", "--mixed-precision=bf16"),
-            ]
-            take_turns(halves, flags, folder, rounds, "bf16")
-            columns[f"GPT-2 {workload.name}"] = column + clipping + halves
-        columns["Stock layers"] = [stock_layers(*variant) for variant in VARIANTS.items()]
-        take_turns(columns["Stock layers"], [], folder, rounds)
-
-    cells = [
-        {each.name: spread(each.step_seconds) for each in column} for column in columns.values()
+def gpt2(workload: Workload, folder: Path, rounds: int) -> Iterator[Contestant]:
+    flags = workload.write(folder, RANKS)
+    help_flag = f"--help-from={program('muster-bench-help.so')}"
+    alike = [
+        *(muster(variant, RANKS, *switches) for variant, switches in VARIANTS.items()),
+        peer("Accelerate", RANKS, "ddp"),
+        peer("Accelerate with Muster's products and allocator", RANKS, "ddp", help_flag),
+        muster("Muster, FSDP", RANKS, "--use-fsdp"),
+        peer("FSDP2 with Muster's products and allocator", RANKS, "fsdp2", help_flag),
     ]
-    print_table(
-        ["Seconds a step", *columns],
-        [[row, *(column.get(row, "") for column in cells)] for row in cells[0]],
-    )
+    clipping = [muster("Muster, clipping", RANKS, "--gradient-clipping=0.01")]
+    halves = [
+        muster("Muster, bf16", RANKS, "--mixed-precision=bf16"),
+        peer("Accelerate, bf16", RANKS, "ddp", "--mixed-precision=bf16"),
+    ]
+    for group, precision in ((alike, "no"), (clipping, "no"), (halves, "bf16")):
+        take_turns(group, flags, folder, rounds, precision)
+        yield from group
+
+
+def measure(rounds: int) -> None:
+    columns: dict[str, dict[str, str]] = defaultdict(dict)
+    try:
+        with tempfile.TemporaryDirectory() as name:
+            for workload in (LARGE, SMALL):
+                for each in gpt2(workload, Path(name), rounds):
+                    columns[f"GPT-2 {workload.name}"][each.name] = spread(each.step_seconds)
+            stock = [stock_layers(*variant) for variant in VARIANTS.items()]
+            take_turns(stock, [], Path(name), rounds)
+            columns["Stock layers"] = {each.name: spread(each.step_seconds) for each in stock}
+    finally:
+        cells = list(columns.values())
+        rows = [[row, *(c.get(row, "") for c in cells)] for first in cells[:1] for row in first]
+        print_table(["Seconds a step", *columns], rows)

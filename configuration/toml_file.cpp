@@ -139,12 +139,8 @@ void replace_file(const fs::path& name, std::string_view text) {
 
   const std::string aside = fmt::format("{}.{}.partial", file.string(), ::getpid());
   const Descriptor out(::open(aside.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  bool is_well = out && (!exists || ::fchmod(out.get(), old.st_mode & ALLPERMS) == 0);
-  while (is_well && !text.empty()) {
-    const ssize_t count = ::write(out.get(), text.data(), text.size());
-    is_well = count > 0;
-    if (is_well) text.remove_prefix(static_cast<std::size_t>(count));
-  }
+  const bool is_well = out && (!exists || ::fchmod(out.get(), old.st_mode & ALLPERMS) == 0) &&
+                       out.write_all(std::as_bytes(std::span(text)));
   if (is_well && ::fsync(out.get()) == 0 && ::rename(aside.c_str(), file.c_str()) == 0) return;
   const std::string cause = errno_text();
   ::unlink(aside.c_str());

@@ -27,18 +27,13 @@ ScratchFile::ScratchFile(const std::filesystem::path& folder) : folder_(folder) 
 void ScratchFile::append(core::TensorSpec spec, const Source& values) {
   constexpr std::uint64_t kAlignment = 64;
   const std::uint64_t offset = size_ = (size_ + kAlignment - 1) / kAlignment * kAlignment;
+  if (::lseek(file_.get(), static_cast<off_t>(offset), SEEK_SET) < 0) fail_offloading(folder_);
   core::for_each_piece(spec.count(), spec.dtype, [&](std::int64_t first, std::int64_t count) {
     const at::Tensor piece = at::empty({count}, spec.dtype);
     values.read(first, piece);
-    std::span left(static_cast<const std::byte*>(piece.const_data_ptr()), piece.nbytes());
-    while (!left.empty()) {
-      const ssize_t written =
-          ::pwrite(file_.get(), left.data(), left.size(), static_cast<off_t>(size_));
-      if (written < 0 && errno == EINTR) continue;
-      if (written < 0) fail_offloading(folder_);
-      left = left.subspan(static_cast<std::size_t>(written));
-      size_ += static_cast<std::uint64_t>(written);
-    }
+    const std::span bytes(static_cast<const std::byte*>(piece.const_data_ptr()), piece.nbytes());
+    if (!file_.write_all(bytes)) fail_offloading(folder_);
+    size_ += bytes.size();
   });
   tensors_.push_back({.spec = std::move(spec), .offset = offset});
 }

@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <cerrno>
+#include <cstddef>
+#include <span>
 #include <utility>
 
 namespace muster {
@@ -23,6 +26,16 @@ class Descriptor {
   int release() { return std::exchange(fd_, -1); }
   void close() {
     if (fd_ >= 0) ::close(release());
+  }
+
+  /// For a descriptor that blocks. After a failure, `errno` has the cause.
+  [[nodiscard]] bool write_all(std::span<const std::byte> bytes) const {
+    while (!bytes.empty()) {
+      const ssize_t count = ::write(fd_, bytes.data(), bytes.size());
+      if (count < 0 && errno != EINTR) return false;
+      if (count > 0) bytes = bytes.subspan(static_cast<std::size_t>(count));
+    }
+    return true;
   }
 
  private:

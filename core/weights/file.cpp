@@ -92,13 +92,8 @@ OutputFile::~OutputFile() {
 }
 
 void OutputFile::append(std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = ::write(file_.get(), bytes.data(), bytes.size());
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) fail_writing();
-    bytes = bytes.subspan(static_cast<std::size_t>(count));
-    size_ += static_cast<std::uint64_t>(count);
-  }
+  if (!file_.write_all(bytes)) fail_writing();
+  size_ += bytes.size();
   // So the disk works while the rest is written. It is only a hint: `close` finds any error.
   constexpr std::uint64_t kFlushBytes = std::uint64_t{8} << 20;
   if (size_ - flushed_ < kFlushBytes) return;

@@ -17,11 +17,7 @@ LogFile::LogFile(std::filesystem::path path) : path_(std::move(path)) {
 }
 
 void LogFile::append(std::string_view record) {
-  while (!record.empty()) {
-    const ssize_t written = ::write(file_.get(), record.data(), record.size());
-    if (written < 0 && errno != EINTR) fail_writing(errno_text());
-    if (written > 0) record.remove_prefix(static_cast<std::size_t>(written));
-  }
+  if (!file_.write_all(std::as_bytes(std::span(record)))) fail_writing(errno_text());
 }
 
 bool LogFile::is_empty_or_ends_with(char byte) const {
