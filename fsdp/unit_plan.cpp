@@ -48,8 +48,9 @@ struct Rules {
 Rules rules_for(const Module& model, const Settings& settings) {
   Rules rules;
   if (settings.fsdp_wrap_policy == WrapPolicy::kNone) return rules;
-  for (const std::string& name : settings.fsdp_wrap_classes)
+  for (const std::string& name : settings.fsdp_wrap_classes) {
     rules.classes.insert(core::plain_class_name(name));
+  }
   if (settings.fsdp_min_num_params || settings.fsdp_wrap_policy == WrapPolicy::kBySize) {
     // As in Accelerate, 0 switches it off.
     const std::int64_t size = settings.fsdp_min_num_params.value_or(kDefaultUnitSize);

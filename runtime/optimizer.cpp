@@ -27,8 +27,9 @@ void follow_with_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
   if (found == states.end()) return;
   auto* adagrad = dynamic_cast<optim::AdagradParamState*>(found->second.get());
   if (trained.is_same(parameter)) {
-    if (adagrad != nullptr)
+    if (adagrad != nullptr) {
       adagrad->sum(adagrad->sum().to(trained.device(), trained.scalar_type()));
+    }
     return;
   }
   if (adagrad == nullptr || adagrad->step() != 0) {

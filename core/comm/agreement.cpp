@@ -99,6 +99,16 @@ void SharedFailure::raise_if_any() {
       broadcast_text(communicator_, purpose_, message_.value_or(""), static_cast<int>(lowest)));
 }
 
+void SharedFailure::raise_if_any(const std::function<void()>& clean_up) {
+  try {
+    raise_if_any();
+  } catch (const Error&) {
+    clean_up();
+    communicator_.run(barrier(purpose_));
+    throw;
+  }
+}
+
 void SharedFailure::raise_own_or_any() {
   try {
     raise_if_any();

@@ -42,7 +42,10 @@ class SharedFailure {
   void attempt(const std::function<void()>& body);
   /// Collective. Throws the error of the lowest rank that has one.
   void raise_if_any();
-  /// The same, but a rank that failed throws its own exception, whose type the user may rely on.
+  /// The same, but no rank throws until all have run `clean_up`: the first to throw may end the
+  /// job.
+  void raise_if_any(const std::function<void()>& clean_up);
+  /// Like the first, but a rank that failed throws its own exception, whose type users may rely on.
   void raise_own_or_any();
 
  private:

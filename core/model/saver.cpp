@@ -57,10 +57,11 @@ void save_model(Communicator& communicator, const Inventory& model,
     if (communicator.rank() == 0) failure.attempt(body);
   };
   std::unique_ptr<CheckpointWriter> writer;
+  const auto discard = [&] { writer.reset(); };
   on_rank_0(
       [&] { writer = std::make_unique<CheckpointWriter>(folder, specs, options.max_shard_bytes); });
   for (const ModelTensor& entry : tensors) {
-    failure.raise_if_any();
+    failure.raise_if_any(discard);
     if (const Shard* shard = shard_of(entry.tensor)) {
       collect_on_rank_0(
           communicator, entry.name(), *shard, shard->local,
@@ -77,7 +78,7 @@ void save_model(Communicator& communicator, const Inventory& model,
     }
   }
   on_rank_0([&] { writer->publish(); });
-  failure.raise_if_any();
+  failure.raise_if_any(discard);
 }
 
 }  // namespace muster::core

@@ -136,12 +136,12 @@ void Saver::free_memory() {
 
 void Saver::raise_if_any(const Save& save, core::SharedFailure& failure) const {
   try {
-    failure.raise_if_any();
-  } catch (const Error& error) {
-    std::error_code left_for_the_next_save;
-    if (save.is_keeper) {
+    failure.raise_if_any([&] {
+      if (!save.is_keeper) return;
+      std::error_code left_for_the_next_save;
       std::filesystem::remove_all(save.shelf.staging(save.manifest.id), left_for_the_next_save);
-    }
+    });
+  } catch (const Error& error) {
     fail("{} was not saved, and earlier checkpoints are as they were: {}",
          save.shelf.path_of({save.manifest.step}).string(), error.what());
   }

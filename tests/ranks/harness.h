@@ -110,6 +110,15 @@ class RankTest : public testing::Test {
     return path;
   }
 
+  static std::vector<std::string> names_in(const std::filesystem::path& path) {
+    std::vector<std::string> names;
+    for (const auto& entry : std::filesystem::directory_iterator(path)) {
+      names.push_back(entry.path().filename());
+    }
+    std::ranges::sort(names);
+    return names;
+  }
+
   /// Runs `train_step` on a prepared model, and on a plain one that sees all ranks' losses. Each
   /// rank builds its model from a seed of its own, so rank 0's weights must win.
   template <typename Model>

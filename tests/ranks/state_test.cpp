@@ -96,13 +96,6 @@ class ToolkitState : public ToolkitTest {
     if (rank == 0) body();
     accelerator.wait_for_everyone();
   }
-
-  static std::vector<std::string> names_in(const fs::path& path) {
-    std::vector<std::string> names;
-    for (const auto& entry : fs::directory_iterator(path)) names.push_back(entry.path().filename());
-    std::ranges::sort(names);
-    return names;
-  }
 };
 
 TEST_P(ToolkitState, ARunGoesOnBitForBit) {
@@ -261,10 +254,10 @@ TEST_P(ToolkitShelf, AWriteErrorOnOneRankReachesAllAndLosesNothing) {
       accelerator.wait_for_save();
     };
     EXPECT_THAT(save, fails_with("was not saved", "File too large", "safetensors"));
+    // At once, because any rank that has the error may end the job.
+    EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
   }
   std::signal(SIGXFSZ, handler);
-  accelerator.wait_for_everyone();
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
   accelerator.load_state(shelf);
   expect_close(state_of(*twins.model), saved, 0);
 }

@@ -158,29 +158,22 @@ TEST_F(Weights, SavingInShardsOrInOneFileReplacesWhatWasThere) {
   accelerator.prepare(model);
   stored.erase("blocks.3.weight");
   const auto path = folder() / "new" / "model";
-  const auto files = [&] {
-    std::vector<std::string> names;
-    for (const auto& entry : std::filesystem::directory_iterator(path)) {
-      names.push_back(entry.path().filename());
-    }
-    return names;
-  };
 
   accelerator.save_model(model, path, {.dtype = torch::kHalf});
   EXPECT_TRUE(same(load_tensors(path).at("large"), stored.at("large").to(torch::kHalf)));
   if (rank == 0) write_file(path / "notes.txt", "the user's own");
   accelerator.save_model(model, path, {.max_shard_bytes = 1'000'000});
   expect_close(load_tensors(path), stored, 0);
-  EXPECT_THAT(files(), testing::UnorderedElementsAre("model-00001-of-00003.safetensors",
-                                                     "model-00002-of-00003.safetensors",
-                                                     "model-00003-of-00003.safetensors",
-                                                     "model.safetensors.index.json", "notes.txt"));
+  EXPECT_THAT(names_in(path),
+              testing::UnorderedElementsAre(
+                  "model-00001-of-00003.safetensors", "model-00002-of-00003.safetensors",
+                  "model-00003-of-00003.safetensors", "model.safetensors.index.json", "notes.txt"));
   const auto loaded = empty();
   accelerator.prepare(loaded, {.weights = path});
   expect_close(state_of(*loaded), state_of(*model), 0);
 
   accelerator.save_model(model, path);
-  EXPECT_THAT(files(), testing::UnorderedElementsAre("model.safetensors", "notes.txt"));
+  EXPECT_THAT(names_in(path), testing::UnorderedElementsAre("model.safetensors", "notes.txt"));
 }
 
 TEST_F(Weights, AFailedSaveReachesEveryRankAndSparesTheOldModel) {
@@ -196,7 +189,8 @@ TEST_F(Weights, AFailedSaveReachesEveryRankAndSparesTheOldModel) {
   EXPECT_THAT([&] { accelerator.save_model(model, path); },
               fails_with("cannot write", "model.safetensors"));
   ::setrlimit(RLIMIT_FSIZE, &usual);
-  accelerator.wait_for_everyone();
+  // At once, because any rank that has the error may end the job.
+  EXPECT_THAT(names_in(path), testing::ElementsAre("model.safetensors"));
   expect_close(load_tensors(path), stored, 0);
 }
 
