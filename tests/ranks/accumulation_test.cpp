@@ -398,6 +398,7 @@ TEST_P(ToolkitAccumulation, LocalSgdAveragesTheReplicasNowAndThen) {
     const torch::NoGradGuard no_grad;
     for (std::size_t i = 0; i < replicas.front()->parameters().size(); ++i) {
       std::vector<Tensor> all;
+      all.reserve(replicas.size());
       for (const auto& replica : replicas) all.push_back(replica->parameters()[i]);
       const Tensor mean = torch::stack(all).mean(0);
       for (const Tensor& parameter : all) parameter.copy_(mean);
