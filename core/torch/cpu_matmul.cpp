@@ -1,6 +1,7 @@
 #include "core/torch/cpu_matmul.h"
 
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
@@ -34,7 +35,18 @@ constexpr std::int64_t kThinnestMatrix = 2;
 
 std::atomic<bool> onednn_is_forced = false;
 
-bool has_onednn() { return &at::native::mkldnn_matmul != nullptr && at::hasMKLDNN(); }
+/// LibTorch refuses even float32 on a processor that lacks what bfloat16 needs. With an `alpha` of
+/// zero it only checks.
+bool has_onednn() {
+  if (&at::native::mkldnn_matmul == nullptr) return false;
+  const auto matrix = [] { return at::Tensor(at::detail::empty_cpu({2, 2}, at::kFloat)); };
+  try {
+    at::native::mkldnn_matmul(matrix(), matrix(), matrix(), 0, 0);
+  } catch (const c10::Error&) {
+    return false;
+  }
+  return true;
+}
 
 /// Far from what processors show, so that noise does not make one run round differently from the
 /// next. On AMD's, oneDNN gains from 1.1 to 2 times in this trial, and more in larger products.
@@ -136,7 +148,9 @@ class IgnoreWarnings final : public c10::WarningHandler {
 
 void choose_cpu_matmul(CpuMatmul choice) {
   if (choice == CpuMatmul::kOnednn && !has_onednn()) {
-    fail("cpu_matmul is onednn, but this LibTorch was built without oneDNN; choose auto");
+    fail(
+        "cpu_matmul is onednn, which needs a LibTorch with oneDNN and, on x86, a processor with "
+        "AVX-512 or AVX-NE-CONVERT; choose auto");
   }
   onednn_is_forced = choice == CpuMatmul::kOnednn;
   // Never destroyed: operators may still run while the process exits.

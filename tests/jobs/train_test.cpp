@@ -45,6 +45,21 @@ TEST_F(Train, BackEndsForCpusGiveTheSameBits) {
   expect_close(trained("mpi"), trained("shm"), 0);
 }
 
+#ifdef __x86_64__
+TEST_F(Train, LargeProductsWorkOnAProcessorWithoutAvx512) {
+  write_file(folder / "model/config.json", R"({"model_type": "gpt2", "vocab_size": 256,
+      "n_positions": 32, "n_embd": 512, "n_layer": 1, "n_head": 1})");
+  const auto with = [&](const std::string& matmul) {
+    return Command{"env", "ONEDNN_MAX_CPU_ISA=AVX2", "MUSTER_CPU_MATMUL=" + matmul} +
+           train(share(1) + Command{"--steps", "2"});
+  };
+  const torch::Tensor losses = losses_of(with("auto"));
+  EXPECT_EQ(losses.numel(), 2);
+  EXPECT_TRUE(same(losses, losses_of(with("libtorch"))));
+  EXPECT_THAT(run(with("onednn")).err, mentions("cpu_matmul", "AVX-512", "choose auto"));
+}
+#endif
+
 TEST_F(Train, NewWeightsDependOnTheSeedAndNotOnTheRanks) {
   const auto drawn = [&](const Command& start, const std::string& seed) {
     EXPECT_EQ(losses_of(start + train({"--steps", "0", "--seed", seed})).numel(), 0);

@@ -13,6 +13,14 @@ auto with_matmul(CpuMatmul choice) {
   return c10::make_scope_exit([] { core::choose_cpu_matmul(CpuMatmul::kLibtorch); });
 }
 
+class OnednnMatmul : public testing::Test {
+  void SetUp() override {
+#ifdef __x86_64__
+    if (!__builtin_cpu_supports("avx512bw")) GTEST_SKIP() << "the processor has no AVX-512";
+#endif
+  }
+};
+
 /// Small whole numbers, whose products and sums are exact in any order.
 torch::Tensor whole_numbers(at::IntArrayRef shape) {
   return torch::randint(-4, 5, shape).to(torch::kFloat);
@@ -26,7 +34,7 @@ std::vector<torch::Tensor> in_each_layout(std::int64_t rows, std::int64_t column
           whole_numbers({1, columns}).expand({rows, columns})};
 }
 
-TEST(CpuMatmul, GivesTheProductsOfFloat64InEveryLayout) {
+TEST_F(OnednnMatmul, GivesTheProductsOfFloat64InEveryLayout) {
   const auto restore = with_matmul(CpuMatmul::kOnednn);
   for (const torch::Tensor& left : in_each_layout(257, 300)) {
     for (const torch::Tensor& right : in_each_layout(300, 259)) {
@@ -48,7 +56,7 @@ TEST(CpuMatmul, GivesTheProductsOfFloat64InEveryLayout) {
   }
 }
 
-TEST(CpuMatmul, ReachesTheLayersOfAModelAndTheirGradients) {
+TEST_F(OnednnMatmul, ReachesTheLayersOfAModelAndTheirGradients) {
   torch::manual_seed(0);
   torch::nn::Linear layer(1024, 300);
   const torch::Tensor rows = torch::randn({1024, 1024});
@@ -68,7 +76,7 @@ TEST(CpuMatmul, ReachesTheLayersOfAModelAndTheirGradients) {
   EXPECT_FALSE(same(gradient, plain_gradient));
 }
 
-TEST(CpuMatmul, LeavesMistakesAndNonNumbersAsTheyWere) {
+TEST_F(OnednnMatmul, LeavesMistakesAndNonNumbersAsTheyWere) {
   const auto restore = with_matmul(CpuMatmul::kOnednn);
   const torch::Tensor square = torch::ones({300, 300});
   EXPECT_THROW(square.mm(torch::ones({301, 300})), c10::Error);
