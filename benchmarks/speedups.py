@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from benchmarks.common import launch, print_table, program
 from benchmarks.results import spread
 from benchmarks.training import LARGE, SMALL, Contestant, Workload, muster, peer, take_turns
@@ -34,7 +36,12 @@ def gpt2(workload: Workload, folder: Path, rounds: int) -> Iterator[Contestant]:
         muster("Muster, bf16", RANKS, "--mixed-precision=bf16"),
         peer("Accelerate, bf16", RANKS, "ddp", "--mixed-precision=bf16"),
     ]
-    for group, precision in ((alike, "no"), (clipping, "no"), (halves, "bf16")):
+    groups = [(alike, "no"), (clipping, "no")]
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        groups.append((halves, "bf16"))
+    else:
+        print("No bf16 rows: LibTorch has no fast bf16 products on this processor.")
+    for group, precision in groups:
         take_turns(group, flags, folder, rounds, precision)
         yield from group
 
