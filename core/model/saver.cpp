@@ -69,10 +69,13 @@ void save_model(Communicator& communicator, const Inventory& model,
     } else if (is_dispatched(entry.tensor)) {
       on_rank_0([&] { writer->append(entry.tensor.detach().clone()); });
     } else if (provider_of(entry.tensor) && !Deferred::of(entry.tensor)) {
-      fail(
-          "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "
-          "one that prepared it, before free_memory()",
-          entry.name());
+      failure.attempt([&] {
+        fail(
+            "cannot save '{}': its shards are gone, or belong to another Accelerator; save with "
+            "the "
+            "one that prepared it, before free_memory()",
+            entry.name());
+      });
     } else {
       on_rank_0([&] { writer->append(values_of(entry.tensor)); });
     }

@@ -204,7 +204,9 @@ TEST_F(Fsdp, WhatWouldIgnoreTheShardsFailsLoudly) {
               fails_with("blocks.0.bias", "set_data"));
   accelerator.free_memory();
   EXPECT_THAT([&] { model->loss(input(0, 0)); }, fails_with("shards are gone"));
-  EXPECT_THAT([&] { accelerator.save_model(model, folder()); }, fails_with("shards are gone"));
+  const auto path = folder();
+  EXPECT_THAT([&] { accelerator.save_model(model, path); }, fails_with("shards are gone"));
+  EXPECT_THAT(names_in(path), testing::IsEmpty());
 }
 
 TEST_F(Fsdp, ParametersOnOverlappingMemoryAreRefused) {
