@@ -147,7 +147,8 @@ class IgnoreWarnings final : public c10::WarningHandler {
 }  // namespace
 
 void choose_cpu_matmul(CpuMatmul choice) {
-  if (choice == CpuMatmul::kOnednn && !has_onednn()) {
+  const bool is_routed = choice != CpuMatmul::kLibtorch && has_onednn();
+  if (choice == CpuMatmul::kOnednn && !is_routed) {
     fail(
         "cpu_matmul is onednn, which needs a LibTorch with oneDNN and, on x86, a processor with "
         "AVX-512 or AVX-NE-CONVERT; choose auto");
@@ -156,7 +157,7 @@ void choose_cpu_matmul(CpuMatmul choice) {
   // Never destroyed: operators may still run while the process exits.
   static auto& kernels = *new std::optional<torch::Library>;
   kernels.reset();
-  if (choice == CpuMatmul::kLibtorch || !has_onednn()) return;
+  if (!is_routed) return;
 
   IgnoreWarnings ignore;
   const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
