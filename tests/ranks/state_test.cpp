@@ -1,11 +1,10 @@
-#include <fmt/ranges.h>
+// What a checkpoint holds, and how it comes back.
 
-#include <c10/util/ScopeExit.h>
-#include <sys/resource.h>
+#include <fmt/format.h>
 
 #include <csignal>
 
-#include "tests/ranks/toolkit.h"
+#include "tests/ranks/state.h"
 #include "tests/support/source_tree.h"
 
 namespace muster::test {
@@ -82,22 +81,6 @@ struct FullRun {
   Tally tally;
 };
 
-class ToolkitState : public ToolkitTest {
- protected:
-  void train(Twins<Net>& twins, int step) {
-    for (int r = 0; r < ranks; ++r) (twins.plain->loss(input(r, step)) / ranks).backward();
-    twins.step_plain();
-    accelerator.backward(twins.model->loss(input(rank, step)));
-    twins.step();
-  }
-
-  void on_rank_0(const std::function<void()>& body) {
-    accelerator.wait_for_everyone();
-    if (rank == 0) body();
-    accelerator.wait_for_everyone();
-  }
-};
-
 TEST_P(ToolkitState, ARunGoesOnBitForBit) {
   const AcceleratorOptions options{.mixed_precision = MixedPrecision::kFp16,
                                    .loss_scale = {.initial = 64, .growth_interval = 3}};
@@ -157,9 +140,9 @@ TEST_P(ToolkitState, AnyStrategyGoesOnFromAnyOtherOnDisksOfTheirOwn) {
 
 INSTANTIATE_TEST_SUITE_P(, ToolkitState, ToolkitTest::all_strategies(), ToolkitTest::name_of);
 
-using ToolkitShelf = ToolkitState;
+using ToolkitContents = ToolkitState;
 
-TEST_P(ToolkitShelf, EachOfLibTorchsOptimizersGoesOn) {
+TEST_P(ToolkitContents, EachOfLibTorchsOptimizersGoesOn) {
   const std::vector<MakeOptimizer> kinds = {
       decaying_sgd(),
       optimizer_with<optim::RMSprop>(optim::RMSpropOptions(0.01).momentum(0.5).centered(true)),
@@ -187,7 +170,7 @@ TEST_P(ToolkitShelf, EachOfLibTorchsOptimizersGoesOn) {
   }
 }
 
-TEST_P(ToolkitShelf, APlateauSchedulerRemembersItsBestAndItsPatience) {
+TEST_P(ToolkitContents, APlateauSchedulerRemembersItsBestAndItsPatience) {
   const fs::path shelf = folder();
   for (const bool resumes : {false, true}) {
     renew();
@@ -206,171 +189,7 @@ TEST_P(ToolkitShelf, APlateauSchedulerRemembersItsBestAndItsPatience) {
   }
 }
 
-TEST_P(ToolkitShelf, OnlyItsOwnOldestCheckpointsArePruned) {
-  const Twins<Vector> twins(accelerator);
-  const fs::path shelf = folder();
-  on_rank_0([&] {
-    for (const char* name : {"notes.txt", "checkpoint-1x/a", "checkpoint-007/a",
-                             "checkpoint-20/trainer_state.json", ".muster-1f.partial/a"}) {
-      write_file(shelf / name, "text");
-    }
-  });
-  for (std::uint64_t step = 0; step < 12; ++step) {
-    const fs::path path = accelerator.save_state(shelf / "", {.step = step, .total_limit = 3});
-    if (step == 2) on_rank_0([&] { write_file(path / "scores.txt", "text"); });
-  }
-  EXPECT_THAT(names_in(shelf),
-              ElementsAre("checkpoint-007", "checkpoint-10", "checkpoint-11", "checkpoint-1x",
-                          "checkpoint-2", "checkpoint-20", "checkpoint-9", "notes.txt"));
-  EXPECT_THAT(names_in(shelf / "checkpoint-2"), ElementsAre("scores.txt"));
-  EXPECT_THAT([&] { accelerator.save_state(shelf, {.step = 20}); },
-              fails_with("checkpoint-20", "no checkpoint of Muster's"));
-  EXPECT_EQ(accelerator.load_state(shelf), 11U);
-
-  // An earlier step is kept too, and costs no later one its place.
-  accelerator.save_state(shelf, {.step = 10, .total_limit = 1});
-  EXPECT_FALSE(fs::exists(shelf / "checkpoint-9"));
-  EXPECT_EQ(accelerator.load_state(shelf / "checkpoint-10"), 10U);
-  EXPECT_EQ(accelerator.load_state(shelf), 11U);
-}
-
-TEST_P(ToolkitShelf, AWriteErrorOnOneRankReachesAllAndLosesNothing) {
-  Twins<Net> twins(accelerator);
-  const fs::path shelf = folder();
-  train(twins, 0);
-  accelerator.save_state(shelf);
-  const TensorMap saved = state_of(*twins.model);
-  train(twins, 1);
-
-  rlimit usual{};
-  ::getrlimit(RLIMIT_FSIZE, &usual);
-  const rlimit small{.rlim_cur = 1000, .rlim_max = usual.rlim_max};
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-  for (const std::uint64_t step : {1, 2}) {
-    const auto save = [&] {
-      if (rank == ranks - 1) ::setrlimit(RLIMIT_FSIZE, &small);
-      const auto restore = c10::make_scope_exit([&] { ::setrlimit(RLIMIT_FSIZE, &usual); });
-      accelerator.save_state(shelf, {.step = step, .total_limit = 1, .asynchronous = step == 2});
-      accelerator.wait_for_save();
-    };
-    EXPECT_THAT(save, fails_with("was not saved", "File too large", "safetensors"));
-    // At once, because any rank that has the error may end the job.
-    EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
-  }
-  std::signal(SIGXFSZ, handler);
-  accelerator.load_state(shelf);
-  expect_close(state_of(*twins.model), saved, 0);
-}
-
-TEST_P(ToolkitShelf, DamageIsNamedAndTheOneBeforeIsLoaded) {
-  Twins<Net> twins(accelerator);
-  const fs::path shelf = folder();
-  train(twins, 0);
-  accelerator.save_state(shelf);
-  const TensorMap older = state_of(*twins.model);
-  const std::string moments =
-      ranks > 1 ? fmt::format("optimizer.rank-{}.safetensors", ranks - 1) : "optimizer.safetensors";
-  const std::string manifest = "muster-checkpoint.json";
-  const auto flip = [](const fs::path& file) {
-    std::string bytes = read_file(file);
-    bytes[bytes.size() - 2] ^= 1;
-    write_file(file, bytes);
-  };
-  const auto cut = [](const fs::path& file) { fs::resize_file(file, fs::file_size(file) - 1); };
-  const auto remove = [](const fs::path& file) { fs::remove(file); };
-  for (const std::string& file : {moments, manifest}) {
-    for (const auto& harm : std::vector<std::function<void(const fs::path&)>>{flip, cut, remove}) {
-      train(twins, 1);
-      const fs::path newer = accelerator.save_state(shelf, {.total_limit = 2});
-      on_rank_0([&] { harm(newer / file); });
-      train(twins, 2);
-      const TensorMap present = state_of(*twins.model);
-      EXPECT_THAT([&] { accelerator.load_state(newer); },
-                  fails_with("checkpoint-2 is damaged", file));
-      expect_close(state_of(*twins.model), present, 0);
-      EXPECT_EQ(accelerator.load_state(shelf), 1U);
-      expect_close(state_of(*twins.model), older, 0);
-    }
-  }
-  // The damaged one does not count as one of the two.
-  accelerator.save_state(shelf, {.step = 3, .total_limit = 2});
-  EXPECT_EQ(accelerator.load_state(shelf / "checkpoint-1"), 1U);
-  on_rank_0([&] {
-    for (const char* name : {"checkpoint-1", "checkpoint-3"}) cut(shelf / name / moments);
-  });
-  EXPECT_THAT([&] { accelerator.load_state_if_any(shelf); },
-              fails_with("checkpoint-1 is damaged", "no older one"));
-}
-
-TEST_P(ToolkitShelf, ACrashWhileOneIsReplacedLeavesItLoadable) {
-  const Twins<Net> twins(accelerator);
-  const fs::path shelf = folder();
-  const fs::path path = accelerator.save_state(shelf, {.step = 5});
-  on_rank_0([&] { fs::rename(path, shelf / "checkpoint-5.replaced"); });
-  EXPECT_EQ(accelerator.load_state(shelf), 5U);
-  accelerator.save_state(shelf, {.step = 5});
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-5"));
-}
-
-TEST_P(ToolkitShelf, ACrashBetweenTwoDisksRenamesLeavesItLoadable) {
-  Twins<Net> twins(accelerator);
-  const fs::path disk = folder() / std::to_string(rank);
-  const fs::path path = accelerator.save_state(disk);
-  if (rank > 0) {
-    const std::string manifest = read_file(path / "muster-checkpoint.json");
-    const std::string id = manifest.substr(manifest.find(R"("id":")") + 6, 16);
-    fs::rename(path, disk / (".muster-" + id + ".partial"));
-  }
-  train(twins, 0);
-  EXPECT_EQ(accelerator.load_state(disk), 0U);
-  expect_close(state_of(*twins.model), twins.initial, 0);
-  accelerator.save_state(disk, {.step = 1, .total_limit = 1});
-  EXPECT_THAT(names_in(disk), ElementsAre("checkpoint-1"));
-}
-
-TEST_P(ToolkitShelf, NothingIsSavedOverACheckpointOrOverAnotherRun) {
-  const fs::path shelf = folder();
-  const fs::path path = shelf / "checkpoint-1";
-  {
-    const Twins<Vector> earlier(accelerator);
-    accelerator.save_state(shelf, {.step = 1});
-    EXPECT_THAT([&] { accelerator.save_state(path); }, fails_with("is a checkpoint itself"));
-    EXPECT_THAT([&] { accelerator.save_model(earlier.model, path); },
-                fails_with("is a checkpoint itself"));
-  }
-  renew();
-  const Twins<Vector> later(accelerator);
-  EXPECT_THAT([&] { accelerator.save_state(shelf, {.step = 2, .total_limit = 1}); },
-              fails_with("checkpoint-1 is from another run", ".overwrite"));
-  accelerator.wait_for_everyone();
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
-  accelerator.load_state(shelf);
-  accelerator.save_state(shelf, {.step = 2, .total_limit = 1});
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-2"));
-}
-
-TEST_P(ToolkitShelf, ADamagedOneIsPrunedWhole) {
-  settings.fsdp_state_dict_type = StateDictType::kFull;
-  renew();
-  const Twins<Vector> twins(accelerator);
-  const fs::path shelf = folder();
-  const fs::path path = accelerator.save_state(shelf);
-  on_rank_0([&] { write_file(path / "muster-checkpoint.json", "{"); });
-  accelerator.save_state(shelf, {.step = 1, .total_limit = 1});
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
-}
-
-TEST_P(ToolkitShelf, ABrokenLinkIsNoFreshStart) {
-  const Twins<Vector> twins(accelerator);
-  const fs::path shelf = folder();
-  on_rank_0([&] { fs::create_symlink(shelf / "unmounted", shelf / "checkpoint-7"); });
-  for (const fs::path& path : {shelf, shelf / "checkpoint-7", shelf / "checkpoint-7/below"}) {
-    EXPECT_THAT([&] { accelerator.load_state_if_any(path); },
-                fails_with("unmounted, which does not exist"));
-  }
-}
-
-TEST_P(ToolkitShelf, AnObjectThatOneRankAloneRegistersIsRefused) {
+TEST_P(ToolkitContents, AnObjectThatOneRankAloneRegistersIsRefused) {
   Tally tally;
   if (rank == 1) accelerator.register_for_checkpointing("lonely", tally);
   const fs::path shelf = folder();
@@ -379,7 +198,7 @@ TEST_P(ToolkitShelf, AnObjectThatOneRankAloneRegistersIsRefused) {
   }
 }
 
-TEST_P(ToolkitShelf, ABatchCountsOnceAStepHasFollowedIt) {
+TEST_P(ToolkitContents, ABatchCountsOnceAStepHasFollowedIt) {
   const fs::path shelf = folder();
   const auto prepare = [&](bool shard) {
     return accelerator.prepare(torch::data::datasets::TensorDataset(torch::zeros({40, 1})),
@@ -405,7 +224,7 @@ TEST_P(ToolkitShelf, ABatchCountsOnceAStepHasFollowedIt) {
   EXPECT_EQ(own.state(), own_place);
 }
 
-TEST_P(ToolkitShelf, AnOptimizerOfOnesOwnGetsItsRateBack) {
+TEST_P(ToolkitContents, AnOptimizerOfOnesOwnGetsItsRateBack) {
   struct Rate : optim::OptimizerCloneableOptions<Rate> {
     double lr = 1;
     double get_lr() const override { return lr; }
@@ -426,7 +245,7 @@ TEST_P(ToolkitShelf, AnOptimizerOfOnesOwnGetsItsRateBack) {
   EXPECT_EQ(options.get_lr(), 0.25);
 }
 
-TEST_P(ToolkitShelf, NoArchiveIsOpenedForAStockOptimizer) {
+TEST_P(ToolkitContents, NoArchiveIsOpenedForAStockOptimizer) {
   const fs::path path = [&] {
     const Twins<Vector> twins(accelerator, optimizer_with<optim::LBFGS>(optim::LBFGSOptions(1)));
     return accelerator.save_state(folder());
@@ -437,7 +256,7 @@ TEST_P(ToolkitShelf, NoArchiveIsOpenedForAStockOptimizer) {
 }
 
 // Every release must pass this with the files as they are. They hold each kind of state.
-TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
+TEST_P(ToolkitContents, EverythingOfFormatVersion1ComesBack) {
   if (ranks != 2 || !device().is_cpu()) GTEST_SKIP() << "it was saved by two ranks on CPUs";
   const fs::path kept = source_file("tests/fixtures/checkpoint-version-1");
   renew({.mixed_precision = MixedPrecision::kFp16,
@@ -478,7 +297,7 @@ TEST_P(ToolkitShelf, EverythingOfFormatVersion1ComesBack) {
   expect_close(observe(), load_tensors(expected), 0);
 }
 
-TEST_P(ToolkitShelf, ANewerFormatIsRefusedAndNotPassedOver) {
+TEST_P(ToolkitContents, ANewerFormatIsRefusedAndNotPassedOver) {
   const Twins<Vector> twins(accelerator);
   const fs::path shelf = folder();
   EXPECT_EQ(accelerator.load_state_if_any(shelf / "absent"), std::nullopt);
@@ -493,7 +312,7 @@ TEST_P(ToolkitShelf, ANewerFormatIsRefusedAndNotPassedOver) {
               fails_with("format version 2", "newer Muster"));
 }
 
-TEST_P(ToolkitShelf, WhatDoesNotFitIsListedAndChangesNothing) {
+TEST_P(ToolkitContents, WhatDoesNotFitIsListedAndChangesNothing) {
   const fs::path shelf = folder();
   {
     const FullRun run(accelerator, 1);
@@ -511,7 +330,7 @@ TEST_P(ToolkitShelf, WhatDoesNotFitIsListedAndChangesNothing) {
   EXPECT_FALSE(accelerator.preempted());
 }
 
-TEST_P(ToolkitShelf, MergingGivesTheWholeModelInShards) {
+TEST_P(ToolkitContents, MergingGivesTheWholeModelInShards) {
   const Twins<Vector> first(accelerator);
   const Twins<Net> second(accelerator);
   const fs::path shelf = folder();
@@ -523,14 +342,14 @@ TEST_P(ToolkitShelf, MergingGivesTheWholeModelInShards) {
   EXPECT_THAT([&] { merge_weights(path, path); }, fails_with("another folder"));
 }
 
-TEST_P(ToolkitShelf, AWarningToOneRankIsSeenByAllOnce) {
+TEST_P(ToolkitContents, AWarningToOneRankIsSeenByAllOnce) {
   EXPECT_FALSE(accelerator.preempted());
   if (rank == ranks - 1) std::raise(SIGUSR1);
   EXPECT_TRUE(accelerator.preempted());
   EXPECT_FALSE(accelerator.preempted());
 }
 
-INSTANTIATE_TEST_SUITE_P(, ToolkitShelf, testing::Values("full"), ToolkitTest::name_of);
+INSTANTIATE_TEST_SUITE_P(, ToolkitContents, testing::Values("full"), ToolkitTest::name_of);
 
 }  // namespace
 }  // namespace muster::test
