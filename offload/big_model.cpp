@@ -36,11 +36,12 @@ class Holds {
 
 }  // namespace
 
-void dispatch_model(const ModelRef& model, const DeviceMap& map, const DispatchOptions& options) {
+void dispatch_model(const ModuleOrScript& model, const DeviceMap& map,
+                    const DispatchOptions& options) {
   offload::dispatch(model, map, nullptr, options);
 }
 
-void load_checkpoint_and_dispatch(const ModelRef& model, const DeviceMap& map,
+void load_checkpoint_and_dispatch(const ModuleOrScript& model, const DeviceMap& map,
                                   const PrepareOptions& checkpoint,
                                   const DispatchOptions& options) {
   if (checkpoint.weights.empty()) {
@@ -52,7 +53,7 @@ void load_checkpoint_and_dispatch(const ModelRef& model, const DeviceMap& map,
   offload::dispatch(model, map, &checkpoint, options);
 }
 
-void cpu_offload(const ModelRef& model, c10::Device main_device, DispatchOptions options) {
+void cpu_offload(const ModuleOrScript& model, c10::Device main_device, DispatchOptions options) {
   if (options.main_device && Place(*options.main_device) != Place(main_device)) {
     fail("cpu_offload was given two main devices, {} and {}; leave out the one in the options",
          main_device.str(), options.main_device->str());
@@ -61,7 +62,7 @@ void cpu_offload(const ModelRef& model, c10::Device main_device, DispatchOptions
   dispatch_model(model, {{"", Place(c10::kCPU)}}, options);
 }
 
-void disk_offload(const ModelRef& model, const std::filesystem::path& offload_folder,
+void disk_offload(const ModuleOrScript& model, const std::filesystem::path& offload_folder,
                   DispatchOptions options) {
   if (!options.offload_folder.empty() && options.offload_folder != offload_folder) {
     fail("disk_offload was given two folders, {} and {}; leave out the one in the options",
@@ -74,7 +75,7 @@ void disk_offload(const ModelRef& model, const std::filesystem::path& offload_fo
   dispatch_model(model, {{"", Place::disk()}}, options);
 }
 
-Scope hold_weights(const ModelRef& module) {
+Scope hold_weights(const ModuleOrScript& module) {
   auto holds = std::make_shared<Holds>();
   const core::Inventory inventory(module);
   for (const core::ModelTensor& entry : inventory.tensors) holds->add(entry.tensor);

@@ -34,7 +34,7 @@ void for_each_twin(const ModelTensor& entry, const Visit& visit) {
 /// One run of `dispatch`. Its vectors go by `ModelTensor::index`.
 class Dispatch {
  public:
-  Dispatch(const ModelRef& model, const DeviceMap& map, const DispatchOptions& options)
+  Dispatch(const ModuleOrScript& model, const DeviceMap& map, const DispatchOptions& options)
       : model_(model),
         options_(options),
         inventory_(model),
@@ -268,7 +268,7 @@ class Dispatch {
     });
   }
 
-  const ModelRef& model_;
+  const ModuleOrScript& model_;
   const DispatchOptions& options_;
   core::Inventory inventory_;
   std::vector<Fate> fates_;
@@ -284,7 +284,7 @@ class Dispatch {
 
 }  // namespace
 
-void dispatch(const ModelRef& model, const DeviceMap& map, const PrepareOptions* weights,
+void dispatch(const ModuleOrScript& model, const DeviceMap& map, const PrepareOptions* weights,
               const DispatchOptions& options) {
   {
     const core::NoInterception own_operators;

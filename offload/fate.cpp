@@ -67,7 +67,7 @@ Fate fate_of(const core::ModelTensor& entry, const Place& place, const Place& ma
 
 }  // namespace
 
-std::vector<Fate> decide_fates(const ModelRef& model, const core::Inventory& inventory,
+std::vector<Fate> decide_fates(const ModuleOrScript& model, const core::Inventory& inventory,
                                const DeviceMap& map, const DispatchOptions& options) {
   check_dtypes(inventory, options);
   if (options.no_split_classes) named_classes(core::ModuleTree(model), *options.no_split_classes);
@@ -85,8 +85,9 @@ std::vector<Fate> decide_fates(const ModelRef& model, const core::Inventory& inv
   return fates;
 }
 
-std::size_t room_on(c10::Device device, const ModelRef& model, const core::Inventory& inventory,
-                    const std::vector<Fate>& fates, const DispatchOptions& options) {
+std::size_t room_on(c10::Device device, const ModuleOrScript& model,
+                    const core::Inventory& inventory, const std::vector<Fate>& fates,
+                    const DispatchOptions& options) {
   std::map<std::string, std::size_t> bytes_of;
   for (const core::ModelTensor& entry : inventory.tensors) {
     const Fate& fate = fates[entry.index];

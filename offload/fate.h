@@ -28,11 +28,12 @@ struct Fate {
 };
 
 /// By `ModelTensor::index`. Throws if the map or the options are wrong, or a device is not there.
-std::vector<Fate> decide_fates(const ModelRef& model, const core::Inventory& inventory,
+std::vector<Fate> decide_fates(const ModuleOrScript& model, const core::Inventory& inventory,
                                const DeviceMap& map, const DispatchOptions& options);
 
 /// The size of the largest layer's weights that are fetched to `device`.
-std::size_t room_on(c10::Device device, const ModelRef& model, const core::Inventory& inventory,
-                    const std::vector<Fate>& fates, const DispatchOptions& options);
+std::size_t room_on(c10::Device device, const ModuleOrScript& model,
+                    const core::Inventory& inventory, const std::vector<Fate>& fates,
+                    const DispatchOptions& options);
 
 }  // namespace muster::offload

@@ -112,7 +112,7 @@ std::string Accelerator::stop_profile(const std::filesystem::path& trace_file) {
 }
 
 void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folder,
-                             const SaveOptions& options) {
+                             const SaveModelOptions& options) {
   const detail::PreparedModels& models = training_->models();
   models.settle_held();
   const core::Inventory inventory(model.get());

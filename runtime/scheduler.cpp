@@ -43,10 +43,10 @@ WarmupLR::WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& opti
   }
   const bool is_ratio = options.final_ratio >= 0 && options.final_ratio <= 1;
   if (!is_ratio) fail("final_ratio is {}; it must be from 0 to 1", options.final_ratio);
-  apply();
+  refresh_rates();
 }
 
-void WarmupLR::apply() {
+void WarmupLR::refresh_rates() {
   const std::vector<double> rates = rates_after(step_count_);
   for (std::size_t i = 0; i < rates.size(); ++i) {
     scheduled_.param_groups()[i].options().set_lr(rates[i]);

@@ -24,7 +24,7 @@ void refuse_launcher_settings(const Accelerator& accelerator, const char* subjec
 
 }  // namespace
 
-Placement::Placement(Accelerator& accelerator, ModelRef model, const Arguments& arguments)
+Placement::Placement(Accelerator& accelerator, ModuleOrScript model, const Arguments& arguments)
     : accelerator_(accelerator), model_(std::move(model)), arguments_(arguments) {
   if (!arguments.device_map) {
     if (model_.script() == nullptr) return;

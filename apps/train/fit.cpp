@@ -105,7 +105,7 @@ class Run {
           step_, steps_));
     }
     // The checkpoint has brought back the rate of the flags that it was saved under.
-    schedule_.apply();
+    schedule_.refresh_rates();
     say(fmt::format("resuming after step {}", step_));
   }
 

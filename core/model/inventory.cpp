@@ -19,7 +19,7 @@ namespace {
 
 }  // namespace
 
-Inventory::Inventory(const ModelRef& model) : Inventory(ModuleTree(model)) {
+Inventory::Inventory(const ModuleOrScript& model) : Inventory(ModuleTree(model)) {
   for (const ModelTensor& entry : tensors) {
     if (entry.tensor.is_meta()) refuse_kind(entry.name(), entry.tensor);
   }

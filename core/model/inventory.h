@@ -29,7 +29,7 @@ struct Inventory {
   std::vector<at::Tensor> parameters;
 
   /// Refuses tensors on the `meta` device, which can never be given values.
-  explicit Inventory(const ModelRef& model);
+  explicit Inventory(const ModuleOrScript& model);
   /// Takes those too, for callers that need only their shapes.
   explicit Inventory(const ModuleTree& tree);
 

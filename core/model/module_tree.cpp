@@ -5,7 +5,8 @@
 
 namespace muster::core {
 
-ModuleTree::ModuleTree(const ModelRef& model, std::string root_path) : path(std::move(root_path)) {
+ModuleTree::ModuleTree(const ModuleOrScript& model, std::string root_path)
+    : path(std::move(root_path)) {
   const auto below = [&](const std::string& name) {
     return path.empty() ? name : path + "." + name;
   };

@@ -29,7 +29,7 @@ void collect_on_rank_0(Communicator& communicator, const std::string& name, cons
   }
 }
 
-at::ScalarType stored_type(at::ScalarType own, const SaveOptions& options) {
+at::ScalarType stored_type(at::ScalarType own, const SaveModelOptions& options) {
   if (options.dtype && !at::isFloatingType(*options.dtype)) {
     fail("cannot save weights as {}; choose a floating-point type", dtype_text(*options.dtype));
   }
@@ -38,7 +38,7 @@ at::ScalarType stored_type(at::ScalarType own, const SaveOptions& options) {
 
 void save_model(Communicator& communicator, const Inventory& model,
                 const std::function<const Shard*(const at::Tensor&)>& shard_of,
-                const std::filesystem::path& folder, const SaveOptions& options) {
+                const std::filesystem::path& folder, const SaveModelOptions& options) {
   const auto type_of = [&](const ModelTensor& entry) {
     return stored_type(entry.tensor.scalar_type(), options);
   };

@@ -17,12 +17,12 @@ void collect_on_rank_0(Communicator& communicator, const std::string& name, cons
                        const std::function<void(const at::Tensor&)>& write);
 
 /// What a tensor of that type is saved as.
-at::ScalarType stored_type(at::ScalarType own, const SaveOptions& options);
+at::ScalarType stored_type(at::ScalarType own, const SaveModelOptions& options);
 
 /// Collective. Streams a model to rank 0, which writes it. A tied tensor is stored under its first
 /// name. `shard_of` gives null for a tensor that is whole.
 void save_model(Communicator& communicator, const Inventory& model,
                 const std::function<const Shard*(const at::Tensor&)>& shard_of,
-                const std::filesystem::path& folder, const SaveOptions& options);
+                const std::filesystem::path& folder, const SaveModelOptions& options);
 
 }  // namespace muster::core

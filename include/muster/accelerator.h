@@ -17,7 +17,7 @@ class Profile;
 class StateKeeper;
 }  // namespace detail
 
-/// How prepared models are spread: not at all, as replicas, or as shards.
+/// How prepared models are spread: not at all, as replicas, or by one of FSDP's strategies.
 enum class DistributedType : std::uint8_t { kSingle, kDdp, kFsdp };
 
 /// Trains models on the ranks of a job.
@@ -34,7 +34,8 @@ class Accelerator : public PartialState {
   Accelerator& operator=(Accelerator&&) noexcept;
   ~Accelerator();
 
-  /// FSDP if the settings ask for it, and else DDP if there are several ranks.
+  /// FSDP if the settings ask for it, even with `NO_SHARD`, and else DDP if there are several
+  /// ranks.
   DistributedType distributed_type() const;
   /// From the options, or else from the launcher's settings.
   MixedPrecision mixed_precision() const;
@@ -44,14 +45,16 @@ class Accelerator : public PartialState {
   /// and what that does not supply from rank 0's model. Under FSDP, every later use of them is
   /// collective too.
   void prepare(ModuleRef model, const PrepareOptions& options = {});
-  /// Prepares an optimizer whose parameters all belong to prepared models.
+  /// On all ranks alike. Prepares an optimizer whose parameters all belong to prepared models.
   [[nodiscard]] Optimizer prepare(torch::optim::Optimizer& optimizer);
   /// Collective. Prepares the model, then its optimizer.
   [[nodiscard]] Optimizer prepare(ModuleRef model, torch::optim::Optimizer& optimizer,
                                   const PrepareOptions& options = {});
-  /// Ties a scheduler, which must outlive the result, to the steps of its optimizer.
+  /// On all ranks alike. Ties a scheduler, which must outlive the result, to the steps of its
+  /// optimizer.
   [[nodiscard]] Scheduler prepare(torch::optim::LRScheduler& scheduler, const Optimizer& optimizer);
-  /// Lets a scheduler, which must outlive the result, see the same metric on all ranks.
+  /// On all ranks alike. Lets a scheduler, which must outlive the result, see the same metric on
+  /// all ranks.
   [[nodiscard]] PlateauScheduler prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.
@@ -102,7 +105,7 @@ class Accelerator : public PartialState {
 
   /// Collective. Writes the weights as safetensors through rank 0, a piece at a time.
   void save_model(ModuleRef model, const std::filesystem::path& folder,
-                  const SaveOptions& options = {});
+                  const SaveModelOptions& options = {});
   /// Collective. Adds a checkpoint to the folder, and returns its path. It has all that is prepared
   /// or registered, and the random generators. Call it between accumulation windows.
   std::filesystem::path save_state(const std::filesystem::path& folder,

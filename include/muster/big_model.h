@@ -38,20 +38,21 @@ struct DispatchOptions {
 
 /// Puts the model's weights where the map says. With one device in the map this is a plain move.
 /// Otherwise operators fetch the weights that they use, and tensors move to where they are needed.
-void dispatch_model(const ModelRef& model, const DeviceMap& map,
+void dispatch_model(const ModuleOrScript& model, const DeviceMap& map,
                     const DispatchOptions& options = {});
 
 /// The same, with the values from `checkpoint.weights`. Those on disk are read from it in place.
 /// It involves no other rank, so `load_mode` and `broadcast_buffers` do not apply.
-void load_checkpoint_and_dispatch(const ModelRef& model, const DeviceMap& map,
+void load_checkpoint_and_dispatch(const ModuleOrScript& model, const DeviceMap& map,
                                   const PrepareOptions& checkpoint,
                                   const DispatchOptions& options = {});
 
 /// Keeps all weights on the CPU, and uses them on `main_device`.
-void cpu_offload(const ModelRef& model, c10::Device main_device, DispatchOptions options = {});
+void cpu_offload(const ModuleOrScript& model, c10::Device main_device,
+                 DispatchOptions options = {});
 
 /// Keeps all weights on disk. By default they are used on the device of the first parameter.
-void disk_offload(const ModelRef& model, const std::filesystem::path& offload_folder,
+void disk_offload(const ModuleOrScript& model, const std::filesystem::path& offload_folder,
                   DispatchOptions options = {});
 
 /// Like `torch::jit::load` for the CPU, but parameters and buffers stay in the file until they are
@@ -61,6 +62,6 @@ torch::jit::Module load_torchscript(const std::filesystem::path& file);
 
 /// Gives the offloaded weights of a module memory, for `data_ptr()`, saving or changing them. One
 /// that has changed by the end of the scope is kept in the CPU's memory from then on.
-Scope hold_weights(const ModelRef& module);
+Scope hold_weights(const ModuleOrScript& module);
 
 }  // namespace muster

@@ -47,11 +47,12 @@ class DataLoaderBase {
   std::size_t size() const;
   /// That of the running loop, or else of the next. The first is 0.
   std::uint64_t epoch() const;
-  /// Makes the next loop that epoch. A place in it that was loaded or set is kept.
+  /// On all ranks alike. Makes the next loop that epoch. A place in it that was loaded or set is
+  /// kept.
   void set_epoch(std::uint64_t epoch);
   /// The place after the batch that was handed out last.
   LoaderState state() const;
-  /// Makes the next loop start at that place. Give all ranks the same.
+  /// On all ranks alike. Makes the next loop start at that place.
   void set_state(const LoaderState& state);
   /// About the running loop's present batch. Throws if there is none.
   BatchInfo batch_info() const;

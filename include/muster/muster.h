@@ -1,8 +1,10 @@
 #pragma once
 
 // All of Muster. A function whose comment says "collective" must be called by all ranks, in the
-// same order and from one thread. Any other can be called by one rank alone, unless its comment
-// says not.
+// same order and from one thread. One that says "on all ranks alike" waits for no other rank, but
+// the ranks drift apart unless all call it. Any other can be called by one rank alone.
+//
+// Later releases keep all of this working, but for what is in `muster::detail`.
 
 #include <muster/accelerator.h>
 #include <muster/accelerator_options.h>
@@ -14,7 +16,7 @@
 #include <muster/empty_init.h>
 #include <muster/error.h>
 #include <muster/loader_options.h>
-#include <muster/model_ref.h>
+#include <muster/module_or_script.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>
 #include <muster/partial_state.h>

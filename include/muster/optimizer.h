@@ -17,8 +17,8 @@ class Optimizer {
   /// Collective. Updates the weights, except in the middle of an accumulation window. The loss that
   /// a closure returns is averaged over the ranks, so that all of them take the same decisions.
   at::Tensor step(const torch::optim::Optimizer::LossClosure& closure = nullptr);
-  /// It spares the gradients that a window has collected, whether it comes before `backward` or
-  /// after `step`.
+  /// On all ranks alike. Clears the gradients, but spares those that a window has collected,
+  /// whether it comes before `backward` or after `step`.
   void zero_grad(bool set_to_none = true);
 
   /// How often the weights have been updated.

@@ -41,7 +41,7 @@ struct PrepareOptions {
 };
 
 /// How a model is written as safetensors.
-struct SaveOptions {
+struct SaveModelOptions {
   /// A larger model is split into several files with an index. A tensor is never split.
   std::uint64_t max_shard_bytes = 5'000'000'000;
   /// What floating-point tensors are stored as. Empty: each keeps its own type.

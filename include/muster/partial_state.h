@@ -51,7 +51,7 @@ class PartialState {
   template <Dataset Data, typename Collate = detail::DefaultCollate>
   [[nodiscard]] DataLoader<detail::BatchOf<Data, Collate>> prepare(
       Data dataset, const LoaderOptions& options = {}, Collate collate = {});
-  /// The same loader, but loops over the result leave out their first batches.
+  /// On all ranks alike. The same loader, but loops over the result leave out their first batches.
   template <typename Batch>
   [[nodiscard]] DataLoader<Batch> skip_first_batches(DataLoader<Batch> loader, std::size_t count);
   /// The same loader, but loops over the result are collective and equally long on all ranks. Short
@@ -118,7 +118,8 @@ class PartialState {
 
   /// Collective. Starts the trackers on rank 0.
   void init_trackers(const std::string& project, const TrackerOptions& options);
-  /// Gives the values to the trackers. On other ranks than 0 it does nothing.
+  /// After `init_trackers`, gives rank 0's values to the trackers. Those of other ranks are
+  /// dropped.
   void log(const LogValues& values, std::int64_t step);
   /// Finishes the trackers. Not collective, and the ranks stay connected.
   void end_training();

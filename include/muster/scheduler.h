@@ -31,9 +31,9 @@ class WarmupLR : public torch::optim::LRScheduler {
   /// Sets the rates of step 0. The optimizer must outlive it.
   WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options);
 
-  /// Sets the rates of the present step. After `load_state`, that makes changed options hold at
-  /// once.
-  void apply();
+  /// On all ranks alike. Sets the rates of the present step. After `load_state`, that makes changed
+  /// options hold at once.
+  void refresh_rates();
 
  private:
   std::vector<double> get_lrs() override;
@@ -47,8 +47,8 @@ class WarmupLR : public torch::optim::LRScheduler {
 /// A prepared scheduler.
 class Scheduler {
  public:
-  /// Advances the schedule once, if the optimizer has updated the weights since the last call. So
-  /// neither accumulation nor a skipped step makes it run ahead.
+  /// On all ranks alike. Advances the schedule once, if the optimizer has updated the weights since
+  /// the last call. So neither accumulation nor a skipped step makes it run ahead.
   void step();
 
  private:

@@ -42,6 +42,6 @@ struct RegisterOptions {
 /// be a folder of checkpoints, for its newest. Models count in the order of their `prepare`. It
 /// needs no `Accelerator`, and no other rank.
 void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
-                   const SaveOptions& options = {}, std::size_t model = 0);
+                   const SaveModelOptions& options = {}, std::size_t model = 0);
 
 }  // namespace muster

@@ -64,7 +64,7 @@ std::string columns(const std::vector<std::vector<std::string>>& lines, std::str
 
 class PlanDescription {
  public:
-  PlanDescription(const ModelRef& model, const DeviceMap& map, const PlanOptions& options)
+  PlanDescription(const ModuleOrScript& model, const DeviceMap& map, const PlanOptions& options)
       : map_(map),
         survey_(model, options.dtype),
         budgets_(budgets_for(options)),
@@ -182,8 +182,8 @@ class PlanDescription {
 
 namespace muster {
 
-std::string describe_plan(const ModelRef& model, const DeviceMap& map, const PlanOptions& options,
-                          PlanFormat format) {
+std::string describe_plan(const ModuleOrScript& model, const DeviceMap& map,
+                          const PlanOptions& options, PlanFormat format) {
   const offload::PlanDescription description(model, map, options);
   return format == PlanFormat::kJson ? description.json() : description.table();
 }

@@ -119,8 +119,8 @@ std::vector<std::vector<Place>> check_map(const core::ModuleTree& tree,
   return places;
 }
 
-std::vector<std::vector<Place>> places_of(const ModelRef& model, const core::Inventory& inventory,
-                                          const DeviceMap& map) {
+std::vector<std::vector<Place>> places_of(const ModuleOrScript& model,
+                                          const core::Inventory& inventory, const DeviceMap& map) {
   const core::ModuleTree tree(model);
   std::vector<std::vector<Place>> places = check_map(tree, inventory, map);
   if (const auto keys = unknown_keys(map, paths_in(tree)); !keys.empty()) {

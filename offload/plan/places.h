@@ -25,8 +25,8 @@ std::vector<std::vector<Place>> check_map(const core::ModuleTree& tree,
                                           const core::Inventory& inventory, const DeviceMap& map);
 
 /// As `check_map`, and tells the user of the keys that were passed over.
-std::vector<std::vector<Place>> places_of(const ModelRef& model, const core::Inventory& inventory,
-                                          const DeviceMap& map);
+std::vector<std::vector<Place>> places_of(const ModuleOrScript& model,
+                                          const core::Inventory& inventory, const DeviceMap& map);
 
 /// Where offloaded modules run: the map's first GPU, else the CPU.
 Place main_place(const DeviceMap& map);

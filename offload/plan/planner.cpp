@@ -23,7 +23,7 @@ enum class Spread : std::uint8_t { kSequential, kBalanced, kLowZero };
 
 class MapPlanner {
  public:
-  MapPlanner(const ModelRef& model, const PlanOptions& options, Spread spread)
+  MapPlanner(const ModuleOrScript& model, const PlanOptions& options, Spread spread)
       : options_(options),
         spread_(spread),
         survey_(model, options.dtype),
@@ -159,16 +159,17 @@ DeviceMap given_map(std::string_view choice) {
 
 namespace muster {
 
-DeviceMap infer_auto_device_map(const ModelRef& model, const PlanOptions& options) {
+DeviceMap infer_auto_device_map(const ModuleOrScript& model, const PlanOptions& options) {
   return offload::MapPlanner(model, options, offload::Spread::kSequential).plan();
 }
 
-MaxMemory get_balanced_memory(const ModelRef& model, const PlanOptions& options, bool low_zero) {
+MaxMemory get_balanced_memory(const ModuleOrScript& model, const PlanOptions& options,
+                              bool low_zero) {
   using enum offload::Spread;
   return offload::MapPlanner(model, options, low_zero ? kLowZero : kBalanced).shares();
 }
 
-DeviceMap make_device_map(const ModelRef& model, std::string_view choice,
+DeviceMap make_device_map(const ModuleOrScript& model, std::string_view choice,
                           const PlanOptions& options) {
   const auto named = offload::named_maps().find(lower_snake(trimmed(choice)));
   if (named != offload::named_maps().end()) {

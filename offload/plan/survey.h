@@ -52,7 +52,7 @@ std::vector<std::string> prefixes_of(const std::string& path);
 class Survey {
  public:
   /// `dtype` is what floating-point tensors will be stored as.
-  Survey(const ModelRef& model, std::optional<c10::ScalarType> dtype);
+  Survey(const ModuleOrScript& model, std::optional<c10::ScalarType> dtype);
 
   const core::ModuleTree& tree() const { return tree_; }
   const core::Inventory& inventory() const { return inventory_; }

@@ -13,7 +13,7 @@ namespace muster {
 namespace {
 
 void write_merged(state::Reader& reader, const state::SavedPart& model,
-                  const std::filesystem::path& folder, const SaveOptions& options) {
+                  const std::filesystem::path& folder, const SaveModelOptions& options) {
   const auto only = [](core::Range range) { return [range](int /*rank*/) { return range; }; };
   std::vector<state::Want> all;
   std::vector<core::TensorSpec> specs;
@@ -38,7 +38,7 @@ void write_merged(state::Reader& reader, const state::SavedPart& model,
 }  // namespace
 
 void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
-                   const SaveOptions& options, std::size_t model) {
+                   const SaveModelOptions& options, std::size_t model) {
   state::require_no_checkpoint(folder, "merged weights");
   const auto alone = core::make_lone_communicator(c10::kCPU);
   std::set<std::filesystem::path> damaged;

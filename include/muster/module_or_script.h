@@ -9,13 +9,13 @@
 namespace muster {
 
 /// Lets a function take a `torch::nn` module in any of its forms, or a TorchScript module.
-class ModelRef {
+class ModuleOrScript {
  public:
   template <typename Module>
     requires std::constructible_from<ModuleRef, const Module&>
-  ModelRef(const Module& module) : module_(&ModuleRef(module).get()) {}
+  ModuleOrScript(const Module& module) : module_(&ModuleRef(module).get()) {}
 
-  ModelRef(const torch::jit::Module& script) : script_(script) {}
+  ModuleOrScript(const torch::jit::Module& script) : script_(script) {}
 
   /// Null for a TorchScript module.
   const torch::nn::Module* module() const { return module_; }
