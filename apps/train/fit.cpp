@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <torch/optim/adamw.h>
 
+#include <algorithm>
 #include <chrono>
 #include <iostream>
 
@@ -139,7 +140,9 @@ class Run {
       report(result);
       if (held_out_ && is_due(arguments_.eval_every)) evaluate(*held_out_);
       is_preempted = saves && accelerator_.preempted();
-      if (saves && (is_preempted || is_due(arguments_.checkpoint_every))) save();
+      const bool saves_now = saves && (is_preempted || is_due(arguments_.checkpoint_every));
+      if (saves_now || step_ == steps_) require_finite_weights();
+      if (saves_now) save();
     }
     if (step_ < steps_) say(fmt::format("stopping after step {}; go on with --resume", step_));
     return step_ == steps_;
@@ -190,12 +193,29 @@ class Run {
     return result;
   }
 
-  void report(const StepResult& result) {
-    if (!std::isfinite(result.loss)) {
-      throw Error(fmt::format(
-          "the loss is {} at step {}, so nothing was saved; try a lower --lr, or --max-grad-norm",
-          result.loss, step_));
+  [[noreturn]] void refuse_divergence(const std::string& symptom) const {
+    throw Error(fmt::format(
+        "{} at step {}, so this step was not saved; try a lower --lr, or --max-grad-norm", symptom,
+        step_));
+  }
+
+  /// The loss is from before the update, and a save may prune the last good checkpoint.
+  void require_finite_weights() {
+    bool is_finite = true;
+    for (const auto& group : optimizer_.unwrap().param_groups()) {
+      for (const torch::Tensor& weights : group.params()) {
+        if (weights.numel() == 0) continue;
+        const auto [lowest, highest] = weights.detach().aminmax();
+        is_finite &= std::isfinite(lowest.item<double>()) && std::isfinite(highest.item<double>());
+      }
     }
+    if (!std::ranges::all_of(accelerator_.gather_object(is_finite), std::identity())) {
+      refuse_divergence("some weights are not finite");
+    }
+  }
+
+  void report(const StepResult& result) {
+    if (!std::isfinite(result.loss)) refuse_divergence(fmt::format("the loss is {}", result.loss));
     if (progress_) progress_->add(result);
     log({{"loss", result.loss}, {"lr", result.lr}, {"seconds", result.seconds}});
   }

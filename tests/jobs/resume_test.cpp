@@ -55,6 +55,24 @@ class Resume : public Train {
   const Command noisy = share(2) + Command{"--dropout", "0.1"};
 };
 
+TEST_F(Resume, WeightsThatHaveDivergedReplaceNoCheckpoint) {
+  const Command keep_one = {"--keep-checkpoints", "1", "--checkpoint-every", "1"};
+  for (const Command& start : {launch(2), fsdp(2)}) {
+    fs::remove_all(shelf);
+    losses_of(start + resuming(6, keep_one));
+    const TensorMap good = load_tensors(folder / "out");
+    // The step's loss is still finite.
+    for (const Command& job : {resuming(7, keep_one), train({"--steps", "1"})}) {
+      const Outcome diverged = run(start + job + Command{"--lr", "1e39"});
+      EXPECT_EQ(diverged.status, 1);
+      EXPECT_THAT(diverged.err, mentions("some weights are not finite"));
+      EXPECT_TRUE(fs::exists(fs::path(shelf) / "checkpoint-6"));
+      EXPECT_FALSE(fs::exists(fs::path(shelf) / "checkpoint-7"));
+      expect_close(load_tensors(folder / "out"), good, 0);
+    }
+  }
+}
+
 TEST_F(Resume, OnAnotherLayoutLosesAndRepeatsNoRow) {
   const torch::Tensor expected = losses_of(straight(14, share(1)));
   const TensorMap weights_at_the_end = load_tensors(folder / "out");
