@@ -91,22 +91,27 @@ void SharedFailure::attempt(const std::function<void()>& body) {
   }
 }
 
-void SharedFailure::raise_if_any() {
+std::optional<std::string> SharedFailure::agreed_message() {
   std::int64_t lowest = message_ ? communicator_.rank() : communicator_.size();
   communicator_.run(all_reduce(purpose_, tensor_of(lowest), Reduction::kMin));
-  if (lowest == communicator_.size()) return;
-  throw Error(
-      broadcast_text(communicator_, purpose_, message_.value_or(""), static_cast<int>(lowest)));
+  if (lowest == communicator_.size()) return std::nullopt;
+  return broadcast_text(communicator_, purpose_, message_.value_or(""), static_cast<int>(lowest));
+}
+
+void SharedFailure::raise_if_any() {
+  if (const auto message = agreed_message()) throw Error(*message);
 }
 
 void SharedFailure::raise_if_any(const std::function<void()>& clean_up) {
+  const auto message = agreed_message();
+  if (!message) return;
+  clean_up();
   try {
-    raise_if_any();
-  } catch (const Error&) {
-    clean_up();
     communicator_.run(barrier(purpose_));
-    throw;
+  } catch (const Error& error) {
+    fail("{}; after that, {}", *message, error.what());
   }
+  throw Error(*message);
 }
 
 void SharedFailure::raise_own_or_any() {

@@ -43,12 +43,15 @@ class SharedFailure {
   /// Collective. Throws the error of the lowest rank that has one.
   void raise_if_any();
   /// The same, but no rank throws until all have run `clean_up`: the first to throw may end the
-  /// job.
+  /// job. If the ranks lose each other it is not run, since some may have gone on as if all is
+  /// well.
   void raise_if_any(const std::function<void()>& clean_up);
   /// Like the first, but a rank that failed throws its own exception, whose type users may rely on.
   void raise_own_or_any();
 
  private:
+  std::optional<std::string> agreed_message();
+
   Communicator& communicator_;
   std::string purpose_;
   std::optional<std::string> message_;

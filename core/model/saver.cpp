@@ -46,13 +46,22 @@ void save_model(Communicator& communicator, const Inventory& model,
   std::ranges::stable_sort(tensors, CheckpointWriter::comes_before, type_of);
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
+  SharedFailure failure(communicator, "saving a model");
   for (const ModelTensor& entry : tensors) {
     specs.push_back({entry.name(), type_of(entry), entry.tensor.sizes().vec()});
+    failure.attempt([&] {
+      const at::Tensor& tensor = entry.tensor;
+      if (shard_of(tensor) || is_dispatched(tensor) || !provider_of(tensor) || Deferred::of(tensor))
+        return;
+      fail(
+          "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "
+          "one that prepared it, before free_memory()",
+          entry.name());
+    });
   }
+  // No file is made unless all ranks have come, and have all that they need.
+  failure.raise_if_any();
 
-  // No file is made unless all ranks have come.
-  communicator.run(barrier("saving a model"));
-  SharedFailure failure(communicator, "saving a model");
   const auto on_rank_0 = [&](const std::function<void()>& body) {
     if (communicator.rank() == 0) failure.attempt(body);
   };
@@ -68,14 +77,6 @@ void save_model(Communicator& communicator, const Inventory& model,
           [&](const at::Tensor& piece) { on_rank_0([&] { writer->append(piece); }); });
     } else if (is_dispatched(entry.tensor)) {
       on_rank_0([&] { writer->append(entry.tensor.detach().clone()); });
-    } else if (provider_of(entry.tensor) && !Deferred::of(entry.tensor)) {
-      failure.attempt([&] {
-        fail(
-            "cannot save '{}': its shards are gone, or belong to another Accelerator; save with "
-            "the "
-            "one that prepared it, before free_memory()",
-            entry.name());
-      });
     } else {
       on_rank_0([&] { writer->append(values_of(entry.tensor)); });
     }

@@ -202,9 +202,12 @@ TEST_F(Fsdp, WhatWouldIgnoreTheShardsFailsLoudly) {
   model->block(0).bias.set_data(torch::zeros({kWidth}, device()));
   EXPECT_THAT([&] { accelerator.backward(model->loss(input(rank, 0))); },
               fails_with("blocks.0.bias", "set_data"));
+  const auto path = folder();
+  EXPECT_THAT([&] { accelerator.save_model(model, path); },
+              fails_with("blocks.0.bias", "set_data"));
+  EXPECT_THAT(names_in(path), testing::IsEmpty());
   accelerator.free_memory();
   EXPECT_THAT([&] { model->loss(input(0, 0)); }, fails_with("shards are gone"));
-  const auto path = folder();
   EXPECT_THAT([&] { accelerator.save_model(model, path); }, fails_with("shards are gone"));
   EXPECT_THAT(names_in(path), testing::IsEmpty());
 }
