@@ -15,6 +15,7 @@
 #include "apps/models/llama.h"
 #include "apps/models/resnet.h"
 #include "apps/models/t5.h"
+#include "core/weights/file.h"
 
 namespace muster::hub {
 
@@ -105,14 +106,9 @@ std::string read_file(const fs::path& path) {
 /// By renaming, so that a full disk spares the old file, and a link into the hub's cache its
 /// target.
 void write_file(const fs::path& path, const std::string& text) {
-  const fs::path aside = path.string() + ".partial";
-  std::ofstream file(aside, std::ios::binary);
-  file << text;
-  file.close();
-  if (!file) {
-    throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
-  }
-  fs::rename(aside, path);
+  core::OutputFile file(path);
+  file.append(std::as_bytes(std::span(text)));
+  file.publish();
 }
 
 json parse_config(const std::string& text) {

@@ -13,7 +13,7 @@ std::string inspector_path() {
   const std::filesystem::path path =
       std::filesystem::read_symlink("/proc/self/exe").replace_filename("muster-inspect");
   if (!std::filesystem::exists(path)) {
-    fail("{} is missing; scripts/build makes it, and it must stay beside muster", path.string());
+    fail("{} is missing; it comes with muster, and must stay in the same folder", path.string());
   }
   return path;
 }
