@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 #include <random>
@@ -31,7 +32,10 @@ Descriptor create_file(std::size_t bytes, FileCard& card) {
   std::random_device entropy;
   card.token = std::uniform_int_distribution<std::int64_t>()(entropy);
   Descriptor file(::memfd_create(card.name().c_str(), MFD_CLOEXEC));
-  if (!file || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) return {};
+  if (!file || ::fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 ||
+      ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+    return {};
+  }
   card.process = ::getpid();
   card.descriptor = file.get();
   return file;
