@@ -34,5 +34,5 @@ if(LibTorchCuda_FOUND AND NOT TARGET LibTorch::Cuda)
     "${LibTorchCuda_LIBRARY}" "${LibTorchCuda_C10_LIBRARY}" "${LibTorchCuda_RUNTIME}")
 elseif(LibTorchCuda_LIBRARY AND NOT LibTorchCuda_FOUND)
   message(WARNING "This LibTorch has CUDA, but the headers of CUDA or NCCL were not found, so "
-    "Muster is built for CPUs alone. Set CUDAToolkit_ROOT, or MUSTER_NCCL=OFF.")
+    "Muster is built for CPUs alone. Set CUDAToolkit_ROOT, or give CMake -DMUSTER_NCCL=OFF.")
 endif()

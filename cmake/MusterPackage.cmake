@@ -8,7 +8,9 @@ set(programs muster muster-inspect muster-infer muster-train)
 # They find LibTorch beside themselves, or else where it was when they were built.
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY "${CMAKE_INSTALL_FULL_BINDIR}"
   OUTPUT_VARIABLE to_libraries)
-set_target_properties(${programs} PROPERTIES
+# They are built that way too: CMake would else make room with empty entries, which the loader takes
+# for the working folder.
+set_target_properties(${programs} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH "$ORIGIN/${to_libraries}" INSTALL_RPATH_USE_LINK_PATH ON)
 
 set_target_properties(muster PROPERTIES EXPORT_NAME launcher)

@@ -1,4 +1,4 @@
-# A user's project. scripts/test-package copies it out of the checkout, with the README's program.
+# A user's project. scripts/test-package copies it out of the checkout, with two of the examples.
 cmake_minimum_required(VERSION 3.25)
 project(trainer LANGUAGES CXX)
 
@@ -10,9 +10,11 @@ else()
   find_package(muster 0.1 REQUIRED)
 endif()
 
-add_executable(trainer minimal.cpp)
-target_link_libraries(trainer PRIVATE muster::runtime)
-
 enable_testing()
-add_test(NAME train COMMAND muster::launcher launch --cpu --num-processes 2 --use-fsdp $<TARGET_FILE:trainer>)
-set_tests_properties(train PROPERTIES TIMEOUT 120)
+foreach(program minimal manual)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE muster::runtime)
+  add_test(NAME ${program}
+    COMMAND muster::launcher launch --cpu --num-processes 2 --use-fsdp $<TARGET_FILE:${program}>)
+  set_tests_properties(${program} PROPERTIES TIMEOUT 120)
+endforeach()
