@@ -54,7 +54,7 @@ void measure(const std::string& label) {
   Optimizer optimizer = accelerator.prepare(model, adamw);
   const torch::Tensor ids = torch::randint(50257, {2, 128}).to(accelerator.device());
   const auto step = [&] {
-    accelerator.backward(models::next_token_loss_sum(model(ids), ids));
+    accelerator.backward(models::loss_sum(model(ids), models::next_labels(ids)));
     optimizer.step();
     optimizer.zero_grad();
   };

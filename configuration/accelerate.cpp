@@ -11,8 +11,6 @@
 namespace muster::configuration {
 namespace {
 
-constexpr int kMostRanks = 65536;
-
 bool reshards(Sharding sharding) {
   return sharding == Sharding::kFullShard || sharding == Sharding::kHybridShard;
 }
@@ -182,7 +180,7 @@ class Translator {
     }
     for (const char* name : {"num_processes", "num_machines"}) {
       const Entry* count = entries_.find(name);
-      if (count != nullptr && whole_number(*count, 1, kMostRanks) > 1) {
+      if (count != nullptr && whole_number(*count, 1, kMostProcesses) > 1) {
         fail(
             "{}, which means one process, but {}; make that 1, or the type MULTI_CPU, MULTI_GPU "
             "or FSDP",
@@ -263,8 +261,8 @@ class Translator {
   void translate_mesh(const std::optional<Entry>& named) {
     const std::optional<Entry> replicas = entries_.take(kReplicas);
     const std::optional<Entry> shards = entries_.take(kShards);
-    const int copies = replicas ? whole_number(*replicas, 1, kMostRanks) : 1;
-    const int group = shards ? whole_number(*shards, 1, kMostRanks) : 1;
+    const int copies = replicas ? whole_number(*replicas, 1, kMostProcesses) : 1;
+    const int group = shards ? whole_number(*shards, 1, kMostProcesses) : 1;
     if (copies == 1 && group == 1) return;
     const bool goes_by_replicas =
         !shards ||
@@ -274,7 +272,7 @@ class Translator {
     const std::int64_t ranks = std::int64_t{copies} * group;
     const Entry* count = entries_.find("num_processes");
     if (count != nullptr && count->origin.level == source.origin.level &&
-        whole_number(*count, 1, kMostRanks) != ranks) {
+        whole_number(*count, 1, kMostProcesses) != ranks) {
       fail("{}, but {} and its mesh of {} replicas and {} shards needs {}; change one of them",
            stated(*count), stated(source), copies, group, ranks);
     }
@@ -297,7 +295,7 @@ class Translator {
     if (!size) return;
     const auto count =
         settings_of({{"fsdp_min_num_params", {size->text, size->origin}}}).fsdp_min_num_params;
-    if (count != 0 && count != 100'000'000) entries_.set_aside(*size);
+    if (count != 0 && count != kDefaultUnitSize) entries_.set_aside(*size);
   }
 
   void check_gpu_count() {
@@ -309,8 +307,8 @@ class Translator {
       return;
     }
     const auto gpus = std::ssize(settings_of({{"gpu_ids", {ids->text, ids->origin}}}).gpu_ids);
-    const int machine_count = machines != nullptr ? whole_number(*machines, 1, kMostRanks) : 1;
-    if (gpus > 0 && gpus * machine_count < whole_number(*ranks, 1, kMostRanks)) {
+    const int machine_count = machines != nullptr ? whole_number(*machines, 1, kMostProcesses) : 1;
+    if (gpus > 0 && gpus * machine_count < whole_number(*ranks, 1, kMostProcesses)) {
       notices_.push_back(fmt::format("{}, but {}, and each rank needs a GPU of its own",
                                      stated(*ranks), stated(*ids)));
     }

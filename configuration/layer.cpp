@@ -1,6 +1,7 @@
 #include "configuration/layer.h"
 
 #include <fmt/format.h>
+#include "settings/text.h"
 
 namespace muster::configuration {
 

@@ -211,18 +211,7 @@ void check_toml_name(const fs::path& file) {
 
 void write_toml(const fs::path& file, const Layer& layer) {
   check_toml_name(file);
-  const std::string text = toml_text(layer);
-  const Settings wanted = settings_of(layer);
-  std::optional<Settings> read_back;
-  try {
-    read_back = settings_of(read_toml({file, text}));
-  } catch (const Error&) {
-    read_back.reset();
-  }
-  if (read_back != wanted) {
-    fail("cannot write {}: a value is not UTF-8 text, and TOML holds no other", file.string());
-  }
-  replace_file(file, text);
+  replace_file(file, toml_text(layer));
 }
 
 }  // namespace muster::configuration

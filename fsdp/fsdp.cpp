@@ -6,7 +6,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
 #include "core/torch/views.h"
 #include "fsdp/gradients.h"

@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include "core/model/flat_gradients.h"
-#include "core/model/strategy.h"
 #include "core/torch/storage.h"
 
 namespace muster::fsdp {

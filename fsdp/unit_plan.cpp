@@ -16,8 +16,6 @@ namespace {
 using torch::nn::Module;
 
 constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
-/// Accelerate's default under SIZE_BASED_WRAP.
-constexpr std::int64_t kDefaultUnitSize = 100'000'000;
 /// With no hint: smaller blocks are not worth a collective each, and are joined to their
 /// neighbours.
 constexpr std::int64_t kSmallestBlock = std::int64_t{1} << 15;

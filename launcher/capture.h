@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "settings/network.h"
+#include "settings/seconds.h"
 
 namespace muster::launcher {
 

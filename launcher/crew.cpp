@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "launcher/cores.h"
+#include "launcher/environment.h"
 
 namespace muster::launcher {
 

@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "launcher/cores.h"
+#include "launcher/environment.h"
 #include "launcher/messages.h"
 #include "launcher/mpirun.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {
@@ -14,19 +16,13 @@ namespace {
 /// Stands for the free port that only a real launch can choose.
 constexpr int kPortToShow = 29501;
 
-std::string in_quotes(std::string_view text) {
-  std::string quoted = "'";
-  for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
-  return quoted + "'";
-}
-
 std::string command_line(const Variables& variables, const std::vector<std::string>& command) {
   std::vector<std::string> words;
   words.reserve(variables.size() + command.size());
   for (const auto& [name, value] : variables) words.push_back(name + "=" + shell_word(value));
   for (const std::string& word : command) {
     const bool looks_like_variable = &word == &command.front() && word.find('=') != word.npos;
-    words.push_back(looks_like_variable ? in_quotes(word) : shell_word(word));
+    words.push_back(looks_like_variable ? shell_quoted(word) : shell_word(word));
   }
   return fmt::to_string(fmt::join(words, " "));
 }
@@ -46,8 +42,7 @@ std::vector<Variables> variables_by_rank(const Plan& plan, int port) {
     shares = {plan.ranks() / plan.machines()};
     start.first_rank = plan.machine() * shares.front();
   } else {
-    const std::string& first = plan.hosts.front().name;
-    start.store_host = first.substr(first.find('@') + 1);
+    start.store_host = plan.hosts.front().without_user();
   }
   const int cores = usable_cores();
   std::vector<Variables> ranks;
@@ -63,15 +58,6 @@ std::vector<Variables> variables_by_rank(const Plan& plan, int port) {
 }
 
 }  // namespace
-
-std::string shell_word(std::string_view text) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("_-+=.,:/@").find(static_cast<char>(c)) != std::string_view::npos;
-  };
-  const bool is_bare = !text.empty() && text.front() != '=' && std::ranges::all_of(text, is_plain);
-  return is_bare ? std::string(text) : in_quotes(text);
-}
 
 std::string describe_launch(const Plan& plan) {
   const bool has_port =

@@ -8,7 +8,4 @@ namespace muster::launcher {
 /// Nothing is started, and no socket is opened.
 std::string describe_launch(const Plan& plan);
 
-/// As one word of a POSIX shell.
-std::string shell_word(std::string_view text);
-
 }  // namespace muster::launcher

@@ -7,6 +7,7 @@
 #include "launcher/gpus.h"
 #include "launcher/messages.h"
 #include "settings/table.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <map>
-#include <string>
-
+#include "launcher/messages.h"
+#include "launcher/process.h"
 #include "settings/settings.h"
 
 namespace muster::launcher {
-
-struct Start;
-
-using Variables = std::map<std::string, std::string>;
 
 /// What a crew's rank with that index gets on top of the launcher's own environment: torchrun's
 /// variables, its GPUs and threads, and the settings.

@@ -13,6 +13,7 @@ struct Host {
   /// How many ranks it takes, if that was said.
   std::optional<int> slots;
 
+  std::string without_user() const { return name.substr(name.find('@') + 1); }
   bool operator==(const Host&) const = default;
 };
 

@@ -8,6 +8,7 @@
 #include "launcher/mpirun.h"
 #include "launcher/seats.h"
 #include "settings/fail.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {

@@ -43,11 +43,11 @@ struct LeftEarly {
 struct Stalled {
   int rank = 0;
 };
-/// All of a crew's ranks have.
+/// All of a crew's ranks have ended.
 struct Ended {
   std::optional<Failure> failure;
   std::vector<int> stopped;
-  /// Shown if the job was interrupted.
+  /// Shown unless the job has failed.
   std::string notes;
 };
 

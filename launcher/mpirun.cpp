@@ -6,6 +6,7 @@
 #include <array>
 
 #include "settings/fail.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {
@@ -92,7 +93,7 @@ std::string address_for_agents(const Plan& plan) {
   if (!plan.settings.main_process_ip.empty()) return plan.settings.main_process_ip;
   for (const Host& host : plan.hosts) {
     try {
-      const Address address = Address::resolve(host.name.substr(host.name.find('@') + 1), 0);
+      const Address address = Address::resolve(host.without_user(), 0);
       if (!address.is_loopback()) return address.route_from_here().host();
     } catch (const Error& error) {
       fail("{}. If only ssh knows it, give this machine's address with --main-process-ip",

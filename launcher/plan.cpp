@@ -6,12 +6,10 @@
 #include "launcher/gpus.h"
 #include "settings/fail.h"
 #include "settings/slurm.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {
-
-/// Accelerate's and torchrun's.
-constexpr int kCustomaryPort = 29500;
 
 int equal_share(int ranks, int machines) {
   if (ranks % machines != 0) {

@@ -13,6 +13,7 @@
 #include "launcher/pipe.h"
 #include "launcher/session.h"
 #include "settings/error_channel.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 namespace {

@@ -3,11 +3,11 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "launcher/environment.h"
 #include "launcher/guardian.h"
 #include "muster/error.h"
 
@@ -31,6 +31,8 @@ class StartError : public Error {
 
 /// Searches the PATH as a shell would. Throws a `StartError` if the program is not there.
 std::filesystem::path locate(const std::string& program);
+
+using Variables = std::map<std::string, std::string>;
 
 struct ProcessSpec {
   std::vector<std::string> command;

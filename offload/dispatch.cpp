@@ -9,7 +9,6 @@
 #include "core/init/deferred.h"
 #include "core/model/match.h"
 #include "core/model/placement.h"
-#include "core/model/shard.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
 #include "core/torch/views.h"

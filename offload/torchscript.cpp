@@ -13,7 +13,9 @@
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
+#include "core/torch/views.h"
 #include "core/weights/bad_file.h"
+#include "core/weights/pytorch/torch_file.h"
 #include "core/weights/pytorch/zip.h"
 #include "offload/plan/budgets.h"
 #include "offload/source.h"
@@ -45,11 +47,7 @@ std::map<std::uint64_t, std::uint64_t> find_storages(const core::InputFile& file
   const core::pytorch::ZipArchive zip(file);
   const std::string& folder = zip.top_folder();
   if (!zip.contains(folder + "constants.pkl")) refuse();
-  if (zip.contains(folder + "byteorder") &&
-      file.read_text(zip.locate(folder + "byteorder").offset, 3) == "big") {
-    fail("{} is from a big-endian machine; load it in Python on this one, and save it again",
-         file.path().string());
-  }
+  core::pytorch::require_little_endian(file, zip);
   std::map<std::uint64_t, std::uint64_t> storages;
   for (std::size_t key = 0; zip.contains(fmt::format("{}data/{}", folder, key)); ++key) {
     const Extent extent = zip.locate(fmt::format("{}data/{}", folder, key));
@@ -172,14 +170,13 @@ std::shared_ptr<Archived> Archived::of(const at::Tensor& tensor) {
 }
 
 core::StoredTensor Archived::locate(const std::string& name, const at::Tensor& tensor) const {
-  const auto first = static_cast<std::size_t>(tensor.storage_offset());
-  if (at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), first) >
-      tensor.storage().nbytes()) {
+  const auto [first, end] = core::byte_span(tensor);
+  if (end > tensor.storage().nbytes()) {
     core::refuse_damaged(*file_, fmt::format("'{}' is larger than its storage", name));
   }
   return {.spec = {name, tensor.scalar_type(), tensor.sizes().vec()},
           .file = file_,
-          .offset = offset_ + (first * tensor.itemsize()),
+          .offset = offset_ + first,
           .strides = tensor.is_contiguous() ? std::vector<std::int64_t>() : tensor.strides().vec()};
 }
 

@@ -13,6 +13,14 @@ Derived* exactly(Base& object) {
   return typeid(object) == typeid(Derived) ? static_cast<Derived*>(&object) : nullptr;
 }
 
+/// Whether an optimizer is one of these, and not derived from one.
+inline bool is_stock(const std::type_info& type) {
+  namespace optim = torch::optim;
+  return type == typeid(optim::AdamW) || type == typeid(optim::Adam) ||
+         type == typeid(optim::SGD) || type == typeid(optim::RMSprop) ||
+         type == typeid(optim::Adagrad);
+}
+
 /// Calls `visit(name, field)`. Returns the optimizer's name, which is empty for any other.
 template <typename Visit>
 std::string_view visit_options(torch::optim::OptimizerOptions& any, const Visit& visit) {

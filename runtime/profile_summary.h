@@ -2,7 +2,7 @@
 
 #include "core/trace.h"
 #include "runtime/training.h"
-#include "settings/network.h"
+#include "settings/seconds.h"
 
 // The two halves of a profile's line.
 namespace muster::detail {

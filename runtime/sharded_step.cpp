@@ -10,6 +10,7 @@
 
 #include "core/text.h"
 #include "core/torch/interceptor.h"
+#include "runtime/optimizer_fields.h"
 #include "settings/fail.h"
 
 namespace muster::detail {
@@ -75,10 +76,7 @@ bool complete_across_ranks(core::Communicator& communicator, core::Groups groups
 /// Empty for an optimizer that is known to work on shards as it is.
 core::HandlerScope::Handler watcher_for(core::Communicator& communicator, core::Groups groups,
                                         const std::type_info& type) {
-  if (type == typeid(optim::AdamW) || type == typeid(optim::Adam) || type == typeid(optim::SGD) ||
-      type == typeid(optim::RMSprop) || type == typeid(optim::Adagrad)) {
-    return nullptr;
-  }
+  if (is_stock(type)) return nullptr;
   if (type == typeid(optim::LBFGS)) {
     return [&, groups](core::OperatorCall& call) {
       return complete_across_ranks(communicator, groups, call);

@@ -6,7 +6,7 @@
 
 #include <charconv>
 
-#include "settings/settings.h"
+#include "settings/text.h"
 
 namespace muster::error_channel {
 

@@ -2,15 +2,13 @@
 
 #include <sys/socket.h>
 
-#include <chrono>
 #include <optional>
 #include <string>
 
 #include "settings/descriptor.h"
+#include "settings/seconds.h"
 
 namespace muster {
-
-using Seconds = std::chrono::duration<double>;
 
 inline constexpr const char* kLoopback = "127.0.0.1";
 

@@ -22,6 +22,12 @@ enum class BackwardPrefetch : std::uint8_t { kPre, kPost, kNone };
 enum class StateDictType : std::uint8_t { kSharded, kFull };
 enum class WrapPolicy : std::uint8_t { kAuto, kByClass, kBySize, kNone };
 
+inline constexpr int kMostProcesses = 65536;
+/// Where several launchers meet, unless a port is given. It is Accelerate's and torchrun's.
+inline constexpr int kCustomaryPort = 29500;
+/// The parameters that make a unit under `WrapPolicy::kBySize` by default, as in Accelerate.
+inline constexpr std::int64_t kDefaultUnitSize = 100'000'000;
+
 /// Everything that the launcher and the ranks are told. settings/table.h describes each field.
 struct Settings {
   std::optional<int> num_processes;
@@ -82,11 +88,5 @@ Settings settings_from_environment();
 
 /// Throws if settings contradict each other, or if one would have no effect.
 void check_consistent(const Settings& settings);
-
-/// The value of an environment variable, unless it is unset or empty.
-std::optional<std::string> environment_variable(const std::string& name);
-
-/// The same, for a variable that must hold a whole number within the given bounds.
-std::optional<int> integer_variable(const std::string& name, int lowest, int highest);
 
 }  // namespace muster

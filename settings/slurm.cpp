@@ -7,7 +7,7 @@
 
 #include "settings/descriptor.h"
 #include "settings/fail.h"
-#include "settings/settings.h"
+#include "settings/text.h"
 
 namespace muster::slurm {
 namespace {

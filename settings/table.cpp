@@ -9,7 +9,6 @@
 namespace muster {
 namespace {
 
-constexpr int kMostProcesses = 65536;
 constexpr double kLongestSeconds = 1e8;
 
 /// Adds to one group of the table.
@@ -83,7 +82,9 @@ void add_machines(Group group) {
                         "At which name or address do the others reach machine 0?");
   group.add_per_machine(
       "main_process_port", codec::integer(&Settings::main_process_port, "PORT", 0, 65535),
-      "The port on which they meet. 0: 29500 for several launchers, and else any free one.",
+      fmt::format(
+          "The port on which they meet. 0: {} for several launchers, and else any free one.",
+          kCustomaryPort),
       "On which port?");
   group.add("rdzv_id", codec::text(&Settings::rdzv_id, "NAME"),
             "A name for the job. Without one, only launchers with the same program and arguments "
@@ -187,10 +188,12 @@ void add_fsdp(Group group) {
             "How is the model cut into the units that are gathered together?");
   group.add("fsdp_transformer_layer_cls_to_wrap", codec::names(&Settings::fsdp_wrap_classes),
             "Each module of these classes is a unit.", "Which classes, with commas between?");
-  group.add("fsdp_min_num_params", codec::optional_count(&Settings::fsdp_min_num_params),
-            "Each module with this many parameters outside smaller units is a unit. Under "
-            "SIZE_BASED_WRAP the default is 100000000.",
-            "How many parameters make a unit?");
+  group.add(
+      "fsdp_min_num_params", codec::optional_count(&Settings::fsdp_min_num_params),
+      fmt::format("Each module with this many parameters outside smaller units is a unit. Under "
+                  "SIZE_BASED_WRAP the default is {}.",
+                  kDefaultUnitSize),
+      "How many parameters make a unit?");
 }
 
 std::vector<Setting> make_table() {

@@ -4,13 +4,13 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <cstdlib>
 #include <fstream>
 #include <map>
 #include <numeric>
 #include <utility>
 
 #include "settings/fail.h"
-#include "settings/settings.h"
 
 namespace muster {
 namespace {
@@ -55,6 +55,42 @@ std::string escaped(std::string_view text, std::string_view kept) {
 
 std::string printable(std::string_view text) { return escaped(text, ""); }
 std::string printable_lines(std::string_view text) { return escaped(text, "\n\t"); }
+
+std::string shell_quoted(std::string_view text) {
+  std::string quoted = "'";
+  for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return quoted + "'";
+}
+
+std::string shell_word(std::string_view text) {
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 ||
+           std::string_view("_-+=.,:/@").find(static_cast<char>(c)) != std::string_view::npos;
+  };
+  const bool is_bare = !text.empty() && text.front() != '=' && std::ranges::all_of(text, is_plain);
+  return is_bare ? std::string(text) : shell_quoted(text);
+}
+
+std::string aligned(const TextRows& rows, std::string_view sides, std::size_t indent) {
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], printable(row[i]).size());
+    }
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    std::string line(indent, ' ');
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      line += i < sides.size() && sides[i] == '>'
+                  ? fmt::format("{:>{}}  ", printable(row[i]), widths[i])
+                  : fmt::format("{:<{}}  ", printable(row[i]), widths[i]);
+    }
+    text += line.erase(line.find_last_not_of(' ') + 1) + "\n";
+  }
+  return text;
+}
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
@@ -148,6 +184,22 @@ std::uint64_t parse_size(std::string_view text) {
     fail("expected a size such as 500MB, 5GB or 2GiB");
   }
   return static_cast<std::uint64_t>(*number * unit->second);
+}
+
+std::optional<std::string> environment_variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+std::optional<int> integer_variable(const std::string& name, int lowest, int highest) {
+  const auto text = environment_variable(name);
+  if (!text) return std::nullopt;
+  try {
+    return parse_number(trimmed(*text), lowest, highest);
+  } catch (const Error& error) {
+    fail("{} is '{}': {}", name, *text, error.what());
+  }
 }
 
 std::string with_home(std::string_view path) {

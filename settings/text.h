@@ -26,6 +26,13 @@ std::vector<std::string> split(std::string_view text, char separator);
 std::string printable(std::string_view text);
 /// The same, but line ends and tabs stay.
 std::string printable_lines(std::string_view text);
+/// As one word of a POSIX shell: always in quotes, or only if it needs them.
+std::string shell_quoted(std::string_view text);
+std::string shell_word(std::string_view text);
+
+using TextRows = std::vector<std::vector<std::string>>;
+/// Lines of printable columns. Those for which `sides` has `>` are aligned to the right.
+std::string aligned(const TextRows& rows, std::string_view sides = "", std::size_t indent = 2);
 
 /// Takes the words that Accelerate takes, in any case.
 std::optional<bool> as_boolean(std::string_view text);
@@ -36,6 +43,12 @@ Number parse_number(std::string_view text, Number lowest, Number highest);
 
 /// Bytes, from `500`, `1.5GB` (powers of 1000) or `2 gib` (of 1024). Throws what it expected.
 std::uint64_t parse_size(std::string_view text);
+
+/// The value of an environment variable, unless it is unset or empty.
+std::optional<std::string> environment_variable(const std::string& name);
+
+/// The same, for a variable that must hold a whole number within the given bounds.
+std::optional<int> integer_variable(const std::string& name, int lowest, int highest);
 
 /// Replaces the `~` of `~/file`, which no shell does in a file or after `--flag=`.
 std::string with_home(std::string_view path);

@@ -30,9 +30,4 @@ Tensor decoder_ids_for(const Tensor& labels, const TextTraits& traits) {
   return ids.masked_fill(ids.eq(kIgnoredLabel), traits.pad_token);
 }
 
-Tensor next_token_loss_sum(const Tensor& logits, const Tensor& labels) {
-  // Shifting the labels instead of the logits saves a copy of the largest tensor of the step.
-  return loss_sum(logits, next_labels(labels));
-}
-
 }  // namespace muster::models

@@ -89,7 +89,4 @@ torch::Tensor next_labels(const torch::Tensor& labels);
 /// For a model with an encoder: what its decoder reads in order to predict the labels.
 torch::Tensor decoder_ids_for(const torch::Tensor& labels, const TextTraits& traits);
 
-/// The loss of predicting each label from the positions before it, summed over the batch.
-torch::Tensor next_token_loss_sum(const torch::Tensor& logits, const torch::Tensor& labels);
-
 }  // namespace muster::models

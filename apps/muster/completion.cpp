@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include "launcher/dry_run.h"
 #include "settings/fail.h"
 #include "settings/text.h"
 
@@ -140,7 +139,7 @@ std::string completion_script(const CLI::App& app, const std::string& shell) {
   cases.add(app, "muster");
   std::string by_flag;
   for (const auto& [flag, offers] : cases.by_flag) {
-    by_flag += fmt::format("    {}) offers={} ;;\n", flag, launcher::shell_word(offers));
+    by_flag += fmt::format("    {}) offers={} ;;\n", flag, shell_word(offers));
   }
   return fmt::format(
       "{}# Made by: muster completion {}\n{}{}{}{}", shell == "zsh" ? "#compdef muster\n" : "",

@@ -7,7 +7,6 @@
 #include "apps/muster/wizard.h"
 #include "configuration/accelerate.h"
 #include "configuration/toml_file.h"
-#include "launcher/dry_run.h"
 #include "launcher/plan.h"
 #include "settings/fail.h"
 #include "settings/text.h"
@@ -43,8 +42,7 @@ fs::path new_file(const Request& request) {
 
 void save(const Request& request, const fs::path& file, const Layer& layer) {
   configuration::write_toml(file, layer);
-  const std::string flag =
-      request.config_file ? " --config-file " + launcher::shell_word(file.string()) : "";
+  const std::string flag = request.config_file ? " --config-file " + shell_word(file.string()) : "";
   std::cout << fmt::format("{} {}\nTry it with: muster test{}\n", styled(Style::kGreen, "Saved"),
                            printable(file.string()), printable(flag));
 }

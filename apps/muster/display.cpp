@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include "settings/text.h"
 
 namespace muster::cli {
 namespace {
@@ -55,29 +56,8 @@ std::string gpus_text(const launcher::Hardware& hardware) {
   return text;
 }
 
-std::string aligned(const Rows& rows, std::size_t first_right, std::size_t last_right) {
-  std::vector<std::size_t> widths;
-  for (const auto& row : rows) {
-    widths.resize(std::max(widths.size(), row.size()));
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      widths[i] = std::max(widths[i], printable(row[i]).size());
-    }
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      line += i >= first_right && i <= last_right
-                  ? fmt::format("  {:>{}}", printable(row[i]), widths[i])
-                  : fmt::format("  {:<{}}", printable(row[i]), widths[i]);
-    }
-    text += line.erase(line.find_last_not_of(' ') + 1) + "\n";
-  }
-  return text;
-}
-
-Rows setting_rows(const configuration::Resolution& resolution, bool with_defaults) {
-  Rows rows;
+TextRows setting_rows(const configuration::Resolution& resolution, bool with_defaults) {
+  TextRows rows;
   for (const Setting& setting : setting_table()) {
     const auto given = resolution.given.find(setting.name);
     const bool is_given = given != resolution.given.end();

@@ -25,12 +25,8 @@ std::string counted(std::size_t count, std::string_view noun);
 /// As in `2 x NVIDIA H100 (80.00 GiB)`.
 std::string gpus_text(const launcher::Hardware& hardware);
 
-using Rows = std::vector<std::vector<std::string>>;
-/// Lines of aligned columns. Those from `first_right` up to `last_right` are aligned to the right.
-std::string aligned(const Rows& rows, std::size_t first_right = 1, std::size_t last_right = 0);
-
 /// A row of name, value and source for each setting, or for those that were given.
-Rows setting_rows(const configuration::Resolution& resolution, bool with_defaults);
+TextRows setting_rows(const configuration::Resolution& resolution, bool with_defaults);
 /// On standard error, on a line of its own.
 void tell(const std::string& message);
 

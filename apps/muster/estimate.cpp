@@ -89,8 +89,8 @@ void print_json(const ModelSize& model, const std::vector<Estimate>& estimates,
 }
 
 void print_table(const std::vector<Estimate>& estimates, const launcher::Hardware& hardware) {
-  Rows rows = {{"", "", "", "On CPUs:", "On GPUs:", "", "Fits"},
-               {"Type", "Use", "Ranks", "host", "device", "host", "here"}};
+  TextRows rows = {{"", "", "", "On CPUs:", "On GPUs:", "", "Fits"},
+                   {"Type", "Use", "Ranks", "host", "device", "host", "here"}};
   for (const Estimate& row : estimates) {
     if (row.use == Use::kInference) rows.emplace_back();
     const bool on_cpus = row.fits_cpus(hardware);
@@ -102,7 +102,7 @@ void print_table(const std::vector<Estimate>& estimates, const launcher::Hardwar
   }
   std::cout << fmt::format("This machine: {} available, {}\n\nMemory for each rank:\n\n{}\n",
                            size_text(hardware.available_bytes), printable(gpus_text(hardware)),
-                           aligned(rows, 2, 5))
+                           aligned(rows, "<<>>>>"))
             << "Training is with AdamW, and FSDP is FULL_SHARD with its automatic units.\n"
                "Leave room for activations, and on GPUs for CUDA and NCCL themselves.\n";
 }

@@ -22,7 +22,7 @@ constexpr std::size_t kLongestAnswer = 4096;
 }
 
 std::vector<std::string> menu_lines(const std::vector<Choice>& choices) {
-  Rows rows;
+  TextRows rows;
   for (const Choice& choice : choices) {
     rows.push_back({fmt::format("{} {}", rows.size() + 1, choice.word), choice.meaning});
   }

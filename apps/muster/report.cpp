@@ -15,8 +15,8 @@
 namespace muster::cli {
 namespace {
 
-void print_section(const std::string& title, const std::function<void(Rows&)>& fill) {
-  Rows rows;
+void print_section(const std::string& title, const std::function<void(TextRows&)>& fill) {
+  TextRows rows;
   std::string trouble;
   try {
     fill(rows);
@@ -39,7 +39,7 @@ std::string system_name() {
   return name;
 }
 
-void add_versions(Rows& rows) {
+void add_versions(TextRows& rows) {
   rows = {{"Muster", MUSTER_VERSION}, {"System", system_name()}, {"Compiler", __VERSION__}};
   const nlohmann::json build = ask_inspector({"build"});
   rows.push_back({"LibTorch", build.at("libtorch")});
@@ -50,7 +50,7 @@ void add_versions(Rows& rows) {
        fmt::to_string(fmt::join(build.at("backends").get<std::vector<std::string>>(), ", "))});
 }
 
-void add_hardware(Rows& rows) {
+void add_hardware(TextRows& rows) {
   const launcher::Hardware hardware = launcher::detect_hardware();
   const std::string allocation =
       hardware.allocation.empty()
@@ -69,7 +69,7 @@ void add_hardware(Rows& rows) {
 }
 
 /// By name, because a report is made public and other variables may hold secrets.
-void add_variables(Rows& rows) {
+void add_variables(TextRows& rows) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
     const std::string name = text.substr(0, text.find('='));
@@ -91,14 +91,14 @@ void report_environment(const Request& request) {
   print_section("This machine", add_hardware);
   print_section("Variables", add_variables);
   configuration::Resolution resolution;
-  print_section("Config", [&](Rows& rows) {
+  print_section("Config", [&](TextRows& rows) {
     const auto file = configuration::file_to_read(request.config_file);
     rows.push_back({"File", file ? file->string() : "none"});
     resolution = configuration::resolve({file, configuration::environment_layer()});
     for (const std::string& notice : resolution.notices) rows.push_back({"Notice", notice});
   });
   print_section("Settings that are given",
-                [&](Rows& rows) { rows = setting_rows(resolution, false); });
+                [&](TextRows& rows) { rows = setting_rows(resolution, false); });
 }
 
 }  // namespace muster::cli

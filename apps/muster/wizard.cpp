@@ -185,7 +185,7 @@ class Wizard {
                           fail("Give a name or an address alone, as in node0 or 10.0.0.1");
                         }
                       });
-    ask_or_leave_open("main_process_port", "29500");
+    ask_or_leave_open("main_process_port", std::to_string(kCustomaryPort));
   }
 
   void ask_hostfile() {
@@ -233,7 +233,7 @@ class Wizard {
       if (policy != WrapPolicy::kByClass) values_.erase("fsdp_transformer_layer_cls_to_wrap");
       if (policy != WrapPolicy::kBySize) values_.erase("fsdp_min_num_params");
     }
-    if (policy == WrapPolicy::kBySize) ask("fsdp_min_num_params", "100000000");
+    if (policy == WrapPolicy::kBySize) ask("fsdp_min_num_params", std::to_string(kDefaultUnitSize));
     if (policy != WrapPolicy::kByClass) return;
     ask("fsdp_transformer_layer_cls_to_wrap", "", [](const Settings& tried) {
       if (tried.fsdp_wrap_classes.empty()) fail("Name at least one, as in GPT2Block");
@@ -308,7 +308,7 @@ std::optional<Layer> run_wizard(const Hardware& hardware, const std::filesystem:
 
   Wizard wizard(hardware, std::move(present), is_new);
   const configuration::Resolution answers = configuration::settle(wizard.ask_all());
-  Rows summary = setting_rows(answers, false);
+  TextRows summary = setting_rows(answers, false);
   for (auto& row : summary) row.pop_back();
   std::cout << '\n' << styled(Style::kBold, "Summary") << '\n' << aligned(summary) << '\n';
   if (!wizard.confirm((is_new ? "Save it as " : "Replace ") + name + "?")) return std::nullopt;

@@ -4,8 +4,8 @@
 
 #include "settings/fail.h"
 #include "settings/network.h"
-#include "settings/settings.h"
 #include "settings/slurm.h"
+#include "settings/text.h"
 
 namespace muster::core {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "settings/network.h"
+#include "settings/seconds.h"
 
 // Waiting for other ranks, and how that can go wrong, alike for all back ends.
 namespace muster::core {

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include "core/init/deferred.h"
-#include "core/text.h"
 #include "core/torch/views.h"
 #include "settings/fail.h"
 

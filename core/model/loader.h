@@ -27,7 +27,7 @@ class WeightLoader {
   void finish();
 
  private:
-  /// On rank 0, fills a flat tensor with the elements from a position on.
+  /// On a rank that reads, fills a flat tensor with the elements from a position on.
   using Source = std::function<void(std::int64_t, const at::Tensor&)>;
 
   struct Lane {

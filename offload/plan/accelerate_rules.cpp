@@ -6,7 +6,6 @@
 #include <map>
 #include <ranges>
 
-#include "offload/plan/budgets.h"
 #include "offload/plan/places.h"
 
 namespace muster::offload {

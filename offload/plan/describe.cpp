@@ -8,6 +8,7 @@
 #include "offload/plan/budgets.h"
 #include "offload/plan/footprint.h"
 #include "offload/plan/places.h"
+#include "settings/text.h"
 
 namespace muster::offload {
 namespace {
@@ -45,23 +46,6 @@ std::vector<PlanRow> rows_of(const Survey& survey, const DeviceMap& map) {
 
 std::string key_text(const std::string& key) { return key.empty() ? "(the model)" : key; }
 
-/// `sides` has `<` or `>` for each column.
-std::string columns(const std::vector<std::vector<std::string>>& lines, std::string_view sides) {
-  std::vector<std::size_t> widths(sides.size());
-  for (const auto& cells : lines) {
-    for (std::size_t i = 0; i < cells.size(); ++i) widths[i] = std::max(widths[i], cells[i].size());
-  }
-  std::string text;
-  for (const auto& cells : lines) {
-    for (std::size_t i = 0; i < cells.size(); ++i) {
-      text += sides[i] == '<' ? fmt::format("{:<{}}  ", cells[i], widths[i])
-                              : fmt::format("{:>{}}  ", cells[i], widths[i]);
-    }
-    text.erase(text.find_last_not_of(' ') + 1).push_back('\n');
-  }
-  return text;
-}
-
 class PlanDescription {
  public:
   PlanDescription(const ModuleOrScript& model, const DeviceMap& map, const PlanOptions& options)
@@ -77,19 +61,18 @@ class PlanDescription {
   }
 
   std::string table() const {
-    std::vector<std::vector<std::string>> modules = {{"Module", "Place", "Size"}};
+    TextRows modules = {{"Module", "Place", "Size"}};
     for (const PlanRow& row : rows_) {
       modules.push_back({key_text(row.path), row.place.str(), bytes_text(row.bytes),
                          row.tied_to ? "tied to " + key_text(*row.tied_to) : ""});
     }
-    std::vector<std::vector<std::string>> places = {
-        {"Place", "Weights", "Buffers", "Room", "Total", "Budget"}};
+    TextRows places = {{"Place", "Weights", "Buffers", "Room", "Total", "Budget"}};
     for (const auto& [place, load] : footprint_.loads) {
       places.push_back({place.str(), bytes_text(load.weights), bytes_text(load.buffers),
                         bytes_text(load.room), bytes_text(load.total()),
                         budgets_.contains(place) ? bytes_text(budgets_.at(place)) : "-"});
     }
-    return fmt::format("{}\n{}\n{}\n", columns(modules, "<<><"), columns(places, "<>>>>>"),
+    return fmt::format("{}\n{}\n{}\n", aligned(modules, "<<>", 0), aligned(places, "<>>>>>", 0),
                        fmt::join(notes(), "\n"));
   }
 

@@ -34,7 +34,7 @@ struct Footprint {
 
   /// The places that are over their budgets, in order.
   std::vector<Place> overruns(const MaxMemory& budgets) const;
-  /// As in `cpu needs 3 KiB (1 KiB of weights, ...), but its budget is 2 KiB`.
+  /// What the place needs, for what, and by how much that is over its budget.
   std::string explain_overrun(const Place& place, const MaxMemory& budgets) const;
 };
 

@@ -3,7 +3,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include "core/comm/agreement.h"
 #include "core/text.h"
 #include "runtime/data/epoch.h"
 #include "runtime/data/prefetcher.h"

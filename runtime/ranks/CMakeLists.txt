@@ -9,13 +9,13 @@ add_library(muster-ranks STATIC
   ../data/loader.cpp
   ../data/loop.cpp
   ../data/loop_position.cpp
+  ../data/metrics.cpp
   ../data/rows.cpp
   ../trackers/json_lines.cpp
   ../trackers/log_file.cpp
   ../trackers/tensorboard.cpp
   ../trackers/tracking.cpp
   batch_size_search.cpp
-  metrics.cpp
   operations.cpp
   partial_state.cpp
   post.cpp)

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/Type.h>
+#include <fmt/format.h>
 #include <torch/serialize/archive.h>
 
 #include <sstream>
@@ -11,7 +12,6 @@
 #include "core/text.h"
 #include "runtime/optimizer_fields.h"
 #include "runtime/state/checksum.h"
-#include "settings/fail.h"
 
 namespace muster::state {
 namespace {
@@ -80,17 +80,9 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
   return {checksum_of(std::as_bytes(std::span(text))), ranks};
 }
 
-/// Whether it is one of those whose state is always saved as tensors, and not derived from one.
-bool is_stock(const optim::Optimizer& optimizer) {
-  static const std::set<std::type_index> stock = {typeid(optim::AdamW), typeid(optim::Adam),
-                                                  typeid(optim::SGD), typeid(optim::RMSprop),
-                                                  typeid(optim::Adagrad)};
-  return stock.contains(typeid(optimizer));
-}
-
 void mention_unknown_state(const optim::Optimizer& optimizer, std::string_view kind) {
   static std::set<std::type_index> mentioned = {typeid(optim::LBFGS)};
-  if (is_stock(optimizer) || !mentioned.insert(typeid(optimizer)).second) return;
+  if (detail::is_stock(typeid(optimizer)) || !mentioned.insert(typeid(optimizer)).second) return;
   core::notice(fmt::format(
       "of {}, a checkpoint has only {}; give any other state to register_for_checkpointing",
       c10::demangle(typeid(optimizer).name()),
@@ -230,7 +222,7 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
   });
   // An archive can hold code, so none is opened for an optimizer that never writes one.
   if (saved.at("kind") == "archive") {
-    if (is_stock(optimizer)) {
+    if (detail::is_stock(typeid(optimizer))) {
       restoration.object(fmt::format("its {} is L-BFGS or of a type of its own, and here {}", name,
                                      c10::demangle(typeid(optimizer).name())));
       return;

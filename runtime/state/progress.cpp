@@ -7,7 +7,6 @@
 #include "core/torch/scheduler_fields.h"
 #include "runtime/data/loader.h"
 #include "runtime/state/checksum.h"
-#include "settings/fail.h"
 
 namespace muster::state {
 namespace {

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "settings/settings.h"
+#include "settings/text.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "settings/network.h"
-#include "settings/settings.h"
+#include "settings/text.h"
 #include "tests/jobs/train.h"
 #include "tests/support/source_tree.h"
 

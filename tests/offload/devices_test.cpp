@@ -3,7 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "core/torch/storage.h"
-#include "settings/settings.h"
+#include "settings/text.h"
 #include "tests/mock/device.h"
 #include "tests/offload/harness.h"
 

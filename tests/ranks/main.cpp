@@ -3,6 +3,7 @@
 // the mock of a GPU, and `gpu` for a real one.
 
 #include "core/comm/device/gpus.h"
+#include "settings/text.h"
 #include "tests/ranks/harness.h"
 #include "tests/ranks/scenarios.h"
 

@@ -9,6 +9,7 @@
 #include "core/comm/device/gpus.h"
 #include "settings/fail.h"
 #include "settings/settings.h"
+#include "settings/text.h"
 
 namespace muster::core {
 namespace {

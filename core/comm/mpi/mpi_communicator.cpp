@@ -5,7 +5,7 @@
 #include "core/comm/worker.h"
 #include "settings/error_channel.h"
 #include "settings/fail.h"
-#include "settings/settings.h"
+#include "settings/text.h"
 
 namespace muster::core {
 namespace {

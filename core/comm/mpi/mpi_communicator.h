@@ -2,7 +2,7 @@
 
 #include "core/comm/communicator.h"
 #include "core/comm/membership.h"
-#include "settings/network.h"
+#include "settings/seconds.h"
 
 namespace muster::core {
 

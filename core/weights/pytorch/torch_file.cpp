@@ -4,7 +4,6 @@
 
 #include "core/weights/bad_file.h"
 #include "core/weights/pytorch/state_dict.h"
-#include "core/weights/pytorch/zip.h"
 #include "settings/fail.h"
 
 namespace muster::core::pytorch {
@@ -51,12 +50,7 @@ std::vector<StoredTensor> read_zip_format(const std::shared_ptr<const InputFile>
     fail("{} is a zip file with no data.pkl, so not from torch.save; unpack it, or check the path",
          file->path().string());
   }
-  if (zip.contains(folder + "byteorder")) {
-    ByteReader order(*file, zip.locate(folder + "byteorder"));
-    const std::string_view name = order.text(std::min<std::uint64_t>(order.left(), 8));
-    if (name == "big") refuse_big_endian(*file);
-    if (name != "little") refuse_damaged(*file, "its byte order is neither little nor big");
-  }
+  require_little_endian(*file, zip);
   ByteReader input(*file, zip.locate(folder + "data.pkl"));
   const Pickle pickle(input);
   return list_tensors(file, pickle.root(), [&](std::string_view key) {
@@ -118,6 +112,15 @@ std::vector<StoredTensor> read_legacy_format(const std::shared_ptr<const InputFi
 }
 
 }  // namespace
+
+void require_little_endian(const InputFile& file, const ZipArchive& zip) {
+  const std::string entry = zip.top_folder() + "byteorder";
+  if (!zip.contains(entry)) return;
+  ByteReader order(file, zip.locate(entry));
+  const std::string_view name = order.text(std::min<std::uint64_t>(order.left(), 8));
+  if (name == "big") refuse_big_endian(file);
+  if (name != "little") refuse_damaged(file, "its byte order is neither little nor big");
+}
 
 bool is_torch_file(const InputFile& file) {
   const std::filesystem::path extension = file.path().extension();

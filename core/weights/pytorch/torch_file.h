@@ -1,10 +1,14 @@
 #pragma once
 
+#include "core/weights/pytorch/zip.h"
 #include "core/weights/stored_tensor.h"
 
 // What Python's `torch.save` writes: a pickle that describes the tensors, and their storages.
 // Since PyTorch 1.6 these are entries of a zip file; before, they followed each other.
 namespace muster::core::pytorch {
+
+/// For the zip files of `torch.save` and of TorchScript.
+void require_little_endian(const InputFile& file, const ZipArchive& zip);
 
 /// Whether its first bytes or its extension say so.
 bool is_torch_file(const InputFile& file);

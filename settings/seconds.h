@@ -1,0 +1,9 @@
+#pragma once
+
+#include <chrono>
+
+namespace muster {
+
+using Seconds = std::chrono::duration<double>;
+
+}  // namespace muster
