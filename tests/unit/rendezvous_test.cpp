@@ -1,8 +1,13 @@
 #include "core/comm/rendezvous.h"
 
+#include <sys/stat.h>
+
 #include <future>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "core/comm/shm/segment.h"
+#include "tests/support/matchers.h"
+#include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"
 
 namespace muster::test {
@@ -30,6 +35,15 @@ TEST(Rendezvous, RestartedRanksFindNoOldCardsInALaunchersStore) {
     EXPECT_EQ(meet(0, "a" + attempt), expected);
     EXPECT_EQ(other.get(), expected);
   }
+}
+
+TEST(Rendezvous, ACardCannotMakeARankMapAnOrdinaryFile) {
+  const TempDir folder;
+  write_file(folder / "notes", std::string(4096, 'x'));
+  struct stat status{};
+  ASSERT_EQ(::stat((folder / "notes").c_str(), &status), 0);
+  const std::string card = folder / "notes " + std::to_string(status.st_ino);
+  EXPECT_THAT([&] { core::shm::Segment::open(card, 1); }, fails_with("it is another file"));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <sstream>
 
 #include "settings/fail.h"
@@ -52,7 +53,12 @@ Segment Segment::open(const std::string& card, int rank) {
   Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
   const std::string cause = file ? "it is another file" : errno_text();
   const struct stat status = status_of(file);
-  if (!file || status.st_ino != inode) {
+  // Anyone who reaches the store can write a card, and gradients are about to go into this file.
+  std::error_code absent;
+  const std::string opened =
+      std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file.get()), absent).string();
+  if (!file || status.st_ino != inode || status.st_uid != ::geteuid() ||
+      !opened.starts_with("/memfd:muster")) {
     fail(
         "cannot open the shared memory of rank {} at {}: {}. All ranks must run as one user, on "
         "one machine and in one container",
