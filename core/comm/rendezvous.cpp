@@ -6,8 +6,10 @@
 #include <fmt/ranges.h>
 #include <sys/resource.h>
 
+#include <future>
 #include <numeric>
 #include <random>
+#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -56,6 +58,31 @@ void await_arrivals(const std::function<std::vector<int>()>& find_absent, bool s
   }
 }
 
+/// The store's time-out does not cover a server that has stopped answering, and nothing can call a
+/// thread back out of it. So `ask` runs on one that may be abandoned, and must own all that it
+/// uses.
+template <std::invocable Ask>
+std::invoke_result_t<Ask> answer_to(Ask ask, Seconds timeout) {
+  std::packaged_task<std::invoke_result_t<Ask>()> task(std::move(ask));
+  auto answer = task.get_future();
+  std::jthread asker(std::move(task));
+  for (Patience patience(timeout); answer.wait_for(Seconds(0.1)) != std::future_status::ready;) {
+    if (!patience.has_run_out()) continue;
+    asker.detach();
+    fail(
+        "the store where the ranks meet has not answered for {} s; rank 0 is suspended, or its "
+        "machine is down",
+        timeout.count());
+  }
+  return answer.get();
+}
+
+c10::intrusive_ptr<c10d::Store> connect_to_store(const std::string& host,
+                                                 const c10d::TCPStoreOptions& options) {
+  return answer_to([=] { return c10::make_intrusive<c10d::TCPStore>(host, options); },
+                   options.timeout);
+}
+
 c10::intrusive_ptr<c10d::Store> open_store(const Membership& membership, Seconds timeout) {
   if (membership.host.empty()) {
     fail(
@@ -78,7 +105,7 @@ c10::intrusive_ptr<c10d::Store> open_store(const Membership& membership, Seconds
         [&] { return address.try_connect(Seconds(0.4)) ? std::vector<int>() : std::vector{0}; },
         membership.rank == 1, timeout);
   }
-  return c10::make_intrusive<c10d::TCPStore>(address.host(), options);
+  return connect_to_store(address.host(), options);
 }
 
 }  // namespace
@@ -122,13 +149,21 @@ void Rendezvous::ask_for_prefix(const Membership& membership, Seconds timeout) {
   prefix_ = random_token();
   if (rank == 0) return;
   store_->set(token_key(membership, rank), prefix_);
-  await_arrivals([&] { return store_->check({prefix_}) ? std::vector<int>() : std::vector{0}; },
-                 rank == 1, timeout);
-  prefix_ = store_->get_to_str(prefix_);
+  await_arrivals([&] { return look_up(prefix_) ? std::vector<int>() : std::vector{0}; }, rank == 1,
+                 timeout);
+  prefix_ = look_up(prefix_).value();
+}
+
+std::optional<std::string> Rendezvous::look_up(const std::string& key) const {
+  return answer_to(
+      [store = store_, key] {
+        return store->check({key}) ? std::optional(store->get_to_str(key)) : std::nullopt;
+      },
+      store_->getTimeout());
 }
 
 void Rendezvous::answer_with_prefix(const std::string& key) const {
-  if (store_->check({key})) store_->set(store_->get_to_str(key), prefix_);
+  if (const auto token = look_up(key)) store_->set(*token, prefix_);
 }
 
 void Rendezvous::collect_cards(const Membership& membership, Seconds timeout) {
@@ -136,14 +171,14 @@ void Rendezvous::collect_cards(const Membership& membership, Seconds timeout) {
   std::vector<int> absent(cards_.size());
   std::iota(absent.begin(), absent.end(), 0);
   const auto take_card = [&](int peer) {
-    const std::string key = prefix_ + std::to_string(peer);
-    if (!store_->check({key})) {
+    const auto card = look_up(prefix_ + std::to_string(peer));
+    if (!card) {
       if (rank == 0 && membership.launcher_serves_store) {
         answer_with_prefix(token_key(membership, peer));
       }
       return false;
     }
-    cards_[static_cast<std::size_t>(peer)] = store_->get_to_str(key);
+    cards_[static_cast<std::size_t>(peer)] = *card;
     return true;
   };
   await_arrivals(
@@ -158,8 +193,8 @@ c10::intrusive_ptr<c10d::Store> Rendezvous::open_part(const std::string& name) c
   const auto& store = dynamic_cast<const c10d::TCPStore&>(*store_);
   const c10d::TCPStoreOptions options{
       .port = store.getPort(), .waitWorkers = false, .timeout = store.getTimeout()};
-  return c10::make_intrusive<c10d::PrefixStore>(
-      prefix_ + name, c10::make_intrusive<c10d::TCPStore>(store.getHost(), options));
+  return c10::make_intrusive<c10d::PrefixStore>(prefix_ + name,
+                                                connect_to_store(store.getHost(), options));
 }
 
 }  // namespace muster::core

@@ -2,6 +2,7 @@
 
 #include <c10/util/intrusive_ptr.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,7 @@ class Rendezvous {
  private:
   /// See Note [A store that outlives its ranks].
   void ask_for_prefix(const Membership& membership, Seconds timeout);
+  std::optional<std::string> look_up(const std::string& key) const;
   void answer_with_prefix(const std::string& key) const;
   void collect_cards(const Membership& membership, Seconds timeout);
 

@@ -37,6 +37,16 @@ TEST(Rendezvous, RestartedRanksFindNoOldCardsInALaunchersStore) {
   }
 }
 
+TEST(Rendezvous, AStoreThatIsSuspendedEndsTheWait) {
+  Descriptor socket = Address::resolve(kLoopback, 0).bind();
+  const core::Membership place{
+      .rank = 1, .size = 2, .host = kLoopback, .port = Address::local_end(socket).port()};
+  // It stays open, so that the abandoned thread stays asleep.
+  ASSERT_EQ(::listen(socket.release(), 8), 0);
+  EXPECT_THAT([&] { core::Rendezvous(place, "test", "", Seconds(1)).cards(); },
+              fails_with("has not answered for 1 s"));
+}
+
 TEST(Rendezvous, ACardCannotMakeARankMapAnOrdinaryFile) {
   const TempDir folder;
   write_file(folder / "notes", std::string(4096, 'x'));
