@@ -1,6 +1,7 @@
 #include "core/comm/device/watchdog.h"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -12,6 +13,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kPatrolPause{20};
 constexpr Seconds kQueryPause{0.5};
+constexpr Seconds kLongestAbort{5};
 
 }  // namespace
 
@@ -41,13 +43,17 @@ void Watchdog::raise(std::exception_ptr error) {
     if (failure_) return;
     failure_ = std::move(error);
   }
+  const auto tell = c10::make_scope_exit([&] { aborted_.set_value(); });
   backends_.abort();
 }
 
 void Watchdog::throw_if_failed() {
-  const std::scoped_lock lock(mutex_);
-  if (!failure_) return;
-  has_thrown_ = true;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!failure_) return;
+  }
+  // The program is likely to exit now, which must not pull the driver from under the abort.
+  if (!has_thrown_.exchange(true)) aborted_.get_future().wait_for(kLongestAbort);
   std::rethrow_exception(failure_);
 }
 

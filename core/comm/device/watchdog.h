@@ -3,6 +3,7 @@
 #include <c10/core/Event.h>
 
 #include <atomic>
+#include <future>
 
 #include "core/comm/device/backends.h"
 #include "core/comm/device/ledger.h"
@@ -55,7 +56,9 @@ class Watchdog {
   Seconds timeout_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<Flight>> flights_;
+  /// Set once.
   std::exception_ptr failure_;
+  std::promise<void> aborted_;
   std::atomic<bool> has_thrown_ = false;
 
   // The store answers only while its host runs, so yet another thread asks it.
