@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <fstream>
+#include <sstream>
 
 #include "settings/descriptor.h"
 #include "settings/fail.h"
@@ -85,12 +87,30 @@ bool is_in_interactive_shell() {
          Descriptor(::open("/dev/tty", O_RDONLY | O_NOCTTY | O_CLOEXEC));
 }
 
+/// A batch script inherits the variables of the step in which `sbatch` was typed. What tells it
+/// from a task is the title of the Slurm process above it.
+bool is_in_batch_script() {
+  for (pid_t process = ::getppid(); process > 1;) {
+    std::string text;
+    std::getline(std::ifstream(fmt::format("/proc/{}/cmdline", process)), text, '\0');
+    if (text.starts_with("slurmstepd")) return text.find(".batch") != std::string::npos;
+    // As in `12 (a name) S 11`.
+    std::getline(std::ifstream(fmt::format("/proc/{}/stat", process)), text, '\0');
+    char state = 0;
+    process = 0;
+    std::istringstream(text.substr(text.rfind(')') + 1)) >> state >> process;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::optional<Step> current_step() {
   const auto tasks = integer_variable("SLURM_STEP_NUM_TASKS", 1, kMostTasks);
   const std::vector<Node> nodes = nodes_from("SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE");
-  if (!tasks || nodes.empty() || is_in_interactive_shell()) return std::nullopt;
+  if (!tasks || nodes.empty() || is_in_interactive_shell() || is_in_batch_script()) {
+    return std::nullopt;
+  }
   const int node =
       integer_variable("SLURM_NODEID", 0, static_cast<int>(nodes.size()) - 1).value_or(0);
   return Step{

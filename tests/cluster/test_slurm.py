@@ -35,5 +35,13 @@ def test_a_launcher_on_each_node_needs_no_flags_to_find_the_others(machines, slu
     ]
 
 
+def test_a_batch_job_is_not_taken_for_the_step_that_submitted_it(machines, slurm, tmp_path):
+    launch = " ".join(map(str, LAUNCH))
+    script = f"{launch} printenv WORLD_SIZE && srun -n2 {launch} printenv GROUP_RANK"
+    submit = ["sbatch", "--wait", "-w", "alpha", "-n3", "-o", tmp_path / "out", "--wrap", script]
+    machines[0].run("srun", "-w", "beta", "-n1", *submit, **slurm)
+    assert sorted((tmp_path / "out").read_text().split()) == ["0", "1", "3", "3", "3"]
+
+
 def test_nodes_that_would_stay_idle_are_pointed_out(machines, slurm):
     assert "has 2 nodes" in machines[0].run("salloc", "-N2", *LAUNCH, "true", **slurm)
