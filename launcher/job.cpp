@@ -54,6 +54,12 @@ int run_agent(const std::string& host, int port, const std::string& job) {
     }
     return *value;
   };
+  // The leader sends the settings. Other variables may be ones that its flags have overridden.
+  Settings settings;
+  const Setting& timeout = setting_named("timeout");
+  if (const auto text = environment_variable(timeout.variable())) {
+    timeout.assign(settings, *text, timeout.variable());
+  }
   Events events;
   return follow(events, Address::resolve(host, port),
                 {.version = MUSTER_VERSION,
@@ -62,7 +68,7 @@ int run_agent(const std::string& host, int port, const std::string& job) {
                  .host = host_name(),
                  .local_rank = from_mpirun("LOCAL_RANK"),
                  .local_size = from_mpirun("LOCAL_SIZE")},
-                Seconds(settings_from_environment().timeout_seconds));
+                Seconds(settings.timeout_seconds));
 }
 
 }  // namespace muster::launcher

@@ -61,11 +61,24 @@ Message decode(const json& frame) {
   }
 }
 
+/// Whether its counts are ones that a launcher can have sent.
+bool is_possible(const Message& message) {
+  const auto is_count = [](int count) { return count >= 1 && count <= kMostProcesses; };
+  const auto is_index = [](int index) { return index >= 0 && index < kMostProcesses; };
+  if (const auto* hello = std::get_if<Hello>(&message)) {
+    return is_count(hello->local_size) && is_index(hello->local_rank);
+  }
+  const auto* start = std::get_if<Start>(&message);
+  return start == nullptr || (is_count(start->ranks) && is_count(start->local_size) &&
+                              is_index(start->first_rank) && is_index(start->first_local_rank));
+}
+
 std::optional<Message> parse_frame(const std::string& frame) try {
   if (json_excess(frame, {.values = 500'000, .format = JsonLimits::Format::kMessagePack})) {
     return std::nullopt;
   }
-  return decode(json::from_msgpack(frame));
+  Message message = decode(json::from_msgpack(frame));
+  return is_possible(message) ? std::optional(std::move(message)) : std::nullopt;
 } catch (const json::exception&) {
   return std::nullopt;
 }

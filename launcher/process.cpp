@@ -84,6 +84,7 @@ fs::path locate(const std::string& program) {
 }
 
 Process::Process(ProcessSpec spec, const Guardian* guardian) {
+  if (spec.command.empty()) throw StartError("there is no program to start", kNotFound);
   const fs::path path = locate(spec.command.front());
   Pipe errors = make_pipe(O_NONBLOCK);
   Pipe start = make_pipe();

@@ -37,7 +37,9 @@ bool Verdict::is_worth_retrying() const {
 }
 
 std::optional<Failure> Verdict::first_failure() const {
-  if (!failed_seat_ || !has_ended(*failed_seat_)) return std::nullopt;
+  if (!failed_seat_ || !has_ended(*failed_seat_) || !endings_.at(*failed_seat_).failure) {
+    return std::nullopt;
+  }
   Failure first = endings_.at(*failed_seat_).failure.value();
   for (const auto& [seat, ended] : endings_) {
     std::ranges::copy(ended.stopped, std::back_inserter(first.stopped));

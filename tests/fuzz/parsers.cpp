@@ -7,8 +7,10 @@
 #include "configuration/resolve.h"
 #include "configuration/toml_file.h"
 #include "core/weights/checkpoint.h"
+#include "launcher/environment.h"
 #include "launcher/hostfile.h"
 #include "launcher/reception.h"
+#include "launcher/verdict.h"
 #include "runtime/state/manifest.h"
 #include "settings/fail.h"
 #include "settings/slurm.h"
@@ -147,6 +149,7 @@ Samples frames() {
     bytes.resize(::recv(wire.other_end.get(), bytes.data(), bytes.size(), 0));
     samples.push_back(bytes);
   }
+  samples.push_back(samples[1] + samples[3]);
   return samples;
 }
 
@@ -155,9 +158,15 @@ void read_frames(const std::string& bytes) {
   ::send(wire.other_end.get(), bytes.data(), bytes.size(), 0);
   wire.other_end.close();
   int count = 0;
+  launcher::Verdict verdict;
   for (; const auto message = wire.link->receive(); ++count) {
     static const launcher::Hello own = own_hello();
     if (const auto* hello = std::get_if<launcher::Hello>(&*message)) disagreement(own, *hello);
+    if (const auto* start = std::get_if<launcher::Start>(&*message)) {
+      launcher::rank_variables({}, *start, start->ranks - 1, 8);
+    }
+    verdict.note(0, *message);
+    verdict.conclusion();
   }
   if (count == 0) fail("no message came: {}", wire.link->loss());
 }
