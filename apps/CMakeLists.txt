@@ -28,7 +28,7 @@ add_library(muster-hub STATIC
   hub/input_check.cpp hub/model_folder.cpp hub/outputs.cpp models/generation.cpp models/llama.cpp
   models/resnet.cpp models/rope.cpp models/t5.cpp models/t5_config.cpp)
 muster_torch_target(muster-hub)
-target_link_libraries(muster-hub PUBLIC muster::runtime muster-models PRIVATE muster-core)
+target_link_libraries(muster-hub PUBLIC muster::runtime muster-models PRIVATE muster-core muster-settings)
 
 add_executable(muster-train
   train/arguments.cpp train/fit.cpp train/main.cpp train/progress.cpp train/token_dataset.cpp)

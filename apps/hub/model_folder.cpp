@@ -5,17 +5,17 @@
 #include <muster/tensor_file.h>
 
 #include <algorithm>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
-#include <sstream>
 #include <stdexcept>
 
 #include "apps/models/gpt2.h"
 #include "apps/models/llama.h"
 #include "apps/models/resnet.h"
 #include "apps/models/t5.h"
+#include "core/text.h"
 #include "core/weights/file.h"
+#include "settings/json_limits.h"
 
 namespace muster::hub {
 
@@ -93,14 +93,17 @@ namespace {
 constexpr const char* kConfigName = "config.json";
 constexpr const char* kGenerationConfigName = "generation_config.json";
 
-std::string read_file(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) {
-    throw std::system_error(errno, std::generic_category(), "cannot read " + path.string());
+/// The largest real ones, with 21,000 labels, take 2 MB.
+constexpr std::uint64_t kLargestConfigBytes = std::uint64_t{16} << 20;
+constexpr std::uint64_t kLargestTokenizerBytes = std::uint64_t{1} << 30;
+
+std::string read_file(const fs::path& path, std::uint64_t most_bytes = kLargestConfigBytes) {
+  const core::InputFile file(path);
+  if (file.size() > most_bytes) {
+    throw Error(fmt::format("cannot use {}: it is larger than {} MiB; download it again",
+                            path.string(), most_bytes >> 20));
   }
-  std::ostringstream text;
-  text << file.rdbuf();
-  return text.str();
+  return file.read_text(0, file.size());
 }
 
 /// By renaming, so that a full disk spares the old file, and a link into the hub's cache its
@@ -118,13 +121,10 @@ json parse_config(const std::string& text) {
   if (text.find('\0') != std::string::npos) {
     throw std::invalid_argument("it is not UTF-8 text (UTF-16, perhaps); save it as UTF-8");
   }
-  // Real ones have a few dozen, a few levels deep.
-  const auto within_limits = [opened = 0](int depth, json::parse_event_t event, json&) mutable {
-    opened += event == json::parse_event_t::object_start ? 1 : 0;
-    if (depth <= 32 && opened <= 10'000) return true;
-    throw std::invalid_argument("it is nested more than 32 deep, or has more than 10000 objects");
-  };
-  json config = json::parse(text, within_limits);
+  if (const auto excess = json_excess(text, {.values = 1'000'000})) {
+    throw std::invalid_argument("it " + *excess);
+  }
+  json config = json::parse(text);
   if (!config.is_object()) throw std::invalid_argument("it must hold one object, in braces");
   return config;
 }
@@ -133,13 +133,15 @@ json parse_config(const std::string& text) {
 template <typename Body>
 auto blaming(const fs::path& file, const Body& body) {
   const auto blame = [&](const std::exception& error) {
-    return Error(fmt::format("cannot use {}: {}", file.string(), error.what()));
+    return Error(fmt::format("cannot use {}: {}", file.string(), core::plain_message(error)));
   };
   try {
     return body();
   } catch (const std::invalid_argument& error) {
     throw blame(error);
   } catch (const json::exception& error) {
+    throw blame(error);
+  } catch (const c10::Error& error) {
     throw blame(error);
   }
 }
@@ -229,7 +231,8 @@ void ModelFolder::copy_to(const fs::path& output, const std::string& class_name)
        {kGenerationConfigName, "tokenizer.json", "tokenizer_config.json", "vocab.json",
         "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
         "spiece.model", "chat_template.jinja"}) {
-    if (fs::is_regular_file(path_ / name)) write_file(output / name, read_file(path_ / name));
+    if (!fs::is_regular_file(path_ / name)) continue;
+    write_file(output / name, read_file(path_ / name, kLargestTokenizerBytes));
   }
 }
 

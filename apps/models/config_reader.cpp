@@ -42,6 +42,11 @@ void ConfigReader::size(const char* key, std::int64_t& field) const {
   field = *number;
 }
 
+void ConfigReader::layers(const char* key, std::int64_t& field) const {
+  size(key, field);
+  if (field > kMostLayers) refuse(key, fmt::format("{} at most", kMostLayers));
+}
+
 void ConfigReader::sizes(const char* key, std::vector<std::int64_t>& field) const {
   constexpr std::string_view kExpected = "a list of whole numbers from 1 to 2^30";
   const json* list = find(key);

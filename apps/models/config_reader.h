@@ -14,6 +14,9 @@ enum class Activation : std::uint8_t { kGeluTanh, kGelu, kRelu, kSilu };
 /// By Transformers' name for it.
 std::optional<Activation> activation_named(std::string_view name);
 
+/// Even empty layers take memory and time.
+inline constexpr std::int64_t kMostLayers = 10'000;
+
 /// Reads the keys of one of Transformers' JSON files. For a key that is absent or null, the field
 /// keeps its default. A value that cannot be honoured is a `std::invalid_argument` with its key.
 class ConfigReader {
@@ -22,6 +25,7 @@ class ConfigReader {
   explicit ConfigReader(const nlohmann::json& config, std::string path = "");
 
   void size(const char* key, std::int64_t& field) const;
+  void layers(const char* key, std::int64_t& field) const;
   void sizes(const char* key, std::vector<std::int64_t>& field) const;
   void fraction(const char* key, double& field) const;
   void positive(const char* key, double& field) const;

@@ -12,7 +12,7 @@ Gpt2Config Gpt2Config::from_json(const nlohmann::json& json) {
     read.size(key, config.n_positions);
   }
   for (const char* key : {"n_embd", "hidden_size"}) read.size(key, config.n_embd);
-  for (const char* key : {"n_layer", "num_hidden_layers"}) read.size(key, config.n_layer);
+  for (const char* key : {"n_layer", "num_hidden_layers"}) read.layers(key, config.n_layer);
   for (const char* key : {"n_head", "num_attention_heads"}) read.size(key, config.n_head);
   read.size("vocab_size", config.vocab_size);
   read.size("n_inner", config.n_inner);

@@ -22,7 +22,7 @@ struct LlamaConfig {
     read.size("vocab_size", vocab_size);
     read.size("hidden_size", hidden_size);
     read.size("intermediate_size", intermediate_size);
-    read.size("num_hidden_layers", layers);
+    read.layers("num_hidden_layers", layers);
     read.size("num_attention_heads", heads);
     key_value_heads = heads;
     read.size("num_key_value_heads", key_value_heads);

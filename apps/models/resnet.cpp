@@ -7,6 +7,7 @@
 #include <torch/nn/modules/pooling.h>
 
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "apps/models/layers.h"
 
@@ -25,6 +26,9 @@ struct ResNetConfig {
     read.sizes("hidden_sizes", hidden_sizes);
     read.sizes("depths", depths);
     if (depths.size() != hidden_sizes.size()) read.refuse("depths", "as long as hidden_sizes");
+    if (std::reduce(depths.begin(), depths.end()) > kMostLayers) {
+      read.refuse("depths", std::to_string(kMostLayers) + " layers at most");
+    }
     std::string layer_type = "bottleneck";
     read.text("layer_type", layer_type);
     has_bottlenecks = layer_type == "bottleneck";

@@ -27,11 +27,11 @@ T5Config T5Config::read_from(const ConfigReader& read) {
   T5Config config;
   read.size("vocab_size", config.vocab_size);
   read.size("d_ff", config.d_ff);
-  read.size("num_layers", config.num_layers);
+  read.layers("num_layers", config.num_layers);
   config.num_decoder_layers = config.num_layers;
-  read.size("num_decoder_layers", config.num_decoder_layers);
+  read.layers("num_decoder_layers", config.num_decoder_layers);
   // Transformers takes each of these under two names, and the second wins.
-  read.size("num_hidden_layers", config.num_layers);
+  read.layers("num_hidden_layers", config.num_layers);
   for (const char* key : {"d_model", "hidden_size"}) read.size(key, config.d_model);
   for (const char* key : {"d_kv", "head_dim"}) read.size(key, config.d_kv);
   for (const char* key : {"num_heads", "num_attention_heads"}) read.size(key, config.num_heads);

@@ -201,6 +201,10 @@ TEST_F(Train, AndSoDoBadConfigsAndFlags) {
   expect_one_plain_message("cannot write to --output", {"--output", data});
   expect_one_plain_message("--metrics would overwrite", {"--metrics", data});
   expect_one_plain_message("there is no", {"--model", folder / "absent"});
+  write_file(folder / "model/config.json", R"({"model_type": "gpt2", "n_layer": 1e9})");
+  expect_one_plain_message("10000 at most");
+  std::filesystem::resize_file(folder / "model/config.json", std::uint64_t{1} << 40);
+  expect_one_plain_message("larger than 16 MiB");
   write_file(folder / "model/config.json", R"({"model_type": "bert"})");
   expect_one_plain_message(R"("model_type" is "bert")");
 }
