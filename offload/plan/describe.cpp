@@ -73,7 +73,7 @@ class PlanDescription {
                         budgets_.contains(place) ? bytes_text(budgets_.at(place)) : "-"});
     }
     return fmt::format("{}\n{}\n{}\n", aligned(modules, "<<>", 0), aligned(places, "<>>>>>", 0),
-                       fmt::join(notes(), "\n"));
+                       printable_lines(fmt::to_string(fmt::join(notes(), "\n"))));
   }
 
   std::string json() const {

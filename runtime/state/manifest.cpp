@@ -41,7 +41,9 @@ json parse_json(const std::string& text) {
   return json::parse(text, nullptr, /*allow_exceptions=*/false);
 }
 
-bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor) {
+/// Pieces share no bytes, so a small checkpoint cannot stand for a vast model.
+bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor,
+                std::map<std::string, std::uint64_t>& unused_bytes) {
   const auto element_bytes = static_cast<std::int64_t>(c10::elementSize(tensor.dtype));
   std::int64_t bytes = element_bytes;
   for (const std::int64_t size : tensor.shape) {
@@ -55,6 +57,8 @@ bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor) {
         std::cmp_greater(piece.count * element_bytes, file->second.bytes - piece.offset)) {
       return false;
     }
+    std::uint64_t& unused = unused_bytes.at(piece.file);
+    if (__builtin_sub_overflow(unused, piece.count * element_bytes, &unused)) return false;
     next += piece.count;
   }
   return next * element_bytes == bytes;
@@ -143,7 +147,11 @@ Manifest Manifest::parse_unchecked(const std::string& text) try {
 
 Manifest Manifest::parse(const std::string& text) {
   Manifest manifest = parse_unchecked(text);
+  // It becomes part of a folder's name.
+  if (manifest.id.find('/') != std::string::npos) fail_manifest("has a slash in its id");
+  std::map<std::string, std::uint64_t> unused_bytes;
   for (const auto& [name, file] : manifest.files) {
+    unused_bytes[name] = file.bytes;
     if (name.find('/') != std::string::npos || !name.ends_with(".safetensors")) {
       fail_manifest("names '{}', which is no safetensors file of its own folder", name);
     }
@@ -153,7 +161,7 @@ Manifest Manifest::parse(const std::string& text) {
   }
   for (const auto& [part, tensors] : manifest.parts) {
     for (const auto& [name, tensor] : tensors) {
-      if (!pieces_fit(manifest, tensor)) {
+      if (!pieces_fit(manifest, tensor, unused_bytes)) {
         fail_manifest("has pieces that do not make up '{}' of {}", name, part);
       }
     }
