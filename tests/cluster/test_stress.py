@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,10 @@ TEXT = Path(__file__)
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, monkeypatch):
     """It has a /dev/shm of 1 MiB, and a temporary folder of its own."""
     made = Machine("alpha", tmp_path)
+    monkeypatch.setenv("TMPDIR", "/run")
     try:
         made.run("mount", "-t", "tmpfs", "-o", "size=1m", "none", "/dev/shm")
         yield made
@@ -40,15 +42,31 @@ def trainer(tmp_path):
 def test_sixteen_ranks_on_two_cores_train_as_one_process_does(machine, tmp_path, strategy):
     run = SmallRun(tmp_path, rows=16)
     two_cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-    machine.run("taskset", "-c", two_cores, *LAUNCH, 16, *strategy, *run.command(16), TMPDIR="/run")
+    machine.run("taskset", "-c", two_cores, *LAUNCH, 16, *strategy, *run.command(16))
     run.expect_like_pytorch()
+
+
+def test_mpi_trains_beside_a_small_dev_shm(machine, tmp_path):
+    run = SmallRun(tmp_path)
+    machine.run(*LAUNCH, 3, "--backend", "mpi", "--use-fsdp", *run.command(3))
+    run.expect_like_pytorch()
+
+
+@pytest.mark.parametrize("backend", ["shm", "mpi"])
+def test_a_killed_rank_leaves_nothing(machine, trainer, backend):
+    machine.run("mount", "-o", "remount,size=1g", "/dev/shm")
+    job = machine.start(*LAUNCH, 2, "--backend", backend, *trainer, "--steps", 10**6)
+    wait_until(lambda: "loss" in job.output())
+    ranks = [pid for pid, name in machine.processes().items() if name == "muster-train"]
+    os.kill(ranks[-1], signal.SIGKILL)
+    assert job.wait() == 128 + signal.SIGKILL, job.output()
 
 
 def test_two_hundred_launches_in_a_row(machine, trainer):
     # Loading LibTorch takes most of a launch, so only every tenth is a training.
     for number in range(200):
         program = [*trainer, "--steps", 1] if number % 10 == 0 else ["printenv", "RANK"]
-        machine.run(*LAUNCH, 2, *program, TMPDIR="/run")
+        machine.run(*LAUNCH, 2, *program)
 
 
 def test_restarts_use_up_no_descriptors(machine):
@@ -80,6 +98,12 @@ def test_a_flood_of_output_fills_no_memory_and_hides_no_failure(machine, flood):
     job = machine.start(*limited, *LAUNCH, 2, "sh", "-c", script)
     assert job.wait() == 7, job.output()
     assert "rank 1" in job.output()
+
+
+def test_a_slow_reader_loses_no_line_and_fills_no_memory(machine):
+    slow = ["sh", "-c", 'ulimit -d 200000; "$@" | { sleep 3; wc -l; }', "sh"]
+    flood = ["sh", "-c", f"yes {'x' * 99} | head -n 2000000"]
+    assert machine.run(*slow, *LAUNCH, 2, *flood) == "4000000\n"
 
 
 def test_a_closed_pipe_ends_a_training(machine, trainer):

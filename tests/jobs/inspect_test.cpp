@@ -138,6 +138,23 @@ TEST_F(Estimate, EvenIfTheEmbeddingIsMostOfTheModel) {
   }
 }
 
+TEST_F(Estimate, HeadersPastTheLimitsAreRefusedUnderACapOnMemory) {
+  // Parsed, either would take more than the cap.
+  constexpr std::size_t kBytes = 90'000'000;
+  std::string wide = R"({"a": [)";
+  while (wide.size() < kBytes) wide += "[],";
+  const std::map<std::string, std::string> headers = {
+      {"2500000 values", wide + "0]}"}, {"32 deep", R"({"a": )" + std::string(kBytes, '[')}};
+  for (const auto& [cause, text] : headers) {
+    const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{text.size()});
+    write_file(model + "/model.safetensors", std::string(length.begin(), length.end()) + text);
+    const Outcome job = run({"sh", "-c", R"(ulimit -d 700000; exec "$@")", "sh", "env",
+                             "OMP_NUM_THREADS=1", program("muster"), "estimate-memory", model});
+    EXPECT_EQ(job.status, 2);
+    EXPECT_THAT(job.err, mentions(cause));
+  }
+}
+
 TEST_F(Estimate, ReadsOnlyHeadersAndSaysWhatFits) {
   // A terabyte, of which the disk holds nothing.
   constexpr std::uint64_t kBlockBytes = std::uint64_t{1} << 34;

@@ -23,6 +23,14 @@ TEST_P(Supervision, ReportsTheFirstFailureAndEndsWithItsStatus) {
   EXPECT_THAT(job.err, testing::Not(testing::AnyOf(mentions("| 110"), mentions("memory"))));
 }
 
+TEST_P(Supervision, AVariableThatAFlagOverridesIsNotRead) {
+  const Outcome job =
+      run(Command{"env", "MUSTER_MIXED_PRECISION=fp8"} + launch(2) +
+          Command{"--mixed-precision", "bf16", "printenv", "MUSTER_MIXED_PRECISION"});
+  EXPECT_EQ(job.status, 0) << job.err;
+  EXPECT_EQ(occurrences(job.out, "bf16"), 2U);
+}
+
 TEST_P(Supervision, OffersHostMemoryForAnUnexplainedKill) {
   const Outcome job = run(launch(2) + shell("[ $RANK = 1 ] && kill -KILL $$; exec sleep 500"));
   EXPECT_EQ(job.status, 128 + SIGKILL);
