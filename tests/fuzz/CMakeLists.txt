@@ -1,13 +1,13 @@
 add_library(muster-fuzz-parsers STATIC parsers.cpp)
 muster_torch_target(muster-fuzz-parsers)
 target_link_libraries(muster-fuzz-parsers PRIVATE
-  muster::runtime muster-configuration muster-core muster-launcher muster-test-support
+  muster::runtime muster-configuration muster-core muster-hub muster-launcher muster-test-support
   nlohmann_json::nlohmann_json)
 
 add_executable(parser-tests seeded_test.cpp)
 target_link_libraries(parser-tests PRIVATE GTest::gtest_main)
 gtest_discover_tests(parser-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-  PROPERTIES TIMEOUT 120)
+  PROPERTIES TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true)
 
 # Only clang has libFuzzer. Without it this is compiled alone, so that it cannot fall behind.
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")

@@ -4,6 +4,8 @@
 #include <sys/socket.h>
 #include <torch/torch.h>
 
+#include "apps/hub/model_folder.h"
+#include "apps/models/config_reader.h"
 #include "configuration/resolve.h"
 #include "configuration/toml_file.h"
 #include "core/weights/checkpoint.h"
@@ -11,6 +13,7 @@
 #include "launcher/hostfile.h"
 #include "launcher/reception.h"
 #include "launcher/verdict.h"
+#include "runtime/state/checksum.h"
 #include "runtime/state/manifest.h"
 #include "settings/fail.h"
 #include "settings/slurm.h"
@@ -75,13 +78,100 @@ void read_index(const std::string& text) {
   read_weights(as_file("index.json", text));
 }
 
+/// A run that has taken a step, with one of each thing that a checkpoint holds.
+struct SavedRun {
+  SavedRun() {
+    accelerator.register_for_checkpointing(
+        "object", [] { return TensorMap{{"a", torch::ones({2})}}; }, [](const TensorMap&) {});
+    step();
+    folder = accelerator.save_state(scratch("checkpoints"));
+    manifest = read_file(folder / state::kManifestName);
+  }
+
+  static SavedRun& instance() {
+    static SavedRun run;
+    return run;
+  }
+
+  void step() {
+    accelerator.backward(model(loader.begin()->data).sum());
+    optimizer.step();
+    optimizer.zero_grad();
+    scheduler.step();
+  }
+
+  Accelerator accelerator;
+  torch::nn::Linear model{2, 2};
+  torch::optim::AdamW adamw{model->parameters()};
+  Optimizer optimizer = accelerator.prepare(model, adamw);
+  WarmupLR schedule{adamw, {.warmup_steps = 4}};
+  Scheduler scheduler = accelerator.prepare(schedule, optimizer);
+  DataLoader<torch::data::TensorExample> loader = accelerator.prepare(
+      torch::data::datasets::TensorDataset(torch::ones({8, 2})), {.batch_size = 2});
+  fs::path folder;
+  std::string manifest;
+};
+
+Samples manifests() {
+  Samples samples = files_in({"tests/fixtures/checkpoint-version-1/checkpoints"}, {".json"});
+  samples.push_back(SavedRun::instance().manifest);
+  return samples;
+}
+
 void read_manifest(const std::string& text) {
   const std::string written = state::Manifest::parse(text).text();
   require(state::Manifest::parse(written).text() == written, "a manifest comes back as it was");
+  // With the right checksum, as one that was edited on purpose would have.
+  SavedRun& run = SavedRun::instance();
+  write_file(run.folder / state::kManifestName, text);
+  write_file(run.folder / state::kManifestChecksumName,
+             state::checksum_of(std::as_bytes(std::span(text))));
+  run.accelerator.load_state(run.folder);
+}
+
+void read_model_config(const std::string& text) {
+  const fs::path file = as_file("hub/config.json", text);
+  const hub::ModelFolder folder(file.parent_path());
+  // Thousands of layers are allowed, but take too long to be tried over and over.
+  for (const auto& [key, value] :
+       nlohmann::json::parse(text).flatten().get<nlohmann::json::object_t>()) {
+    const bool counts_layers = key.find("layer") != key.npos || key.starts_with("/depths");
+    if (counts_layers && value.is_number() && value > 32 && value <= models::kMostLayers) return;
+  }
+  PartialState job;
+  const auto model = folder.make_model(job, {});
+  if (const auto* language = dynamic_cast<const models::LanguageModel*>(model.get())) {
+    folder.generation_config(language->traits());
+  }
+}
+
+Samples model_configs() {
+  return {
+      R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "eos_token_id": [1]})",
+      R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64, "pad_token_id": 0,
+              "rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}})",
+      R"({"model_type": "t5", "num_layers": 1, "feed_forward_proj": "gated-gelu"})",
+      R"({"model_type": "resnet", "depths": [1], "hidden_sizes": [8], "id2label": {"0": "a"}})"};
+}
+
+/// DeepSpeed's own file is read through one of Accelerate's.
+std::string as_config_file(const std::string& text) {
+  if (!text.starts_with(R"({"zero_)")) return as_file("config", text);
+  return as_file("config",
+                 "distributed_type: DEEPSPEED\ndeepspeed_config:\n deepspeed_config_file: " +
+                     as_file("zero.json", text));
+}
+
+Samples configs() {
+  Samples samples =
+      files_in({"configs/launch", "tests/launcher/accelerate"}, {".toml", ".yaml", ".json"});
+  samples.emplace_back(R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}},
+                           "bf16": {"enabled": true}, "gradient_clipping": "auto"})");
+  return samples;
 }
 
 void read_config(const std::string& text) {
-  const auto first = configuration::resolve({.file = as_file("config", text)});
+  const auto first = configuration::resolve({.file = as_config_file(text)});
   std::string toml;
   try {
     toml = configuration::toml_text(first.given);
@@ -191,15 +281,9 @@ const std::map<std::string, Parser>& parsers() {
       {"state_dict",
        {[] { return files_in({"tests/fixtures/pytorch"}, {".bin", ".pt", ".pth"}); },
         [](const std::string& bytes) { read_weights(as_file("model.bin", bytes)); }}},
-      {"manifest",
-       {[] { return files_in({"tests/fixtures/checkpoint-version-1/checkpoints"}, {".json"}); },
-        read_manifest}},
-      {"config",
-       {[] {
-          return files_in({"configs/launch", "tests/launcher/accelerate"},
-                          {".toml", ".yaml", ".json"});
-        },
-        read_config}},
+      {"manifest", {manifests, read_manifest}},
+      {"model_config", {model_configs, read_model_config}},
+      {"config", {configs, read_config}},
       {"device_map",
        {[] {
           return Samples{R"({"": "cpu", "1.0": "disk"})",
