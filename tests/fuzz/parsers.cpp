@@ -253,7 +253,7 @@ void read_frames(const std::string& bytes) {
     static const launcher::Hello own = own_hello();
     if (const auto* hello = std::get_if<launcher::Hello>(&*message)) disagreement(own, *hello);
     if (const auto* start = std::get_if<launcher::Start>(&*message)) {
-      launcher::rank_variables({}, *start, start->ranks - 1, 8);
+      launcher::rank_variables({.num_processes = 2}, *start, start->ranks - 1, 8);
     }
     verdict.note(0, *message);
     verdict.conclusion();

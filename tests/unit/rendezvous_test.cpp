@@ -1,13 +1,14 @@
 #include "core/comm/rendezvous.h"
 
+#include <fmt/format.h>
 #include <sys/stat.h>
 
+#include <cstdio>
 #include <future>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "core/comm/shm/segment.h"
 #include "tests/support/matchers.h"
-#include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"
 
 namespace muster::test {
@@ -48,11 +49,11 @@ TEST(Rendezvous, AStoreThatIsSuspendedEndsTheWait) {
 }
 
 TEST(Rendezvous, ACardCannotMakeARankMapAnOrdinaryFile) {
-  const TempDir folder;
-  write_file(folder / "notes", std::string(4096, 'x'));
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::tmpfile(), std::fclose);
+  const int number = ::fileno(file.get());
   struct stat status{};
-  ASSERT_EQ(::stat((folder / "notes").c_str(), &status), 0);
-  const std::string card = folder / "notes " + std::to_string(status.st_ino);
+  ASSERT_EQ(::fstat(number, &status), 0);
+  const std::string card = fmt::format("/proc/self/fd/{} {}", number, status.st_ino);
   EXPECT_THAT([&] { core::shm::Segment::open(card, 1); }, fails_with("it is another file"));
 }
 
