@@ -64,6 +64,11 @@ gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_P
 add_test(NAME oracle COMMAND oracle)
 set_tests_properties(oracle PROPERTIES FIXTURES_SETUP oracle TIMEOUT 120)
 
+set(rank_test_seconds 300)
+if(CMAKE_BUILD_TYPE STREQUAL "Sanitized")
+  set(rank_test_seconds 1200)
+endif()
+
 # `place` is a back end for CPUs, the mock of a GPU, or a real one.
 function(add_rank_test place name ranks filter)
   string(APPEND filter ":*PastTwoBillion*")  # Each filter ends in its exclusions.
@@ -81,8 +86,8 @@ function(add_rank_test place name ranks filter)
     COMMAND muster launch --timeout 60 --num-processes ${ranks} ${ARGN}
             ${CMAKE_CURRENT_BINARY_DIR}/bin/rank-tests.sh --gtest_filter=${filter})
   set_tests_properties(${test} PROPERTIES
-    ENVIRONMENT "${variables}" TIMEOUT 300 FIXTURES_REQUIRED oracle SKIP_RETURN_CODE 77
-    LABELS ${place})
+    ENVIRONMENT "${variables}" TIMEOUT ${rank_test_seconds} FIXTURES_REQUIRED oracle
+    SKIP_RETURN_CODE 77 LABELS ${place})
 endfunction()
 
 function(add_rank_tests place)

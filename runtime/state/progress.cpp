@@ -7,6 +7,7 @@
 #include "core/torch/scheduler_fields.h"
 #include "runtime/data/loader.h"
 #include "runtime/state/checksum.h"
+#include "settings/fail.h"
 
 namespace muster::state {
 namespace {
@@ -41,7 +42,10 @@ void restore_schedulers(detail::Training& training, Restoration& restoration) {
     const json& one = saved->at(i);
     if (one.at("kind") != kind_of(*records[i])) {
       restoration.object(fmt::format("its scheduler {} is of another kind", i));
+      continue;
     }
+    // On copies first, to find a fault while nothing has changed.
+    visit_scheduler(*records[i], [&](const char* name, auto field) { one.at(name).get_to(field); });
     restoration.afterwards([&one, record = records[i]] {
       visit_scheduler(*record, [&](const char* name, auto& field) { one.at(name).get_to(field); });
     });
@@ -73,6 +77,9 @@ void restore_own_place(const std::shared_ptr<detail::Loader>& loader, std::size_
     const at::Tensor words =
         restoration.fetch(place_name(owner, index), [owner](int rank) { return rank == owner; });
     if (!words.defined()) continue;
+    if (words.scalar_type() != at::kLong || words.dim() != 1 || words.numel() != 3) {
+      restoration.object(fmt::format("its '{}' is no place", place_name(owner, index)));
+    }
     restoration.afterwards([loader, words] {
       const auto word = [&](int i) {
         return static_cast<std::uint64_t>(words[i].item<std::int64_t>());
@@ -176,7 +183,11 @@ void restore_random(const core::Communicator& communicator, Restoration& restora
       if (!bytes.defined()) continue;
       restoration.afterwards([bytes, own = generator]() mutable {
         const std::scoped_lock lock(own.mutex());
-        own.set_state(bytes);
+        try {
+          own.set_state(bytes);
+        } catch (const c10::Error& error) {
+          fail("cannot use the checkpoint's random state: {}", core::plain_message(error));
+        }
       });
     }
   }
