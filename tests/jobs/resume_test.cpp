@@ -55,20 +55,21 @@ class Resume : public Train {
   const Command noisy = share(2) + Command{"--dropout", "0.1"};
 };
 
-TEST_F(Resume, WeightsThatHaveDivergedReplaceNoCheckpoint) {
-  const Command keep_one = {"--keep-checkpoints", "1", "--checkpoint-every", "1"};
+TEST_F(Resume, WeightsThatAreNotFiniteAreNotSaved) {
+  // No row reaches the last position, so the loss stays finite.
+  save_tensors({{"input_ids", oracle.run.at("ids").narrow(1, 0, 4).contiguous()}}, data);
+  TensorMap broken = oracle.before;
+  torch::Tensor& positions = broken.at("transformer.wpe.weight");
+  positions = positions.clone();
+  positions[-1][0] = std::numeric_limits<float>::quiet_NaN();
+  save_tensors(broken, weights);
   for (const Command& start : {launch(2), fsdp(2)}) {
-    fs::remove_all(shelf);
-    losses_of(start + resuming(6, keep_one));
-    const TensorMap good = load_tensors(folder / "out");
-    // The step's loss is still finite.
-    for (const Command& job : {resuming(7, keep_one), train({"--steps", "1"})}) {
-      const Outcome diverged = run(start + job + Command{"--lr", "1e39"});
+    for (const Command& job : {resuming(9, {"--checkpoint-every", "2"}), straight(2)}) {
+      const Outcome diverged = run(start + job);
       EXPECT_EQ(diverged.status, 1);
-      EXPECT_THAT(diverged.err, mentions("some weights are not finite"));
-      EXPECT_TRUE(fs::exists(fs::path(shelf) / "checkpoint-6"));
-      EXPECT_FALSE(fs::exists(fs::path(shelf) / "checkpoint-7"));
-      expect_close(load_tensors(folder / "out"), good, 0);
+      EXPECT_THAT(diverged.err, mentions("some weights are not finite at step 2"));
+      EXPECT_FALSE(fs::exists(fs::path(shelf) / "checkpoint-2"));
+      EXPECT_FALSE(fs::exists(folder / "out/model.safetensors"));
     }
   }
 }
