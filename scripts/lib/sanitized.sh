@@ -3,7 +3,7 @@
 
 export MUSTER_SETUP=conda
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
-export LSAN_OPTIONS="suppressions='$root/scripts/lib/leaks.txt':print_suppressions=0"
+export LSAN_OPTIONS="suppressions='$root/tests/support/leaks.txt':print_suppressions=0"
 export UBSAN_OPTIONS=print_stacktrace=1
 
 # build_sanitized address|thread TARGET...
