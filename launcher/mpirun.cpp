@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iostream>
 
 #include "settings/fail.h"
 #include "settings/text.h"
@@ -26,6 +27,13 @@ std::vector<std::string> variables_to_export() {
   return names;
 }
 
+/// Open MPI takes 16 MiB of it for each rank, or else aborts. Containers often have 64 in all.
+bool dev_shm_has_room(int ranks) {
+  constexpr std::uintmax_t kBytesPerRank = std::uintmax_t{20} << 20;
+  std::error_code absent;
+  return std::filesystem::space("/dev/shm", absent).available >= ranks * kBytesPerRank;
+}
+
 /// Each under its names in Open MPI 4 and 5. The user's own values stay.
 Variables mpi_parameters(const Plan& plan) {
   // A rank that fails does not finalize MPI. Its agent reports that better than mpirun would.
@@ -37,6 +45,15 @@ Variables mpi_parameters(const Plan& plan) {
   if (plan.hosts.empty()) {
     // On one machine the ranks open no port, and spend no time probing for networks.
     parameters.insert({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});
+    constexpr const char* kFolderIn4 = "OMPI_MCA_btl_vader_backing_directory";
+    constexpr const char* kFolderIn5 = "OMPI_MCA_btl_sm_backing_directory";
+    if (!dev_shm_has_room(plan.ranks()) && !environment_variable(kFolderIn4) &&
+        !environment_variable(kFolderIn5)) {
+      const std::string folder = environment_variable("TMPDIR").value_or("/tmp");
+      std::cerr << fmt::format("muster: /dev/shm is too small for MPI, which uses {} instead\n",
+                               printable(folder));
+      parameters[kFolderIn4] = parameters[kFolderIn5] = folder;
+    }
   }
   std::erase_if(parameters,
                 [](const auto& entry) { return environment_variable(entry.first).has_value(); });

@@ -51,8 +51,10 @@ void save_model(Communicator& communicator, const Inventory& model,
     specs.push_back({entry.name(), type_of(entry), entry.tensor.sizes().vec()});
     failure.attempt([&] {
       const at::Tensor& tensor = entry.tensor;
-      if (shard_of(tensor) || is_dispatched(tensor) || !provider_of(tensor) || Deferred::of(tensor))
+      if (shard_of(tensor) || is_dispatched(tensor) || !provider_of(tensor) ||
+          Deferred::of(tensor)) {
         return;
+      }
       fail(
           "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "
           "one that prepared it, before free_memory()",

@@ -48,7 +48,8 @@ def test_sixteen_ranks_on_two_cores_train_as_one_process_does(machine, tmp_path,
 
 def test_mpi_trains_beside_a_small_dev_shm(machine, tmp_path):
     run = SmallRun(tmp_path)
-    machine.run(*LAUNCH, 3, "--backend", "mpi", "--use-fsdp", *run.command(3))
+    output = machine.run(*LAUNCH, 3, "--backend", "mpi", "--use-fsdp", *run.command(3))
+    assert "/dev/shm is too small" in output
     run.expect_like_pytorch()
 
 
