@@ -20,6 +20,35 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kVersionKey = "format_version";
 
+/// toml++ 3 has undefined behaviour where it asks whether a character beyond ASCII is a space: that
+/// is, outside strings and comments, and after a backslash that ends a line. This puts in the place
+/// of each such character one that is harmless everywhere else, and an error there.
+std::string masked(std::string_view text) {
+  std::string plain;
+  bool follows_backslash = false;
+  bool is_continued = false;
+  for (const char byte : text) {
+    const char mask = is_continued ? '\x01' : '?';
+    plain += (byte & 0x80) == 0 ? byte : mask;
+    const bool is_blank = byte == ' ' || byte == '\t' || byte == '\n';
+    is_continued = is_blank && (is_continued || (follows_backslash && byte == '\n'));
+    follows_backslash = byte == '\\' || (follows_backslash && is_blank);
+  }
+  return plain;
+}
+
+/// The parser would name the mask, which the user has not typed.
+std::string complaint_of(const toml::parse_error& error, const ConfigText& source) {
+  std::string complaint(error.description());
+  std::istringstream lines(source.text);
+  std::string line;
+  for (auto left = error.source().begin.line; left > 0; --left) std::getline(lines, line);
+  const bool names_mask =
+      complaint.find('?') != std::string::npos || complaint.find("control") != std::string::npos;
+  if (!names_mask || masked(line) == line) return complaint;
+  return "a curly quote, an accented letter or the like stands where only ASCII may";
+}
+
 toml::table parse_table(const ConfigText& source) {
   // toml++ limits the nesting of values, but follows a dotted key until the stack runs out.
   constexpr std::ptrdiff_t kMostDots = 2000;
@@ -29,13 +58,14 @@ toml::table parse_table(const ConfigText& source) {
   }
   if (dots > kMostDots) fail_too_deep(source.file);
   try {
+    std::ignore = toml::parse(masked(source.text));
     return toml::parse(source.text);
   } catch (const toml::parse_error& error) {
     if (error.description().find("nested") != std::string_view::npos) fail_too_deep(source.file);
     fail_syntax(source, error.source().begin.line,
                 fmt::format("{}. Write key = value, with text in quotes, and true and false in "
                             "lower case",
-                            error.description()));
+                            complaint_of(error, source)));
   }
 }
 

@@ -1,16 +1,13 @@
 #include "fsdp/common_memory.h"
 
 #include <ATen/ops/from_blob.h>
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 
-#include <filesystem>
 #include <random>
 
 #include "core/comm/agreement.h"
-#include "settings/descriptor.h"
+#include "core/comm/memory_file.h"
 #include "settings/fail.h"
 
 namespace muster::fsdp {
@@ -31,22 +28,15 @@ Descriptor create_file(std::size_t bytes, FileCard& card) {
   if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) return {};
   std::random_device entropy;
   card.token = std::uniform_int_distribution<std::int64_t>()(entropy);
-  Descriptor file(::memfd_create(card.name().c_str(), MFD_CLOEXEC));
-  if (!file || ::fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 ||
-      ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
-    return {};
-  }
+  Descriptor file = core::create_memory_file(card.name(), bytes);
   card.process = ::getpid();
   card.descriptor = file.get();
   return file;
 }
 
 Descriptor open_file(const FileCard& card) {
-  const std::string path = fmt::format("/proc/{}/fd/{}", card.process, card.descriptor);
-  std::error_code absent;
-  const std::string target = std::filesystem::read_symlink(path, absent).string();
-  if (!target.starts_with("/memfd:" + card.name())) return {};
-  return Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  return core::open_memory_file(fmt::format("/proc/{}/fd/{}", card.process, card.descriptor),
+                                card.name());
 }
 
 }  // namespace

@@ -56,10 +56,7 @@ int run_agent(const std::string& host, int port, const std::string& job) {
   };
   // The leader sends the settings. Other variables may be ones that its flags have overridden.
   Settings settings;
-  const Setting& timeout = setting_named("timeout");
-  if (const auto text = environment_variable(timeout.variable())) {
-    timeout.assign(settings, *text, timeout.variable());
-  }
+  setting_named("timeout").assign_from_environment(settings);
   Events events;
   return follow(events, Address::resolve(host, port),
                 {.version = MUSTER_VERSION,

@@ -74,9 +74,9 @@ bool is_possible(const Message& message) {
 }
 
 std::optional<Message> parse_frame(const std::string& frame) try {
-  if (json_excess(frame, {.values = 500'000, .format = JsonLimits::Format::kMessagePack})) {
-    return std::nullopt;
-  }
+  constexpr JsonLimits kLimits = {
+      .values = 500'000, .format = JsonLimits::Format::kMessagePack, .allows_reals = false};
+  if (json_excess(frame, kLimits)) return std::nullopt;
   Message message = decode(json::from_msgpack(frame));
   return is_possible(message) ? std::optional(std::move(message)) : std::nullopt;
 } catch (const json::exception&) {

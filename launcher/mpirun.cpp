@@ -27,11 +27,20 @@ std::vector<std::string> variables_to_export() {
   return names;
 }
 
-/// Open MPI takes 16 MiB of it for each rank, or else aborts. Containers often have 64 in all.
-bool dev_shm_has_room(int ranks) {
+constexpr const char* kBackingFolderIn4 = "OMPI_MCA_btl_vader_backing_directory";
+constexpr const char* kBackingFolderIn5 = "OMPI_MCA_btl_sm_backing_directory";
+
+/// Open MPI takes 16 MiB of /dev/shm for each rank, or else aborts. Containers often have 64 in
+/// all.
+std::optional<std::string> stand_in_for_dev_shm(const Plan& plan) {
   constexpr std::uintmax_t kBytesPerRank = std::uintmax_t{20} << 20;
   std::error_code absent;
-  return std::filesystem::space("/dev/shm", absent).available >= ranks * kBytesPerRank;
+  if (!plan.hosts.empty() || environment_variable(kBackingFolderIn4) ||
+      environment_variable(kBackingFolderIn5) ||
+      std::filesystem::space("/dev/shm", absent).available >= plan.ranks() * kBytesPerRank) {
+    return std::nullopt;
+  }
+  return environment_variable("TMPDIR").value_or("/tmp");
 }
 
 /// Each under its names in Open MPI 4 and 5. The user's own values stay.
@@ -45,19 +54,22 @@ Variables mpi_parameters(const Plan& plan) {
   if (plan.hosts.empty()) {
     // On one machine the ranks open no port, and spend no time probing for networks.
     parameters.insert({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});
-    constexpr const char* kFolderIn4 = "OMPI_MCA_btl_vader_backing_directory";
-    constexpr const char* kFolderIn5 = "OMPI_MCA_btl_sm_backing_directory";
-    if (!dev_shm_has_room(plan.ranks()) && !environment_variable(kFolderIn4) &&
-        !environment_variable(kFolderIn5)) {
-      const std::string folder = environment_variable("TMPDIR").value_or("/tmp");
-      std::cerr << fmt::format("muster: /dev/shm is too small for MPI, which uses {} instead\n",
-                               printable(folder));
-      parameters[kFolderIn4] = parameters[kFolderIn5] = folder;
-    }
+  }
+  if (const auto folder = stand_in_for_dev_shm(plan)) {
+    parameters[kBackingFolderIn4] = parameters[kBackingFolderIn5] = *folder;
   }
   std::erase_if(parameters,
                 [](const auto& entry) { return environment_variable(entry.first).has_value(); });
   return parameters;
+}
+
+/// Before mpirun starts, because it may itself fill /dev/shm.
+ProcessSpec announced(const Plan& plan, ProcessSpec spec) {
+  if (const auto folder = stand_in_for_dev_shm(plan)) {
+    std::cerr << fmt::format("muster: /dev/shm is too small for MPI, which uses {} instead\n",
+                             printable(*folder));
+  }
+  return spec;
 }
 
 }  // namespace
@@ -122,7 +134,8 @@ std::string address_for_agents(const Plan& plan) {
 
 Mpirun::Mpirun(const Plan& plan, const std::string& leader_host, int leader_port,
                const std::string& job)
-    : process_(mpirun_spec(plan, leader_host, std::to_string(leader_port), job), nullptr) {}
+    : process_(announced(plan, mpirun_spec(plan, leader_host, std::to_string(leader_port), job)),
+               nullptr) {}
 
 void Mpirun::finish(Events& events, Seconds patience) {
   const auto ends_within = [&](Seconds limit) {

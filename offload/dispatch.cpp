@@ -141,6 +141,8 @@ class Dispatch {
       }
       Offloaded::bind(entry.tensor.storage(), entry.name(), fetcher, i);
     }
+    // Only now has the model let go of the old memory, so one weight at a time is there twice.
+    if (options_.pin_memory && device.is_cuda()) fetcher->pin_sources();
   }
 
   void forget_old_memory() const {

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "core/text.h"
 #include "core/torch/interceptor.h"
 #include "settings/fail.h"
 
@@ -118,6 +119,17 @@ void Fetcher::replace(std::size_t weight, Source source) {
   filled_.wait(lock, [&] { return entry.state != State::kLoading; });
   if (entry.state != State::kAway) drop(weight);
   entry.weight.source = std::move(source);
+}
+
+void Fetcher::pin_sources() {
+  const Lock lock(mutex_);
+  for (Entry& entry : entries_) {
+    if (entry.weight.source.pin(device_)) continue;
+    core::notice(
+        "no more memory can be pinned, so some offloaded weights will reach the GPU more slowly; "
+        "set pin_memory to false to pin none");
+    return;
+  }
 }
 
 void Fetcher::make_room(Lock& lock, std::size_t bytes) {

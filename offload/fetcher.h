@@ -53,6 +53,8 @@ class Fetcher {
   at::Tensor copy_of(std::size_t weight);
   /// Gives a weight that is not acquired new values.
   void replace(std::size_t weight, Source source);
+  /// See `Source::pin`. Call it before any weight is acquired.
+  void pin_sources();
 
  private:
   using Lock = std::unique_lock<std::mutex>;

@@ -1,8 +1,10 @@
 #include "offload/source.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 
+#include "core/comm/device/gpus.h"
 #include "core/weights/checkpoint.h"
 #include "settings/fail.h"
 
@@ -27,8 +29,21 @@ at::Tensor Source::as_they_are(c10::Device device, at::ScalarType dtype) const {
   return !stored_ && values_.device() == device && is_exactly(dtype) ? values_ : at::Tensor();
 }
 
+bool Source::pin(c10::Device gpu) {
+  constexpr std::size_t kWorthPinningBytes = std::size_t{1} << 20;
+  if (stored_ || !values_.is_cpu() || values_.nbytes() < kWorthPinningBytes) return true;
+  const std::shared_ptr<void> memory = core::allocate_pinned(gpu, values_.nbytes());
+  if (!memory) return false;
+  const c10::InferenceMode no_autograd;
+  const auto keep_memory = [memory](void* /*data*/) {};
+  values_ = at::from_blob(memory.get(), values_.sizes(), keep_memory, dtype()).copy_(values_);
+  is_pinned_ = true;
+  return true;
+}
+
 at::Tensor Source::piece(std::int64_t first, std::int64_t count, bool is_for_device) const {
-  if (!stored_ && !(is_for_device && values_.is_cpu())) return values_.narrow(0, first, count);
+  const bool is_staged = stored_ || (is_for_device && values_.is_cpu() && !is_pinned_);
+  if (!is_staged) return values_.narrow(0, first, count);
   at::Tensor piece = at::empty({count}, at::dtype(dtype()).pinned_memory(is_for_device));
   if (!stored_) return piece.copy_(values_.narrow(0, first, count));
   core::read_elements(*stored_, first, piece);
@@ -41,15 +56,18 @@ void Source::read(std::int64_t first, const at::Tensor& out) const {
   if (stored_) require_unchanged(*stored_->file);
   if (stored_ && out.is_cpu() && is_exactly(out.scalar_type())) {
     core::read_elements(*stored_, first, out);
+  } else if (is_pinned_ && is_exactly(out.scalar_type())) {
+    out.copy_(values_.narrow(0, first, out.numel()));
   } else {
+    // LibTorch keeps its own pinned pieces until they have been read, but not ours.
+    const bool non_blocking = is_on_host() && !is_pinned_;
     core::for_each_piece(out.numel(), dtype(), [&](std::int64_t start, std::int64_t count) {
       at::Tensor values = piece(first + start, count, !out.is_cpu());
       // Types change on the device, so the copy to it is of the stored bytes.
       if (!is_exactly(out.scalar_type())) {
-        values = values.to(out.device(), dtype(), /*non_blocking=*/is_on_host())
-                     .to(rounded_to_.value_or(dtype()));
+        values = values.to(out.device(), dtype(), non_blocking).to(rounded_to_.value_or(dtype()));
       }
-      out.narrow(0, start, count).copy_(values, /*non_blocking=*/is_on_host());
+      out.narrow(0, start, count).copy_(values, non_blocking);
     });
   }
   if (stored_) require_unchanged(*stored_->file);

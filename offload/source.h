@@ -23,6 +23,10 @@ class Source {
   /// Undefined unless they are in memory in just that form.
   at::Tensor as_they_are(c10::Device device, at::ScalarType dtype) const;
 
+  /// Moves large values from the CPU's memory to pinned memory, which `gpu` reads with no copy in
+  /// between. Returns false if there is none to be had.
+  bool pin(c10::Device gpu);
+
   /// Fills the flat `out` with the elements from `first` on. The host's go to a device through
   /// pinned pieces, on the current stream.
   void read(std::int64_t first, const at::Tensor& out) const;
@@ -37,6 +41,7 @@ class Source {
   std::optional<core::StoredTensor> stored_;
   at::Tensor values_;
   std::optional<at::ScalarType> rounded_to_;
+  bool is_pinned_ = false;
 };
 
 /// Throws if the file was written to since it was opened.

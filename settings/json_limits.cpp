@@ -21,13 +21,17 @@ class JsonSurvey final : public nlohmann::json::json_sax_t {
   bool boolean(bool /*value*/) override { return count(); }
   bool number_integer(number_integer_t /*value*/) override { return count(); }
   bool number_unsigned(number_unsigned_t /*value*/) override { return count(); }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return count(); }
   bool string(string_t& /*value*/) override { return count(); }
   bool binary(binary_t& /*value*/) override { return count(); }
   bool start_object(std::size_t /*size*/) override { return enter(); }
   bool start_array(std::size_t /*size*/) override { return enter(); }
   bool end_object() override { return leave(); }
   bool end_array() override { return leave(); }
+
+  bool number_float(number_float_t value, const string_t& /*text*/) override {
+    if (!limits_.allows_reals) excess_ = fmt::format("has {}, which is no whole number", value);
+    return count();
+  }
 
   bool key(string_t& name) override {
     if (!limits_.allows_repeated_keys && !keys_.back().emplace(trimmed(name)).second) {

@@ -19,6 +19,8 @@ struct JsonLimits {
   Format format = Format::kJson;
   /// The parser itself would let the last of two equal keys win.
   bool allows_repeated_keys = true;
+  /// nlohmann-json would cast one to an integer on request, even if it is out of range.
+  bool allows_reals = true;
 };
 
 /// What is past the limits, as in `is nested more than 32 deep`. Comments are passed over, and

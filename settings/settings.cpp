@@ -9,11 +9,7 @@ namespace muster {
 
 Settings settings_from_environment() {
   Settings settings;
-  for (const Setting& setting : setting_table()) {
-    if (const auto text = environment_variable(setting.variable())) {
-      setting.assign(settings, *text, setting.variable());
-    }
-  }
+  for (const Setting& setting : setting_table()) setting.assign_from_environment(settings);
   return settings;
 }
 

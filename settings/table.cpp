@@ -223,6 +223,10 @@ void Setting::assign(Settings& settings, std::string_view text, std::string_view
   }
 }
 
+void Setting::assign_from_environment(Settings& settings) const {
+  if (const auto text = environment_variable(variable())) assign(settings, *text, variable());
+}
+
 const std::vector<Setting>& setting_table() {
   static const std::vector<Setting> table = make_table();
   return table;

@@ -25,6 +25,8 @@ struct Setting {
   std::string variable() const;
   /// Parses `text`. An error names `source`, where the text came from.
   void assign(Settings& settings, std::string_view text, std::string_view source) const;
+  /// Takes the value of its variable, if that is set.
+  void assign_from_environment(Settings& settings) const;
   std::string print(const Settings& settings) const { return codec.print(settings); }
   bool is_default(const Settings& settings) const { return print(settings) == print({}); }
 };

@@ -93,26 +93,9 @@ namespace {
 constexpr const char* kConfigName = "config.json";
 constexpr const char* kGenerationConfigName = "generation_config.json";
 
-/// The largest real ones, with 21,000 labels, take 2 MB.
+/// Room for a classifier with 100,000 labels, which it lists twice.
 constexpr std::uint64_t kLargestConfigBytes = std::uint64_t{16} << 20;
 constexpr std::uint64_t kLargestTokenizerBytes = std::uint64_t{1} << 30;
-
-std::string read_file(const fs::path& path, std::uint64_t most_bytes = kLargestConfigBytes) {
-  const core::InputFile file(path);
-  if (file.size() > most_bytes) {
-    throw Error(fmt::format("cannot use {}: it is larger than {} MiB; download it again",
-                            path.string(), most_bytes >> 20));
-  }
-  return file.read_text(0, file.size());
-}
-
-/// By renaming, so that a full disk spares the old file, and a link into the hub's cache its
-/// target.
-void write_file(const fs::path& path, const std::string& text) {
-  core::OutputFile file(path);
-  file.append(std::as_bytes(std::span(text)));
-  file.publish();
-}
 
 json parse_config(const std::string& text) {
   if (text.starts_with("version https://git-lfs")) {
@@ -154,7 +137,7 @@ ModelFolder::ModelFolder(fs::path path) : path_(std::move(path)) {
     throw Error(fmt::format("there is no {}; --model takes a folder on this machine that holds one",
                             file.string()));
   }
-  config_text_ = read_file(file);
+  config_text_ = core::read_whole_file(file, kLargestConfigBytes);
   family_ = blaming(file, [&] { return &Family::of(parse_config(config_text_)); });
 }
 
@@ -215,7 +198,7 @@ models::GenerationConfig ModelFolder::generation_config(const models::TextTraits
   const fs::path file = path_ / (has_its_own ? kGenerationConfigName : kConfigName);
   return blaming(file, [&] {
     json config = has_its_own ? json::object() : family_->special_tokens;
-    config.update(parse_config(read_file(file)));
+    config.update(parse_config(core::read_whole_file(file, kLargestConfigBytes)));
     return models::GenerationConfig::from_json(config, traits);
   });
 }
@@ -226,13 +209,14 @@ void ModelFolder::copy_to(const fs::path& output, const std::string& class_name)
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (config.contains(key)) config[key] = "float32";
   }
-  write_file(output / kConfigName, config.dump(2) + "\n");
+  core::write_whole_file(output / kConfigName, config.dump(2) + "\n");
   for (const char* name :
        {kGenerationConfigName, "tokenizer.json", "tokenizer_config.json", "vocab.json",
         "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
         "spiece.model", "chat_template.jinja"}) {
     if (!fs::is_regular_file(path_ / name)) continue;
-    write_file(output / name, read_file(path_ / name, kLargestTokenizerBytes));
+    core::write_whole_file(output / name,
+                           core::read_whole_file(path_ / name, kLargestTokenizerBytes));
   }
 }
 

@@ -149,9 +149,13 @@ void Rendezvous::ask_for_prefix(const Membership& membership, Seconds timeout) {
   prefix_ = random_token();
   if (rank == 0) return;
   store_->set(token_key(membership, rank), prefix_);
-  await_arrivals([&] { return look_up(prefix_) ? std::vector<int>() : std::vector{0}; }, rank == 1,
-                 timeout);
-  prefix_ = look_up(prefix_).value();
+  const auto take_answer = [&] {
+    const auto answer = look_up(prefix_);
+    if (!answer) return std::vector{0};
+    prefix_ = *answer;
+    return std::vector<int>();
+  };
+  await_arrivals(take_answer, rank == 1, timeout);
 }
 
 std::optional<std::string> Rendezvous::look_up(const std::string& key) const {

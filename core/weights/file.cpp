@@ -115,4 +115,19 @@ void OutputFile::publish() {
 
 void OutputFile::fail_writing() const { fail("cannot write {}: {}", path_.string(), errno_text()); }
 
+std::string read_whole_file(const std::filesystem::path& path, std::uint64_t most_bytes) {
+  const InputFile file(path);
+  if (file.size() > most_bytes) {
+    fail("cannot use {}: it is larger than {} MiB; check the path, or fetch the file again",
+         path.string(), most_bytes >> 20);
+  }
+  return file.read_text(0, file.size());
+}
+
+void write_whole_file(const std::filesystem::path& path, std::string_view text) {
+  OutputFile file(path);
+  file.append(std::as_bytes(std::span(text)));
+  file.publish();
+}
+
 }  // namespace muster::core

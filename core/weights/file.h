@@ -65,4 +65,9 @@ class OutputFile {
   bool published_ = false;
 };
 
+/// Refuses a file that is larger than any real one of its kind.
+std::string read_whole_file(const std::filesystem::path& path, std::uint64_t most_bytes);
+/// By renaming, so that a full disk spares the old file, and a link its target.
+void write_whole_file(const std::filesystem::path& path, std::string_view text);
+
 }  // namespace muster::core

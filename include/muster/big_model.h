@@ -34,6 +34,8 @@ struct DispatchOptions {
   std::optional<std::vector<std::string>> no_split_classes{};
   /// Whether the weights that are expected next are read while the present ones are in use.
   bool prefetch = true;
+  /// Whether weights that rest on the CPU for a GPU are pinned: faster, but never swapped out.
+  bool pin_memory = true;
 };
 
 /// Puts the model's weights where the map says. With one device in the map this is a plain move.

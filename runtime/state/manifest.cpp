@@ -12,8 +12,28 @@ namespace muster::state {
 
 using nlohmann::json;
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Piece, file, offset, first, count)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SavedFile, bytes, checksums)
+void to_json(json& out, const Piece& piece) {
+  out = {{"file", piece.file},
+         {"offset", piece.offset},
+         {"first", piece.first},
+         {"count", piece.count}};
+}
+
+void from_json(const json& in, Piece& piece) {
+  read_field(in, "file", piece.file);
+  read_field(in, "offset", piece.offset);
+  read_field(in, "first", piece.first);
+  read_field(in, "count", piece.count);
+}
+
+void to_json(json& out, const SavedFile& file) {
+  out = {{"bytes", file.bytes}, {"checksums", file.checksums}};
+}
+
+void from_json(const json& in, SavedFile& file) {
+  read_field(in, "bytes", file.bytes);
+  read_field(in, "checksums", file.checksums);
+}
 
 namespace {
 
@@ -41,7 +61,8 @@ json parse_json(const std::string& text) {
   return json::parse(text, nullptr, /*allow_exceptions=*/false);
 }
 
-/// Pieces share no bytes, so a small checkpoint cannot stand for a vast model.
+/// Together, pieces take no more than their file, so a small checkpoint cannot stand for a vast
+/// model.
 bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor,
                 std::map<std::string, std::uint64_t>& unused_bytes) {
   const auto element_bytes = static_cast<std::int64_t>(c10::elementSize(tensor.dtype));
@@ -64,23 +85,17 @@ bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor,
   return next * element_bytes == bytes;
 }
 
-void write_text(const std::filesystem::path& path, const std::string& text) {
-  core::OutputFile file(path);
-  file.append(std::as_bytes(std::span(text)));
-  file.publish();
-}
-
 std::string read_text(const std::filesystem::path& path) try {
-  const core::InputFile file(path);
-  if (file.size() > kLargestManifestBytes) {
-    fail("{} has {} bytes, far too many", path.string(), file.size());
-  }
-  return file.read_text(0, file.size());
+  return core::read_whole_file(path, kLargestManifestBytes);
 } catch (const Error& error) {
   throw Damaged(error.what());
 }
 
 }  // namespace
+
+void refuse_as_count(const json& value) {
+  fail_manifest("has {:.40} where a whole number within its range belongs", value.dump());
+}
 
 const SavedPart& Manifest::part(const std::string& name) const {
   static const SavedPart none;
@@ -128,15 +143,18 @@ std::string Manifest::text() const {
 
 Manifest Manifest::parse_unchecked(const std::string& text) try {
   const json all = parse_json(text);
-  Manifest manifest{
-      .id = all.at("id"), .run = all.at("run"), .step = all.at("step"), .ranks = all.at("ranks")};
+  Manifest manifest{.id = all.at("id"), .run = all.at("run")};
+  read_field(all, "step", manifest.step);
+  read_field(all, "ranks", manifest.ranks);
   all.at("files").get_to(manifest.files);
   manifest.state = all.at("state");
   for (const auto& [part, tensors] : all.at("parts").items()) {
     for (const auto& [name, tensor] : tensors.items()) {
       SavedTensor& saved = manifest.parts[part][name];
       saved.dtype = dtype_named(tensor.at("dtype"));
-      tensor.at("shape").get_to(saved.shape);
+      for (const json& size : tensor.at("shape").get_ref<const json::array_t&>()) {
+        saved.shape.push_back(value_as<std::int64_t>(size));
+      }
       tensor.at("pieces").get_to(saved.pieces);
     }
   }
@@ -173,8 +191,9 @@ void write_manifest(const std::filesystem::path& folder, const Manifest& manifes
   const std::string text = manifest.text();
   // What could not be loaded must not be published.
   Manifest::parse(text);
-  write_text(folder / kManifestName, text);
-  write_text(folder / kManifestChecksumName, checksum_of(std::as_bytes(std::span(text))) + "\n");
+  core::write_whole_file(folder / kManifestName, text);
+  core::write_whole_file(folder / kManifestChecksumName,
+                         checksum_of(std::as_bytes(std::span(text))) + "\n");
 }
 
 std::string read_manifest_text(const std::filesystem::path& folder) {

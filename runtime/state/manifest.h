@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 // The index of a checkpoint. docs/checkpoint-format.md describes the format.
 namespace muster::state {
@@ -19,6 +20,26 @@ class Damaged : public Error {
  public:
   using Error::Error;
 };
+
+[[noreturn]] void refuse_as_count(const nlohmann::json& value);
+
+/// For every value of a manifest that may be an integer. nlohmann-json would cast -1 or 1e30 to it.
+template <typename Field>
+Field value_as(const nlohmann::json& value) {
+  if constexpr (std::integral<Field> && !std::same_as<Field, bool>) {
+    const bool fits =
+        value.is_number_unsigned()
+            ? std::in_range<Field>(value.get<std::uint64_t>())
+            : value.is_number_integer() && std::in_range<Field>(value.get<std::int64_t>());
+    if (!fits) refuse_as_count(value);
+  }
+  return value.get<Field>();
+}
+
+template <typename Field>
+void read_field(const nlohmann::json& object, const char* name, Field& field) {
+  field = value_as<Field>(object.at(name));
+}
 
 /// A run of a tensor's elements, in row-major order.
 struct Piece {

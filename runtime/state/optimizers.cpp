@@ -158,11 +158,11 @@ void restore_group(optim::OptimizerParamGroup& group, const std::vector<Stepped>
   }
   // On a copy first, to find a fault while nothing has changed.
   detail::visit_options(*group.options().clone(), [&](const char* name, auto& field) {
-    saved.at("options").at(name).get_to(field);
+    read_field(saved.at("options"), name, field);
   });
   restoration.afterwards([&group, values = saved.at("options")] {
     detail::visit_options(group.options(),
-                          [&](const char* name, auto& field) { values.at(name).get_to(field); });
+                          [&](const char* name, auto& field) { read_field(values, name, field); });
   });
 }
 
@@ -215,7 +215,7 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
                        const std::string& name, const json& saved, Restoration& restoration) {
   optim::Optimizer& optimizer = record.optimizer;
   const auto groups = parameters_of(models, optimizer);
-  restoration.afterwards([&record, steps = saved.at("steps").get<std::uint64_t>()] {
+  restoration.afterwards([&record, steps = value_as<std::uint64_t>(saved.at("steps"))] {
     record.steps = steps;
     record.was_skipped = record.has_own_state = false;
     record.zeroing = {};
@@ -249,7 +249,7 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
       const auto& state = (*states)[stepped.trained.unsafeGetTensorImpl()] =
           detail::make_state(kind);
       const auto fields = detail::fields_of(*state).value_or(detail::StateFields());
-      if (fields.step != nullptr) *fields.step = noted->at("step");
+      if (fields.step != nullptr) read_field(*noted, "step", *fields.step);
       const auto present = noted->at("tensors").get<std::set<std::string>>();
       for (const auto& [field, tensor] : fields.tensors) {
         if (!present.contains(std::string(field))) continue;

@@ -45,9 +45,11 @@ void restore_schedulers(detail::Training& training, Restoration& restoration) {
       continue;
     }
     // On copies first, to find a fault while nothing has changed.
-    visit_scheduler(*records[i], [&](const char* name, auto field) { one.at(name).get_to(field); });
+    visit_scheduler(*records[i],
+                    [&](const char* name, auto field) { read_field(one, name, field); });
     restoration.afterwards([&one, record = records[i]] {
-      visit_scheduler(*record, [&](const char* name, auto& field) { one.at(name).get_to(field); });
+      visit_scheduler(*record,
+                      [&](const char* name, auto& field) { read_field(one, name, field); });
     });
   }
 }
@@ -114,12 +116,14 @@ void restore_loaders(Restoration& restoration) {
                       "may repeat or miss some",
                       i, one.at("size").dump(), *size));
     }
-    restoration.afterwards(
-        [loader = loaders[i],
-         place = LoaderState{one.at("seed"), one.at("epoch"), one.at("examples")}] {
-          loader->stop_loop();
-          loader->move_to(place);
-        });
+    LoaderState place;
+    read_field(one, "seed", place.seed);
+    read_field(one, "epoch", place.epoch);
+    read_field(one, "examples", place.examples);
+    restoration.afterwards([loader = loaders[i], place] {
+      loader->stop_loop();
+      loader->move_to(place);
+    });
     if (loaders[i]->options.shard) continue;
     const Manifest& manifest = restoration.manifest();
     if (manifest.ranks == loaders[i]->communicator.size() &&
@@ -226,7 +230,7 @@ void restore_progress(detail::Training& training, Restoration& restoration) {
       saved != state.end() && training.scaler() != nullptr) {
     restoration.afterwards(
         [scaler = training.scaler(), scale = saved->at("scale").get<double>(),
-         steps = saved->at("good_steps").get<int>()] { scaler->resume(scale, steps); });
+         steps = value_as<int>(saved->at("good_steps"))] { scaler->resume(scale, steps); });
   }
   restore_loaders(restoration);
   restore_random(training.models().communicator(), restoration);

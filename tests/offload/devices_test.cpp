@@ -218,6 +218,20 @@ TEST_F(OnDevices, AStorageTypeShrinksTheWeightsAtRest) {
   EXPECT_EQ(usage().bytes - others, 1000U * 1001 * 2);
 }
 
+TEST_F(OnDevices, LargeWeightsArriveWholePinnedOrNot) {
+  const Tensor input = torch::randn({1, 2000});
+  for (const bool pin_memory : {false, true}) {
+    for (const at::ScalarType at_rest : {at::kFloat, at::kBFloat16}) {
+      nn::Linear layer(nn::LinearOptions(2000, 1500).bias(false));
+      const Tensor weight = layer->weight.detach().to(at_rest).to(at::kFloat).clone();
+      cpu_offload(layer, first, {.storage_dtype = at_rest, .pin_memory = pin_memory});
+      EXPECT_TRUE(close(layer(input), torch::linear(input, weight), kTolerance));
+      const auto held = hold_weights(layer);
+      EXPECT_TRUE(layer->weight.cpu().equal(weight));
+    }
+  }
+}
+
 TEST_F(OnDevices, OneDeviceInTheMapIsAPlainMove) {
   const auto model = loaded({{"", first}});
   EXPECT_FALSE(core::Provider::any_alive());

@@ -137,9 +137,10 @@ TEST_F(CollectivesOfValues, ASeedIsSharedOrDiffersByRank) {
 
 TEST_F(CollectivesOfValues, AllRanksSettleOnTheBatchSizeThatTheTightestCanHold) {
   std::vector<std::size_t> tried;
+  const c10::Device gpu_or_cpu = accelerator.device().is_cuda() ? accelerator.device() : at::kCPU;
   const auto tight = [&](std::size_t size) {
     tried.push_back(size);
-    if (rank == ranks - 1 && size > 9) torch::empty({std::int64_t{1} << 50});
+    if (rank == ranks - 1 && size > 9) torch::empty({std::int64_t{1} << 50}, gpu_or_cpu);
   };
   EXPECT_EQ(accelerator.find_executable_batch_size(tight, 15), 9U);
   EXPECT_THAT(tried, testing::ElementsAre(15, 13, 11, 9));

@@ -9,6 +9,10 @@ namespace muster::core {
 /// How many GPUs this program can use. Always 0 if it was built for CPUs alone.
 int usable_gpus();
 
+/// Page-locked memory of just this size, which goes back to the system; LibTorch would round it up
+/// to a power of two, and keep it. Null if the system refuses, or in a build for CPUs alone.
+std::shared_ptr<void> allocate_pinned(c10::Device gpu, std::size_t bytes);
+
 /// Makes this rank's GPU the current one, and meets the other ranks, so all must call it.
 std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membership, Seconds timeout);
 

@@ -1,5 +1,6 @@
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContext.h>
+#include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
 #include <span>
@@ -37,6 +38,16 @@ void require_a_gpu_each(const std::vector<std::string>& cards) {
 }  // namespace
 
 int usable_gpus() { return at::cuda::device_count(); }
+
+std::shared_ptr<void> allocate_pinned(c10::Device gpu, std::size_t bytes) {
+  const c10::DeviceGuard on_gpu(gpu);
+  void* memory = nullptr;
+  if (cudaHostAlloc(&memory, bytes, cudaHostAllocPortable) != cudaSuccess) {
+    cudaGetLastError();  // Or the next kernel would report it.
+    return {};
+  }
+  return {memory, cudaFreeHost};
+}
 
 std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membership,
                                                      Seconds timeout) {

@@ -5,6 +5,8 @@ namespace muster::core {
 
 int usable_gpus() { return 0; }
 
+std::shared_ptr<void> allocate_pinned(c10::Device /*gpu*/, std::size_t /*bytes*/) { return {}; }
+
 std::unique_ptr<Communicator> make_nccl_communicator(const Membership& /*membership*/,
                                                      Seconds /*timeout*/) {
   fail(

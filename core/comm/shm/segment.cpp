@@ -6,14 +6,16 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <sstream>
 
+#include "core/comm/memory_file.h"
 #include "settings/fail.h"
 #include "settings/memory.h"
 
 namespace muster::core::shm {
 namespace {
+
+constexpr const char* kSegmentName = "muster";
 
 std::size_t segment_size() {
   const std::size_t page = page_bytes();
@@ -34,13 +36,11 @@ struct stat status_of(const Descriptor& file) {
 }  // namespace
 
 Segment Segment::create() {
-  Descriptor file(::memfd_create("muster", MFD_CLOEXEC));
   const std::size_t size = segment_size();
+  Descriptor file = create_memory_file(kSegmentName, size);
   // The system drops this lock when the process ends, which is how the others find out.
   const flock lock{.l_type = F_WRLCK};
-  if (!file || ::fchmod(file.get(), S_IRUSR | S_IWUSR) != 0 ||
-      ::ftruncate(file.get(), static_cast<off_t>(size)) != 0 ||
-      ::fcntl(file.get(), F_SETLK, &lock) != 0) {
+  if (!file || ::fcntl(file.get(), F_SETLK, &lock) != 0) {
     fail("cannot create shared memory: {}", errno_text());
   }
   return {std::move(file), size};
@@ -50,15 +50,10 @@ Segment Segment::open(const std::string& card, int rank) {
   std::string path;
   ino_t inode = 0;
   std::istringstream(card) >> path >> inode;
-  Descriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
-  const std::string cause = file ? "it is another file" : errno_text();
+  Descriptor file = open_memory_file(path, kSegmentName);
+  const std::string cause = file || errno == EINVAL ? "it is another file" : errno_text();
   const struct stat status = status_of(file);
-  // Anyone who reaches the store can write a card, and gradients are about to go into this file.
-  std::error_code absent;
-  const std::string opened =
-      std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file.get()), absent).string();
-  if (!file || status.st_ino != inode || status.st_uid != ::geteuid() ||
-      !opened.starts_with("/memfd:muster")) {
+  if (!file || status.st_ino != inode) {
     fail(
         "cannot open the shared memory of rank {} at {}: {}. All ranks must run as one user, on "
         "one machine and in one container",
