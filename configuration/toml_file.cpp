@@ -39,13 +39,13 @@ std::string masked(std::string_view text) {
 
 /// The parser would name the mask, which the user has not typed.
 std::string complaint_of(const toml::parse_error& error, const ConfigText& source) {
-  std::string complaint(error.description());
   std::istringstream lines(source.text);
   std::string line;
   for (auto left = error.source().begin.line; left > 0; --left) std::getline(lines, line);
-  const bool names_mask =
-      complaint.find('?') != std::string::npos || complaint.find("control") != std::string::npos;
-  if (!names_mask || masked(line) == line) return complaint;
+  // In the masked text, a column is a byte.
+  const std::size_t at = error.source().begin.column - 1;
+  const bool is_masked = at < line.size() && (line[at] & 0x80) != 0;
+  if (!is_masked) return std::string(error.description());
   return "a curly quote, an accented letter or the like stands where only ASCII may";
 }
 
