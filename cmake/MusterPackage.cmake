@@ -8,10 +8,20 @@ set(programs muster muster-inspect muster-infer muster-train)
 # They find LibTorch beside themselves, or else where it was when they were built.
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY "${CMAKE_INSTALL_FULL_BINDIR}"
   OUTPUT_VARIABLE to_libraries)
+# INSTALL_RPATH_USE_LINK_PATH passes over folders in the checkout, such as a .venv.
+set(search_path "$ORIGIN/${to_libraries}")
+foreach(library "${MUSTER_TORCH_PREFIX}/lib/libtorch_cpu.so" "${LibTorchCuda_RUNTIME}")
+  cmake_path(GET library PARENT_PATH folder)
+  cmake_path(IS_PREFIX CMAKE_SOURCE_DIR "${folder}" NORMALIZE is_in_source)
+  cmake_path(IS_PREFIX CMAKE_BINARY_DIR "${folder}" NORMALIZE is_in_build)
+  if(is_in_source OR is_in_build)
+    list(APPEND search_path "${folder}")
+  endif()
+endforeach()
 # They are built that way too: CMake would else make room with empty entries, which the loader takes
 # for the working folder.
 set_target_properties(${programs} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
-  INSTALL_RPATH "$ORIGIN/${to_libraries}" INSTALL_RPATH_USE_LINK_PATH ON)
+  INSTALL_RPATH "${search_path}" INSTALL_RPATH_USE_LINK_PATH ON)
 
 set_target_properties(muster PROPERTIES EXPORT_NAME launcher)
 set_target_properties(muster-runtime PROPERTIES EXPORT_NAME runtime)

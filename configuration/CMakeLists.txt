@@ -4,4 +4,7 @@ add_library(muster-configuration STATIC
 muster_target(muster-configuration)
 target_link_libraries(muster-configuration
   PUBLIC muster-settings
-  PRIVATE tomlplusplus::tomlplusplus yaml-cpp::yaml-cpp)
+  PRIVATE yaml-cpp::yaml-cpp)
+# Its headers alone, even where it comes as a library: toml_file.cpp says how they are compiled.
+target_include_directories(muster-configuration SYSTEM PRIVATE
+  $<TARGET_PROPERTY:tomlplusplus::tomlplusplus,INTERFACE_INCLUDE_DIRECTORIES>)

@@ -3,7 +3,14 @@
 #include <fcntl.h>
 #include <fmt/ranges.h>
 #include <sys/stat.h>
+
+// toml++ asserts things that a wrong file makes untrue, such as that a key follows `[`, and then
+// reports that error properly. With NDEBUG it would let the compiler assume them instead.
+#pragma push_macro("NDEBUG")
+#undef NDEBUG
+#define TOML_ASSERT(expression) static_assert(true)
 #include <toml++/toml.h>
+#pragma pop_macro("NDEBUG")
 
 #include <algorithm>
 #include <climits>
@@ -46,6 +53,11 @@ std::string complaint_of(const toml::parse_error& error, const ConfigText& sourc
   const std::size_t at = error.source().begin.column - 1;
   const bool is_masked = at < line.size() && (line[at] & 0x80) != 0;
   if (!is_masked) return std::string(error.description());
+  if (masked(source.text).find('\x01') != std::string::npos &&
+      trimmed(line.substr(0, at)).empty()) {
+    return "Muster takes only ASCII as the first letter after a backslash that ends a line, so "
+           "join the two lines";
+  }
   return "a curly quote, an accented letter or the like stands where only ASCII may";
 }
 

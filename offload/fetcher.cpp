@@ -10,6 +10,7 @@
 #include <ranges>
 
 #include "core/text.h"
+#include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
 #include "settings/fail.h"
 
@@ -124,10 +125,11 @@ void Fetcher::replace(std::size_t weight, Source source) {
 void Fetcher::pin_sources() {
   const Lock lock(mutex_);
   for (Entry& entry : entries_) {
-    if (entry.weight.source.pin(device_)) continue;
+    const bool is_done = entry.weight.source.pin(device_);
+    core::trim_cpu_allocator();  // It would keep the old memory of all of them.
+    if (is_done) continue;
     core::notice(
-        "no more memory can be pinned, so some offloaded weights will reach the GPU more slowly; "
-        "set pin_memory to false to pin none");
+        "no more memory can be pinned, so some offloaded weights will reach the GPU more slowly");
     return;
   }
 }

@@ -45,6 +45,8 @@ void add_placement(CLI::App& app, Arguments& parsed) {
   add_path(app, "--offload-folder", parsed.offload_folder,
            "A place for weights that have no safetensors file to be read from.");
   app.add_flag("--offload-buffers", parsed.offload_buffers, "Offload buffers with their modules.");
+  app.add_flag("--no-pin-memory", parsed.no_pin_memory,
+               "Do not pin the weights that rest on the CPU for a GPU.");
   app.add_option("--print-plan", parsed.print_plan,
                  "Print where the weights go. Without --input, that is all.")
       ->expected(0, 1)

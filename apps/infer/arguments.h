@@ -34,6 +34,7 @@ struct Arguments {
   std::optional<std::vector<std::string>> no_split_classes;
   std::filesystem::path offload_folder;
   bool offload_buffers = false;
+  bool no_pin_memory = false;
   /// `table` or `json`.
   std::optional<std::string> print_plan;
 };

@@ -60,7 +60,8 @@ void Placement::load(PrepareOptions weights) const {
   }
   const DispatchOptions options{.offload_folder = arguments_.offload_folder,
                                 .offload_buffers = arguments_.offload_buffers,
-                                .no_split_classes = arguments_.no_split_classes};
+                                .no_split_classes = arguments_.no_split_classes,
+                                .pin_memory = !arguments_.no_pin_memory};
   if (model_.script() != nullptr) {
     dispatch_model(model_, map_, options);
     return;

@@ -193,7 +193,8 @@ class Run {
     return result;
   }
 
-  [[noreturn]] void refuse_divergence(const std::string& symptom) const {
+  [[noreturn]] void refuse_divergence(const std::string& symptom) {
+    accelerator_.wait_for_save();  // It may be the last good one.
     throw Error(fmt::format(
         "{} at step {}, so this step was not saved; try a lower --lr, or --max-grad-norm", symptom,
         step_));

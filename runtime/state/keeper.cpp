@@ -179,8 +179,9 @@ void StateKeeper::restore_model(std::size_t index, state::Restoration& restorati
                      shard != nullptr ? shard->local : entry.tensor, shard);
     used.insert(entry.name());
     for (int owner = 1; has_own_buffers && !entry.is_parameter && owner < manifest.ranks; ++owner) {
-      const at::Tensor values = restoration.fetch(own_buffer_name(name, owner, entry.name()),
-                                                  [owner](int rank) { return rank == owner; });
+      const at::Tensor values =
+          restoration.fetch_like(own_buffer_name(name, owner, entry.name()), entry.tensor,
+                                 [owner](int rank) { return rank == owner; });
       if (values.defined()) {
         restoration.afterwards([&entry, values] { core::copy_into(entry.tensor, values); });
       }

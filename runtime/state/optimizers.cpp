@@ -127,11 +127,13 @@ void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<
         restoration.fetch(fmt::format("{}/{}", name, part),
                           [part, count = ranks](int rank) { return rank % count == part; });
     if (!bytes.defined()) continue;
-    restoration.afterwards([&optimizer, bytes] {
-      torch::serialize::InputArchive archive;
-      archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
+    const auto archive = std::make_shared<torch::serialize::InputArchive>();
+    restoration.check([archive, bytes] {
+      archive->load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
+    });
+    restoration.afterwards([&optimizer, archive] {
       optimizer.state().clear();
-      optimizer.load(archive);
+      optimizer.load(*archive);
     });
   }
   // A scheduler may have changed them, and need not be known to `save`.

@@ -77,11 +77,9 @@ void restore_own_place(const std::shared_ptr<detail::Loader>& loader, std::size_
                        Restoration& restoration) {
   for (int owner = 0; owner < restoration.manifest().ranks; ++owner) {
     const at::Tensor words =
-        restoration.fetch(place_name(owner, index), [owner](int rank) { return rank == owner; });
+        restoration.fetch_like(place_name(owner, index), at::empty({3}, at::kLong),
+                               [owner](int rank) { return rank == owner; });
     if (!words.defined()) continue;
-    if (words.scalar_type() != at::kLong || words.dim() != 1 || words.numel() != 3) {
-      restoration.object(fmt::format("its '{}' is no place", place_name(owner, index)));
-    }
     restoration.afterwards([loader, words] {
       const auto word = [&](int i) {
         return static_cast<std::uint64_t>(words[i].item<std::int64_t>());
@@ -162,6 +160,13 @@ void reseed(const std::map<std::string, at::Generator>& generators, std::uint64_
   }
 }
 
+void set_random_state(at::Generator generator, const at::Tensor& bytes) try {
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(bytes);
+} catch (const c10::Error& error) {
+  fail("cannot use the checkpoint's random state: {}", core::plain_message(error));
+}
+
 void restore_random(const core::Communicator& communicator, Restoration& restoration) {
   const Manifest& manifest = restoration.manifest();
   const auto generators = generators_of(communicator.device());
@@ -185,14 +190,8 @@ void restore_random(const core::Communicator& communicator, Restoration& restora
       const at::Tensor bytes = restoration.fetch(random_name(owner, device),
                                                  [owner](int rank) { return rank == owner; });
       if (!bytes.defined()) continue;
-      restoration.afterwards([bytes, own = generator]() mutable {
-        const std::scoped_lock lock(own.mutex());
-        try {
-          own.set_state(bytes);
-        } catch (const c10::Error& error) {
-          fail("cannot use the checkpoint's random state: {}", core::plain_message(error));
-        }
-      });
+      restoration.check([bytes, own = generator] { set_random_state(own.clone(), bytes); });
+      restoration.afterwards([bytes, own = generator] { set_random_state(own, bytes); });
     }
   }
 }

@@ -12,47 +12,55 @@
 
 namespace muster::state {
 
+const SavedTensor* Restoration::find(const std::string& part, const std::string& name) {
+  const SavedPart& tensors = manifest_.part(part);
+  if (const auto found = tensors.find(name); found != tensors.end()) return &found->second;
+  object(part == kRanksPart ? fmt::format("it lacks '{}'", name)
+                            : fmt::format("its {} lacks '{}'", part, name));
+  return nullptr;
+}
+
+const SavedTensor* Restoration::find_fitting(const std::string& part, const std::string& name,
+                                             at::IntArrayRef shape, at::ScalarType dtype) {
+  const SavedTensor* saved = find(part, name);
+  if (saved == nullptr) return nullptr;
+  const bool converts =
+      saved->dtype == dtype || (at::isFloatingType(saved->dtype) && at::isFloatingType(dtype));
+  if (saved->shape == shape && converts) return saved;
+  object(fmt::format("'{}' of its {} is {} {}, and here {} {}", name, part,
+                     core::dtype_text(saved->dtype), core::shape_text(saved->shape),
+                     core::dtype_text(dtype), core::shape_text(shape)));
+  return nullptr;
+}
+
 void Restoration::fill(const std::string& part, const std::string& name, at::IntArrayRef shape,
                        const at::Tensor& values, const core::Shard* shard) {
-  const SavedPart& tensors = manifest_.part(part);
-  const auto found = tensors.find(name);
-  if (found == tensors.end()) {
-    object(fmt::format("its {} lacks '{}'", part, name));
-    return;
-  }
-  const SavedTensor& saved = found->second;
-  const bool converts = saved.dtype == values.scalar_type() ||
-                        (at::isFloatingType(saved.dtype) && values.is_floating_point());
-  if (saved.shape != shape || !converts) {
-    object(fmt::format("'{}' of its {} is {} {}, and here {} {}", name, part,
-                       core::dtype_text(saved.dtype), core::shape_text(saved.shape),
-                       core::dtype_text(values.scalar_type()), core::shape_text(shape)));
-    return;
-  }
+  const SavedTensor* saved = find_fitting(part, name, shape, values.scalar_type());
+  if (saved == nullptr) return;
   at::Tensor dense = values.detach();
   if (!dense.is_contiguous()) {
     dense = at::empty(values.sizes(), values.options());
     afterwards([=] { core::copy_into(values.detach(), dense); });
   }
   const core::Range all{0, c10::multiply_integers(shape)};
-  wants_.push_back({&saved,
-                    [=](int rank) { return shard != nullptr ? shard->range_on(rank) : all; },
+  fills_.push_back({saved, [=](int rank) { return shard != nullptr ? shard->range_on(rank) : all; },
                     dense.view(-1)});
 }
 
 at::Tensor Restoration::fetch(const std::string& name, const std::function<bool(int)>& is_for) {
-  const SavedPart& tensors = manifest_.part(kRanksPart);
-  const auto found = tensors.find(name);
-  if (found == tensors.end()) {
-    object(fmt::format("it lacks '{}'", name));
-    return {};
-  }
-  const SavedTensor& saved = found->second;
-  const at::Tensor values = is_for(rank_) ? at::empty(saved.shape, saved.dtype) : at::Tensor();
-  const std::int64_t count = c10::multiply_integers(saved.shape);
-  wants_.push_back({&saved, [=](int rank) { return core::Range{0, is_for(rank) ? count : 0}; },
-                    values.defined() ? values.view(-1) : values});
+  const SavedTensor* saved = find(kRanksPart, name);
+  if (saved == nullptr) return {};
+  const at::Tensor values = is_for(rank_) ? at::empty(saved->shape, saved->dtype) : at::Tensor();
+  const std::int64_t count = c10::multiply_integers(saved->shape);
+  fetches_.push_back({saved, [=](int rank) { return core::Range{0, is_for(rank) ? count : 0}; },
+                      values.defined() ? values.view(-1) : values});
   return values;
+}
+
+at::Tensor Restoration::fetch_like(const std::string& name, const at::Tensor& like,
+                                   const std::function<bool(int)>& is_for) {
+  const bool fits = find_fitting(kRanksPart, name, like.sizes(), like.scalar_type()) != nullptr;
+  return fits ? fetch(name, is_for) : at::Tensor();
 }
 
 void Restoration::carry_out(core::Communicator& communicator, Reader& reader,
@@ -71,8 +79,12 @@ void Restoration::carry_out(core::Communicator& communicator, Reader& reader,
         path.string(), fmt::join(objections_, "\n  "));
   });
   failure.raise_if_any();
-  reader.verify(wants_);
-  reader.read(wants_);
+  reader.verify(fetches_);
+  reader.verify(fills_);
+  reader.read(fetches_);
+  for (const auto& trial : trials_) failure.attempt(trial);
+  failure.raise_if_any();
+  reader.read(fills_);
   for (const auto& action : actions_) action();
 }
 

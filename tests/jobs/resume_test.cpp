@@ -74,6 +74,15 @@ TEST_F(Resume, WeightsThatAreNotFiniteAreNotSaved) {
   }
 }
 
+TEST_F(Resume, ASaveThatIsUnderWayOutlivesADivergence) {
+  const Command flags = {"--lr", "1e30", "--checkpoint-every", "1", "--async-save"};
+  const Outcome diverged = run(fsdp(2) + resuming(9, flags));
+  EXPECT_EQ(diverged.status, 1);
+  const std::int64_t step = last_number(diverged.err, "at step ");
+  EXPECT_GT(step, 1) << diverged.err;
+  EXPECT_TRUE(fs::exists(fs::path(shelf) / fmt::format("checkpoint-{}", step - 1)));
+}
+
 TEST_F(Resume, OnAnotherLayoutLosesAndRepeatsNoRow) {
   const torch::Tensor expected = losses_of(straight(14, share(1)));
   const TensorMap weights_at_the_end = load_tensors(folder / "out");

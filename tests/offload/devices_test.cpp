@@ -1,7 +1,9 @@
 // Models that are spread over the mock's devices or, with `TEST_DEVICE=gpu`, over real ones.
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "core/torch/cpu_allocator.h"
 #include "core/torch/storage.h"
 #include "settings/text.h"
 #include "tests/mock/device.h"
@@ -27,6 +29,11 @@ class OnDevices : public OffloadTest {
     const auto stats = c10::getDeviceAllocator(first.type())->getDeviceStats(first.index());
     return {.bytes = static_cast<std::size_t>(stats.requested_bytes[0].current),
             .peak_bytes = static_cast<std::size_t>(stats.requested_bytes[0].peak)};
+  }
+  /// All that has gone through LibTorch's pinned memory.
+  std::int64_t staged_bytes() const {
+    if (is_mock) return static_cast<std::int64_t>(usage().staged_bytes);
+    return at::getHostAllocator(first.type())->get_stats().active_bytes.allocated;
   }
   std::size_t restart_usage() const {
     if (is_mock) {
@@ -225,11 +232,23 @@ TEST_F(OnDevices, LargeWeightsArriveWholePinnedOrNot) {
       nn::Linear layer(nn::LinearOptions(2000, 1500).bias(false));
       const Tensor weight = layer->weight.detach().to(at_rest).to(at::kFloat).clone();
       cpu_offload(layer, first, {.storage_dtype = at_rest, .pin_memory = pin_memory});
+      const std::int64_t before = staged_bytes();
       EXPECT_TRUE(close(layer(input), torch::linear(input, weight), kTolerance));
+      EXPECT_EQ(staged_bytes() - before < weight.numel(), pin_memory && !is_mock);
       const auto held = hold_weights(layer);
       EXPECT_TRUE(layer->weight.cpu().equal(weight));
     }
   }
+}
+
+TEST_F(OnDevices, PinningMakesNoSecondCopyOfTheModel) {
+  if (is_mock) GTEST_SKIP() << "only CUDA pins";
+  core::use_caching_cpu_allocator();
+  nn::Sequential model;
+  for (int i = 0; i < 32; ++i) model->push_back(nn::Linear(2048, 2048));
+  const std::int64_t before = restart_peak();
+  cpu_offload(model, first);
+  EXPECT_LT(process_bytes("VmHWM") - before, 128 << 20) << "of 512 MiB";
 }
 
 TEST_F(OnDevices, OneDeviceInTheMapIsAPlainMove) {

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "runtime/state/manifest.h"
 #include "tests/ranks/state.h"
 #include "tests/support/source_tree.h"
 
@@ -328,6 +329,32 @@ TEST_P(ToolkitContents, WhatDoesNotFitIsListedAndChangesNothing) {
   EXPECT_THAT([&] { accelerator.save_state(shelf); },
               fails_with("1 of a window's 2", "sync_gradients"));
   EXPECT_FALSE(accelerator.preempted());
+}
+
+TEST_P(ToolkitContents, NorDoesWhatIsWrongForOneRankAlone) {
+  const fs::path shelf = folder();
+  const fs::path path = [&] {
+    const FullRun run(accelerator, 1);
+    return accelerator.save_state(shelf);
+  }();
+  renew();
+  const FullRun run(accelerator, 2);
+  const TensorMap before = state_of(*run.model);
+  const auto expect_refusal = [&](const std::string& name, const auto& edit, const char* reason) {
+    on_rank_0([&] {
+      state::Manifest manifest = state::Manifest::parse(state::read_manifest_text(path));
+      edit(manifest.parts.at("ranks").at(name));
+      state::write_manifest(path, manifest);
+    });
+    EXPECT_THAT([&] { accelerator.load_state(path); }, fails_with(reason));
+    expect_close(state_of(*run.model), before, 0);
+  };
+  expect_refusal(
+      fmt::format("random/{}/cpu", ranks - 1), [](auto& saved) { saved.dtype = at::kChar; },
+      "random state");
+  if (ranks == 1) return;
+  expect_refusal(
+      "buffers/1/model/seen", [](auto& saved) { saved.shape.push_back(1); }, "does not fit");
 }
 
 TEST_P(ToolkitContents, MergingGivesTheWholeModelInShards) {

@@ -16,8 +16,8 @@ class DatasetSource final : public BatchSource {
                 "a stream's batch must be cut into examples; give its type tie_members()");
 
  public:
-  DatasetSource(Data dataset, Collate collate)
-      : dataset_(std::move(dataset)), collate_(std::move(collate)) {}
+  DatasetSource(Data dataset, Collate collator)
+      : dataset_(std::move(dataset)), collate_(std::move(collator)) {}
 
   Traits traits() const override {
     return {StreamDataset<Data>, EndsAtSize<Data>, kHasReset<Data>, Sendable<Batch>};
