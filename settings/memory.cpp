@@ -72,6 +72,8 @@ std::uint64_t allocatable_memory() {
   return bytes;
 }
 
+std::uint64_t private_memory() { return labelled_number("/proc/self/status", "RssAnon:") << 10; }
+
 std::size_t page_bytes() {
   static const auto bytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
   return bytes;

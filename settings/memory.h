@@ -16,6 +16,8 @@ std::uint64_t total_memory(const std::filesystem::path& root = "/");
 std::uint64_t available_memory(const std::filesystem::path& root = "/");
 /// What `ulimit -d` and `ulimit -v` still let this process allocate.
 std::uint64_t allocatable_memory();
+/// What this process has in RAM, without mapped files and shared pages.
+std::uint64_t private_memory();
 
 std::size_t page_bytes();
 /// Rounds up.

@@ -7,6 +7,7 @@
 #include "core/weights/checkpoint.h"
 #include "fsdp/unit_plan.h"
 #include "settings/fail.h"
+#include "settings/memory.h"
 #include "settings/text.h"
 
 namespace muster::inspect {
@@ -63,6 +64,7 @@ bool is_causal_mask(const core::TensorSpec& spec) {
 }  // namespace
 
 nlohmann::json measure_units(const std::filesystem::path& checkpoint) {
+  const std::uint64_t process_bytes = private_memory();
   Outline outline;
   std::vector<core::TensorSpec> weights;
   std::uint64_t buffer_bytes = 0;
@@ -92,7 +94,8 @@ nlohmann::json measure_units(const std::filesystem::path& checkpoint) {
       {"root", root},
       {"largest_tensor", largest.count()},
       {"may_be_tied", std::ranges::count(weights, largest.shape, &core::TensorSpec::shape) == 1},
-      {"buffer_bytes", buffer_bytes}};
+      {"buffer_bytes", buffer_bytes},
+      {"process_bytes", process_bytes}};
 }
 
 }  // namespace muster::inspect

@@ -12,19 +12,19 @@
 namespace muster::cli {
 namespace {
 
-/// What a rank takes of the host's memory before its first tensor. Measured on CPUs.
-constexpr std::uint64_t kProcessBytes = std::uint64_t{60} << 20;
-
 struct Estimate {
   Use use{};
   std::string dtype;
   std::uint64_t ranks = 1;
   Footprint tensors;
+  /// What a rank takes of the host's memory before its first tensor. It depends on LibTorch's
+  /// build.
+  std::uint64_t process_bytes = 0;
 
   /// Offloading means nothing there.
   bool is_for_cpus() const { return use != Use::kFsdpOffloaded; }
-  std::uint64_t host_on_cpus() const { return kProcessBytes + tensors.device; }
-  std::uint64_t host_on_gpus() const { return kProcessBytes + tensors.offloaded; }
+  std::uint64_t host_on_cpus() const { return process_bytes + tensors.device; }
+  std::uint64_t host_on_gpus() const { return process_bytes + tensors.offloaded; }
 
   bool fits_cpus(const launcher::Hardware& hardware) const {
     return is_for_cpus() && host_on_cpus() <= hardware.available_bytes / ranks;
@@ -120,14 +120,17 @@ void estimate_memory(const Request& request) {
                         .may_be_tied = sizes.at("may_be_tied"),
                         .buffer_bytes = sizes.at("buffer_bytes")};
 
+  const std::uint64_t process_bytes = sizes.at("process_bytes");
   std::vector<Estimate> estimates;
   for (const auto& [dtype, number] : numbers) {
-    estimates.push_back({Use::kInference, dtype, 1, footprint(model, Use::kInference, number, 1)});
+    estimates.push_back(
+        {Use::kInference, dtype, 1, footprint(model, Use::kInference, number, 1), process_bytes});
     for (const Use use : {Use::kDdp, Use::kFsdp, Use::kFsdpOffloaded}) {
       // The table shows offloading only where there is something to offload from.
       if (use == Use::kFsdpOffloaded && hardware.gpus.empty() && !request.json) continue;
       for (const std::uint64_t ranks : rank_counts) {
-        estimates.push_back({use, dtype, ranks, footprint(model, use, number, ranks)});
+        estimates.push_back(
+            {use, dtype, ranks, footprint(model, use, number, ranks), process_bytes});
       }
     }
   }

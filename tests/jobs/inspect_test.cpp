@@ -141,6 +141,8 @@ TEST_F(Estimate, EvenIfTheEmbeddingIsMostOfTheModel) {
 TEST_F(Estimate, HeadersPastTheLimitsAreRefusedUnderACapOnMemory) {
   // Parsed, either would take more than the cap.
   constexpr std::size_t kBytes = 90'000'000;
+  // LibTorch itself takes more of it if it has CUDA.
+  const std::string cap = at::detail::getCUDAHooks().isBuilt() ? "1240000" : "700000";
   std::string wide = R"({"a": [)";
   while (wide.size() < kBytes) wide += "[],";
   const std::map<std::string, std::string> headers = {
@@ -148,7 +150,7 @@ TEST_F(Estimate, HeadersPastTheLimitsAreRefusedUnderACapOnMemory) {
   for (const auto& [cause, text] : headers) {
     const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{text.size()});
     write_file(model + "/model.safetensors", std::string(length.begin(), length.end()) + text);
-    const Outcome job = run({"sh", "-c", R"(ulimit -d 700000; exec "$@")", "sh", "env",
+    const Outcome job = run({"sh", "-c", R"(ulimit -d "$0"; exec "$@")", cap, "env",
                              "OMP_NUM_THREADS=1", program("muster"), "estimate-memory", model});
     EXPECT_EQ(job.status, 2);
     EXPECT_THAT(job.err, mentions(cause));

@@ -75,7 +75,7 @@ TEST_F(Resume, WeightsThatAreNotFiniteAreNotSaved) {
 }
 
 TEST_F(Resume, ASaveThatIsUnderWayOutlivesADivergence) {
-  const Command flags = {"--lr", "1e30", "--checkpoint-every", "1", "--async-save"};
+  const Command flags = {"--lr", "1e12", "--checkpoint-every", "1", "--async-save"};
   const Outcome diverged = run(fsdp(2) + resuming(9, flags));
   EXPECT_EQ(diverged.status, 1);
   const std::int64_t step = last_number(diverged.err, "at step ");
