@@ -18,7 +18,6 @@ using enum c10::ScalarType;
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
-constexpr std::uint64_t kLengthBytes = 8;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 using DtypeName = std::pair<std::string_view, c10::ScalarType>;

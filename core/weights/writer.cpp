@@ -17,7 +17,7 @@ std::vector<std::size_t> shard_bounds(const std::vector<TensorSpec>& tensors, st
   std::vector<std::size_t> bounds = {0};
   std::uint64_t filled = 0;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (filled > 0 && filled + tensors[i].bytes() > limit) {
+    if ((filled > 0 && filled + tensors[i].bytes() > limit) || i - bounds.back() == kMostTensors) {
       bounds.push_back(i);
       filled = 0;
     }
@@ -25,6 +25,31 @@ std::vector<std::size_t> shard_bounds(const std::vector<TensorSpec>& tensors, st
   }
   bounds.push_back(tensors.size());
   return bounds;
+}
+
+/// What could not be loaded must not replace what can.
+void require_loadable(const fs::path& path, std::span<const TensorSpec> tensors) {
+  if (tensors.size() > kMostTensors) {
+    fail("cannot save {} tensors in {}: a file may hold {}; save them in several files",
+         tensors.size(), path.string(), kMostTensors);
+  }
+  for (const TensorSpec& tensor : tensors) {
+    if (tensor.shape.size() > kMostDimensions) {
+      fail("cannot save '{}': it has {} dimensions, and a file may hold {}; reshape it",
+           tensor.name, tensor.shape.size(), kMostDimensions);
+    }
+  }
+}
+
+void require_loadable(const fs::path& path, std::string_view json) {
+  const std::optional<std::string> excess =
+      json.size() > kLargestJsonBytes
+          ? fmt::format("has {} bytes, more than {}", json.size(), kLargestJsonBytes)
+          : json_excess(json, kWeightsJsonLimits);
+  if (excess) {
+    fail("cannot save {}: its list of tensors {}; save fewer tensors, or give them shorter names",
+         path.string(), *excess);
+  }
 }
 
 void remove_file(const fs::path& path) {
@@ -64,6 +89,7 @@ CheckpointWriter::CheckpointWriter(const fs::path& folder, std::vector<TensorSpe
   }
   index["metadata"]["total_size"] = total;
   const std::string text = index.dump(2) + "\n";
+  require_loadable(folder / kIndexFileName, text);
   files_.emplace_back(folder / kIndexFileName).append(std::as_bytes(std::span(text)));
   file_names_.emplace_back(kIndexFileName);
 }
@@ -74,7 +100,9 @@ bool CheckpointWriter::comes_before(at::ScalarType first, at::ScalarType second)
 
 void CheckpointWriter::add_file(const fs::path& path, std::size_t first, std::size_t end) {
   const auto part = std::span(tensors_).subspan(first, end - first);
+  require_loadable(path, part);
   const std::string header = make_header({part.begin(), part.end()});
+  require_loadable(path, std::string_view(header).substr(kLengthBytes));
   file_of_.resize(end, files_.size());
   files_.emplace_back(path).append(std::as_bytes(std::span(header)));
   file_names_.push_back(path.filename().string());

@@ -190,6 +190,10 @@ Manifest Manifest::parse(const std::string& text) {
 void write_manifest(const std::filesystem::path& folder, const Manifest& manifest) {
   const std::string text = manifest.text();
   // What could not be loaded must not be published.
+  if (text.size() > kLargestManifestBytes) {
+    fail("cannot save a checkpoint whose {} has {} bytes, more than {}; shard over fewer ranks",
+         kManifestName, text.size(), kLargestManifestBytes);
+  }
   Manifest::parse(text);
   core::write_whole_file(folder / kManifestName, text);
   core::write_whole_file(folder / kManifestChecksumName,

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/weights/writer.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"
@@ -93,6 +94,34 @@ TEST_F(Safetensors, OtherBadFilesNameTheirCause) {
       {file_with(one_tensor("F32", "[1]", "[4,8]"), four + four), "does not follow"},
       {file_with(one_tensor("F32", "[1]", "[0,4]"), four + four), "4 bytes follow"}};
   for (const auto& [bytes, cause] : cases) EXPECT_THAT(loading(bytes), fails_with(file, cause));
+}
+
+TEST_F(Safetensors, WhatCouldNotBeLoadedReplacesNothing) {
+  const TensorMap good = {{"t", torch::rand({2})}};
+  save_tensors(good, file);
+  const auto saving = [&](const TensorMap& tensors) {
+    return [&] { save_tensors(tensors, file); };
+  };
+  const auto many = [](int count, std::size_t dimensions) {
+    const at::Tensor empty = torch::empty(std::vector<std::int64_t>(dimensions, 0));
+    TensorMap tensors;
+    for (int i = 0; i < count; ++i) tensors[std::to_string(i)] = empty;
+    return tensors;
+  };
+
+  EXPECT_THAT(saving(many(200'001, 1)), fails_with("200001 tensors", "several files"));
+  EXPECT_THAT(saving(many(1, 65)), fails_with("'0'", "65 dimensions"));
+  EXPECT_THAT(saving(many(40'000, 64)), fails_with(file, "more than 2500000 values"));
+  EXPECT_THAT(saving({{std::string(core::kLargestJsonBytes, 'n'), good.at("t")}}),
+              fails_with(file, "more than 100000000", "shorter names"));
+  expect_close(load_tensors(file), good, 0);
+}
+
+TEST_F(Safetensors, AShardEndsAtTheMostTensorsThatAFileMayHold) {
+  std::vector<core::TensorSpec> specs(200'001, {"", torch::kByte, {0}});
+  for (std::size_t i = 0; i < specs.size(); ++i) specs[i].name = std::to_string(i);
+  core::CheckpointWriter(folder.path(), specs, 1'000'000).publish();
+  EXPECT_EQ(list_tensors(folder.path()).size(), specs.size());
 }
 
 TEST_F(Safetensors, AnIndexMayBeSavedByAnyEditorButMustTellTheTruth) {
