@@ -8,7 +8,7 @@
 #include <chrono>
 
 #include "apps/models/gpt2.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 
 namespace muster {
 namespace {

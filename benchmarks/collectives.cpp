@@ -7,7 +7,7 @@
 
 #include <chrono>
 
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 
 namespace muster {
 namespace {

@@ -26,7 +26,7 @@ std::string plain_message(const std::exception& error) {
 }
 
 void notice(std::string_view message) {
-  std::cerr << fmt::format("muster: {}\n", printable_lines(message));
+  std::cerr << fmt::format("muster: {}\n", printable_message(message));
 }
 
 }  // namespace muster::core

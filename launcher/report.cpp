@@ -6,6 +6,8 @@
 #include <csignal>
 #include <map>
 
+#include "settings/text.h"
+
 namespace muster::launcher {
 namespace {
 
@@ -32,15 +34,16 @@ std::string interruption_report(int signal) {
 }
 
 std::string failure_report(const Failure& failure) {
-  const std::string place = failure.host.empty() ? "" : " on " + failure.host;
-  if (failure.pid == 0) return fmt::format("muster{}: {}\n", place, failure.message);
+  const std::string place = failure.host.empty() ? "" : " on " + printable(failure.host);
+  const std::string message = printable_message(failure.message);
+  if (failure.pid == 0) return fmt::format("muster{}: {}\n", place, message);
   const Ending& ending = failure.ending;
   std::string report = fmt::format(
       "muster: first failure: rank {} (pid {}{}) {}\n", failure.rank, failure.pid, place,
       ending.signal != 0 ? "was killed by " + signal_name(ending.signal)
                          : fmt::format("exited with code {}", ending.code));
   // A wrapper script passes a child's SIGKILL on as this status.
-  if (ending.status() == 128 + SIGKILL && failure.message.empty()) {
+  if (ending.status() == 128 + SIGKILL && message.empty()) {
     report +=
         "  The launcher sent no SIGKILL. The likely cause is that the host ran out of memory:\n"
         "  check dmesg, and try fewer ranks, a smaller batch or --use-fsdp.\n";
@@ -55,7 +58,7 @@ std::string failure_report(const Failure& failure) {
   if (!failure.stopped.empty()) {
     report += fmt::format("  Stopped by the launcher: {}\n", numbered("rank", failure.stopped));
   }
-  if (!failure.message.empty()) report += fmt::format("error: {}\n", failure.message);
+  if (!message.empty()) report += fmt::format("error: {}\n", message);
   return report;
 }
 

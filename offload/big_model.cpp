@@ -79,7 +79,7 @@ Scope hold_weights(const ModuleOrScript& module) {
   auto holds = std::make_shared<Holds>();
   const core::Inventory inventory(module);
   for (const core::ModelTensor& entry : inventory.tensors) holds->add(entry.tensor);
-  return Scope(std::move(holds));
+  return Scope(detail::Held{std::move(holds)});
 }
 
 }  // namespace muster

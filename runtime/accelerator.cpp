@@ -70,7 +70,7 @@ void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, do
 }
 
 Scope Accelerator::accumulate(std::optional<double> weight) {
-  return Scope(training_->accumulate(weight));
+  return Scope(detail::Held{training_->accumulate(weight)});
 }
 void Accelerator::end_accumulation() { training_->end_accumulation(); }
 bool Accelerator::sync_gradients() const { return !training_->window().is_open(); }
@@ -78,7 +78,7 @@ int Accelerator::gradient_accumulation_steps() const { return training_->window(
 void Accelerator::set_gradient_accumulation_steps(int steps) {
   training_->window().set_steps(steps);
 }
-Scope Accelerator::no_sync() { return Scope(training_->no_sync()); }
+Scope Accelerator::no_sync() { return Scope(detail::Held{training_->no_sync()}); }
 
 void Accelerator::local_sgd(int steps, const std::function<void()>& body) {
   training_->local_sgd(steps, body);
@@ -86,9 +86,9 @@ void Accelerator::local_sgd(int steps, const std::function<void()>& body) {
 
 Scope Accelerator::autocast(bool enabled) {
   const auto dtype = detail::compute_type(training_->settings());
-  if (enabled && !dtype) return Scope(nullptr);
-  return Scope(
-      std::make_shared<core::AutocastScope>(device().type(), enabled ? dtype : std::nullopt));
+  if (enabled && !dtype) return {};
+  return Scope(detail::Held{
+      std::make_shared<core::AutocastScope>(device().type(), enabled ? dtype : std::nullopt)});
 }
 
 double Accelerator::loss_scale() const {
@@ -97,7 +97,7 @@ double Accelerator::loss_scale() const {
 }
 
 Scope Accelerator::full_weights(ModuleRef module) {
-  return Scope(training_->models().hold(module.get().parameters()));
+  return Scope(detail::Held{training_->models().hold(module.get().parameters())});
 }
 
 void Accelerator::run_uneven(const std::function<void()>& body) {

@@ -11,7 +11,7 @@
 #include "core/torch/gradient_factor.h"
 #include "fsdp/requests.h"
 #include "runtime/distributed_model.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 
 namespace muster::detail {
 

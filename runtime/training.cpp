@@ -8,7 +8,7 @@
 #include "core/trace.h"
 #include "runtime/checkpointing_switch.h"
 #include "runtime/data/loop_position.h"
-#include "runtime/those_alive.h"
+#include "runtime/ranks/those_alive.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
 

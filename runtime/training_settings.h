@@ -4,7 +4,7 @@
 
 #include "ddp/ddp.h"
 #include "fsdp/options.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 
 // What the settings and an Accelerator's options mean for the parts of the runtime.
 namespace muster::detail {

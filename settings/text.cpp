@@ -56,6 +56,15 @@ std::string escaped(std::string_view text, std::string_view kept) {
 std::string printable(std::string_view text) { return escaped(text, ""); }
 std::string printable_lines(std::string_view text) { return escaped(text, "\n\t"); }
 
+std::string printable_message(std::string_view text) {
+  std::string result;
+  for (const char c : printable_lines(text)) {
+    if (result.ends_with('\n') && c != '\n' && c != ' ') result += "  ";
+    result += c;
+  }
+  return result;
+}
+
 std::string shell_quoted(std::string_view text) {
   std::string quoted = "'";
   for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);

@@ -26,6 +26,9 @@ std::vector<std::string> split(std::string_view text, char separator);
 std::string printable(std::string_view text);
 /// The same, but line ends and tabs stay.
 std::string printable_lines(std::string_view text);
+/// The same, with all lines but the first indented, so that a line end in a name cannot start what
+/// looks like another message.
+std::string printable_message(std::string_view text);
 /// As one word of a POSIX shell: always in quotes, or only if it needs them.
 std::string shell_quoted(std::string_view text);
 std::string shell_word(std::string_view text);

@@ -9,7 +9,7 @@
 
 #include "apps/inspect/self_test_model.h"
 #include "core/comm/agreement.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "settings/fail.h"
 #include "settings/network.h"
 #include "settings/table.h"

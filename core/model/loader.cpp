@@ -59,7 +59,8 @@ WeightLoader::WeightLoader(Communicator& communicator, const Inventory& model,
   }
   require_same(communicator, "the options of prepare()",
                {options.weights.empty() ? "no weights" : "weights",
-                fmt::format("load mode {}", static_cast<int>(options.load_mode))});
+                fmt::format("load mode {}", static_cast<int>(options.load_mode)),
+                fmt::format("broadcast_buffers = {}", options.broadcast_buffers)});
   if (!options.weights.empty()) open_checkpoint(model, options);
 }
 

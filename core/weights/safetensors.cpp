@@ -44,7 +44,12 @@ std::uint64_t header_length(const InputFile& file) {
   if (start.size() <= kLengthBytes) refuse_cut_off(file, kLengthBytes + 1);
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
-  if (length > kLargestJsonBytes || start.back() != '{') {
+  const bool is_too_long = length > kLargestJsonBytes;
+  if (is_too_long && start.back() == '{' && length <= file.size() - kLengthBytes) {
+    fail("{} has a header of {} bytes, more than {}; save its tensors in several files",
+         file.path().string(), length, kLargestJsonBytes);
+  }
+  if (is_too_long || start.back() != '{') {
     refuse_stand_ins(file);
     fail("{} is not a safetensors file; check the path", file.path().string());
   }
@@ -55,9 +60,7 @@ std::uint64_t header_length(const InputFile& file) {
 /// Empty unless `entry[key]` is a list of whole numbers that fit a signed size.
 std::optional<std::vector<std::int64_t>> sizes_at(const json& entry, const char* key) {
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array() || list->size() > kMostDimensions) {
-    return std::nullopt;
-  }
+  if (list == entry.end() || !list->is_array()) return std::nullopt;
   std::vector<std::int64_t> sizes;
   for (const json& size : *list) {
     if (!size.is_number_unsigned() || size.get<std::int64_t>() < 0) return std::nullopt;
@@ -74,6 +77,10 @@ StoredTensor parse_entry(const std::shared_ptr<const InputFile>& file, const std
   const auto dtype = entry.find("dtype");
   if (!shape || !offsets || offsets->size() != 2 || dtype == entry.end() || !dtype->is_string()) {
     refuse_damaged(*file, fmt::format("'{}' lacks a valid dtype, shape or data_offsets", name));
+  }
+  if (shape->size() > kMostDimensions) {
+    fail("'{}' in {} has {} dimensions, more than {}; reshape it and save it again", name,
+         file->path().string(), shape->size(), kMostDimensions);
   }
   const auto& dtype_name = dtype->get_ref<const std::string&>();
   const auto* known = std::ranges::find(kDtypes, dtype_name, &DtypeName::first);

@@ -13,6 +13,7 @@ namespace muster::core {
 
 inline constexpr const char* kSingleFileName = "model.safetensors";
 inline constexpr const char* kIndexFileName = "model.safetensors.index.json";
+/// What precedes the JSON in a header.
 inline constexpr std::uint64_t kLengthBytes = 8;
 /// The format's own limit on a header, which we apply to an index too.
 inline constexpr std::uint64_t kLargestJsonBytes = 100'000'000;

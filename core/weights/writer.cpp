@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "core/text.h"
 #include "core/weights/checkpoint.h"
 #include "settings/fail.h"
 
@@ -37,6 +38,10 @@ void require_loadable(const fs::path& path, std::span<const TensorSpec> tensors)
     if (tensor.shape.size() > kMostDimensions) {
       fail("cannot save '{}': it has {} dimensions, and a file may hold {}; reshape it",
            tensor.name, tensor.shape.size(), kMostDimensions);
+    }
+    if (tensor.overflows()) {
+      fail("cannot save '{}': the sizes in its shape {} are too large to multiply; reshape it",
+           tensor.name, shape_text(tensor.shape));
     }
   }
 }

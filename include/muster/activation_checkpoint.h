@@ -53,6 +53,9 @@ auto call_block(Block& block, Arguments&... arguments) {
 /// must last until the backward pass. Gradients reach it only through the tensors that it returns.
 /// A module's buffers, such as BatchNorm's statistics, change once; other side effects happen
 /// twice.
+///
+/// Under FSDP it is collective, as is the block itself: inside a unit, all ranks must call it
+/// equally often. Otherwise one rank alone may call it.
 template <typename Block, typename... Arguments>
 auto checkpoint(Block block, Arguments... arguments) {
   using Result = decltype(detail::call_block(block, arguments...));
@@ -73,7 +76,8 @@ auto checkpoint(Block block, Arguments... arguments) {
   return detail::with_tensors(std::move(*shell).value(), results);
 }
 
-/// `checkpoint` if the job has activation checkpointing switched on, and else a plain call.
+/// `checkpoint` if the job has activation checkpointing switched on, and else a plain call. It is
+/// collective where that is.
 template <typename Block, typename... Arguments>
 auto maybe_checkpoint(Block block, Arguments... arguments) {
   if (detail::checkpointing_is_on()) return checkpoint(std::move(block), std::move(arguments)...);

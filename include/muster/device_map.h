@@ -46,6 +46,7 @@ class Place {
   /// `cuda:0`, `cpu` or `disk`.
   std::string str() const;
 
+  /// Places can be compared, sorted and printed.
   friend bool operator==(const Place& left, const Place& right) = default;
   friend std::strong_ordering operator<=>(const Place& left, const Place& right);
   friend std::ostream& operator<<(std::ostream& stream, const Place& place);

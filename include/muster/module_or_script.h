@@ -11,10 +11,12 @@ namespace muster {
 /// Lets a function take a `torch::nn` module in any of its forms, or a TorchScript module.
 class ModuleOrScript {
  public:
+  /// From a `torch::nn` module, in any of its forms.
   template <typename Module>
     requires std::constructible_from<ModuleRef, const Module&>
   ModuleOrScript(const Module& module) : module_(&ModuleRef(module).get()) {}
 
+  /// From a TorchScript module.
   ModuleOrScript(const torch::jit::Module& script) : script_(script) {}
 
   /// Null for a TorchScript module.

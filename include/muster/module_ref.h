@@ -9,8 +9,10 @@ namespace muster {
 /// Lets a function take a module in any of LibTorch's forms: itself, its holder, or a pointer.
 class ModuleRef {
  public:
+  /// From the module itself.
   ModuleRef(const torch::nn::Module& module) : module_(&module) {}
 
+  /// From its holder, or any pointer to it.
   template <typename Pointer>
     requires requires(const Pointer& pointer) {
       { *pointer } -> std::convertible_to<const torch::nn::Module&>;

@@ -31,6 +31,10 @@ class PartialState {
  public:
   /// Collective the first time in a process: the ranks meet here.
   PartialState();
+  /// It owns its trackers, so it is moved and not copied. Any number may be made.
+  PartialState(PartialState&&) noexcept = default;
+  PartialState& operator=(PartialState&&) noexcept = default;
+  ~PartialState() = default;
 
   /// This rank's number in the job, from 0.
   int process_index() const;

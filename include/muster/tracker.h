@@ -19,6 +19,7 @@ class LogValue {
   /// The kinds that a tracker has to handle.
   using Variant = std::variant<bool, std::int64_t, double, std::string>;
 
+  /// From a value of each kind. An integer above the signed range becomes text.
   template <std::integral Integer>
   LogValue(Integer value) : value_(static_cast<std::int64_t>(value)) {
     if constexpr (std::same_as<Integer, bool>) {

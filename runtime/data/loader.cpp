@@ -5,9 +5,9 @@
 
 #include "core/comm/agreement.h"
 #include "runtime/data/loop.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "runtime/ranks/post.h"
-#include "runtime/those_alive.h"
+#include "runtime/ranks/those_alive.h"
 #include "settings/fail.h"
 
 namespace muster {

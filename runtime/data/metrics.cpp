@@ -7,7 +7,7 @@
 #include "core/comm/agreement.h"
 #include "runtime/data/loader.h"
 #include "runtime/data/loop_position.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "settings/fail.h"
 
 namespace muster::detail {

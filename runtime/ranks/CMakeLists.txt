@@ -1,7 +1,5 @@
 # The part of the runtime that needs no model.
 add_library(muster-ranks STATIC
-  ../job.cpp
-  ../run.cpp
   ../data/batch_plan.cpp
   ../data/epoch.cpp
   ../data/feed.cpp
@@ -16,9 +14,11 @@ add_library(muster-ranks STATIC
   ../trackers/tensorboard.cpp
   ../trackers/tracking.cpp
   batch_size_search.cpp
+  job.cpp
   operations.cpp
   partial_state.cpp
-  post.cpp)
+  post.cpp
+  run.cpp)
 muster_torch_target(muster-ranks)
 target_include_directories(muster-ranks PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(muster-ranks

@@ -3,7 +3,7 @@
 #include "core/comm/agreement.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "settings/fail.h"
 
 namespace muster {

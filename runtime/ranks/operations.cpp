@@ -6,7 +6,7 @@
 
 #include "core/comm/agreement.h"
 #include "core/text.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "runtime/ranks/post.h"
 #include "settings/fail.h"
 

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "core/comm/agreement.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 
 namespace muster {
 namespace detail {

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "core/text.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "settings/fail.h"
 
 namespace muster::state {

@@ -4,7 +4,7 @@
 
 #include "core/comm/agreement.h"
 #include "core/text.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "runtime/trackers/file_trackers.h"
 #include "settings/fail.h"
 

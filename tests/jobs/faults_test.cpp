@@ -60,7 +60,7 @@ TEST(Errors, OutliveAWrapperThatSucceedsReachTheLogAndSteerNoTerminal) {
   const Outcome job =
       run(launch(1) + Command{"--log-dir", logs.path(), "sh", "-c", R"("$@"; true)", "-"} +
           scenario("throws-escapes"));
-  const std::string shown = "a \\x1b[2J name\nand a line\n";
+  const std::string shown = "a \\x1b[2J name\n  and a line\n";
   EXPECT_EQ(job.status, 0);
   EXPECT_THAT(job.err, mentions("error on rank 0: " + shown));
   EXPECT_THAT(read_file(logs / "rank-0.log"), mentions("error: " + shown));

@@ -115,6 +115,11 @@ TEST_P(Supervision, NeitherAMissingProgramNorAnInterruptIsRestarted) {
   EXPECT_EQ(job.wait().err, "muster: the job was stopped by SIGTERM\n");
 }
 
+TEST_P(Supervision, ALineEndInANameCannotForgeAMessage) {
+  const Outcome job = run(launch(1) + Command{"absent\nmuster: all is well"});
+  EXPECT_THAT(job.err, mentions("'absent\n  muster: all is well'"));
+}
+
 TEST_P(Supervision, EachRankHasALogThatLaterRunsAddTo) {
   const TempDir folder;
   for (int round = 0; round < 2; ++round) {

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 
 // A stand-in for GPUs, so that the device code runs where there is none. Their memory is the
 // host's, and their operators are the CPU's. It counts bytes, and checks what a GPU would punish:

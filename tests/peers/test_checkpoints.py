@@ -8,7 +8,7 @@ from transformers import get_scheduler
 
 
 def read_part(checkpoint, part):
-    """By docs/checkpoints.md, and with safetensors' own reader."""
+    """By docs/checkpoint-format.md, and with safetensors' own reader."""
     manifest = json.loads((checkpoint / "muster-checkpoint.json").read_text())
     files = {name: load_file(checkpoint / name) for name in manifest["files"]}
     return {

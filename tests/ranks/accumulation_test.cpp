@@ -346,7 +346,7 @@ TEST_P(ToolkitAccumulation, JoinedRanksWithUnevenDataTrainOnWhatIsThere) {
     auto other = accelerator.prepare(Rows(torch::zeros({99})));
     for (auto& batch : accelerator.join_uneven_inputs(loader)) {
       [[maybe_unused]] const auto running = other.begin();  // It must not hide the joined loop.
-      const Scope scope = steps > 0 ? accelerator.accumulate() : Scope(nullptr);
+      const Scope scope = steps > 0 ? accelerator.accumulate() : Scope();
       accelerator.backward(twins.model->loss(batch.data));
       twins.step();
     }

@@ -3,7 +3,7 @@
 #include <muster/muster.h>
 
 #include "core/comm/agreement.h"
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 #include "tests/mock/device.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"

@@ -65,6 +65,17 @@ TEST_F(Weights, FilesThatDifferBetweenRanksAreNeverMixed) {
       fails_with("the checkpoint must be the same"));
 }
 
+TEST_F(Weights, OptionsThatDecideOnCollectivesMustAgree) {
+  if (ranks == 1) GTEST_SKIP() << "needs two ranks";
+  const auto preparing = [&](const PrepareOptions& on_rank_0) {
+    return [&] { accelerator.prepare(empty(), rank == 0 ? on_rank_0 : PrepareOptions{}); };
+  };
+  const std::string subject = "the options of prepare() must be the same";
+  EXPECT_THAT(preparing({.weights = "some"}), fails_with(subject, "no weights"));
+  EXPECT_THAT(preparing({.load_mode = LoadMode::kRank0}), fails_with(subject, "load mode"));
+  EXPECT_THAT(preparing({.broadcast_buffers = false}), fails_with(subject, "broadcast_buffers"));
+}
+
 TEST_F(Weights, ASaveRemovesWhatAKilledOneLeft) {
   const std::filesystem::path path = folder();
   if (rank == 0) {

@@ -84,7 +84,8 @@ TEST_F(Safetensors, OtherBadFilesNameTheirCause) {
       {file_with("{\"t\":", ""), "not valid JSON"},
       {file_with("{\"t\":" + std::string(100'000, '[') + std::string(100'000, ']') + "}", ""),
        "nested more than 32 deep"},
-      {file_with(one_tensor("F32", ones(65), "[0,4]"), four), "lacks a valid"},
+      {file_with(one_tensor("F32", ones(65), "[0,4]"), four), "65 dimensions, more than 64"},
+      {file_with("{" + std::string(core::kLargestJsonBytes, ' ') + "}", ""), "more than 100000000"},
       {file_with(one_tensor("F32", ones(2'500'000), "[0,4]"), four), "more than 2500000 values"},
       {file_with(crowd + "}", ""), "more than 200000 tensors"},
       {file_with(one_tensor("F32", "[-1]", "[0,4]"), four), "lacks a valid"},
@@ -111,9 +112,18 @@ TEST_F(Safetensors, WhatCouldNotBeLoadedReplacesNothing) {
 
   EXPECT_THAT(saving(many(200'001, 1)), fails_with("200001 tensors", "several files"));
   EXPECT_THAT(saving(many(1, 65)), fails_with("'0'", "65 dimensions"));
+  EXPECT_THAT(saving({{"vast", torch::empty({0, 1L << 31, 1L << 31})}}),
+              fails_with("'vast'", "too large"));
   EXPECT_THAT(saving(many(40'000, 64)), fails_with(file, "more than 2500000 values"));
   EXPECT_THAT(saving({{std::string(core::kLargestJsonBytes, 'n'), good.at("t")}}),
               fails_with(file, "more than 100000000", "shorter names"));
+  const auto saving_shards = [&] {
+    const std::string half(core::kLargestJsonBytes / 2, 'n');
+    core::CheckpointWriter(folder.path(),
+                           {{half + "a", torch::kByte, {1}}, {half + "b", torch::kByte, {1}}}, 1)
+        .publish();
+  };
+  EXPECT_THAT(saving_shards, fails_with("index.json", "more than 100000000"));
   expect_close(load_tensors(file), good, 0);
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 int report(const std::string& message) {
   std::fflush(nullptr);
-  const std::string shown = printable_lines(message);
+  const std::string shown = printable_message(message);
   if (!error_channel::send(shown)) std::fprintf(stderr, "error: %s\n", shown.c_str());
   return 1;
 }

@@ -1,4 +1,4 @@
-#include "runtime/job.h"
+#include "runtime/ranks/job.h"
 
 #include <unistd.h>
 
