@@ -15,6 +15,9 @@ RANKS = 2
 SWITCHES = ["--cpu-matmul=libtorch", "--cpu-allocator-cache=false", "--fused-optimizer=false"]
 SWITCHES += ["--backend=mpi"]
 VARIANTS = {"Muster": [], **{f"`{flag}`": [flag] for flag in SWITCHES}, "All four": SWITCHES}
+if torch.backends.cpu.get_cpu_capability() == "AVX512":
+    # Beside the first two rows, this one shows whether `auto` chose well.
+    VARIANTS["`--cpu-matmul=onednn`"] = ["--cpu-matmul=onednn"]
 
 
 def stock_layers(name: str, flags: list[str]) -> Contestant:
