@@ -46,11 +46,11 @@ void require_loadable(const fs::path& path, std::span<const TensorSpec> tensors)
   }
 }
 
-void require_loadable(const fs::path& path, std::string_view json) {
+void require_loadable(const fs::path& path, std::string_view text) {
   const std::optional<std::string> excess =
-      json.size() > kLargestJsonBytes
-          ? fmt::format("has {} bytes, more than {}", json.size(), kLargestJsonBytes)
-          : json_excess(json, kWeightsJsonLimits);
+      text.size() > kLargestJsonBytes
+          ? fmt::format("has {} bytes, more than {}", text.size(), kLargestJsonBytes)
+          : json_excess(text, kWeightsJsonLimits);
   if (excess) {
     fail("cannot save {}: its list of tensors {}; save fewer tensors, or give them shorter names",
          path.string(), *excess);

@@ -119,6 +119,8 @@ set_up_toolchain() {
   esac
   if [[ $route != conda ]]; then
     cxx=$(type -P "${CXX:-g++}") || die "there is no C++ compiler called ${CXX:-g++}"
+    # Each compiler has warnings of its own, which must not stop a user. A script's own choice wins.
+    options=(-DMUSTER_WARNINGS_AS_ERRORS=OFF "${options[@]}")
   fi
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
