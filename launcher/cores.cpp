@@ -5,14 +5,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 #include <fstream>
-#include <limits>
 #include <map>
 #include <string>
 
+#include "settings/cgroup.h"
 #include "settings/fail.h"
-#include "settings/memory.h"
 
 namespace muster::launcher {
 namespace {
@@ -48,23 +46,12 @@ std::vector<std::vector<int>> allowed_cores() {
   return cores;
 }
 
-int cores_in_quota() {
-  int cores = std::numeric_limits<int>::max();
-  for (const std::filesystem::path& group : cgroup_folders()) {
-    std::ifstream file(group / "cpu.max");
-    double quota = 0;
-    double period = 0;
-    if (file >> quota >> period) {
-      cores = std::min(cores, static_cast<int>(std::ceil(quota / period)));
-    }
-  }
-  return cores;
-}
-
 }  // namespace
 
 int usable_cores() {
-  return std::max(1, std::min(static_cast<int>(allowed_cores().size()), cores_in_quota()));
+  const auto cores = static_cast<double>(allowed_cores().size());
+  const double quota = std::ceil(cgroup::cpu_quota().value_or(cores));
+  return std::max(1, static_cast<int>(std::min(cores, quota)));
 }
 
 std::vector<int> share_of_cpus(int local_rank, int local_size) {

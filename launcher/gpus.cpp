@@ -3,11 +3,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 #include <filesystem>
 
 #include "settings/fail.h"
+#include "settings/gpu_files.h"
 #include "settings/text.h"
 
 namespace muster::launcher {
@@ -36,12 +36,7 @@ int gpu_count(const Settings& settings) {
     }
   }
   if (!settings.gpu_ids.empty()) return static_cast<int>(settings.gpu_ids.size());
-  int present = 0;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/dev", ignored)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with("nvidia") && name.size() > 6 && std::isdigit(name[6]) != 0) ++present;
-  }
+  const auto present = static_cast<int>(permitted_gpu_files().size());
   return allowed && present > 0 ? static_cast<int>(allowed->size()) : present;
 }
 

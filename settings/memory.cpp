@@ -11,6 +11,8 @@
 #include <string_view>
 #include <utility>
 
+#include "settings/cgroup.h"
+
 namespace muster {
 namespace {
 
@@ -25,36 +27,18 @@ std::uint64_t labelled_number(const std::filesystem::path& file, std::string_vie
 
 }  // namespace
 
-std::vector<std::filesystem::path> cgroup_folders(const std::filesystem::path& root) {
-  std::vector<std::filesystem::path> folders;
-  std::ifstream membership(root / "proc/self/cgroup");
-  for (std::string line; std::getline(membership, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (std::filesystem::path group = line.substr(4);; group = group.parent_path()) {
-      folders.push_back(root / "sys/fs/cgroup" / group);
-      if (!group.has_relative_path()) break;
-    }
-  }
-  return folders;
-}
-
 std::uint64_t total_memory(const std::filesystem::path& root) {
   std::uint64_t bytes = labelled_number(root / "proc/meminfo", "MemTotal:") << 10;
-  for (const std::filesystem::path& group : cgroup_folders(root)) {
-    std::uint64_t limit = 0;
-    if (std::ifstream(group / "memory.max") >> limit) bytes = std::min(bytes, limit);
+  for (const cgroup::MemoryLimit& limit : cgroup::memory_limits(root)) {
+    bytes = std::min(bytes, limit.bytes);
   }
   return bytes;
 }
 
 std::uint64_t available_memory(const std::filesystem::path& root) {
   std::uint64_t bytes = labelled_number(root / "proc/meminfo", "MemAvailable:") << 10;
-  for (const std::filesystem::path& group : cgroup_folders(root)) {
-    std::uint64_t limit = 0;
-    if (!(std::ifstream(group / "memory.max") >> limit)) continue;
-    const std::uint64_t used = labelled_number(group / "memory.stat", "anon ") +
-                               labelled_number(group / "memory.stat", "shmem ");
-    bytes = std::min(bytes, limit - std::min(limit, used));
+  for (const cgroup::MemoryLimit& limit : cgroup::memory_limits(root)) {
+    bytes = std::min(bytes, limit.bytes - std::min(limit.bytes, limit.used_bytes));
   }
   return bytes;
 }

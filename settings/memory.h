@@ -2,13 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <vector>
 
 // The RAM that this process may use. `root` is where `proc` and `sys` are looked for.
 namespace muster {
-
-/// This process's cgroup (version 2) and those above it. The limits of each apply.
-std::vector<std::filesystem::path> cgroup_folders(const std::filesystem::path& root = "/");
 
 /// The machine's, or a cgroup's limit if that is less.
 std::uint64_t total_memory(const std::filesystem::path& root = "/");
