@@ -37,6 +37,13 @@ Entries merged(const Statements& statements, Notices& notices) {
   if (const Entry* count = file.find("num_processes"); count != nullptr && count->text == "-1") {
     file.take("num_processes");
   }
+  // PyTorch's host runs ahead of the GPU, so under its `false` the next unit is still gathered
+  // while the present one computes. That is what `true` does here.
+  if (const Entry* prefetch = file.find("fsdp_forward_prefetch");
+      prefetch != nullptr && prefetch->section == "fsdp_config" &&
+      as_boolean(prefetch->text) == false) {
+    file.take("fsdp_forward_prefetch");
+  }
   file.add(statements.toml);
   Entries above(statements.flags, notices);
   above.add(statements.environment);

@@ -50,7 +50,7 @@ TEST_F(Accelerate, FilesOfEachYearWorkAsTheyAreAndAfterImport) {
        {{"sharding", "hybrid_shard"},
         {"machine_rank", 1},
         {"enable_cpu_affinity", true},
-        {"fsdp_forward_prefetch", false},
+        {"fsdp_forward_prefetch", true},
         {"fsdp_min_num_params", 5000}}},
       {"2025-fsdp2-mesh.yaml",
        {{"sharding", "hybrid_shard_zero2"},
@@ -97,6 +97,22 @@ TEST_F(Accelerate, StrategiesGoByNumberNameOrStage) {
     SCOPED_TRACE(text);
     expect_settings(show_yaml(text), {{"sharding", sharding}});
   }
+}
+
+TEST_F(Accelerate, OnlyMustersOwnSettingTurnsForwardPrefetchingOff) {
+  const std::string name = "fsdp_forward_prefetch";
+  for (const char* line : {" fsdp_forward_prefetch: false", " forward_prefetch: 'no'",
+                           " fsdp_forward_prefetch: true"}) {
+    SCOPED_TRACE(line);
+    const Outcome shown = show_yaml(fsdp + line);
+    expect_settings(shown, {{name, true}});
+    EXPECT_EQ(shown.err, "");
+    expect_settings(show_yaml(fsdp + line, {"--fsdp-forward-prefetch", "false"}), {{name, false}});
+  }
+  expect_settings(show_yaml("use_fsdp: true\nfsdp_forward_prefetch: false"), {{name, false}});
+  expect_settings(show(file_with("a.toml", "use_fsdp = true\nfsdp_forward_prefetch = false")),
+                  {{name, false}});
+  expect_refusal(show_yaml(fsdp + " fsdp_forward_prefetch: never"), name, "never");
 }
 
 TEST_F(Accelerate, ReadsDeepSpeedsOwnFile) {
