@@ -1,5 +1,5 @@
 # Finds what the optional back ends need. AUTO builds one if it can; ON makes that a requirement.
-# Sets MUSTER_HAS_MPI and MUSTER_HAS_NCCL.
+# Sets MUSTER_HAS_MPI, MUSTER_HAS_NCCL and MUSTER_NCCL_VERSION.
 
 set(MUSTER_MPI AUTO CACHE STRING "Build the mpi back end: AUTO, ON or OFF")
 set(MUSTER_NCCL AUTO CACHE STRING "Build for GPUs, with the nccl back end: AUTO, ON or OFF")
@@ -10,6 +10,28 @@ function(muster_backend name found needs)
   endif()
   set(MUSTER_HAS_${name} ${found} PARENT_SCOPE)
   message(STATUS "Muster: ${name} back end: ${found}")
+endfunction()
+
+function(muster_check_nccl_header fits version)
+  file(STRINGS "${LibTorchCuda_NCCL_DIR}/nccl.h" numbers REGEX "^#define NCCL_(MAJOR|MINOR|PATCH) ")
+  list(TRANSFORM numbers REPLACE "[^0-9]" "")
+  list(JOIN numbers "." of_header)
+  set(${version} "${of_header}" PARENT_SCOPE)
+  muster_read_nccl_of_torch(of_torch)
+  muster_nccl_differs(differs "${of_header}" "${of_torch}")
+  if(NOT differs)
+    set(${fits} ON PARENT_SCOPE)
+    return()
+  endif()
+  set(${fits} OFF PARENT_SCOPE)
+  string(CONCAT message "${LibTorchCuda_NCCL_DIR}/nccl.h is that of NCCL ${of_header}, but LibTorch "
+    "was compiled with that of ${of_torch}, and their structures differ. Give CMake "
+    "-DLibTorchCuda_NCCL_DIR=FOLDER, where FOLDER has the latter, or -DMUSTER_NCCL=OFF.")
+  if(MUSTER_NCCL STREQUAL "AUTO")
+    message(WARNING "${message} Muster is built for CPUs alone.")
+  else()
+    message(FATAL_ERROR "${message}")
+  endif()
 endfunction()
 
 set(found OFF)
@@ -26,7 +48,7 @@ set(found OFF)
 if(MUSTER_NCCL)
   find_package(LibTorchCuda QUIET)
   if(LibTorchCuda_FOUND)
-    set(found ON)
+    muster_check_nccl_header(found MUSTER_NCCL_VERSION)
   endif()
 endif()
 muster_backend(NCCL ${found} "a CUDA build of LibTorch, and the headers of CUDA and NCCL")

@@ -10,7 +10,8 @@ cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY "${CMAKE_INSTA
   OUTPUT_VARIABLE to_libraries)
 # INSTALL_RPATH_USE_LINK_PATH passes over folders in the checkout, such as a .venv.
 set(search_path "$ORIGIN/${to_libraries}")
-foreach(library "${MUSTER_TORCH_PREFIX}/lib/libtorch_cpu.so" "${LibTorchCuda_RUNTIME}")
+foreach(library "${MUSTER_TORCH_PREFIX}/lib/libtorch_cpu.so" "${LibTorchCuda_RUNTIME}"
+                ${LibTorchCuda_NVRTC})
   cmake_path(GET library PARENT_PATH folder)
   cmake_path(IS_PREFIX CMAKE_SOURCE_DIR "${folder}" NORMALIZE is_in_source)
   cmake_path(IS_PREFIX CMAKE_BINARY_DIR "${folder}" NORMALIZE is_in_build)
@@ -18,6 +19,7 @@ foreach(library "${MUSTER_TORCH_PREFIX}/lib/libtorch_cpu.so" "${LibTorchCuda_RUN
     list(APPEND search_path "${folder}")
   endif()
 endforeach()
+list(REMOVE_DUPLICATES search_path)
 # They are built that way too: CMake would else make room with empty entries, which the loader takes
 # for the working folder.
 set_target_properties(${programs} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
