@@ -1,6 +1,7 @@
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/core/DeviceGuard.h>
+#include <torch/csrc/cuda/nccl.h>
 
 #include <algorithm>
 #include <span>
@@ -8,31 +9,44 @@
 
 #include "core/comm/device/device_communicator.h"
 #include "core/comm/device/gpus.h"
+#include "core/comm/device/nccl_setup.h"
+#include "core/text.h"
 #include "settings/fail.h"
+#include "settings/gpu_files.h"
 #include "settings/settings.h"
 #include "settings/text.h"
 
 namespace muster::core {
 namespace {
 
-/// NCCL takes ranks with different `NCCL_HOSTID`s for different machines, and so lets them share.
-std::string identity_of(c10::Device gpu) {
-  const auto uuid =
-      std::as_bytes(std::span(at::cuda::getDeviceProperties(gpu.index())->uuid.bytes));
-  std::string text = host_name() + " " + environment_variable("NCCL_HOSTID").value_or("") + " ";
-  for (const std::byte part : uuid) text += fmt::format("{:02x}", static_cast<int>(part));
-  return text;
+/// `ProcessGroupNCCL` would count time that the job is suspended, and then end the process without
+/// saying who was late. So our watchdog keeps the time. In nanoseconds, this still fits 64 bits.
+constexpr std::chrono::years kNoTimeLimit{100};
+
+device::NcclVersion nccl_of_libtorch() {
+  // That of the header which it was compiled with, and not of the library which it has loaded.
+  const std::uint64_t packed = torch::cuda::nccl::version();
+  const auto field = [packed](int shift) { return static_cast<int>((packed >> shift) & 0xFFFF); };
+  return {field(32), field(16), field(0)};
 }
 
-void require_a_gpu_each(const std::vector<std::string>& cards) {
-  for (auto card = cards.begin(); card != cards.end(); ++card) {
-    const auto first = std::find(cards.begin(), card, *card);
-    if (first == card) continue;
-    fail(
-        "ranks {} and {} would share a GPU, which NCCL does not allow; start no more ranks on a "
-        "machine than it has GPUs, or give --cpu",
-        first - cards.begin(), card - cards.begin());
-  }
+device::GpuCard card_of(c10::Device gpu) {
+  const auto uuid =
+      std::as_bytes(std::span(at::cuda::getDeviceProperties(gpu.index())->uuid.bytes));
+  device::GpuCard card{
+      .machine = host_name() + " " + environment_variable("NCCL_HOSTID").value_or(""),
+      .gpu_files = permitted_gpu_files()};
+  for (const std::byte part : uuid) card.uuid += fmt::format("{:02x}", static_cast<int>(part));
+  return card;
+}
+
+c10::intrusive_ptr<c10d::Backend> make_process_group(const Rendezvous& rendezvous,
+                                                     const std::string& name, int rank, int size) {
+  auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  options->timeout = kNoTimeLimit;
+  options->group_name = name;
+  return c10::make_intrusive<c10d::ProcessGroupNCCL>(rendezvous.open_part(name), rank, size,
+                                                     options);
 }
 
 }  // namespace
@@ -63,26 +77,16 @@ std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membershi
   c10::cuda::set_device(gpu.index(), /*force=*/true);
   if (membership.size == 1) return make_lone_communicator(gpu);
 
-  auto rendezvous = std::make_unique<Rendezvous>(membership, "nccl", identity_of(gpu), timeout);
-  require_a_gpu_each(rendezvous->cards());
-  // Under torchrun's value it would abort NCCL behind our back, and an aborted collective looks
-  // finished. Under this one it only ends the process, if our own watchdog has not by then.
-  ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3", /*overwrite=*/1);
-  // These would turn that watchdog off, and block the thread that starts collectives.
-  ::unsetenv("TORCH_NCCL_BLOCKING_WAIT");
-  ::unsetenv("NCCL_BLOCKING_WAIT");
-  // Waiting for a dump that nobody has asked for would delay the end by minutes.
-  ::setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/0);
-  const auto make_backend = [timeout](const Rendezvous& meeting, const std::string& name, int rank,
-                                      int size) -> c10::intrusive_ptr<c10d::Backend> {
-    auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-    // Its watchdog kills the process without saying who was late, so it comes after ours.
-    options->timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout + Seconds(60));
-    options->group_name = name;
-    return c10::make_intrusive<c10d::ProcessGroupNCCL>(meeting.open_part(name), rank, size,
-                                                       options);
-  };
-  return make_device_communicator(gpu, membership, make_backend, std::move(rendezvous), timeout);
+  device::require_same_nccl({NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH}, nccl_of_libtorch());
+  auto rendezvous = std::make_unique<Rendezvous>(membership, "nccl", card_of(gpu).text(), timeout);
+  std::vector<device::GpuCard> cards(rendezvous->cards().size());
+  std::ranges::transform(rendezvous->cards(), cards.begin(), device::GpuCard::from_text);
+  device::require_a_gpu_each(cards);
+  const std::optional<std::string> isolation = device::notice_of_isolation(cards);
+  if (isolation && membership.rank == 0) notice(*isolation);
+  device::set_nccl_variables(/*are_gpus_isolated=*/isolation.has_value());
+  return make_device_communicator(gpu, membership, make_process_group, std::move(rendezvous),
+                                  timeout);
 }
 
 }  // namespace muster::core
