@@ -1,21 +1,39 @@
-"""The programs on a GPU, against Transformers on the CPU. scripts/gpu-check runs these."""
+"""The programs on a GPU, against Transformers. scripts/gpu-check runs these.
+
+With TEST_DEVICE=cpu they rehearse: CPU ranks stand in for the GPUs.
+"""
 
 import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
 
 import pytest
 import torch
 from inference import FLAN, Inference, prompts, random_model
-from jobs import BIN, SmallRun, load_strictly, run
+from jobs import BIN, SmallRun, Training, load_strictly, loss_of, run
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
+from transformers import LlamaConfig, LlamaForCausalLM
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+REHEARSING = os.environ.get("TEST_DEVICE") == "cpu"
+DEVICE = "cpu" if REHEARSING else "cuda"
+#: As a device map names it.
+GPU = "cpu" if REHEARSING else 0
 
+pytestmark = pytest.mark.skipif(
+    not REHEARSING and not torch.cuda.is_available(), reason="there is no GPU"
+)
+
+BF16 = ["--mixed-precision", "bf16"]
 FSDP = ["--use-fsdp"]
 FAMILIES = [("gpt2", {}), ("llama", {}), ("t5", FLAN | {"initializer_factor": 2.0})]
 MAPS = {
-    "resident": {"": 0},
-    "cpu": {"": "cpu", "lm_head": 0},
-    "disk": {"": "disk", "lm_head": 0},
+    "resident": {"": GPU},
+    "cpu": {"": "cpu", "lm_head": GPU},
+    "disk": {"": "disk", "lm_head": GPU},
 }
 
 
@@ -24,13 +42,121 @@ def _full_float32(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
 
-def on_gpus(ranks, flags, *command):
+@pytest.fixture
+def figure(record_property):
+    """Puts a line into the report of scripts/gpu-check."""
+    return lambda text: record_property("figure", text)
+
+
+def launcher(ranks, flags):
     """With too few GPUs, the ranks pose as machines, as in tests/ranks/rank-tests.sh."""
+    # A hang must end in a message, well within the time of a stage.
+    words = [BIN / "muster", "launch", "--num-processes", ranks, "--timeout", 120, *flags]
+    if REHEARSING:
+        return [*words, "--cpu"]
     pose = "NCCL_HOSTID=$RANK NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo"
     shared = ranks > torch.cuda.device_count()
-    wrapper = ["sh", "-c", f'{pose} exec "$@"', "-"] if shared else []
-    launcher = [BIN / "muster", "launch", "--backend", "nccl", "--num-processes", ranks]
-    return run(*launcher, *flags, *wrapper, *command)
+    return [
+        *words,
+        "--backend",
+        "nccl",
+        *(["sh", "-c", f'{pose} exec "$@"', "-"] if shared else []),
+    ]
+
+
+def on_gpus(ranks, flags, *command):
+    return run(*launcher(ranks, flags), *command)
+
+
+def train_under_autocast(job):
+    """On the device, and as Accelerate does: only the forward pass is under autocast."""
+    model = load_strictly(job.model).to(DEVICE)
+    forward = model.forward
+
+    @torch.autocast(DEVICE, torch.bfloat16)
+    def mixed_forward(**batch):
+        return forward(**{name: tensor.to(DEVICE) for name, tensor in batch.items()})
+
+    model.forward = mixed_forward
+    losses = job.train_in_pytorch(model)
+    model.forward = forward
+    return model.cpu(), losses
+
+
+def distance(model, other):
+    first, second = (parameters_to_vector(each.parameters()) for each in (model, other))
+    return (first - second).norm().item()
+
+
+def listed(losses):
+    return " ".join(f"{loss:.4f}" for loss in losses)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_bf16_steps_beside_pytorch(tmp_path, figure, kind):
+    job = SmallRun(tmp_path, random_model(kind))
+    on_gpus(1, BF16, *job.command(1))
+    ours, losses = load_strictly(job.output), job.losses_of_muster()
+    theirs, their_losses = train_under_autocast(job)
+    exact = load_strictly(job.model)
+    exact_losses = job.train_in_pytorch(exact)
+    change = distance(exact, load_strictly(job.model))
+    error, their_error = distance(ours, exact) / change, distance(theirs, exact) / change
+    figure(f"{kind}, Muster in bf16:    losses {listed(losses)}, update off by {error:.1%}")
+    figure(f"{kind}, PyTorch in bf16:   losses {listed(their_losses)}, off by {their_error:.1%}")
+    figure(f"{kind}, float32 on a CPU:  losses {listed(exact_losses)}")
+
+    assert losses == pytest.approx(their_losses, rel=torch.finfo(torch.bfloat16).eps)
+    # Much nearer than autocast would mean that it was not bf16.
+    assert their_error / 4 < error < 2 * their_error < 1
+
+
+def kill_a_rank_after(step, job, flags, command):
+    pids = job.metrics.parent / "pid"
+    noting_pid = ["sh", "-c", 'echo $$ >"$0-$RANK" && exec "$@"', pids]
+    words = list(map(str, [*launcher(2, flags), *noting_pid, *command]))
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        while not job.metrics.exists() or job.metrics.read_text().count("\n") < step:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.002)
+        os.kill(int(Path(f"{pids}-1").read_text()), signal.SIGKILL)
+        message = process.stderr.read()
+    assert process.returncode == 128 + signal.SIGKILL, message
+    assert "first failure: rank 1" in message
+
+
+def test_a_sharded_bf16_job_on_text_is_killed_and_resumed(tmp_path, figure):
+    steps, rows, length, every = 80, 4, 64, 20
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(**sizes, **heads, tie_word_embeddings=True)
+    LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    manual = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].glob("docs/*.md"))))
+    text = torch.tensor(list(manual[: (steps + 1) * rows * length])).view(-1, rows, length)
+    *batches, held_out = [{"input_ids": ids} for ids in text]
+    job = Training(tmp_path, tmp_path / "model", batches, lr=5e-4, max_norm=1)
+    command = [*job.command(2), "--checkpoint-dir", tmp_path / "shelf", "--resume"]
+    command += ["--checkpoint-every", every]
+
+    kill_a_rank_after(every + 5, job, [*FSDP, *BF16], command)
+    killed_after = job.metrics.read_text().count("\n")
+    assert killed_after < steps
+    assert not (job.output / "model.safetensors").exists()
+    assert "resuming after step" in on_gpus(2, [*FSDP, *BF16], *command)
+
+    ours, losses = load_strictly(job.output), job.losses_of_muster()
+    theirs, their_losses = train_under_autocast(job)
+    with torch.no_grad():
+        on_new_text = [loss_of(model, held_out).item() for model in (ours, theirs)]
+    figure(f"Killed after step {killed_after} of {steps}. Every tenth loss, and on held-out text:")
+    figure(f"Muster   {listed(losses[::10])}, {on_new_text[0]:.4f}")
+    figure(f"PyTorch  {listed(their_losses[::10])}, {on_new_text[1]:.4f}")
+
+    rounding = torch.finfo(torch.bfloat16).eps
+    assert losses == pytest.approx(their_losses, rel=rounding)
+    assert on_new_text[0] == pytest.approx(on_new_text[1], rel=rounding)
+    assert on_new_text[0] < (1 - 10 * rounding) * losses[0]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +165,7 @@ def on_gpus(ranks, flags, *command):
         ("gpt2", {}, 1, []),
         ("gpt2", {}, 3, FSDP),
         ("llama", {}, 2, []),
-        ("llama", {}, 2, [*FSDP, "--fsdp-offload-params", "true"]),
+        pytest.param("llama", {}, 2, [*FSDP, "--fsdp-offload-params", "true"], id="offload"),
         ("t5", FLAN, 2, [*FSDP, "--fsdp-activation-checkpointing", "true"]),
     ],
 )
@@ -106,7 +232,7 @@ def test_generates_on_sharded_ranks(tmp_path):
 
 
 @pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize("budget", [None, "0=10KB,cpu=6KB"])
+@pytest.mark.parametrize("budget", [None, "cpu=16KB" if REHEARSING else "0=10KB,cpu=6KB"])
 def test_classifies_images(tmp_path, traced, budget):
     model, pixels = random_model("resnet", return_dict=False), torch.randn(3, 3, 32, 32)
     source = tmp_path / "model.pt" if traced else model
@@ -119,9 +245,11 @@ def test_classifies_images(tmp_path, traced, budget):
 
 
 def test_the_launcher_finds_the_gpus(tmp_path):
-    assert torch.cuda.get_device_name() in run(BIN / "muster", "env")
+    gpus = [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())]
+    report = run(BIN / "muster", "env")
+    assert all(name in report for name in gpus)
     file = tmp_path / "config.toml"
     run(BIN / "muster", "config", "default", "--config-file", file)
     ranks = run(BIN / "muster", "launch", "--config-file", file, "printenv", "WORLD_SIZE")
-    assert set(ranks.split()) == {str(torch.cuda.device_count())}
-    assert "cuda" in run(BIN / "muster", "test", "--config-file", file)
+    assert set(ranks.split()) == {str(len(ranks.split()) if REHEARSING else len(gpus))}
+    assert DEVICE in run(BIN / "muster", "test", "--config-file", file)

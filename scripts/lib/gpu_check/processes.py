@@ -1,0 +1,71 @@
+"""Runs a command within a time limit, and leaves none of its processes behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+PR_SET_CHILD_SUBREAPER = 36
+GRACE_SECONDS = 3.0
+
+
+def adopt_orphans() -> None:
+    """Ranks and compilers have sessions or groups of their own, and can outlive their parents."""
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), "cannot become the parent of orphaned processes")
+
+
+def running_descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            # As in `12 (a name) S 11`.
+            state, parent = file.read_bytes().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                children.setdefault(int(parent), []).append(int(file.parent.name))
+    family = [os.getpid()]
+    for process in family:
+        family += children.pop(process, [])
+    return family[1:]
+
+
+def end_descendants() -> None:
+    """SIGTERM comes first, so that a build can remove its half-written files."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        deadline = time.monotonic() + GRACE_SECONDS
+        told: set[int] = set()
+        while (left := set(running_descendants())) and time.monotonic() < deadline:
+            for process in left - told:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, number)
+            told |= left
+            time.sleep(0.05)
+
+
+def run(
+    command: Sequence[str], variables: Mapping[str, str], log: Path, seconds: float
+) -> int | None:
+    """Appends its output to the log. Returns its status, or None if its time ran out."""
+    with log.open("ab") as output:
+        try:
+            job = subprocess.Popen(
+                command,
+                env={**os.environ, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        except OSError as error:
+            output.write(f"cannot start {command[0]}: {error.strerror}\n".encode())
+            return 127
+    try:
+        return job.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        end_descendants()
+        job.poll()
