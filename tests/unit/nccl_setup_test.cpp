@@ -43,8 +43,9 @@ TEST(NcclSetup, GpusAreIsolatedWhenRanksOfOneMachineMayOpenDifferentOnes) {
       {"all may open all", {{"a", "0", both}, {"a", "1", both}}},
       {"a task on each node", {{"a", "0", {"nvidia0"}}, {"b", "1", {"nvidia3"}}}},
       {"no device files", {{"a", "0"}, {"a", "1"}}}};
-  for (const auto& [name, cards] : open)
+  for (const auto& [name, cards] : open) {
     EXPECT_EQ(notice_of_isolation(cards), std::nullopt) << name;
+  }
 
   EXPECT_THAT(
       notice_of_isolation(
