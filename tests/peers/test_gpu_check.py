@@ -72,8 +72,7 @@ def test_a_hang_ends_with_all_that_it_started_and_leaves_time_for_the_next_check
     )
     assert statuses == ["TIMED_OUT"]
     assert "true: passed" in report
-    state = Path("/proc", (tmp_path / "pid").read_text().strip(), "stat")
-    assert not state.exists() or state.read_text().split()[2] == "Z"
+    assert not Path("/proc", (tmp_path / "pid").read_text().strip()).exists()
 
 
 def test_a_stage_builds_what_it_lacks_but_tries_no_broken_target_twice(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 3.0
+PAUSE_SECONDS = 0.05
 
 
 def adopt_orphans() -> None:
@@ -43,7 +44,17 @@ def end_descendants() -> None:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process, number)
             told |= left
-            time.sleep(0.05)
+            time.sleep(PAUSE_SECONDS)
+
+
+def reap(job: subprocess.Popen[bytes]) -> None:
+    """Adopted processes too, or they would keep their process groups alive as zombies."""
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if ended.si_pid == job.pid and job.returncode is None:
+                job.wait()
+            else:
+                os.waitpid(ended.si_pid, 0)
 
 
 def run(
@@ -62,10 +73,12 @@ def run(
         except OSError as error:
             output.write(f"cannot start {command[0]}: {error.strerror}\n".encode())
             return 127
+    deadline = time.monotonic() + seconds
     try:
-        return job.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return None
+        while job.returncode is None and time.monotonic() < deadline:
+            time.sleep(PAUSE_SECONDS)
+            reap(job)
+        return job.returncode
     finally:
         end_descendants()
-        job.poll()
+        reap(job)
