@@ -26,7 +26,7 @@ target_link_libraries(muster-models PUBLIC nlohmann_json::nlohmann_json)
 # Hugging Face folders, with the models that only the programs below need.
 add_library(muster-hub STATIC
   hub/input_check.cpp hub/model_folder.cpp hub/outputs.cpp models/generation.cpp models/llama.cpp
-  models/resnet.cpp models/rope.cpp models/t5.cpp models/t5_config.cpp)
+  models/loss.cpp models/resnet.cpp models/rope.cpp models/t5.cpp models/t5_config.cpp)
 muster_torch_target(muster-hub)
 target_link_libraries(muster-hub PUBLIC muster::runtime muster-models PRIVATE muster-core muster-settings)
 

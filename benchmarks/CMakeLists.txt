@@ -7,9 +7,9 @@ function(muster_benchmark target)
   add_dependencies(muster-benchmarks ${target})
 endfunction()
 
-foreach(name checks checkpoint stock)
+foreach(name checks checkpoint products stock)
   add_executable(muster-bench-${name} ${name}.cpp)
-  muster_benchmark(muster-bench-${name} muster::runtime muster-core muster-models)
+  muster_benchmark(muster-bench-${name} muster::runtime muster-core muster-hub)
 endforeach()
 
 add_library(muster-bench-help MODULE help.cpp)

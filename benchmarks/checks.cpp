@@ -8,6 +8,7 @@
 #include <chrono>
 
 #include "apps/models/gpt2.h"
+#include "apps/models/loss.h"
 #include "runtime/ranks/job.h"
 
 namespace muster {
@@ -54,7 +55,7 @@ void measure(const std::string& label) {
   Optimizer optimizer = accelerator.prepare(model, adamw);
   const torch::Tensor ids = torch::randint(50257, {2, 128}).to(accelerator.device());
   const auto step = [&] {
-    accelerator.backward(models::loss_sum(model(ids), models::next_labels(ids)));
+    accelerator.backward(models::label_loss(*model, {.ids = ids}, models::next_labels(ids)));
     optimizer.step();
     optimizer.zero_grad();
   };

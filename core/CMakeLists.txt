@@ -18,7 +18,10 @@ core_group(torch
   torch/routing.cpp torch/scheduler_fields.cpp torch/storage.cpp torch/tie_weights.cpp
   torch/views.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
-core_group(torch torch/cpu_matmul.cpp)
+core_group(kernels
+  kernels/attention.cpp kernels/chunked_loss.cpp kernels/cpu_kernels.cpp kernels/gelu.cpp
+  kernels/gemm.cpp kernels/gemm_rule.cpp kernels/linear_cross_entropy.cpp kernels/matmul.cpp
+  kernels/parallel_for.cpp kernels/processor.cpp kernels/widening.cpp)
 core_group(comm
   comm/agreement.cpp comm/collective.cpp comm/communicator.cpp comm/membership.cpp
   comm/memory_file.cpp comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
@@ -52,7 +55,9 @@ else()
   core_group(backends comm/device/no_nccl.cpp)
 endif()
 
-# Its loops must be vectorised.
-target_sources(muster-core PRIVATE comm/reduce_kernel.cpp)
+# Their loops must be vectorised.
+target_sources(muster-core PRIVATE comm/reduce_kernel.cpp kernels/loops.cpp)
+set_source_files_properties(kernels/loops.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math;-ffp-contract=fast")
 set_source_files_properties(comm/reduce_kernel.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

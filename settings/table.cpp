@@ -57,7 +57,7 @@ void add_processes(Group group) {
       "Reuse the memory of large freed tensors instead of returning it to the system.");
   group.add_per_machine(
       "cpu_matmul", codec::one_of(&Settings::cpu_matmul, {{"auto"}, {"onednn"}, {"libtorch"}}),
-      "Who computes large float32 matrix products. auto: oneDNN where it is clearly faster.");
+      "Who computes matrix products, attention and GELU. auto: the fastest for each shape.");
 }
 
 void add_supervision(Group group) {

@@ -62,10 +62,19 @@ CausalMask::CausalMask(const DecoderInput& input) {
 Tensor CausalMask::attend(const Tensor& queries, const KeysAndValues& seen, double scale,
                           double dropout) const {
   const bool is_causal = !allowed_.defined() && queries.size(2) > 1;
-  const bool has_groups = queries.size(1) != seen.keys.size(1);
+  const std::int64_t group = queries.size(1) / seen.keys.size(1);
+  // Of CUDA's fused kernels, flash attention takes groups, but neither a mask nor float32. The
+  // memory-efficient one takes those, but no groups.
+  const bool is_half = seen.values.element_size() == 2;
+  if (group > 1 && !queries.is_cpu() && (allowed_.defined() || !is_half)) {
+    const auto repeated = [&](const Tensor& heads) {
+      return heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
+    };
+    return attend(queries, {repeated(seen.keys), repeated(seen.values)}, scale, dropout);
+  }
   return join_heads(torch::scaled_dot_product_attention(
       queries, seen.keys, seen.values, allowed_.defined() ? std::optional(allowed_) : std::nullopt,
-      dropout, is_causal, scale, has_groups));
+      dropout, is_causal, scale, /*enable_gqa=*/group > 1));
 }
 
 }  // namespace muster::models

@@ -1,5 +1,7 @@
 #include "apps/models/generation.h"
 
+#include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/utils.h>
 
@@ -149,6 +151,11 @@ Tensor GenerationConfig::mask_for(const Tensor& ids) const {
 Generated generate(LanguageModel& model, const Tokens& prompts, const GenerationConfig& config,
                    const GenerationOptions& options) {
   const torch::NoGradGuard no_grad;
+  // cuDNN's attention builds a plan for each new length, which here is each token.
+  const auto restore = c10::make_scope_exit([was_on = at::globalContext().userEnabledCuDNNSDP()] {
+    at::globalContext().setSDPUseCuDNN(was_on);
+  });
+  at::globalContext().setSDPUseCuDNN(false);
   const std::int64_t rows = prompts.ids.size(0);
   const Tensor end_tokens = at::tensor(config.end_tokens);
   Chooser chooser(options, rows);

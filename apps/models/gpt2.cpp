@@ -172,6 +172,6 @@ Tensor Gpt2Impl::decode(const DecoderInput& input) {
   return transformer_->forward(input, block_caller());
 }
 
-Tensor Gpt2Impl::head(const Tensor& states) { return lm_head_->forward(states); }
+HeadOperands Gpt2Impl::head_operands(const Tensor& states) { return {states, lm_head_->weight()}; }
 
 }  // namespace muster::models

@@ -21,7 +21,7 @@ class Gpt2Impl : public LanguageModel {
   torch::Tensor forward(const torch::Tensor& ids) { return logits({.ids = ids}); }
 
   torch::Tensor decode(const DecoderInput& input) override;
-  torch::Tensor head(const torch::Tensor& states) override;
+  HeadOperands head_operands(const torch::Tensor& states) override;
 
  private:
   class GPT2Model;

@@ -10,14 +10,18 @@ Encoded LanguageModel::encode(const Tokens& /*tokens*/) {
   throw std::logic_error(name() + " has no encoder");
 }
 
-Tensor LanguageModel::logits(const Tokens& input, const Tokens& target) {
-  if (!traits_.has_encoder()) return head(decode({.tokens = input}));
-  return head(decode({.tokens = target, .encoded = encode(input)}));
+Tensor LanguageModel::last_states(const Tokens& input, const Tokens& target) {
+  if (!traits_.has_encoder()) return decode({.tokens = input});
+  return decode({.tokens = target, .encoded = encode(input)});
 }
 
-Tensor loss_sum(const Tensor& logits, const Tensor& labels) {
-  return torch::cross_entropy_loss(logits.flatten(0, 1), labels.flatten(), {}, at::Reduction::Sum,
-                                   kIgnoredLabel);
+Tensor LanguageModel::head(const Tensor& states) {
+  const HeadOperands operands = head_operands(states);
+  return torch::linear(operands.states, operands.weight);
+}
+
+Tensor LanguageModel::logits(const Tokens& input, const Tokens& target) {
+  return head(last_states(input, target));
 }
 
 Tensor next_labels(const Tensor& labels) {

@@ -38,6 +38,12 @@ struct DecoderInput {
   Cache* cache = nullptr;
 };
 
+/// The logits are `linear(states, weight)`.
+struct HeadOperands {
+  torch::Tensor states;
+  torch::Tensor weight;
+};
+
 /// What a model's input has to keep to.
 struct TextTraits {
   std::int64_t vocab_size = 0;
@@ -60,9 +66,13 @@ class LanguageModel : public torch::nn::Module {
   virtual Encoded encode(const Tokens& tokens);
   /// The decoder's last hidden states, [rows, length, width].
   virtual torch::Tensor decode(const DecoderInput& input) = 0;
+  /// Both in turn. `target` is for a decoder that follows an encoder.
+  torch::Tensor last_states(const Tokens& input, const Tokens& target = {});
+  /// What makes logits of hidden states, for a loss that takes the product itself.
+  virtual HeadOperands head_operands(const torch::Tensor& states) = 0;
   /// Hidden states to logits.
-  virtual torch::Tensor head(const torch::Tensor& states) = 0;
-  /// All three, to [rows, length, vocabulary]. `target` is for a decoder that follows an encoder.
+  torch::Tensor head(const torch::Tensor& states);
+  /// The head on the last states, [rows, length, vocabulary].
   torch::Tensor logits(const Tokens& input, const Tokens& target = {});
 
   /// For activation checkpointing.
@@ -82,8 +92,6 @@ class LanguageModel : public torch::nn::Module {
 /// A label that does not count, as in Transformers.
 inline constexpr std::int64_t kIgnoredLabel = -100;
 
-/// The loss of predicting each label from the logits in its place, summed over the batch.
-torch::Tensor loss_sum(const torch::Tensor& logits, const torch::Tensor& labels);
 /// For a model with no encoder: each label moves to the place before it, which is to predict it.
 torch::Tensor next_labels(const torch::Tensor& labels);
 /// For a model with an encoder: what its decoder reads in order to predict the labels.

@@ -28,11 +28,11 @@ torch::nn::Linear make_linear(std::int64_t inputs, std::int64_t outputs, double 
 torch::nn::Embedding make_embedding(const torch::Tensor& weight,
                                     std::optional<std::int64_t> padding = {});
 
-/// A linear layer on a weight that an embedding may have too.
+/// Holds the last linear layer's weight, which an embedding may have too.
 class Head : public torch::nn::Module {
  public:
   explicit Head(const torch::Tensor& weight);
-  torch::Tensor forward(const torch::Tensor& x) const { return torch::linear(x, weight_); }
+  const torch::Tensor& weight() const { return weight_; }
 
  private:
   torch::Tensor weight_;

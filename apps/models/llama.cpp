@@ -206,7 +206,7 @@ class LlamaForCausalLM : public LanguageModel {
     return model_->forward(input, block_caller());
   }
 
-  Tensor head(const Tensor& states) override { return lm_head_->forward(states); }
+  HeadOperands head_operands(const Tensor& states) override { return {states, lm_head_->weight()}; }
 
  private:
   std::shared_ptr<LlamaModel> model_;

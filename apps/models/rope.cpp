@@ -104,7 +104,7 @@ RopeConfig RopeConfig::read_from(const ConfigReader& model) {
 
 Rotation::Rotation(const RopeConfig& config, std::int64_t width, const Tensor& positions) {
   const Tensor half = positions.to(torch::kFloat).unsqueeze(1).unsqueeze(3) *
-                      rope_frequencies(config, width).to(positions.device());
+                      rope_frequencies(config, width).to(positions.device(), /*non_blocking=*/true);
   const Tensor angles = torch::cat({half, half}, 3);
   cos_ = angles.cos() * config.attention_factor;
   sin_ = angles.sin() * config.attention_factor;

@@ -288,7 +288,9 @@ class T5ForConditionalGeneration : public LanguageModel {
     return decoder_->forward(input, block_caller());
   }
 
-  Tensor head(const Tensor& states) override { return lm_head_->forward(states * scale_); }
+  HeadOperands head_operands(const Tensor& states) override {
+    return {states * scale_, lm_head_->weight()};
+  }
 
  private:
   double scale_;

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <iostream>
 
+#include "apps/models/loss.h"
 #include "apps/train/progress.h"
 
 namespace muster::train {
@@ -31,27 +32,19 @@ WarmupOptions schedule_options(const Arguments& arguments, std::int64_t steps) {
           .total_steps = steps};
 }
 
-torch::Tensor logits_of(models::LanguageModel& model, const TokenBatch& batch) {
-  if (!model.traits().has_encoder()) return model.logits({.ids = batch.ids});
-  return model.logits({batch.ids, batch.mask.value_or(torch::Tensor())},
-                      {.ids = models::decoder_ids_for(batch.targets, model.traits())});
-}
-
-torch::Tensor count_targets(const torch::Tensor& targets) {
-  return targets.ne(models::kIgnoredLabel).sum();
+torch::Tensor loss_of(models::LanguageModel& model, const TokenBatch& batch,
+                      LossReduction reduction) {
+  // In a decoder alone, padding on the right is hidden by the causal mask.
+  const bool needs_mask = model.traits().has_encoder() && batch.mask;
+  return models::label_loss(model, {batch.ids, needs_mask ? *batch.mask : torch::Tensor()},
+                            batch.targets, reduction);
 }
 
 /// The sum of the losses, and the number of labels, for each row.
 torch::Tensor row_losses(models::LanguageModel& model, const TokenBatch& batch) {
-  const torch::Tensor logits = logits_of(model, batch);
-  std::vector<torch::Tensor> rows;
-  for (std::int64_t row = 0; row < logits.size(0); ++row) {
-    const torch::Tensor targets = batch.targets.narrow(0, row, 1);
-    rows.push_back(
-        torch::stack({models::loss_sum(logits.narrow(0, row, 1), targets).to(torch::kDouble),
-                      count_targets(targets).to(torch::kDouble)}));
-  }
-  return torch::stack(rows);
+  return torch::stack({loss_of(model, batch, LossReduction::kNone).sum(1, false, torch::kDouble),
+                       batch.targets.ne(models::kIgnoredLabel).sum(1, false, torch::kDouble)},
+                      1);
 }
 
 class Run {
@@ -167,11 +160,11 @@ class Run {
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
       const TokenBatch& batch = next_batch();
       // Batches can have different numbers of labels, and each label is to count the same.
-      const auto labels = count_targets(batch.targets).item<std::int64_t>();
+      const auto labels = batch.targets.ne(models::kIgnoredLabel).sum().item<std::int64_t>();
       const Scope window = accelerator_.accumulate(labels);
-      const torch::Tensor loss = models::loss_sum(logits_of(model_, batch), batch.targets);
-      accelerator_.backward(loss / std::max<std::int64_t>(labels, 1));
-      losses += loss.detach();
+      const torch::Tensor loss = loss_of(model_, batch, LossReduction::kMean);
+      accelerator_.backward(loss);
+      if (labels > 0) losses.add_(loss.detach(), labels);
       all_labels += labels;
       result.tokens += batch.ids.numel() * accelerator_.num_processes();
     }

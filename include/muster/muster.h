@@ -16,6 +16,7 @@
 #include <muster/empty_init.h>
 #include <muster/error.h>
 #include <muster/loader_options.h>
+#include <muster/loss.h>
 #include <muster/module_or_script.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>

@@ -8,9 +8,10 @@
 #include "core/comm/device/gpus.h"
 #include "core/comm/mpi/mpi_communicator.h"
 #include "core/comm/shm/shm_communicator.h"
+#include "core/kernels/cpu_kernels.h"
 #include "core/text.h"
+#include "core/torch/autocast.h"
 #include "core/torch/cpu_allocator.h"
-#include "core/torch/cpu_matmul.h"
 #include "muster/error.h"
 #include "muster/run.h"
 #include "settings/error_channel.h"
@@ -57,9 +58,10 @@ Job* join(const Job::Connect& connect) {
       std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
   check_consistent(job->settings);
   if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
-  core::choose_cpu_matmul(job->settings.cpu_matmul);
+  core::choose_cpu_kernels(job->settings.cpu_matmul);
   if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});
   job->communicator = connect(job->settings, job->membership);
+  core::autocast_losses_to_float32(job->communicator->device().type());
   leave_at_exit(*job);
   return job.release();
 }

@@ -1,0 +1,170 @@
+#include "core/kernels/chunked_loss.h"
+
+#include <ATen/Functions.h>
+#include <ATen/TensorOperators.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/kernels/loops.h"
+#include "core/kernels/parallel_for.h"
+#include "settings/fail.h"
+
+namespace muster::core {
+namespace {
+
+/// A chunk has this many logits at most, unless that would leave it too few rows for its products
+/// to be fast. A GPU needs more work to be busy.
+constexpr std::int64_t kMaxLogitsOnCpu = std::int64_t{1} << 24;
+constexpr std::int64_t kMaxLogitsOnDevice = std::int64_t{1} << 26;
+constexpr std::int64_t kMinChunkRows = 128;
+/// Tensor cores want rows of logits that are aligned, as those of GPT-2's 50,257 are not.
+constexpr std::int64_t kClassAlignment = 64;
+
+/// The next two return the losses of one chunk. Given `factors`, they also replace the logits by
+/// their gradient.
+at::Tensor score_by_loops(const at::Tensor& logits, const at::Tensor& labels,
+                          const at::Tensor& factors, float smoothing) {
+  const at::Tensor wide = logits.to(at::kFloat).contiguous();
+  at::Tensor losses = at::empty({wide.size(0)}, at::kFloat);
+  const auto classes = static_cast<std::size_t>(wide.size(1));
+  const float spread = smoothing / static_cast<float>(classes);
+  auto rows = wide.accessor<float, 2>();
+  auto loss = losses.accessor<float, 1>();
+  const auto label = labels.accessor<const std::int64_t, 1>();
+  const float* factor = factors.defined() ? factors.const_data_ptr<float>() : nullptr;
+  parallel_for(wide.size(0), 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      const std::span row(rows[i].data(), classes);
+      float& labelled = rows[i][label[i]];
+      const float logit = labelled;
+      const float mean = smoothing > 0 ? loops::sum(row) / static_cast<float>(classes) : 0;
+      const auto [largest, total] = loops::exponentiate(row);
+      loss[i] =
+          std::log(total) + ((1 - smoothing) * (largest - logit)) + (smoothing * (largest - mean));
+      if (factor == nullptr) continue;
+      loops::scale_and_shift(row, factor[i] / total, -factor[i] * spread);
+      labelled -= factor[i] * (1 - smoothing);
+    }
+  });
+  if (factor != nullptr && !wide.is_same(logits)) logits.copy_(wide);
+  return losses;
+}
+
+at::Tensor score_by_operators(at::Tensor logits, const at::Tensor& labels,
+                              const at::Tensor& factors, double smoothing) {
+  const at::Tensor columns = labels.unsqueeze(1);
+  const at::Tensor logs =
+      at::log_softmax(logits, 1, at::promoteTypes(logits.scalar_type(), at::kFloat));
+  const at::Tensor picked = logs.gather(1, columns);
+  at::Tensor losses = picked.squeeze(1) * (smoothing - 1);
+  if (smoothing > 0) losses.sub_(logs.mean(1), smoothing);
+  if (!factors.defined()) return losses;
+  const at::Tensor gradient = logs.exp_().scatter_(1, columns, picked.exp().sub_(1 - smoothing));
+  if (smoothing > 0) gradient.sub_(smoothing / static_cast<double>(logits.size(1)));
+  at::mul_out(logits, gradient, factors.unsqueeze(1));
+  return losses;
+}
+
+/// `sum` is undefined at first.
+void add_product(at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                 at::ScalarType sum_type) {
+  if (!sum.defined()) {
+    sum = at::mm(left, right).to(sum_type);
+  } else if (left.scalar_type() == sum_type) {
+    sum.addmm_(left, right);
+  } else {
+    sum.add_(at::mm(left, right));
+  }
+}
+
+/// For rows that all count. It uses the weight even if there are none, as other ranks may.
+ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factors,
+                               ChunkedLoss::Wanted wanted) {
+  const std::int64_t classes = loss.weight.size(0);
+  const bool is_on_cpu = loss.input.is_cpu();
+  const bool is_padded = !is_on_cpu && loss.dtype != loss.sum_type() && classes % 8 != 0;
+  const std::int64_t padding = is_padded ? kClassAlignment - (classes % kClassAlignment) : 0;
+  // A copy, so that under FSDP no chunk needs a second unit: ranks have different numbers of them.
+  at::Tensor bias =
+      loss.bias.defined() ? loss.bias.to(loss.dtype, false, /*copy=*/true) : loss.bias;
+  at::Tensor weight = loss.weight.to(loss.dtype);
+  if (is_padded) {
+    weight = at::constant_pad_nd(weight, {0, 0, 0, padding});
+    if (bias.defined()) bias = at::constant_pad_nd(bias, {0, padding});
+  }
+  const std::int64_t rows = loss.input.size(0);
+  const std::int64_t max_rows =
+      std::max((is_on_cpu ? kMaxLogitsOnCpu : kMaxLogitsOnDevice) / classes, kMinChunkRows);
+  const std::int64_t chunks = std::max<std::int64_t>((rows + max_rows - 1) / max_rows, 1);
+
+  std::vector<at::Tensor> losses;
+  std::vector<at::Tensor> d_inputs;
+  at::Tensor d_weight;
+  at::Tensor d_bias;
+  for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
+    const auto part_of = [&](const at::Tensor& tensor) {
+      return tensor.slice(0, rows * chunk / chunks, rows * (chunk + 1) / chunks);
+    };
+    const at::Tensor input = part_of(loss.input).to(loss.dtype);
+    // It becomes its own gradient. Its padding is zero as either.
+    const at::Tensor padded = at::linear(input, weight, bias);
+    const at::Tensor logits = padded.narrow(1, 0, classes);
+    const at::Tensor labels = part_of(loss.labels).to(logits.device());
+    const at::Tensor own = factors.defined() ? part_of(factors).to(logits.device()) : factors;
+    losses.push_back(
+        logits.is_cpu() && loss.sum_type() == at::kFloat
+            ? score_by_loops(logits, labels, own, static_cast<float>(loss.label_smoothing))
+            : score_by_operators(logits, labels, own, loss.label_smoothing));
+    if (wanted[0]) d_inputs.push_back(at::mm(padded, weight));
+    if (wanted[1]) add_product(d_weight, padded.t(), input, loss.sum_type());
+    if (wanted[2]) {
+      const at::Tensor sums = logits.sum(0, false, loss.sum_type());
+      d_bias = d_bias.defined() ? d_bias.add_(sums) : sums;
+    }
+  }
+  return {at::cat(losses),
+          {wanted[0] ? at::cat(d_inputs).to(loss.input.scalar_type()) : at::Tensor(),
+           wanted[1] && is_padded ? d_weight.narrow(0, 0, classes) : d_weight, d_bias}};
+}
+
+void require_labels_in_range(const ChunkedLoss& loss) {
+  const std::int64_t classes = loss.weight.size(0);
+  const auto labels = loss.labels.accessor<const std::int64_t, 1>();
+  for (std::int64_t i = 0; i < labels.size(0); ++i) {
+    if (labels[i] >= 0 && labels[i] < classes) continue;
+    fail(
+        "linear_cross_entropy() was given the label {}, but the weight has {} classes; a label "
+        "must "
+        "be from 0 to {}, or the ignore_index {}",
+        labels[i], classes, classes - 1, loss.ignore_index);
+  }
+}
+
+}  // namespace
+
+ChunkedLoss::Result ChunkedLoss::run(const at::Tensor& factors, Wanted wanted) const {
+  const at::Tensor is_ignored = labels.eq(ignore_index);
+  at::Tensor row_factors;
+  if (wanted != Wanted{}) row_factors = factors.to(sum_type()).masked_fill(is_ignored, 0);
+  ChunkedLoss counted = *this;
+  if (!labels.is_cpu()) {
+    // Leaving rows out would make the host wait for their number.
+    counted.labels = labels.masked_fill(is_ignored, 0);
+    Result result = run_chunks(counted, row_factors, wanted);
+    result.losses.masked_fill_(is_ignored, 0);
+    return result;
+  }
+  const at::Tensor kept = is_ignored.logical_not().nonzero().squeeze(1);
+  counted.input = input.index_select(0, kept);
+  counted.labels = labels.index_select(0, kept);
+  require_labels_in_range(counted);
+  if (row_factors.defined()) row_factors = row_factors.index_select(0, kept);
+  Result result = run_chunks(counted, row_factors, wanted);
+  at::Tensor& d_input = result.gradients[0];
+  result.losses = result.losses.new_zeros(labels.sizes()).index_copy_(0, kept, result.losses);
+  if (wanted[0]) d_input = d_input.new_zeros(input.sizes()).index_copy_(0, kept, d_input);
+  return result;
+}
+
+}  // namespace muster::core

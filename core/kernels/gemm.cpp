@@ -1,0 +1,60 @@
+#include "core/kernels/gemm.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/baddbmm_cpu_dispatch.h>
+
+namespace at::native {
+/// LibTorch exports it, but ships no header for it. `result = beta * result + alpha * left @
+/// right`.
+[[gnu::weak]] void mkldnn_matmul(const Tensor& left, const Tensor& right, const Tensor& result,
+                                 float beta, float alpha);
+}  // namespace at::native
+
+namespace muster::core {
+namespace {
+
+/// LibTorch refuses even float32 on a processor that lacks what bfloat16 needs. With an `alpha` of
+/// zero it only checks.
+bool has_onednn() {
+  if (&at::native::mkldnn_matmul == nullptr) return false;
+  const auto matrix = [] { return at::Tensor(at::detail::empty_cpu({2, 2}, at::kFloat)); };
+  try {
+    at::native::mkldnn_matmul(matrix(), matrix(), matrix(), 0, 0);
+  } catch (const c10::Error&) {
+    return false;
+  }
+  return true;
+}
+
+void blas_gemm(const at::Tensor& left, const at::Tensor& right, at::Tensor result, float beta) {
+  left.dim() == 2 ? at::cpu::addmm_(result, left, right, beta)
+                  : at::cpu::baddbmm_(result, left, right, beta);
+}
+
+}  // namespace
+
+bool is_available(Gemm routine) {
+  if (routine != Gemm::kOnednn) return true;
+  static const bool is_there = has_onednn();
+  return is_there;
+}
+
+void gemm(Gemm routine, const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+          bool adds) {
+  const float beta = adds ? 1 : 0;
+  if (routine == Gemm::kOnednn) {
+    at::native::mkldnn_matmul(left, right, result, beta, 1);
+  } else if (routine == Gemm::kBlas) {
+    blas_gemm(left, right, result, beta);
+  } else {
+    const std::int64_t panel = kPanelColumns * at::get_num_threads();
+    for (std::int64_t first = 0; first < result.size(-1); first += panel) {
+      blas_gemm(left, right.slice(-1, first, first + panel), result.slice(-1, first, first + panel),
+                beta);
+    }
+  }
+}
+
+}  // namespace muster::core
