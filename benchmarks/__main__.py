@@ -10,7 +10,9 @@ from benchmarks import (
     checks,
     collectives,
     load,
+    loss,
     offload,
+    products,
     scaling,
     speedups,
     step,
@@ -21,35 +23,47 @@ from benchmarks.results import Comparison, print_comparisons
 #: Each takes the number of rounds. One that returns nothing prints a table of its own.
 BENCHMARKS: dict[str, Callable[[int], list[Comparison] | None]] = {
     "step": step.measure,
+    "loss": lambda _: loss.measure(),
     "collectives": collectives.measure,
     "load": load.measure,
     "checkpoint": checkpoint.measure,
     "offload": offload.measure,
-    "gpu": lambda rounds: step.measure(rounds, gpu=True),
-    "gpu-offload": offload.measure_on_gpu,
+    "products": lambda _: products.measure(),
     "speedups": speedups.measure,
     "scaling": scaling.measure,
     "memory": lambda _: training_memory.measure(),
     "checks": lambda _: checks.measure(),
 }
-WITH_TARGETS = ["step", "collectives", "load", "checkpoint", "offload"]
+#: These also take whether to rehearse.
+ON_GPU: dict[str, Callable[[int, bool], list[Comparison]]] = {
+    "gpu": step.measure_on_gpu,
+    "gpu-offload": offload.measure_on_gpu,
+}
+WITH_TARGETS = ["step", "loss", "collectives", "load", "checkpoint", "offload"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    known = [*BENCHMARKS, *ON_GPU]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run those for a GPU on the CPU, at a tiny size"
+    )
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
-        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(known)}")
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}; it must be 1 or more")
 
     comparisons: list[Comparison] = []
     try:
         for name in arguments.names or WITH_TARGETS:
-            comparisons += BENCHMARKS[name](arguments.rounds) or []
+            if name in ON_GPU:
+                comparisons += ON_GPU[name](arguments.rounds, arguments.rehearse)
+            else:
+                comparisons += BENCHMARKS[name](arguments.rounds) or []
     finally:
         if comparisons:
             print_comparisons(comparisons)

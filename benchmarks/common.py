@@ -1,6 +1,7 @@
 """What the benchmarks share: how jobs are started, and how results are shown."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,17 +26,18 @@ def muster_train(ranks: int, *flags: str, gpu: bool = False) -> Command:
     return [*launch(ranks, *flags, gpu=gpu), program("muster-train")]
 
 
-def python_peer(ranks: int, module: str, *, gpu: bool = False) -> Command:
+def python_peer(ranks: int, module: str, *variables: str, gpu: bool = False) -> Command:
     # Gloo would otherwise listen on the address of the machine's name.
-    python = ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable]
+    python = ["env", "GLOO_SOCKET_IFNAME=lo", *variables, sys.executable]
     return [*launch(ranks, gpu=gpu), *python, "-m", f"benchmarks.{module}"]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    processor = next(
-        (line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line),
-        ": unknown processor",
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    name, family, model = (
+        next(iter(re.findall(rf"^{key}\s*: (.*)", cpuinfo, re.MULTILINE)), "unknown")
+        for key in ("model name", "cpu family", "model")
     )
-    print(f"\n{len(os.sched_getaffinity(0))} cores of {processor.split(':')[1].strip()}\n")
+    print(f"\n{len(os.sched_getaffinity(0))} cores of {name}, family {family}, model {model}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(row) + " |")

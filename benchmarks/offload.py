@@ -23,6 +23,7 @@ DATA_LIMIT = BUDGET + 200 * MIB
 PROMPT_TOKENS = 8
 NEW_TOKENS = 16
 LARGE = {"n_layer": 36, "n_embd": 1280, "n_head": 20}
+REHEARSAL = {"n_layer": 24, "n_embd": 256, "n_head": 4, "vocab_size": 256}
 
 
 @dataclass(frozen=True)
@@ -139,17 +140,20 @@ def measure(rounds: int) -> list[Comparison]:
     ]
 
 
-def measure_on_gpu(rounds: int) -> list[Comparison]:
+def measure_on_gpu(rounds: int, rehearse: bool) -> list[Comparison]:
     """The GPU has the budget, and the rest is in the CPU's memory."""
     peer = [sys.executable, "-m", "benchmarks.peer_offload"]
+    config, budget = (REHEARSAL, 40 * MIB) if rehearse else (LARGE, BUDGET)
     with tempfile.TemporaryDirectory() as name:
-        model = draw_model(Path(name) / "large", GPT2Config(**LARGE))
-        generation = Generation(Path(name), gpu=True)
+        model = draw_model(Path(name) / "large", GPT2Config(**config))
+        generation = Generation(Path(name), gpu=not rehearse)
         turns = [
-            (generation.run(peer, model), generation.run([program("muster-infer")], model))
+            [generation.run(start, model, budget) for start in (peer, [program("muster-infer")])]
             for _ in range(rounds)
         ]
     if any(first.tokens != second.tokens for first, second in turns):
         raise SystemExit("Muster and Accelerate give different tokens.")
     theirs, ours = ([run.seconds_per_token for run in side] for side in zip(*turns, strict=True))
+    if rehearse:
+        return [Comparison("Rehearsal on the CPU, a token", "s", "Accelerate", theirs, ours)]
     return [Comparison("774M with CPU offload, a token", "s", "Accelerate", theirs, ours, 2)]

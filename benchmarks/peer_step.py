@@ -1,7 +1,7 @@
 """One rank of the Python side of the step benchmark. It trains as muster-train does.
 
-It gets each speed-up that needs no compiler: fused AdamW, fused attention and GELU, no key-value
-cache, and gradients as views of DDP's buckets.
+It gets fused AdamW, fused attention and GELU, no key-value cache, gradients as views of DDP's
+buckets, and on request torch.compile, which takes in the loss too.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,14 +30,15 @@ def main() -> None:
     for flag in ("--batch-size", "--steps"):
         parser.add_argument(flag, type=int, required=True)
     parser.add_argument("--mixed-precision", default="no", help="for ddp")
-    parser.add_argument("--help-from", help="a library with Muster's products and allocator")
+    parser.add_argument("--compile", action="store_true", help="for ddp")
+    parser.add_argument("--help-from", help="a library with Muster's kernels and allocator")
     parser.add_argument("--lr", type=float, required=True)
     arguments = parser.parse_args()
 
     if arguments.help_from:
         ctypes.CDLL(arguments.help_from).help_the_peer()
     device = join()
-    model = GPT2LMHeadModel.from_pretrained(
+    model: Any = GPT2LMHeadModel.from_pretrained(
         arguments.model, attn_implementation="sdpa", activation_function="gelu_pytorch_tanh"
     ).train()
     model.to(device)
@@ -56,6 +58,8 @@ def main() -> None:
         if dist.get_world_size() == 1:
             # As in a program that no launcher has started, which has no DDP.
             model = accelerator.unwrap_model(model, keep_fp32_wrapper=True)
+        if arguments.compile:
+            model = torch.compile(model)
 
     rank, ranks = dist.get_rank(), dist.get_world_size()
     batches = load_file(arguments.data)["input_ids"].split(arguments.batch_size)[rank::ranks]

@@ -30,22 +30,13 @@ def gpt2(workload: Workload, folder: Path, rounds: int) -> Iterator[Contestant]:
     alike = [
         *(muster(variant, RANKS, *switches) for variant, switches in VARIANTS.items()),
         peer("Accelerate", RANKS, "ddp"),
-        peer("Accelerate with Muster's products and allocator", RANKS, "ddp", help_flag),
+        peer("Accelerate with Muster's kernels and allocator", RANKS, "ddp", help_flag),
         muster("Muster, FSDP", RANKS, "--use-fsdp"),
-        peer("FSDP2 with Muster's products and allocator", RANKS, "fsdp2", help_flag),
+        peer("FSDP2 with Muster's kernels and allocator", RANKS, "fsdp2", help_flag),
     ]
     clipping = [muster("Muster, clipping", RANKS, "--gradient-clipping=0.01")]
-    halves = [
-        muster("Muster, bf16", RANKS, "--mixed-precision=bf16"),
-        peer("Accelerate, bf16", RANKS, "ddp", "--mixed-precision=bf16"),
-    ]
-    groups = [(alike, "no"), (clipping, "no")]
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        groups.append((halves, "bf16"))
-    else:
-        print("No bf16 rows: LibTorch has no fast bf16 products on this processor.")
-    for group, precision in groups:
-        take_turns(group, flags, folder, rounds, precision)
+    for group in (alike, clipping):
+        take_turns(group, flags, folder, rounds)
         yield from group
 
 

@@ -20,6 +20,8 @@ WARM_UP_STEPS = 2
 LOSS_TOLERANCE = {"no": 1e-4, "bf16": 2e-2}
 #: So few that the loss falls quickly, and a side that does not learn stands out.
 TOKENS_USED = 64
+#: Tells glibc to keep freed memory, as Muster's allocator does.
+KEEP_MEMORY = ("MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}")
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,21 @@ class Workload:
     steps: int
     length: int = 128
 
+    def gpt2_config(self) -> GPT2Config:
+        config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **self.config)
+        config.bos_token_id = config.eos_token_id = None
+        return config
+
+    def step_flop(self) -> int:
+        """Of one rank's linear layers: three products for each, and none of attention's."""
+        config = self.gpt2_config()
+        weights: int = (12 * config.n_layer * config.n_embd + config.vocab_size) * config.n_embd
+        return 6 * weights * self.batch_size * self.length
+
     def write(self, folder: Path, ranks: int) -> Command:
         """Returns the flags that name what it has written."""
         torch.manual_seed(0)
-        config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **self.config)
-        config.bos_token_id = config.eos_token_id = None
-        GPT2LMHeadModel(config).save_pretrained(folder / "model")
+        GPT2LMHeadModel(self.gpt2_config()).save_pretrained(folder / "model")
         rows = (WARM_UP_STEPS + self.steps) * ranks * self.batch_size
         ids = torch.randint(TOKENS_USED, (rows, self.length))
         save_file({"input_ids": ids}, folder / "data.safetensors")
@@ -102,18 +113,30 @@ def peer(name: str, ranks: int, *arguments: str, gpu: bool = False) -> Contestan
     return Contestant(name, [*python_peer(ranks, "peer_step", gpu=gpu), *arguments])
 
 
+def tuned_peer(name: str, ranks: int, *arguments: str, gpu: bool = False) -> Contestant:
+    return Contestant(name, [*python_peer(ranks, "peer_step", *KEEP_MEMORY, gpu=gpu), *arguments])
+
+
 def take_turns(
     contestants: Sequence[Contestant],
     flags: Command,
     folder: Path,
     rounds: int,
     precision: str = "no",
+    in_bf16: Sequence[Contestant] = (),
 ) -> None:
-    """Fails unless their losses agree."""
+    """Fails unless their losses agree. Those `in_bf16` are held to the first, at that precision."""
     for turn in range(1, rounds + 1):
-        for contestant in contestants:
-            print(f"round {turn}: {contestant.name}", file=sys.stderr)
+        for contestant in [*contestants, *in_bf16]:
             contestant.run(flags, folder)
+            seconds = contestant.step_seconds[-1]
+            print(f"round {turn}: {contestant.name}: {seconds:.3g} s", file=sys.stderr)
+    require_same_losses(contestants, precision)
+    if in_bf16:
+        require_same_losses([contestants[0], *in_bf16], "bf16")
+
+
+def require_same_losses(contestants: Sequence[Contestant], precision: str) -> None:
     joined = [each.losses for each in contestants if each.copies == 1]
     losses = torch.tensor(joined, dtype=torch.float64)
     gap, allowed = (losses - losses[0]).abs().max().item(), LOSS_TOLERANCE[precision]

@@ -3,7 +3,9 @@
 import copy
 import json
 import os
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,20 @@ def run(*command):
 
 def launch(ranks, *words):
     return run(BIN / "muster", "launch", "--cpu", "--num-processes", ranks, *words)
+
+
+def kill_a_rank_after(step, job, launcher, command):
+    pids = job.metrics.parent / "pid"
+    noting_pid = ["sh", "-c", 'echo $$ >"$0-$RANK" && exec "$@"', pids]
+    words = list(map(str, [*launcher, *noting_pid, *command]))
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        while not job.metrics.exists() or job.metrics.read_text().count("\n") < step:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.002)
+        os.kill(int(Path(f"{pids}-1").read_text()), signal.SIGKILL)
+        message = process.stderr.read()
+    assert process.returncode == 128 + signal.SIGKILL, message
+    assert "first failure: rank 1" in message
 
 
 def loss_of(model, batch):

@@ -5,15 +5,12 @@ With TEST_DEVICE=cpu they rehearse: CPU ranks stand in for the GPUs.
 
 import json
 import os
-import signal
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
 import torch
 from inference import FLAN, Inference, prompts, random_model
-from jobs import BIN, SmallRun, Training, load_strictly, loss_of, run
+from jobs import BIN, SmallRun, Training, kill_a_rank_after, load_strictly, loss_of, run
 from safetensors.torch import load_file
 from torch.nn.utils import parameters_to_vector
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -111,20 +108,6 @@ def test_bf16_steps_beside_pytorch(tmp_path, figure, kind):
     assert their_error / 4 < error < 2 * their_error < 1
 
 
-def kill_a_rank_after(step, job, flags, command):
-    pids = job.metrics.parent / "pid"
-    noting_pid = ["sh", "-c", 'echo $$ >"$0-$RANK" && exec "$@"', pids]
-    words = list(map(str, [*launcher(2, flags), *noting_pid, *command]))
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
-        while not job.metrics.exists() or job.metrics.read_text().count("\n") < step:
-            assert process.poll() is None, process.stderr.read()
-            time.sleep(0.002)
-        os.kill(int(Path(f"{pids}-1").read_text()), signal.SIGKILL)
-        message = process.stderr.read()
-    assert process.returncode == 128 + signal.SIGKILL, message
-    assert "first failure: rank 1" in message
-
-
 def test_a_sharded_bf16_job_on_text_is_killed_and_resumed(tmp_path, figure):
     steps, rows, length, every = 80, 4, 64, 20
     torch.manual_seed(0)
@@ -139,7 +122,7 @@ def test_a_sharded_bf16_job_on_text_is_killed_and_resumed(tmp_path, figure):
     command = [*job.command(2), "--checkpoint-dir", tmp_path / "shelf", "--resume"]
     command += ["--checkpoint-every", every]
 
-    kill_a_rank_after(every + 5, job, [*FSDP, *BF16], command)
+    kill_a_rank_after(every + 5, job, launcher(2, [*FSDP, *BF16]), command)
     killed_after = job.metrics.read_text().count("\n")
     assert killed_after < steps
     assert not (job.output / "model.safetensors").exists()
