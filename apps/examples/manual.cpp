@@ -152,6 +152,17 @@ void collate(muster::Accelerator& accelerator) {
   accelerator.print("captions of ", loader.begin()->caption.sizes());
 }
 
+void predict_words(muster::Accelerator& accelerator) {
+  torch::nn::Embedding embedding(1000, kWidth);
+  accelerator.prepare(embedding);
+  const torch::Tensor labels = torch::randint(1000, {4, 9}).to(accelerator.device());
+  const torch::Tensor states = embedding(labels.roll(1, 1));
+
+  // states is [rows, length, width], the weight [words, width], and labels [rows, length].
+  accelerator.backward(
+      muster::linear_cross_entropy(states, embedding->weight, labels, {.label_smoothing = 0.1}));
+}
+
 void copy_weights(muster::Accelerator& accelerator) {
   auto model = muster::init_empty_weights([] { return Net(); });  // takes no memory
   accelerator.prepare(model, {.weights = "pretrained/"});         // each rank gets its part
@@ -192,6 +203,7 @@ int main() {
     });
     accelerator.free_memory();
     collate(accelerator);
+    predict_words(accelerator);
     copy_weights(accelerator);
     load_nested(accelerator);
     if (accelerator.is_main_process()) dispatch();

@@ -21,6 +21,12 @@ def batches_of_text(tokenizer, count, rows, length):
     return [{"input_ids": batch} for batch in torch.tensor(ids).view(count, rows, length)]
 
 
+def loss_in_float64(logits, labels, **_):
+    """Over 50,000 words, PyTorch's float32 softmax on the CPU is off by up to 1e-4."""
+    pairs = logits[:, :-1].flatten(0, 1).double(), labels[:, 1:].flatten()
+    return torch.nn.functional.cross_entropy(*pairs)
+
+
 def test_fine_tunes_distilgpt2_as_transformers_does(tmp_path):
     published = Path(
         snapshot_download(
@@ -32,18 +38,21 @@ def test_fine_tunes_distilgpt2_as_transformers_does(tmp_path):
     *batches, held_out = batches_of_text(tokenizer, 9, 4, 64)
 
     reference = GPT2LMHeadModel.from_pretrained(published).eval()
+    reference.loss_function = loss_in_float64
     before = loss_of(reference, held_out).item()
     run = Training(tmp_path, published, batches, lr=5e-5)
     expected = run.train_in_pytorch(reference)
     launch(2, "--use-fsdp", *run.command(2))
     losses = run.losses_of_muster()
-    after = loss_of(load_strictly(run.output), held_out).item()
+    tuned = load_strictly(run.output)
+    tuned.loss_function = loss_in_float64
+    after = loss_of(tuned, held_out).item()
     expected_after = loss_of(reference, held_out).item()
     print(f"Muster       {losses}, held out {before} -> {after}")
     print(f"Transformers {expected}, held out {before} -> {expected_after}")
 
-    assert losses == pytest.approx(expected, abs=1e-4, rel=0)
-    assert after == pytest.approx(expected_after, abs=1e-4, rel=0)
+    assert losses == pytest.approx(expected, abs=1e-5, rel=0)
+    assert after == pytest.approx(expected_after, abs=1e-5, rel=0)
     assert after < before
     saved_tokenizer = AutoTokenizer.from_pretrained(run.output)
     assert saved_tokenizer(TEXT[:500]).input_ids == tokenizer(TEXT[:500]).input_ids
