@@ -35,8 +35,9 @@ core_group(pytorch
   weights/pytorch/byte_reader.cpp weights/pytorch/globals.cpp weights/pytorch/pickle.cpp
   weights/pytorch/state_dict.cpp weights/pytorch/torch_file.cpp weights/pytorch/zip.cpp)
 core_group(backends
-  comm/device/backends.cpp comm/device/device_communicator.cpp comm/device/launch.cpp
-  comm/device/ledger.cpp comm/device/nccl_setup.cpp comm/device/watchdog.cpp)
+  comm/device/backends.cpp comm/device/copy_stream.cpp comm/device/device_communicator.cpp
+  comm/device/host_reducer.cpp comm/device/launch.cpp comm/device/ledger.cpp
+  comm/device/nccl_setup.cpp comm/device/watchdog.cpp)
 
 if(MUSTER_HAS_MPI)
   core_group(backends comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/mpi_communicator.cpp)

@@ -57,7 +57,8 @@ double Window::close() {
 double Window::mean_weight() const {
   if (!is_weighted_) return own_weight_;
   const at::Tensor mean = at::scalar_tensor(own_weight_, at::kDouble);
-  communicator_.run(core::all_reduce("weighing a window's batches", mean, Reduction::kMean));
+  communicator_.run(
+      core::all_reduce("weighing a window's batches", mean, Reduction::kMean).between_hosts());
   return mean.item<double>() > 0 ? mean.item<double>() : 1;
 }
 

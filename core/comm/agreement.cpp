@@ -58,7 +58,7 @@ std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
 
 void any_rank(Communicator& communicator, const std::string& purpose,
               std::vector<std::uint8_t>& flags) {
-  communicator.run(all_reduce(purpose, as_tensor(flags), Reduction::kMax));
+  communicator.run(all_reduce(purpose, as_tensor(flags), Reduction::kMax).between_hosts());
 }
 
 void require_same(Communicator& communicator, const std::string& subject,

@@ -24,7 +24,7 @@ std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
                                                      const std::string& purpose,
                                                      const std::vector<std::size_t>& numbers);
 
-/// Each flag becomes true if it is true on any rank.
+/// Each flag becomes true if it is true on any rank. It waits for no device.
 void any_rank(Communicator& communicator, const std::string& purpose,
               std::vector<std::uint8_t>& flags);
 

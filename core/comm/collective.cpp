@@ -74,6 +74,9 @@ const char* fault(const Collective& op, int ranks, c10::Device device) {
        op.result.device() != op.data.device())) {
     return "the result is not one rank's part of the tensor";
   }
+  if (op.is_between_hosts && (op.kind != Kind::kAllReduce || !op.data.is_cpu())) {
+    return "the hosts can only all-reduce tensors on the CPU";
+  }
   const bool reduces = op.kind == Kind::kAllReduce || op.kind == Kind::kReduceScatter;
   return reduces ? reduction_fault(op.data.scalar_type(), op.reduction) : nullptr;
 }
@@ -85,12 +88,23 @@ Collective Collective::within(Groups division) && {
   return std::move(*this);
 }
 
+Collective Collective::between_hosts() && {
+  is_between_hosts = true;
+  return std::move(*this);
+}
+
+Collective Collective::rounding(bool allowed) && {
+  may_round = allowed && at::isReducedFloatingType(data.scalar_type());
+  return std::move(*this);
+}
+
 std::string Collective::describe() const {
   if (!data.defined()) return fmt::format("{} ({})", purpose, operation_text(*this));
   const std::string division =
       groups ? fmt::format(" among {} {}", groups->size, groups->stride > 1 ? "replicas" : "ranks")
              : "";
-  return fmt::format("{} ({}{}, {} {})", purpose, operation_text(*this), division,
+  return fmt::format("{} ({}{}{}{}, {} {})", purpose, operation_text(*this), division,
+                     is_between_hosts ? ", between hosts" : "", may_round ? ", rounded" : "",
                      dtype_text(data.scalar_type()), shape_text(data.sizes()));
 }
 

@@ -48,10 +48,18 @@ struct Collective {
   bool accumulate = false;
   /// Empty: all ranks are one group.
   std::optional<Groups> groups;
+  bool is_between_hosts = false;
+  bool may_round = false;
 
   /// For a gather or a reduction that each group does by itself. All ranks still make the call, so
   /// that there is one order of calls to compare.
   Collective within(Groups division) &&;
+  /// For an all-reduce of a few values on the CPU. It waits for the other ranks' hosts, and not for
+  /// what their devices or its own have yet to do.
+  Collective between_hosts() &&;
+  /// If `allowed`, a reduction of halves may round its partial sums to their type, where it would
+  /// otherwise send float32. A reduce-scatter may then change `data`.
+  Collective rounding(bool allowed) &&;
   Groups groups_of(int ranks) const { return groups.value_or(Groups{.size = ranks}); }
   /// Everything that must be equal on all ranks, in words.
   std::string describe() const;

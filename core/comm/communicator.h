@@ -35,6 +35,13 @@ class Work {
     });
   }
 
+  /// Work whose waiter also waits for `other`.
+  Work with(Work other) && {
+    return std::move(*this).then([second = std::move(other.wait_)] {
+      if (second) second();
+    });
+  }
+
  private:
   std::function<void()> wait_;
 };
@@ -61,7 +68,12 @@ class Communicator {
   virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype);
   /// The tensors must be left alone until the work has been waited for.
   virtual Work start(Collective op) = 0;
+  /// Returns when it is done.
   virtual void run(Collective op) { start(std::move(op)).wait(); }
+  /// The same, but on a device it is the current stream that waits, and not the host.
+  void run_in_stream(Collective op) {
+    device_.is_cpu() ? run(std::move(op)) : start(std::move(op)).wait();
+  }
   /// For the normal end of the process, and never after an error. It may wait for the other ranks.
   virtual void leave() {}
 

@@ -4,6 +4,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "core/comm/device/host_reducer.h"
 #include "core/comm/device/launch.h"
 #include "core/comm/device/watchdog.h"
 #include "core/comm/waiting.h"
@@ -25,7 +26,8 @@ class DeviceCommunicator final : public Communicator {
         backends_(*rendezvous_, rank(), size(), std::move(make_backend)),
         streams_(device.type()),
         side_stream_(streams_.getStreamFromGlobalPool(device, /*isHighPriority=*/true)),
-        ledger_(*rendezvous_, rank(), size()) {
+        ledger_(*rendezvous_, rank(), size()),
+        hosts_(*rendezvous_, rank(), size()) {
     watchdog_.emplace(backends_, device, *rendezvous_, timeout);
     worker_.start([device] { device::move_this_thread_to(device); });
   }
@@ -33,6 +35,9 @@ class DeviceCommunicator final : public Communicator {
   Work start(Collective op) override {
     check(op);
     const auto flight = take_off(op);
+    if (op.is_between_hosts) {
+      return Work([this, flight, data = op.data] { take_hosts_result(*flight, data); });
+    }
     if (!op.data.defined() || !op.data.is_cpu()) return Work([this, flight] { join(*flight); });
     return Work([this, flight, op = std::move(op)] { bring_back(*flight, op); });
   }
@@ -41,7 +46,8 @@ class DeviceCommunicator final : public Communicator {
   void run(Collective op) override {
     check(op);
     const Traced traced(Activity::kWaiting, kWaitingName);
-    bring_back(*take_off(op), op);
+    const auto flight = take_off(op);
+    op.is_between_hosts ? take_hosts_result(*flight, op.data) : bring_back(*flight, op);
   }
 
   void leave() override {
@@ -68,10 +74,15 @@ class DeviceCommunicator final : public Communicator {
     const c10::DeviceType type = device().type();
     const auto flight =
         std::make_shared<Flight>(++calls_, op.describe(), op, c10::Event(type), c10::Event(type));
-    for (at::Tensor* tensor : {&flight->op.data, &flight->op.result}) {
-      if (tensor->defined() && tensor->is_cpu()) *tensor = tensor->to(device());
+    if (op.is_between_hosts) {
+      // After an error, the caller's memory may be gone before the worker has noticed.
+      flight->op.data = op.data.clone();
+    } else {
+      for (at::Tensor* tensor : {&flight->op.data, &flight->op.result}) {
+        if (tensor->defined() && tensor->is_cpu()) *tensor = tensor->to(device());
+      }
+      flight->ready.record(streams_.getStream(device()));
     }
-    flight->ready.record(streams_.getStream(device()));
     last_ = flight;
     watchdog_->watch(flight);
     worker_.start([this, flight] { launch(*flight); });
@@ -84,9 +95,9 @@ class DeviceCommunicator final : public Communicator {
       const c10::InferenceMode any_tensor;
       const c10::StreamGuard on_side_stream(side_stream_);
       const Traced traced(Activity::kCommunication, flight.op.purpose);
-      enter_in_ledger(flight);
+      meet_in_store(flight);
       flight.ready.block(side_stream_);
-      device::launch(backends_, device(), flight.op);
+      device::launch(backends_, device(), flight.op.is_between_hosts ? Collective() : flight.op);
       flight.done.record(side_stream_);
       flight.is_launched = true;
     } catch (...) {
@@ -95,12 +106,20 @@ class DeviceCommunicator final : public Communicator {
     }
   }
 
-  void enter_in_ledger(const Flight& flight) {
+  void meet_in_store(const Flight& flight) {
     try {
       ledger_.enter(flight.number, flight.description);
+      if (flight.op.is_between_hosts) {
+        hosts_.all_reduce(flight.op, [&] { watchdog_->pass_on_failure(); });
+      }
     } catch (const c10::Error&) {
       fail_peer_ended(0, rank(), flight.description);
     }
+  }
+
+  void take_hosts_result(const Flight& flight, const at::Tensor& data) {
+    wait_until([&] { return flight.is_launched.load(); });
+    data.copy_(flight.op.data);
   }
 
   /// Makes the caller's stream wait for the flight.
@@ -135,6 +154,7 @@ class DeviceCommunicator final : public Communicator {
   c10::impl::VirtualGuardImpl streams_;
   c10::Stream side_stream_;
   device::Ledger ledger_;
+  device::HostReducer hosts_;
   std::uint64_t calls_ = 0;
   std::weak_ptr<Flight> last_;
   std::optional<device::Watchdog> watchdog_;

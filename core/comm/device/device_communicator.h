@@ -8,6 +8,10 @@
 // stream, and `Work::wait` makes the caller's stream wait for the collective, without stopping the
 // host. The allocator hands freed memory straight back to the stream that allocated it. So a
 // collective keeps its tensors until that stream has waited for it, or else until it is done.
+//
+// A collective between the hosts goes through the store, but has its place among the others, and
+// leaves a barrier on the side stream that nobody waits for. So the watchdog follows it like any
+// other, and rank 0, which may serve the store, does not leave before all have read the result.
 namespace muster::core {
 
 /// Collective. For a back end that works on a device's streams, as NCCL does. It adds what such a

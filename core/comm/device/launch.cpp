@@ -5,6 +5,7 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 
+#include <bit>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "core/comm/reduce_kernel.h"
@@ -34,20 +35,23 @@ at::Tensor as_reals(const at::Tensor& tensor) {
 
 /// The type in which NCCL gives what the other back ends give. It would add halves in their own
 /// precision, and need not let a NaN win a comparison.
-std::optional<at::ScalarType> native_type(at::ScalarType dtype, Reduction reduction) {
+std::optional<at::ScalarType> native_type(const Collective& op) {
+  const at::ScalarType dtype = c10::toRealValueType(op.data.scalar_type());
   if (dtype == at::kByte || dtype == at::kChar || dtype == at::kInt || dtype == at::kLong) {
     return dtype;
   }
-  if (reduction == Reduction::kMin || reduction == Reduction::kMax) return std::nullopt;
+  if (op.reduction == Reduction::kMin || op.reduction == Reduction::kMax) return std::nullopt;
   if (dtype == at::kFloat || dtype == at::kDouble) return dtype;
-  if (dtype == at::kHalf || dtype == at::kBFloat16) return at::kFloat;
+  if (dtype == at::kHalf || dtype == at::kBFloat16) return op.may_round ? dtype : at::kFloat;
   return std::nullopt;
 }
 
+/// A mean is a sum, which the caller divides. NCCL's own AVG loses the last elements in a group of
+/// one rank before version 2.29.7, and cannot be done by an NVLink switch.
 template <typename Options>
 Options reducing(Reduction reduction) {
   using Op = c10d::ReduceOp;
-  constexpr std::array kOps = {Op::SUM, Op::AVG, Op::MIN, Op::MAX};
+  constexpr std::array kOps = {Op::SUM, Op::SUM, Op::MIN, Op::MAX};
   auto options = on_this_stream<Options>();
   options.reduceOp = kOps.at(static_cast<std::size_t>(reduction));
   return options;
@@ -95,16 +99,39 @@ void reduce_on_host(c10d::Backend& backend, const Collective& op) {
   target.copy_(result);
 }
 
+void divide(const at::Tensor& tensor, double divisor) {
+  if (divisor != 1) tensor.div_(divisor);
+}
+
+/// LibTorch's maximum, unlike NCCL's, lets a NaN win.
+void compare_on_device(c10d::Backend& backend, const Collective& op) {
+  const at::Tensor own = op.data.view(-1);
+  const at::Tensor all = at::empty({backend.getSize(), own.numel()}, own.options());
+  gather_into(backend, as_bytes(all), as_bytes(own));
+  own.copy_(op.reduction == Reduction::kMax ? all.amax(0) : all.amin(0));
+}
+
 void reduce(c10d::Backend& backend, const Collective& op) {
-  const auto dtype = native_type(c10::toRealValueType(op.data.scalar_type()), op.reduction);
+  const auto dtype = native_type(op);
   if (!dtype) {
-    reduce_on_host(backend, op);
+    const bool is_common =
+        op.data.scalar_type() == at::kFloat || op.data.scalar_type() == at::kDouble;
+    is_common&& op.kind == Collective::Kind::kAllReduce ? compare_on_device(backend, op)
+                                                        : reduce_on_host(backend, op);
     return;
   }
   const at::Tensor data = as_reals(op.data);
   at::Tensor wide = data.to(*dtype);
+  const auto ranks =
+      static_cast<unsigned>(op.reduction == Reduction::kMean ? backend.getSize() : 1);
+  // A sum of fp16 numbers could overflow where their mean does not. Dividing them by a power of two
+  // beforehand keeps their digits. The other types have float32's range at least.
+  const double early_divisor = *dtype == at::kHalf ? std::bit_ceil(ranks) : 1;
+  const double late_divisor = ranks / early_divisor;
+  divide(wide, early_divisor);
   if (op.kind == Collective::Kind::kAllReduce) {
     reduce_in_place(backend, wide, op.reduction);
+    divide(wide, late_divisor);
     if (!wide.is_same(data)) data.copy_(wide);
     return;
   }
@@ -113,6 +140,7 @@ void reduce(c10d::Backend& backend, const Collective& op) {
   at::Tensor part = is_direct ? result : at::empty_like(result, *dtype);
   order_after(
       backend._reduce_scatter_base(part, wide, reducing<c10d::ReduceScatterOptions>(op.reduction)));
+  divide(part, late_divisor);
   if (op.accumulate) {
     result.add_(part);
   } else if (!is_direct) {

@@ -47,6 +47,11 @@ void Watchdog::raise(std::exception_ptr error) {
   backends_.abort();
 }
 
+void Watchdog::pass_on_failure() {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) std::rethrow_exception(failure_);
+}
+
 void Watchdog::throw_if_failed() {
   {
     const std::scoped_lock lock(mutex_);

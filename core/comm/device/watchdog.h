@@ -41,6 +41,8 @@ class Watchdog {
   void raise(std::exception_ptr error);
   /// After an error, what the device has computed since means nothing.
   void throw_if_failed();
+  /// The same for a thread of our own, which does not tell the program.
+  void pass_on_failure();
   /// Whether the program has been thrown the error.
   bool has_thrown() const { return has_thrown_; }
 
