@@ -52,7 +52,7 @@ class Ddp final : public core::Strategy {
       if (!slot.parameter.requires_grad()) continue;
       const at::Tensor weights = slot.parameter.detach();
       const at::Tensor dense = weights.contiguous();
-      communicator_.run(
+      communicator_.run_in_stream(
           core::all_reduce("averaging the replicas' weights", dense, Reduction::kMean));
       if (!dense.is_same(weights)) weights.copy_(dense);
     }
@@ -82,10 +82,10 @@ class Ddp final : public core::Strategy {
     for (const std::size_t index : parameters) await(slots_[index]);
   }
 
-  void gradient_arrived(std::size_t parameter, const at::Tensor& gradient) override {
+  void gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) override {
     Slot& slot = slots_[parameter];
     Bucket& bucket = buckets_[slot.bucket];
-    if (gradient.defined()) {
+    if (gradient.values.defined()) {
       const bool is_late = slot.bucket < launched_;
       if (is_late) bucket.work.wait();
       bucket.has_late_gradient |= is_late;
@@ -151,8 +151,10 @@ class Ddp final : public core::Strategy {
     const core::Travelling travelling =
         core::for_travel(communicator_, flat, options_.reduce_dtype, sync_.loss_scale);
     const at::Tensor& sent = travelling.sent;
-    core::Work work = communicator_.start(core::all_reduce(
-        fmt::format("averaging gradient bucket {}", bucket), sent, Reduction::kMean));
+    core::Work work =
+        communicator_.start(core::all_reduce(fmt::format("averaging gradient bucket {}", bucket),
+                                             sent, Reduction::kMean)
+                                .rounding(options_.reduce_dtype.has_value()));
     if (sent.is_same(flat)) return work;
     return std::move(work).then(
         [flat, travelling] { travelling.arrive(flat, travelling.sent, /*add=*/false); });

@@ -1,5 +1,6 @@
 #include "fsdp/fsdp.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/strides.h>
 
 #include <algorithm>
@@ -55,6 +56,8 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
        std::shared_ptr<Requests> requests)
       : communicator_(communicator),
         options_(options),
+        offload_(options.offloads ? std::make_shared<OffloadStreams>(communicator.device())
+                                  : nullptr),
         units_(plan.size()),
         gradients_(plan.size()),
         awaited_(plan.size()),
@@ -76,6 +79,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     if (found == index_of_.end()) return nullptr;
     const Member& member = member_at(addresses_[found->second]);
     require_still_bound(member);
+    finish_uploads();
     return &member.shard;
   }
 
@@ -83,7 +87,10 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::settle);
   }
 
-  void settle_held() override { residency_.write_back_held(); }
+  void settle_held() override {
+    finish_uploads();
+    residency_.write_back_held();
+  }
   void settle_weights() override { residency_.replace_stale(); }
 
   std::shared_ptr<void> hold(const at::Tensor& parameter) override {
@@ -101,12 +108,13 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   void average_replicas() override {
     const core::Groups replicas = options_.shard_groups.across(communicator_.size());
     if (replicas.size == 1) return;
+    finish_uploads();
     for (const Unit& unit : units_) {
       for (const Slab& slab : unit) {
         if (!slab.is_trainable()) continue;
-        communicator_.run(core::all_reduce("averaging the replicas of " + slab.unit(), slab.local(),
-                                           Reduction::kMean)
-                              .within(replicas));
+        communicator_.run_in_stream(core::all_reduce("averaging the replicas of " + slab.unit(),
+                                                     slab.local(), Reduction::kMean)
+                                        .within(replicas));
       }
     }
   }
@@ -125,7 +133,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   }
 
   void backward_started() override {
-    wait_for_reductions(0);
+    finish_reductions();
     for (const Address& address : addresses_) require_still_bound(member_at(address));
     std::ranges::fill(awaited_, 0);
     for (auto& unit : gradients_) {
@@ -137,9 +145,9 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (const std::size_t index : parameters) ++awaited_[addresses_[index].unit];
   }
 
-  void gradient_arrived(std::size_t parameter, const at::Tensor& gradient) override {
+  void gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) override {
     const Address& address = addresses_[parameter];
-    if (gradient.defined()) gradients_at(address).add(address.member, gradient);
+    if (gradient.values.defined()) gradients_at(address).add(address.member, gradient);
     // The root waits for the end, so that ranks may use different parts of it at different times.
     if (--awaited_[address.unit] > 0 || address.unit + 1 == units_.size()) return;
     residency_.note_gradients_done(address.unit);
@@ -161,12 +169,20 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (const auto& unit : gradients_) {
       flags.push_back(std::ranges::any_of(unit, &SlabGradients::has_unreduced));
     }
+    const std::size_t gradient_flags = flags.size();
+    for (Unit& unit : units_) {
+      for (Slab& slab : unit) slab.plan().add_flags(flags);
+    }
     core::any_rank(communicator_, sync_.purpose_of_ending(), flags);
+    auto reads = std::span<const std::uint8_t>(flags).subspan(gradient_flags);
+    for (Unit& unit : units_) {
+      for (Slab& slab : unit) reads = slab.agree_on_plan(reads);
+    }
 
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       if (flags[addresses_.size() + unit] != 0) reduce(unit);
     }
-    wait_for_reductions(0);
+    finish_reductions();
     // One that no rank used gets no gradient, so that weight decay leaves it alone.
     for (std::size_t i = 0; i < addresses_.size(); ++i) {
       if (flags[i] != 0) gradients_at(addresses_[i]).publish(addresses_[i].member);
@@ -209,8 +225,20 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     }
   }
 
+  void finish_reductions() {
+    wait_for_reductions(0);
+    if (offload_) offload_->finish_downloads();
+  }
+
+  /// Before the host may change an offloaded shard.
+  void finish_uploads() const {
+    if (offload_) offload_->uploads.synchronize();
+  }
+
   core::Communicator& communicator_;
   Options options_;
+  /// Null unless the shards lie on the CPU.
+  std::shared_ptr<OffloadStreams> offload_;
   core::Sync sync_;
   bool is_unsynced_ = false;
   std::vector<core::ModelTensor> tensors_;
@@ -228,30 +256,52 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
 /// Provides one parameter's values. The model may outlive the strategy, hence the weak pointer.
 class Fsdp::Parameter final : public core::Provider {
  public:
-  Parameter(std::weak_ptr<Fsdp> owner, Address address)
-      : owner_(std::move(owner)), address_(address) {}
+  Parameter(std::weak_ptr<Fsdp> owner, Address address, std::optional<at::ScalarType> half_type)
+      : owner_(std::move(owner)), address_(address), half_type_(half_type) {}
 
-  void acquire(const at::Tensor& /*tensor*/) override {
-    const auto owner = owner_.lock();
-    if (!owner) {
-      fail(
-          "this model's shards are gone: its Accelerator was destroyed, free_memory() was called, "
-          "or prepare() failed. Keep the Accelerator for as long as the model is used");
-    }
-    owner->residency_.acquire(address_.unit);
+  std::optional<at::ScalarType> half_type() const override { return half_type_; }
+
+  void reserve(const at::Tensor& /*tensor*/) override {
+    owner()->residency_.acquire(address_.unit);
+  }
+
+  void acquire(const at::Tensor& tensor) override {
+    reserve(tensor);
+    auto undo = c10::make_scope_exit([&] { release(/*was_written=*/false); });
+    const std::shared_ptr<Fsdp> fsdp = owner();
+    Slab& slab = slab_in(*fsdp);
+    if (!fsdp->residency_.is_kept_exact(address_.unit))
+      slab.plan().note_exact_read(address_.member);
+    slab.require_exact(address_.member);
+    undo.release();
+  }
+
+  at::Tensor acquire_for_cast(const at::Tensor& tensor) override {
+    reserve(tensor);
+    Slab& slab = slab_in(*owner());
+    slab.plan().note_cast(address_.member);
+    return slab.values_for_cast(address_.member, tensor);
   }
 
   void release(bool was_written) override {
-    const auto owner = owner_.lock();
-    if (was_written) {
-      owner->units_[address_.unit][address_.slab].write_back(owner->member_at(address_));
-    }
-    owner->residency_.release(address_.unit);
+    const std::shared_ptr<Fsdp> fsdp = owner_.lock();
+    if (was_written) slab_in(*fsdp).write_back(address_.member);
+    fsdp->residency_.release(address_.unit);
   }
 
  private:
+  std::shared_ptr<Fsdp> owner() const {
+    if (auto fsdp = owner_.lock()) return fsdp;
+    fail(
+        "this model's shards are gone: its Accelerator was destroyed, free_memory() was called, "
+        "or prepare() failed. Keep the Accelerator for as long as the model is used");
+  }
+
+  Slab& slab_in(Fsdp& fsdp) const { return fsdp.units_[address_.unit][address_.slab]; }
+
   std::weak_ptr<Fsdp> owner_;
   Address address_;
+  std::optional<at::ScalarType> half_type_;
 };
 
 void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader& loader) {
@@ -262,9 +312,12 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
   }
   const std::string name =
       plan.name.empty() ? "the root unit" : fmt::format("unit '{}'", plan.name);
+  Options options = options_;
+  // Ranks may use the root at different times, so they could not all-gather it again together.
+  if (unit > 0 && unit + 1 == units_.size()) options.compute_dtype.reset();
   for (const auto& [kind, parameters] : kinds) {
     Address address{unit, units_[unit].size(), 0};
-    Slab& slab = units_[unit].emplace_back(communicator_, options_, name, parameters);
+    Slab& slab = units_[unit].emplace_back(communicator_, options, offload_, name, parameters);
     for (Member& member : slab.members()) {
       loader.load_shard(*member.source, member.shard);
       const at::Tensor& parameter = member.source->tensor;
@@ -277,12 +330,13 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
                                              parameter.scalar_type(), communicator_.device()));
       }
       member.storage = parameter.storage();
-      core::bind_provider(member.storage, std::make_shared<Parameter>(weak_from_this(), address));
+      core::bind_provider(member.storage, std::make_shared<Parameter>(weak_from_this(), address,
+                                                                      slab.plan().half_type()));
       Slab::hollow_out(member);
       addresses_[index_of_.at(parameter.unsafeGetTensorImpl())] = address;
       ++address.member;
     }
-    gradients_[unit].emplace_back(communicator_, options_, slab);
+    gradients_[unit].emplace_back(communicator_, options_, offload_.get(), slab);
   }
 }
 

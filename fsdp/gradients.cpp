@@ -15,6 +15,23 @@
 // unprepared optimizer would train nothing, all in silence. So it shows a hollow stand-in: clearing
 // that clears the shard's gradient, and any other use is an error.
 namespace muster::fsdp {
+namespace {
+
+/// Sums are taken on the device, which costs a copy there and saves the host a wait.
+void download(OffloadStreams& offload, const at::Tensor& gradients, const at::Tensor& result,
+              const core::Travelling& travelling, bool add) {
+  offload.last_download = offload.downloads.run(gradients, {result}, [&] {
+    at::Tensor values = result;
+    if (add || result.dtype() != gradients.dtype()) {
+      values = at::empty_like(result, gradients.scalar_type());
+      if (add) values.copy_(gradients, /*non_blocking=*/true);
+      travelling.arrive(values, result, add);
+    }
+    gradients.copy_(values, /*non_blocking=*/true);
+  });
+}
+
+}  // namespace
 
 class SlabGradients::StandIn final : public core::Provider {
  public:
@@ -56,8 +73,8 @@ class SlabGradients::StandIn final : public core::Provider {
 };
 
 SlabGradients::SlabGradients(core::Communicator& communicator, const Options& options,
-                             const Slab& slab)
-    : communicator_(communicator), options_(options), slab_(slab) {
+                             OffloadStreams* offload, const Slab& slab)
+    : communicator_(communicator), options_(options), offload_(offload), slab_(slab) {
   for (const Member& member : slab.members()) {
     const auto provider = std::make_shared<StandIn>(member);
     states_.push_back({.stand_in = StandIn::make(member, provider), .provider = provider});
@@ -80,7 +97,7 @@ void SlabGradients::scale_collected(double factor) {
   if (has_unreduced()) whole_.mul_(factor);
 }
 
-void SlabGradients::add(std::size_t member, const at::Tensor& gradient) {
+void SlabGradients::add(std::size_t member, const core::NewGradient& gradient) {
   allocate_whole();
   State& state = states_[member];
   core::store_gradient(whole_part(member), gradient, state.is_collected);
@@ -99,9 +116,11 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
                                                  options_.reduce_dtype, sync.loss_scale);
   // The whole gradients must be freed as soon as they have been sent.
   const at::Tensor sent = std::exchange(travelling.sent, {});
+  const bool may_round = options_.reduce_dtype.has_value();
   const auto scatter = [&](const at::Tensor& result, bool adds) {
     return communicator_.start(core::reduce_scatter(purpose, sent, result, Reduction::kMean, adds)
-                                   .within(options_.shard_groups));
+                                   .within(options_.shard_groups)
+                                   .rounding(may_round));
   };
   const core::Groups replicas = options_.shard_groups.across(communicator_.size());
   const bool has_second_stage = !sync.replicas_stay_apart && replicas.size > 1;
@@ -113,21 +132,25 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
   core::Work work = scatter(part, /*adds=*/false);
   if (has_second_stage) {
     // Collectives run in order, so this one finds the result of the first.
-    work = std::move(work).then(
-        [second = communicator_.start(
-             core::all_reduce(purpose, part, Reduction::kMean).within(replicas))]() mutable {
-          second.wait();
-        });
+    work = std::move(work).with(communicator_.start(
+        core::all_reduce(purpose, part, Reduction::kMean).within(replicas).rounding(may_round)));
   }
-  return std::move(work).then([part, accumulate, travelling, local = local_] {
-    travelling.arrive(local, part, accumulate);
+  return std::move(work).then([part, accumulate, travelling, local = local_, offload = offload_] {
+    if (offload != nullptr) {
+      download(*offload, local, part, travelling, accumulate);
+    } else {
+      travelling.arrive(local, part, accumulate);
+    }
   });
 }
 
 bool SlabGradients::prepare_slots() {
   const std::vector<Member>& members = slab_.members();
   if (!local_.defined()) {
-    local_ = at::empty_like(slab_.local());
+    const at::Tensor& weights = slab_.local();
+    local_ = offload_ != nullptr ? core::empty_pinned(communicator_.device(), weights.numel(),
+                                                      weights.scalar_type())
+                                 : at::empty_like(weights);
     for (std::size_t i = 0; i < members.size(); ++i) {
       // Not a view in autograd's eyes, because zero_grad(false) detaches gradients in place.
       states_[i].slot =

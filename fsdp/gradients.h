@@ -8,14 +8,17 @@ namespace muster::fsdp {
 /// The gradients of one slab: whole while the backward pass is in its unit, then sharded.
 class SlabGradients {
  public:
-  SlabGradients(core::Communicator& communicator, const Options& options, const Slab& slab);
+  /// `offload` is null unless the shards lie on the CPU.
+  SlabGradients(core::Communicator& communicator, const Options& options, OffloadStreams* offload,
+                const Slab& slab);
 
   /// What an earlier pass has collected and not reduced stays only if it is wanted.
   void start_pass(bool keeps_collected);
-  void add(std::size_t member, const at::Tensor& gradient);
+  void add(std::size_t member, const core::NewGradient& gradient);
   bool has_unreduced() const;
   bool is_used(std::size_t member) const { return states_[member].is_used; }
   /// Collective. Adds the average of what the ranks have collected to the shards' gradients.
+  /// Offloaded ones have it after `OffloadStreams::finish_downloads`.
   core::Work reduce(const core::Sync& sync);
   /// Once reductions are done: gives a member's shard its gradient, as some rank used it.
   void publish(std::size_t member);
@@ -48,6 +51,7 @@ class SlabGradients {
 
   core::Communicator& communicator_;
   Options options_;
+  OffloadStreams* offload_;
   const Slab& slab_;
   std::vector<State> states_;
   at::Tensor whole_;

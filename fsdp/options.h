@@ -14,6 +14,8 @@ struct Options {
   bool offloads = false;
   bool forward_prefetch = true;
   BackwardPrefetch backward_prefetch = BackwardPrefetch::kPre;
+  /// Autocast's type, under mixed precision. See Note [All-gathering in the half type].
+  std::optional<at::ScalarType> compute_dtype{};
   /// Empty: gradients travel in their own type.
   std::optional<at::ScalarType> reduce_dtype{};
 };

@@ -22,15 +22,16 @@ void Residency::acquire(std::size_t unit) {
              (unit != current_ || !std::ranges::all_of(units_[unit], &Slab::is_fresh))) {
     enter(unit);
   }
-  make_whole(unit);
+  make_whole(unit, wanted_of(unit));
   ++states_[unit].operators;
 }
 
-void Residency::make_whole(std::size_t unit) {
-  if (requests_->is_open() && !std::ranges::all_of(units_[unit], &Slab::is_current)) {
+void Residency::make_whole(std::size_t unit, Gather wanted) {
+  const auto is_current = [&](const Slab& slab) { return slab.is_current(wanted); };
+  if (requests_->is_open() && !std::ranges::all_of(units_[unit], is_current)) {
     requests_->ask(number_, unit);
   }
-  for (Slab& slab : units_[unit]) slab.gather();
+  for (Slab& slab : units_[unit]) slab.gather(wanted);
 }
 
 void Residency::enter(std::size_t unit) {
@@ -57,7 +58,8 @@ std::size_t Residency::expected_next() const {
 }
 
 void Residency::start_gather(std::size_t unit) {
-  if (unit != kNone) std::ranges::for_each(units_[unit], &Slab::start_gather);
+  if (unit == kNone) return;
+  for (Slab& slab : units_[unit]) slab.start_gather(wanted_of(unit));
 }
 
 void Residency::drop_all_but(std::size_t unit, std::size_t next) {
@@ -85,7 +87,7 @@ void Residency::advance_to(std::size_t unit) {
 }
 
 void Residency::hold(std::size_t unit) {
-  make_whole(unit);
+  make_whole(unit, Gather::kExact);
   ++states_[unit].holds;
 }
 
@@ -104,7 +106,7 @@ void Residency::write_back_held() {
 void Residency::write_back(std::size_t unit) {
   for (Slab& slab : units_[unit]) {
     // Writes through a raw pointer leave no trace, so any member may have changed.
-    for (const Member& member : slab.members()) slab.write_back(member);
+    for (std::size_t i = 0; i < slab.members().size(); ++i) slab.write_back(i);
   }
 }
 
@@ -112,7 +114,7 @@ void Residency::replace_stale() {
   for (std::size_t unit = 0; unit < units_.size(); ++unit) {
     for (Slab& slab : units_[unit]) {
       if (states_[unit].holds > 0) {
-        slab.gather();
+        slab.gather(Gather::kExact);
       } else if (!slab.is_current()) {
         slab.release();
       }

@@ -24,6 +24,12 @@ class Residency final : private Requests::Server {
   void acquire(std::size_t unit);
   void release(std::size_t unit) { --states_[unit].operators; }
 
+  /// Whether the unit is whole in its own types, whatever its plans say. A rank may use it in a way
+  /// of its own then.
+  bool is_kept_exact(std::size_t unit) const {
+    return states_[unit].holds > 0 || requests_->is_open();
+  }
+
   /// Collective. Makes a unit whole until `unhold`. Using it meanwhile involves no other rank.
   void hold(std::size_t unit);
   void unhold(std::size_t unit);
@@ -51,7 +57,10 @@ class Residency final : private Requests::Server {
   void serve(std::size_t unit, bool is_wanted_here) override;
   void start_afresh() override;
 
-  void make_whole(std::size_t unit);
+  Gather wanted_of(std::size_t unit) const {
+    return is_kept_exact(unit) ? Gather::kExact : Gather::kAsPlanned;
+  }
+  void make_whole(std::size_t unit, Gather wanted);
   void write_back(std::size_t unit);
   void enter(std::size_t unit);
   std::size_t expected_next() const;

@@ -4,40 +4,53 @@
 #include <fmt/format.h>
 
 #include "core/model/flat_gradients.h"
+#include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
 
 namespace muster::fsdp {
 
 /// Sees the writes that a tensor's version misses: those through `data()`, as LibTorch's SGD makes.
+/// It also keeps operators from an offloaded shard that the device is still reading.
 class Slab::WriteCounter final : public core::Provider {
  public:
-  explicit WriteCounter(c10::DataPtr memory) : memory_(std::move(memory)) {}
+  WriteCounter(c10::DataPtr memory, std::weak_ptr<OffloadStreams> offload)
+      : memory_(std::move(memory)), offload_(std::move(offload)) {}
 
-  static std::shared_ptr<WriteCounter> watch(const c10::Storage& storage) {
-    auto counter = std::make_shared<WriteCounter>(core::take_memory(storage));
+  static std::shared_ptr<WriteCounter> watch(const c10::Storage& storage,
+                                             std::weak_ptr<OffloadStreams> offload) {
+    auto counter = std::make_shared<WriteCounter>(core::take_memory(storage), std::move(offload));
     core::bind_provider(storage, counter);
     core::lend(storage, counter->memory_.get());
     return counter;
   }
 
   std::int64_t count() const { return count_; }
-  void acquire(const at::Tensor& /*tensor*/) override {}
+  void acquire(const at::Tensor& /*tensor*/) override {
+    if (const auto offload = offload_.lock()) offload->uploads.synchronize();
+  }
   void release(bool was_written) override { count_ += was_written ? 1 : 0; }
 
  private:
   c10::DataPtr memory_;
+  std::weak_ptr<OffloadStreams> offload_;
   std::int64_t count_ = 0;
 };
 
-Slab::Slab(core::Communicator& communicator, const Options& options, std::string unit,
+Slab::Slab(core::Communicator& communicator, const Options& options,
+           std::shared_ptr<OffloadStreams> offload, std::string unit,
            const std::vector<const core::ModelTensor*>& parameters)
-    : communicator_(communicator), groups_(options.shard_groups), unit_(std::move(unit)) {
+    : communicator_(communicator),
+      groups_(options.shard_groups),
+      offload_(std::move(offload)),
+      unit_(std::move(unit)) {
   const at::ScalarType dtype = parameters.front()->tensor.scalar_type();
   std::int64_t end = 0;
+  std::vector<std::int64_t> counts;
   for (const core::ModelTensor* parameter : parameters) {
     members_.push_back({.source = parameter, .shard = {.place = {end, parameter->tensor.numel()}}});
-    end += core::aligned_count(parameter->tensor.numel(), dtype);
+    end += counts.emplace_back(core::aligned_count(parameter->tensor.numel(), dtype));
   }
+  if (options.compute_dtype && dtype == at::kFloat) plan_ = {*options.compute_dtype, counts};
   const std::int64_t ranks = groups_.size;
   const int position = groups_.position_of(communicator.rank());
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
@@ -46,12 +59,14 @@ Slab::Slab(core::Communicator& communicator, const Options& options, std::string
   }
   // The padding is never read, so it is never filled.
   const c10::Device device = communicator.device();
-  local_ =
-      common_ ? common_->part(position * per_rank, per_rank)
-              : at::empty({per_rank}, at::device(options.offloads ? c10::Device(c10::kCPU) : device)
-                                          .dtype(dtype)
-                                          .pinned_memory(options.offloads && device.is_cuda()));
-  writes_ = WriteCounter::watch(local_.storage());
+  if (common_) {
+    local_ = common_->part(position * per_rank, per_rank);
+  } else if (offload_) {
+    local_ = core::empty_pinned(device, per_rank, dtype);
+  } else {
+    local_ = at::empty({per_rank}, at::device(device).dtype(dtype));
+  }
+  writes_ = WriteCounter::watch(local_.storage(), offload_);
 
   for (Member& member : members_) {
     core::Shard& shard = member.shard;
@@ -73,62 +88,142 @@ bool Slab::is_trainable() const {
 
 std::int64_t Slab::version() const { return local_._version() + writes_->count(); }
 
-at::Tensor Slab::allocate_whole() const {
+std::span<const std::uint8_t> Slab::agree_on_plan(std::span<const std::uint8_t> flags) {
+  if (is_half()) release();
+  return plan_.agree(flags);
+}
+
+at::Tensor Slab::allocate(std::int64_t count, at::ScalarType dtype) const {
   // Without this, a buffer made in inference mode could not be refilled outside it.
   const c10::InferenceMode ordinary_tensors(false);
-  return communicator_.allocate(local_.numel() * groups_.size, local_.scalar_type());
+  return communicator_.allocate(count, dtype);
 }
 
-core::Work Slab::start_gather_into(const at::Tensor& whole) const {
-  const std::int64_t per_rank = local_.numel();
-  whole.narrow(0, groups_.position_of(communicator_.rank()) * per_rank, per_rank).copy_(local_);
-  return communicator_.start(core::all_gather("gathering " + unit_, whole).within(groups_));
+at::Tensor Slab::allocate_whole(at::ScalarType dtype) const {
+  return allocate(local_.numel() * groups_.size, dtype);
 }
 
-void Slab::start_gather() {
-  if (is_current()) return;
+core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& exact,
+                                   const std::string& purpose) const {
+  const core::NoInterception own_operators;
+  const int rank = communicator_.rank();
+  core::Work work;
+  const auto send = [&] {
+    const std::int64_t per_rank = local_.numel();
+    // Types change on the device.
+    const at::Tensor own =
+        whole.dtype() == local_.dtype()
+            ? local_
+            : local_.to(whole.device(), local_.scalar_type(), /*non_blocking=*/true);
+    whole.narrow(0, groups_.position_of(rank) * per_rank, per_rank)
+        .copy_(own, /*non_blocking=*/true);
+    work = communicator_.start(core::all_gather(purpose, whole).within(groups_));
+    if (!exact.defined()) return;
+
+    // The ranks have unequal parts of the exact members, which an all-gather cannot join. Adding
+    // zeros to their bits can.
+    exact.zero_();
+    for (std::size_t i = 0; i < members_.size(); ++i) {
+      const auto [first, count] = members_[i].shard.range_on(rank);
+      if (const auto offset = plan_.exact_offset(i); offset && count > 0) {
+        exact.narrow(0, *offset + first, count)
+            .copy_(own.narrow(0, members_[i].local_offset, count));
+      }
+    }
+    work = std::move(work).with(communicator_.start(
+        core::all_reduce(purpose, exact.view(at::kInt), Reduction::kSum).within(groups_)));
+  };
+  if (!offload_) {
+    send();
+    return work;
+  }
+  core::Work upload = offload_->uploads.run(local_, {whole, exact}, send);
+  return std::move(upload).with(std::move(work));
+}
+
+void Slab::begin_gather(bool as_half, const std::string& purpose) {
   work_.wait();
-  if (!whole_.defined()) whole_ = allocate_whole();
+  // A buffer of the members' own type is filled again, so that raw pointers to held ones stay
+  // valid.
+  if (as_half || is_half()) release();
+  if (!whole_.defined())
+    whole_ = allocate_whole(as_half ? *plan_.half_type() : local_.scalar_type());
+  if (as_half && plan_.exact_count() > 0)
+    exact_ = allocate(plan_.exact_count(), local_.scalar_type());
+  // If it throws, the buffers are not to be taken for current.
+  gathered_version_ = -1;
+  work_ = start_gather_into(whole_, exact_, purpose);
   gathered_version_ = version();
-  work_ = start_gather_into(whole_);
+}
+
+void Slab::start_gather(Gather wanted) {
+  if (is_current(wanted)) return;
+  begin_gather(wanted == Gather::kAsPlanned && plan_.is_on(), "gathering " + unit_);
 }
 
 void Slab::serve_gather(bool keep_result) {
   if (common_) {
-    if (!keep_result || is_current()) return;
+    if (!keep_result || is_current(Gather::kExact)) return;
     release();
     const c10::InferenceMode ordinary_tensors(false);
     whole_ = common_->whole();
     gathered_version_ = version();
-  } else if (keep_result && !is_current()) {
-    gather();
+  } else if (keep_result && !is_current(Gather::kExact)) {
+    gather(Gather::kExact);
   } else {
-    start_gather_into(allocate_whole()).wait();
+    start_gather_into(allocate_whole(local_.scalar_type()), {}, "gathering " + unit_).wait();
   }
 }
 
-void Slab::gather() {
-  start_gather();
+void Slab::gather(Gather wanted) {
+  start_gather(wanted);
   work_.wait();
   if (std::exchange(is_lent_, true)) return;
-  auto* start = static_cast<std::byte*>(whole_.mutable_data_ptr());
-  for (const Member& member : members_) {
-    core::lend(member.storage, start + (member.shard.place.first * whole_.element_size()));
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    if (came_as_half(i)) continue;
+    const auto [buffer, first] = place_of(i);
+    // An empty member may have no buffer.
+    auto* start = buffer.defined() ? static_cast<std::byte*>(buffer.mutable_data_ptr()) : nullptr;
+    core::lend(members_[i].storage, start + (first * local_.element_size()));
   }
+}
+
+std::pair<at::Tensor, std::int64_t> Slab::place_of(std::size_t member) const {
+  if (is_half()) return {exact_, *plan_.exact_offset(member)};
+  return {whole_, members_[member].shard.place.first};
+}
+
+void Slab::require_exact(std::size_t member) {
+  if (!came_as_half(member)) return;
+  plan_.suspend();
+  // The ranks may have come here for different members, but must not have for different slabs.
+  begin_gather(/*as_half=*/false,
+               fmt::format("gathering {} again in float32 from '{}' on, for a weight that only "
+                           "autocast had read so far",
+                           unit_, members_.front().source->name()));
+  gather(Gather::kExact);
+}
+
+at::Tensor Slab::values_for_cast(std::size_t member, const at::Tensor& view) const {
+  if (!came_as_half(member)) return view;
+  return whole_.as_strided(view.sizes(), view.strides(),
+                           members_[member].shard.place.first + view.storage_offset());
 }
 
 void Slab::release() {
   if (std::exchange(is_lent_, false)) std::ranges::for_each(members_, hollow_out);
-  // A gather that is still under way keeps the buffer until it is done.
+  // A gather that is still under way keeps the buffers until it is done.
   whole_.reset();
+  exact_.reset();
   work_ = {};
 }
 
-void Slab::write_back(const Member& member) {
+void Slab::write_back(std::size_t member) {
   if (!is_fresh()) return;
-  const core::Range own = member.shard.range_on(communicator_.rank());
-  local_.narrow(0, member.local_offset, own.count)
-      .copy_(whole_.narrow(0, member.shard.place.first + own.first, own.count));
+  const core::Range own = members_[member].shard.range_on(communicator_.rank());
+  const at::Tensor shard = local_.narrow(0, members_[member].local_offset, own.count);
+  const auto [buffer, first] = place_of(member);
+  if (buffer.defined()) shard.copy_(buffer.narrow(0, first + own.first, own.count));
   gathered_version_ = version();
 }
 

@@ -320,6 +320,8 @@ void Fetcher::prefetch_to_device() {
 
 void Fetcher::serve(const std::stop_token& stop) {
   const core::NoInterception own_operators;
+  // A thread starts on device 0, and would open a context there for its streams and events.
+  if (side_stream_) c10::impl::VirtualGuardImpl(device_.type()).setDevice(side_stream_->device());
   const auto has_work = [&] { return !queue_.empty(); };
   Lock lock(mutex_);
   while (!stop.stop_requested()) {

@@ -22,7 +22,7 @@ void broadcast_buffers(core::Communicator& communicator, const std::vector<at::T
   };
   const bool sends = communicator.rank() == 0;
   for (std::size_t i = 0; sends && i < buffers.size(); ++i) part(i).copy_(buffers[i]);
-  communicator.run(core::broadcast("sharing rank 0's buffers", packed, 0));
+  communicator.run_in_stream(core::broadcast("sharing rank 0's buffers", packed, 0));
   // Behind autograd's back: a graph that is still to be run may have saved these buffers.
   for (std::size_t i = 0; !sends && i < buffers.size(); ++i) {
     core::copy_into(buffers[i].variable_data(), part(i));

@@ -24,7 +24,7 @@ class DistributedModel final : public core::BackwardListener {
   void gradients_expected(const std::vector<std::size_t>& parameters) override {
     strategy_->gradients_expected(parameters);
   }
-  void gradient_arrived(std::size_t parameter, const at::Tensor& gradient) override {
+  void gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) override {
     strategy_->gradient_arrived(parameter, gradient);
   }
   void backward_finished() override;

@@ -95,6 +95,7 @@ std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& j
                        .offloads = offloads,
                        .forward_prefetch = settings.fsdp_forward_prefetch,
                        .backward_prefetch = settings.fsdp_backward_prefetch,
+                       .compute_dtype = compute_type(settings),
                        .reduce_dtype = reduce_type(settings)};
 }
 

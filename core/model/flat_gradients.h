@@ -1,9 +1,22 @@
 #pragma once
 
+#include <ATen/ScalarOps.h>
+#include <ATen/ops/mul.h>
+
 #include "core/comm/communicator.h"
+#include "core/torch/backward_hooks.h"
 
 // Gradients that lie end to end in a buffer, as those of a bucket or a slab do.
 namespace muster::core {
+
+/// `destination` may be of another type.
+inline void copy_multiplied(at::Tensor destination, const at::Tensor& source, double factor) {
+  if (factor == 1) {
+    destination.copy_(source);
+  } else {
+    at::mul_out(destination, source, at::native::wrapped_scalar_tensor(factor));
+  }
+}
 
 /// Gradients on their way between the ranks.
 struct Travelling {
@@ -15,7 +28,7 @@ struct Travelling {
   /// Stores in `gradients`, or adds to them, what has come of it.
   void arrive(const at::Tensor& gradients, const at::Tensor& result, bool add) const {
     if (add) {
-      gradients.add_(result.to(gradients.device()), 1 / scale);
+      gradients.add_(result, 1 / scale);
     } else if (gradients.copy_(result); scale != 1) {
       gradients.div_(scale);
     }
@@ -28,9 +41,9 @@ inline Travelling for_travel(Communicator& communicator, const at::Tensor& gradi
     return {gradients};
   }
   const double scale = dtype == at::kHalf ? loss_scale : 1;
-  return {communicator.allocate(gradients.numel(), *dtype)
-              .copy_(scale == 1 ? gradients : gradients.mul(scale)),
-          scale};
+  const at::Tensor sent = communicator.allocate(gradients.numel(), *dtype);
+  copy_multiplied(sent, gradients, scale);
+  return {sent, scale};
 }
 
 /// Whether `owner` has a gradient. If it has, makes sure that it is in `slot`.
@@ -45,13 +58,13 @@ inline bool gradient_into_slot(const at::Tensor& owner, const at::Tensor& slot) 
 }
 
 /// Stores a new gradient in `slot`, or adds it to what is there.
-inline void store_gradient(const at::Tensor& slot, const at::Tensor& gradient, bool add) {
+inline void store_gradient(const at::Tensor& slot, const NewGradient& gradient, bool add) {
   if (add) {
-    slot.add_(gradient);
-  } else if (gradient.is_sparse()) {
-    slot.zero_().add_(gradient);
+    slot.add_(gradient.values, gradient.factor);
+  } else if (gradient.values.is_sparse()) {
+    slot.zero_().add_(gradient.values, gradient.factor);
   } else {
-    slot.copy_(gradient);
+    copy_multiplied(slot, gradient.values, gradient.factor);
   }
 }
 

@@ -23,15 +23,27 @@ using NodePointer = decltype(autograd::impl::grad_accumulator(std::declval<at::T
 /// Runs before a parameter's accumulator, and leaves it nothing to accumulate.
 class Diversion final : public autograd::FunctionPreHook {
  public:
-  /// `take` returns false if nobody is listening any more.
-  explicit Diversion(std::function<bool(const at::Tensor&)> take) : take_(std::move(take)) {}
+  /// `take` is called for as long as `owner` lives.
+  Diversion(std::weak_ptr<void> owner, std::function<void(const NewGradient&)> take)
+      : owner_(std::move(owner)), take_(std::move(take)) {}
+
+  bool accept_factor(double factor) {
+    factor_ = factor;
+    return !owner_.expired();
+  }
 
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    return take_(gradients.front()) ? autograd::variable_list(1) : gradients;
+    const double factor = std::exchange(factor_, 1);
+    const std::shared_ptr<void> owner = owner_.lock();
+    if (!owner) return gradients;
+    take_({gradients.front(), factor});
+    return autograd::variable_list(1);
   }
 
  private:
-  std::function<bool(const at::Tensor&)> take_;
+  std::weak_ptr<void> owner_;
+  std::function<void(const NewGradient&)> take_;
+  double factor_ = 1;
 };
 
 /// The listener's own work is neither recorded by autograd nor intercepted.
@@ -59,6 +71,13 @@ bool pass_accumulates() {
                        [](const auto& node) { return node.second.captures_ != nullptr; })};
   }
   return known.second;
+}
+
+bool leave_factor_to_listener(const at::Tensor& parameter, double factor) {
+  const NodePointer accumulator = autograd::impl::try_get_grad_accumulator(parameter);
+  if (!accumulator || accumulator->pre_hooks().empty()) return false;
+  auto* diversion = dynamic_cast<Diversion*>(accumulator->pre_hooks().front().get());
+  return diversion != nullptr && diversion->accept_factor(factor);
 }
 
 struct BackwardHooks::State : std::enable_shared_from_this<State> {
@@ -94,7 +113,7 @@ struct BackwardHooks::State : std::enable_shared_from_this<State> {
     listener->backward_finished();
   }
 
-  void take(std::size_t index, const at::Tensor& gradient) {
+  void take(std::size_t index, const NewGradient& gradient) {
     if (!parameters[index].requires_grad()) return;
     if (pass.expired()) {
       autograd::Engine::get_default_engine().queue_callback(
@@ -131,12 +150,9 @@ BackwardHooks::BackwardHooks(const std::vector<at::Tensor>& parameters, Backward
     parameter.set_requires_grad(true);
     state_->accumulators[i] = autograd::impl::grad_accumulator(parameter);
     parameter.set_requires_grad(was_trainable);
-    state_->accumulators[i]->add_pre_hook(
-        std::make_unique<Diversion>([weak = std::weak_ptr(state_), i](const at::Tensor& gradient) {
-          const auto state = weak.lock();
-          if (state) state->take(i, gradient);
-          return state != nullptr;
-        }));
+    state_->accumulators[i]->add_pre_hook(std::make_unique<Diversion>(
+        state_,
+        [state = state_.get(), i](const NewGradient& gradient) { state->take(i, gradient); }));
   }
 }
 

@@ -19,6 +19,19 @@ bool pass_accumulates();
 /// Whether it adds to all that it reaches. One that was given `inputs` does not.
 bool pass_is_unlimited();
 
+/// A parameter's gradient from one graph, which is `values` times `factor`. Whoever stores it
+/// multiplies it in the same pass over its memory.
+struct NewGradient {
+  /// Undefined if the parameter turned out to have no effect.
+  at::Tensor values;
+  double factor = 1;
+};
+
+/// Leaves it to the listener of the parameter to multiply the gradient that is on its way by
+/// `factor`. Returns false if there is none, or if a hook on the accumulator would see it first.
+/// It is for a hook on the parameter, and the next must pass the gradient on as it is.
+bool leave_factor_to_listener(const at::Tensor& parameter, double factor);
+
 /// Takes the place of autograd's gradient accumulation. Parameters are known by their index.
 class BackwardListener {
  public:
@@ -28,8 +41,7 @@ class BackwardListener {
   virtual void backward_started() = 0;
   /// These trainable parameters are about to get a gradient. Comes again for a nested pass.
   virtual void gradients_expected(const std::vector<std::size_t>& parameters) = 0;
-  /// `gradient` is undefined if the parameter turned out to have no effect.
-  virtual void gradient_arrived(std::size_t parameter, const at::Tensor& gradient) = 0;
+  virtual void gradient_arrived(std::size_t parameter, const NewGradient& gradient) = 0;
   virtual void backward_finished() = 0;
 };
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "core/torch/backward_hooks.h"
@@ -12,8 +13,9 @@ namespace muster::core {
 
 class GradientFactor::Multiply final : public torch::autograd::FunctionPreHook {
  public:
-  Multiply(std::shared_ptr<State> state, std::shared_ptr<std::atomic<std::uint64_t>> seen)
-      : state_(std::move(state)), seen_(std::move(seen)) {}
+  Multiply(at::Tensor parameter, std::shared_ptr<State> state,
+           std::shared_ptr<std::atomic<std::uint64_t>> seen)
+      : parameter_(std::move(parameter)), state_(std::move(state)), seen_(std::move(seen)) {}
 
   std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& gradients) override {
     const at::Tensor& gradient = gradients.front();
@@ -22,10 +24,24 @@ class GradientFactor::Multiply final : public torch::autograd::FunctionPreHook {
     ++state_->seen;
     const double factor = state_->factor;
     if (factor == 1) return gradients;
-    return {factor == 0 ? at::zeros_like(gradient) : gradient.mul(factor)};
+    if (factor == 0) return {at::zeros_like(gradient)};
+    if (is_unwatched() && leave_factor_to_listener(parameter_, factor)) return gradients;
+    return {gradient.mul(factor)};
   }
 
  private:
+  /// Whether the program has no hook on the parameter.
+  bool is_unwatched() const {
+    // This one, `Drop`, and the one that calls those of `register_hook`.
+    constexpr std::size_t kOwnHooks = 3;
+    const auto& registered = torch::autograd::impl::get_autograd_meta(parameter_)->cpp_hooks_list_;
+    return pass_is_unlimited() && torch::autograd::impl::hooks(parameter_).size() == kOwnHooks &&
+           registered &&
+           std::ranges::none_of(*registered, [](const auto& hook) { return hook != nullptr; });
+  }
+
+  /// It owns this hook, until `GradientFactor::clear` ends the cycle.
+  at::Tensor parameter_;
   std::shared_ptr<State> state_;
   std::shared_ptr<std::atomic<std::uint64_t>> seen_;
 };
@@ -52,7 +68,7 @@ void GradientFactor::add(const at::Tensor& parameter) {
   parameter.set_requires_grad(was_trainable);
 
   const auto seen = std::make_shared<std::atomic<std::uint64_t>>(0);
-  auto first = std::make_unique<Multiply>(state_, seen);
+  auto first = std::make_unique<Multiply>(parameter, state_, seen);
   auto last = std::make_unique<Drop>(state_);
   hooked_.emplace(parameter.unsafeGetTensorImpl(),
                   Hooked{parameter, seen, first.get(), last.get()});

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "core/torch/recast.h"
@@ -49,18 +50,50 @@ void run_and_forget_casts(OperatorCall& call) {
   for (const auto& [copy, source] : casts) {
     const bool is_returned =
         call.result().isTensor() && is_on(call.result().toTensor(), copy.storage());
-    if (!is_returned) recast_on_use(copy, source);
+    const bool is_hollow = provider_of(copy) != nullptr;
+    if (is_returned && is_hollow) cast_now(copy);
+    if (!is_returned && !is_hollow) recast_on_use(copy, source);
   }
 }
 
+/// Ends the call, and returns true, if it is autocast's cast of a tensor whose provider may have
+/// the result already.
+bool leave_cast_to_provider(OperatorCall& call, c10::ArrayRef<Use> uses) {
+  if (current_casts == nullptr || uses.empty() || call.name() != "aten::_to_copy") return false;
+  const at::Tensor& source = uses.front().tensor;
+  const std::optional<at::ScalarType> half_type = uses.front().provider->half_type();
+  // After the type come the layout, the device, pinning, `non_blocking` and the memory format.
+  const auto arguments = call.arguments();
+  const bool only_converts =
+      half_type && arguments[1].toOptional<at::ScalarType>() == half_type &&
+      arguments[3].toOptional<c10::Device>().value_or(source.device()) == source.device() &&
+      arguments[6].isNone();
+  const bool is_plain = source.scalar_type() == at::kFloat && source.numel() > 0 &&
+                        !source.is_inference() && !source.is_neg() &&
+                        !source._fw_grad(/*level=*/0).defined();
+  if (!only_converts || !is_plain) return false;
+  const NoInterception own_operators;
+  const at::Tensor copy = cast_on_use(source, *half_type);
+  current_casts->emplace_back(copy, source);
+  call.answer({copy});
+  return true;
+}
+
 void fetch_and_run(OperatorCall& call, c10::ArrayRef<Use> uses) {
+  if (leave_cast_to_provider(call, uses)) return;
+  // LibTorch's own rules of autocast read a tensor only through further operators.
+  const auto is_read_later = [&](const Use& use) {
+    return call.is_autocast() && !use.is_written && use.provider->half_type() &&
+           call.name().starts_with("aten::");
+  };
   std::size_t acquired = 0;
   const auto release = c10::make_scope_exit([&] {
     const NoInterception own_operators;
     for (const Use& use : uses.slice(0, acquired)) use.provider->release(use.is_written);
   });
   for (const NoInterception own_operators; acquired < uses.size(); ++acquired) {
-    uses[acquired].provider->acquire(uses[acquired].tensor);
+    const Use& use = uses[acquired];
+    is_read_later(use) ? use.provider->reserve(use.tensor) : use.provider->acquire(use.tensor);
   }
   for (const Use& use : uses) use.provider->before_run();
   // Autocast's cache would keep a copy of every weight.
@@ -70,7 +103,8 @@ void fetch_and_run(OperatorCall& call, c10::ArrayRef<Use> uses) {
   const auto restore = c10::make_scope_exit([&] {
     if (had_cache) at::autocast::set_autocast_cache_enabled(true);
   });
-  if (call.is_autocast() && !uses.empty() && c10::GradMode::is_enabled()) {
+  if (call.is_autocast() && !uses.empty() &&
+      (c10::GradMode::is_enabled() || std::ranges::any_of(uses, is_read_later))) {
     run_and_forget_casts(call);
   } else if (current_casts != nullptr && !uses.empty() && call.name() == "aten::_to_copy") {
     call.run();

@@ -1,8 +1,10 @@
 #include "core/torch/recast.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include "core/text.h"
 #include "core/torch/storage.h"
@@ -48,10 +50,18 @@ class Recast final : public Provider {
           shape_text(source_.sizes()));
     }
     const c10::NoGradGuard no_grad;
-    provider->acquire(source_);
+    at::Tensor values = source_;
+    if (provider->half_type() == dtype_) {
+      values = provider->acquire_for_cast(source_);
+    } else {
+      provider->acquire(source_);
+    }
     const auto release = c10::make_scope_exit([&] { provider->release(/*was_written=*/false); });
+    // It keeps the provider's buffer alive by itself.
+    if (values.scalar_type() == dtype_ && values.strides() == at::IntArrayRef(strides_))
+      return values;
     return at::empty_strided(source_.sizes(), strides_, source_.options().dtype(dtype_))
-        .copy_(source_);
+        .copy_(values);
   }
 
   at::Tensor source_;
@@ -64,7 +74,48 @@ class Recast final : public Provider {
   at::Tensor values_;
 };
 
+at::Tensor hollow_cast(const at::Tensor& source, at::ScalarType dtype) {
+  const std::vector<std::int64_t> strides =
+      source.is_non_overlapping_and_dense()
+          ? source.strides().vec()
+          : at::infer_dense_strides(source.sizes(), source.strides());
+  at::Tensor copy = make_hollow(source.sizes(), strides, dtype, source.device());
+  recast_on_use(copy, source);
+  return copy;
+}
+
+struct CastOnUse : torch::autograd::Function<CastOnUse> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& source,
+                            at::ScalarType dtype) {
+    context->set_materialize_grads(false);
+    return hollow_cast(source, dtype);
+  }
+
+  /// The engine converts a gradient to the type of its tensor.
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* /*context*/,
+                                                 const torch::autograd::variable_list& gradients) {
+    return {gradients.front(), at::Tensor()};
+  }
+};
+
 }  // namespace
+
+at::Tensor cast_on_use(const at::Tensor& source, at::ScalarType dtype) {
+  const bool is_recorded = c10::GradMode::is_enabled() && source.requires_grad();
+  return is_recorded ? CastOnUse::apply(source, dtype) : hollow_cast(source, dtype);
+}
+
+void cast_now(const at::Tensor& copy) {
+  const c10::NoGradGuard no_grad;
+  const std::shared_ptr<Provider> provider = provider_of(copy);
+  at::Tensor values;
+  {
+    provider->acquire(copy);
+    const auto release = c10::make_scope_exit([&] { provider->release(/*was_written=*/false); });
+    values = copy.clone();
+  }
+  unbind(copy.storage(), take_memory(values.storage()));
+}
 
 void recast_on_use(const at::Tensor& copy, const at::Tensor& source) {
   // Without a provider any more, it was an empty tensor that has now been given its values.

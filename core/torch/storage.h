@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 
 // Note [Hollow tensors]
@@ -24,6 +25,17 @@ class Provider {
   virtual bool take_over(OperatorCall& /*call*/) { return false; }
   /// Must fill the storage of `tensor`, and keep it filled until `release`.
   virtual void acquire(const at::Tensor& tensor) = 0;
+  /// The type in which it may have the values at hand when it has none in their own. If there is
+  /// one, autocast's operators use the next two in place of `acquire`, and `release` follows each.
+  virtual std::optional<at::ScalarType> half_type() const { return std::nullopt; }
+  /// For the operator itself, which fills nothing yet: the operators that it is made of will.
+  virtual void reserve(const at::Tensor& tensor) { acquire(tensor); }
+  /// For a cast to `half_type`. Returns the values in that type with the same strides, or else
+  /// fills `tensor` and returns that.
+  virtual at::Tensor acquire_for_cast(const at::Tensor& tensor) {
+    acquire(tensor);
+    return tensor;
+  }
   /// The operator's tensors are all filled, and it is about to run.
   virtual void before_run() {}
   /// It has run. Throws if the values that it was given were not sound.

@@ -101,6 +101,13 @@ TEST_P(Faults, AndOneThatNeverArrives) {
   }
 }
 
+TEST_P(Faults, ACollectiveBetweenTheHostsNamesAnEndedOrAStalledRankToo) {
+  EXPECT_THAT(run(launch(2) + scenario("returns", "weighted")).err,
+              mentions("rank 1 ended while rank 0 was waiting", "weighing"));
+  EXPECT_THAT(run(launch(3) + Command{"--timeout", timeout()} + scenario("stalls", "weighted")).err,
+              mentions("waited " + timeout() + " s for rank 1,", "weighing"));
+}
+
 TEST_P(Faults, OneThatEndsWithoutArrivingIsNamedLongBeforeTheTimeout) {
   for (const std::string rank : {"0", "1"}) {
     const Outcome job = run(launch(2) + instead_on(rank, "true") + scenario("trains"));
@@ -123,6 +130,8 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
               mentions("out of step", "unit 'blocks."));
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("ends-a-window-alone")).err,
               mentions("out of step", "leaves its accumulation window open"));
+  EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("reads-a-cast-weight-alone")).err,
+              mentions("out of step", "rank 1: gathering unit 'blocks.3' again in float32"));
 
   const TempDir folder;
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("saves-alone", folder / "model")).err,

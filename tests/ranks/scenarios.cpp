@@ -47,7 +47,19 @@ void disturb_training(Accelerator& accelerator, const std::string& name,
     if (name == "checkpoints-alone") accelerator.save_state(argument);
     if (name == "saves-alone") accelerator.save_model(model, argument);
   }
+  // The next collective is then one between the hosts.
+  const Scope window = argument == "weighted" ? accelerator.accumulate(1) : Scope();
   accelerator.backward(model->loss(input(0, 0)));
+}
+
+void read_a_cast_weight_alone() {
+  Accelerator accelerator({.mixed_precision = MixedPrecision::kBf16});
+  const auto model = seeded<Net>();
+  accelerator.prepare(model);
+  accelerator.backward(model->loss(input(0, 0)));
+  Tensor loss = model->loss(input(0, 0));
+  if (accelerator.process_index() == 1) loss = loss + model->block(3).weight.sum();
+  accelerator.backward(loss);
 }
 
 }  // namespace
@@ -74,6 +86,8 @@ void play_scenario(const std::string& name, const std::string& argument) {
     accelerator.set_gradient_accumulation_steps(accelerator.is_main_process() ? 1 : 2);
     const Scope scope = accelerator.accumulate();
     accelerator.backward(model->loss(input(0, 0)));
+  } else if (name == "reads-a-cast-weight-alone") {
+    read_a_cast_weight_alone();
   } else if (name == "forgets-to-wait") {
     accelerator.prepare(seeded<Net>());
     accelerator.save_state(argument, {.asynchronous = true});
