@@ -7,6 +7,7 @@ add_library(muster-runtime STATIC
   clipping.cpp
   distributed_model.cpp
   fused_step.cpp
+  gradient_kernels.cpp
   loss_scaler.cpp
   master_weights.cpp
   optimizer.cpp

@@ -60,9 +60,9 @@ void Accelerator::backward(const at::Tensor& loss, bool retain_graph) {
   training_->backward(loss, retain_graph);
 }
 
-double Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
-                                    double norm_type) {
-  return detail::clip_gradient_norm(*training_, parameters, max_norm, norm_type);
+GradientNorm Accelerator::clip_grad_norm_(const std::vector<at::Tensor>& parameters,
+                                          double max_norm, double norm_type) {
+  return GradientNorm(detail::clip_gradient_norm(*training_, parameters, max_norm, norm_type));
 }
 
 void Accelerator::clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value) {

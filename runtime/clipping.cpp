@@ -1,33 +1,20 @@
 #include "runtime/clipping.h"
 
-#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <cmath>
 #include <unordered_set>
 
+#include "runtime/gradient_kernels.h"
 #include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
 
-/// The norms of short runs of the gradient, in float64. One float32 sum over millions of elements
-/// would lose digits, and lose different ones at different rank counts.
-std::vector<at::Tensor> partial_norms(const at::Tensor& gradient, double norm_type) {
-  constexpr std::int64_t kRun = 1024;
-  const at::Tensor flat =
-      (gradient.is_sparse() ? gradient.coalesce().values() : gradient).reshape(-1);
-  const std::int64_t whole_runs = flat.numel() / kRun * kRun;
-  const at::ScalarType wide = at::promote_types(flat.scalar_type(), at::kFloat);
-  std::vector<at::Tensor> norms;
-  for (const at::Tensor& runs : {flat.narrow(0, 0, whole_runs).view({whole_runs / kRun, kRun}),
-                                 flat.slice(0, whole_runs).unsqueeze(0)}) {
-    if (runs.numel() == 0) continue;
-    norms.push_back(at::linalg_vector_norm(runs, norm_type, 1, false, wide).to(at::kDouble));
-  }
-  return norms;
-}
+/// The same as in LibTorch's own function.
+constexpr double kNormMargin = 1e-6;
 
 /// The trained tensors that have a gradient, each once.
 std::vector<at::Tensor> with_gradients(Training& training,
@@ -44,50 +31,81 @@ std::vector<at::Tensor> with_gradients(Training& training,
   return found;
 }
 
-double total_norm(const PreparedModels& models, const std::vector<at::Tensor>& trained,
-                  double norm_type) {
+at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor>& trained,
+                      double norm_type) {
   const bool is_largest = std::isinf(norm_type);
-  at::Tensor total = at::zeros({}, at::device(models.communicator().device()).dtype(at::kDouble));
-  const auto add_those = [&](bool sharded) {
-    for (const at::Tensor& tensor : trained) {
-      if (models.is_shard(tensor) != sharded) continue;
-      for (const at::Tensor& norms : partial_norms(tensor.grad(), norm_type)) {
-        total = is_largest ? total.maximum(norms.max().to(total.device()))
-                           : total.add(norms.pow(norm_type).sum());
-      }
-    }
-  };
-  // Each replica's shards count once, and so does a gradient that every rank has whole.
-  if (const auto groups = models.shard_groups()) {
-    add_those(/*sharded=*/true);
-    models.communicator().run(core::all_reduce("clipping gradients", total,
-                                               is_largest ? Reduction::kMax : Reduction::kSum)
-                                  .within(*groups));
+  const c10::Device place = models.optimizer_device();
+  const auto groups = models.shard_groups();
+  std::vector<at::Tensor> sharded;
+  std::vector<at::Tensor> whole;
+  for (const at::Tensor& tensor : trained) {
+    (models.is_shard(tensor) ? sharded : whole).push_back(tensor.grad());
   }
-  add_those(/*sharded=*/false);
-  return is_largest ? total.item<double>() : std::pow(total.item<double>(), 1 / norm_type);
+  at::Tensor total = norm_power(groups ? sharded : whole, norm_type, place);
+  // Each replica's shards count once, and so does a gradient that every rank has whole.
+  if (groups) {
+    core::Collective sum = core::all_reduce("clipping gradients", total,
+                                            is_largest ? Reduction::kMax : Reduction::kSum)
+                               .within(*groups);
+    if (place.is_cpu()) {
+      models.communicator().run(std::move(sum).between_hosts());
+    } else {
+      models.communicator().run_in_stream(std::move(sum));
+    }
+    if (!whole.empty()) {
+      const at::Tensor rest = norm_power(whole, norm_type, place);
+      total = is_largest ? total.maximum(rest) : total.add(rest);
+    }
+  }
+  return is_largest ? total : total.pow(1 / norm_type);
 }
 
 }  // namespace
 
-double clip_gradient_norm(Training& training, const std::vector<at::Tensor>& parameters,
-                          double max_norm, double norm_type) {
+NormClip::NormClip(const PreparedModels& models, const std::vector<at::Tensor>& trained,
+                   double max_norm, double norm_type)
+    : max_norm_(max_norm) {
+  const core::Traced traced(core::Activity::kOptimizer, "clipping");
+  const c10::NoGradGuard no_grad;
+  for (const at::Tensor& tensor : trained) gradients_.push_back(tensor.grad());
+  norm_ = total_norm(models, trained, norm_type);
+}
+
+bool NormClip::is_known_to_fit() const {
+  return norm_.is_cpu() && norm_.item<double>() + kNormMargin <= max_norm_;
+}
+
+void NormClip::apply() const {
+  if (is_known_to_fit()) return;
+  const core::Traced traced(core::Activity::kOptimizer, "clipping");
+  const c10::NoGradGuard no_grad;
+  if (norm_.is_cpu()) {
+    multiply(gradients_, max_norm_ / (norm_.item<double>() + kNormMargin));
+  } else {
+    multiply(gradients_, norm_.add(kNormMargin).reciprocal_().mul_(max_norm_).clamp_max_(1));
+  }
+}
+
+at::Tensor NormClip::as_grad_scale() const {
+  // The kernels take it in float32, and on the device of the gradients.
+  const auto fits_kernel = [&](const at::Tensor& gradient) {
+    return gradient.scalar_type() == at::kFloat && gradient.device() == norm_.device();
+  };
+  if (is_known_to_fit() || !std::ranges::all_of(gradients_, fits_kernel)) return {};
+  return norm_.add(kNormMargin).div_(max_norm_).clamp_min_(1).to(at::kFloat);
+}
+
+at::Tensor clip_gradient_norm(Training& training, const std::vector<at::Tensor>& parameters,
+                              double max_norm, double norm_type) {
   if (std::isnan(max_norm) || std::isnan(norm_type) || max_norm < 0 || norm_type <= 0) {
     fail("cannot clip to a {}-norm of {}: the type must be above 0, and the limit at least 0",
          norm_type, max_norm);
   }
-  if (training.window().is_open()) return 0;
-  const core::Traced traced(core::Activity::kOptimizer, "clipping");
-  const c10::NoGradGuard no_grad;
-  const std::vector<at::Tensor> trained = with_gradients(training, parameters);
-  const double norm = total_norm(training.models(), trained, norm_type);
-
-  // The same margin as LibTorch's own function.
-  const double scale = max_norm / (norm + 1e-6);
-  if (scale < 1 || std::isnan(norm)) {
-    for (const at::Tensor& tensor : trained) tensor.grad().mul_(scale);
-  }
-  return norm;
+  if (training.window().is_open()) return at::zeros({}, at::kDouble);
+  const NormClip clip(training.models(), with_gradients(training, parameters), max_norm, norm_type);
+  // An infinite limit only asks for the norm.
+  if (std::isfinite(max_norm)) clip.apply();
+  return clip.norm();
 }
 
 void clip_gradient_values(Training& training, const std::vector<at::Tensor>& parameters,
@@ -98,14 +116,13 @@ void clip_gradient_values(Training& training, const std::vector<at::Tensor>& par
   if (training.window().is_open()) return;
   const core::Traced traced(core::Activity::kOptimizer, "clipping");
   const c10::NoGradGuard no_grad;
+  std::vector<at::Tensor> gradients;
   for (const at::Tensor& tensor : with_gradients(training, parameters)) {
     if (tensor.grad().is_sparse()) tensor.mutable_grad() = tensor.grad().coalesce();
-    const at::Tensor values = tensor.grad().is_sparse() ? tensor.grad()._values() : tensor.grad();
-    // Clamping would hide an overflow from the loss scaler, unless that is a NaN.
-    constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-    if (training.scaler() != nullptr) values.nan_to_num_(kNan, kNan, kNan);
-    values.clamp_(-limit, limit);
+    gradients.push_back(tensor.grad());
   }
+  // Clamping would hide an overflow from the loss scaler.
+  clamp(gradients, limit, /*keeps_overflows=*/training.scaler() != nullptr);
 }
 
 }  // namespace muster::detail

@@ -83,7 +83,8 @@ using Batches = std::map<BatchKind, Batch>;
 
 template <typename Options, typename State>
 void adam_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
-               const std::vector<at::Tensor>& parameters) {
+               const std::vector<at::Tensor>& parameters,
+               const std::optional<at::Tensor>& grad_scale) {
   const auto& options = static_cast<const Options&>(group);
   Batches batches;
   for (const at::Tensor& parameter : parameters) {
@@ -110,12 +111,13 @@ void adam_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group
     kKernel(batch.parameters, batch.gradients, batch.states[0], batch.states[1], batch.states[2],
             steps, options.lr(), std::get<0>(options.betas()), std::get<1>(options.betas()),
             options.weight_decay(), options.eps(), options.amsgrad(),
-            /*maximize=*/false, /*grad_scale=*/{}, /*found_inf=*/{});
+            /*maximize=*/false, grad_scale, /*found_inf=*/{});
   }
 }
 
 void sgd_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
-              const std::vector<at::Tensor>& parameters) {
+              const std::vector<at::Tensor>& parameters,
+              const std::optional<at::Tensor>& grad_scale) {
   const auto& options = static_cast<const optim::SGDOptions&>(group);
   Batches batches;
   for (const at::Tensor& parameter : parameters) {
@@ -132,13 +134,13 @@ void sgd_step(optim::Optimizer& optimizer, const optim::OptimizerOptions& group,
   for (const auto& [kind, batch] : batches) {
     at::_fused_sgd_(batch.parameters, batch.gradients, batch.states[0], options.weight_decay(),
                     options.momentum(), options.lr(), options.dampening(), options.nesterov(),
-                    /*maximize=*/false, /*is_first_step=*/kind.step == 1);
+                    /*maximize=*/false, /*is_first_step=*/kind.step == 1, grad_scale);
   }
 }
 
 }  // namespace
 
-bool try_fused_step(optim::Optimizer& optimizer) {
+bool try_fused_step(optim::Optimizer& optimizer, const std::optional<at::Tensor>& grad_scale) {
   // The exact type: a subclass has a step of its own.
   const std::type_info& type = typeid(optimizer);
   auto* step = type == typeid(optim::SGD) ? &sgd_step : nullptr;
@@ -164,7 +166,7 @@ bool try_fused_step(optim::Optimizer& optimizer) {
     std::vector<at::Tensor> parameters = group.params();
     std::erase_if(parameters,
                   [](const at::Tensor& parameter) { return !parameter.grad().defined(); });
-    step(optimizer, group.options(), parameters);
+    step(optimizer, group.options(), parameters, grad_scale);
   }
   return true;
 }

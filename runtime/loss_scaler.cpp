@@ -1,7 +1,5 @@
 #include "runtime/loss_scaler.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <cmath>
 #include <limits>
 
@@ -13,14 +11,11 @@ namespace {
 /// The smallest normal fp16 number. What overflows at this scale is not the scale's fault.
 constexpr double kLowestScale = 0x1p-14;
 
-bool all_finite(core::Communicator& communicator, const std::vector<at::Tensor>& gradients) {
+bool all_finite(core::Communicator& communicator, const at::Tensor& norm) {
   // A sum is finite only if all of its terms are.
-  at::Tensor sum = at::zeros({}, at::device(communicator.device()).dtype(at::kFloat));
-  for (const at::Tensor& gradient : gradients) {
-    const at::Tensor own = gradient.sum();
-    sum = sum + (own.is_complex() ? own.abs() : own).to(at::kFloat);
-  }
-  communicator.run(core::all_reduce("looking for an overflow", sum, Reduction::kSum));
+  const at::Tensor sum = norm.clone();
+  core::Collective op = core::all_reduce("looking for an overflow", sum, Reduction::kSum);
+  communicator.run(sum.is_cpu() ? std::move(op).between_hosts() : std::move(op));
   return std::isfinite(sum.item<double>());
 }
 
@@ -38,11 +33,11 @@ LossScaler::LossScaler(const LossScaleOptions& options)
       options.initial, options.growth, options.growth_interval, options.backoff);
 }
 
-bool LossScaler::admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients,
+bool LossScaler::admit(core::Communicator& communicator, const at::Tensor& norm,
                        std::uint64_t pass) {
   const bool is_first = std::exchange(counted_pass_, pass) != pass;
   if (is_first) has_backed_off_ = false;
-  if (all_finite(communicator, gradients)) {
+  if (all_finite(communicator, norm)) {
     if (is_first && ++good_steps_ >= options_.growth_interval) {
       good_steps_ = 0;
       if (scale_ * options_.growth <= std::numeric_limits<float>::max()) scale_ *= options_.growth;

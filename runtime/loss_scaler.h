@@ -18,10 +18,10 @@ class LossScaler {
     scale_ = scale;
     good_steps_ = good_steps;
   }
-  /// Collective. Whether the gradients are finite on all ranks. However many optimizers ask after
-  /// one `pass`, the scale changes once.
-  bool admit(core::Communicator& communicator, const std::vector<at::Tensor>& gradients,
-             std::uint64_t pass);
+  /// Collective. Whether `norm`, a float64 scalar that stands for this rank's gradients, is finite
+  /// on all ranks. The host waits for it. However many optimizers ask after one `pass`, the scale
+  /// changes once.
+  bool admit(core::Communicator& communicator, const at::Tensor& norm, std::uint64_t pass);
 
  private:
   LossScaleOptions options_;

@@ -9,6 +9,7 @@
 #include "runtime/clipping.h"
 #include "runtime/data/loader.h"
 #include "runtime/fused_step.h"
+#include "runtime/gradient_kernels.h"
 #include "runtime/sharded_step.h"
 #include "runtime/training.h"
 #include "settings/fail.h"
@@ -76,28 +77,48 @@ std::vector<at::Tensor> having_gradients(const optim::Optimizer& optimizer) {
   return found;
 }
 
-/// Collective. Makes the gradients those that the step is to use.
-void finish_gradients(detail::Training& training, const optim::Optimizer& optimizer) {
+/// Collective. Makes the gradients those that the step is to use, but for the clipping that it
+/// returns.
+std::optional<detail::NormClip> finish_gradients(detail::Training& training,
+                                                 const optim::Optimizer& optimizer) {
   training.complete_gradients();
-  if (const double limit = training.settings().gradient_clipping; limit > 0) {
-    detail::clip_gradient_norm(training, having_gradients(optimizer), limit, /*norm_type=*/2);
-  }
+  const double limit = training.settings().gradient_clipping;
+  if (limit <= 0 || training.window().is_open()) return std::nullopt;
+  return detail::NormClip(training.models(), having_gradients(optimizer), limit, /*norm_type=*/2);
 }
 
-/// Collective.
-bool overflows(detail::Training& training, const optim::Optimizer& optimizer) {
+/// Collective. The norm that clipping has taken saves it a pass over the gradients.
+bool overflows(detail::Training& training, const optim::Optimizer& optimizer,
+               const std::optional<detail::NormClip>& clip) {
   if (training.scaler() == nullptr) return false;
+  const detail::PreparedModels& models = training.models();
+  const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients = having_gradients(optimizer);
   for (at::Tensor& tensor : gradients) tensor = tensor.grad();
-  return !training.scaler()->admit(training.models().communicator(), gradients, training.passes());
+  const at::Tensor norm =
+      clip ? clip->norm()
+           : detail::norm_power(gradients, /*norm_type=*/2, models.optimizer_device());
+  return !training.scaler()->admit(models.communicator(), norm, training.passes());
 }
 
-/// Collective.
+/// Clips the gradients in any case, and returns whether it has taken a fused step too.
+bool clip_and_try_fused_step(const Settings& settings, optim::Optimizer& optimizer,
+                             const std::optional<detail::NormClip>& clip) {
+  if (clip) {
+    const at::Tensor grad_scale = settings.fused_optimizer ? clip->as_grad_scale() : at::Tensor();
+    if (grad_scale.defined() && detail::try_fused_step(optimizer, grad_scale)) return true;
+    clip->apply();
+  }
+  return settings.fused_optimizer && detail::try_fused_step(optimizer);
+}
+
+/// Collective. A closure does its own clipping.
 at::Tensor update_weights(detail::PreparedModels& models, optim::Optimizer& optimizer,
+                          const std::optional<detail::NormClip>& clip,
                           const optim::Optimizer::LossClosure& closure) {
   const core::AutocastScope full_precision(models.communicator().device().type(), std::nullopt);
   at::Tensor loss;
-  if (closure || !models.settings().fused_optimizer || !detail::try_fused_step(optimizer)) {
+  if (closure || !clip_and_try_fused_step(models.settings(), optimizer, clip)) {
     const auto groups = models.shard_groups();
     loss = groups ? detail::step_on_shards(models, *groups, optimizer, closure)
                   : optimizer.step(closure);
@@ -120,7 +141,7 @@ optim::Optimizer::LossClosure shared_closure(detail::Training& training,
   return [&, device, dtype = core::autocast_type(device)] {
     const core::AutocastScope as_outside(device, dtype);
     at::Tensor loss = closure();
-    finish_gradients(training, optimizer);
+    if (const auto clip = finish_gradients(training, optimizer)) clip->apply();
     if (!loss.defined() || communicator.size() == 1) return loss;
     loss = loss.detach().clone(at::MemoryFormat::Contiguous);
     communicator.run(core::all_reduce("averaging a closure's loss", loss, Reduction::kMean));
@@ -155,10 +176,10 @@ at::Tensor Optimizer::step(const optim::Optimizer::LossClosure& closure) {
   training_->note_use_of_gradients();
   detail::Loader::note_step();
   training_->models().settle_held();
-  if (!closure) finish_gradients(*training_, optimizer);
-  record_->was_skipped = overflows(*training_, optimizer);
+  const auto clip = closure ? std::nullopt : finish_gradients(*training_, optimizer);
+  record_->was_skipped = overflows(*training_, optimizer, clip);
   if (record_->was_skipped) return {};
-  at::Tensor loss = update_weights(training_->models(), optimizer, shared);
+  at::Tensor loss = update_weights(training_->models(), optimizer, clip, shared);
   training_->note_use_of_gradients();  // A closure has made new ones.
   training_->note_step(*record_);
   return loss;

@@ -13,6 +13,7 @@
 #include "core/torch/storage.h"
 #include "ddp/ddp.h"
 #include "fsdp/fsdp.h"
+#include "runtime/gradient_kernels.h"
 #include "runtime/master_weights.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
@@ -203,9 +204,11 @@ void PreparedModels::clear_unsynced(const at::Tensor& trained) {
 void PreparedModels::scale_gradients(double factor) {
   const c10::NoGradGuard no_grad;
   settle_gradients();
+  std::vector<at::Tensor> gradients;
   for (const at::Tensor& tensor : trained_tensors()) {
-    if (tensor.grad().defined()) tensor.grad().mul_(factor);
+    if (tensor.grad().defined()) gradients.push_back(tensor.grad());
   }
+  multiply(gradients, factor);
   for (const auto& model : models_) model->strategy().scale_unsynced(factor);
 }
 
@@ -268,6 +271,11 @@ std::vector<at::Tensor> PreparedModels::trained_tensors() const {
 std::optional<core::Groups> PreparedModels::shard_groups() const {
   const auto options = fsdp_options(settings_, job_);
   return options ? std::optional(options->shard_groups) : std::nullopt;
+}
+
+c10::Device PreparedModels::optimizer_device() const {
+  const auto options = fsdp_options(settings_, job_);
+  return options && options->offloads ? c10::Device(c10::kCPU) : communicator().device();
 }
 
 void PreparedModels::settle_gradients() {

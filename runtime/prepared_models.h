@@ -70,6 +70,8 @@ class PreparedModels {
   std::vector<at::Tensor> trained_tensors() const;
   /// The ranks that share a replica. Empty if nothing is sharded.
   std::optional<core::Groups> shard_groups() const;
+  /// Where the shards of gradients are: on the device, unless they are offloaded.
+  c10::Device optimizer_device() const;
   void settle_gradients();
   /// Makes the shards show what has been written to held parameters.
   void settle_held() const;

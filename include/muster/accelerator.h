@@ -1,6 +1,7 @@
 #pragma once
 
 #include <muster/accelerator_options.h>
+#include <muster/gradient_norm.h>
 #include <muster/module_ref.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>
@@ -60,9 +61,10 @@ class Accelerator : public PartialState {
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.
   void backward(const at::Tensor& loss, bool retain_graph = false);
   /// Collective. Scales the gradients so that their norm, over all shards, is at most `max_norm`.
-  /// Returns the norm that they had. Unless `sync_gradients()`, it does nothing and returns 0.
-  double clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
-                         double norm_type = 2);
+  /// Returns the norm that they had, which converts to `double`; only that makes the host wait for
+  /// a GPU. Unless `sync_gradients()`, it does nothing and returns 0.
+  GradientNorm clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
+                               double norm_type = 2);
   /// Collective. Limits each element to ±`clip_value`. It does nothing unless `sync_gradients()`.
   void clip_grad_value_(const std::vector<at::Tensor>& parameters, double clip_value);
 

@@ -15,6 +15,7 @@
 #include <muster/device_map.h>
 #include <muster/empty_init.h>
 #include <muster/error.h>
+#include <muster/gradient_norm.h>
 #include <muster/loader_options.h>
 #include <muster/loss.h>
 #include <muster/module_or_script.h>

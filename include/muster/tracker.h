@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <muster/gradient_norm.h>
 
 #include <concepts>
 #include <filesystem>
@@ -30,6 +31,7 @@ class LogValue {
     }
   }
   LogValue(double value) : value_(value) {}
+  LogValue(const GradientNorm& value) : value_(static_cast<double>(value)) {}
   LogValue(std::string value) : value_(std::move(value)) {}
   LogValue(const char* value) : value_(std::string(value)) {}
   LogValue(const at::Tensor& value);
