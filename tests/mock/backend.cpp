@@ -4,6 +4,7 @@
 #include "core/comm/device/device_communicator.h"
 #include "core/comm/shm/shm_communicator.h"
 #include "muster/error.h"
+#include "tests/mock/counts.h"
 #include "tests/mock/device.h"
 
 namespace muster::test::mock {
@@ -20,21 +21,33 @@ class Backend final : public c10d::Backend {
   WorkPointer broadcast(std::vector<at::Tensor>& tensors,
                         const c10d::BroadcastOptions& options) override {
     const int source = static_cast<int>(options.rootRank);
+    count_collective(tensors.at(0).nbytes());
     return run(core::broadcast(kPurpose, accept(tensors.at(0), source != rank_), source), options);
   }
   WorkPointer allreduce(std::vector<at::Tensor>& tensors,
                         const c10d::AllreduceOptions& options) override {
-    return run(core::all_reduce(kPurpose, accept(tensors.at(0), true), reduction_of(options)),
-               options);
+    const at::Tensor data = accept(tensors.at(0), true);
+    count_collective(2 * others_share(data));
+    if (is_half(data)) {
+      data.copy_(sum_of_halves(data, options));
+      return nullptr;
+    }
+    return run(core::all_reduce(kPurpose, data, reduction_of(options)), options);
   }
   WorkPointer _allgather_base(at::Tensor& all, at::Tensor& own,
                               const c10d::AllgatherOptions& options) override {
     const at::Tensor rows = accept(all, true).view({size_, own.numel()});
     rows[rank_].copy_(accept(own, false).clone());
+    count_collective(others_share(all));
     return run(core::all_gather(kPurpose, rows), options);
   }
   WorkPointer _reduce_scatter_base(at::Tensor& part, at::Tensor& all,
                                    const c10d::ReduceScatterOptions& options) override {
+    count_collective(others_share(all));
+    if (is_half(all)) {
+      accept(part, true).copy_(sum_of_halves(accept(all, false), options).view({size_, -1})[rank_]);
+      return nullptr;
+    }
     return run(core::reduce_scatter(kPurpose, accept(all, false), accept(part, true),
                                     reduction_of(options)),
                options);
@@ -46,20 +59,37 @@ class Backend final : public c10d::Backend {
   static constexpr const char* kPurpose = "the mock device's call";
 
   static at::Tensor accept(const at::Tensor& tensor, bool is_written) {
-    static const std::set types = {at::kByte, at::kChar,  at::kInt,
-                                   at::kLong, at::kFloat, at::kDouble};
+    static const std::set types = {at::kByte, at::kChar,     at::kInt,   at::kLong,
+                                   at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
     TORCH_CHECK(tensor.device() == kDevice && tensor.is_contiguous() &&
                     types.contains(tensor.scalar_type()),
                 "the back end was given a ", tensor.toString());
     return on_host(tensor, is_written);
   }
 
+  static bool is_half(const at::Tensor& tensor) {
+    return at::isReducedFloatingType(tensor.scalar_type());
+  }
+
+  std::size_t others_share(const at::Tensor& tensor) const {
+    const auto ranks = static_cast<std::size_t>(size_);
+    return tensor.nbytes() * (ranks - 1) / ranks;
+  }
+
+  /// NCCL rounds each partial sum to the type.
+  at::Tensor sum_of_halves(const at::Tensor& own, const auto& options) {
+    TORCH_CHECK(reduction_of(options) == Reduction::kSum, "halves can only be added");
+    const at::Tensor rows = own.expand({size_, own.numel()}).clone(at::MemoryFormat::Contiguous);
+    run(core::all_gather(kPurpose, rows), options);
+    for (int rank = 1; rank < size_; ++rank) rows[0].add_(rows[rank]);
+    return rows[0];
+  }
+
   static Reduction reduction_of(const auto& options) {
     using Op = c10d::ReduceOp;
-    static const std::map<Op::RedOpType, Reduction> known = {{Op::SUM, Reduction::kSum},
-                                                             {Op::AVG, Reduction::kMean},
-                                                             {Op::MIN, Reduction::kMin},
-                                                             {Op::MAX, Reduction::kMax}};
+    // NCCL has AVG too, but some versions get it wrong.
+    static const std::map<Op::RedOpType, Reduction> known = {
+        {Op::SUM, Reduction::kSum}, {Op::MIN, Reduction::kMin}, {Op::MAX, Reduction::kMax}};
     return known.at(options.reduceOp);
   }
 

@@ -2,9 +2,11 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/NativeFunctions.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/native/ForeachUtils.h>
 #include <torch/library.h>
 
 #include "core/torch/operator_call.h"
+#include "tests/mock/counts.h"
 #include "tests/mock/device.h"
 
 namespace muster::test::mock {
@@ -36,10 +38,9 @@ at::Tensor copy_values(const at::Tensor& source, const at::Tensor& destination) 
   return destination;
 }
 
-at::Tensor copy_across(const at::Tensor& source, const at::Tensor& destination,
-                       bool /*non_blocking*/) {
-  count_copy(source, destination);
-  return copy_values(source, destination);
+at::Tensor copy_across(const at::Tensor& source, const at::Tensor& destination, bool non_blocking) {
+  run_copy(source, destination, non_blocking, [&] { copy_values(source, destination); });
+  return destination;
 }
 
 const at::Tensor& reshape_in_place(const at::Tensor& tensor, at::IntArrayRef sizes,
@@ -48,10 +49,41 @@ const at::Tensor& reshape_in_place(const at::Tensor& tensor, at::IntArrayRef siz
   return at::native::resize_(tensor, sizes, format);
 }
 
+/// CUDA's kernels for lists take only dense tensors of one type, and a limited number of them.
+std::size_t launches_of(const core::OperatorCall& call) {
+  constexpr std::size_t kForeachTensors = 110;
+  constexpr std::size_t kFusedTensors = 36;
+  const bool is_foreach = call.name().starts_with("aten::_foreach_");
+  if (!is_foreach && !call.name().starts_with("aten::_fused_adam") &&
+      !call.name().starts_with("aten::_fused_sgd")) {
+    return 1;
+  }
+  const std::vector<at::Tensor> tensors = call.arguments().front().toTensorVector();
+  bool is_fast = at::native::can_use_fast_route({at::TensorList(tensors)});
+  if (is_foreach) {
+    call.for_each_tensor([&](const at::Tensor& tensor, bool /*is_written*/) {
+      is_fast &= tensor.is_cpu() || tensor.dtype() == tensors.front().dtype();
+    });
+  }
+  if (!is_fast) return tensors.size();
+  const std::size_t at_once = is_foreach ? kForeachTensors : kFusedTensors;
+  const std::size_t kernels = (tensors.size() + at_once - 1) / at_once;
+  // A norm also clears a buffer for its partial sums, and adds those up.
+  return call.name() == "aten::_foreach_norm" ? kernels + 2 : kernels;
+}
+
+/// Whether the host needs a value of the result, or its shape.
+bool makes_the_host_wait(const core::OperatorCall& call) {
+  return call.op().hasTag(at::Tag::data_dependent_output) ||
+         (call.op().hasTag(at::Tag::dynamic_output_shape) && call.name() != "aten::index");
+}
+
 void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const core::NoInterception kernel;
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   core::OperatorCall call(op, keys, *stack);
+  count_launches(launches_of(call));
+  if (makes_the_host_wait(call)) wait_for_stream();
   std::vector<at::Tensor> on_cpu;
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   optional<c10::Device> device;
@@ -153,6 +185,11 @@ void register_operators() {
   for (const char* name : {"convolution", "_convolution", "convolution_backward",
                            "native_layer_norm", "native_group_norm"}) {
     aten->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  }
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (!name.name.starts_with("aten::_foreach_")) continue;
+    aten->impl(c10::toString(name).c_str(),
+               torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
   // These only look at layouts, and are the same on every device.
   aten->impl("as_strided", &at::native::as_strided_tensorimpl);

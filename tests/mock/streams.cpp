@@ -1,5 +1,5 @@
 // Everything runs at once, so streams and events are only vector clocks that tell what was ordered.
-// All devices share the two streams.
+// All devices share the streams.
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -9,20 +9,33 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
+#include <span>
+#include <string_view>
 
+#include "tests/mock/counts.h"
 #include "tests/mock/device.h"
 
 namespace muster::test::mock {
 namespace {
 
-/// For the default stream and the side stream: how many of its uses are known to have finished.
-using Ticks = std::array<std::uint64_t, 2>;
+/// Stream 0 is the default one. Then comes the one of high priority, and then the pool.
+constexpr std::size_t kUrgentStream = 1;
+constexpr std::size_t kPoolStreams = 2;
+constexpr std::size_t kStreams = kUrgentStream + 1 + kPoolStreams;
+
+/// For each stream: how many of its uses are known to have finished.
+using Ticks = std::array<std::uint64_t, kStreams>;
+
+std::size_t hash_of(std::span<const std::byte> bytes) {
+  return std::hash<std::string_view>{}({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+}
 
 struct Use {
   const std::byte* begin;
@@ -39,10 +52,28 @@ struct Block {
   std::vector<Use> uses;
 };
 
+/// A copy to or from pinned memory that the host has not waited for. The mock cannot see what the
+/// host does meanwhile. So it checks afterwards that the memory has not changed, and holds back
+/// the values of a copy to the host.
+struct HostCopy {
+  const void* block;
+  std::span<std::byte> memory;
+  std::size_t stream;
+  std::uint64_t tick;
+  std::size_t hash;
+  /// Empty for a copy to the device.
+  std::vector<std::byte> arriving;
+};
+
 struct State {
   std::mutex mutex;
-  std::array<Ticks, 2> streams{};
+  std::array<Ticks, kStreams> streams{};
+  std::size_t pool_requests = 0;
   Ticks host{};
+  /// The part of that which the threads that compute have waited for.
+  Ticks awaited{};
+  std::vector<HostCopy> host_copies;
+  Counts counts;
   std::map<const void*, Block> blocks;
   std::set<const void*> pinned;
   std::array<Usage, kDeviceCount> usage{};
@@ -50,6 +81,18 @@ struct State {
 
   bool is_before(const Use& use, std::size_t stream) const {
     return use.tick <= std::max(streams[stream][use.stream], host[use.stream]);
+  }
+
+  void finish_host_copies(const std::function<bool(const HostCopy&)>& is_done) {
+    std::erase_if(host_copies, [&](const HostCopy& copy) {
+      if (!is_done(copy)) return false;
+      if (hash_of(copy.memory) != copy.hash) {
+        races.push_back(
+            fmt::format("the host wrote pinned memory that stream {} may still use", copy.stream));
+      }
+      std::ranges::copy(copy.arriving, copy.memory.begin());
+      return true;
+    });
   }
 };
 
@@ -61,6 +104,9 @@ State& state() {
 
 thread_local std::size_t current_stream = 0;
 thread_local c10::DeviceIndex current_device = 0;
+thread_local bool has_chosen_device = ::gettid() == ::getpid();
+/// Whether it has launched anything on the default stream. A watchdog or a fetcher has not.
+thread_local bool computes = false;
 
 c10::Stream stream_number(c10::Device device, std::size_t number) {
   return c10::Stream(c10::Stream::UNSAFE, device, static_cast<c10::StreamId>(number));
@@ -68,6 +114,15 @@ c10::Stream stream_number(c10::Device device, std::size_t number) {
 
 void learn(Ticks& known, const Ticks& other) {
   for (std::size_t i = 0; i < known.size(); ++i) known[i] = std::max(known[i], other[i]);
+}
+
+/// Call it with the lock.
+void wait_for(const Ticks& ticks) {
+  state().finish_host_copies([&](const HostCopy& copy) { return copy.tick <= ticks[copy.stream]; });
+  if (!computes) return;
+  const Ticks before = state().awaited;
+  learn(state().awaited, ticks);
+  if (state().awaited != before) ++state().counts.host_waits;
 }
 
 class Streams final : public c10::impl::DeviceGuardImplInterface {
@@ -78,13 +133,20 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
     setDevice(device);
     return before;
   }
-  c10::Device getDevice() const override { return {type(), current_device}; }
+  c10::Device getDevice() const override {
+    if (!std::exchange(has_chosen_device, true)) {
+      const std::scoped_lock lock(state().mutex);
+      ++state().counts.stray_threads;
+    }
+    return {type(), current_device};
+  }
   void setDevice(c10::Device device) const override {
     TORCH_CHECK(device.index() < kDeviceCount, "there is no device ", device);
     uncheckedSetDevice(device);
   }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     if (device.has_index()) current_device = device.index();
+    has_chosen_device = true;
   }
   c10::DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
 
@@ -94,8 +156,10 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device device) const override {
     return stream_number(device, 0);
   }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*urgent*/) const override {
-    return stream_number(device, 1);
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool urgent) const override {
+    if (urgent) return stream_number(device, kUrgentStream);
+    const std::scoped_lock lock(state().mutex);
+    return stream_number(device, kUrgentStream + 1 + (state().pool_requests++ % kPoolStreams));
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return stream_number(stream.device(),
@@ -115,9 +179,15 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
   bool queryEvent(void* event) const override {
     const std::scoped_lock lock(state().mutex);
     learn(state().host, *static_cast<Ticks*>(event));
+    // A real one may well say no, so a thread that asks is one that would poll.
+    if (computes) wait_for(*static_cast<Ticks*>(event));
     return true;
   }
-  void synchronizeEvent(void* event) const override { queryEvent(event); }
+  void synchronizeEvent(void* event) const override {
+    const std::scoped_lock lock(state().mutex);
+    learn(state().host, *static_cast<Ticks*>(event));
+    wait_for(*static_cast<Ticks*>(event));
+  }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Ticks*>(event);
   }
@@ -169,6 +239,8 @@ class PinnedMemory final : public c10::Allocator {
  private:
   static void release(void* memory) {
     const std::scoped_lock lock(state().mutex);
+    // LibTorch would keep it until its copies are done.
+    state().finish_host_copies([&](const HostCopy& copy) { return copy.block == memory; });
     state().pinned.erase(memory);
     c10::free_cpu(memory);
   }
@@ -204,6 +276,52 @@ void note_use(const void* storage, const std::byte* begin, const std::byte* end,
       {begin, end, current_stream, ++state().streams[current_stream][current_stream], is_write});
 }
 
+void count_received(const at::Tensor& source, const at::Tensor& destination) {
+  if (destination.is_cpu() || source.device() == destination.device()) return;
+  const std::scoped_lock lock(state().mutex);
+  Usage& usage = state().usage.at(destination.device().index());
+  usage.received_bytes += source.nbytes();
+  if (current_stream != 0 && state().pinned.contains(source.storage().data())) {
+    usage.staged_bytes += source.nbytes();
+  }
+}
+
+/// Whether a copy can go on while the host does.
+bool is_pinned_run(const at::Tensor& tensor) {
+  const std::scoped_lock lock(state().mutex);
+  return tensor.is_contiguous() && state().pinned.contains(tensor.storage().data());
+}
+
+void copy_behind_the_host(const at::Tensor& pinned, bool is_written,
+                          const std::function<void()>& copy) {
+  const std::span memory(static_cast<std::byte*>(pinned.mutable_data_ptr()), pinned.nbytes());
+  const void* block = pinned.storage().data();
+  {
+    const std::scoped_lock lock(state().mutex);
+    state().finish_host_copies([&](const HostCopy& earlier) {
+      const bool conflicts = (is_written || !earlier.arriving.empty()) && earlier.block == block &&
+                             earlier.memory.begin() < memory.end() &&
+                             memory.begin() < earlier.memory.end();
+      if (conflicts && earlier.tick > state().streams[current_stream][earlier.stream]) {
+        state().races.push_back(fmt::format("streams {} and {} use the same pinned memory",
+                                            current_stream, earlier.stream));
+      }
+      return conflicts;
+    });
+  }
+  copy();
+  std::vector<std::byte> arriving;
+  if (is_written) {
+    arriving.assign(memory.begin(), memory.end());
+    std::ranges::fill(memory, std::byte{0xFF});
+  }
+  const std::size_t hash = hash_of(memory);
+  const std::scoped_lock lock(state().mutex);
+  state().host_copies.push_back({block, memory, current_stream,
+                                 state().streams[current_stream][current_stream], hash,
+                                 std::move(arriving)});
+}
+
 }  // namespace
 
 void register_streams_and_memory() {
@@ -236,14 +354,50 @@ void reset_usage() {
   for (Usage& usage : state().usage) usage = {.bytes = usage.bytes, .peak_bytes = usage.bytes};
 }
 
-void count_copy(const at::Tensor& source, const at::Tensor& destination) {
-  if (destination.is_cpu() || source.device() == destination.device()) return;
+Counts take_counts() {
   const std::scoped_lock lock(state().mutex);
-  Usage& usage = state().usage.at(destination.device().index());
-  usage.received_bytes += source.nbytes();
-  if (current_stream != 0 && state().pinned.contains(source.storage().data())) {
-    usage.staged_bytes += source.nbytes();
+  return std::exchange(state().counts, {});
+}
+
+void count_launches(std::size_t launches) {
+  computes |= current_stream == 0;
+  const std::scoped_lock lock(state().mutex);
+  state().counts.launches += launches;
+}
+
+void count_collective(std::size_t sent_bytes) {
+  const std::scoped_lock lock(state().mutex);
+  ++state().counts.collectives;
+  state().counts.sent_bytes += sent_bytes;
+}
+
+void wait_for_stream() {
+  const std::scoped_lock lock(state().mutex);
+  wait_for(state().streams[current_stream]);
+}
+
+void run_copy(const at::Tensor& source, const at::Tensor& destination, bool non_blocking,
+              const std::function<void()>& copy) {
+  count_launches(1);
+  count_received(source, destination);
+  if (!source.is_cpu() && !destination.is_cpu()) {
+    copy();
+    return;
   }
+  const at::Tensor& host_side = source.is_cpu() ? source : destination;
+  if (current_stream == 0) {
+    const std::scoped_lock lock(state().mutex);
+    state().counts.unoverlapped_bytes += host_side.nbytes();
+  }
+  if (non_blocking && is_pinned_run(host_side)) {
+    copy_behind_the_host(host_side, destination.is_cpu(), copy);
+    return;
+  }
+  wait_for_stream();
+  copy();
+  // The host has seen this copy end too, and that was no second wait.
+  const std::scoped_lock lock(state().mutex);
+  if (computes) learn(state().awaited, state().streams[current_stream]);
 }
 
 at::Tensor on_host(const at::Tensor& tensor, bool is_written) {

@@ -6,6 +6,7 @@
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/storage.h"
 #include "settings/text.h"
+#include "tests/mock/counts.h"
 #include "tests/mock/device.h"
 #include "tests/offload/harness.h"
 
@@ -131,6 +132,16 @@ TEST_F(OnDevices, AllKindsOfPlaceWorkTogether) {
     EXPECT_EQ(from_memory->head->weight.device(), first);
     expect_right(*from_memory);
   }
+}
+
+TEST_F(OnDevices, TheFetchingThreadLeavesTheFirstDeviceAlone) {
+  if (!is_mock) GTEST_SKIP() << "only the mock sees which device a thread is on";
+  nn::Sequential model(nn::Linear(1000, 1000), nn::Linear(1000, 1000), nn::Linear(1000, 2000));
+  cpu_offload(model, second);
+  mock::take_counts();
+  // The thread may lose the race for a weight, but not for all of these.
+  for (int pass = 0; pass < 20; ++pass) model->forward(torch::ones({1, 1000}));
+  EXPECT_EQ(mock::take_counts().stray_threads, 0U);
 }
 
 TEST_F(OnDevices, GradientsCrossDevices) {

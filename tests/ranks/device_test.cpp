@@ -54,7 +54,7 @@ TEST_F(OnDevice, TheMockNoticesWhatItIsThereFor) {
         c10::impl::VirtualGuardImpl(device().type()).getStreamFromGlobalPool(device()));
     tensor.add_(1);
   }
-  EXPECT_THAT(mock::take_races(), testing::Contains(mentions("stream 1 wrote")));
+  EXPECT_THAT(mock::take_races(), testing::Contains(mentions("wrote 12 bytes that stream 0")));
   tensor.set_data(torch::ones({3}, device()));
   EXPECT_THAT(mock::take_races(), testing::Contains(mentions("freed")));
 }
