@@ -270,8 +270,9 @@ class Fsdp::Parameter final : public core::Provider {
     auto undo = c10::make_scope_exit([&] { release(/*was_written=*/false); });
     const std::shared_ptr<Fsdp> fsdp = owner();
     Slab& slab = slab_in(*fsdp);
-    if (!fsdp->residency_.is_kept_exact(address_.unit))
+    if (!fsdp->residency_.is_kept_exact(address_.unit)) {
       slab.plan().note_exact_read(address_.member);
+    }
     slab.require_exact(address_.member);
     undo.release();
   }

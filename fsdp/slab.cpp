@@ -146,10 +146,12 @@ void Slab::begin_gather(bool as_half, const std::string& purpose) {
   // A buffer of the members' own type is filled again, so that raw pointers to held ones stay
   // valid.
   if (as_half || is_half()) release();
-  if (!whole_.defined())
+  if (!whole_.defined()) {
     whole_ = allocate_whole(as_half ? *plan_.half_type() : local_.scalar_type());
-  if (as_half && plan_.exact_count() > 0)
+  }
+  if (as_half && plan_.exact_count() > 0) {
     exact_ = allocate(plan_.exact_count(), local_.scalar_type());
+  }
   // If it throws, the buffers are not to be taken for current.
   gathered_version_ = -1;
   work_ = start_gather_into(whole_, exact_, purpose);

@@ -58,8 +58,9 @@ class Recast final : public Provider {
     }
     const auto release = c10::make_scope_exit([&] { provider->release(/*was_written=*/false); });
     // It keeps the provider's buffer alive by itself.
-    if (values.scalar_type() == dtype_ && values.strides() == at::IntArrayRef(strides_))
+    if (values.scalar_type() == dtype_ && values.strides() == at::IntArrayRef(strides_)) {
       return values;
+    }
     return at::empty_strided(source_.sizes(), strides_, source_.options().dtype(dtype_))
         .copy_(values);
   }

@@ -114,10 +114,13 @@ void compare_on_device(c10d::Backend& backend, const Collective& op) {
 void reduce(c10d::Backend& backend, const Collective& op) {
   const auto dtype = native_type(op);
   if (!dtype) {
-    const bool is_common =
+    const bool is_real =
         op.data.scalar_type() == at::kFloat || op.data.scalar_type() == at::kDouble;
-    is_common&& op.kind == Collective::Kind::kAllReduce ? compare_on_device(backend, op)
-                                                        : reduce_on_host(backend, op);
+    if (is_real && op.kind == Collective::Kind::kAllReduce) {
+      compare_on_device(backend, op);
+    } else {
+      reduce_on_host(backend, op);
+    }
     return;
   }
   const at::Tensor data = as_reals(op.data);
