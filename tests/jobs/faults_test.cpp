@@ -148,6 +148,13 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
 INSTANTIATE_TEST_SUITE_P(With, Faults, testing::ValuesIn(cpu_backends() + Command{"mock", "gpu"}),
                          [](const auto& test) { return test.param; });
 
+TEST(Errors, EndAJobThatEvenAnAbortCannotFreeFromTheDriver) {
+  const Outcome job = run(Command{"env", "TEST_DEVICE=mock", "MOCK_ABORT_HANGS=1"} + launch(2) +
+                          Command{"--timeout", "5"} + scenario("is-stuck-in-the-driver"));
+  EXPECT_EQ(job.status, 128 + SIGABRT);
+  EXPECT_THAT(job.err, mentions("a lonely barrier", "rank 1", "stuck in its device's driver"));
+}
+
 TEST(Environment, OneThatOnlyHalfDescribesAJobIsRefused) {
   const std::vector<std::pair<Command, std::string>> cases = {
       {{"WORLD_SIZE=2"}, "RANK is not set"},

@@ -53,6 +53,10 @@ class Backend final : public c10d::Backend {
                options);
   }
 
+  void abort() override {
+    if (std::getenv("MOCK_ABORT_HANGS") != nullptr)
+      std::this_thread::sleep_for(std::chrono::hours(1));
+  }
   c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
 
  private:

@@ -1,6 +1,7 @@
 #include "tests/ranks/scenarios.h"
 
 #include <csignal>
+#include <thread>
 
 #include "tests/ranks/harness.h"
 
@@ -88,6 +89,11 @@ void play_scenario(const std::string& name, const std::string& argument) {
     accelerator.backward(model->loss(input(0, 0)));
   } else if (name == "reads-a-cast-weight-alone") {
     read_a_cast_weight_alone();
+  } else if (name == "is-stuck-in-the-driver") {
+    if (accelerator.is_main_process()) {
+      detail::Job::of_this_process().communicator->start(core::barrier("a lonely barrier"));
+    }
+    std::this_thread::sleep_for(std::chrono::hours(1));
   } else if (name == "forgets-to-wait") {
     accelerator.prepare(seeded<Net>());
     accelerator.save_state(argument, {.asynchronous = true});

@@ -3,9 +3,11 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
+#include <cstdlib>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "core/comm/waiting.h"
+#include "core/text.h"
 #include "settings/fail.h"
 
 namespace muster::core::device {
@@ -44,7 +46,17 @@ void Watchdog::raise(std::exception_ptr error) {
     failure_ = std::move(error);
   }
   const auto tell = c10::make_scope_exit([&] { aborted_.set_value(); });
-  backends_.abort();
+  const std::future<void> aborting = std::async(std::launch::async, [this] { backends_.abort(); });
+  for (Patience patience(timeout_ + kLongestAbort);
+       aborting.wait_for(kPatrolPause) != std::future_status::ready;) {
+    if (patience.has_run_out() && !has_thrown_) end_stuck_rank();
+  }
+}
+
+void Watchdog::end_stuck_rank() try { pass_on_failure(); } catch (const std::exception& error) {
+  notice(fmt::format("{}\nRank {} is stuck in its device's driver, where no error can reach it",
+                     plain_message(error), rank_));
+  std::abort();
 }
 
 void Watchdog::pass_on_failure() {

@@ -47,6 +47,9 @@ class Watchdog {
   bool has_thrown() const { return has_thrown_; }
 
  private:
+  /// For an abort that does not return, while the program waits in the driver. No exception can
+  /// reach it there, so the choice is between ending the process and a hang.
+  void end_stuck_rank();
   void patrol(const std::stop_token& stop);
   /// Null if nothing is under way.
   std::shared_ptr<Flight> oldest_in_flight();
