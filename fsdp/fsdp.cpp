@@ -315,7 +315,7 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
       plan.name.empty() ? "the root unit" : fmt::format("unit '{}'", plan.name);
   Options options = options_;
   // Ranks may use the root at different times, so they could not all-gather it again together.
-  if (unit > 0 && unit + 1 == units_.size()) options.compute_dtype.reset();
+  if (unit + 1 == units_.size()) options.compute_dtype.reset();
   for (const auto& [kind, parameters] : kinds) {
     Address address{unit, units_[unit].size(), 0};
     Slab& slab = units_[unit].emplace_back(communicator_, options, offload_, name, parameters);

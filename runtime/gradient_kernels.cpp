@@ -102,12 +102,12 @@ void multiply(const TensorList& gradients, double factor) {
 void multiply(const TensorList& gradients, const at::Tensor& factor) {
   const core::NoInterception own_operators;
   for (const TensorList& list : foreach_lists(gradients)) {
-    if (list.front().scalar_type() != at::kHalf) {
+    if (!at::isReducedFloatingType(list.front().scalar_type())) {
       at::_foreach_mul_(list, factor.to(list.front().scalar_type()));
       continue;
     }
-    // A list's factor must be of its type, in which a small one would vanish. A factor with as many
-    // dimensions as the gradient keeps its own type.
+    // A list's factor must be of its type, which would round it, or make it zero. A factor with as
+    // many dimensions as the gradient keeps its own type.
     const at::Tensor wide = factor.to(at::kFloat);
     for (const at::Tensor& gradient : list) {
       gradient.mul_(wide.view(std::vector<std::int64_t>(gradient.sizes().size(), 1)));

@@ -123,9 +123,15 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
       d_bias = d_bias.defined() ? d_bias.add_(sums) : sums;
     }
   }
-  return {at::cat(losses),
-          {wanted[0] ? at::cat(d_inputs).to(loss.input.scalar_type()) : at::Tensor(),
-           wanted[1] && is_padded ? d_weight.narrow(0, 0, classes) : d_weight, d_bias}};
+  // Under a device map, each result is where the operator that made it ran.
+  ChunkedLoss::Result result{.losses = at::cat(losses).to(loss.input.device())};
+  if (wanted[0]) result.gradients[0] = at::cat(d_inputs).to(loss.input.options());
+  if (wanted[1]) {
+    result.gradients[1] =
+        (is_padded ? d_weight.narrow(0, 0, classes) : d_weight).to(loss.weight.device());
+  }
+  if (wanted[2]) result.gradients[2] = d_bias.to(loss.bias.device());
+  return result;
 }
 
 void require_labels_in_range(const ChunkedLoss& loss) {

@@ -83,7 +83,8 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
       gradients = loss.run(factor * call.share_of_each(loss.labels), call.wanted).gradients;
     } else if (!factor.is_cpu() || factor.item<double>() != 1) {
       for (const at::Tensor& gradient : *gradients) {
-        if (gradient.defined()) gradient.mul_(factor);
+        // With no dimension, a GPU would round the factor to a half gradient's type.
+        if (gradient.defined()) gradient.mul_(factor.to(gradient.device()).view({1}));
       }
     }
     return {(*gradients)[0], (*gradients)[1], (*gradients)[2], {}, {}};

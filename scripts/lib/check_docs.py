@@ -50,7 +50,7 @@ def unknown_messages(text: str) -> Iterator[str]:
 def main() -> int:
     examples = squeezed("".join(file.read_text() for file in ROOT.glob("apps/examples/*.cpp")))
     faults = []
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]:
         found = [*stray_code(page.read_text(), examples), *broken_links(page)]
         if page.name == "troubleshooting.md":
             found += unknown_messages(page.read_text())

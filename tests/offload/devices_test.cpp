@@ -3,12 +3,15 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "core/kernels/cpu_kernels.h"
+#include "core/torch/autocast.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/storage.h"
 #include "settings/text.h"
 #include "tests/mock/counts.h"
 #include "tests/mock/device.h"
 #include "tests/offload/harness.h"
+#include "tests/support/plain_loss.h"
 
 namespace muster::test {
 namespace {
@@ -151,6 +154,47 @@ TEST_F(OnDevices, GradientsCrossDevices) {
   for (const auto& item : reference->named_parameters()) {
     EXPECT_TRUE(close(model->named_parameters()[item.key()].grad(), item.value().grad(), 1e-6))
         << item.key();
+  }
+}
+
+TEST_F(OnDevices, TheFusedLossTakesStatesFromAnotherDeviceThanItsWeight) {
+  const torch::AutoGradMode with_gradients(true);
+  const auto model = loaded({{"", first}, {"blocks.2", second}}, on_both);
+  const auto loss = [&](Net& net, decltype(&plain_loss) function, c10::Device place) {
+    const Tensor states = net.blocks->forward(net.embedding(ids)).to(place) / kWidth;
+    (3 * function(states, net.head->weight, ids, {.bias = net.head->bias})).backward();
+  };
+  loss(*model, linear_cross_entropy, second);
+  loss(*reference, plain_loss, c10::kCPU);
+  for (const char* name : {"head.bias", "embedding.weight", "blocks.2.mlp.0.weight"}) {
+    EXPECT_TRUE(close(model->named_parameters()[name].grad(),
+                      reference->named_parameters()[name].grad(), 1e-6))
+        << name;
+  }
+}
+
+TEST_F(OnDevices, TheFusedLossAddsUpPaddedChunksOfHalvesWithNoWait) {
+  // LibTorch's own products of halves would take the mock a minute.
+  core::choose_cpu_kernels(CpuMatmul::kAuto);
+  const torch::AutoGradMode with_gradients(true);
+  const Tensor labels = torch::randint(140'001, {500}).index_fill(0, torch::arange(9), -100);
+  const std::vector<Tensor> exact = {torch::randn({500, 8}).requires_grad_(),
+                                     torch::randn({140'001, 8}).requires_grad_()};
+  const Tensor exact_loss = plain_loss(exact[0], exact[1], labels);
+  (3 * exact_loss).backward();
+
+  const Tensor states = exact[0].detach().to(first).requires_grad_();
+  const Tensor weight = exact[1].detach().to(first).requires_grad_();
+  const Tensor labels_there = labels.to(first);
+  const core::AutocastScope autocast(first.type(), torch::kBFloat16);
+  mock::take_counts();
+  const Tensor loss = linear_cross_entropy(states, weight, labels_there);
+  (3 * loss).backward();
+  EXPECT_EQ(mock::take_counts().host_waits, 0U);
+  EXPECT_TRUE(close(loss, exact_loss, 0x1p-7));
+  for (const auto& [actual, expected] : {std::pair(states, exact[0]), {weight, exact[1]}}) {
+    EXPECT_TRUE(
+        close(actual.grad(), expected.grad(), 0x1p-5 * expected.grad().abs().max().item<double>()));
   }
 }
 

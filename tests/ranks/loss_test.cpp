@@ -61,7 +61,9 @@ TEST_P(ToolkitLoss, FollowsMixedPrecision) {
 }
 
 TEST_P(ToolkitLoss, RanksMayHaveDifferentNumbersOfChunks) {
-  if (GetParam() != "full" || ranks != 2) GTEST_SKIP() << "once is enough for so large a table";
+  if (GetParam() != "full" || ranks != 2 || !device().is_cpu()) {
+    GTEST_SKIP() << "once is enough for so large a table";
+  }
   expect_plain_steps<140'001>(150, kTolerance);
 }
 

@@ -1,5 +1,6 @@
 #include "core/kernels/cpu_kernels.h"
 
+#include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
 #include "core/kernels/gemm.h"
@@ -240,6 +241,33 @@ TEST(Widening, RoundsTheExactResultOfEachProductOnce) {
     expect_like_float64(cases[i].first, cases[i].second, torch::kBFloat16, i == 1 ? 0x1p-7 : 0);
     expect_like_float64(cases[i].first, cases[i].second, torch::kHalf, 0);
   }
+}
+
+TEST(Widening, IsForTheTypesThatTheProcessorCannotMultiply) {
+  const auto restore = with_matmul(CpuMatmul::kAuto);
+  const auto widens = [](const std::function<Tensor()>& product) {
+    static bool has_converted = false;
+    has_converted = false;
+    const at::CallbackHandle handle = at::addThreadLocalCallback(
+        at::RecordFunctionCallback([](const at::RecordFunction& call) {
+          const bool is_to_float = std::string_view(call.name()) == "aten::_to_copy" &&
+                                   call.inputs()[1].toOptional<at::ScalarType>() == at::kFloat;
+          has_converted |= is_to_float;
+          return std::unique_ptr<at::ObserverContext>();
+        }).needsInputs(true));
+    product();
+    at::removeCallback(handle);
+    return has_converted;
+  };
+  const Tensor x = torch::ones({4, 4, 4, 4}, torch::kBFloat16);
+  const std::vector<std::function<Tensor()>> products = {
+      [&] { return x[0][0].mm(x[0][0]); }, [&] { return torch::linear(x, x[0][0], x[0][0][0]); },
+      [&] { return x.matmul(x); }, [&] { return torch::conv2d(x, x); },
+      [&] { return attention(true)({x, x, x}); }};
+  for (const auto& product : products) EXPECT_TRUE(widens(product));
+  core::choose_cpu_kernels(CpuMatmul::kAuto, {.has_bf16 = true});
+  EXPECT_FALSE(widens(products[0]));
+  EXPECT_TRUE(widens([half = x[0][0].to(torch::kHalf)] { return half.mm(half); }));
 }
 
 TEST(Widening, CoversAttentionAndRecurrentLayers) {

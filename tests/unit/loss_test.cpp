@@ -1,5 +1,6 @@
 #include <muster/loss.h>
 
+#include "core/kernels/cpu_kernels.h"
 #include "core/torch/autocast.h"
 #include "tests/support/matchers.h"
 #include "tests/support/plain_loss.h"
@@ -75,6 +76,19 @@ TEST(LinearCrossEntropy, AddsUpSeveralChunks) {
   test.options.label_smoothing = 0.1;
   expect_alike(test.run(linear_cross_entropy, torch::kFloat), test.run(plain_loss, torch::kDouble),
                2e-5);
+}
+
+TEST(LinearCrossEntropy, AddsUpSeveralChunksOfHalves) {
+  const LossCase test({200}, 140'001);
+  const std::vector<Tensor> exact = test.run(plain_loss, torch::kFloat, 0x1p12);
+  // LibTorch's own products of halves would take a minute.
+  core::choose_cpu_kernels(CpuMatmul::kAuto);
+  for (const at::ScalarType dtype : {torch::kBFloat16, torch::kHalf}) {
+    const core::AutocastScope autocast(c10::kCPU, dtype);
+    expect_alike(test.run(linear_cross_entropy, torch::kFloat, 0x1p12), exact,
+                 dtype == torch::kHalf ? 0x1p-8 : 0x1p-5);
+  }
+  core::choose_cpu_kernels(CpuMatmul::kLibtorch);
 }
 
 TEST(LinearCrossEntropy, FollowsAutocastAndSumsInFloat32) {
