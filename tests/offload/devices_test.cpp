@@ -192,9 +192,9 @@ TEST_F(OnDevices, TheFusedLossAddsUpPaddedChunksOfHalvesWithNoWait) {
   (3 * loss).backward();
   EXPECT_EQ(mock::take_counts().host_waits, 0U);
   EXPECT_TRUE(close(loss, exact_loss, 0x1p-7));
-  for (const auto& [actual, expected] : {std::pair(states, exact[0]), {weight, exact[1]}}) {
+  for (const auto& [actual, plain] : {std::pair(states, exact[0]), {weight, exact[1]}}) {
     EXPECT_TRUE(
-        close(actual.grad(), expected.grad(), 0x1p-5 * expected.grad().abs().max().item<double>()));
+        close(actual.grad(), plain.grad(), 0x1p-5 * plain.grad().abs().max().item<double>()));
   }
 }
 
