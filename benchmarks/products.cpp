@@ -39,6 +39,7 @@ double peak_flops() {
   for (int run = 0; run < 20; ++run) {
     const double seconds = seconds_of([&] {
       std::int64_t remaining = kRounds;
+      // NOLINTNEXTLINE(bugprone-branch-clone): it does not compare the assembly.
       if (processor.has_avx512) {
         MUSTER_MULTIPLY_ADDS("zmm");
       } else {

@@ -35,7 +35,7 @@ endforeach()
 install(TARGETS muster-inspect muster-infer muster-train)
 install(DIRECTORY include/muster TYPE INCLUDE)
 install(DIRECTORY docs configs TYPE DOC)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES CHANGELOG.md README.md LICENSE TYPE DOC)
 
 set(completions "${PROJECT_BINARY_DIR}/completions")
 file(MAKE_DIRECTORY "${completions}")

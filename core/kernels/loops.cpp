@@ -43,7 +43,7 @@ inline float exponential(float x) {
   // Adding this rounds to a whole number, and leaves that in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23F + 127;
   // ln 2 in two parts, of which the first is short enough for its multiples to be exact.
-  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr float kLn2High = 0x1.62e4p-1F;  // NOLINT(modernize-use-std-numbers)
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
   const float rounded = (x * std::numbers::log2e_v<float>)+kRounder;
   const float whole = rounded - kRounder;

@@ -54,8 +54,9 @@ class Backend final : public c10d::Backend {
   }
 
   void abort() override {
-    if (std::getenv("MOCK_ABORT_HANGS") != nullptr)
+    if (std::getenv("MOCK_ABORT_HANGS") != nullptr) {
       std::this_thread::sleep_for(std::chrono::hours(1));
+    }
   }
   c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
 

@@ -163,7 +163,7 @@ void expect_own_kernels(const Function& function, const std::vector<Tensor>& inp
 
 TEST(Gelu, IsThatOfFloat64InEveryLayout) {
   const Function gelu = [](const auto& x) { return torch::gelu(x[0], "tanh"); };
-  const Tensor values = torch::linspace(-12, 12, 301 * 203).to(torch::kBFloat16).view({301, 203});
+  const Tensor values = torch::linspace(-12, 12, 301L * 203).to(torch::kBFloat16).view({301, 203});
   expect_own_kernels(gelu, {values});
   for (const Tensor& input : {values, values.t(), values.narrow(1, 3, 50), values[150] / 64}) {
     expect_like_float64(gelu, {input}, torch::kFloat, 1e-6);

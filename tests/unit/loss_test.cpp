@@ -25,8 +25,9 @@ struct LossCase {
   std::vector<Tensor> run(LossFunction function, at::ScalarType dtype, double factor = 3) const {
     std::vector<Tensor> leaves;
     leaves.reserve(tensors.size());
-    for (const Tensor& tensor : tensors)
+    for (const Tensor& tensor : tensors) {
       leaves.push_back(tensor.to(dtype).detach().requires_grad_());
+    }
     LinearCrossEntropyOptions with_bias = options;
     with_bias.bias = leaves[2];
     const Tensor loss = function(leaves[0], leaves[1], labels, with_bias);
