@@ -74,6 +74,8 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
     device = "mock" if rehearse else "gpu"
     two_ranks = rf"^Ranks\.(Ddp|FsdpBySize)\.2/{device}$"
     offload = rf"^Ranks\.Offload\../{device}$|" + (r"^OnDevices\." if rehearse else "^Offload/gpu$")
+    # Only CUDA pins memory in place, so on the mock this one would skip itself.
+    gpu_only = ["-E", "PinningMakesNoSecondCopy"] if rehearse else []
     step_tests, nccl_tests = "beside_pytorch", "killed_and_resumed or mixed_precision"
     offload_tests = "offload or weights_rest or classifies"
     return [
@@ -87,7 +89,10 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
         Stage(
             "offload",
             "weights that rest in RAM or on disk",
-            [pytest(offload_tests), ctest((*RANK_TESTS, "offload-tests"), "-R", offload)],
+            [
+                pytest(offload_tests),
+                ctest((*RANK_TESTS, "offload-tests"), "-R", offload, *gpu_only),
+            ],
         ),
         Stage(
             "benchmarks",
