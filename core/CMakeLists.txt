@@ -13,7 +13,8 @@ endfunction()
 
 core_group(torch
   text.cpp trace.cpp
-  torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/gradient_factor.cpp
+  torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/engine.cpp
+  torch/gradient_factor.cpp
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp torch/recompute.cpp
   torch/routing.cpp torch/scheduler_fields.cpp torch/storage.cpp torch/tie_weights.cpp
   torch/views.cpp

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+// LibTorch asks its default autograd engine to run each backward pass, and for the hooks of each
+// tensor that autograd saves. Muster's engine answers both, and leaves the work to LibTorch's own.
+namespace muster::core {
+
+/// A call of `backward`, made outside any other backward pass, that adds to gradients.
+struct BackwardCall {
+  /// The tensors that it will give a gradient, each once.
+  std::vector<at::Tensor> leaves;
+  /// Runs it, as for a loss that is multiplied by the argument.
+  std::function<void(double)> run;
+};
+
+/// While it lives, it is offered the backward passes of all threads.
+class BackwardWatcher {
+ public:
+  /// Returns whether it has run the call.
+  using Take = std::function<bool(const BackwardCall&)>;
+
+  explicit BackwardWatcher(Take take);
+
+ private:
+  std::shared_ptr<Take> take_;
+};
+
+/// While it lives, each tensor that autograd saves on this thread goes to hooks made by `make`.
+/// An empty function suspends an outer scope.
+class SavedTensorScope {
+ public:
+  using MakeHooks = std::function<std::unique_ptr<torch::autograd::SavedVariableHooks>()>;
+
+  explicit SavedTensorScope(MakeHooks make);
+  SavedTensorScope(const SavedTensorScope&) = delete;
+  SavedTensorScope& operator=(const SavedTensorScope&) = delete;
+  ~SavedTensorScope();
+
+ private:
+  MakeHooks make_;
+  const MakeHooks* outer_;
+};
+
+}  // namespace muster::core
