@@ -5,6 +5,7 @@ set(MUSTER_OFFLINE_DIR "" CACHE PATH "A folder made by scripts/pack-dependencies
 if(NOT MUSTER_OFFLINE_DIR)
   find_package(CLI11 REQUIRED)
   find_package(fmt REQUIRED)
+  find_package(LibSodium REQUIRED)
   find_package(nlohmann_json REQUIRED)
   find_package(tomlplusplus REQUIRED)
   find_package(yaml-cpp REQUIRED)
@@ -35,6 +36,21 @@ target_compile_definitions(yaml-cpp PUBLIC YAML_CPP_STATIC_DEFINE)
 # It counts on other headers to bring this one, which those of GCC 15 do not.
 target_compile_options(yaml-cpp PRIVATE -w -include cstdint)
 add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+
+# Its portable code, which needs nothing from its configure script.
+file(GLOB_RECURSE sodium_sources "${MUSTER_OFFLINE_DIR}/libsodium/*.c")
+if(NOT sodium_sources)
+  message(FATAL_ERROR "${MUSTER_OFFLINE_DIR} lacks libsodium. Run scripts/pack-dependencies again.")
+endif()
+enable_language(C)
+add_library(muster-sodium STATIC ${sodium_sources})
+set(sodium_headers "${MUSTER_OFFLINE_DIR}/libsodium/include")
+target_include_directories(muster-sodium SYSTEM
+  PUBLIC "$<BUILD_INTERFACE:${sodium_headers}>" PRIVATE "${sodium_headers}/sodium")
+target_compile_definitions(muster-sodium PRIVATE CONFIGURED=1 _GNU_SOURCE)
+target_compile_options(muster-sodium PRIVATE -w -fno-strict-aliasing -fno-strict-overflow)
+set_target_properties(muster-sodium PROPERTIES POSITION_INDEPENDENT_CODE ON)
+add_library(LibSodium::LibSodium ALIAS muster-sodium)
 
 if(MUSTER_BUILD_TESTS)
   set(INSTALL_GTEST OFF)

@@ -28,7 +28,13 @@ set_target_properties(${programs} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
 set_target_properties(muster PROPERTIES EXPORT_NAME launcher)
 set_target_properties(muster-runtime PROPERTIES EXPORT_NAME runtime)
 install(TARGETS muster muster-runtime EXPORT muster INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-foreach(part settings core plan offload ddp fsdp ranks)
+set(parts settings core plan offload ddp fsdp ranks)
+if(MUSTER_OFFLINE_DIR)
+  list(APPEND parts sodium)
+else()
+  cmake_path(GET LibSodium_INCLUDE_DIR PARENT_PATH MUSTER_SODIUM_PREFIX)
+endif()
+foreach(part ${parts})
   set_target_properties(muster-${part} PROPERTIES EXPORT_NAME private-${part})
   install(TARGETS muster-${part} EXPORT muster)
 endforeach()
@@ -57,7 +63,7 @@ write_basic_package_version_file(muster-config-version.cmake COMPATIBILITY AnyNe
 install(EXPORT muster NAMESPACE muster:: FILE muster-targets.cmake DESTINATION ${package_folder})
 install(FILES
   "${PROJECT_BINARY_DIR}/muster-config.cmake" "${PROJECT_BINARY_DIR}/muster-config-version.cmake"
-  cmake/FindLibTorch.cmake cmake/FindLibTorchCuda.cmake
+  cmake/FindLibSodium.cmake cmake/FindLibTorch.cmake cmake/FindLibTorchCuda.cmake
   DESTINATION ${package_folder})
 
 if(PROJECT_IS_TOP_LEVEL)
