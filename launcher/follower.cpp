@@ -4,6 +4,8 @@
 
 #include "launcher/crew.h"
 #include "launcher/link.h"
+#include "launcher/secrets.h"
+#include "settings/fail.h"
 #include "settings/text.h"
 
 namespace muster::launcher {
@@ -11,11 +13,12 @@ namespace {
 
 class Follower {
  public:
-  Follower(Events& events, const Address& leader, Hello hello, Seconds timeout)
+  Follower(Events& events, const Address& leader, Hello hello, Secret secret, Seconds timeout)
       : events_(events),
         leader_(leader),
         place_(fmt::format("{} port {}", leader.host(), leader.port())),
         hello_(std::move(hello)),
+        secret_(std::move(secret)),
         timeout_(timeout) {}
 
   int run() {
@@ -33,30 +36,59 @@ class Follower {
   void connect() {
     Reminder reminder;
     for (const auto deadline = from_now(timeout_); !finish_;) {
-      if (Descriptor socket = leader_.try_connect(Seconds(1))) {
-        greet(std::move(socket));
-        return;
-      }
-      const std::string cause = errno_text();
+      const std::string cause = try_to_join(deadline);
+      if (link_ || finish_) return;
       if (Clock::now() >= deadline) {
         give_up(
             fmt::format("machine 0 did not answer at {} within {} s: {}. Start muster launch there "
                         "with --machine-rank 0, and check the address and any firewall",
                         place_, timeout_.count(), cause));
       } else if (reminder.is_due()) {
-        std::cerr << fmt::format("muster: waiting for machine 0 at {}\n", place_);
+        std::cerr << fmt::format("muster: waiting for machine 0 at {} ({})\n", place_, cause);
       }
       events_.wake_at(from_now(Seconds(0.1)));
       take_signal(events_.wait());
     }
   }
 
-  void greet(Descriptor socket) {
+  /// Makes the link, or gives up, or returns why it is worth another try.
+  std::string try_to_join(Clock::time_point deadline) {
+    Descriptor socket = leader_.try_connect(Seconds(1));
+    if (!socket) return errno_text();
+    const Address here = Address::local_end(socket);
+    Connection connection(std::move(socket), Connection::Role::kClient, secret_,
+                          link_timeout(timeout_));
+    // A short time-out must not cut off a leader that is there.
+    deadline = std::max(deadline, from_now(Seconds(5)));
+    while (!connection.shake_hands() && connection.loss().empty() && !finish_) {
+      if (Clock::now() >= deadline) return "what has the port is suspended, or another program";
+      events_.wake_for(connection.socket().get());
+      events_.wake_at(deadline);
+      take_signal(events_.wait());
+    }
+    if (connection.is_trusted() && !finish_) {
+      greet(std::move(connection), here);
+    } else if (connection.fault() == Connection::Fault::kWrongSecret) {
+      give_up(fmt::format(
+          "the launcher at {} has another secret than {} on {}. Copy machine 0's secret file to "
+          "there, or name a shared one with --secret-file. If the port is in use by another job, "
+          "choose another --main-process-port",
+          place_, secret_.file().empty() ? "this job" : secret_.file(), hello_.host));
+    } else if (connection.fault() == Connection::Fault::kForeign) {
+      give_up(
+          fmt::format("cannot join {}: {}. Check the address, or choose another "
+                      "--main-process-port",
+                      place_, connection.loss()));
+    }
+    return "it hung up, as another version of Muster would";
+  }
+
+  void greet(Connection connection, const Address& here) {
     if (is_agent() && hello_.seat == 0) {
-      store_port_ = Address::local_end(socket).with_port(0).bind();
+      store_port_ = here.with_port(0).bind();
       hello_.store_port = Address::local_end(store_port_).port();
     }
-    link_.emplace(std::move(socket), timeout_);
+    link_.emplace(std::move(connection));
     link_->send(hello_);
     // The leader's own time runs out first, and it knows who is missing.
     start_by_ = from_now(timeout_ + Seconds(5));
@@ -76,10 +108,9 @@ class Follower {
     if (!link_->loss().empty()) {
       give_up(fmt::format("lost machine 0 at {}: {}", place_, link_->loss()));
     } else if (!crew_ && Clock::now() >= start_by_) {
-      give_up(
-          fmt::format("the job at {} did not start within {} s; check that all machines have "
-                      "started, and that the port is not another program's",
-                      place_, timeout_.count()));
+      give_up(fmt::format(
+          "the job at {} did not start within {} s; check that all machines have started", place_,
+          timeout_.count()));
     }
   }
 
@@ -104,10 +135,7 @@ class Follower {
     if (const auto* notice = std::get_if<Notice>(&message)) {
       if (!is_agent()) std::cerr << printable_lines(notice->text);
     } else if (const auto* start = std::get_if<Start>(&message)) {
-      if (finish_) return;
-      crew_.emplace(parse_settings(is_agent() ? start->settings : hello_.settings),
-                    is_agent() ? start->command : hello_.command, *start, !is_agent(),
-                    [this](const Message& report) { pass_report(report); });
+      if (!finish_) start_crew(*start);
     } else if (const auto* finish = std::get_if<Finish>(&message)) {
       finish_ = *finish;
       was_told_to_finish_ = true;
@@ -117,6 +145,13 @@ class Follower {
     } else if (std::holds_alternative<Abort>(message) && crew_) {
       crew_->abort();
     }
+  }
+
+  void start_crew(Start start) {
+    start.secret = secret_of_ranks(secret_, start);
+    crew_.emplace(parse_settings(is_agent() ? start.settings : hello_.settings),
+                  is_agent() ? start.command : hello_.command, start, !is_agent(),
+                  [this](const Message& report) { pass_report(report); });
   }
 
   void pass_report(const Message& report) {
@@ -137,6 +172,7 @@ class Follower {
   Address leader_;
   std::string place_;
   Hello hello_;
+  Secret secret_;
   Seconds timeout_;
   Descriptor store_port_;
   std::optional<Link> link_;
@@ -150,8 +186,8 @@ class Follower {
 
 }  // namespace
 
-int follow(Events& events, const Address& leader, Hello hello, Seconds timeout) {
-  return Follower(events, leader, std::move(hello), timeout).run();
+int follow(Events& events, const Address& leader, Hello hello, Secret secret, Seconds timeout) {
+  return Follower(events, leader, std::move(hello), std::move(secret), timeout).run();
 }
 
 }  // namespace muster::launcher

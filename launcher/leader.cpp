@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <iostream>
-#include <random>
 
 #include "launcher/crew.h"
 #include "launcher/mpirun.h"
 #include "launcher/seats.h"
+#include "launcher/secrets.h"
 #include "settings/text.h"
 
 namespace muster::launcher {
@@ -21,9 +21,10 @@ class Leader {
       : events_(events),
         plan_(plan),
         host_(std::move(host)),
-        run_id_(fmt::format("muster-{:x}", std::random_device{}())),
+        secret_(secret_of(plan)),
+        run_id_("muster-" + Secret::random().text().substr(0, 16)),
         seats_(plan, plan.uses_mpirun ? run_id_ : plan.settings.rdzv_id) {
-    if (listener) reception_.emplace(std::move(listener), plan.timeout());
+    if (listener) reception_.emplace(std::move(listener), secret_, plan.timeout());
     if (plan.uses_mpirun) return;
     store_port_ = (reception_ ? reception_->address().with_port(0)
                               : Address::resolve(host_, plan.settings.main_process_port))
@@ -53,7 +54,9 @@ class Leader {
     has_started_ = false;
     give_up_at_.reset();
     crew_.reset();
-    if (plan_.uses_mpirun) mpirun_.emplace(plan_, host_, reception_->address().port(), run_id_);
+    if (plan_.uses_mpirun) {
+      mpirun_.emplace(plan_, host_, reception_->address().port(), run_id_, secret_);
+    }
     meet();
     if (verdict_.is_bad()) return;
     start(restarts);
@@ -69,6 +72,7 @@ class Leader {
          !seats_.vacant().empty() && !verdict_.is_bad();) {
       const std::string absent = seats_.name(seats_.vacant());
       const std::string place = fmt::format("{} port {}", host_, reception_->address().port());
+      mention_refused();
       if (Clock::now() >= deadline) {
         verdict_.note_fault(
             fmt::format("{} did not arrive at {} within {} s; check that each was started and can "
@@ -83,6 +87,17 @@ class Leader {
       }
       events_.wake_at(std::min(deadline, reminder.next()));
       step();
+    }
+  }
+
+  void mention_refused() {
+    for (const std::string& host : reception_->refused()) {
+      if (!mentioned_.insert(host).second) continue;
+      const std::string remedy =
+          secret_.file().empty() ? ""
+                                 : "; if it is of this job, give it a copy of " + secret_.file();
+      std::cerr << fmt::format("muster: turned away a launcher at {}: it has another secret{}\n",
+                               host, printable(remedy));
     }
   }
 
@@ -102,6 +117,7 @@ class Leader {
       theirs.first_rank = seat * start.ranks;
       guest.link.send(theirs);
     }
+    start.secret = secret_of_ranks(secret_, start);
     crew_.emplace(plan_.settings, plan_.command, start, true,
                   [this](const Message& report) { verdict_.note(0, report); });
   }
@@ -206,9 +222,12 @@ class Leader {
   Events& events_;
   const Plan& plan_;
   std::string host_;
+  Secret secret_;
   std::string run_id_;
   Seats seats_;
   std::optional<Reception> reception_;
+  /// Those that the reception has refused, and the user knows of.
+  std::set<std::string> mentioned_;
   /// Held for rank 0.
   Descriptor store_port_;
   bool was_interrupted_ = false;

@@ -1,13 +1,7 @@
 #include "launcher/link.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-
-#include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 
-#include "settings/fail.h"
 #include "settings/json_limits.h"
 
 namespace muster::launcher {
@@ -41,13 +35,6 @@ void from_json(const json& in, Ended& ended) {
 
 namespace {
 
-// A frame is this mark, its length in eight hexadecimal digits, and MessagePack. Unlike JSON, that
-// takes arguments and output that are not UTF-8.
-constexpr std::string_view kMark = "muster:";
-constexpr std::size_t kFrameHeaderBytes = kMark.size() + 8;
-constexpr std::size_t kLargestFrameBytes = std::size_t{8} << 20;
-constexpr const char* kForeign = "it does not speak as muster launch does";
-
 template <std::size_t Index = 0>
 Message decode(const json& frame) {
   using Type = std::variant_alternative_t<Index, Message>;
@@ -73,32 +60,9 @@ bool is_possible(const Message& message) {
                               is_index(start->first_rank) && is_index(start->first_local_rank));
 }
 
-std::optional<Message> parse_frame(const std::string& frame) try {
-  constexpr JsonLimits kLimits = {
-      .values = 500'000, .format = JsonLimits::Format::kMessagePack, .allows_reals = false};
-  if (json_excess(frame, kLimits)) return std::nullopt;
-  Message message = decode(json::from_msgpack(frame));
-  return is_possible(message) ? std::optional(std::move(message)) : std::nullopt;
-} catch (const json::exception&) {
-  return std::nullopt;
-}
-
 }  // namespace
 
-Link::Link(Descriptor socket, Seconds timeout) : socket_(std::move(socket)) {
-  const auto set = [&](int level, int option, const auto& value) {
-    ::setsockopt(socket_.get(), level, option, &value, sizeof value);
-  };
-  const int seconds = static_cast<int>(std::clamp(timeout.count(), 2.0, 60.0));
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, 1);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set(IPPROTO_TCP, TCP_USER_TIMEOUT, seconds * 1000);
-  set(SOL_SOCKET, SO_SNDTIMEO, timeval{.tv_sec = seconds});
-}
-
-void Link::send(const Message& message) {
+std::string encode_message(const Message& message) {
   json frame = {message.index()};
   std::visit(
       [&]<typename Type>(const Type& body) {
@@ -107,52 +71,25 @@ void Link::send(const Message& message) {
       message);
   std::string bytes;
   json::to_msgpack(frame, bytes);
-  bytes.insert(0, fmt::format("{}{:08x}", kMark, bytes.size()));
-  for (std::string_view rest = bytes; socket_ && !rest.empty();) {
-    const ssize_t count = ::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (count >= 0) {
-      rest.remove_prefix(static_cast<std::size_t>(count));
-    } else if (errno != EINTR) {
-      // It stays open for `receive` to find its end, after whatever came before that.
-      ::shutdown(socket_.get(), SHUT_RDWR);
-      return;
-    }
-  }
+  return bytes;
+}
+
+std::optional<Message> decode_message(const std::string& bytes) try {
+  constexpr JsonLimits kLimits = {
+      .values = 500'000, .format = JsonLimits::Format::kMessagePack, .allows_reals = false};
+  if (json_excess(bytes, kLimits)) return std::nullopt;
+  Message message = decode(json::from_msgpack(bytes));
+  return is_possible(message) ? std::optional(std::move(message)) : std::nullopt;
+} catch (const json::exception&) {
+  return std::nullopt;
 }
 
 std::optional<Message> Link::receive() {
-  read_available();
-  if (!kMark.starts_with(std::string_view(received_).substr(0, kMark.size()))) lose(kForeign);
-  if (received_.size() < kFrameHeaderBytes || loss_ == kForeign) return std::nullopt;
-  const std::size_t size = std::strtoul(received_.substr(kMark.size(), 8).c_str(), nullptr, 16);
-  if (size > kLargestFrameBytes) lose(kForeign);
-  if (received_.size() - kFrameHeaderBytes < size) return std::nullopt;
-  const std::string frame = received_.substr(kFrameHeaderBytes, size);
-  received_.erase(0, kFrameHeaderBytes + size);
-  std::optional<Message> message = parse_frame(frame);
-  if (!message) lose(kForeign);
+  const std::optional<std::string> bytes = connection_.receive();
+  if (!bytes) return std::nullopt;
+  std::optional<Message> message = decode_message(*bytes);
+  if (!message) connection_.drop_as_foreign();
   return message;
-}
-
-void Link::read_available() {
-  std::array<char, 4096> buffer;
-  while (socket_ && received_.size() < kFrameHeaderBytes + kLargestFrameBytes) {
-    const ssize_t count = ::recv(socket_.get(), buffer.data(), buffer.size(), MSG_DONTWAIT);
-    if (count > 0) {
-      received_.append(buffer.data(), static_cast<std::size_t>(count));
-    } else if (count == 0 || errno == ECONNRESET) {
-      lose("its launcher has gone");
-    } else if (errno == EAGAIN || errno == EINTR) {
-      return;
-    } else {
-      lose(fmt::format("the machine or the network is down ({})", errno_text()));
-    }
-  }
-}
-
-void Link::lose(std::string cause) {
-  loss_ = std::move(cause);
-  socket_.close();
 }
 
 }  // namespace muster::launcher

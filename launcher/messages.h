@@ -70,6 +70,8 @@ struct Start {
   int store_port = 0;
   std::string run_id;
   int restarts = 0;
+  /// For the ranks. It is never sent: each launcher fills it in.
+  std::string secret;
 };
 /// The job has failed elsewhere.
 struct Abort {};

@@ -1,27 +1,25 @@
 #include "launcher/reception.h"
-#include "settings/table.h"
 
-#include <fcntl.h>
 #include <fmt/ranges.h>
+
+#include "settings/table.h"
 
 namespace muster::launcher {
 
-Reception::Reception(Descriptor listener, Seconds timeout)
-    : listener_(std::move(listener)), timeout_(timeout) {
-  ::fcntl(listener_.get(), F_SETFL, O_NONBLOCK);
-}
+Reception::Reception(Descriptor listener, const Secret& secret, Seconds timeout)
+    : gate_(std::move(listener), secret, link_timeout(timeout)) {}
 
 void Reception::watch(Events& events) const {
-  events.wake_for(listener_.get());
+  for (const int fd : gate_.descriptors()) events.wake_for(fd);
   for (const Link& link : silent_) events.wake_for(link.socket().get());
 }
 
 std::vector<Reception::Guest> Reception::take_guests() {
-  // A launcher speaks at once, so those that are silent longest are the least likely to be one.
-  constexpr std::size_t kMostSilent = 128;
-  // One for each call, so that each is read before it can be pushed out.
-  if (Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-    silent_.emplace_back(std::move(socket), timeout_);
+  constexpr std::size_t kMostRefused = 8;
+  Gate::Arrivals arrivals = gate_.admit();
+  for (Connection& connection : arrivals.trusted) silent_.emplace_back(std::move(connection));
+  for (const std::string& host : arrivals.refused) {
+    if (refused_.size() < kMostRefused) refused_.insert(host);
   }
   std::vector<Guest> guests;
   silent_.remove_if([&](Link& link) {
@@ -32,7 +30,6 @@ std::vector<Reception::Guest> Reception::take_guests() {
     }
     return true;
   });
-  if (silent_.size() > kMostSilent) silent_.pop_front();
   return guests;
 }
 

@@ -1,14 +1,16 @@
 #pragma once
 
 #include <list>
+#include <set>
 
 #include "launcher/events.h"
 #include "launcher/link.h"
+#include "settings/gate.h"
 
 namespace muster::launcher {
 
-/// The leader's port. It sorts those who say hello from whatever else connects, and never lets the
-/// latter hold up the job.
+/// The leader's port. It sorts those who hold the secret and say hello from whatever else connects,
+/// and never lets the latter hold up the job.
 class Reception {
  public:
   struct Guest {
@@ -17,18 +19,20 @@ class Reception {
   };
 
   /// Takes a socket that is listening.
-  Reception(Descriptor listener, Seconds timeout);
+  Reception(Descriptor listener, const Secret& secret, Seconds timeout);
 
-  Address address() const { return Address::local_end(listener_); }
+  Address address() const { return gate_.address(); }
   void watch(Events& events) const;
   /// Those that have said hello since the last call.
   std::vector<Guest> take_guests();
+  /// The addresses of the first few that had another secret.
+  const std::set<std::string>& refused() const { return refused_; }
 
  private:
-  Descriptor listener_;
-  Seconds timeout_;
-  /// Oldest first.
+  Gate gate_;
+  /// They hold the secret, and have yet to say hello.
   std::list<Link> silent_;
+  std::set<std::string> refused_;
 };
 
 /// Why a guest cannot join the job of the launcher that would say `own`. Empty if it can.

@@ -52,6 +52,11 @@ Address Address::remote_end(const Descriptor& socket) {
   return address;
 }
 
+Descriptor Address::accept(const Descriptor& listener, Address& peer) {
+  peer = {};
+  return Descriptor(::accept4(listener.get(), peer.raw(), &peer.size_, SOCK_CLOEXEC));
+}
+
 std::string Address::host() const {
   std::array<char, NI_MAXHOST> text{};
   ::getnameinfo(raw(), size_, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
@@ -65,6 +70,10 @@ int Address::port() const {
 }
 
 Address Address::with_port(int port) const { return resolve(host(), port); }
+
+Address Address::all_interfaces() const {
+  return resolve(storage_.ss_family == AF_INET ? "0.0.0.0" : "::", 0);
+}
 
 bool Address::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
 
@@ -89,14 +98,22 @@ Descriptor Address::try_bind() const {
 
 Descriptor Address::bind() const {
   Descriptor socket = try_bind();
-  if (!socket) {
-    const std::string cause = errno_text();
-    fail(
-        "cannot use port {} on {}: {}. Choose another with --main-process-port, or with "
-        "MASTER_PORT under another launcher",
-        port(), host(), cause);
-  }
+  if (!socket) fail_taken();
   return socket;
+}
+
+Descriptor Address::listen() const {
+  Descriptor socket = bind();
+  if (::listen(socket.get(), SOMAXCONN) != 0) fail_taken();
+  return socket;
+}
+
+void Address::fail_taken() const {
+  const std::string cause = errno_text();
+  fail(
+      "cannot use port {} on {}: {}. Choose another with --main-process-port, or with MASTER_PORT "
+      "under another launcher",
+      port(), host(), cause);
 }
 
 Descriptor Address::try_connect(Seconds limit) const {

@@ -22,11 +22,16 @@ class Address {
   static Address for_serving(const std::string& host, int port);
   static Address local_end(const Descriptor& socket);
   static Address remote_end(const Descriptor& socket);
+  /// The next connection, and in `peer` where it is from. Empty, with `errno` set, if there is
+  /// none.
+  static Descriptor accept(const Descriptor& listener, Address& peer);
 
   /// In numbers.
   std::string host() const;
   int port() const;
   Address with_port(int port) const;
+  /// What to listen on for any address of this one's family, at a free port.
+  Address all_interfaces() const;
   bool is_loopback() const;
   /// The address of this machine from which it would reach this one. Nothing is sent.
   Address route_from_here() const;
@@ -38,10 +43,13 @@ class Address {
   Descriptor try_bind() const;
   /// The same, but it throws.
   Descriptor bind() const;
+  /// The same, but it is listening.
+  Descriptor listen() const;
   /// Empty, with `errno` set, if nothing answered in time.
   Descriptor try_connect(Seconds limit) const;
 
  private:
+  [[noreturn]] void fail_taken() const;
   const sockaddr* raw() const { return reinterpret_cast<const sockaddr*>(&storage_); }
   sockaddr* raw() { return reinterpret_cast<sockaddr*>(&storage_); }
 

@@ -49,6 +49,8 @@ struct Settings {
   int main_process_port = 0;
   std::string rdzv_id;
   std::string mpirun_hostfile;
+  /// Empty: the user's own.
+  std::string secret_file;
 
   Backend backend = Backend::kAuto;
   double timeout_seconds = 1800;

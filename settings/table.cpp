@@ -92,6 +92,9 @@ void add_machines(Group group) {
   group.add_per_machine("mpirun_hostfile", codec::path(&Settings::mpirun_hostfile, "FILE"),
                         "Start the ranks on these machines, through mpirun.",
                         "Which file lists the machines?");
+  group.add_per_machine("secret_file", codec::path(&Settings::secret_file, "FILE"),
+                        "What the job's machines prove to each other. By default "
+                        "~/.config/muster/secret, which is made on first use.");
 }
 
 void add_communication(Group group) {

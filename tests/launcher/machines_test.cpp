@@ -115,18 +115,31 @@ TEST_F(Machines, ASignalToEitherLauncherEndsAllRanks) {
   }
 }
 
+TEST_F(Machines, OneThatIsPushedOutBeforeItsProofComesAgain) {
+  Subprocess second(machine(1) + Command{"true"});
+  {
+    const Descriptor listener = address.listen();
+    Address peer;
+    ASSERT_TRUE(Address::accept(listener, peer));
+  }
+  EXPECT_EQ(run(machine(0) + Command{"true"}).status, 0);
+  EXPECT_EQ(second.wait().status, 0);
+}
+
 TEST_F(Machines, NeitherStrayConnectionsNorOtherJobsDisturbAJob) {
   const TempDir folder;
   const Command program =
       shell(R"(echo up; until [ -e "$0" ]; do sleep 0.02; done)") + Command{folder / "done"};
   std::vector<Descriptor> strays;
   const auto disturb = [&] {
-    // The last is arrays in arrays, more than a stack can hold.
-    for (const std::string& text :
-         Command{"", "GET / HTTP/1.1\r\n\r\n", "muster:00000002\xff\xff", "muster:ffffffff",
-                 "muster:00000100", "muster:00080000" + std::string(1 << 19, '\x91')}) {
+    // Silent, foreign, cut short at each stage, wrong, too long, and more than the leader keeps.
+    const std::string mark = "muster/2";
+    Command texts = {"GET / HTTP/1.1\r\n\r\n", mark, mark + std::string(40, 'x'),
+                     mark + std::string(64, 'x'), mark + std::string(1 << 19, '\x91')};
+    texts.resize(200);
+    for (const std::string& text : texts) {
       ASSERT_TRUE(strays.emplace_back(address.try_connect(Seconds(5))));
-      ASSERT_EQ(::send(strays.back().get(), text.data(), text.size(), 0), std::ssize(text));
+      ::send(strays.back().get(), text.data(), text.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
     }
     for (const Command& other : {machine(0) + shell("another"), machine(1) + shell("another"),
                                  machine(1) + Command{"--rdzv-id", "other"} + program}) {
