@@ -13,9 +13,9 @@ struct Membership {
   /// Where the ranks meet. The host is empty if nothing says where rank 0 is.
   std::string host;
   int port = 0;
-  /// Whether the launcher serves the store there. Otherwise that falls to rank 0.
+  /// Whether torchrun's own store has that port. Otherwise rank 0 takes it.
   bool launcher_serves_store = false;
-  /// Tells this start of the ranks from others that use the same store.
+  /// Tells this job from its user's others.
   std::string run_id;
   /// Whether the ranks were started in a way that lets MPI connect them.
   bool can_use_mpi = false;

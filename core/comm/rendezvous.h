@@ -2,12 +2,14 @@
 
 #include <c10/util/intrusive_ptr.h>
 
-#include <optional>
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "core/comm/membership.h"
 #include "settings/network.h"
+#include "settings/secret.h"
 
 namespace c10d {
 class Store;
@@ -15,8 +17,12 @@ class Store;
 
 namespace muster::core {
 
-/// The ranks' first meeting, in c10d's `TCPStore`. Rank 0 may be serving the store, so keep this
-/// until no rank can need it any more.
+namespace store {
+class Server;
+}  // namespace store
+
+/// The ranks' first meeting, in a store that demands the job's secret. Rank 0 serves it, so keep
+/// this until no rank can need it any more.
 class Rendezvous {
  public:
   /// Publishes `card` and waits for everyone else's. All ranks must name the same back end.
@@ -28,18 +34,22 @@ class Rendezvous {
 
   /// By rank.
   const std::vector<std::string>& cards() const { return cards_; }
-  /// A new connection to a part of the store that is this job's alone.
+  /// A new connection to a part of the store.
   c10::intrusive_ptr<c10d::Store> open_part(const std::string& name) const;
 
  private:
+  void meet_at_the_port(const Membership& membership, const std::string& card);
   /// See Note [A store that outlives its ranks].
-  void ask_for_prefix(const Membership& membership, Seconds timeout);
-  std::optional<std::string> look_up(const std::string& key) const;
-  void answer_with_prefix(const std::string& key) const;
-  void collect_cards(const Membership& membership, Seconds timeout);
+  void meet_through_torchrun(const Membership& membership, const std::string& card);
+  void await_listener(const Membership& membership) const;
+  /// Calls `beckon` for each rank that it waits for, again and again.
+  void exchange_cards(const Membership& membership, const std::string& card,
+                      const std::function<void(int)>& beckon);
 
-  std::string prefix_;
-  c10::intrusive_ptr<c10d::Store> store_;
+  Seconds timeout_;
+  Address address_;
+  Secret secret_;
+  std::unique_ptr<store::Server> server_;
   std::vector<std::string> cards_;
 };
 
