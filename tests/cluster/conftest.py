@@ -5,6 +5,13 @@ import pytest
 from machines import Machine, connect, wait_until
 
 
+@pytest.fixture(autouse=True)
+def secret(tmp_path, monkeypatch):
+    """The file that the first launch makes. All machines see it, as with a shared home folder."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    return tmp_path / "config/muster/secret"
+
+
 @pytest.fixture
 def machines(tmp_path):
     made = []

@@ -122,3 +122,26 @@ def test_two_machines_that_both_take_rank_0_are_named(machines):
     for job in (machines[1].start(*command), first):
         assert job.wait() == 1
         assert "on alpha and beta both have --machine-rank 0" in job.output()
+
+
+def test_a_machine_with_a_home_of_its_own_joins_once_it_has_the_secret(machines, secret, tmp_path):
+    meeting = [*LAUNCH, "--num-machines", 2, "--main-process-ip", "alpha", "--machine-rank"]
+    first = machines[0].start(*meeting, 0, "true")
+    wait_until(lambda: "waiting for machine 1" in first.output())
+    own_home = {"XDG_CONFIG_HOME": str(tmp_path / "beta")}
+    own_secret = tmp_path / "beta/muster/secret"
+    refused = machines[1].start(*meeting, 1, "true", **own_home)
+    assert refused.wait() == 1
+    assert f"has another secret than {own_secret} on beta" in refused.output()
+
+    own_secret.write_text(secret.read_text())
+    machines[1].run(*meeting, 1, "true", **own_home)
+    assert f"turned away a launcher at {machines[1].address}" in first.succeed()
+
+
+def test_a_host_that_lacks_the_secret_is_named(machines, ssh, through_mpirun, secret):
+    secret.parent.mkdir(parents=True)
+    machines[1].run("mount", "-t", "tmpfs", "none", secret.parent)
+    job = machines[0].start(*through_mpirun, "true", **ssh)
+    assert job.wait() == 1
+    assert f"{secret} on beta: it does not exist; copy it" in job.output()
