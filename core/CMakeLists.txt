@@ -26,6 +26,7 @@ core_group(kernels
 core_group(comm
   comm/agreement.cpp comm/collective.cpp comm/communicator.cpp comm/membership.cpp
   comm/memory_file.cpp comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
+  comm/store/client.cpp comm/store/protocol.cpp comm/store/server.cpp comm/store/torchrun.cpp
   comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_communicator.cpp)
 core_group(weights
   weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/mapping.cpp

@@ -6,6 +6,7 @@
 
 #include "launcher/gpus.h"
 #include "launcher/messages.h"
+#include "settings/secret_file.h"
 #include "settings/table.h"
 #include "settings/text.h"
 
@@ -30,6 +31,7 @@ Variables rank_variables(const Settings& settings, const Start& start, int index
                          {"TORCHELASTIC_MAX_RESTARTS", to_string(settings.max_restarts)},
                          {"TORCHELASTIC_RUN_ID", start.run_id},
                          {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
+  if (!start.secret.empty()) variables[kJobSecretVariable] = start.secret;
   // Without it, a Python program on Accelerate would train alone in each process.
   if (runs_on_cpus(settings)) variables["ACCELERATE_USE_CPU"] = "true";
   // One place in an MPI job, given to this launcher, cannot serve several ranks.

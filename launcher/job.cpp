@@ -7,7 +7,9 @@
 #include "launcher/leader.h"
 #include "launcher/mpirun.h"
 #include "launcher/seats.h"
+#include "launcher/secrets.h"
 #include "settings/fail.h"
+#include "settings/secret_file.h"
 #include "settings/text.h"
 
 namespace muster::launcher {
@@ -30,7 +32,8 @@ int run_job(const Settings& settings, const std::vector<std::string>& command) {
       plan.uses_mpirun ? address_for_agents(plan) : plan.settings.main_process_ip;
   const int port = plan.settings.main_process_port;
   if (plan.machine() > 0) {
-    return follow(events, Address::resolve(host, port), introduce(plan), plan.timeout());
+    return follow(events, Address::resolve(host, port), introduce(plan), secret_of(plan),
+                  plan.timeout());
   }
   if (Descriptor listener = try_listen(host, port)) {
     return lead(events, plan, std::move(listener), host);
@@ -43,7 +46,7 @@ int run_job(const Settings& settings, const std::vector<std::string>& command) {
   // If another launcher is there and takes itself for machine 0 too, both should learn of it.
   const Address address = Address::resolve(host, port);
   if (plan.uses_mpirun || !address.try_connect(Seconds(1))) return 1;
-  return follow(events, address, introduce(plan), Seconds(1));
+  return follow(events, address, introduce(plan), secret_of(plan), Seconds(1));
 }
 
 int run_agent(const std::string& host, int port, const std::string& job) {
@@ -65,6 +68,7 @@ int run_agent(const std::string& host, int port, const std::string& job) {
                  .host = host_name(),
                  .local_rank = from_mpirun("LOCAL_RANK"),
                  .local_size = from_mpirun("LOCAL_SIZE")},
+                secret_from_environment(/*is_one_machine=*/false),
                 Seconds(settings.timeout_seconds));
 }
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <iostream>
 
+#include "launcher/secrets.h"
 #include "settings/fail.h"
 #include "settings/text.h"
 
@@ -133,8 +134,10 @@ std::string address_for_agents(const Plan& plan) {
 }
 
 Mpirun::Mpirun(const Plan& plan, const std::string& leader_host, int leader_port,
-               const std::string& job)
-    : process_(announced(plan, mpirun_spec(plan, leader_host, std::to_string(leader_port), job)),
+               const std::string& job, const Secret& secret)
+    : process_(with_secret(announced(plan, mpirun_spec(plan, leader_host,
+                                                       std::to_string(leader_port), job)),
+                           secret),
                nullptr) {}
 
 void Mpirun::finish(Events& events, Seconds patience) {

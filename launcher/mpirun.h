@@ -3,6 +3,7 @@
 #include "launcher/events.h"
 #include "launcher/plan.h"
 #include "launcher/process.h"
+#include "settings/secret.h"
 
 namespace muster::launcher {
 
@@ -22,7 +23,8 @@ ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host,
 /// One run of mpirun. It only places the agents; they start and supervise the ranks.
 class Mpirun {
  public:
-  Mpirun(const Plan& plan, const std::string& leader_host, int leader_port, const std::string& job);
+  Mpirun(const Plan& plan, const std::string& leader_host, int leader_port, const std::string& job,
+         const Secret& secret);
 
   std::optional<Ending> ending() const { return process_.ending(); }
   /// Waits for it to pass on the last output and to clean up. After `patience`, it is ended.

@@ -1,7 +1,6 @@
 #include "tests/fuzz/parsers.h"
 
 #include <muster/muster.h>
-#include <sys/socket.h>
 #include <torch/torch.h>
 
 #include "apps/hub/model_folder.h"
@@ -82,7 +81,11 @@ void read_index(const std::string& text) {
 struct SavedRun {
   SavedRun() {
     accelerator.register_for_checkpointing(
-        "object", [] { return TensorMap{{"a", torch::ones({2})}}; }, [](const TensorMap&) {});
+        "object",
+        [] {
+          return TensorMap{{"a", torch::ones({2})}};
+        },
+        [](const TensorMap&) {});
     step();
     folder = accelerator.save_state(scratch("checkpoints"));
     manifest = read_file(folder / state::kManifestName);
@@ -209,20 +212,6 @@ void read_words(const std::string& text) {
   if (refusals.size() + 1 >= readers.size()) throw Error(refusals.front());
 }
 
-/// A launcher's link, and the other end of its socket.
-struct Wire {
-  Wire() {
-    std::array<int, 2> ends{};
-    require(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0,
-            "sockets open");
-    link.emplace(Descriptor(ends[0]), Seconds(1));
-    other_end = Descriptor(ends[1]);
-  }
-
-  std::optional<launcher::Link> link;
-  Descriptor other_end;
-};
-
 launcher::Hello own_hello() {
   return {.version = "1", .host = "a", .settings = print_settings({}), .command = {"x", "\xff"}};
 }
@@ -233,32 +222,22 @@ Samples frames() {
   for (const Message& message : std::vector<Message>{
            own_hello(), Failing{}, Stalled{3}, Ended{.failure = Failure{}, .stopped = {1, 2}},
            Start{.command = {"y"}}, Finish{1, "report"}, Relay{15}}) {
-    Wire wire;
-    wire.link->send(message);
-    std::string bytes(1 << 16, '\0');
-    bytes.resize(::recv(wire.other_end.get(), bytes.data(), bytes.size(), 0));
-    samples.push_back(bytes);
+    samples.push_back(encode_message(message));
   }
-  samples.push_back(samples[1] + samples[3]);
   return samples;
 }
 
 void read_frames(const std::string& bytes) {
-  Wire wire;
-  ::send(wire.other_end.get(), bytes.data(), bytes.size(), 0);
-  wire.other_end.close();
-  int count = 0;
-  launcher::Verdict verdict;
-  for (; const auto message = wire.link->receive(); ++count) {
-    static const launcher::Hello own = own_hello();
-    if (const auto* hello = std::get_if<launcher::Hello>(&*message)) disagreement(own, *hello);
-    if (const auto* start = std::get_if<launcher::Start>(&*message)) {
-      launcher::rank_variables({.num_processes = 2}, *start, start->ranks - 1, 8);
-    }
-    verdict.note(0, *message);
-    verdict.conclusion();
+  const auto message = launcher::decode_message(bytes);
+  if (!message) fail("it is no message");
+  static const launcher::Hello own = own_hello();
+  if (const auto* hello = std::get_if<launcher::Hello>(&*message)) disagreement(own, *hello);
+  if (const auto* start = std::get_if<launcher::Start>(&*message)) {
+    launcher::rank_variables({.num_processes = 2}, *start, start->ranks - 1, 8);
   }
-  if (count == 0) fail("no message came: {}", wire.link->loss());
+  launcher::Verdict verdict;
+  verdict.note(0, *message);
+  verdict.conclusion();
 }
 
 }  // namespace
@@ -279,7 +258,9 @@ const std::map<std::string, Parser>& parsers() {
         },
         read_index}},
       {"state_dict",
-       {[] { return files_in({"tests/fixtures/pytorch"}, {".bin", ".pt", ".pth"}); },
+       {[] {
+          return files_in({"tests/fixtures/pytorch"}, {".bin", ".pt", ".pth"});
+        },
         [](const std::string& bytes) { read_weights(as_file("model.bin", bytes)); }}},
       {"manifest", {manifests, read_manifest}},
       {"model_config", {model_configs, read_model_config}},

@@ -13,7 +13,7 @@ TEST(Launch, GivesRanksWhatItsDryRunSays) {
   const Command flags = {"--main-process-port", port, "--rdzv-id", "it's $a"};
   const Command rank = shell(
                            R"sh(env | grep -E '^(MUSTER|MASTER|GROUP|ROLE|LOCAL|RANK|WORLD|OMP)' |
-                 sed "/MUSTER_ERROR_PIPE/d; s/^/$RANK /"
+                 sed "/MUSTER_ERROR_PIPE/d; /MUSTER_JOB_SECRET/d; s/^/$RANK /"
                  for word; do echo "[$word]"; done)sh") +
                        Command{"sh", "two words", "", "'", "$HOME;`id`", "*", "~", "a\\b", "#"};
   const Outcome dry = run(launch(2) + flags + Command{"--dry-run"} + rank);

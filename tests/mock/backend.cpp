@@ -1,5 +1,6 @@
 #include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "core/comm/device/device_communicator.h"
 #include "core/comm/shm/shm_communicator.h"
@@ -120,12 +121,18 @@ std::unique_ptr<core::Communicator> connect(const Settings& settings,
   if (membership.size == 1) return core::make_lone_communicator(kDevice);
   const Seconds timeout(settings.timeout_seconds);
   auto rendezvous = std::make_unique<core::Rendezvous>(membership, "mock", "", timeout);
-  const auto make_backend = [=](const core::Rendezvous& /*meeting*/, const std::string& name,
-                                int rank, int size) -> c10::intrusive_ptr<c10d::Backend> {
+  const auto make_backend = [=](const core::Rendezvous& meeting, const std::string& name, int rank,
+                                int size) -> c10::intrusive_ptr<c10d::Backend> {
     core::Membership guest = membership;
     guest.rank = rank;
     guest.size = size;
-    guest.launcher_serves_store = true;
+    // As NCCL's ranks do, they learn from the store where their first one listens.
+    const auto store = meeting.open_part(name);
+    const Descriptor held = rank == 0 ? Address::resolve(kLoopback, 0).bind() : Descriptor();
+    if (held) store->set("port", std::to_string(Address::local_end(held).port()));
+    guest.host = kLoopback;
+    guest.port = std::stoi(store->get_to_str("port"));
+    guest.launcher_serves_store = false;
     guest.run_id += "/" + name;
     return c10::make_intrusive<Backend>(core::make_shm_communicator(guest, timeout));
   };
