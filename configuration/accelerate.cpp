@@ -68,7 +68,7 @@ class Translator {
  public:
   Translator(Entries entries, Notices& notices) : entries_(std::move(entries)), notices_(notices) {}
 
-  Layer translate() && {
+  Translation translate() && {
     const std::optional<Entry> type = entries_.take("distributed_type");
     const std::string mode = type ? upper_snake(type->text) : "";
     translate_device(type, mode);
@@ -94,7 +94,7 @@ class Translator {
 
     Layer layer = std::move(entries_).finish(notices_);
     if (const auto notice = zero ? zero->notice(layer) : std::nullopt) notices_.push_back(*notice);
-    return layer;
+    return {std::move(layer), zero ? zero->batch_sizes : std::nullopt};
   }
 
  private:
@@ -341,7 +341,7 @@ class Translator {
 
 }  // namespace
 
-Layer translate(const Statements& statements, Notices& notices) {
+Translation translate(const Statements& statements, Notices& notices) {
   return Translator(merged(statements, notices), notices).translate();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "configuration/batch_sizes.h"
 #include "configuration/document.h"
 
 // Accelerate's keys and flags, from 2021 on, in terms of Muster's settings.
@@ -15,8 +16,14 @@ struct Statements {
   Document flags;
 };
 
+struct Translation {
+  Layer given;
+  /// They give a setting only once the ranks are counted.
+  std::optional<BatchSizes> batch_sizes;
+};
+
 /// Lays each level over the one below, and translates what results. Nothing that a higher level
 /// makes moot is refused or remarked on.
-Layer translate(const Statements& statements, Notices& notices);
+Translation translate(const Statements& statements, Notices& notices);
 
 }  // namespace muster::configuration

@@ -54,8 +54,7 @@ std::vector<AccelerateKey> make_accelerate_keys() {
   add("deepspeed_config", kFlag, "deepspeed_multinode_launcher", "standard");
   add("deepspeed_config", kFlag,
       "zero3_save_16bit_model offload_optimizer_nvme_path offload_param_nvme_path "
-      "deepspeed_hostfile deepspeed_exclusion_filter deepspeed_inclusion_filter "
-      "deepspeed_moe_layer_cls_names");
+      "deepspeed_hostfile deepspeed_moe_layer_cls_names");
 
   // These would change the computation, or where it runs.
   const std::string data_parallel_only = "; it has DDP and FSDP";
@@ -64,6 +63,8 @@ std::vector<AccelerateKey> make_accelerate_keys() {
   add("", kSwitch, "tpu tpu_cluster", "", "Muster does not run on TPUs");
   add("", kSwitch, "use_megatron_lm", "", "Muster has no Megatron-LM" + data_parallel_only);
   add("", kSwitch, "module", "", "give the whole command, as in muster launch python -m NAME");
+  add("deepspeed_config", kFlag, "deepspeed_exclusion_filter deepspeed_inclusion_filter", "none",
+      "choose the machines with --mpirun-hostfile and their GPUs with --gpu-ids, and remove this");
   const std::string no_tensor_parallelism = "Muster has no tensor parallelism" + data_parallel_only;
   add("tp_config", kFlag, "tp_size", "1", no_tensor_parallelism);
   add("parallelism_config", kFlag, "parallelism_config_tp_size", "1", no_tensor_parallelism);
@@ -88,6 +89,15 @@ const std::vector<AccelerateKey>& accelerate_keys() {
 const AccelerateKey* find_accelerate_key(std::string_view name) {
   const auto found = std::ranges::find(accelerate_keys(), name, &AccelerateKey::name);
   return found == accelerate_keys().end() ? nullptr : &*found;
+}
+
+bool changes_result(std::string_view name) {
+  for (const char* known : {"mixed_precision", "fp16", "num_processes", "num_machines",
+                            "distributed_type", "deepspeed_config_file"}) {
+    if (name == known) return true;
+  }
+  if (const AccelerateKey* key = find_accelerate_key(name)) return !key->refusal.empty();
+  return name.starts_with("gradient_");
 }
 
 }  // namespace muster::configuration

@@ -26,5 +26,7 @@ struct AccelerateKey {
 const std::vector<AccelerateKey>& accelerate_keys();
 /// Null if there is none of that name.
 const AccelerateKey* find_accelerate_key(std::string_view name);
+/// Whether the setting or key of that name decides what is computed, and not just how fast.
+bool changes_result(std::string_view name);
 
 }  // namespace muster::configuration

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "configuration/batch_sizes.h"
 #include "configuration/entries.h"
 
 namespace muster::configuration {
@@ -11,6 +12,9 @@ struct Zero {
   /// Where the stage came from.
   Origin origin;
   std::optional<Entry> offload;
+  std::optional<BatchSizes> batch_sizes;
+  /// Whether gradients are clipped though no norm was given.
+  bool clips_by_default = false;
 
   /// What became of it in the final `layer`. Empty if it was overridden altogether.
   std::optional<std::string> notice(const Layer& layer) const;

@@ -66,13 +66,16 @@ std::optional<std::string> home_of(const std::string& name) {
   return name.starts_with("mpirun_") ? "mpirun_config" : "";
 }
 
-/// Says where the entry belongs, if that is known to be outside its section.
+/// Says where the entry belongs, if that is known to be outside its section. Throws if the result
+/// depends on it.
 bool note_misplaced(const Entry& entry, Notices& notices) {
   const std::optional<std::string> home = home_of(entry.key);
   if (entry.section.empty() || !home || *home == entry.section) return false;
-  notices.push_back(fmt::format("{} has no effect under {:.100}; it belongs {}",
-                                entry.origin.describe(), entry.section,
-                                home->empty() ? "at the top, with no indent" : "under " + *home));
+  const std::string problem =
+      fmt::format("{} has no effect under {:.100}; it belongs {}", entry.origin.describe(),
+                  entry.section, home->empty() ? "at the top, with no indent" : "under " + *home);
+  if (changes_result(entry.key) && !is_null(entry)) throw Error(problem);
+  notices.push_back(problem);
   return true;
 }
 
@@ -142,6 +145,9 @@ void Entries::index(const Entry& entry, Notices& notices) {
   const std::vector<std::string> valid = names_in(section);
   if (section != entry.section || std::ranges::count(valid, named.key) == 0) {
     if (note_misplaced(entry, notices)) return;
+    if (entry.key.find_first_not_of("0123456789") == std::string::npos) {
+      fail("{} stands where a key should; write decimals with a point", entry.origin.describe());
+    }
     // Accelerate lets any key pass inside a section, so files have strays. A slip is another thing.
     constexpr std::size_t kMostSlips = 3;
     const std::size_t edits = nearest(named.key, valid).edits;
@@ -158,7 +164,9 @@ void Entries::index(const Entry& entry, Notices& notices) {
     notices.push_back(
         fmt::format("{}, but {}; the later one counts", stated(*earlier), stated(entry)));
   }
-  if (!is_null(entry)) add(name, std::move(named));
+  // Accelerate's word for no clipping, which under DeepSpeed is not the default.
+  if (name == "gradient_clipping" && lower_snake(entry.text) == "none") named.text = "0";
+  if (!is_null(named)) add(name, std::move(named));
 }
 
 const Entry* Entries::find(const std::string& name) const {

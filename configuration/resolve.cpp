@@ -1,6 +1,6 @@
 #include "configuration/resolve.h"
 
-#include "configuration/accelerate.h"
+#include "configuration/entries.h"
 #include "configuration/toml_file.h"
 #include "settings/conflict.h"
 #include "settings/fail.h"
@@ -150,16 +150,27 @@ Resolution resolve(const Sources& sources) {
     if (source.syntax == Syntax::kToml) {
       statements.toml = read_toml(source);
     } else {
-      statements.keys = parse_yaml(source);
+      statements.keys = source.syntax == Syntax::kJson ? parse_json(source) : parse_yaml(source);
     }
     if (trimmed(source.text).empty()) notices.push_back(source.file + " is empty");
   }
-  Layer given = translate(statements, notices);
-  return settle(std::move(given), std::move(notices));
+  Translation translation = translate(statements, notices);
+  return settle(std::move(translation), std::move(notices), sources.count_ranks);
 }
 
-Resolution settle(Layer given, Notices notices) {
-  return Settler(std::move(given), std::move(notices)).settle();
+Resolution settle(Translation translation, Notices notices, const RankCounter& count_ranks) {
+  Resolution result = Settler(std::move(translation.given), std::move(notices)).settle();
+  if (const auto& sizes = translation.batch_sizes) {
+    const std::optional<int> ranks = result.settings.num_processes;
+    if (!ranks && !count_ranks) {
+      fail("{}, so the accumulation steps depend on the number of ranks; give --num-processes",
+           stated(sizes->step_rows));
+    }
+    sizes->fit_accumulation(ranks ? *ranks : count_ranks(result.settings), result.given,
+                            result.notices);
+    result.settings = settings_of(result.given);
+  }
+  return result;
 }
 
 }  // namespace muster::configuration

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 
+#include "configuration/accelerate.h"
 #include "configuration/document.h"
 
 namespace muster::configuration {
@@ -18,12 +20,17 @@ std::optional<std::filesystem::path> file_to_read(const std::optional<std::strin
 /// Where `accelerate config` saves.
 std::filesystem::path accelerates_own_file();
 
+/// How many ranks a launch would start, for settings that do not say.
+using RankCounter = std::function<int(const Settings&)>;
+
 struct Sources {
   /// TOML, or Accelerate's YAML or JSON.
   std::optional<std::filesystem::path> file;
   Layer environment;
   /// Muster's and Accelerate's.
   Document flags;
+  /// Empty where the settings are to serve on any machine.
+  RankCounter count_ranks;
 };
 
 struct Resolution {
@@ -37,6 +44,7 @@ struct Resolution {
 /// precedence makes moot is dropped. Throws at any other conflict, naming both sides.
 Resolution resolve(const Sources& sources);
 /// The same for values whose levels are known.
-Resolution settle(Layer given, Notices notices = {});
+Resolution settle(Translation translation, Notices notices = {},
+                  const RankCounter& count_ranks = {});
 
 }  // namespace muster::configuration

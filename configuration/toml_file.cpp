@@ -16,6 +16,7 @@
 #include <climits>
 #include <sstream>
 
+#include "configuration/toml_editor.h"
 #include "settings/descriptor.h"
 #include "settings/fail.h"
 #include "settings/text.h"
@@ -166,6 +167,79 @@ std::string comment_lines(const std::string& text) {
   return lines + line + "\n";
 }
 
+std::string help_lines(const Setting& setting) {
+  std::string help = setting.help;
+  if (setting.codec.type == Codec::Type::kWord) {
+    help += fmt::format(" One of {}.", fmt::join(split(setting.codec.value_name, '|'), ", "));
+  }
+  return comment_lines(help);
+}
+
+/// That of the layer, or else the default.
+std::string value_in(const Layer& layer, const Setting& setting) {
+  const auto given = layer.find(setting.name);
+  // A path keeps its ~, so that the file serves on other machines.
+  const bool is_verbatim = given != layer.end() && setting.codec.type == Codec::Type::kPath;
+  return toml_value(setting, is_verbatim ? given->second.text
+                                         : setting.print(settings_of(layer, {setting.name})));
+}
+
+/// A file with comments, as it is before it is written again.
+struct CommentedFile {
+  ConfigText source;
+  Layer layer;
+};
+
+std::map<std::string, TomlEditor::Span> value_spans(const std::string& text) {
+  std::map<std::string, TomlEditor::Span> spans;
+  // In the masked text, a column is a byte.
+  const toml::table table = toml::parse(masked(text));
+  for (const auto& [key, node] : table) {
+    const toml::source_region& at = node.source();
+    spans[lower_snake(trimmed(key.str()))] = {at.begin.line - 1, at.end.line - 1,
+                                              at.begin.column - 1, at.end.column - 1};
+  }
+  return spans;
+}
+
+bool has_same_value(const Layer& old, const Layer& layer, const std::string& name) {
+  try {
+    return old.contains(name) && settings_of(old, {name}) == settings_of(layer, {name});
+  } catch (const Error&) {
+    return false;  // The old value is not valid.
+  }
+}
+
+std::string edited(const CommentedFile& old, const Layer& layer) {
+  TomlEditor editor(old.source.text, value_spans(old.source.text));
+  for (const Setting& setting : setting_table()) {
+    if (!layer.contains(setting.name)) {
+      if (old.layer.contains(setting.name)) editor.remove(setting.name);
+    } else if (!has_same_value(old.layer, layer, setting.name)) {
+      editor.set(setting.name, value_in(layer, setting), help_lines(setting));
+    }
+  }
+  const ConfigText result{old.source.file, editor.text(), Syntax::kToml};
+  if (result.text.size() > kLargestFileKib << 10 ||
+      settings_of(read_toml(result)) != settings_of(layer)) {
+    fail("cannot change {} and keep its comments; edit it, or name another file with --config-file",
+         result.file);
+  }
+  return result.text;
+}
+
+fs::path keep_copy(const fs::path& file) {
+  std::error_code error;
+  fs::path copy = file.string() + ".old";
+  for (int number = 2; fs::exists(fs::symlink_status(copy, error)); ++number) {
+    copy = fmt::format("{}.old{}", file.string(), number);
+  }
+  if (!fs::copy_file(file, copy, error)) {
+    fail("cannot keep {} as {}: {}", file.string(), copy.string(), error.message());
+  }
+  return copy;
+}
+
 void replace_file(const fs::path& name, std::string_view text) {
   const auto refuse = [&](const std::string& cause) {
     fail("cannot write {}: {}", name.string(), cause);
@@ -175,7 +249,7 @@ void replace_file(const fs::path& name, std::string_view text) {
   const fs::path file = fs::weakly_canonical(fs::absolute(name), error);
   if (!error) fs::create_directories(file.parent_path(), error);
   if (error) refuse(error.message());
-  struct stat old{};
+  struct stat old {};
   const bool exists = ::stat(file.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) refuse("it is not a regular file");
 
@@ -217,7 +291,6 @@ Layer read_toml(const ConfigText& source) {
 }
 
 std::string toml_text(const Layer& layer) {
-  const Settings settings = settings_of(layer);
   std::string text = comment_lines(
       "Settings for muster launch. Flags and MUSTER_* variables override them. A setting that is "
       "commented out has its default.");
@@ -227,23 +300,15 @@ std::string toml_text(const Layer& layer) {
     if (std::exchange(group, setting.group) != setting.group) {
       text += fmt::format("\n# {:-<78}\n", fmt::format("--- {} ", group));
     }
-    std::string help = setting.help;
-    if (setting.codec.type == Codec::Type::kWord) {
-      help += fmt::format(" One of {}.", fmt::join(split(setting.codec.value_name, '|'), ", "));
-    }
-    const auto given = layer.find(setting.name);
-    // A path keeps its ~, so that the file serves on other machines.
-    const bool is_verbatim = given != layer.end() && setting.codec.type == Codec::Type::kPath;
-    const std::string value =
-        toml_value(setting, is_verbatim ? given->second.text : setting.print(settings));
-    text += fmt::format("\n{}{}{} = {}\n", comment_lines(help), given == layer.end() ? "# " : "",
-                        setting.name, value);
+    text += fmt::format("\n{}{}{} = {}\n", help_lines(setting),
+                        layer.contains(setting.name) ? "" : "# ", setting.name,
+                        value_in(layer, setting));
   }
   return text;
 }
 
 void check_toml_name(const fs::path& file) {
-  if (syntax_by_name(file) == Syntax::kYaml) {
+  if (syntax_by_name(file).value_or(Syntax::kToml) != Syntax::kToml) {
     fail(
         "Muster writes TOML, so it cannot save to {0}; give --config-file a name that ends in "
         ".toml. To convert Accelerate's file: muster config import {0} --config-file {1}",
@@ -251,9 +316,24 @@ void check_toml_name(const fs::path& file) {
   }
 }
 
-void write_toml(const fs::path& file, const Layer& layer) {
+std::optional<fs::path> write_toml(const fs::path& file, const Layer& layer) {
   check_toml_name(file);
-  replace_file(file, toml_text(layer));
+  const std::string fresh = toml_text(layer);
+  std::optional<CommentedFile> old;
+  std::optional<fs::path> copy;
+  if (std::error_code ignored; fs::is_regular_file(file, ignored)) {
+    try {
+      ConfigText source = read_config_text(file);
+      Layer values = read_toml(source);
+      if (source.text.find('#') != std::string::npos) {
+        old = CommentedFile{std::move(source), std::move(values)};
+      }
+    } catch (const Error&) {
+      copy = keep_copy(file);
+    }
+  }
+  replace_file(file, old ? edited(*old, layer) : fresh);
+  return copy;
 }
 
 }  // namespace muster::configuration

@@ -14,9 +14,6 @@
 namespace muster::configuration {
 namespace {
 
-/// Aliases let a small file stand for any number of them.
-constexpr std::size_t kMostYamlValues = 2000;
-
 /// Refuses what is too deep before a tree is built of it, and counts the values.
 class Survey final : public YAML::EventHandler {
  public:
@@ -51,33 +48,6 @@ class Survey final : public YAML::EventHandler {
   int depth_ = 0;
   int values_ = 0;
 };
-
-/// JSON has no comments, but people write them. Each line keeps its number. Other text stays as it
-/// is.
-std::string without_json_comments(const std::string& text) {
-  constexpr std::string_view kBeforeComment = " \t\n,{}[]\"";
-  std::string kept;
-  bool in_string = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const std::string_view rest = std::string_view(text).substr(i);
-    const bool may_start =
-        !in_string && (kept.empty() || kBeforeComment.find(kept.back()) != std::string::npos);
-    if (may_start && rest.starts_with("//")) {
-      i = std::min(text.find('\n', i), text.size()) - 1;
-    } else if (may_start && rest.starts_with("/*")) {
-      const std::string_view comment = rest.substr(0, rest.find("*/", 2));
-      kept.append(static_cast<std::size_t>(std::ranges::count(comment, '\n')), '\n');
-      i += comment.size() + 1;
-    } else if (in_string && rest.starts_with('\\')) {
-      kept += rest.substr(0, 2);
-      ++i;
-    } else {
-      in_string = in_string != (text[i] == '"');
-      kept += text[i];
-    }
-  }
-  return trimmed(kept).starts_with('{') ? kept : text;
-}
 
 /// YAML takes `key:value` for a word, and fails on a later line or not at all.
 void refuse_tight_colons(const ConfigText& source) {
@@ -127,22 +97,31 @@ class Flattener {
  private:
   void add_map(const YAML::Node& map, const std::string& section, int depth) {
     if (depth > kDeepestNesting) fail_too_deep(file_);
+    SectionKeys keys;
+    // A key comes before one that is merged in, wherever they stand.
     for (const auto& pair : map) {
-      const std::string name(trimmed(text_of(pair.first)));
+      if (!is_merge(pair.first, pair.second)) continue;
+      count(0);
+      add_map(pair.second, section, depth + 1);
+    }
+    for (const auto& pair : map) {
       const YAML::Node& value = pair.second;
-      Entry entry{.section = section,
-                  .key = lower_snake(name),
-                  .origin = {Level::kFile, name, file_, pair.first.Mark().line + 1}};
-      if (value.IsMap() && name == "<<") {
-        add_map(value, section, depth + 1);
-      } else if (value.IsMap() && value.size() > 0) {
-        add_map(value, section.empty() ? entry.key : section + "." + entry.key, depth + 1);
+      if (is_merge(pair.first, value)) continue;
+      Entry entry = entry_at(section, text_of(pair.first), file_, pair.first.Mark().line + 1);
+      keys.require_no_section(entry);
+      if (value.IsMap() && value.size() > 0) {
+        keys.add_section(entry);
+        add_map(value, path_of(entry), depth + 1);
       } else {
         entry.text = value.IsSequence() ? list_text(value) : std::string(trimmed(text_of(value)));
         entry.is_list = value.IsSequence() && value.size() > 0;
         document_.push_back(std::move(entry));
       }
     }
+  }
+
+  static bool is_merge(const YAML::Node& key, const YAML::Node& value) {
+    return value.IsMap() && key.IsScalar() && key.Scalar() == "<<";
   }
 
   std::string list_text(const YAML::Node& list) {
@@ -153,13 +132,14 @@ class Flattener {
 
   /// Scalars stay as they were written, so an unquoted `no` is not taken for a boolean.
   std::string text_of(const YAML::Node& node) {
-    bytes_ += node.IsScalar() ? node.Scalar().size() : 0;
-    if (++values_ > kMostYamlValues || bytes_ > kLargestFileKib << 10) {
-      fail("{} has more than {} keys and values, or {} KiB of them; check the path", file_,
-           kMostYamlValues, kLargestFileKib);
-    }
+    count(node.IsScalar() ? node.Scalar().size() : 0);
     if (node.IsScalar()) return node.Scalar();
-    return node.size() == 0 ? "" : "(nested values)";
+    return node.size() == 0 ? "" : kNestedValues;
+  }
+
+  void count(std::size_t bytes) {
+    bytes_ += bytes;
+    if (++values_ > kMostValues || bytes_ > kLargestFileKib << 10) fail_too_many_values(file_);
   }
 
   std::string file_;
@@ -171,9 +151,8 @@ class Flattener {
 }  // namespace
 
 Document parse_yaml(const ConfigText& source) {
-  const ConfigText plain{source.file, without_json_comments(source.text), source.syntax};
-  refuse_tight_colons(plain);
-  const YAML::Node root = load_one_document(plain);
+  refuse_tight_colons(source);
+  const YAML::Node root = load_one_document(source);
   if (root.IsNull()) fail("{} is empty; check the path", source.file);
   if (!root.IsMap()) {
     fail(

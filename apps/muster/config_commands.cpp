@@ -41,7 +41,9 @@ fs::path new_file(const Request& request) {
 }
 
 void save(const Request& request, const fs::path& file, const Layer& layer) {
-  configuration::write_toml(file, layer);
+  if (const auto copy = configuration::write_toml(file, layer)) {
+    tell("the old file is not valid, so nothing of it could stay; it is now " + copy->string());
+  }
   const std::string flag = request.config_file ? " --config-file " + shell_word(file.string()) : "";
   std::cout << fmt::format("{} {}\nTry it with: muster test{}\n", styled(Style::kGreen, "Saved"),
                            printable(file.string()), printable(flag));
@@ -101,9 +103,11 @@ ordered_json json_of(const Resolution& resolution, const std::optional<fs::path>
 
 }  // namespace
 
+int planned_ranks(const Settings& settings) { return launcher::make_plan(settings, {}).ranks(); }
+
 Resolution resolve_request(const Request& request, const std::optional<fs::path>& file) {
-  return with_notices_told(
-      configuration::resolve({file, configuration::environment_layer(), request.flags}));
+  return with_notices_told(configuration::resolve(
+      {file, configuration::environment_layer(), request.flags, planned_ranks}));
 }
 
 void config_by_wizard(const Request& request) {
@@ -118,7 +122,7 @@ void config_by_wizard(const Request& request) {
 void config_by_default(const Request& request) {
   const fs::path file = new_file(request);
   configuration::Notices notices;
-  const Layer flags = configuration::translate({.flags = request.flags}, notices);
+  const auto [flags, batch_sizes] = configuration::translate({.flags = request.flags}, notices);
   Layer proposed = propose_settings(launcher::detect_hardware());
   for (const char* name : {"cpu", "backend", "gpu_ids", "num_machines", "mpirun_hostfile"}) {
     // The proposal was made for other hardware than these ask for.
@@ -126,8 +130,8 @@ void config_by_default(const Request& request) {
                          (!proposed.contains(name) || proposed[name].text != flags.at(name).text);
     if (differs) proposed.erase("num_processes");
   }
-  const Resolution result = with_notices_told(
-      configuration::settle(configuration::laid_over(flags, proposed), std::move(notices)));
+  const Resolution result = with_notices_told(configuration::settle(
+      {configuration::laid_over(flags, proposed), batch_sizes}, std::move(notices)));
   save(request, file, result.given);
 }
 

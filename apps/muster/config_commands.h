@@ -6,6 +6,9 @@
 // `muster config` and the commands under it.
 namespace muster::cli {
 
+/// How many ranks a launch would start here.
+int planned_ranks(const Settings& settings);
+
 /// From the request's flags, the environment and the config file, with notices on standard error.
 configuration::Resolution resolve_request(const Request& request,
                                           const std::optional<std::filesystem::path>& file);

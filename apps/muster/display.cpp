@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <iostream>
+
+#include "settings/abridged.h"
 #include "settings/text.h"
 
 namespace muster::cli {
@@ -69,6 +71,8 @@ TextRows setting_rows(const configuration::Resolution& resolution, bool with_def
   return rows;
 }
 
-void tell(const std::string& message) { std::cerr << "muster: " + printable(message) + "\n"; }
+void tell(const std::string& message) {
+  std::cerr << "muster: " + abridged(printable(message)) + "\n";
+}
 
 }  // namespace muster::cli

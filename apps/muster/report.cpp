@@ -7,6 +7,7 @@
 #include <fstream>
 #include <iostream>
 
+#include "apps/muster/config_commands.h"
 #include "apps/muster/display.h"
 #include "apps/muster/inspector.h"
 #include "launcher/capture.h"
@@ -94,7 +95,8 @@ void report_environment(const Request& request) {
   print_section("Config", [&](TextRows& rows) {
     const auto file = configuration::file_to_read(request.config_file);
     rows.push_back({"File", file ? file->string() : "none"});
-    resolution = configuration::resolve({file, configuration::environment_layer()});
+    resolution =
+        configuration::resolve({file, configuration::environment_layer(), {}, planned_ranks});
     for (const std::string& notice : resolution.notices) rows.push_back({"Notice", notice});
   });
   print_section("Settings that are given",

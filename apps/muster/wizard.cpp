@@ -307,7 +307,7 @@ std::optional<Layer> run_wizard(const Hardware& hardware, const std::filesystem:
             << "\n\n";
 
   Wizard wizard(hardware, std::move(present), is_new);
-  const configuration::Resolution answers = configuration::settle(wizard.ask_all());
+  const configuration::Resolution answers = configuration::settle({wizard.ask_all()});
   TextRows summary = setting_rows(answers, false);
   for (auto& row : summary) row.pop_back();
   std::cout << '\n' << styled(Style::kBold, "Summary") << '\n' << aligned(summary) << '\n';

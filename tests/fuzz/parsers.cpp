@@ -170,6 +170,8 @@ Samples configs() {
       files_in({"configs/launch", "tests/launcher/accelerate"}, {".toml", ".yaml", ".json"});
   samples.emplace_back(R"({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}},
                            "bf16": {"enabled": true}, "gradient_clipping": "auto"})");
+  samples.emplace_back(R"({"zero_optimization": true, "fp16": {"enabled": true, "loss_scale": 0},
+                           /* c */ "communication_data_type": "fp32", "a": [1.5, {"b": []}]})");
   return samples;
 }
 

@@ -120,13 +120,13 @@ TEST_F(Accelerate, ReadsDeepSpeedsOwnFile) {
   expect_refusal(show_yaml(text), "deepspeed_config_file", "no such file");
   file_with("zero.json", R"({"bf16": {"enabled": true}, "fp16": {"enabled": "auto"},
     "zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}},
-    "gradient_clipping": 2, "gradient_accumulation_steps": "auto", "optimizer": {"type": "Adam"}})");
+    "gradient_clipping": 2, "gradient_accumulation_steps": "auto", "steps_per_print": 10})");
   const Outcome shown = show_yaml(text);
   expect_settings(shown, {{"sharding", "full_shard"},
                           {"offload_params", true},
                           {"mixed_precision", "bf16"},
                           {"gradient_clipping", 2}});
-  EXPECT_THAT(shown.err, mentions("stage 3", "not on NVMe", "no effect here: optimizer.type"));
+  EXPECT_THAT(shown.err, mentions("stage 3", "not on NVMe", "no effect here: steps_per_print"));
 }
 
 TEST_F(Accelerate, MakesOneNoticeOfAllThatAsksInVain) {
@@ -148,6 +148,7 @@ TEST_F(Accelerate, PointsOutContradictionsThatHaveAnAnswer) {
        "mixed_precision (",
        {{"mixed_precision", "bf16"}}},
       {"num_processes: 2\nnum_processes: 3", "line 1", "line 2", {{"num_processes", 3}}},
+      {"num_processes: 2\n<<: {num_processes: 3}", "line 1", "line 2", {{"num_processes", 2}}},
       {"use_cpu: true\ngpu_ids: 0", "gpu_ids (", "use_cpu (", {{"gpu_ids", json::array()}}},
       {"num_processes: 4\ngpu_ids: '[0,1]'",
        "gpu_ids (",
@@ -195,6 +196,11 @@ TEST_F(Accelerate, RefusesByKeyWhatItCannotDoAsWritten) {
       {"use_cpu: maybe", "use_cpu", "true or false"},
       {"\nmixed_precison: bf16", "line 2", "nearest valid name is mixed_precision"},
       {fsdp + " fsdp_ofload_params: true", "line 3", "nearest valid name is fsdp_offload_params"},
+      {fsdp + " version: 2\n mixed_precision: bf16", "mixed_precision (", "belongs at the top"},
+      {fsdp + " gradient_accumulation_steps: 4", "accumulation_steps (", "belongs at the top"},
+      {deepspeed + " deepspeed_exclusion_filter: node1", "exclusion_filter (", "--gpu-ids"},
+      {deepspeed + " {gradient_clipping: 0,5}", "line 3", "decimals with a point"},
+      {deepspeed + " zero_stage: 3\ndeepspeed_config: {}", "line 4", "the same section"},
       {"fsdp_confg:\n a: 1", "fsdp_confg", "nearest valid name is fsdp_config"}};
   for (const auto& [text, key, cause] : cases) {
     expect_refusal(show_yaml(text), "a.yaml", key, cause);
@@ -240,9 +246,7 @@ TEST_F(Accelerate, FlagsComeBeforeKeysWhateverTheirNames) {
        {"--offload_param_device", "none"},
        {{"offload_params", false}}},
       {with_file, {}, {{"sharding", "full_shard"}, {"mixed_precision", "bf16"}}},
-      {with_file,
-       {"--zero_stage", "1", "--mixed_precision", "no"},
-       {{"sharding", "shard_grad_op"}, {"mixed_precision", "no"}}},
+      {with_file, {"--zero_stage", "1"}, {{"sharding", "shard_grad_op"}}},
       {mesh, {"--fsdp_sharding_strategy", "FULL_SHARD"}, {{"sharding", "full_shard"}}},
       {mesh,
        {"--parallelism_config_dp_shard_size", "2"},
@@ -272,8 +276,8 @@ TEST_F(Accelerate, OneMachineInAFileDoesNotStandInTheWayOfMore) {
 
 TEST_F(Accelerate, NamesSlipsOfTheHand) {
   expect_refusal(show_yaml("use_cpu: true\nnum_processes:2\n"), "line 2", "space after the colon");
-  EXPECT_THAT(show_yaml(fsdp + " version: 2\n mixed_precision: bf16").err,
-              mentions("mixed_precision (", "belongs at the top"));
+  EXPECT_THAT(show_yaml(fsdp + " version: 2\n gpu_ids: all").err,
+              mentions("gpu_ids (", "belongs at the top"));
   const std::string file = file_with("a.yaml", fsdp + " version: 2\nuse_cpu: false");
   EXPECT_THAT(run(muster({"launch", "--config-file", file, "true"})).err,
               mentions("expects GPUs", "--cpu"));

@@ -126,6 +126,9 @@ TEST_F(Config, ReadsFilesAsPeopleSaveThem) {
       {"json.yaml",
        "{\n\t\"distributed_type\":\"FSDP\",\n\t\"num_processes\":4,\n"
        "\t\"mixed_precision\": \"bf16\", \"log_dir\": \"~\\/logs\"\n}"},
+      {"json-with-no-ending",
+       "// mine\r\n{\"distributed_type\": \"FSDP\", \"num_processes\": 4.0, \"tpu_env\": [],\r\n"
+       "\"fsdp_config\": {}, \"mixed_precision\": \"bf16\", \"log_dir\": \"~/logs\"}"},
       {"merge.yaml",
        "<<: {distributed_type: FSDP, num_processes: 4}\nmixed_precision: bf16\nlog_dir: ~/logs"}};
   for (const auto& [name, text] : files) {
@@ -163,10 +166,16 @@ TEST_F(Config, RefusesWhatIsNoConfigFileQuicklyAndClearly) {
       {"a.yaml", "cpu = true\n", ".toml"},
       {"a.yaml", "downcast_bf16: 'no\nnum_processes: 4\n", "never closed"},
       {"a.yaml", "use_cpu: true\n---\nuse_cpu: false\n", "more than one document"},
+      {"a.json", "{\"" + std::string(200'000, 'a') + "\": {\"b\": 1}}", "200000 characters"},
+      {"a.json", "{\"" + std::string(200'000, 'a'), "missing closing quote"},
+      {"a.json", "[{\"use_cpu\": true}]", "JSON object"},
+      {"a.json", "use_cpu: true", "not valid JSON"},
       {"a.json", "{\"use_cpu\": true,\n\"num_processes\": 2", "line 2"}};
   for (const auto& [name, text, cause] : cases) {
     const auto start = std::chrono::steady_clock::now();
-    expect_refusal(show(file_with(name, text)), name, cause);
+    const Outcome shown = show(file_with(name, text));
+    expect_refusal(shown, name, cause);
+    EXPECT_LT(shown.err.size(), 1000U);
     EXPECT_LT(std::chrono::steady_clock::now() - start, std::chrono::seconds(3));
   }
   expect_refusal(show("/dev/zero"), "larger than");
@@ -199,6 +208,39 @@ TEST_F(Config, SavingKeepsTextLinksAndPermissions) {
   EXPECT_EQ(fs::status(real).permissions(), fs::perms::owner_read | fs::perms::owner_write);
   expect_refusal(run(muster(save + Command{"--rdzv-id", "caf\xE9"})), "UTF-8");
   EXPECT_EQ(read_file(real), saved);
+}
+
+TEST_F(Config, ForcingKeepsCommentsAndAFileThatCannotBeRead) {
+  const std::string source = file_with("a.yaml", "use_cpu: true\nnum_processes: 2\n");
+  const Command import = {"config", "import", source, "--force"};
+  write_file(own_file, "# mine\ntimeout = 5  # short\nnum_processes = 'many'  # to do\n");
+  EXPECT_EQ(run(muster(import)).status, 0);
+  EXPECT_THAT(read_file(own_file),
+              testing::StartsWith("# mine\n# timeout = 5  # short\nnum_processes = 2  # to do\n"));
+  expect_settings(show(own_file), {{"cpu", true}, {"timeout", 1800}});
+  for (const char* ending : {".old", ".old2"}) {
+    const std::string broken = fmt::format("# {}\ncpu = True\n", ending);
+    write_file(own_file, broken);
+    EXPECT_THAT(run(muster(import)).err, mentions(own_file + ending));
+    EXPECT_EQ(read_file(own_file + ending), broken);
+    expect_settings(show(own_file), {{"num_processes", 2}});
+  }
+}
+
+TEST_F(Config, ASaveThatFailsLeavesTheOldFile) {
+  write_file(own_file, "cpu = true\n");
+  const Outcome saved = run(Command{"sh", "-c", "trap '' XFSZ; ulimit -f 2; exec \"$@\"", "sh"} +
+                            muster({"config", "default", "--force"}));
+  expect_refusal(saved, "cannot write", "too large");
+  EXPECT_EQ(read_file(own_file), "cpu = true\n");
+  const std::filesystem::directory_iterator files(home / ".config/muster");
+  EXPECT_EQ(std::distance(files, {}), 1);
+}
+
+TEST_F(Config, NoMessageGrowsWithItsInput) {
+  const Outcome shown = run(muster({"config", "show", "--" + std::string(100'000, 'x')}));
+  expect_refusal(shown, "has no flag --xxx", "bytes left out", "the nearest is");
+  EXPECT_LT(shown.err.size(), 4096U);
 }
 
 /// Flags that give this setting a value other than its default, with whatever else that needs.

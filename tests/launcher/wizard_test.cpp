@@ -129,6 +129,44 @@ TEST_F(Wizard, WhatAFileLeavesToTheLaunchStaysOpen) {
   }
 }
 
+TEST_F(Wizard, ChangesOnlyTheValuesOfAFileWithComments) {
+  write_file(own_file, R"(# Für Zoë
+  "CPU"='yes'#é
+num_processes = 4_0   # é, all
+rdzv_id = "é # 1"  # ours
+use_fsdp = true
+fsdp_auto_wrap_policy = """TRANSFORMER_BASED_WRAP"""
+fsdp_transformer_layer_cls_to_wrap = [
+  "A",  # the encoder
+]  # blocks
+# mixed_precision = "fp16"  # overflows
+gradient_clipping = 1e0 # the last line)");
+  ASSERT_EQ(converse("\n\n2\n\n\n\nB\nbf16\n\n0.5\n", cluster).status, 0);
+  EXPECT_THAT(read_file(own_file), testing::StartsWith(R"(# Für Zoë
+  "CPU"='yes'#é
+num_processes = 2   # é, all
+rdzv_id = "é # 1"  # ours
+use_fsdp = true
+fsdp_auto_wrap_policy = """TRANSFORMER_BASED_WRAP"""
+# fsdp_transformer_layer_cls_to_wrap = [
+#   "A",  # the encoder
+# ]  # blocks
+fsdp_transformer_layer_cls_to_wrap = ["B"]
+# mixed_precision = "fp16"  # overflows
+mixed_precision = "bf16"
+gradient_clipping = 0.5 # the last line
+)"));
+  const std::string saved = read_file(own_file);
+  EXPECT_EQ(converse("", cluster).status, 0);
+  EXPECT_EQ(read_file(own_file), saved);
+
+  EXPECT_EQ(converse("no\n\n\n\n\n\n\nNO_WRAP\nno\n", cluster).status, 0);
+  EXPECT_THAT(read_file(own_file),
+              mentions("\"CPU\"=false#é\n", "policy = \"NO_WRAP\"\n", "to_wrap = [\"B\"]"));
+  expect_settings(show(own_file),
+                  {{"wrap_classes", nlohmann::json::array()}, {"mixed_precision", "no"}});
+}
+
 TEST_F(Wizard, StoppingRestoresTheTerminalAndLeavesTheFile) {
   const std::string before = "# mine\nnum_processes = 3\n";
   write_file(own_file, before);
