@@ -6,6 +6,7 @@
 
 #include <iostream>
 
+#include "settings/abridged.h"
 #include "settings/text.h"
 
 namespace muster::core {
@@ -20,9 +21,13 @@ std::string dtype_text(c10::ScalarType dtype) {
 }
 
 std::string plain_message(const std::exception& error) {
-  const std::string_view message = error.what();
+  std::string_view message = error.what();
   // Cut by text, because the autograd engine and TorchScript rethrow it inside other exceptions.
-  return std::string(message.substr(0, message.find("\nException raised from ")));
+  // The allocator's error has the frames with no heading.
+  for (const char* start : {"\nException raised from ", "\nframe #0: "}) {
+    message = message.substr(0, message.find(start));
+  }
+  return abridged(message);
 }
 
 void notice(std::string_view message) {

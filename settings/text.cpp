@@ -10,6 +10,7 @@
 #include <numeric>
 #include <utility>
 
+#include "settings/abridged.h"
 #include "settings/fail.h"
 
 namespace muster {
@@ -62,7 +63,7 @@ std::string printable_message(std::string_view text) {
     if (result.ends_with('\n') && c != '\n' && c != ' ') result += "  ";
     result += c;
   }
-  return result;
+  return abridged(result);
 }
 
 std::string shell_quoted(std::string_view text) {
@@ -207,7 +208,7 @@ std::optional<int> integer_variable(const std::string& name, int lowest, int hig
   try {
     return parse_number(trimmed(*text), lowest, highest);
   } catch (const Error& error) {
-    fail("{} is '{}': {}", name, *text, error.what());
+    fail("{} is '{:.200}': {}", name, *text, error.what());
   }
 }
 

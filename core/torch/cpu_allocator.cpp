@@ -2,6 +2,8 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/Exception.h>
+#include <fmt/format.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -44,6 +46,18 @@ void* map_block(std::size_t size) {
   return block;
 }
 
+/// LibTorch's own error holds a stack dump. Its first words stay, because programs look for them.
+void* allocate_plainly(std::size_t bytes) {
+  try {
+    return c10::alloc_cpu(bytes);
+  } catch (const c10::Error&) {
+    throw c10::OutOfMemoryError(fmt::format(
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate {} bytes ({:.2f} GiB). "
+        "Try a smaller batch, fewer ranks on this machine, or sharding or offloading the model",
+        bytes, static_cast<double>(bytes) / (1 << 30)));
+  }
+}
+
 class CachingAllocator final : public c10::Allocator {
  public:
   /// Never destroyed: static tensors are freed after any destructor of ours would have run.
@@ -55,8 +69,7 @@ class CachingAllocator final : public c10::Allocator {
   c10::DataPtr allocate(std::size_t bytes) override {
     void* memory =
         bytes >= kSmallestBlock && bytes <= PTRDIFF_MAX ? take(block_size(bytes)) : nullptr;
-    // When memory has run out, this gives LibTorch's usual error.
-    if (memory == nullptr) memory = c10::alloc_cpu(bytes);
+    if (memory == nullptr) memory = allocate_plainly(bytes);
     return {memory, memory, &release, c10::kCPU};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }

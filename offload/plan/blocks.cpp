@@ -54,8 +54,9 @@ ClassNames named_classes(const core::ModuleTree& tree, const std::vector<std::st
   for (const std::string& name : names) {
     const std::string plain = core::plain_class_name(std::string(trimmed(name)));
     if (!known.contains(plain)) {
-      fail("the no-split class '{}' is not in the model; the nearest is '{}', of: {}", name,
-           nearest(plain, {known.begin(), known.end()}).name, fmt::join(known, ", "));
+      fail("the no-split class '{:.200}' is not in the model; the nearest is '{}', of: {:.1000}",
+           name, nearest(plain, {known.begin(), known.end()}).name,
+           fmt::to_string(fmt::join(known, ", ")));
     }
     classes.insert(plain);
   }

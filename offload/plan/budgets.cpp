@@ -97,7 +97,7 @@ MaxMemory parse_max_memory(std::string_view text) {
         fail("{} has a budget already", place.str());
       }
     } catch (const Error& error) {
-      fail("cannot read '{}' in the memory budgets '{}': {}", item, text, error.what());
+      fail("cannot read '{:.200}' in the memory budgets '{:.200}': {}", item, text, error.what());
     }
   }
   return budgets;

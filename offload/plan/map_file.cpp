@@ -19,7 +19,7 @@ nlohmann::json parse_map_text(const std::string& text) {
                                  /*ignore_comments=*/true);
   } catch (const nlohmann::json::exception& error) {
     const std::string_view cause = error.what();
-    fail("it is not JSON ({}){}", cause.substr(cause.find(']') + 2),
+    fail("it is not JSON ({:.300}){}", cause.substr(cause.find(']') + 2),
          text.find('\'') == std::string::npos
              ? ""
              : ". JSON has double quotes; in Python, write it with json.dump and not print");
@@ -47,7 +47,7 @@ DeviceMap map_in(const nlohmann::json& document) {
     try {
       map.emplace(trimmed(item.key()), place_in(item.value()));
     } catch (const Error& error) {
-      fail("at the key '{}', {}", item.key(), error.what());
+      fail("at the key '{:.200}', {}", item.key(), error.what());
     }
   }
   return map;

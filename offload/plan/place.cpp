@@ -14,7 +14,7 @@ namespace {
 constexpr int kLastGpu = std::numeric_limits<c10::DeviceIndex>::max();
 
 [[noreturn]] void refuse_place(std::string_view name) {
-  fail("'{}' is no place for weights; expected cpu, disk, or a GPU such as 0 or cuda:0", name);
+  fail("'{:.200}' is no place for weights; expected cpu, disk, or a GPU such as 0 or cuda:0", name);
 }
 
 /// LibTorch's own parser lets a large number wrap round.

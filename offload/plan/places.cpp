@@ -55,12 +55,24 @@ std::string and_the_rest(std::size_t count) {
   return count > kMostNamed ? fmt::format(" and {} more", count - kMostNamed) : "";
 }
 
+/// Before anything that takes time for each part of a key.
+void refuse_long_keys(const DeviceMap& map, const std::set<std::string>& paths) {
+  constexpr std::size_t kLongestKey = 1024;
+  for (const auto& [key, place] : map) {
+    if (key.size() <= kLongestKey || paths.contains(key)) continue;
+    fail(
+        "the device map has a key of {} characters, '{:.60}...', which names nothing in the "
+        "model. Correct or remove it",
+        key.size(), key);
+  }
+}
+
 [[noreturn]] void refuse_keys(const std::vector<std::string>& keys,
                               const std::set<std::string>& paths) {
   std::vector<std::string> parts;
   for (std::size_t i = 0; i < std::min(keys.size(), kMostNamed); ++i) {
     parts.push_back(
-        fmt::format("'{}' (the nearest is '{}')", keys[i], likeliest_path(keys[i], paths)));
+        fmt::format("'{:.200}' (the nearest is '{}')", keys[i], likeliest_path(keys[i], paths)));
   }
   fail("the device map names what the model does not have: {}{}. Correct or remove {}",
        fmt::join(parts, ", "), and_the_rest(keys.size()), keys.size() == 1 ? "it" : "them");
@@ -74,9 +86,10 @@ std::string and_the_rest(std::size_t count) {
     return path.empty() || (next != map.end() && next->first.starts_with(prefix));
   };
   std::vector<std::string_view> gaps;
+  std::set<std::string_view> seen;
   for (std::string_view path : tensors) {
     while (!is_mentioned(parent_path(path))) path = parent_path(path);
-    if (std::ranges::find(gaps, path) == gaps.end()) gaps.push_back(path);
+    if (seen.insert(path).second) gaps.push_back(path);
   }
   const std::size_t count = gaps.size();
   gaps.resize(std::min(count, kMostNamed));
@@ -109,6 +122,7 @@ std::vector<std::vector<Place>> check_map(const core::ModuleTree& tree,
   }
 
   const std::set<std::string> paths = paths_in(tree);
+  refuse_long_keys(map, paths);
   std::vector<std::string> slips = unknown_keys(map, paths);
   std::erase_if(slips, [&](const std::string& key) {
     const std::string parent(parent_path(key));
@@ -123,10 +137,13 @@ std::vector<std::vector<Place>> places_of(const ModuleOrScript& model,
                                           const core::Inventory& inventory, const DeviceMap& map) {
   const core::ModuleTree tree(model);
   std::vector<std::vector<Place>> places = check_map(tree, inventory, map);
-  if (const auto keys = unknown_keys(map, paths_in(tree)); !keys.empty()) {
-    core::notice(fmt::format(
-        "the device map names '{}', which the model does not have; the other keys place all of it",
-        fmt::join(keys, "', '")));
+  if (auto keys = unknown_keys(map, paths_in(tree)); !keys.empty()) {
+    const std::size_t count = keys.size();
+    keys.resize(std::min(count, kMostNamed));
+    core::notice(
+        fmt::format("the device map names '{}'{}, which the model does not have; the "
+                    "other keys place all of it",
+                    fmt::join(keys, "', '"), and_the_rest(count)));
   }
   return places;
 }

@@ -88,13 +88,37 @@ TEST(MapFile, NamesWhatIsWrongWithIt) {
   }
 }
 
+TEST(MapFile, WithHugePartsIsRefusedInAFewLines) {
+  std::string dotted;
+  for (int i = 0; i < 1'000'000; ++i) dotted += "h.";
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"({"": 0, ")" + dotted + R"(": 1})", "a key of 2000000 characters"},
+      {R"({"": ")" + dotted + R"("})", "is no place"},
+      {R"({")" + dotted + R"(": null})", "is no place"},
+      {R"({")" + dotted, "missing closing quote"}};
+  const auto length = [](const char* message) { return std::string_view(message).size(); };
+  for (const auto& [text, cause] : cases) {
+    EXPECT_THAT([&] { map_from(text); }, fails_with(cause));
+    EXPECT_THAT([&] { map_from(text); },
+                testing::Throws<Error>(testing::Property(
+                    &Error::what, testing::ResultOf(length, testing::Lt(1000U)))));
+  }
+  EXPECT_THAT(
+      [&] {
+        describe_plan(language_model(), {{"", 0}, {dotted, 1}});
+      },
+      fails_with("a key of 2000000 characters"));
+}
+
 TEST(MapFile, MayLeaveOutATiedLayerAndNameOneThatOnlyPythonHas) {
   EXPECT_EQ(map_from(R"({"embed": 0, "dropout": 0, "h": 1})"),
             (DeviceMap{{"embed", 0}, {"dropout", 0}, {"h", 1}}));
 }
 
 TEST(MapFile, OverItsBudgetIsUsedWithAWarning) {
-  EXPECT_THAT(notices_of([] { map_from(R"({"": "cpu"})", {.max_memory = {{"cpu", 4000}}}); }),
+  EXPECT_THAT(notices_of([] {
+                map_from(R"({"": "cpu"})", {.max_memory = {{"cpu", 4000}}});
+              }),
               mentions("used as it is", "800 B over its budget"));
 }
 
