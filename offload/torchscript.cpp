@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <caffe2/serialize/read_adapter_interface.h>
 #include <muster/big_model.h>
+#include <torch/csrc/jit/serialization/export.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <map>
@@ -13,6 +14,7 @@
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
+#include "core/torch/interposed.h"
 #include "core/torch/views.h"
 #include "core/weights/bad_file.h"
 #include "core/weights/pytorch/torch_file.h"
@@ -193,6 +195,23 @@ void Archived::acquire(const at::Tensor& tensor) {
 }
 
 }  // namespace muster::offload
+
+// `torch::save` and a module's `save()` end here. LibTorch would empty the file before it met a
+// weight without memory. See Note [Interposing LibTorch].
+void torch::jit::ExportModule(const Module& module, const std::string& filename,
+                              const ExtraFilesMap& metadata, bool bytecode_format,
+                              bool save_mobile_debug_info, bool use_flatbuffer) {
+  static auto* const write = muster::core::original<void(const Module&, const std::string&,
+                                                         const ExtraFilesMap&, bool, bool, bool)>(
+      "_ZN5torch3jit12ExportModuleERKNS0_6ModuleERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaI"
+      "cEEERKSt13unordered_mapIS9_S9_St4hashIS9_ESt8equal_toIS9_ESaISt4pairISA_S9_EEEbbb");
+  for (const c10::IValue& attribute : module.attributes()) {
+    if (attribute.isTensor() && muster::core::provider_of(attribute.toTensor())) {
+      std::ignore = attribute.toTensor().storage().data();  // Throws if it is hollow.
+    }
+  }
+  write(module, filename, metadata, bytecode_format, save_mobile_debug_info, use_flatbuffer);
+}
 
 torch::jit::Module muster::load_torchscript(const std::filesystem::path& file) {
   const auto reader = std::make_shared<offload::SkippingReader>(file);

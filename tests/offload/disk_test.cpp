@@ -281,6 +281,24 @@ TEST_F(OnDisk, AnOffloadedModelCanBeSavedOverItsOwnCheckpoint) {
   expect_right(*model);
 }
 
+TEST_F(OnDisk, ASaveThatIsRefusedLeavesTheOldFile) {
+  const std::string file = folder / "model.pt";
+  torch::save(reference, file);
+  const std::string before = read_file(file);
+  const auto model = loaded(on_disk);
+  const auto is_refused = testing::ThrowsMessage<c10::Error>(mentions("hold_weights"));
+  EXPECT_THAT([&] { torch::save(model, file); }, is_refused);
+  EXPECT_THAT([&] { torch::save(model->head->bias, file); }, is_refused);
+  EXPECT_TRUE(read_file(file) == before);
+
+  fs::remove(file);
+  const Scope held = hold_weights(model);
+  torch::save(model, file);
+  auto copy = std::make_shared<Net>();
+  torch::load(copy, file);
+  expect_close(state_of(*copy), state_of(*reference), 0);
+}
+
 TEST_F(OnDisk, GradientsPassThroughOffloadedWeights) {
   const torch::AutoGradMode with_gradients(true);
   const auto model = loaded({{"", "disk"}, {"first_token", "cpu"}});

@@ -79,6 +79,17 @@ TEST_F(TorchScript, AModuleThatIsNotDispatchedReadsItsWeightsWhenItUsesThem) {
   expect_right(model);
 }
 
+TEST_F(TorchScript, SavingOverItsOwnFileDestroysNothing) {
+  const std::string before = read_file(file);
+  torch::jit::Module model = load_torchscript(file);
+  EXPECT_THROW(model.save(file), c10::Error);
+  dispatch_model(model, {{"", "disk"}});
+  EXPECT_THAT([&] { model.save(file); },
+              testing::ThrowsMessage<c10::Error>(mentions("hold_weights")));
+  EXPECT_TRUE(read_file(file) == before);
+  expect_right(model);
+}
+
 TEST_F(TorchScript, WeightsCanComeFromAnotherCheckpoint) {
   TensorMap weights;
   const torch::jit::Module source = torch::jit::load(file);
