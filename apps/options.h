@@ -5,6 +5,7 @@
 
 #include <CLI/CLI.hpp>
 #include <filesystem>
+#include <map>
 #include <stdexcept>
 
 #include "apps/flags.h"
@@ -42,6 +43,16 @@ inline void add_load_mode(CLI::App& app, LoadMode& mode) {
          "rank0: only rank 0 opens the weights. sliced: each rank reads its part.")
       ->check(CLI::IsMember({"auto", "rank0", "sliced"}))
       ->default_str("auto");
+}
+
+inline CLI::Option* add_dtype(CLI::App& app, const char* flag,
+                              std::optional<c10::ScalarType>& dtype, const char* help) {
+  static const std::map<std::string, c10::ScalarType> dtypes = {
+      {"float32", c10::kFloat}, {"bfloat16", c10::kBFloat16}, {"float16", c10::kHalf}};
+  return app
+      .add_option_function<std::string>(
+          flag, [&](const std::string& name) { dtype = dtypes.at(name); }, help)
+      ->check(CLI::IsMember(dtypes));
 }
 
 /// False if the words only asked for help, which has then been printed.

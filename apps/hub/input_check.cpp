@@ -43,7 +43,9 @@ at::Tensor InputCheck::mask(const TensorMap& tensors, const std::string& name,
                             const at::Tensor& ids) const {
   if (!tensors.contains(name)) return {};
   const at::Tensor numbers = whole_numbers(tensors, name, ids.sizes());
-  if (numbers.lt(0).any().item<bool>()) refuse(name + " must be 1 for a token and 0 for padding");
+  if (numbers.ne(numbers.clamp(0, 1)).any().item<bool>()) {
+    refuse(name + " must be 1 for a token and 0 for padding");
+  }
   return numbers.ne(0);
 }
 
@@ -51,8 +53,10 @@ void InputCheck::require_only(const TensorMap& tensors,
                               const std::vector<std::string>& known) const {
   for (const auto& [name, tensor] : tensors) {
     if (std::ranges::count(known, name) > 0) continue;
-    refuse(fmt::format("it has {}, which would not be used; here the model takes {}", name,
-                       fmt::join(known, ", ")));
+    refuse(
+        fmt::format("it has {}, which would not be used; leave it out, or rename it: here the "
+                    "model takes {}",
+                    name, fmt::join(known, ", ")));
   }
 }
 
@@ -75,9 +79,18 @@ void InputCheck::require_in_vocabulary(const char* what, const at::Tensor& ids,
 
 void InputCheck::require_positions(std::int64_t length, const models::TextTraits& model) const {
   if (length <= model.max_positions.value_or(length)) return;
-  refuse(
-      fmt::format("rows of {} tokens are longer than the model's {} positions; make them shorter",
-                  length, *model.max_positions));
+  refuse(fmt::format(R"(rows of {} tokens are longer than the model's {} positions ("{}" in its )"
+                     "config); make them shorter, as --seq-len does for scripts/tokens",
+                     length, *model.max_positions, model.positions_key));
+}
+
+void InputCheck::require_context(std::int64_t length, const models::TextTraits& model) const {
+  require_positions(length, model);
+  if (length <= model.context_length.value_or(length)) return;
+  refuse(fmt::format(
+      "rows of {} tokens are longer than the model's {} positions; make them shorter, as --seq-len "
+      R"(does for scripts/tokens, or to teach it longer ones raise "max_position_embeddings")",
+      length, *model.context_length));
 }
 
 void InputCheck::refuse(const std::string& cause) const { throw Error(preface_ + ": " + cause); }

@@ -26,6 +26,8 @@ class InputCheck {
   void require_in_vocabulary(const char* what, const at::Tensor& ids,
                              const models::TextTraits& model) const;
   void require_positions(std::int64_t length, const models::TextTraits& model) const;
+  /// For training, where a model has to keep to the length that it is made for, too.
+  void require_context(std::int64_t length, const models::TextTraits& model) const;
 
   [[noreturn]] void refuse(const std::string& cause) const;
 

@@ -2,13 +2,14 @@
 
 #include <fmt/format.h>
 #include <muster/empty_init.h>
-#include <muster/tensor_file.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <stdexcept>
 
+#include "apps/hub/file_kinds.h"
+#include "apps/hub/foreign_keys.h"
+#include "apps/hub/model_files.h"
 #include "apps/models/gpt2.h"
 #include "apps/models/llama.h"
 #include "apps/models/resnet.h"
@@ -28,8 +29,11 @@ using ModulePointer = std::shared_ptr<torch::nn::Module>;
 struct ModelFolder::Family {
   std::string model_type;
   std::string title;
-  ModulePointer (*make)(const json& config, const Names& stored);
-  bool needs_stored_names = false;
+  /// What the names of the classes that compute like it have in them.
+  Names class_stems;
+  ModulePointer (*make)(const json& config, models::StoredHead head);
+  /// How the name of the tensor ends that its head may be tied to.
+  std::string embedding;
   /// A model saved without its head lacks this before its names.
   std::string prefix;
   /// What old versions of Transformers saved, and none reads.
@@ -46,34 +50,40 @@ const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
   static const std::vector<Family> families = {
       {.model_type = "gpt2",
        .title = "GPT-2",
-       .make = [](const json& settings, const Names& /*stored*/) -> ModulePointer {
+       .class_stems = {"gpt"},
+       .make = [](const json& settings, models::StoredHead /*head*/) -> ModulePointer {
          return models::Gpt2(models::Gpt2Config::from_json(settings)).ptr();
        },
+       .embedding = "wte.weight",
        .prefix = "transformer.",
        .leftovers = {"*.attn.bias", "*.attn.masked_bias"},
        .dropout_keys = {"attn_pdrop", "embd_pdrop", "resid_pdrop"},
        .special_tokens = {{"eos_token_id", 50256}}},
       {.model_type = "llama",
        .title = "Llama",
-       .make = [](const json& settings, const Names& /*stored*/) -> ModulePointer {
+       .class_stems = {"llama", "mistral"},
+       .make = [](const json& settings, models::StoredHead /*head*/) -> ModulePointer {
          return models::make_llama(settings);
        },
+       .embedding = "embed_tokens.weight",
        .prefix = "model.",
        .leftovers = {"*.rotary_emb.inv_freq"},
        .dropout_keys = {"attention_dropout"},
        .special_tokens = {{"eos_token_id", 2}}},
       {.model_type = "t5",
        .title = "T5",
-       .make = [](const json& settings, const Names& stored) -> ModulePointer {
-         return models::make_t5(settings, stored);
+       .class_stems = {"t5"},
+       .make = [](const json& settings, models::StoredHead head) -> ModulePointer {
+         return models::make_t5(settings, head);
        },
-       .needs_stored_names = true,
+       .embedding = "shared.weight",
        .leftovers = {"*.EncDecAttention.relative_attention_bias.weight"},
        .dropout_keys = {"dropout_rate"},
        .special_tokens = {{"eos_token_id", 1}, {"pad_token_id", 0}}},
       {.model_type = "resnet",
        .title = "ResNet",
-       .make = [](const json& settings, const Names& /*stored*/) -> ModulePointer {
+       .class_stems = {"resnet"},
+       .make = [](const json& settings, models::StoredHead /*head*/) -> ModulePointer {
          return models::make_resnet(settings);
        },
        .optional = {"*.num_batches_tracked"}}};
@@ -84,7 +94,8 @@ const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
   if (family == families.end()) read.refuse("model_type", "gpt2, llama, t5 or resnet");
   read.require("quantization_config", nullptr);
   read.require("pruned_heads", nullptr);
-  read.require("is_causal", true);
+  read.require("transformers_weights", nullptr);
+  refuse_foreign_arithmetic(config, family->class_stems);
   return *family;
 }
 
@@ -95,7 +106,11 @@ constexpr const char* kGenerationConfigName = "generation_config.json";
 
 /// Room for a classifier with 100,000 labels, which it lists twice.
 constexpr std::uint64_t kLargestConfigBytes = std::uint64_t{16} << 20;
-constexpr std::uint64_t kLargestTokenizerBytes = std::uint64_t{1} << 30;
+
+constexpr const char* kByteLevelKey = "byte_level";
+constexpr const char* kTiedKey = "tie_word_embeddings";
+
+bool has_byte_vocabulary(const json& config) { return config.value("vocab_size", json()) == 256; }
 
 json parse_config(const std::string& text) {
   if (text.starts_with("version https://git-lfs")) {
@@ -131,43 +146,59 @@ auto blaming(const fs::path& file, const Body& body) {
 
 }  // namespace
 
-ModelFolder::ModelFolder(fs::path path) : path_(std::move(path)) {
+ModelFolder::ModelFolder(PartialState& job, fs::path path) : path_(std::move(path)) {
+  std::error_code absent;
+  if (fs::is_regular_file(path_, absent)) {
+    refuse_other_model_formats(path_);
+    throw Error(fmt::format("{} is a file; give --model the folder that holds the model's {}",
+                            path_.string(), kConfigName));
+  }
+  refuse_adapter(path_);
   const fs::path file = path_ / kConfigName;
-  if (std::error_code ignored; !fs::is_regular_file(file, ignored)) {
+  if (!fs::is_regular_file(file, absent)) {
     throw Error(fmt::format("there is no {}; --model takes a folder on this machine that holds one",
                             file.string()));
   }
   config_text_ = core::read_whole_file(file, kLargestConfigBytes);
-  family_ = blaming(file, [&] { return &Family::of(parse_config(config_text_)); });
+  const json stated = blaming(file, [&] { return parse_config(config_text_); });
+  family_ = blaming(file, [&] { return &Family::of(stated); });
+  if (job.is_main_process()) {
+    const bool may_be_tied = stated.value(kTiedKey, json()) != false;
+    weights_ = StoredWeights::survey(path_, may_be_tied ? family_->embedding : "");
+    is_byte_level_ = !has_tokenizer(path_) && (!weights_.exist || has_byte_vocabulary(stated) ||
+                                               stated.value(kByteLevelKey, json()) == true);
+  }
+  std::tie(weights_, is_byte_level_) = job.broadcast(std::pair(weights_, is_byte_level_));
 }
 
 const std::string& ModelFolder::title() const { return family_->title; }
 
-bool ModelFolder::has_weights() const {
-  static const std::set<fs::path> extensions = {
-      ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".partial", ".incomplete"};
-  return std::ranges::any_of(fs::directory_iterator(path_), [](const fs::directory_entry& entry) {
-    return extensions.contains(entry.path().extension()) ||
-           entry.path().string().ends_with(".index.json");
-  });
+json ModelFolder::config() const {
+  json found = parse_config(config_text_);
+  // As in Transformers, tensors that differ are not tied. For T5 the key means more than that.
+  if (weights_.head == models::StoredHead::kOwn && family_->model_type != "t5") {
+    found[kTiedKey] = false;
+  }
+  return found;
 }
 
-ModulePointer ModelFolder::make_model(PartialState& job, const BuildOptions& options) const {
-  Names stored;
-  if (family_->needs_stored_names) {
-    // The other ranks may not have the weights.
-    job.main_process_first([&] {
-      if (job.is_main_process() && has_weights()) stored = list_tensors(path_);
-    });
-    stored = job.broadcast(stored);
+std::string ModelFolder::settings() const {
+  json kept = config();
+  for (const char* key : {"architectures", "dtype", "torch_dtype", "transformers_version",
+                          "_name_or_path", "use_cache", kByteLevelKey}) {
+    kept.erase(key);
   }
-  json config = parse_config(config_text_);
+  return kept.dump();
+}
+
+ModulePointer ModelFolder::make_model(const BuildOptions& options) const {
+  json used = config();
   if (options.dropout) {
-    for (const std::string& key : family_->dropout_keys) config[key] = *options.dropout;
+    for (const std::string& key : family_->dropout_keys) used[key] = *options.dropout;
   }
   return blaming(path_ / kConfigName, [&] {
     return init_empty_weights([&] {
-      ModulePointer model = family_->make(config, stored);
+      ModulePointer model = family_->make(used, weights_.head);
       // `Module::to` would turn BatchNorm's counter into a real number too.
       for (const auto& tensors : {model->parameters(), model->buffers()}) {
         for (const at::Tensor& tensor : tensors) {
@@ -193,31 +224,34 @@ PrepareOptions ModelFolder::weight_options(LoadMode mode) const {
           .allow_missing = family_->optional};
 }
 
-models::GenerationConfig ModelFolder::generation_config(const models::TextTraits& traits) const {
-  const bool has_its_own = fs::exists(path_ / kGenerationConfigName);
+models::GenerationConfig ModelFolder::generation_config(const models::TextTraits& traits,
+                                                        const json& defaults,
+                                                        const json& overrides) const {
+  const bool has_its_own = fs::exists(fs::symlink_status(path_ / kGenerationConfigName));
   const fs::path file = path_ / (has_its_own ? kGenerationConfigName : kConfigName);
   return blaming(file, [&] {
-    json config = has_its_own ? json::object() : family_->special_tokens;
-    config.update(parse_config(core::read_whole_file(file, kLargestConfigBytes)));
-    return models::GenerationConfig::from_json(config, traits);
+    json merged = has_its_own ? json::object() : family_->special_tokens;
+    merged.update(parse_config(core::read_whole_file(file, kLargestConfigBytes)));
+    const bool samples = merged.value("do_sample", json()) == true;
+    for (const auto& entry : defaults.items()) {
+      if (!samples && merged[entry.key()].is_null()) merged[entry.key()] = entry.value();
+    }
+    merged.update(overrides);
+    return models::GenerationConfig::from_json(merged, traits);
   });
 }
 
-void ModelFolder::copy_to(const fs::path& output, const std::string& class_name) const {
-  json config = parse_config(config_text_);
-  config["architectures"] = json::array({class_name});
+void ModelFolder::copy_to(const fs::path& output, const SavedModel& model) const {
+  json saved = config();
+  saved["architectures"] = json::array({model.class_name});
   for (const char* key : {"dtype", "torch_dtype"}) {
-    if (config.contains(key)) config[key] = "float32";
+    if (saved.contains(key)) saved[key] = core::dtype_text(model.dtype);
   }
-  core::write_whole_file(output / kConfigName, config.dump(2) + "\n");
-  for (const char* name :
-       {kGenerationConfigName, "tokenizer.json", "tokenizer_config.json", "vocab.json",
-        "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model",
-        "spiece.model", "chat_template.jinja"}) {
-    if (!fs::is_regular_file(path_ / name)) continue;
-    core::write_whole_file(output / name,
-                           core::read_whole_file(path_ / name, kLargestTokenizerBytes));
-  }
+  saved.erase(kByteLevelKey);
+  if (model.is_byte_level && !has_byte_vocabulary(saved)) saved[kByteLevelKey] = true;
+  core::make_folders(output);
+  core::write_whole_file(output / kConfigName, saved.dump(2) + "\n");
+  copy_model_files(path_, output);
 }
 
 }  // namespace muster::hub

@@ -1,8 +1,13 @@
 #include "apps/hub/outputs.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <muster/error.h>
 #include <unistd.h>
+
+#include <cstdlib>
+
+#include "settings/descriptor.h"
 
 namespace muster::hub {
 
@@ -24,14 +29,68 @@ std::vector<fs::path> files_of(const fs::path& input) {
   return files;
 }
 
+[[noreturn]] void refuse_output(const char* flag, const fs::path& path, const std::string& cause) {
+  throw Error(fmt::format("cannot write to {} {}: {}", flag, path.string(), cause));
+}
+
+/// Why something could not be made at that path. The system's own words often mislead.
+std::string cause_for(const fs::path& path, int error) {
+  std::error_code absent;
+  fs::path nearest = fs::absolute(path);
+  while (nearest.has_relative_path() && !fs::exists(fs::symlink_status(nearest, absent))) {
+    nearest = nearest.parent_path();
+  }
+  if (fs::status(nearest, absent).type() == fs::file_type::not_found) {
+    return nearest.string() + " is a link to nothing";
+  }
+  if ((error == ENOTDIR || error == EEXIST) && !fs::is_directory(nearest, absent)) {
+    return nearest.string() + " is not a directory";
+  }
+  if (error == ENOENT) return "the file system of " + nearest.string() + " takes no new files";
+  return std::generic_category().message(error);
+}
+
+void make_folder(const char* flag, const fs::path& output, const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) refuse_output(flag, output, cause_for(folder, error.value()));
+}
+
 }  // namespace
 
 void require_writable(const char* flag, const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (!error && ::access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
-  if (error) {
-    throw Error(fmt::format("cannot write to {} {}: {}", flag, folder.string(), error.message()));
+  make_folder(flag, folder, folder);
+  // Permissions do not tell: root has them all, and a server may decide otherwise.
+  std::string probe = (folder / ".writable-XXXXXX").string();
+  if (const Descriptor file(::mkstemp(probe.data())); !file) {
+    const int error = errno;
+    refuse_output(flag, folder, cause_for(probe, error));
+  }
+  ::unlink(probe.c_str());
+}
+
+void require_writable_file(const char* flag, const fs::path& file) {
+  if (file.empty()) return;
+  std::error_code absent;
+  const fs::file_status status = fs::status(file, absent);
+  if (fs::is_directory(status) || !file.has_filename()) {
+    throw Error(fmt::format("{} {} is a folder; name a file", flag, file.string()));
+  }
+  if (fs::is_other(status)) return;  // Opening a pipe would be noticed at its other end.
+  make_folder(flag, file, fs::absolute(file).parent_path());
+  if (const Descriptor opened(::open(file.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+      !opened) {
+    const int error = errno;
+    refuse_output(flag, file, cause_for(file, error));
+  }
+  if (!fs::exists(status)) fs::remove(fs::canonical(file));
+}
+
+void require_different(const char* flags, const fs::path& first, const fs::path& second) {
+  if (first.empty() || second.empty()) return;
+  if (std::error_code absent; fs::is_other(first, absent) || fs::is_other(second, absent)) return;
+  if (fs::weakly_canonical(fs::absolute(first)) == fs::weakly_canonical(fs::absolute(second))) {
+    throw Error(fmt::format("{} name the same file, {}", flags, first.string()));
   }
 }
 

@@ -1,7 +1,5 @@
 #include "apps/infer/arguments.h"
 
-#include <map>
-
 #include "apps/options.h"
 
 namespace muster::infer {
@@ -10,19 +8,39 @@ namespace {
 using apps::add_path;
 using apps::between;
 
+/// A flag for the generation config's key of the same name.
+template <typename Number>
+CLI::Option* add_key(CLI::App& app, Arguments& parsed, const std::string& key, double lowest,
+                     double highest, const char* help) {
+  const auto set = [&parsed, key](Number value) {
+    parsed.generation[key] = static_cast<double>(value);
+  };
+  return app.add_option_function<Number>(apps::with_dashes("--" + key), set, help)
+      ->check(between(lowest, highest))
+      ->needs("--max-new-tokens");
+}
+
 void add_generation(CLI::App& app, Arguments& parsed) {
-  app.option_defaults()->group("Generation");
-  auto* generates = app.add_option("--max-new-tokens", parsed.max_new_tokens,
-                                   "Generate up to so many tokens a row, greedily by default.")
-                        ->check(between(1, 1e9));
-  app.add_option("--top-p", parsed.top_p,
-                 "Draw from the likeliest tokens that have this probability together.")
-      ->check(between(0, 1))
-      ->needs(generates);
-  app.add_option("--temperature", parsed.temperature,
-                 "Draw tokens, after dividing the logits by this.")
-      ->check(between(1e-6, 1e6))
-      ->needs(generates);
+  app.option_defaults()->group("Generation (by default as the folder's generation config says)");
+  app.add_option("--max-new-tokens", parsed.max_new_tokens, "Generate up to so many tokens a row.")
+      ->check(between(1, 1e9));
+  app.add_flag_function(
+         "--do-sample,!--no-do-sample", [&](std::int64_t sign) { parsed.do_sample = sign > 0; },
+         "Draw each token, or take the likeliest. The next three flags imply drawing.")
+      ->needs("--max-new-tokens");
+  add_key<double>(app, parsed, "temperature", 1e-6, 1e6, "Divide the logits by this.");
+  add_key<int>(app, parsed, "top_k", 0, 1e9, "Draw from so many of the likeliest. 0: from all.");
+  add_key<double>(app, parsed, "top_p", 0, 1,
+                  "Draw from the likeliest tokens that have this probability together.");
+  add_key<double>(app, parsed, "repetition_penalty", 1e-6, 1e6,
+                  "Above 1, tokens that a row has already are less likely.");
+  add_key<int>(app, parsed, "no_repeat_ngram_size", 0, 1e9,
+               "No run of so many tokens comes twice. 0: any may.");
+  add_key<int>(app, parsed, "min_length", 0, 1e9,
+               "No row ends before it has so many tokens, with its prompt.");
+  add_key<int>(app, parsed, "min_new_tokens", 0, 1e9, "Or so many new ones.");
+  add_key<int>(app, parsed, "num_beams", 1, 1e9, "Only 1: there is no beam search.");
+  add_key<double>(app, parsed, "length_penalty", -1e6, 1e6, "It has no effect on one beam.");
   app.add_option("--seed", parsed.seed, "For those draws.")
       ->check(between(0, 1e19))
       ->capture_default_str();
@@ -57,8 +75,6 @@ void add_placement(CLI::App& app, Arguments& parsed) {
 }  // namespace
 
 std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) {
-  const std::map<std::string, c10::ScalarType> dtypes = {
-      {"float32", c10::kFloat}, {"bfloat16", c10::kBFloat16}, {"float16", c10::kHalf}};
   Arguments parsed;
   CLI::App app("Runs a model, alone with a device map or under muster launch.", "muster-infer");
   app.option_defaults()->take_last();
@@ -75,10 +91,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.add_option("--batch-size", parsed.batch_size,
                  "Rows that a rank runs at once; by default all.")
       ->check(between(1, 1e9));
-  app.add_option_function<std::string>(
-         "--dtype", [&](const std::string& name) { parsed.dtype = dtypes.at(name); },
-         "What a folder's model computes in.")
-      ->check(CLI::IsMember(dtypes))
+  apps::add_dtype(app, "--dtype", parsed.dtype, "What a folder's model computes in.")
       ->default_str("float32");
   apps::add_load_mode(app, parsed.load_mode);
   add_generation(app, parsed);
@@ -87,6 +100,9 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   if (!apps::parse(app, words)) return std::nullopt;
   if (parsed.input.empty() && !parsed.print_plan) {
     throw std::invalid_argument("--input is required, unless --print-plan is given");
+  }
+  if (parsed.generation.contains("num_beams") && parsed.generation.at("num_beams") > 1) {
+    throw std::invalid_argument("--num-beams must be 1: there is no beam search");
   }
   if (!parsed.device_map &&
       (!parsed.max_memory.empty() || parsed.no_split_classes || !parsed.offload_folder.empty() ||

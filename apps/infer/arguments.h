@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,9 +24,9 @@ struct Arguments {
 
   /// Empty: one forward pass.
   std::optional<std::int64_t> max_new_tokens;
-  /// Tokens are drawn at random if either is given.
-  std::optional<double> top_p;
-  std::optional<double> temperature;
+  /// These win over the folder's generation config, whose keys they are named after.
+  std::optional<bool> do_sample;
+  std::map<std::string, double> generation;
   std::uint64_t seed = 0;
 
   /// Empty: the launcher's settings say where the model goes.

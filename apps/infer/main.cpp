@@ -6,8 +6,10 @@
 #include <fstream>
 #include <iostream>
 
+#include "apps/hub/file_kinds.h"
 #include "apps/hub/model_folder.h"
 #include "apps/hub/outputs.h"
+#include "apps/hub/remedies.h"
 #include "apps/infer/arguments.h"
 #include "apps/infer/execution.h"
 #include "apps/infer/placement.h"
@@ -18,24 +20,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void require_writable_file(const char* flag, const fs::path& file, const Arguments& arguments) {
-  if (file.empty()) return;
-  hub::require_not_an_input(flag, file,
-                            {arguments.model, arguments.input, arguments.device_map.value_or("")});
-  if (std::error_code absent; fs::is_directory(file, absent) || !file.has_filename()) {
-    throw Error(fmt::format("{} {} is a folder; name a file", flag, file.string()));
-  }
-  if (!fs::exists(file)) hub::require_writable(flag, fs::absolute(file).parent_path());
-}
-
 void require_writable_outputs(const Arguments& arguments) {
-  require_writable_file("--output", arguments.output, arguments);
-  require_writable_file("--metrics", arguments.metrics, arguments);
-  if (arguments.output.empty() || arguments.metrics.empty()) return;
-  if (fs::weakly_canonical(fs::absolute(arguments.output)) ==
-      fs::weakly_canonical(fs::absolute(arguments.metrics))) {
-    throw Error("--output and --metrics name the same file, " + arguments.output.string());
-  }
+  const std::vector<fs::path> inputs = {arguments.model, arguments.input,
+                                        arguments.device_map.value_or("")};
+  hub::require_not_an_input("--output", arguments.output, inputs);
+  hub::require_not_an_input("--metrics", arguments.metrics, inputs);
+  hub::require_writable_file("--output", arguments.output);
+  hub::require_writable_file("--metrics", arguments.metrics);
+  hub::require_different("--output and --metrics", arguments.output, arguments.metrics);
 }
 
 void report(const Outcome& outcome, const Task& task, const Arguments& arguments) {
@@ -65,12 +57,11 @@ void run_task(Accelerator& accelerator, const Task& task, c10::Device device,
 }
 
 void run_folder(Accelerator& accelerator, const Arguments& arguments) {
-  const hub::ModelFolder folder(arguments.model);
+  const hub::ModelFolder folder(accelerator, arguments.model);
   if (arguments.dtype == at::kHalf && folder.title() == "T5") {
     throw Error("T5's activations overflow in --dtype float16; use bfloat16");
   }
-  const auto model =
-      folder.make_model(accelerator, {.dtype = arguments.dtype.value_or(at::kFloat)});
+  const auto model = folder.make_model({.dtype = arguments.dtype.value_or(at::kFloat)});
   model->eval();
   // So that no strategy sets memory aside for gradients.
   for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
@@ -82,6 +73,7 @@ void run_folder(Accelerator& accelerator, const Arguments& arguments) {
 }
 
 void run_script(Accelerator& accelerator, const Arguments& arguments) {
+  hub::refuse_other_model_formats(arguments.model);
   if (arguments.dtype) {
     throw Error(
         "a TorchScript file computes in the types that it was saved with; leave out --dtype");
@@ -106,7 +98,8 @@ void infer(const Arguments& arguments) {
   const fs::path extension = arguments.model.extension();
   if (fs::is_directory(arguments.model)) {
     run_folder(accelerator, arguments);
-  } else if (extension == ".safetensors" || extension == ".json") {
+  } else if (extension == ".safetensors" || extension == ".json" ||
+             arguments.model.filename() == "pytorch_model.bin") {
     throw Error(fmt::format("{} is only a part of a model; give --model its folder",
                             arguments.model.string()));
   } else {
@@ -118,7 +111,7 @@ void infer(const Arguments& arguments) {
 }  // namespace muster::infer
 
 int main(int argc, char** argv) {
-  return muster::run([&] {
+  return muster::hub::run_program([&] {
     if (const auto arguments = muster::infer::parse_arguments({argv + 1, argv + argc})) {
       muster::infer::infer(*arguments);
     }

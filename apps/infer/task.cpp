@@ -3,7 +3,11 @@
 #include <fmt/format.h>
 #include <muster/error.h>
 
+#include <nlohmann/json.hpp>
+
+#include "apps/hub/file_kinds.h"
 #include "apps/hub/input_check.h"
+#include "apps/models/generation.h"
 #include "apps/models/resnet.h"
 
 namespace muster::infer {
@@ -39,6 +43,14 @@ Tokens tokens_in(const TensorMap& batch, const std::string& prefix) {
   return {get("input_ids"), get("attention_mask")};
 }
 
+TensorMap load_token_file(const Arguments& arguments, const hub::InputCheck& check) {
+  const hub::DataKind kind = hub::DataKind::of(arguments.input);
+  if (kind.form != hub::DataKind::Form::kTensors) {
+    check.refuse(hub::conversion_advice(kind, arguments.input, arguments.model, "--no-end "));
+  }
+  return load_tensors(arguments.input);
+}
+
 Tokens read_prompts(const TensorMap& file, const LanguageModel& model,
                     const hub::InputCheck& check) {
   const at::Tensor ids = check.whole_numbers(file, "input_ids");
@@ -61,7 +73,7 @@ Tokens read_decoder_tokens(const TensorMap& file, std::int64_t rows, const Langu
 
 Task logits_task(LanguageModel& model, const Arguments& arguments) {
   const hub::InputCheck check = check_for(arguments);
-  const TensorMap file = load_tensors(arguments.input);
+  const TensorMap file = load_token_file(arguments, check);
   const Tokens prompts = read_prompts(file, model, check);
   check.require_positions(prompts.ids.size(1), model.traits());
   Task task{.run = [&model](const TensorMap& batch, std::int64_t /*first_row*/) {
@@ -89,26 +101,42 @@ void require_room(const Tokens& prompts, std::int64_t new_tokens, const models::
   const std::int64_t room = *model.max_positions - longest + 1;
   if (new_tokens <= room) return;
   check.refuse(fmt::format(
-      "after a prompt of {} tokens, the model's {} positions leave room for {} new ones, not {}; "
-      "lower --max-new-tokens",
-      longest, *model.max_positions, room, new_tokens));
+      "after a prompt of {} tokens, the model's {} positions (\"{}\" in its config) leave room for "
+      "{} new ones, not {}; lower --max-new-tokens",
+      longest, *model.max_positions, model.positions_key, room, new_tokens));
+}
+
+models::GenerationConfig generation_config_for(const LanguageModel& model,
+                                               const hub::ModelFolder& folder,
+                                               const Arguments& arguments) {
+  const auto& given = arguments.generation;
+  nlohmann::json overrides = given;
+  nlohmann::json defaults = nlohmann::json::object();
+  if (arguments.do_sample) {
+    overrides["do_sample"] = *arguments.do_sample;
+  } else if (given.contains("temperature") || given.contains("top_k") || given.contains("top_p")) {
+    overrides["do_sample"] = true;
+    defaults["top_k"] = 0;
+  }
+  return folder.generation_config(model.traits(), defaults, overrides);
 }
 
 Task generation_task(LanguageModel& model, const models::GenerationConfig& config,
                      const Arguments& arguments) {
   const hub::InputCheck check = check_for(arguments);
-  const TensorMap file = load_tensors(arguments.input);
+  const TensorMap file = load_token_file(arguments, check);
+  if (!model.traits().has_encoder() && hub::holds_ended_texts(arguments.input)) {
+    check.refuse(
+        "its rows end in the end-of-text token, as texts for training do, so they cannot be "
+        "continued; make prompts with scripts/tokens encode --no-end");
+  }
   Tokens prompts = read_prompts(file, model, check);
   check.require_only(file, {"input_ids", "attention_mask", "labels"});
   if (!prompts.mask.defined()) prompts.mask = config.mask_for(prompts.ids);
   check.require_no_empty_row(prompts.mask);
-  models::GenerationOptions options{.max_new_tokens = arguments.max_new_tokens.value()};
+  const models::GenerationOptions options{.max_new_tokens = arguments.max_new_tokens.value(),
+                                          .seed = arguments.seed};
   require_room(prompts, options.max_new_tokens, model.traits(), check);
-  if (arguments.top_p || arguments.temperature) {
-    options.sampling = {.top_p = arguments.top_p.value_or(1),
-                        .temperature = arguments.temperature.value_or(1),
-                        .seed = arguments.seed};
-  }
   const auto run = [&model, config, options](const TensorMap& batch, std::int64_t first_row) {
     models::GenerationOptions own = options;
     own.first_row = first_row;
@@ -159,7 +187,8 @@ Task make_task(torch::nn::Module& model, const hub::ModelFolder& folder,
                const Arguments& arguments) {
   if (auto* language = dynamic_cast<LanguageModel*>(&model)) {
     if (!arguments.max_new_tokens) return logits_task(*language, arguments);
-    return generation_task(*language, folder.generation_config(language->traits()), arguments);
+    return generation_task(*language, generation_config_for(*language, folder, arguments),
+                           arguments);
   }
   refuse_generation(arguments, "a " + folder.title());
   return image_task(dynamic_cast<models::ImageClassifier&>(model), arguments);

@@ -42,6 +42,14 @@ void ConfigReader::size(const char* key, std::int64_t& field) const {
   field = *number;
 }
 
+void ConfigReader::count(const char* key, std::int64_t& field) const {
+  const json* value = find(key);
+  if (value == nullptr) return;
+  const auto number = whole_number(*value, 0);
+  if (!number) refuse(key, "a whole number from 0 to 2^30, without quotes");
+  field = *number;
+}
+
 void ConfigReader::layers(const char* key, std::int64_t& field) const {
   size(key, field);
   if (field > kMostLayers) refuse(key, fmt::format("{} at most", kMostLayers));
@@ -105,6 +113,15 @@ void ConfigReader::token(const char* key, std::int64_t vocab_size,
   if (!field || *field >= vocab_size) {
     refuse(key, fmt::format("a token id from 0 to {}", vocab_size - 1));
   }
+}
+
+void ConfigReader::row(const char* key, std::int64_t rows,
+                       std::optional<std::int64_t>& field) const {
+  const json* value = find(key);
+  if (value == nullptr) return;
+  const auto number = whole_number(*value, static_cast<double>(-rows));
+  if (!number || *number >= rows) refuse(key, fmt::format("a token id from 0 to {}", rows - 1));
+  field = (*number + rows) % rows;
 }
 
 void ConfigReader::tokens(const char* key, std::vector<std::int64_t>& field) const {

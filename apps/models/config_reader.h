@@ -25,6 +25,8 @@ class ConfigReader {
   explicit ConfigReader(const nlohmann::json& config, std::string path = "");
 
   void size(const char* key, std::int64_t& field) const;
+  /// Unlike a size, it may be 0.
+  void count(const char* key, std::int64_t& field) const;
   void layers(const char* key, std::int64_t& field) const;
   void sizes(const char* key, std::vector<std::int64_t>& field) const;
   void fraction(const char* key, double& field) const;
@@ -34,6 +36,8 @@ class ConfigReader {
   void activation(const char* key, Activation& field) const;
   /// Old configs write -1 for none.
   void token(const char* key, std::int64_t vocab_size, std::optional<std::int64_t>& field) const;
+  /// A row of a table, which counts from the end if it is negative.
+  void row(const char* key, std::int64_t rows, std::optional<std::int64_t>& field) const;
   /// One or a list.
   void tokens(const char* key, std::vector<std::int64_t>& field) const;
 

@@ -1,40 +1,14 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
-#include <optional>
-#include <vector>
+#include <cstdint>
 
-#include "apps/models/language_model.h"
+#include "apps/models/generation_config.h"
 
 namespace muster::models {
 
-/// What generation takes from Transformers' `GenerationConfig`.
-struct GenerationConfig {
-  /// Any of them ends a row.
-  std::vector<std::int64_t> end_tokens;
-  /// What follows the end of a row. Empty only if no row can end.
-  std::optional<std::int64_t> pad_token;
-  /// For a model with an encoder.
-  std::optional<std::int64_t> start_token;
-
-  /// Throws `std::invalid_argument`, naming the key, for what generation cannot honour.
-  static GenerationConfig from_json(const nlohmann::json& json, const TextTraits& traits);
-
-  /// The mask that Transformers assumes for prompts without one. Undefined: no padding.
-  torch::Tensor mask_for(const torch::Tensor& ids) const;
-};
-
-/// Tokens are drawn from the likeliest few whose probabilities reach `top_p` together.
-struct Sampling {
-  double top_p = 1;
-  double temperature = 1;
-  std::uint64_t seed = 0;
-};
-
 struct GenerationOptions {
   std::int64_t max_new_tokens = 1;
-  /// Empty: always the likeliest token.
-  std::optional<Sampling> sampling;
+  std::uint64_t seed = 0;
   /// Each row draws from a stream of its own number, so batches do not change the result.
   std::int64_t first_row = 0;
 };

@@ -44,11 +44,18 @@ struct HeadOperands {
   torch::Tensor weight;
 };
 
+/// What a checkpoint holds for a model's head, beside the embedding of its tokens.
+enum class StoredHead : std::uint8_t { kNone, kCopy, kOwn };
+
 /// What a model's input has to keep to.
 struct TextTraits {
   std::int64_t vocab_size = 0;
-  /// Empty if the model has no table of positions.
+  /// The longest row that it can compute. Empty: any.
   std::optional<std::int64_t> max_positions;
+  /// The key of its config that says so.
+  std::string positions_key = "n_positions";
+  /// The longest row that it is made for, if it can compute longer ones.
+  std::optional<std::int64_t> context_length;
   /// Only for a model with an encoder: what its decoder starts from.
   std::optional<std::int64_t> decoder_start_token;
   /// What such a decoder reads in place of a label that is ignored.
@@ -79,8 +86,8 @@ class LanguageModel : public torch::nn::Module {
   void call_blocks_through(BlockCaller caller) { call_block_ = std::move(caller); }
 
  protected:
-  LanguageModel(std::string class_name, const TextTraits& traits)
-      : Module(std::move(class_name)), traits_(traits) {}
+  LanguageModel(std::string class_name, TextTraits traits)
+      : Module(std::move(class_name)), traits_(std::move(traits)) {}
 
   const BlockCaller& block_caller() const { return call_block_; }
 

@@ -2,6 +2,7 @@
 
 #include <torch/nn/modules/container/modulelist.h>
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -38,7 +39,19 @@ struct LlamaConfig {
     read.flag("attention_bias", attention_bias);
     read.flag("mlp_bias", mlp_bias);
     read.flag("tie_word_embeddings", is_tied);
-    read.token("pad_token_id", vocab_size, pad_token);
+    read.row("pad_token_id", vocab_size, pad_token);
+    read.size("max_position_embeddings", positions);
+    bool slides = true;
+    read.flag("use_sliding_window", slides);
+    if (slides) read.count("sliding_window", window);
+  }
+
+  TextTraits traits() const {
+    // Mistral's window hides nothing in a row that is no longer than itself.
+    return {.vocab_size = vocab_size,
+            .max_positions = window > 0 ? std::optional(window) : std::nullopt,
+            .positions_key = "sliding_window",
+            .context_length = std::max(positions, rope.stretched_positions())};
   }
 
   RopeConfig rope;
@@ -49,6 +62,9 @@ struct LlamaConfig {
   std::int64_t heads = 32;
   std::int64_t key_value_heads;
   std::int64_t head_dim;
+  std::int64_t positions = 2048;
+  /// 0: none.
+  std::int64_t window = 0;
   Activation activation = Activation::kSilu;
   double deviation = 0.02;
   double epsilon = 1e-6;
@@ -192,7 +208,7 @@ class LlamaModel : public nn::Module {
 class LlamaForCausalLM : public LanguageModel {
  public:
   explicit LlamaForCausalLM(const LlamaConfig& config)
-      : LanguageModel("LlamaForCausalLM", {.vocab_size = config.vocab_size}) {
+      : LanguageModel("LlamaForCausalLM", config.traits()) {
     const auto make_table = [&] {
       return normal_weight(config.vocab_size, config.hidden_size, config.deviation);
     };

@@ -85,6 +85,8 @@ RopeConfig RopeConfig::read_from(const ConfigReader& model) {
   config.type = read_rope_type(read);
   read.positive("rope_theta", config.theta);
   read.require("partial_rotary_factor", 1);
+  read.require("llama_4_scaling_beta", 0);
+  read.require("full_attention", nullptr);
   if (config.type == RopeType::kDefault) return config;
 
   read_needed(read, "factor", config.factor);
@@ -100,6 +102,11 @@ RopeConfig RopeConfig::read_from(const ConfigReader& model) {
     }
   }
   return config;
+}
+
+std::int64_t RopeConfig::stretched_positions() const {
+  const bool stretches = type == RopeType::kLinear || type == RopeType::kYarn;
+  return std::llround(std::min(original_max_positions * (stretches ? factor : 1), 0x1p60));
 }
 
 Rotation::Rotation(const RopeConfig& config, std::int64_t width, const Tensor& positions) {

@@ -25,6 +25,9 @@ struct RopeConfig {
 
   /// From a model's whole config, in the form of Transformers 4 or 5.
   static RopeConfig read_from(const ConfigReader& model);
+
+  /// How far the scaling makes the original positions reach.
+  std::int64_t stretched_positions() const;
 };
 
 /// Turns queries and keys by angles that grow with their positions.

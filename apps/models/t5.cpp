@@ -301,13 +301,11 @@ class T5ForConditionalGeneration : public LanguageModel {
 
 }  // namespace
 
-std::shared_ptr<LanguageModel> make_t5(const nlohmann::json& config,
-                                       const std::vector<std::string>& stored) {
+std::shared_ptr<LanguageModel> make_t5(const nlohmann::json& config, StoredHead head) {
   T5Config settings = T5Config::read_from(ConfigReader(config));
   // A config that says "not tied" is believed, so that a lost head is an error. The original T5,
   // which scales, has its tied weight under all names in files from `torch.save`.
-  if (!settings.scale_decoder_outputs &&
-      std::ranges::find(stored, "lm_head.weight") != stored.end()) {
+  if (head == StoredHead::kOwn || (head == StoredHead::kCopy && !settings.scale_decoder_outputs)) {
     settings.tie_word_embeddings = false;
   }
   return std::make_shared<T5ForConditionalGeneration>(settings);

@@ -2,8 +2,6 @@
 
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
-#include <string>
-#include <vector>
 
 #include "apps/models/language_model.h"
 
@@ -12,9 +10,7 @@ namespace muster::models {
 /// Transformers' `T5ForConditionalGeneration`, from its config. Throws `std::invalid_argument`,
 /// naming the key, for what it cannot honour.
 ///
-/// `stored` has the names in the checkpoint, if there is one. Transformers 5 calls every T5's head
-/// tied, Flan's too, so only they tell whether it is.
-std::shared_ptr<LanguageModel> make_t5(const nlohmann::json& config,
-                                       const std::vector<std::string>& stored);
+/// Transformers 5 calls every T5's head tied, Flan's too, so only `head` tells whether it is.
+std::shared_ptr<LanguageModel> make_t5(const nlohmann::json& config, StoredHead head);
 
 }  // namespace muster::models

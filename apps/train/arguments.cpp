@@ -15,7 +15,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
            "A Hugging Face model folder. With config.json alone, weights are drawn from --seed.")
       ->required();
   add_path(app, "--data", parsed.data,
-           "A safetensors file with input_ids [rows, length], or a text file, taken as bytes.");
+           "A safetensors file with input_ids [rows, length]; for a byte-level model also text.");
   app.add_option("--steps", parsed.steps,
                  "Optimizer steps; by default one pass over the data. 0 only loads the weights.")
       ->check(between(0, kLarge));
@@ -56,6 +56,9 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   add_path(app, "--metrics", parsed.metrics, "Write a line of JSON for each step to this file.");
   add_path(app, "--output", parsed.output,
            "Save the model to this folder, for Transformers to load.");
+  apps::add_dtype(app, "--output-dtype", parsed.output_dtype,
+                  "What its weights are stored as; by default as in --model.")
+      ->needs("--output");
 
   app.option_defaults()->group("Reading data");
   app.add_flag("--split-batches", parsed.split_batches,
@@ -84,7 +87,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
 
   app.option_defaults()->group("Checkpoints");
   auto* folder = add_path(app, "--checkpoint-dir", parsed.checkpoint_dir,
-                          "Save a checkpoint here at the end, and on SIGTERM or SIGUSR1.");
+                          "Save a checkpoint here at the end, and on Ctrl-C, SIGTERM or SIGUSR1.");
   app.add_option("--checkpoint-every", parsed.checkpoint_every, "Save one every so many steps too.")
       ->check(between(0, kLarge))
       ->needs(folder);
@@ -98,8 +101,11 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->needs(folder);
   add_path(app, "--resume-from", parsed.resume_from,
            "Go on from this checkpoint, or the newest in this folder, unless --resume finds one.");
+  app.add_flag("--allow-changes", parsed.allow_changes,
+               "Resume although the data, the batches or the settings are not the checkpoint's.");
 
   if (!apps::parse(app, words)) return std::nullopt;
+  for (const CLI::Option* option : app.parse_order()) parsed.given.insert(option->get_name());
   if (parsed.data.empty() && parsed.steps != 0) {
     throw std::invalid_argument("--data is required, unless --steps is 0");
   }

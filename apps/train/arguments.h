@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,8 @@ struct Arguments {
   std::filesystem::path data;
   std::filesystem::path metrics;
   std::filesystem::path output;
+  /// Empty: that of the model's weights.
+  std::optional<c10::ScalarType> output_dtype;
   /// Empty: one pass over the data.
   std::optional<std::int64_t> steps;
   std::int64_t batch_size = 8;
@@ -49,6 +52,10 @@ struct Arguments {
   bool async_save = false;
   bool resume = false;
   std::filesystem::path resume_from;
+  bool allow_changes = false;
+
+  /// The flags that were on the command line, with dashes.
+  std::set<std::string> given;
 };
 
 /// Empty if the arguments only asked for help, which has then been printed.

@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "apps/models/loss.h"
+#include "apps/train/checkpoints.h"
 #include "apps/train/progress.h"
 
 namespace muster::train {
@@ -49,17 +50,18 @@ torch::Tensor row_losses(models::LanguageModel& model, const TokenBatch& batch) 
 
 class Run {
  public:
-  Run(Accelerator& accelerator, models::LanguageModel& model, TokenDataset dataset,
-      std::optional<TokenDataset> held_out, const Arguments& arguments)
+  Run(Accelerator& accelerator, models::LanguageModel& model, Checkpoints& checkpoints,
+      TokenDataset dataset, std::optional<TokenDataset> held_out, const Arguments& arguments)
       : accelerator_(accelerator),
         model_(model),
+        checkpoints_(checkpoints),
         arguments_(arguments),
         held_out_(std::move(held_out)),
         adamw_(model.parameters(), arguments.lr),
         optimizer_(accelerator.prepare(adamw_)),
         loader_(accelerator.prepare(std::move(dataset), loader_options(arguments))),
-        steps_(arguments.steps.value_or(std::ssize(loader_) /
-                                        accelerator.gradient_accumulation_steps())),
+        steps_(arguments.steps.value_or(
+            ((std::ssize(loader_) - 1) / accelerator.gradient_accumulation_steps()) + 1)),
         schedule_(adamw_, schedule_options(arguments, steps_)),
         scheduler_(accelerator.prepare(schedule_, optimizer_)) {}
 
@@ -83,35 +85,25 @@ class Run {
   static constexpr std::int64_t kProfiledSteps = 5;
 
   void resume() {
-    std::optional<std::uint64_t> step;
-    if (arguments_.resume) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
-    if (!step && !arguments_.resume_from.empty()) {
-      step = accelerator_.load_state(arguments_.resume_from);
-    }
+    const std::optional<std::uint64_t> step = checkpoints_.resume(loader_, steps_);
     if (!step) {
       if (arguments_.resume) say("no checkpoint yet, so starting afresh");
       return;
     }
     step_ = static_cast<std::int64_t>(*step);
-    if (step_ > steps_) {
-      throw Error(fmt::format(
-          "the checkpoint is at step {}, past --steps {}; that counts from the start of the run",
-          step_, steps_));
-    }
     // The checkpoint has brought back the rate of the flags that it was saved under.
     schedule_.refresh_rates();
     say(fmt::format("resuming after step {}", step_));
   }
 
   void start_trackers() {
-    accelerator_.init_trackers("muster-train",
-                               {.log_with = arguments_.log_with,
-                                .logging_dir = arguments_.logging_dir,
-                                .config = {{"model", arguments_.model.string()},
-                                           {"batch_size", arguments_.batch_size},
-                                           {"lr", arguments_.lr},
-                                           {"steps", steps_},
-                                           {"ranks", accelerator_.num_processes()}}});
+    accelerator_.init_trackers(kProjectName, {.log_with = arguments_.log_with,
+                                              .logging_dir = arguments_.logging_dir,
+                                              .config = {{"model", arguments_.model.string()},
+                                                         {"batch_size", arguments_.batch_size},
+                                                         {"lr", arguments_.lr},
+                                                         {"steps", steps_},
+                                                         {"ranks", accelerator_.num_processes()}}});
   }
 
   bool take_steps() {
@@ -145,10 +137,17 @@ class Run {
     return step_ == steps_ || (every > 0 && step_ % every == 0);
   }
 
-  const TokenBatch& next_batch() {
+  /// Rows that only keep the ranks even have no labels.
+  TokenBatch next_batch() {
     if (batch_) ++*batch_;
     while (!batch_ || *batch_ == loader_.end()) batch_ = loader_.begin();
-    return **batch_;
+    TokenBatch batch = **batch_;
+    const auto real = static_cast<std::int64_t>(loader_.batch_info().real_examples);
+    if (real < batch.targets.size(0)) {
+      batch.targets = batch.targets.clone();
+      batch.targets.slice(0, real).fill_(models::kIgnoredLabel);
+    }
+    return batch;
   }
 
   StepResult take_step() {
@@ -158,8 +157,8 @@ class Run {
         torch::zeros({}, torch::device(accelerator_.device()).dtype(torch::kDouble));
     std::int64_t all_labels = 0;
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
-      const TokenBatch& batch = next_batch();
-      // Batches can have different numbers of labels, and each label is to count the same.
+      const TokenBatch batch = next_batch();
+      // Batches can have different numbers of labels, and each label is to count once.
       const auto labels = batch.targets.ne(models::kIgnoredLabel).sum().item<std::int64_t>();
       const Scope window = accelerator_.accumulate(labels);
       const torch::Tensor loss = loss_of(model_, batch, LossReduction::kMean);
@@ -230,13 +229,8 @@ class Run {
   }
 
   void save() {
-    accelerator_.save_state(arguments_.checkpoint_dir,
-                            {.step = static_cast<std::uint64_t>(step_),
-                             .total_limit = arguments_.keep_checkpoints,
-                             .asynchronous = arguments_.async_save,
-                             .on_complete = [this](const std::filesystem::path& path) {
-                               say("saved " + path.string());
-                             }});
+    checkpoints_.save(static_cast<std::uint64_t>(step_),
+                      [this](const std::filesystem::path& path) { say("saved " + path.string()); });
   }
 
   void log(const LogValues& values) {
@@ -253,6 +247,7 @@ class Run {
 
   Accelerator& accelerator_;
   models::LanguageModel& model_;
+  Checkpoints& checkpoints_;
   const Arguments& arguments_;
   std::optional<TokenDataset> held_out_;
   torch::optim::AdamW adamw_;
@@ -269,9 +264,11 @@ class Run {
 
 }  // namespace
 
-bool fit(Accelerator& accelerator, models::LanguageModel& model, TokenDataset dataset,
-         std::optional<TokenDataset> held_out, const Arguments& arguments) {
-  return Run(accelerator, model, std::move(dataset), std::move(held_out), arguments).train();
+bool fit(Accelerator& accelerator, models::LanguageModel& model, const hub::ModelFolder& folder,
+         TokenDataset dataset, std::optional<TokenDataset> held_out, const Arguments& arguments) {
+  Checkpoints checkpoints(accelerator, folder, model.name(), dataset, arguments);
+  return Run(accelerator, model, checkpoints, std::move(dataset), std::move(held_out), arguments)
+      .train();
 }
 
 }  // namespace muster::train

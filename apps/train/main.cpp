@@ -10,7 +10,9 @@
 
 #include "apps/hub/model_folder.h"
 #include "apps/hub/outputs.h"
+#include "apps/hub/remedies.h"
 #include "apps/train/arguments.h"
+#include "apps/train/checkpoints.h"
 #include "apps/train/fit.h"
 #include "apps/train/progress.h"
 #include "apps/train/token_dataset.h"
@@ -49,42 +51,36 @@ void print_peak_memory(Accelerator& accelerator) {
   }
 }
 
-/// The first save would be refused too, but only after the steps before it.
-void require_fit_for_checkpoints(const Arguments& arguments) {
-  namespace fs = std::filesystem;
-  const fs::path& folder = arguments.checkpoint_dir;
-  const auto is_checkpoint = [](const fs::path& path) {
-    std::error_code absent;
-    return fs::exists(path / "muster-checkpoint.json", absent);
-  };
-  if (is_checkpoint(folder)) {
-    throw Error(
-        fmt::format("--checkpoint-dir {} is one checkpoint; give that to --resume-from, and the "
-                    "folder above it to --checkpoint-dir",
-                    folder.string()));
+/// On rank 0, which writes them.
+void require_writable_outputs(const Arguments& arguments) {
+  const std::vector inputs = {arguments.model, arguments.data, arguments.eval_data};
+  hub::require_not_an_input("--metrics", arguments.metrics, inputs);
+  hub::require_not_an_input("--profile", arguments.profile, inputs);
+  if (!arguments.output.empty()) hub::require_writable("--output", arguments.output);
+  if (!arguments.log_with.empty()) {
+    hub::require_writable("--logging-dir", arguments.logging_dir / kProjectName);
   }
-  hub::require_writable("--checkpoint-dir", folder);
-  if (arguments.resume || !arguments.resume_from.empty()) return;
-  std::error_code absent;
-  for (const fs::directory_entry& found : fs::directory_iterator(folder, absent)) {
-    const fs::path& entry = found.path();
-    if (!entry.filename().string().starts_with("checkpoint-") || !is_checkpoint(entry)) continue;
-    throw Error(
-        fmt::format("{} is from an earlier run; add --resume to go on with it, or give "
-                    "--checkpoint-dir another folder",
-                    entry.string()));
-  }
+  hub::require_writable_file("--metrics", arguments.metrics);
+  hub::require_writable_file("--profile", arguments.profile);
+  hub::require_different("--metrics and --profile", arguments.metrics, arguments.profile);
+}
+
+void save_output(Accelerator& accelerator, models::LanguageModel& model,
+                 const hub::ModelFolder& folder, bool is_byte_level, const Arguments& arguments) {
+  const c10::ScalarType dtype = arguments.output_dtype.value_or(folder.weights().dtype);
+  accelerator.save_model(model, arguments.output, {.dtype = dtype});
+  if (!accelerator.is_main_process()) return;
+  folder.copy_to(arguments.output,
+                 {.class_name = model.name(), .dtype = dtype, .is_byte_level = is_byte_level});
+  std::cout << "saved to " << arguments.output.string() << '\n';
 }
 
 void train(const Arguments& arguments) {
   Accelerator accelerator;
-  const hub::ModelFolder folder(arguments.model);
-  const std::vector inputs = {arguments.model, arguments.data, arguments.eval_data};
-  hub::require_not_an_input("--metrics", arguments.metrics, inputs);
-  hub::require_not_an_input("--profile", arguments.profile, inputs);
+  const hub::ModelFolder folder(accelerator, arguments.model);
   torch::manual_seed(arguments.seed);
   const auto model = std::dynamic_pointer_cast<models::LanguageModel>(
-      folder.make_model(accelerator, {.dropout = arguments.dropout}));
+      folder.make_model({.dropout = arguments.dropout}));
   if (!model) {
     throw Error(fmt::format("{} holds a {}, but this program trains only GPT-2, Llama and T5",
                             arguments.model.string(), folder.title()));
@@ -92,21 +88,15 @@ void train(const Arguments& arguments) {
   std::optional<TokenDataset> dataset;
   std::optional<TokenDataset> held_out;
   if (arguments.steps != 0) {
-    const std::int64_t rows_per_step = arguments.batch_size *
-                                       accelerator.gradient_accumulation_steps() *
-                                       (arguments.split_batches ? 1 : accelerator.num_processes());
-    dataset.emplace(arguments.data, arguments.seq_len, model->traits(),
-                    static_cast<std::size_t>(rows_per_step));
+    dataset.emplace(arguments.data, arguments.seq_len, folder, model->traits());
     if (!arguments.eval_data.empty()) {
-      held_out.emplace(arguments.eval_data, arguments.seq_len, model->traits(), 1);
+      held_out.emplace(arguments.eval_data, arguments.seq_len, folder, model->traits());
     }
   }
-  const PrepareOptions options = accelerator.broadcast(folder.has_weights())
-                                     ? folder.weight_options(arguments.load_mode)
-                                     : PrepareOptions{};
-  if (accelerator.is_main_process() && !arguments.output.empty()) {
-    hub::require_writable("--output", arguments.output);
-  }
+  const bool is_byte_level = dataset ? dataset->is_bytes() : folder.is_byte_level();
+  const PrepareOptions options =
+      folder.weights().exist ? folder.weight_options(arguments.load_mode) : PrepareOptions{};
+  if (accelerator.is_main_process()) require_writable_outputs(arguments);
   if (!arguments.checkpoint_dir.empty()) require_fit_for_checkpoints(arguments);
 
   model->call_blocks_through(&maybe_checkpoint<models::Block, std::vector<torch::Tensor>>);
@@ -114,17 +104,13 @@ void train(const Arguments& arguments) {
   if (accelerator.is_main_process()) print_summary(accelerator, folder.title(), *model, options);
 
   if (dataset) {
-    if (!fit(accelerator, *model, std::move(*dataset), std::move(held_out), arguments)) return;
+    if (!fit(accelerator, *model, folder, std::move(*dataset), std::move(held_out), arguments)) {
+      return;
+    }
   } else if (accelerator.is_main_process()) {
     const Progress empty_metrics_file(0, 0, arguments.metrics);
   }
-  if (!arguments.output.empty()) {
-    accelerator.save_model(model, arguments.output);
-    if (accelerator.is_main_process()) {
-      folder.copy_to(arguments.output, model->name());
-      std::cout << "saved to " << arguments.output.string() << '\n';
-    }
-  }
+  if (!arguments.output.empty()) save_output(accelerator, *model, folder, is_byte_level, arguments);
   print_peak_memory(accelerator);
 }
 
@@ -132,7 +118,7 @@ void train(const Arguments& arguments) {
 }  // namespace muster::train
 
 int main(int argc, char** argv) {
-  return muster::run([&] {
+  return muster::hub::run_program([&] {
     if (const auto arguments = muster::train::parse_arguments({argv + 1, argv + argc})) {
       muster::train::train(*arguments);
     }

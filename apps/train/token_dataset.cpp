@@ -3,7 +3,11 @@
 #include <fmt/format.h>
 #include <muster/tensor_file.h>
 
-#include <fstream>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "apps/hub/file_kinds.h"
+#include "apps/hub/model_files.h"
 
 namespace muster::train {
 
@@ -13,35 +17,46 @@ namespace {
 
 constexpr std::int64_t kDefaultLength = 128;
 
-bool holds_tensors(const fs::path& file, const hub::InputCheck& check) {
-  std::error_code error;
-  if (!fs::is_regular_file(file, error)) check.refuse(error ? error.message() : "it is not a file");
-  std::ifstream stream(file, std::ios::binary);
-  if (!stream) check.refuse(std::generic_category().message(errno));
-  std::string start(32, '\0');
-  stream.read(start.data(), std::ssize(start));
-  // A Git LFS pointer goes to the reader of tensors, which explains it.
-  return file.extension() == ".safetensors" || start.starts_with("version https://git-lfs") ||
-         start.substr(4, 5) == std::string("\0\0\0\0{", 5);
+[[noreturn]] void refuse_unconverted(const hub::DataKind& kind, const fs::path& file,
+                                     const hub::ModelFolder& folder, bool has_encoder,
+                                     const hub::InputCheck& check) {
+  const bool is_text = kind.form == hub::DataKind::Form::kPlainText;
+  std::string advice = hub::conversion_advice(kind, file, folder.path(),
+                                              has_encoder && is_text ? "--targets FILE " : "");
+  if (!has_encoder && !folder.is_byte_level() && !hub::has_tokenizer(folder.path())) {
+    advice +=
+        "\nThat needs the model's tokenizer in its folder. If its tokens are bytes, add "
+        R"("byte_level": true to its config.json instead.)";
+  }
+  check.refuse(advice);
 }
 
 }  // namespace
 
 TokenDataset::TokenDataset(const fs::path& file, std::optional<std::int64_t> length,
-                           const models::TextTraits& model, std::size_t global_batch)
+                           const hub::ModelFolder& folder, const models::TextTraits& model)
     : has_encoder_(model.has_encoder()) {
   const hub::InputCheck check("cannot train on " + file.string());
-  if (holds_tensors(file, check)) {
+  if (std::error_code error; !fs::is_regular_file(file, error)) {
+    check.refuse(error ? error.message() : "it is not a file");
+  }
+  const hub::DataKind kind = hub::DataKind::of(file);
+  if (kind.form == hub::DataKind::Form::kTensors) {
     read_tensors(file, check);
+  } else if (kind.form == hub::DataKind::Form::kPlainText && folder.is_byte_level() &&
+             !has_encoder_) {
+    const std::int64_t limit =
+        std::min({kDefaultLength, model.max_positions.value_or(kDefaultLength),
+                  model.context_length.value_or(kDefaultLength)});
+    read_bytes(file, length.value_or(limit), check);
   } else {
-    const std::int64_t limit = model.max_positions.value_or(kDefaultLength);
-    read_text(file, length.value_or(std::min(kDefaultLength, limit)), check);
+    refuse_unconverted(kind, file, folder, has_encoder_, check);
   }
   if (length && *length != ids_.size(1)) {
     check.refuse(fmt::format("its rows have {} tokens, not {}; --seq-len is for text files",
                              ids_.size(1), *length));
   }
-  check.require_positions(ids_.size(1), model);
+  check.require_context(ids_.size(1), model);
   check.require_in_vocabulary("token id", ids_, model);
   if (!labels_.is_same(ids_)) {
     const at::Tensor is_ignored = labels_.eq(models::kIgnoredLabel);
@@ -50,15 +65,11 @@ TokenDataset::TokenDataset(const fs::path& file, std::optional<std::int64_t> len
     }
     check.require_in_vocabulary("label", labels_.masked_fill(is_ignored, 0), model);
   }
-  padded_rows_ =
-      (static_cast<std::size_t>(ids_.size(0)) + global_batch - 1) / global_batch * global_batch;
+  rows_ = static_cast<std::size_t>(ids_.size(0));
 }
 
-void TokenDataset::read_text(const fs::path& file, std::int64_t length,
-                             const hub::InputCheck& check) {
-  if (has_encoder_) {
-    check.refuse("it is text, but a model with an encoder needs input_ids and labels as tensors");
-  }
+void TokenDataset::read_bytes(const fs::path& file, std::int64_t length,
+                              const hub::InputCheck& check) {
   const auto size = static_cast<std::int64_t>(fs::file_size(file));
   if (size < length) {
     check.refuse(
@@ -72,6 +83,7 @@ void TokenDataset::read_text(const fs::path& file, std::int64_t length,
 void TokenDataset::read_tensors(const fs::path& file, const hub::InputCheck& check) {
   const TensorMap tensors = load_tensors(file);
   ids_ = check.whole_numbers(tensors, "input_ids");
+  check.require_only(tensors, {"input_ids", "attention_mask", "labels"});
   const at::Tensor mask = check.mask(tensors, "attention_mask", ids_);
   if (has_encoder_) {
     check.require_no_empty_row(mask);
@@ -88,6 +100,16 @@ void TokenDataset::read_tensors(const fs::path& file, const hub::InputCheck& che
     check.refuse("its attention_mask has padding before a token; pad on the right");
   }
   labels_ = labels_.masked_fill(mask.logical_not(), models::kIgnoredLabel);
+}
+
+std::string TokenDataset::fingerprint() const {
+  XXH64_hash_t checksum = 0;
+  for (const at::Tensor& part : {ids_, mask_, labels_}) {
+    if (part.defined())
+      checksum = XXH3_64bits_withSeed(part.const_data_ptr(), part.nbytes(), checksum);
+  }
+  return fmt::format("{} rows of {} tokens with the checksum {:016x}", ids_.size(0), ids_.size(1),
+                     checksum);
 }
 
 TokenBatch TokenDataset::get_batch(c10::ArrayRef<std::size_t> rows) const {

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "apps/hub/input_check.h"
-#include "apps/models/language_model.h"
+#include "apps/hub/model_folder.h"
 
 namespace muster::train {
 
@@ -26,23 +26,27 @@ class TokenDataset {
  public:
   /// Checks the whole file against the model, so that a bad row cannot end a run halfway.
   TokenDataset(const std::filesystem::path& file, std::optional<std::int64_t> length,
-               const models::TextTraits& model, std::size_t global_batch);
+               const hub::ModelFolder& folder, const models::TextTraits& model);
 
   TokenBatch get_batch(c10::ArrayRef<std::size_t> rows) const;
-  /// Rounded up to whole global batches with rows from the start, so that the same rows make up
-  /// each step at any rank count.
-  std::optional<std::size_t> size() const { return padded_rows_; }
+  std::optional<std::size_t> size() const { return rows_; }
+  bool is_bytes() const { return ids_.scalar_type() == at::kByte; }
+  /// The shape and a checksum of the rows, however the file stores them.
+  std::string fingerprint() const;
+
+  /// Adds rows from the start, until there is a multiple of that number.
+  void repeat_to_multiple_of(std::size_t count) { rows_ = (rows_ + count - 1) / count * count; }
 
  private:
-  void read_text(const std::filesystem::path& file, std::int64_t length,
-                 const hub::InputCheck& check);
+  void read_bytes(const std::filesystem::path& file, std::int64_t length,
+                  const hub::InputCheck& check);
   void read_tensors(const std::filesystem::path& file, const hub::InputCheck& check);
 
   bool has_encoder_;
   at::Tensor ids_;
   at::Tensor mask_;
   at::Tensor labels_;
-  std::size_t padded_rows_;
+  std::size_t rows_;
 };
 
 }  // namespace muster::train

@@ -119,6 +119,39 @@ TEST_F(Resume, AnEarlierRunIsNeitherOverwrittenNorNestedIn) {
   EXPECT_THAT(lines_of(read_file(folder / "metrics")).back(), mentions("0.125"));
 }
 
+TEST_F(Resume, AnotherRunIsRefusedUnlessAFlagSaysSo) {
+  const Command rate = {"--lr", "0.001"};
+  losses_of(resuming(2, rate));
+  EXPECT_THAT(run(resuming(3)).err, mentions("--lr was 0.001, and is 0.0001", "--allow-changes"));
+  EXPECT_THAT(run(resuming(3, rate + Command{"--no-shuffle", "--batch-size", "4"})).err,
+              mentions("--shuffle was true", "global batch", "was 8, and is 4"));
+  auto config = nlohmann::json::parse(kGpt2Json);
+  config["layer_norm_epsilon"] = 0.5;
+  write_file(folder / "model/config.json", config.dump());
+  EXPECT_THAT(run(resuming(3, rate)).err, mentions("layer_norm_epsilon"));
+  EXPECT_THAT(read_file(shelf + "/model-files/config.json"),
+              testing::AllOf(mentions("GPT2LMHeadModel"), testing::Not(mentions("epsilon"))));
+  write_file(folder / "model/config.json", kGpt2Json);
+
+  const torch::Tensor ids = oracle.run.at("ids").flip(0);
+  save_tensors({{"input_ids", ids}}, data);
+  EXPECT_THAT(run(resuming(3, rate)).err, mentions("--data was"));
+  EXPECT_EQ(logged_losses().numel(), 2);
+  save_tensors({{"input_ids", ids.slice(0, 0, 5)}}, data);
+  EXPECT_THAT(run(resuming(3, rate)).err, mentions("--allow-changes"));
+  EXPECT_EQ(losses_of(resuming(3, rate + Command{"--allow-changes"})).numel(), 3);
+  EXPECT_EQ(losses_of(resuming(4, rate)).numel(), 4);
+}
+
+TEST_F(Resume, CtrlCSavesAndEndsTheRun) {
+  Subprocess job(resuming(1'000'000));
+  ASSERT_TRUE(eventually([&] { return job.out().find("loss") != std::string::npos; })) << job.err();
+  ::kill(job.pid(), SIGINT);
+  const Outcome ended = job.wait();
+  EXPECT_GT(last_saved(ended.out), 0);
+  EXPECT_EQ(last_number(ended.out, "stopping after step "), last_saved(ended.out));
+}
+
 TEST_F(Resume, IsRefusedWithNoStepsInsteadOfSavingTheFirstWeights) {
   EXPECT_THAT(run(straight(0, {"--resume-from", shelf})).err,
               mentions("--steps 0", "merge-weights"));
@@ -204,7 +237,12 @@ TEST_F(Resume, TwoMachinesThatShareAFolderLeaveOneCheckpoint) {
     EXPECT_EQ(job.status, 0);
     EXPECT_THAT(job.err, testing::Not(mentions("cannot")));
   }
-  EXPECT_EQ(std::distance(fs::directory_iterator(shelf), {}), 1);
+  EXPECT_EQ(std::ranges::count_if(fs::directory_iterator(shelf),
+                                  [](const fs::directory_entry& entry) {
+                                    return entry.is_directory() &&
+                                           entry.path().filename() != "model-files";
+                                  }),
+            1);
   EXPECT_THAT(run(resuming(20)).out, mentions("resuming after step 20"));
 }
 

@@ -95,6 +95,23 @@ TEST_F(Train, EachLabelWeighsTheSameHoweverTheyFallOnTheRanks) {
               plain_loss(ids, labels), kParityTolerance);
 }
 
+TEST_F(Train, RowsThatFillTheLastBatchDoNotCount) {
+  // Of four ranks, one has a short batch and two have none of their own.
+  const torch::Tensor ids = oracle.run.at("ids").slice(0, 0, 3);
+  save_tensors({{"input_ids", ids}}, data);
+  save_tensors(oracle.before, weights);
+  const Command flags = {"--steps", "3", "--max-grad-norm", std::to_string(kMaxNorm)};
+  const torch::Tensor whole = losses_of(train(flags + Command{"--batch-size", "3"}));
+  const TensorMap trained = load_tensors(folder / "out");
+  EXPECT_NEAR(whole[0].item<double>(), plain_loss(ids, ids), kParityTolerance);
+  const Command twice = {"--gradient-accumulation-steps", "2"};
+  for (const Command& start : {fsdp(4), launch(2), launch(1) + twice, launch(2) + twice}) {
+    EXPECT_TRUE(close(losses_of(start + train(flags + Command{"--batch-size", "2"})), whole,
+                      kParityTolerance));
+    expect_close(load_tensors(folder / "out"), trained, kParityTolerance);
+  }
+}
+
 TEST_F(Train, AccumulationCheckpointingAndEachWayToReadMatchThePlainProcess) {
   save_tensors(oracle.before, weights);
   const Command settings = {"--gradient-accumulation-steps",
@@ -194,6 +211,87 @@ TEST_F(Train, BadDataDoesToo) {
   save_tensors({{"tokens", ids}}, data);
   expect_one_plain_message("no input_ids");
   expect_one_plain_message("No such file", {"--data", folder / "absent.txt"});
+}
+
+TEST_F(Train, OnlyPlainTextIsBytesAndOnlyForAByteLevelModel) {
+  const auto attempt = [&](const std::string& name, const std::string& content,
+                           const Command& flags = {}) {
+    write_file(folder / name, content + std::string(40, 'A'));
+    return run(train(Command{"--data", folder / name, "--steps", "1"} + flags)).err;
+  };
+  EXPECT_THAT(attempt("a.jsonl", ""), mentions("JSON Lines", "scripts/tokens encode --model"));
+  EXPECT_THAT(attempt("a.CSV", ""), mentions("CSV"));
+  EXPECT_THAT(attempt("a.txt", "\x1f\x8b"), mentions("gzip"));
+  EXPECT_THAT(attempt("a.npy", "\x93NUMPY"), mentions("NumPy"));
+  EXPECT_THAT(attempt("a.bin", std::string("A\0", 2)), mentions("binary data"));
+  EXPECT_EQ(attempt("a.txt", ""), "");
+  const Command trained_on_bytes = {"--model", folder / "out"};
+  EXPECT_EQ(attempt("a.txt", "", trained_on_bytes), "");
+  write_file(folder / "out/tokenizer.json", "{}");
+  EXPECT_THAT(attempt("a.txt", "", trained_on_bytes), mentions("scripts/tokens encode"));
+  save_tensors(oracle.before, weights);
+  EXPECT_THAT(attempt("a.txt", ""), mentions("scripts/tokens encode", "byte_level"));
+}
+
+TEST_F(Train, RefusesWhatItWouldHaveToIgnore) {
+  const torch::Tensor ids = oracle.run.at("ids");
+  for (const char* name : {"label", "position_ids"}) {
+    save_tensors({{"input_ids", ids}, {name, ids}}, data);
+    EXPECT_THAT(run(train()).err, mentions(std::string(name) + ", which would not be used"));
+  }
+  save_tensors({{"input_ids", ids}}, data);
+  write_file(folder / "model/config.json", R"({"model_type": "llama", "vocab_size": 101,
+      "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2,
+      "max_position_embeddings": 4})");
+  EXPECT_THAT(run(train()).err, mentions("longer than the model's 4 positions"));
+  write_file(folder / "model/adapter_config.json", "{}");
+  EXPECT_THAT(run(train()).err, mentions("adapter_config.json", "PEFT"));
+}
+
+TEST_F(Train, RemediesAreForSomeoneWhoHasOnlyFlags) {
+  const auto for_authors = testing::ContainsRegex("allow_missing|option|save_state|[Pp]repare");
+  TensorMap partial = oracle.before;
+  partial.erase("transformer.ln_f.bias");
+  save_tensors(partial, weights);
+  EXPECT_THAT(run(train()).err,
+              testing::AllOf(mentions("ln_f.bias", "--model"), testing::Not(for_authors)));
+  std::filesystem::remove(weights);
+  EXPECT_THAT(run(train({"--resume-from", folder / "model"})).err,
+              testing::AllOf(mentions("--checkpoint-dir"), testing::Not(for_authors)));
+  write_file(folder / "model.pt2", "");
+  EXPECT_THAT(run(train({"--model", folder / "model.pt2"})).err, mentions("is a .pt2 file"));
+}
+
+TEST_F(Train, TheOutputHasTheInputsFilesAndNoStaleOnes) {
+  const std::vector<std::string> copied = {"tokenizer.json", "additional_chat_templates/a.jinja",
+                                           "generation_config.json", "LICENSE"};
+  const std::vector<std::string> stale = {"vocab.json", "additional_chat_templates/b.jinja",
+                                          "pytorch_model.bin", "adapter_config.json"};
+  const std::vector<std::string> own = {"README.md", "tokenizer_notes.txt", "data.bin"};
+  write_file(folder / "model/README.md", "new");
+  for (const std::string& name : copied) write_file(folder / ("model/" + name), "new");
+  for (const std::string& name : stale + own) write_file(folder / ("out/" + name), "old");
+  ASSERT_EQ(run(train({"--steps", "0"})).status, 0);
+  for (const std::string& name : copied) EXPECT_EQ(read_file(folder / ("out/" + name)), "new");
+  for (const std::string& name : own) EXPECT_EQ(read_file(folder / ("out/" + name)), "old");
+  for (const std::string& name : stale) {
+    EXPECT_FALSE(std::filesystem::exists(folder / ("out/" + name))) << name;
+  }
+}
+
+TEST_F(Train, APathThatCannotBeWrittenIsNamedBeforeTheFirstStep) {
+  std::filesystem::create_symlink(folder / "absent/disk", folder / "link");
+  for (const char* flag :
+       {"--profile", "--metrics", "--output", "--checkpoint-dir", "--logging-dir"}) {
+    for (const auto& [path, cause] :
+         {std::pair<std::string, std::string>(data, " is not a directory"),
+          std::pair<std::string, std::string>(folder / "link", " is a link to nothing")}) {
+      const Outcome job = run(
+          train({"--log-with", "jsonl", "--logging-dir", folder / "runs", flag, path + "/a/b"}));
+      EXPECT_THAT(job.err, mentions(flag, path + cause));
+      EXPECT_EQ(job.out, "");
+    }
+  }
 }
 
 TEST_F(Train, AndSoDoBadConfigsAndFlags) {

@@ -93,7 +93,7 @@ class Training:
             *[BIN / "muster-train", "--model", self.model, "--data", self.data, "--no-shuffle"],
             *["--batch-size", len(self.batches[0]["input_ids"]) // ranks, "--dropout", 0],
             *["--lr", self.lr, "--max-grad-norm", self.max_norm or 0],
-            *["--metrics", self.metrics, "--output", self.output],
+            *["--metrics", self.metrics, "--output", self.output, "--output-dtype", "float32"],
         ]
 
     def losses_of_muster(self):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from inference import (
     FLAN,
+    SIZES,
     T5_ON_FOUR_RANKS,
     Inference,
     edit_json,
@@ -13,7 +14,7 @@ from inference import (
 )
 from jobs import load_strictly
 from safetensors.torch import save_file
-from transformers import TopPLogitsWarper
+from transformers import AutoConfig, AutoModelForCausalLM, TopPLogitsWarper
 
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -123,6 +124,107 @@ def test_draws_from_the_top_p_tokens_whatever_the_batches(tmp_path):
     assert ((shares - chances).abs() <= 4.5 * (chances * (1 - chances) / rows).sqrt()).all()
     assert job.result(*flags, "--batch-size", 1500, ranks=2).equal(drawn)
     assert not job.result(*flags, "--seed", 1).equal(drawn)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_honours_the_generation_config(tmp_path, kind):
+    model = random_model(kind, **(FLAN | {"initializer_factor": 2.0} if kind == "t5" else {}))
+    inputs = prompts((12, 3, 7), "right" if kind == "t5" else "left")
+    start = 1 if kind == "t5" else 12
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    new = model.generate(**inputs, max_new_tokens=20)[0, start:].tolist()
+    model.generation_config.eos_token_id = next(t for t in new[4:] if t not in new[:4])
+    plain = model.generate(**inputs, max_new_tokens=20)
+    job = Inference(tmp_path, model, inputs)
+    file = job.model / "generation_config.json"
+    original = file.read_text()
+    for settings in [
+        {"repetition_penalty": 0.4, "no_repeat_ngram_size": 2},
+        {"repetition_penalty": 1.8, "min_length": start + 18},
+        {"min_length": 99, "min_new_tokens": 5, "forced_eos_token_id": 9, "forced_bos_token_id": 8},
+        {"encoder_repetition_penalty": 5.0, "encoder_no_repeat_ngram_size": 2},
+        {"bad_words_ids": [new[1:3]], "sequence_bias": [[[new[0], 5], 3.0], [[6], 1.0]]},
+        {"suppress_tokens": new[1:2], "begin_suppress_tokens": new[:1]},
+        {"exponential_decay_length_penalty": [1, 3.0], "remove_invalid_values": True},
+        {"do_sample": True, "top_k": 1, "repetition_penalty": 0.4},
+    ]:
+        file.write_text(original)
+        edit_json(file, **settings)
+        expected = load_strictly(job.model).generate(**inputs, max_new_tokens=20).tolist()
+        assert expected != plain.tolist(), settings
+        assert job.result("--max-new-tokens", 20, "--batch-size", 2).tolist() == expected, settings
+
+
+def test_flags_win_over_the_generation_config(tmp_path):
+    model, inputs = random_model("llama"), prompts((12, 3, 7))
+    end_rows_early(model, inputs, [17, 2, 9])
+    job = Inference(tmp_path, model, inputs)
+    edit_json(job.model / "generation_config.json", num_beams=4, do_sample=True, min_length=30)
+    settings = {"num_beams": 1, "min_length": 17, "repetition_penalty": 0.5, "max_new_tokens": 20}
+    settings |= {"no_repeat_ngram_size": 3, "length_penalty": 2.0}
+    expected = load_strictly(job.model).generate(**inputs, **settings, do_sample=False)
+    flags = [word for key, value in settings.items() for word in (f"--{key}", value)]
+    flags += ["--max-new-tokens", 20, "--no-do-sample"]
+    assert job.result(*flags).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 5.0},
+        {"temperature": 1.3, "top_k": 12, "top_p": 0.8, "repetition_penalty": 0.5},
+        {"min_p": 0.2},
+        {"typical_p": 0.4},
+        {"epsilon_cutoff": 0.02},
+        {"eta_cutoff": 0.1},
+    ],
+)
+def test_draws_as_the_generation_config_says(tmp_path, settings):
+    prompt, rows = torch.tensor([[5, 6]]), 4000
+    job = Inference(tmp_path, random_model("gpt2"), {"input_ids": prompt.repeat(rows, 1)})
+    edit_json(job.model / "generation_config.json", do_sample=True, **settings)
+    (scores,) = (
+        load_strictly(job.model)
+        .generate(prompt, max_new_tokens=1, output_scores=True, return_dict_in_generate=True)
+        .scores
+    )
+    chances = scores.softmax(1)[0]
+    assert 2 < chances.count_nonzero() <= 50
+    shares = job.result("--max-new-tokens", 1)[:, 2].bincount(minlength=len(chances)) / rows
+    assert ((shares - chances).abs() <= 4.5 * (chances * (1 - chances) / rows).sqrt()).all()
+
+
+def test_unties_a_t5_whose_head_differs(tmp_path):
+    model, inputs = random_model("t5"), prompts()
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
+    job = Inference(tmp_path, model, inputs)
+    start = {"decoder_input_ids": torch.zeros(5, 1, dtype=torch.long)}
+    expect_logits(job, load_strictly(job.model), inputs | start)
+
+
+def test_runs_a_relative_of_llama_only_where_they_agree(tmp_path):
+    inputs = prompts()
+    for kind, settings, cause in [
+        ("mistral", {"sliding_window": 12}, None),
+        ("mistral", {"sliding_window": 11}, "sliding_window"),
+        ("granite", {"residual_multiplier": 0.2}, "residual_multiplier"),
+        ("gemma", {"head_dim": 12}, "GemmaForCausalLM"),
+    ]:
+        config = AutoConfig.for_model(kind, **SIZES["llama"], **settings)
+        model = AutoModelForCausalLM.from_config(config).eval()
+        job = Inference(tmp_path, model, inputs)
+        edit_json(job.model / "config.json", model_type="llama")
+        if cause:
+            assert cause in job.refusal()
+        else:
+            expect_logits(job, model, inputs)
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.pt"])
+def test_calls_an_exported_program_by_its_name(tmp_path, name):
+    with (tmp_path / name).open("wb") as file:
+        torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), file)
+    assert "is a .pt2 file" in Inference(tmp_path, tmp_path / name, prompts()).refusal()
 
 
 def test_refuses_by_name_what_would_change_the_result(tmp_path):

@@ -1,0 +1,142 @@
+#include "apps/train/checkpoints.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <muster/error.h>
+
+#include <fstream>
+#include <utility>
+
+#include "apps/hub/outputs.h"
+
+namespace muster::train {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr const char* kManifest = "muster-checkpoint.json";
+
+bool is_checkpoint(const fs::path& path) {
+  std::error_code absent;
+  return fs::exists(path / kManifest, absent);
+}
+
+/// The path itself, or those in it.
+std::vector<fs::path> checkpoints_at(const fs::path& path) {
+  if (path.empty()) return {};
+  if (is_checkpoint(path)) return {path};
+  std::vector<fs::path> found;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, absent)) {
+    if (entry.path().filename().string().starts_with("checkpoint-") && is_checkpoint(entry)) {
+      found.push_back(entry);
+    }
+  }
+  return found;
+}
+
+/// Whether the run to be resumed was begun by Muster 0.1, whose checkpoints have no record.
+bool resumes_unrecorded_run(const Arguments& arguments) {
+  const nlohmann::json::json_pointer objects("/state/objects");
+  for (const fs::path& source :
+       {arguments.resume ? arguments.checkpoint_dir : fs::path(), arguments.resume_from}) {
+    for (const fs::path& checkpoint : checkpoints_at(source)) {
+      std::ifstream file(checkpoint / kManifest);
+      const auto manifest = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
+      if (manifest.contains(objects)) return manifest.at(objects).empty();
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void require_fit_for_checkpoints(const Arguments& arguments) {
+  const fs::path& folder = arguments.checkpoint_dir;
+  if (is_checkpoint(folder)) {
+    throw Error(
+        fmt::format("--checkpoint-dir {} is one checkpoint; give that to --resume-from, and the "
+                    "folder above it to --checkpoint-dir",
+                    folder.string()));
+  }
+  hub::require_writable("--checkpoint-dir", folder);
+  if (arguments.resume || !arguments.resume_from.empty()) return;
+  if (const std::vector<fs::path> earlier = checkpoints_at(folder); !earlier.empty()) {
+    throw Error(
+        fmt::format("{} is from an earlier run; add --resume to go on with it, or give "
+                    "--checkpoint-dir another folder",
+                    earlier.front().string()));
+  }
+}
+
+Checkpoints::Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folder,
+                         std::string class_name, TokenDataset& dataset, const Arguments& arguments)
+    : accelerator_(accelerator),
+      folder_(folder),
+      arguments_(arguments),
+      model_{.class_name = std::move(class_name), .is_byte_level = dataset.is_bytes()} {
+  if (arguments.checkpoint_dir.empty() && arguments.resume_from.empty()) return;
+  const std::int64_t rows_per_step = arguments.batch_size *
+                                     accelerator.gradient_accumulation_steps() *
+                                     (arguments.split_batches ? 1 : accelerator.num_processes());
+  if (accelerator.broadcast(accelerator.is_main_process() && resumes_unrecorded_run(arguments))) {
+    // Its order and its place are those of a dataset that was filled in this way.
+    dataset.repeat_to_multiple_of(static_cast<std::size_t>(rows_per_step));
+    return;
+  }
+  const std::string data =
+      accelerator.broadcast(accelerator.is_main_process() ? dataset.fingerprint() : std::string());
+  record_.emplace(arguments, data, folder.settings(), rows_per_step);
+  accelerator.register_for_checkpointing("muster-train", *record_);
+}
+
+std::optional<std::uint64_t> Checkpoints::resume(DataLoaderBase& loader, std::int64_t last_step) {
+  std::optional<std::uint64_t> step;
+  // A new run finds nothing there, but so has the folder to itself from its start.
+  const bool opens_folder =
+      !arguments_.checkpoint_dir.empty() && (arguments_.resume || arguments_.resume_from.empty());
+  if (opens_folder) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
+  if (!step && !arguments_.resume_from.empty()) {
+    step = accelerator_.load_state(arguments_.resume_from);
+  }
+  if (step && std::cmp_greater(*step, last_step)) {
+    throw Error(fmt::format(
+        "the checkpoint is at step {}, past --steps {}; that counts from the start of the run",
+        *step, last_step));
+  }
+  require_same_run(loader);
+  if (opens_folder) write_model_files();
+  return step;
+}
+
+void Checkpoints::save(std::uint64_t step, std::function<void(const fs::path&)> on_complete) {
+  accelerator_.save_state(arguments_.checkpoint_dir, {.step = step,
+                                                      .total_limit = arguments_.keep_checkpoints,
+                                                      .asynchronous = arguments_.async_save,
+                                                      .on_complete = std::move(on_complete)});
+  write_model_files();
+}
+
+void Checkpoints::require_same_run(DataLoaderBase& loader) const {
+  if (!record_) return;
+  std::vector<std::string> changes = record_->changes();
+  if (!changes.empty() && !arguments_.allow_changes) {
+    changes.resize(std::min<std::size_t>(changes.size(), 20));
+    throw Error(
+        fmt::format("the checkpoint is from a run that differs from this one:\n  {}\nGive what it "
+                    "had, or add --allow-changes to go on from its weights and optimizer anyway.",
+                    fmt::join(changes, "\n  ")));
+  }
+  if (!record_->has_other_order()) return;
+  LoaderState start_of_pass = loader.state();
+  start_of_pass.examples = 0;
+  loader.set_state(start_of_pass);
+}
+
+void Checkpoints::write_model_files() {
+  if (std::exchange(has_model_files_, true) || !accelerator_.is_main_process()) return;
+  folder_.copy_to(arguments_.checkpoint_dir / "model-files", model_);
+}
+
+}  // namespace muster::train

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <muster/accelerator.h>
+
+#include "apps/hub/model_folder.h"
+#include "apps/train/run_record.h"
+#include "apps/train/token_dataset.h"
+
+namespace muster::train {
+
+/// The first save would be refused too, but only after the steps before it.
+void require_fit_for_checkpoints(const Arguments& arguments);
+
+/// Saves and resumes a run as its flags say.
+class Checkpoints {
+ public:
+  /// Collective. Gives `dataset` the rows that it has in the run that is to be resumed.
+  Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folder, std::string class_name,
+              TokenDataset& dataset, const Arguments& arguments);
+  Checkpoints(const Checkpoints&) = delete;
+  Checkpoints& operator=(const Checkpoints&) = delete;
+  ~Checkpoints() = default;
+
+  /// Collective. The step of the checkpoint that it has loaded, if any. It refuses another run's.
+  std::optional<std::uint64_t> resume(DataLoaderBase& loader, std::int64_t last_step);
+  /// Collective.
+  void save(std::uint64_t step, std::function<void(const std::filesystem::path&)> on_complete);
+
+ private:
+  void require_same_run(DataLoaderBase& loader) const;
+  /// For `muster merge-weights`. Only once the folder is known to be this run's.
+  void write_model_files();
+
+  Accelerator& accelerator_;
+  const hub::ModelFolder& folder_;
+  const Arguments& arguments_;
+  hub::SavedModel model_;
+  std::optional<RunRecord> record_;
+  bool has_model_files_ = false;
+};
+
+}  // namespace muster::train

@@ -1,0 +1,89 @@
+#include "apps/train/run_record.h"
+
+#include <fmt/format.h>
+#include <torch/types.h>
+
+namespace muster::train {
+
+using nlohmann::json;
+
+namespace {
+
+constexpr const char* kDataKey = "--data";
+constexpr const char* kShuffleKey = "--shuffle";
+
+template <typename Value>
+json or_null(const std::optional<Value>& value) {
+  return value ? json(*value) : json();
+}
+
+std::string shown(const json& value) {
+  constexpr std::size_t kLongest = 100;
+  if (value.is_null()) return "not set";
+  return (value.is_string() ? value.get<std::string>() : value.dump()).substr(0, kLongest);
+}
+
+/// A key that only one has counts as null in the other.
+std::set<std::string> keys_that_differ(const json& first, const json& second) {
+  std::set<std::string> keys;
+  for (const json* object : {&first, &second}) {
+    for (const auto& entry : object->items()) {
+      const std::string& key = entry.key();
+      if (first.value(key, json()) != second.value(key, json())) keys.insert(key);
+    }
+  }
+  return keys;
+}
+
+}  // namespace
+
+RunRecord::RunRecord(const Arguments& arguments, const std::string& data, const std::string& config,
+                     std::int64_t rows_per_step)
+    : given_(arguments.given) {
+  own_["rows"] = {{kDataKey, data},
+                  {kShuffleKey, arguments.shuffle},
+                  {"the global batch (--batch-size, ranks and accumulation)", rows_per_step}};
+  own_["config"] = json::parse(config);
+  own_["tuning"] = {{"--lr", arguments.lr},
+                    {"--lr-schedule", arguments.lr_schedule},
+                    {"--warmup-steps", arguments.warmup_steps},
+                    {"--max-grad-norm", arguments.max_grad_norm},
+                    {"--max-grad-value", arguments.max_grad_value},
+                    {"--dropout", or_null(arguments.dropout)},
+                    {"--local-sgd-steps", or_null(arguments.local_sgd_steps)}};
+}
+
+TensorMap RunRecord::state_dict() const {
+  const std::string text = own_.dump();
+  return {{"json", at::tensor(std::vector<std::uint8_t>(text.begin(), text.end()))}};
+}
+
+void RunRecord::load_state_dict(const TensorMap& state) {
+  const at::Tensor& bytes = state.at("json");
+  const auto* first = bytes.const_data_ptr<std::uint8_t>();
+  saved_ = json::parse(first, first + bytes.numel());
+}
+
+std::vector<std::string> RunRecord::changes() const {
+  std::vector<std::string> lines;
+  if (saved_.is_null()) return lines;
+  for (const std::string_view part : {"rows", "config", "tuning"}) {
+    const json& before = saved_.at(std::string(part));
+    const json& now = own_.at(std::string(part));
+    for (const std::string& key : keys_that_differ(before, now)) {
+      if (part == "tuning" && given_.contains(key)) continue;
+      lines.push_back(fmt::format("{} was {}, and is {}",
+                                  part == "config" ? '"' + key + "\" in config.json" : key,
+                                  shown(before.value(key, json())), shown(now.value(key, json()))));
+    }
+  }
+  return lines;
+}
+
+bool RunRecord::has_other_order() const {
+  if (saved_.is_null()) return false;
+  const std::set<std::string> keys = keys_that_differ(saved_.at("rows"), own_.at("rows"));
+  return keys.contains(kDataKey) || keys.contains(kShuffleKey);
+}
+
+}  // namespace muster::train

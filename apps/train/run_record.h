@@ -1,0 +1,36 @@
+#pragma once
+
+#include <muster/tensor_file.h>
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "apps/train/arguments.h"
+
+namespace muster::train {
+
+/// What makes a run the run that it is. Its checkpoints carry this.
+class RunRecord {
+ public:
+  /// `data` is the dataset's fingerprint, and `config` the model's settings as JSON.
+  RunRecord(const Arguments& arguments, const std::string& data, const std::string& config,
+            std::int64_t rows_per_step);
+
+  TensorMap state_dict() const;
+  /// Keeps the checkpoint's record beside this one.
+  void load_state_dict(const TensorMap& state);
+
+  /// A line for each way in which this run differs from the checkpoint's, if there is one. A flag
+  /// that only tunes the training may differ if it was given: then the change is meant.
+  std::vector<std::string> changes() const;
+  /// Whether the checkpoint's place in the data means nothing here.
+  bool has_other_order() const;
+
+ private:
+  std::set<std::string> given_;
+  nlohmann::json own_;
+  nlohmann::json saved_;
+};
+
+}  // namespace muster::train
