@@ -150,7 +150,9 @@ def csv_records(text: str, wanted: Sequence[Sequence[str]]) -> Iterator[Record]:
     csv.field_size_limit(len(text) + 1)
     above, delimiter = find_header(text.split("\n", 20), wanted)
     body = io.StringIO(text.split("\n", above)[-1])
-    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    # Otherwise a space belongs to the text, as at the start of a completion.
+    is_spaced = f"{delimiter} " in body.getvalue().partition("\n")[0]
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     start = above + 1
     try:
         header = next(rows)

@@ -114,7 +114,7 @@ def test_names_what_it_cannot_read(tmp_path, capsys, name, content, message):
 
 @pytest.mark.usefixtures("words")
 def test_only_completions_have_labels(tmp_path, capsys):
-    table = "prompt,completion\none two ,café\n"
+    table = "prompt,completion\none two, café\n"
     with_config(tmp_path)
     rows = encoded(tmp_path, "a.csv", table)
     assert (rows["input_ids"], rows["labels"]) == ([[1, 2, 3, 0]], [[-100, -100, 3, 0]])
