@@ -2,7 +2,8 @@ add_library(muster-core STATIC)
 muster_torch_target(muster-core)
 target_link_libraries(muster-core
   PUBLIC muster-settings
-  PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+          $<BUILD_INTERFACE:xxHash::headers>)
 
 # The files of a group are compiled together.
 set_target_properties(muster-core PROPERTIES UNITY_BUILD_MODE GROUP)
@@ -29,6 +30,7 @@ core_group(comm
   comm/store/client.cpp comm/store/protocol.cpp comm/store/server.cpp comm/store/torchrun.cpp
   comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_communicator.cpp)
 core_group(weights
+  weights/checksum.cpp weights/manifest_checksums.cpp
   weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/mapping.cpp
   weights/safetensors.cpp weights/stored_tensor.cpp weights/tensor_file.cpp weights/writer.cpp
   model/inventory.cpp model/loader.cpp model/match.cpp model/module_tree.cpp
@@ -59,8 +61,8 @@ else()
 endif()
 
 # Their loops must be vectorised.
-target_sources(muster-core PRIVATE comm/reduce_kernel.cpp kernels/loops.cpp)
+target_sources(muster-core PRIVATE comm/reduce_kernel.cpp kernels/loops.cpp weights/crc32.cpp)
 set_source_files_properties(kernels/loops.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math;-ffp-contract=fast")
-set_source_files_properties(comm/reduce_kernel.cpp PROPERTIES
+set_source_files_properties(comm/reduce_kernel.cpp weights/crc32.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

@@ -54,7 +54,8 @@ class Dispatch {
 
   void match(const PrepareOptions& weights) {
     const core::Checkpoint checkpoint = core::Checkpoint::open(weights.weights);
-    core::Match match = core::match_checkpoint(checkpoint, inventory_, weights);
+    const core::Match match = core::match_checkpoint(checkpoint, inventory_, weights);
+    checkpoint.verify();
     for (std::size_t i = 0; i < stored_.size(); ++i) {
       if (match.sources[i] != nullptr) stored_[i] = *match.sources[i];
     }
@@ -66,7 +67,6 @@ class Dispatch {
         replaced_.emplace_back(sharers.front()->tensor.storage().getWeakStorageImpl(), &sharers);
       }
     }
-    core::mention_missing_buffers(match, weights);
   }
 
   /// Writes the weights that go to disk and are in no file yet.
@@ -186,14 +186,13 @@ class Dispatch {
 
   /// Lets a view that the checkpoint lacks have the values of what it views. Returns whether the
   /// tensor gets its values from the checkpoint, either way.
-  bool follow(const ModelTensor& entry, const Sharers& sharers, core::Match& match) {
+  bool follow(const ModelTensor& entry, const Sharers& sharers, const core::Match& match) {
     if (match.sources[entry.index] != nullptr) return true;
     if (keeps_sharing_[entry.index]) return false;
     for (const ModelTensor* owner : sharers) {
       const core::StoredTensor* source = match.sources[owner->index];
       if (const auto found = source ? locate_view(entry, *owner, *source) : std::nullopt) {
         stored_[entry.index] = found;
-        std::erase(match.missing_buffers, entry.name());
         return true;
       }
     }

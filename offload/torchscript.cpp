@@ -50,6 +50,7 @@ std::map<std::uint64_t, std::uint64_t> find_storages(const core::InputFile& file
   const std::string& folder = zip.top_folder();
   if (!zip.contains(folder + "constants.pkl")) refuse();
   core::pytorch::require_little_endian(file, zip);
+  for (const core::Checksum& checksum : zip.checksums()) checksum.verify(file);
   std::map<std::uint64_t, std::uint64_t> storages;
   for (std::size_t key = 0; zip.contains(fmt::format("{}data/{}", folder, key)); ++key) {
     const Extent extent = zip.locate(fmt::format("{}data/{}", folder, key));

@@ -28,8 +28,9 @@ set_source_files_properties(${training_sources} PROPERTIES UNITY_GROUP training)
 
 # Checkpoints.
 set(state_sources
-  accelerator_state.cpp checksum.cpp keeper.cpp manifest.cpp merge.cpp optimizers.cpp parts.cpp
-  preemption.cpp progress.cpp reader.cpp restoration.cpp saver.cpp search.cpp shelf.cpp sink.cpp)
+  accelerator_state.cpp archives.cpp buffers.cpp folder_lock.cpp keeper.cpp loaders.cpp
+  manifest.cpp merge.cpp optimizers.cpp parts.cpp preemption.cpp progress.cpp reader.cpp
+  restoration.cpp saver.cpp search.cpp shares.cpp shelf.cpp sink.cpp)
 list(TRANSFORM state_sources PREPEND state/)
 target_sources(muster-runtime PRIVATE ${state_sources})
 set_source_files_properties(${state_sources} PROPERTIES UNITY_GROUP state)
@@ -38,5 +39,5 @@ target_include_directories(muster-runtime PUBLIC "$<BUILD_INTERFACE:${PROJECT_SO
 target_link_libraries(muster-runtime
   PUBLIC muster-ranks
   PRIVATE muster-offload muster-plan muster-ddp muster-fsdp
-          $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> $<BUILD_INTERFACE:xxHash::headers>)
+          $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 add_library(muster::runtime ALIAS muster-runtime)

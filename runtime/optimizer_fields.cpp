@@ -1,5 +1,8 @@
 #include "runtime/optimizer_fields.h"
 
+#include <array>
+#include <bit>
+
 namespace muster::detail {
 namespace {
 
@@ -13,7 +16,40 @@ StateFields adam_fields(State& state) {
            {"max_exp_avg_sq", &state.max_exp_avg_sq()}}};
 }
 
+/// The function that a virtual call runs. In the Itanium ABI, a pointer to a virtual member starts
+/// with its offset in the table, plus 1 on some processors.
+template <typename Member>
+const void* overrider_of(const optim::Optimizer& optimizer, Member member) {
+  const std::size_t slot = std::bit_cast<std::array<std::size_t, 2>>(member)[0] / sizeof(void*);
+  return (*reinterpret_cast<const void* const* const*>(&optimizer))[slot];
+}
+
+/// Each adds nothing to its base.
+template <typename Base, typename Options>
+struct Heir : Base {
+  Heir() : Base(std::vector<at::Tensor>(), Options(1)) {}
+};
+struct BareHeir : optim::Optimizer {
+  BareHeir() : optim::Optimizer(std::vector<optim::OptimizerParamGroup>(), nullptr) {}
+  at::Tensor step(LossClosure /*closure*/) override { return {}; }
+};
+
 }  // namespace
+
+bool has_own_serialization(const optim::Optimizer& optimizer) {
+  const auto differs_from = [&](const optim::Optimizer& heir) {
+    const auto differs_in = [&](auto member) {
+      return overrider_of(optimizer, member) != overrider_of(heir, member);
+    };
+    return differs_in(&optim::Optimizer::save) && differs_in(&optim::Optimizer::load);
+  };
+  return differs_from(BareHeir()) && differs_from(Heir<optim::AdamW, optim::AdamWOptions>()) &&
+         differs_from(Heir<optim::Adam, optim::AdamOptions>()) &&
+         differs_from(Heir<optim::SGD, optim::SGDOptions>()) &&
+         differs_from(Heir<optim::RMSprop, optim::RMSpropOptions>()) &&
+         differs_from(Heir<optim::Adagrad, optim::AdagradOptions>()) &&
+         differs_from(Heir<optim::LBFGS, optim::LBFGSOptions>());
+}
 
 std::optional<StateFields> fields_of(optim::OptimizerParamState& state) {
   if (auto* adamw = exactly<optim::AdamWParamState>(state)) return adam_fields(*adamw);

@@ -21,6 +21,9 @@ inline bool is_stock(const std::type_info& type) {
          type == typeid(optim::Adagrad);
 }
 
+/// Whether its class, or a base other than LibTorch's, overrides both `save` and `load`.
+bool has_own_serialization(const torch::optim::Optimizer& optimizer);
+
 /// Calls `visit(name, field)`. Returns the optimizer's name, which is empty for any other.
 template <typename Visit>
 std::string_view visit_options(torch::optim::OptimizerOptions& any, const Visit& visit) {

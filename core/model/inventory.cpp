@@ -36,6 +36,7 @@ Inventory::Inventory(const ModuleTree& tree) {
     const auto [entry, is_new] = index_of.emplace(layout, tensors.size());
     if (is_new) {
       tensors.push_back({.index = entry->second, .tensor = tensor, .is_parameter = is_parameter});
+      tensors.back().first_shape = tensor.sizes().vec();
     }
     ModelTensor& found = tensors[entry->second];
     found.names.push_back(name);

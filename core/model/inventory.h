@@ -18,6 +18,8 @@ struct ModelTensor {
   bool is_parameter = false;
   /// Other tensors on the same values, as `set_data` makes them, that some of its names belong to.
   std::vector<at::Tensor> twins;
+  /// When it was listed. A buffer may have been resized since.
+  std::vector<std::int64_t> first_shape;
 
   const std::string& name() const { return names.front(); }
 };

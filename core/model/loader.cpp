@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "core/init/deferred.h"
 #include "core/torch/views.h"
 #include "settings/fail.h"
@@ -78,7 +80,20 @@ void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions&
     require_same(communicator_, "the choice of tensors to load", {fmt::format("{}", is_stored_)});
   }
   any_rank(communicator_, kPurpose, is_stored_);
-  if (communicator_.rank() == 0) mention_missing_buffers(match_, options);
+  verify_checkpoint();
+}
+
+void WeightLoader::verify_checkpoint() {
+  // Each copy of the files is read once, by the ranks that have opened it.
+  const std::size_t own = checkpoint_ ? checkpoint_->identity() : 0;
+  const std::vector<std::size_t> all = gather_numbers(communicator_, kPurpose, {own}).front();
+  const auto before = std::count(all.begin(), all.begin() + communicator_.rank(), own);
+  failure_.attempt([&] {
+    if (!checkpoint_) return;
+    checkpoint_->verify(static_cast<std::size_t>(before),
+                        static_cast<std::size_t>(std::ranges::count(all, own)));
+  });
+  failure_.raise_if_any();
 }
 
 WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {

@@ -16,7 +16,7 @@ namespace muster::core {
 /// collective.
 class WeightLoader {
  public:
-  /// Checks the checkpoint against the model, and moves no data.
+  /// Checks the checkpoint against the model and against its checksums, and changes nothing.
   WeightLoader(Communicator& communicator, const Inventory& model, const PrepareOptions& options);
 
   /// Also moves the tensor to the communicator's device.
@@ -36,6 +36,7 @@ class WeightLoader {
   };
 
   void open_checkpoint(const Inventory& model, const PrepareOptions& options);
+  void verify_checkpoint();
   Source source_of(const ModelTensor& wanted);
   /// Sends a range from rank 0 to one rank, or to all. `target` is defined on those that receive.
   void stream(const ModelTensor& wanted, const Source& source, Range range,

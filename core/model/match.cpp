@@ -9,6 +9,8 @@
 #include <map>
 
 #include "core/text.h"
+#include "core/torch/storage.h"
+#include "core/torch/views.h"
 #include "settings/fail.h"
 
 namespace muster::core {
@@ -62,6 +64,60 @@ bool same_values(const StoredTensor& first, const StoredTensor& second, at::Scal
   return same;
 }
 
+/// Tables that a constructor computes and Python's models do not save, by their usual names, and a
+/// counter that older files lack. LibTorch has no way to mark a buffer as such.
+bool is_usually_unsaved(const std::string& name) {
+  static const Names patterns = {"*.num_batches_tracked",
+                                 "*.inv_freq",
+                                 "*.original_inv_freq",
+                                 "*.cos_cached",
+                                 "*.sin_cached",
+                                 "*.freqs_cis",
+                                 "*.position_ids",
+                                 "*.token_type_ids",
+                                 "*.causal_mask",
+                                 "*.attn_mask",
+                                 "*.attention_mask",
+                                 "*.masked_bias",
+                                 "*attn.bias",
+                                 "*attn.mask",
+                                 "*attention.bias",
+                                 "*attention.mask"};
+  return matches_any(patterns, "." + name);
+}
+
+/// Whether it gets its values as a part of a tensor that is loaded.
+bool views_a_loaded_one(const ModelTensor& view, const Inventory& model, const Match& match) {
+  return std::ranges::any_of(model.tensors, [&](const ModelTensor& owner) {
+    if (match.sources[owner.index] == nullptr || !is_on(owner.tensor, view.tensor.storage())) {
+      return false;
+    }
+    const auto [first, end] = byte_span(view.tensor);
+    const auto [owners_first, owners_end] = byte_span(owner.tensor);
+    return owners_first <= first && end <= owners_end;
+  });
+}
+
+bool may_be_missing(const ModelTensor& wanted, const Inventory& model, const Match& match,
+                    const PrepareOptions& options) {
+  if (has_name_like(options.allow_missing, wanted)) return true;
+  return !wanted.is_parameter &&
+         (wanted.tensor.numel() == 0 || has_name_like(options.ignore, wanted) ||
+          std::ranges::any_of(wanted.names, is_usually_unsaved) ||
+          views_a_loaded_one(wanted, model, match));
+}
+
+/// The first few, and how many more there are.
+std::string excerpt_of(const Names& all, std::string_view separator) {
+  constexpr std::size_t kMostShown = 6;
+  const auto shown = std::span(all).first(std::min(all.size(), kMostShown));
+  std::string text = fmt::format("{:.300}", fmt::join(shown, separator));
+  if (all.size() > kMostShown) {
+    text += fmt::format("{}and {} more", separator, all.size() - kMostShown);
+  }
+  return text;
+}
+
 struct Problems {
   Names missing;
   Names unexpected;
@@ -70,12 +126,12 @@ struct Problems {
   void throw_if_any(const Checkpoint& checkpoint) const {
     std::string text;
     if (!missing.empty()) {
-      text += fmt::format("\n  missing from the checkpoint: {}", fmt::join(missing, ", "));
+      text += fmt::format("\n  missing from the checkpoint: {}", excerpt_of(missing, ", "));
     }
     if (!unexpected.empty()) {
-      text += fmt::format("\n  unexpected in the checkpoint: {}", fmt::join(unexpected, ", "));
+      text += fmt::format("\n  unexpected in the checkpoint: {}", excerpt_of(unexpected, ", "));
     }
-    for (const std::string& line : misshapen) text += "\n  " + line;
+    if (!misshapen.empty()) text += "\n  " + excerpt_of(misshapen, "\n  ");
     if (text.empty()) return;
     fail(
         "{} does not fit the model:{}\nCheck that they belong together. A difference that is meant "
@@ -111,8 +167,10 @@ Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
         second_copies.emplace_back(&wanted, entry.mapped());
       }
     }
-    if (source == nullptr && !has_name_like(options.allow_missing, wanted)) {
-      (wanted.is_parameter ? problems.missing : match.missing_buffers).push_back(wanted.name());
+  }
+  for (const ModelTensor& wanted : model.tensors) {
+    if (match.sources[wanted.index] == nullptr && !may_be_missing(wanted, model, match, options)) {
+      problems.missing.push_back(wanted.name());
     }
   }
   for (const auto& [name, stored] : offered) problems.unexpected.push_back(name);
@@ -126,14 +184,6 @@ Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
     }
   }
   return match;
-}
-
-void mention_missing_buffers(const Match& match, const PrepareOptions& options) {
-  if (match.missing_buffers.empty()) return;
-  notice(
-      fmt::format("{} lacks these buffers, so they keep their initial values (allow_missing "
-                  "silences this): {}",
-                  options.weights.string(), fmt::join(match.missing_buffers, ", ")));
 }
 
 bool has_name_like(const std::vector<std::string>& patterns, const ModelTensor& tensor) {

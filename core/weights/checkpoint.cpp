@@ -11,6 +11,7 @@
 
 #include "core/text.h"
 #include "core/weights/bad_file.h"
+#include "core/weights/manifest_checksums.h"
 #include "core/weights/pytorch/torch_file.h"
 #include "settings/fail.h"
 
@@ -37,11 +38,19 @@ fs::path find_in_folder(const fs::path& folder) {
        fmt::join(kNames, ", "));
 }
 
-std::vector<StoredTensor> read_any_format(const fs::path& path) {
+WeightFile read_any_format(const fs::path& path) {
   const auto file = std::make_shared<const InputFile>(path);
   // Asked first, because the length that starts such a file can look like anything.
-  if (starts_like_safetensors(*file) || !pytorch::is_torch_file(*file)) return read_header(file);
+  if (starts_like_safetensors(*file) || !pytorch::is_torch_file(*file)) {
+    return {file, read_header(file), checksums_in_manifest(*file)};
+  }
   return pytorch::read_torch_file(file);
+}
+
+void add_contents(Checkpoint& checkpoint, WeightFile contents) {
+  std::ranges::move(contents.tensors, std::back_inserter(checkpoint.tensors));
+  if (contents.checksums.empty()) return;
+  checkpoint.checksums.emplace_back(contents.file, std::move(contents.checksums));
 }
 
 /// Shard file to the names in it.
@@ -81,22 +90,21 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& path) {
   return shards;
 }
 
-std::vector<StoredTensor> read_shards(const fs::path& index) {
-  std::vector<StoredTensor> tensors;
+void add_shards(Checkpoint& checkpoint, const fs::path& index) {
   for (auto& [shard, names] : read_index(index)) {
-    for (StoredTensor& tensor : read_any_format(index.parent_path() / shard)) {
+    WeightFile contents = read_any_format(index.parent_path() / shard);
+    for (const StoredTensor& tensor : contents.tensors) {
       if (names.erase(tensor.spec.name) == 0) {
         fail("{} holds '{}', which {} does not place there; they are not from the same save", shard,
              tensor.spec.name, index.string());
       }
-      tensors.push_back(std::move(tensor));
     }
     if (!names.empty()) {
       fail("{} places '{}' in {}, which does not hold it; they are not from the same save",
            index.string(), *names.begin(), shard);
     }
+    add_contents(checkpoint, std::move(contents));
   }
-  return tensors;
 }
 
 void read_as_stored(const StoredTensor& stored, std::int64_t first, const at::Tensor& out) {
@@ -108,7 +116,31 @@ void read_as_stored(const StoredTensor& stored, std::int64_t first, const at::Te
 Checkpoint Checkpoint::open(const fs::path& path) {
   std::error_code ignored;
   const fs::path file = fs::is_directory(path, ignored) ? find_in_folder(path) : path;
-  return {file, file.extension() == ".json" ? read_shards(file) : read_any_format(file)};
+  Checkpoint checkpoint{file};
+  if (file.extension() == ".json") {
+    add_shards(checkpoint, file);
+  } else {
+    add_contents(checkpoint, read_any_format(file));
+  }
+  return checkpoint;
+}
+
+void Checkpoint::verify(std::size_t part, std::size_t parts) const {
+  // The reader that has least takes the next. All come to the same choice.
+  std::vector<std::uint64_t> loads(parts);
+  for (const auto& [file, of_file] : checksums) {
+    for (const Checksum& checksum : of_file) {
+      const auto chosen = std::ranges::min_element(loads);
+      *chosen += checksum.bytes;
+      if (std::cmp_equal(chosen - loads.begin(), part)) checksum.verify(*file);
+    }
+  }
+}
+
+std::size_t Checkpoint::identity() const {
+  std::string all;
+  for (const auto& [file, of_file] : checksums) all += file->identity() + "\n";
+  return std::hash<std::string>{}(all);
 }
 
 std::string Checkpoint::fingerprint(bool with_times) const {

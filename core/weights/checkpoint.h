@@ -10,12 +10,20 @@ namespace muster::core {
 struct Checkpoint {
   std::filesystem::path path;
   std::vector<StoredTensor> tensors;
+  /// By file, for the files that have any.
+  std::vector<std::pair<std::shared_ptr<const InputFile>, std::vector<Checksum>>> checksums{};
 
   /// Takes a file, an index, or a folder with either. Reads and checks every header.
   static Checkpoint open(const std::filesystem::path& path);
 
   /// Covers the layout and a sample of each tensor. With the files' times, copies differ too.
   std::string fingerprint(bool with_times) const;
+
+  /// Reads all that has a checksum, and throws unless it is as it was saved. Readers of the very
+  /// same files can each take one of several parts.
+  void verify(std::size_t part = 0, std::size_t parts = 1) const;
+  /// That of the files which `verify` reads. Copies differ in it.
+  std::size_t identity() const;
 };
 
 /// Fills the flat, contiguous `out` with the elements from `first` on, converted to its type.

@@ -30,17 +30,18 @@ InputFile::InputFile(const std::filesystem::path& path) : InputFile(path, open_t
 
 InputFile::InputFile(std::filesystem::path path, Descriptor file)
     : path_(std::move(path)), file_(std::move(file)) {
-  struct stat status{};
+  struct stat status {};
   if (::fstat(file_.get(), &status) != 0) {
     fail("cannot open {}: {}", path_.string(), errno_text());
   }
   if (!S_ISREG(status.st_mode)) fail("cannot read {}: it is not a regular file", path_.string());
   size_ = static_cast<std::uint64_t>(status.st_size);
   modified_ = time_of_writing(status);
+  identity_ = fmt::format("{} {}.{}", status.st_ino, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
 bool InputFile::has_changed() const {
-  struct stat status{};
+  struct stat status {};
   return ::fstat(file_.get(), &status) != 0 || std::cmp_not_equal(status.st_size, size_) ||
          time_of_writing(status) != modified_;
 }

@@ -20,6 +20,8 @@ class InputFile {
   const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const { return size_; }
   std::chrono::nanoseconds modified() const { return modified_; }
+  /// The same on all machines that mount the file, and different for a copy.
+  const std::string& identity() const { return identity_; }
   int descriptor() const { return file_.get(); }
   /// Whether it was written to since it was opened. A new file under its name does not count.
   bool has_changed() const;
@@ -32,6 +34,7 @@ class InputFile {
   Descriptor file_;
   std::uint64_t size_ = 0;
   std::chrono::nanoseconds modified_{};
+  std::string identity_;
 };
 
 /// Returns once the names in the folder are on the disk.

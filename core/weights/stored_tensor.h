@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/weights/file.h"
+#include "core/weights/checksum.h"
 
 namespace muster::core {
 
@@ -38,6 +38,13 @@ struct StoredTensor {
 
   /// Fills `out` with the elements from `first` on, in row-major order and in the stored type.
   void read(std::int64_t first, std::span<std::byte> out) const;
+};
+
+/// One file of any format, as far as its headers tell.
+struct WeightFile {
+  std::shared_ptr<const InputFile> file;
+  std::vector<StoredTensor> tensors;
+  std::vector<Checksum> checksums{};
 };
 
 }  // namespace muster::core

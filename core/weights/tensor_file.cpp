@@ -12,6 +12,7 @@ namespace muster {
 TensorMap load_tensors(const std::filesystem::path& path) {
   TensorMap tensors;
   const core::Checkpoint checkpoint = core::Checkpoint::open(path);
+  checkpoint.verify();
   for (const core::StoredTensor& stored : checkpoint.tensors) {
     const at::Tensor tensor = at::empty(stored.spec.shape, stored.spec.dtype);
     core::read_elements(stored, 0, tensor.view(-1));

@@ -116,9 +116,10 @@ class Accelerator : public PartialState {
   void wait_for_save();
   /// Collective. Loads one checkpoint, or the newest in a folder that is not damaged, into what is
   /// prepared and registered. Returns its step. If it does not fit, nothing changes.
-  std::uint64_t load_state(const std::filesystem::path& path);
+  std::uint64_t load_state(const std::filesystem::path& path, const LoadStateOptions& options = {});
   /// Collective. The same, but a path with no checkpoint is no error.
-  std::optional<std::uint64_t> load_state_if_any(const std::filesystem::path& path);
+  std::optional<std::uint64_t> load_state_if_any(const std::filesystem::path& path,
+                                                 const LoadStateOptions& options = {});
   /// Adds something to the checkpoints, on all ranks alike. It must live for as long as they are
   /// saved or loaded. Its tensors come back on the CPU.
   template <Stateful Object>
@@ -132,8 +133,8 @@ class Accelerator : public PartialState {
   void register_for_checkpointing(const std::string& name, std::function<TensorMap()> get,
                                   std::function<void(const TensorMap&)> set,
                                   const RegisterOptions& options = {});
-  /// Collective. Whether any rank has had SIGTERM or SIGUSR1, which no longer end the process once
-  /// this has been called. It says so once, and only between accumulation windows.
+  /// Collective. Whether any rank has had SIGTERM, SIGINT or SIGUSR1, which no longer end the
+  /// process once this has been called. It says so once, and only between accumulation windows.
   bool preempted();
 
   /// Collective. Lets go of all that was prepared or registered. Those models cannot train on.

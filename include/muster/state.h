@@ -15,13 +15,20 @@ struct SaveStateOptions {
   /// How many checkpoints to keep, this one included. 0: all.
   std::size_t total_limit = 0;
   /// Whether to return as soon as the state is copied in memory. The checkpoint is then completed
-  /// by a later optimizer step, or at the latest by `wait_for_save`.
+  /// by a later optimizer step, by `wait_for_save`, or when the `Accelerator` or the program ends.
   bool asynchronous = false;
   /// Whether the folder may hold the checkpoints of another run, one that this run was not loaded
   /// from. They are then replaced and pruned like its own.
   bool overwrite = false;
-  /// Called on each rank once no crash can lose the checkpoint.
+  /// Called on each rank once no crash can lose the checkpoint, unless the `Accelerator` is ending.
   std::function<void(const std::filesystem::path&)> on_complete{};
+};
+
+/// Fill it by field name. It must be the same on all ranks.
+struct LoadStateOptions {
+  /// Whether the data loaders may differ from the saved ones, as with a dataset of another size.
+  /// The epoch that was under way may then repeat or miss examples.
+  bool allow_other_data = false;
 };
 
 /// Something of the program's own that belongs in a checkpoint.
@@ -40,7 +47,8 @@ struct RegisterOptions {
 
 /// Writes a model of a checkpoint as `save_model` would, a few MiB at a time. `checkpoint` may also
 /// be a folder of checkpoints, for its newest. Models count in the order of their `prepare`. It
-/// needs no `Accelerator`, and no other rank.
+/// needs no `Accelerator`, and no other rank. What is in a folder `model-files` beside the
+/// checkpoints, such as a config and a tokenizer, is copied along with the first model.
 void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
                    const SaveModelOptions& options = {}, std::size_t model = 0);
 

@@ -4,7 +4,6 @@
 
 #include "runtime/state/keeper.h"
 #include "runtime/state/preemption.h"
-#include "runtime/state/search.h"
 
 namespace muster {
 
@@ -16,14 +15,14 @@ std::filesystem::path Accelerator::save_state(const std::filesystem::path& folde
 
 void Accelerator::wait_for_save() { keeper_->saver().wait(); }
 
-std::uint64_t Accelerator::load_state(const std::filesystem::path& path) {
-  const std::optional<std::uint64_t> step = load_state_if_any(path);
-  if (!step) state::fail_no_checkpoint(path);
-  return *step;
+std::uint64_t Accelerator::load_state(const std::filesystem::path& path,
+                                      const LoadStateOptions& options) {
+  return keeper_->load(path, options, /*may_start_afresh=*/false).value_or(0);
 }
 
-std::optional<std::uint64_t> Accelerator::load_state_if_any(const std::filesystem::path& path) {
-  return keeper_->load(path);
+std::optional<std::uint64_t> Accelerator::load_state_if_any(const std::filesystem::path& path,
+                                                            const LoadStateOptions& options) {
+  return keeper_->load(path, options, /*may_start_afresh=*/true);
 }
 
 void Accelerator::register_for_checkpointing(const std::string& name,

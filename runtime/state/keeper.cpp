@@ -5,7 +5,7 @@
 
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
-#include "core/torch/views.h"
+#include "runtime/state/buffers.h"
 #include "runtime/state/optimizers.h"
 #include "runtime/state/progress.h"
 #include "runtime/state/search.h"
@@ -28,10 +28,6 @@ std::filesystem::path tidied(const std::filesystem::path& path) {
   return path.has_filename() ? path : path.parent_path();
 }
 
-std::string own_buffer_name(const std::string& model, int rank, const std::string& name) {
-  return fmt::format("buffers/{}/{}/{}", rank, model, name);
-}
-
 std::string object_prefix(std::size_t index, int rank) {
   return fmt::format("objects/{}/{}/", rank, index);
 }
@@ -39,7 +35,9 @@ std::string object_prefix(std::size_t index, int rank) {
 }  // namespace
 
 StateKeeper::StateKeeper(std::shared_ptr<Training> training)
-    : training_(std::move(training)), saver_(training_->models().communicator()) {
+    : training_(std::move(training)),
+      loaders_(training_->models().communicator()),
+      saver_(training_->models().communicator()) {
   training_->call_after_steps([this] { saver_.poll(); });
 }
 
@@ -51,7 +49,7 @@ void StateKeeper::add_object(const std::string& name, Object object) {
 }
 
 void StateKeeper::clear() {
-  saver_.free_memory();
+  saver_.clear();
   objects_.clear();
 }
 
@@ -77,6 +75,7 @@ std::filesystem::path StateKeeper::save(const std::filesystem::path& folder,
       .whole_tensors = training_->settings().fsdp_state_dict_type == StateDictType::kFull};
   state::Part own{state::kRanksPart};
   capture_objects(order.state, own);
+  order.state["loaders"] = loaders_.capture(!optimizers.empty(), own);
   const core::NoInterception own_operators;
   capture_models(order, own);
   order.state["optimizers"] = json::array();
@@ -91,11 +90,11 @@ std::filesystem::path StateKeeper::save(const std::filesystem::path& folder,
 
 void StateKeeper::capture_models(state::Saver::Order& order, state::Part& own) const {
   const PreparedModels& models = training_->models();
-  const int rank = models.communicator().rank();
   order.state["models"] = json::array();
   for (const PreparedModels::Listing& model : models.catalogue()) {
     const std::string name = state::part_name("model", order.state["models"].size());
-    order.state["models"].push_back({{"own_buffers", !model.shares_buffers}});
+    order.state["models"].push_back(
+        state::capture_buffers(models.communicator(), model, name, own));
     state::Part weights{name};
     for (const core::ModelTensor& entry : model.inventory.tensors) {
       const core::Shard* shard = models.shard_of(entry.tensor);
@@ -104,9 +103,6 @@ void StateKeeper::capture_models(state::Saver::Order& order, state::Part& own) c
       weights.entries.push_back({entry.name(), entry.tensor.sizes().vec(),
                                  shard != nullptr ? shard->local : entry.tensor, shard,
                                  /*is_from_first_replica=*/!entry.is_parameter});
-      if (!entry.is_parameter && !model.shares_buffers && rank > 0) {
-        state::add_whole(own, own_buffer_name(name, rank, entry.name()), entry.tensor);
-      }
     }
     order.parts.push_back(std::move(weights));
   }
@@ -127,19 +123,30 @@ void StateKeeper::capture_objects(json& state, state::Part& own) const {
   }
 }
 
-std::optional<std::uint64_t> StateKeeper::load(const std::filesystem::path& path) {
+std::optional<std::uint64_t> StateKeeper::load(const std::filesystem::path& given,
+                                               const LoadStateOptions& options,
+                                               bool may_start_afresh) {
   saver_.wait();
+  const std::filesystem::path path = tidied(given);
+  // A folder that this job is going to save to is locked before it has a checkpoint.
+  saver_.lock(path, may_start_afresh && !state::Shelf::Item::named(path.filename().string()));
   std::optional<std::uint64_t> step;
-  state::load_newest(training_->models().communicator(), tidied(path), saver_.damaged(),
+  state::load_newest(training_->models().communicator(), path, saver_.damaged(),
                      [&](state::Reader& reader, const std::filesystem::path& found) {
-                       restore(reader, found);
+                       restore(reader, found, options);
                        step = reader.manifest().step;
-                       saver_.go_on_with(reader.manifest().run);
+                       saver_.go_on_from(reader.manifest());
                      });
-  return step;
+  if (step) return step;
+  if (!may_start_afresh) state::fail_no_checkpoint(given);
+  // The first save would be refused too, but only after the steps before it.
+  for (const auto& record : training_->optimizers()) state::require_savable(record->optimizer);
+  loaders_.take_samples();
+  return std::nullopt;
 }
 
-void StateKeeper::restore(state::Reader& reader, const std::filesystem::path& path) {
+void StateKeeper::restore(state::Reader& reader, const std::filesystem::path& path,
+                          const LoadStateOptions& options) {
   const OrdinaryTensors ordinary;
   PreparedModels& models = training_->models();
   state::Restoration restoration(reader.manifest(), models.communicator().rank());
@@ -155,6 +162,7 @@ void StateKeeper::restore(state::Reader& reader, const std::filesystem::path& pa
     }
     restoration.afterwards([&] { training_->note_load(); });
     restore_objects(restoration);
+    loaders_.restore(options, restoration);
     // Last, because an object may draw random numbers while it loads.
     state::restore_progress(*training_, restoration);
   } catch (const json::exception& error) {
@@ -169,23 +177,15 @@ void StateKeeper::restore_model(std::size_t index, state::Restoration& restorati
   const PreparedModels::Listing& model = models.catalogue()[index];
   const state::Manifest& manifest = restoration.manifest();
   const std::string name = state::part_name("model", index);
-  const bool has_own_buffers = manifest.state.at("models").at(index).at("own_buffers") == true &&
-                               !model.shares_buffers &&
-                               manifest.ranks == models.communicator().size();
+  state::restore_buffers(models.communicator(), model, name, manifest.state.at("models").at(index),
+                         restoration);
   std::set<std::string> used;
   for (const core::ModelTensor& entry : model.inventory.tensors) {
+    used.insert(entry.name());
+    if (!entry.is_parameter) continue;
     const core::Shard* shard = models.shard_of(entry.tensor);
     restoration.fill(name, entry.name(), entry.tensor.sizes(),
                      shard != nullptr ? shard->local : entry.tensor, shard);
-    used.insert(entry.name());
-    for (int owner = 1; has_own_buffers && !entry.is_parameter && owner < manifest.ranks; ++owner) {
-      const at::Tensor values =
-          restoration.fetch_like(own_buffer_name(name, owner, entry.name()), entry.tensor,
-                                 [owner](int rank) { return rank == owner; });
-      if (values.defined()) {
-        restoration.afterwards([&entry, values] { core::copy_into(entry.tensor, values); });
-      }
-    }
   }
   for (const auto& [saved, tensor] : manifest.part(name)) {
     if (!used.contains(saved)) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/state/loaders.h"
 #include "runtime/state/restoration.h"
 #include "runtime/state/saver.h"
 #include "runtime/training.h"
@@ -25,8 +26,9 @@ class StateKeeper {
 
   // These three are collective.
   std::filesystem::path save(const std::filesystem::path& folder, const SaveStateOptions& options);
-  /// Empty if there is no checkpoint.
-  std::optional<std::uint64_t> load(const std::filesystem::path& path);
+  /// Empty if there is no checkpoint, and `may_start_afresh`.
+  std::optional<std::uint64_t> load(const std::filesystem::path& path,
+                                    const LoadStateOptions& options, bool may_start_afresh);
   void clear();
 
  private:
@@ -34,10 +36,12 @@ class StateKeeper {
   void capture_objects(nlohmann::json& state, state::Part& own) const;
   void restore_model(std::size_t index, state::Restoration& restoration) const;
   void restore_objects(state::Restoration& restoration) const;
-  void restore(state::Reader& reader, const std::filesystem::path& path);
+  void restore(state::Reader& reader, const std::filesystem::path& path,
+               const LoadStateOptions& options);
 
   std::shared_ptr<Training> training_;
   std::map<std::string, Object> objects_;
+  state::LoaderPlaces loaders_;
   state::Saver saver_;
 };
 

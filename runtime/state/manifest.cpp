@@ -4,9 +4,7 @@
 
 #include "core/text.h"
 #include "core/weights/file.h"
-#include "runtime/state/checksum.h"
 #include "settings/fail.h"
-#include "settings/json_limits.h"
 
 namespace muster::state {
 
@@ -38,9 +36,6 @@ void from_json(const json& in, SavedFile& file) {
 namespace {
 
 constexpr const char* kFormatName = "muster-checkpoint";
-/// A thousand ranks with a terabyte of state need about 30 MB.
-constexpr std::uint64_t kLargestManifestBytes = std::uint64_t{1} << 29;
-constexpr JsonLimits kManifestLimits = {.values = 32'000'000};
 
 template <typename... Args>
 [[noreturn]] void fail_manifest(fmt::format_string<Args...> message, Args&&... args) {
@@ -57,7 +52,7 @@ c10::ScalarType dtype_named(const std::string& name) {
 }
 
 json parse_json(const std::string& text) {
-  if (const auto excess = json_excess(text, kManifestLimits)) fail_manifest("{}", *excess);
+  if (const auto excess = json_excess(text, core::kManifestLimits)) fail_manifest("{}", *excess);
   return json::parse(text, nullptr, /*allow_exceptions=*/false);
 }
 
@@ -86,7 +81,7 @@ bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor,
 }
 
 std::string read_text(const std::filesystem::path& path) try {
-  return core::read_whole_file(path, kLargestManifestBytes);
+  return core::read_whole_file(path, core::kLargestManifestBytes);
 } catch (const Error& error) {
   throw Damaged(error.what());
 }
@@ -95,6 +90,13 @@ std::string read_text(const std::filesystem::path& path) try {
 
 void refuse_as_count(const json& value) {
   fail_manifest("has {:.40} where a whole number within its range belongs", value.dump());
+}
+
+bool descends_from(const Line& line, const Line& earlier) {
+  return std::ranges::all_of(earlier, [&](const auto& branch) {
+    const auto found = line.find(branch.first);
+    return found != line.end() && found->second >= branch.second;
+  });
 }
 
 const SavedPart& Manifest::part(const std::string& name) const {
@@ -122,6 +124,7 @@ std::string Manifest::text() const {
               {"format_version", kFormatVersion},
               {"id", id},
               {"run", run},
+              {"line", line},
               {"step", step},
               {"ranks", ranks},
               {"files", files},
@@ -146,6 +149,10 @@ Manifest Manifest::parse_unchecked(const std::string& text) try {
   Manifest manifest{.id = all.at("id"), .run = all.at("run")};
   read_field(all, "step", manifest.step);
   read_field(all, "ranks", manifest.ranks);
+  const json line = all.value("line", json::object({{manifest.run, manifest.step}}));
+  for (const auto& [branch, saves] : line.get_ref<const json::object_t&>()) {
+    manifest.line[branch] = value_as<std::uint64_t>(saves);
+  }
   all.at("files").get_to(manifest.files);
   manifest.state = all.at("state");
   for (const auto& [part, tensors] : all.at("parts").items()) {
@@ -173,7 +180,7 @@ Manifest Manifest::parse(const std::string& text) {
     if (name.find('/') != std::string::npos || !name.ends_with(".safetensors")) {
       fail_manifest("names '{}', which is no safetensors file of its own folder", name);
     }
-    if (file.bytes == 0 || file.checksums.size() != ((file.bytes - 1) / kBlockBytes) + 1) {
+    if (file.bytes == 0 || file.checksums.size() != ((file.bytes - 1) / core::kBlockBytes) + 1) {
       fail_manifest("lacks checksums for {}", name);
     }
   }
@@ -190,9 +197,9 @@ Manifest Manifest::parse(const std::string& text) {
 void write_manifest(const std::filesystem::path& folder, const Manifest& manifest) {
   const std::string text = manifest.text();
   // What could not be loaded must not be published.
-  if (text.size() > kLargestManifestBytes) {
+  if (text.size() > core::kLargestManifestBytes) {
     fail("cannot save a checkpoint whose {} has {} bytes, more than {}; shard over fewer ranks",
-         kManifestName, text.size(), kLargestManifestBytes);
+         kManifestName, text.size(), core::kLargestManifestBytes);
   }
   Manifest::parse(text);
   core::write_whole_file(folder / kManifestName, text);

@@ -8,12 +8,15 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "core/weights/manifest_checksums.h"
+
 // The index of a checkpoint. docs/checkpoint-format.md describes the format.
 namespace muster::state {
 
 inline constexpr int kFormatVersion = 1;
-inline constexpr const char* kManifestName = "muster-checkpoint.json";
-inline constexpr const char* kManifestChecksumName = "muster-checkpoint.xxh3";
+using core::checksum_of;
+using core::kManifestChecksumName;
+using core::kManifestName;
 
 /// The checkpoint is at fault and not the program, so an older one may do.
 class Damaged : public Error {
@@ -64,6 +67,13 @@ struct SavedFile {
 
 using SavedPart = std::map<std::string, SavedTensor>;
 
+/// A line of descent. A run starts a branch with its first save, and another after each load. This
+/// has the number of saves on each branch that has led here.
+using Line = std::map<std::string, std::uint64_t>;
+
+/// Whether `earlier` is a part of `line`.
+bool descends_from(const Line& line, const Line& earlier);
+
 struct Manifest {
   /// Tells this save from another of the same step.
   std::string id;
@@ -75,6 +85,7 @@ struct Manifest {
   std::map<std::string, SavedPart> parts;
   /// All that is no tensor.
   nlohmann::json state;
+  Line line{};
 
   /// Empty if there is none of that name.
   const SavedPart& part(const std::string& name) const;

@@ -3,6 +3,7 @@
 #include <muster/state.h>
 
 #include "core/model/saver.h"
+#include "core/text.h"
 #include "core/weights/checkpoint.h"
 #include "core/weights/writer.h"
 #include "runtime/state/search.h"
@@ -35,6 +36,47 @@ void write_merged(state::Reader& reader, const state::SavedPart& model,
   writer.publish();
 }
 
+/// Transformers loads weights in the type that the config names.
+void name_type_in_config(const std::filesystem::path& file, at::ScalarType dtype) {
+  constexpr std::uint64_t kLargestBytes = std::uint64_t{1} << 26;
+  const std::string text = core::read_whole_file(file, kLargestBytes);
+  auto config = json_excess(text, core::kWeightsJsonLimits)
+                    ? nlohmann::ordered_json()
+                    : nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!config.is_object()) {
+    fail("{} is no JSON object, so its dtype cannot be set; mend it, and merge again",
+         file.string());
+  }
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key)) config[key] = core::dtype_text(dtype);
+  }
+  core::write_whole_file(file, config.dump(2) + "\n");
+}
+
+/// Copies what a model has besides its weights, from beside that checkpoint.
+void copy_model_files(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
+                      const SaveModelOptions& options) try {
+  namespace fs = std::filesystem;
+  const fs::path source = (fs::absolute(checkpoint) / ".." / "model-files").lexically_normal();
+  if (!fs::is_directory(source) || fs::equivalent(source, folder)) return;
+  const std::vector<fs::path> entries(fs::recursive_directory_iterator(source), {});
+  for (const fs::path& entry : entries) {
+    const fs::path target = folder / entry.lexically_relative(source);
+    if (fs::is_directory(entry)) {
+      fs::create_directories(target);
+    } else {
+      fs::remove(target);  // It may be a link into a cache.
+      fs::copy_file(entry, target);
+    }
+  }
+  if (options.dtype && fs::exists(source / "config.json")) {
+    name_type_in_config(folder / "config.json", *options.dtype);
+  }
+} catch (const std::filesystem::filesystem_error& error) {
+  fail("cannot copy {} into {}: {}", error.path1().string(), folder.string(),
+       error.code().message());
+}
+
 }  // namespace
 
 void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
@@ -46,6 +88,7 @@ void merge_weights(const std::filesystem::path& checkpoint, const std::filesyste
     const state::SavedPart& tensors = reader.manifest().part(state::part_name("model", model));
     if (tensors.empty()) fail("{} has no model {}; they count from 0", path.string(), model);
     write_merged(reader, tensors, folder, options);
+    if (model == 0) copy_model_files(path, folder, options);
   };
   if (!state::load_newest(*alone, checkpoint, damaged, merge)) {
     state::fail_no_checkpoint(checkpoint);

@@ -1,17 +1,16 @@
 #include "runtime/state/optimizers.h"
 
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/from_blob.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/util/Type.h>
 #include <fmt/format.h>
-#include <torch/serialize/archive.h>
 
-#include <sstream>
-#include <typeindex>
+#include <ranges>
 
 #include "core/text.h"
 #include "runtime/optimizer_fields.h"
-#include "runtime/state/checksum.h"
+#include "runtime/state/archives.h"
+#include "settings/fail.h"
 
 namespace muster::state {
 namespace {
@@ -24,7 +23,9 @@ struct Stepped {
   /// Its model's part, a slash, and its name there.
   std::string name;
   at::Tensor parameter;
+  /// What the optimizer holds: the parameter, whose values may be elsewhere, or its shard.
   at::Tensor trained;
+  /// Null if the state is whole.
   const core::Shard* shard;
 };
 
@@ -46,30 +47,56 @@ std::vector<std::vector<Stepped>> parameters_of(const detail::PreparedModels& mo
     for (const at::Tensor& tensor : group.params()) {
       // A tied weight may be listed again in a group that has not been stepped yet.
       auto entry = known.extract(models.trained_tensor(tensor).unsafeGetTensorImpl());
-      if (entry) groups.back().push_back(std::move(entry.mapped()));
+      if (!entry) continue;
+      Stepped& stepped = groups.back().emplace_back(std::move(entry.mapped()));
+      // A stock one gets the shards of a new group at its next step.
+      if (models.is_shard(tensor) || detail::is_stock(typeid(optimizer))) continue;
+      stepped.trained = tensor;
+      stepped.shard = nullptr;
     }
   }
   return groups;
 }
 
-/// Empty unless its options and all of its state are of LibTorch's own kinds.
-std::string_view known_kind(optim::Optimizer& optimizer) {
-  const auto is_known = [](const auto& entry) {
-    return detail::fields_of(*entry.second).has_value();
-  };
-  if (!std::ranges::all_of(optimizer.state(), is_known)) return {};
+/// Empty unless its options are of one of LibTorch's kinds.
+std::string_view kind_of_options(optim::Optimizer& optimizer) {
   return detail::visit_options(optimizer.defaults(),
                                [](const char* /*name*/, const auto& /*field*/) {});
 }
 
-/// How an archive's tensors are sharded, and over how many ranks.
-std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& groups) {
+/// Whether its state is what a stock optimizer of that kind would have.
+bool has_stock_state(optim::Optimizer& optimizer, const std::vector<std::vector<Stepped>>& groups,
+                     std::string_view kind) {
+  if (kind.empty() || detail::is_stock(typeid(optimizer))) return !kind.empty();
+  const auto stock = detail::make_state(kind);
+  const optim::OptimizerParamState& expected = *stock;
+  for (const Stepped& stepped : groups | std::views::join) {
+    const auto found = optimizer.state().find(stepped.trained.unsafeGetTensorImpl());
+    if (found == optimizer.state().end()) continue;
+    optim::OptimizerParamState& state = *found->second;
+    if (typeid(state) != typeid(expected)) return false;
+    const auto fields = detail::fields_of(state).value_or(detail::StateFields());
+    for (const auto& [field, tensor] : fields.tensors) {
+      if (tensor->defined() && (tensor->sizes() != stepped.trained.sizes() ||
+                                tensor->dtype() != stepped.trained.dtype())) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+/// How an archive's tensors are sharded, and over how many ranks. `as_flat`: as if each whole
+/// parameter were one shard.
+std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& groups,
+                                      bool as_flat = false) {
   std::string text;
   int ranks = 1;
   for (const auto& group : groups) {
     for (const Stepped& stepped : group) {
       if (stepped.shard == nullptr || stepped.shard->parts == 1) {
-        text += stepped.name + core::shape_text(stepped.trained.sizes());
+        text += stepped.name + (as_flat ? core::shape_text({stepped.trained.numel()})
+                                        : core::shape_text(stepped.trained.sizes()));
         continue;
       }
       ranks = stepped.shard->parts;
@@ -80,14 +107,9 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
   return {checksum_of(std::as_bytes(std::span(text))), ranks};
 }
 
-void mention_unknown_state(const optim::Optimizer& optimizer, std::string_view kind) {
-  static std::set<std::type_index> mentioned = {typeid(optim::LBFGS)};
-  if (detail::is_stock(typeid(optimizer)) || !mentioned.insert(typeid(optimizer)).second) return;
-  core::notice(fmt::format(
-      "of {}, a checkpoint has only {}; give any other state to register_for_checkpointing",
-      c10::demangle(typeid(optimizer).name()),
-      kind.empty() ? "the rates and what its save() writes"
-                   : fmt::format("what {} has, and not what its own save() would add", kind)));
+bool is_whole(const std::vector<std::vector<Stepped>>& groups) {
+  return std::ranges::none_of(groups | std::views::join,
+                              [](const Stepped& stepped) { return stepped.shard != nullptr; });
 }
 
 /// Of each group. Null for options that have no rate.
@@ -103,39 +125,57 @@ json rates_of(const optim::Optimizer& optimizer) {
   return rates;
 }
 
-at::Tensor archive_of(const optim::Optimizer& optimizer) {
-  torch::serialize::OutputArchive archive;
-  optimizer.save(archive);
-  std::ostringstream stream;
-  archive.save_to(stream);
-  std::string bytes = std::move(stream).str();
-  return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone();
+/// Collective. Returns what tells whether the archive fits.
+json capture_archive(core::Communicator& communicator, const optim::Optimizer& optimizer,
+                     const std::vector<std::vector<Stepped>>& groups, const std::string& name,
+                     Part& own) {
+  const auto layout = layout_of(groups);
+  const int rank = communicator.rank();
+  core::SharedFailure failure(communicator, "saving an optimizer");
+  failure.attempt([&] {
+    if (rank < layout.second)
+      add_whole(own, fmt::format("{}/{}", name, rank), archive_of(optimizer));
+  });
+  failure.raise_if_any();
+  return {{"layout", layout.first}, {"rates", rates_of(optimizer)}};
+}
+
+/// Those that this rank is to load: its own, or all if they are to be joined.
+std::vector<at::Tensor> fetch_archives(const std::string& name, int ranks, bool joins,
+                                       Restoration& restoration) {
+  const SavedPart& saved = restoration.manifest().part(kRanksPart);
+  std::vector<at::Tensor> archives;
+  for (int part = 0; part < ranks || (joins && saved.contains(fmt::format("{}/{}", name, part)));
+       ++part) {
+    const at::Tensor bytes = restoration.fetch(
+        fmt::format("{}/{}", name, part), [=](int rank) { return joins || rank % ranks == part; });
+    if (bytes.defined()) archives.push_back(bytes);
+  }
+  return archives;
 }
 
 void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<Stepped>>& groups,
                      const std::string& name, const json& saved, Restoration& restoration) {
   const auto [layout, ranks] = layout_of(groups);
-  if (saved.at("layout") != layout || saved.at("rates").size() != groups.size()) {
+  const bool fits = saved.at("layout") == layout;
+  const bool had_shards = restoration.manifest().part(kRanksPart).contains(name + "/1") ||
+                          saved.at("layout") == layout_of(groups, /*as_flat=*/true).first;
+  // The flat vectors of L-BFGS span all parameters, in an order that depends on the sharding.
+  const bool joins =
+      !fits && had_shards && is_whole(groups) && dynamic_cast<optim::LBFGS*>(&optimizer) == nullptr;
+  if ((!fits && !joins) || saved.at("rates").size() != groups.size()) {
     restoration.object(fmt::format(
-        "its {} is of a kind whose state cannot be sharded anew, and had other parameters, another "
-        "strategy or another rank count",
+        "its {} is in an archive that fits only other parameters, or the strategy and rank count "
+        "that it was saved under",
         name));
     return;
   }
-  for (int part = 0; part < ranks; ++part) {
-    const at::Tensor bytes =
-        restoration.fetch(fmt::format("{}/{}", name, part),
-                          [part, count = ranks](int rank) { return rank % count == part; });
-    if (!bytes.defined()) continue;
-    const auto archive = std::make_shared<torch::serialize::InputArchive>();
-    restoration.check([archive, bytes] {
-      archive->load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
-    });
-    restoration.afterwards([&optimizer, archive] {
-      optimizer.state().clear();
-      optimizer.load(*archive);
-    });
-  }
+  const auto archive = std::make_shared<torch::serialize::InputArchive>();
+  restoration.check(
+      [&optimizer, archive, joins, bytes = fetch_archives(name, ranks, joins, restoration)] {
+        *archive = joins ? join_archives(bytes, optimizer) : open_archive(bytes.front(), optimizer);
+      });
+  restoration.afterwards([&optimizer, archive] { optimizer.load(*archive); });
   // A scheduler may have changed them, and need not be known to `save`.
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const json& rate = saved.at("rates").at(i);
@@ -144,6 +184,12 @@ void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<
       optimizer.param_groups().at(i).options().set_lr(lr);
     });
   }
+}
+
+/// With no operator on the tensor, which would gather it if it is sharded.
+at::Tensor blank_like(const at::Tensor& tensor) {
+  return at::empty_strided(
+      tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), tensor.options());
 }
 
 void restore_group(optim::OptimizerParamGroup& group, const std::vector<Stepped>& parameters,
@@ -170,20 +216,35 @@ void restore_group(optim::OptimizerParamGroup& group, const std::vector<Stepped>
 
 }  // namespace
 
+void require_savable(const optim::Optimizer& optimizer) {
+  const std::type_info& type = typeid(optimizer);
+  if (detail::is_stock(type) || type == typeid(optim::LBFGS) ||
+      detail::has_own_serialization(optimizer))
+    return;
+  fail(
+      "{} does not override save() and load(), so a checkpoint would lack any state of its own. "
+      "Write "
+      "and read that in them; they may be empty if it has none, or if it is registered for "
+      "checkpointing",
+      c10::demangle(type.name()));
+}
+
 json capture_optimizer(const detail::PreparedModels& models, detail::OptimizerRecord& record,
                        const std::string& name, std::vector<Part>& parts, Part& own) {
   optim::Optimizer& optimizer = record.optimizer;
-  const int rank = models.communicator().rank();
+  require_savable(optimizer);
   const auto groups = parameters_of(models, optimizer);
-  const std::string_view kind = known_kind(optimizer);
-  if (rank == 0) mention_unknown_state(optimizer, kind);
-  json saved = {{"kind", kind.empty() ? "archive" : std::string(kind)}, {"steps", record.steps}};
-  if (kind.empty()) {
-    const auto [layout, ranks] = layout_of(groups);
-    saved["layout"] = layout;
-    saved["rates"] = rates_of(optimizer);
-    if (rank < ranks) add_whole(own, fmt::format("{}/{}", name, rank), archive_of(optimizer));
-    return saved;
+  const std::string_view kind = kind_of_options(optimizer);
+  json saved = {{"kind", std::string(kind)}, {"steps", record.steps}};
+  if (!detail::is_stock(typeid(optimizer))) {
+    const json archive = capture_archive(models.communicator(), optimizer, groups, name, own);
+    if (!has_stock_state(optimizer, groups, kind)) {
+      saved["kind"] = "archive";
+      saved.update(archive);
+      return saved;
+    }
+    // Its `save` may leave out what its base has, so that is saved by name too.
+    saved["archive"] = archive;
   }
 
   Part& part = parts.emplace_back(name);
@@ -223,16 +284,18 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
     record.zeroing = {};
   });
   // An archive can hold code, so none is opened for an optimizer that never writes one.
+  if ((saved.at("kind") == "archive" || saved.contains("archive")) &&
+      detail::is_stock(typeid(optimizer))) {
+    restoration.object(fmt::format("its {} is L-BFGS or of a type of its own, and here {}", name,
+                                   c10::demangle(typeid(optimizer).name())));
+    return;
+  }
   if (saved.at("kind") == "archive") {
-    if (detail::is_stock(typeid(optimizer))) {
-      restoration.object(fmt::format("its {} is L-BFGS or of a type of its own, and here {}", name,
-                                     c10::demangle(typeid(optimizer).name())));
-      return;
-    }
+    restoration.afterwards([&optimizer] { optimizer.state().clear(); });
     restore_archive(optimizer, groups, name, saved, restoration);
     return;
   }
-  const std::string_view kind = known_kind(optimizer);
+  const std::string_view kind = kind_of_options(optimizer);
   if (saved.at("kind").get<std::string>() != kind || saved.at("groups").size() != groups.size()) {
     restoration.object(fmt::format("its {} is {} with {} groups, and here {} with {}", name,
                                    saved.at("kind").get<std::string>(), saved.at("groups").size(),
@@ -255,13 +318,15 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
       const auto present = noted->at("tensors").get<std::set<std::string>>();
       for (const auto& [field, tensor] : fields.tensors) {
         if (!present.contains(std::string(field))) continue;
-        *tensor = at::empty_like(stepped.trained);
+        *tensor = blank_like(stepped.trained);
         restoration.fill(name, fmt::format("{}/{}", stepped.name, field), stepped.parameter.sizes(),
                          *tensor, stepped.shard);
       }
     }
   }
   restoration.afterwards([&optimizer, states] { optimizer.state() = std::move(*states); });
+  if (saved.contains("archive"))
+    restore_archive(optimizer, groups, name, saved.at("archive"), restoration);
 }
 
 }  // namespace muster::state

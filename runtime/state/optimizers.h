@@ -7,8 +7,11 @@
 // An optimizer in a checkpoint. `name` is that of its part.
 namespace muster::state {
 
-/// Adds its tensors to `parts`, or to `own` if only LibTorch's archive can hold its state. Returns
-/// the rest.
+/// Throws if it may have state that a checkpoint cannot reach.
+void require_savable(const torch::optim::Optimizer& optimizer);
+
+/// Collective. Adds its tensors to `parts`, and to `own` what its own `save` writes. Returns the
+/// rest.
 nlohmann::json capture_optimizer(const detail::PreparedModels& models,
                                  detail::OptimizerRecord& record, const std::string& name,
                                  std::vector<Part>& parts, Part& own);

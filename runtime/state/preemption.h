@@ -2,7 +2,7 @@
 
 namespace muster::state {
 
-/// From now on, SIGTERM and SIGUSR1 are noted instead of ending the process.
+/// From now on, SIGTERM, SIGUSR1 and the first SIGINT are noted instead of ending the process.
 void catch_preemption();
 /// Whether one has come since the last call.
 bool take_preemption();

@@ -1,12 +1,9 @@
 #include "runtime/state/progress.h"
 
 #include <ATen/Context.h>
-#include <ATen/ops/from_blob.h>
 
 #include "core/text.h"
 #include "core/torch/scheduler_fields.h"
-#include "runtime/data/loader.h"
-#include "runtime/state/checksum.h"
 #include "settings/fail.h"
 
 namespace muster::state {
@@ -51,88 +48,6 @@ void restore_schedulers(detail::Training& training, Restoration& restoration) {
       visit_scheduler(*record,
                       [&](const char* name, auto& field) { read_field(one, name, field); });
     });
-  }
-}
-
-std::string place_name(int rank, std::size_t loader) {
-  return fmt::format("loaders/{}/{}", rank, loader);
-}
-
-void capture_loaders(detail::Training& training, json& state, Part& own) {
-  const int rank = training.models().communicator().rank();
-  for (const auto& loader : detail::Loader::all_alive()) {
-    LoaderState place = training.optimizers().empty() ? loader->reached : loader->trained;
-    if (!loader->options.shard) {
-      add_whole(own, place_name(rank, state["loaders"].size()),
-                at::from_blob(&place, {3}, at::kLong).clone());
-    }
-    json& saved = state["loaders"].emplace_back(
-        json{{"seed", place.seed}, {"epoch", place.epoch}, {"examples", place.examples}});
-    if (const auto size = loader->sizes.front()) saved["size"] = *size;
-  }
-}
-
-/// Ranks with data of their own may be in different epochs.
-void restore_own_place(const std::shared_ptr<detail::Loader>& loader, std::size_t index,
-                       Restoration& restoration) {
-  for (int owner = 0; owner < restoration.manifest().ranks; ++owner) {
-    const at::Tensor words =
-        restoration.fetch_like(place_name(owner, index), at::empty({3}, at::kLong),
-                               [owner](int rank) { return rank == owner; });
-    if (!words.defined()) continue;
-    restoration.afterwards([loader, words] {
-      const auto word = [&](int i) {
-        return static_cast<std::uint64_t>(words[i].item<std::int64_t>());
-      };
-      loader->move_to({word(0), word(1), word(2)});
-    });
-  }
-}
-
-void restore_loaders(Restoration& restoration) {
-  const auto loaders = detail::Loader::all_alive();
-  const json& saved = restoration.manifest().state.at("loaders");
-  const auto mention = [&](const std::string& text) {
-    if (restoration.rank() == 0) restoration.afterwards([text] { core::notice(text); });
-  };
-  if (loaders.empty() && !saved.empty()) {
-    restoration.object("it has a data loader, and here none is prepared");
-  }
-  // One for evaluation may well live at only one of the two moments.
-  if (loaders.size() != saved.size()) {
-    mention(
-        fmt::format("the checkpoint has {} data loaders and the program {}; they are paired in the "
-                    "order of their prepare()",
-                    saved.size(), loaders.size()));
-  }
-  for (std::size_t i = 0; i < std::min(loaders.size(), saved.size()); ++i) {
-    const json& one = saved.at(i);
-    if (const auto size = loaders[i]->sizes.front();
-        size && one.contains("size") && one.at("size") != *size) {
-      mention(
-          fmt::format("data loader {} had {} examples when it was saved, and has {}; this epoch "
-                      "may repeat or miss some",
-                      i, one.at("size").dump(), *size));
-    }
-    LoaderState place;
-    read_field(one, "seed", place.seed);
-    read_field(one, "epoch", place.epoch);
-    read_field(one, "examples", place.examples);
-    restoration.afterwards([loader = loaders[i], place] {
-      loader->stop_loop();
-      loader->move_to(place);
-    });
-    if (loaders[i]->options.shard) continue;
-    const Manifest& manifest = restoration.manifest();
-    if (manifest.ranks == loaders[i]->communicator.size() &&
-        manifest.part(kRanksPart).contains(place_name(0, i))) {
-      restore_own_place(loaders[i], i, restoration);
-    } else {
-      mention(
-          fmt::format("data loader {} gives each rank data of its own, and was saved otherwise or "
-                      "from another rank count; all ranks go on from rank 0's place",
-                      i));
-    }
   }
 }
 
@@ -206,7 +121,7 @@ const json* list_of(Restoration& restoration, const std::string& name, std::size
 }
 
 void capture_progress(detail::Training& training, json& state, Part& own) {
-  state["schedulers"] = state["loaders"] = json::array();
+  state["schedulers"] = json::array();
   for (const auto& record : training.schedulers()) {
     json& saved = state["schedulers"].emplace_back(json{{"kind", kind_of(*record)}});
     visit_scheduler(*record, [&](const char* name, const auto& field) { saved[name] = field; });
@@ -214,7 +129,6 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
   if (const detail::LossScaler* scaler = training.scaler()) {
     state["loss_scale"] = {{"scale", scaler->scale()}, {"good_steps", scaler->good_steps()}};
   }
-  capture_loaders(training, state, own);
   const core::Communicator& communicator = training.models().communicator();
   for (auto [device, generator] : generators_of(communicator.device())) {
     const std::scoped_lock lock(generator.mutex());
@@ -231,7 +145,6 @@ void restore_progress(detail::Training& training, Restoration& restoration) {
         [scaler = training.scaler(), scale = saved->at("scale").get<double>(),
          steps = value_as<int>(saved->at("good_steps"))] { scaler->resume(scale, steps); });
   }
-  restore_loaders(restoration);
   restore_random(training.models().communicator(), restoration);
 }
 

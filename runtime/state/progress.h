@@ -4,7 +4,7 @@
 #include "runtime/state/restoration.h"
 #include "runtime/training.h"
 
-// How far a run has come, in a checkpoint: its schedulers, loss scale, loaders and random numbers.
+// How far a run has come, in a checkpoint: its schedulers, loss scale and random numbers.
 namespace muster::state {
 
 void capture_progress(detail::Training& training, nlohmann::json& state, Part& own);

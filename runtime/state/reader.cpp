@@ -4,7 +4,6 @@
 
 #include "core/comm/agreement.h"
 #include "core/weights/checkpoint.h"
-#include "runtime/state/checksum.h"
 #include "settings/fail.h"
 
 namespace muster::state {
@@ -67,7 +66,8 @@ void Reader::verify(const std::vector<Want>& wants) {
           piece.offset + (static_cast<std::uint64_t>(range.first - piece.first) * element_bytes);
       const std::uint64_t last =
           start + (static_cast<std::uint64_t>(range.count) * element_bytes) - 1;
-      for (std::uint64_t block = start / kBlockBytes; block <= last / kBlockBytes; ++block) {
+      for (std::uint64_t block = start / core::kBlockBytes; block <= last / core::kBlockBytes;
+           ++block) {
         blocks[piece.file].insert(block);
       }
     }
@@ -91,19 +91,10 @@ void Reader::verify_blocks(const std::string& name, const std::set<std::uint64_t
   if (file.size() != saved.bytes) {
     fail("{} has {} bytes, and was saved with {}", name, file.size(), saved.bytes);
   }
-  // In runs that stay in the cache.
-  std::vector<std::byte> buffer(kBlockBytes / 16);
   for (const std::uint64_t block : blocks) {
-    const std::uint64_t start = block * kBlockBytes;
-    const std::uint64_t end = std::min(start + kBlockBytes, saved.bytes);
-    BlockChecksums checksums;
-    for (std::uint64_t offset = start; offset < end; offset += buffer.size()) {
-      const auto run =
-          std::span(buffer).first(std::min<std::uint64_t>(buffer.size(), end - offset));
-      file.read(offset, run);
-      checksums.add(run);
-    }
-    if (checksums.all().front() != saved.checksums[block]) {
+    const std::uint64_t start = block * core::kBlockBytes;
+    const std::uint64_t end = std::min(start + core::kBlockBytes, saved.bytes);
+    if (!core::Checksum{start, end - start, saved.checksums[block]}.holds_for(file)) {
       fail("{} has changed since it was saved, between its bytes {} and {}", name, start, end);
     }
   }

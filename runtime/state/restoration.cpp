@@ -52,7 +52,10 @@ at::Tensor Restoration::fetch(const std::string& name, const std::function<bool(
   if (saved == nullptr) return {};
   const at::Tensor values = is_for(rank_) ? at::empty(saved->shape, saved->dtype) : at::Tensor();
   const std::int64_t count = c10::multiply_integers(saved->shape);
-  fetches_.push_back({saved, [=](int rank) { return core::Range{0, is_for(rank) ? count : 0}; },
+  fetches_.push_back({saved,
+                      [=](int rank) {
+                        return core::Range{0, is_for(rank) ? count : 0};
+                      },
                       values.defined() ? values.view(-1) : values});
   return values;
 }

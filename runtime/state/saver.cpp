@@ -1,9 +1,14 @@
 #include "runtime/state/saver.h"
 
+#include <fmt/ranges.h>
+
+#include <cstdlib>
 #include <random>
+#include <sstream>
 
 #include "core/text.h"
 #include "runtime/ranks/job.h"
+#include "runtime/state/folder_lock.h"
 #include "settings/fail.h"
 
 namespace muster::state {
@@ -39,79 +44,153 @@ void or_notice(const std::function<void()>& body) {
   }
 }
 
+/// `std::exit` runs no destructor of an `Accelerator` on the stack.
+std::set<Saver*>& savers_to_finish() {
+  static const pid_t owner = ::getpid();
+  static auto* const savers = [] {
+    std::atexit([] {
+      if (::getpid() != owner) return;
+      for (Saver* saver : savers_to_finish()) saver->finish_alone();
+    });
+    return new std::set<Saver*>;
+  }();
+  return *savers;
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-exception-escape): fmt throws only for a bad format.
 Saver::~Saver() {
-  if (!pending_) return;
-  if (communicator_.size() == 1) {
-    // What it refers to may be gone by now.
-    pending_->options.on_complete = nullptr;
-    try {
-      wait();
-    } catch (const std::exception& error) {
-      detail::Job::fail_at_exit(core::plain_message(error));
-    }
-  } else {
-    detail::Job::fail_at_exit(
-        fmt::format("{} was not completed; call wait_for_save() before the Accelerator ends",
-                    pending_->shelf.path_of({pending_->manifest.step}).string()));
+  finish_alone();
+  savers_to_finish().erase(this);
+}
+
+void Saver::Save::write_manifest_of(const std::vector<std::string>& all_shares) const {
+  Manifest whole = manifest;
+  for (const std::string& text : all_shares) {
+    const Manifest one = Manifest::parse_unchecked(text);
+    if (!one.state.is_null()) whole.state = one.state;
+    whole.add(one);
   }
+  write_manifest(staging(), whole);
+}
+
+void Saver::lock(const std::filesystem::path& folder, bool makes_folder) {
+  // A program may save each checkpoint to a new folder, and a lock takes a descriptor.
+  constexpr std::size_t kMostFolders = 16;
+  std::shared_ptr<void> held = lock_folder(communicator_, folder, makes_folder);
+  auto known = std::ranges::find(folders_, folder, &Folder::path);
+  if (known == folders_.end()) known = folders_.insert(folders_.end(), Folder{folder});
+  folders_.splice(folders_.begin(), folders_, known);
+  folders_.front().lock = std::move(held);
+  if (folders_.size() > kMostFolders) folders_.pop_back();
 }
 
 Saver::Save Saver::begin(const Order& order) {
   // No file is made unless all ranks have come.
   communicator_.run(core::barrier(kSaving));
   core::require_same(communicator_, "a checkpoint's options and contents", describe(order));
+  lock(order.folder, /*makes_folder=*/true);
   std::random_device random;
   const std::string id =
       core::broadcast_text(communicator_, kSaving, fmt::format("{:08x}{:08x}", random(), random()));
   Save save{.shelf = Shelf(order.folder), .options = order.options};
   if (run_.empty()) run_ = id;
-  save.manifest = {.id = id, .run = run_, .step = order.step, .ranks = communicator_.size()};
-  save.manifest.state = order.state;
-
-  core::SharedFailure failure(communicator_, kSaving);
-  failure.attempt([&] { save.is_keeper = save.shelf.open_staging(id, order.step); });
-  if (save.is_keeper && !order.options.overwrite && !own_folders_.contains(order.folder)) {
-    failure.attempt([&] { save.shelf.require_run(run_); });
-  }
-  raise_if_any(save, failure);
-  if (!order.options.overwrite) own_folders_.insert(order.folder);
+  if (branch_.empty()) branch_ = id;
+  ++line_[branch_];
+  save.manifest = {
+      .id = id, .run = run_, .step = order.step, .ranks = communicator_.size(), .line = line_};
+  survey(save);
   // What a crash has left takes room that this save may need.
   if (save.is_keeper) or_notice([&] { save.shelf.sweep(id); });
   return save;
 }
 
+void Saver::survey(Save& save) {
+  std::optional<Shelf::Standing>& known = folders_.front().standing;
+  const bool overwrites = save.options.overwrite;
+  if (known && known->overwrites != overwrites) known.reset();
+  std::string own;
+  core::SharedFailure failure(communicator_, kSaving);
+  failure.attempt([&] {
+    save.is_keeper = save.shelf.open_staging(save.manifest.id, save.manifest.step);
+    if (!save.is_keeper) return;
+    const auto strays = known ? known->strays : save.shelf.strays(save.manifest, overwrites);
+    own = fmt::format(" {}", fmt::join(strays, " "));
+  });
+  raise_if_any(save, failure);
+
+  save.standing = {.damaged = damaged_, .overwrites = overwrites};
+  int disks = 0;
+  for (const std::string& text : core::gather_text(communicator_, kSaving, own)) {
+    disks += text.empty() ? 0 : 1;
+    std::istringstream steps(text);
+    for (std::uint64_t step = 0; steps >> step;) save.standing.strays.insert(step);
+  }
+  save.has_one_disk = disks == 1;
+  known = save.standing;
+}
+
 std::filesystem::path Saver::save(Order order) {
   Save save = begin(order);
-  const std::filesystem::path staging = save.shelf.staging(save.manifest.id);
-  std::filesystem::path path = save.shelf.path_of({order.step});
+  std::filesystem::path path = save.path();
   const bool is_asynchronous = order.options.asynchronous;
-  const auto disk = std::make_shared<DiskSink>(staging);
+  DiskSink disk(save.staging());
   snapshot_.rewind();
   core::SharedFailure failure(communicator_, kSaving);
-  save.written = write_parts(communicator_, std::move(order.parts), order.whole_tensors,
-                             is_asynchronous ? static_cast<Sink&>(snapshot_) : *disk, failure);
+  Manifest written = write_parts(communicator_, std::move(order.parts), order.whole_tensors,
+                                 is_asynchronous ? static_cast<Sink&>(snapshot_) : disk, failure);
+  // Rank 0's state counts, on every disk.
+  if (communicator_.rank() == 0) written.state = std::move(order.state);
   if (is_asynchronous) {
-    raise_if_any(save, failure);
-    save.files = std::async(std::launch::async, [this, disk] {
-      snapshot_.replay_into(*disk);
-      return disk->finish();
-    });
-    pending_ = std::move(save);
+    start_writing(std::move(save), std::move(written), failure);
     return path;
   }
-  failure.attempt([&] { save.written.files = disk->finish(); });
   raise_if_any(save, failure);
+  save.share = std::async(std::launch::deferred, [&] {
+    written.files = disk.finish();
+    return written.text();
+  });
   complete(std::move(save));
   wait();
   return path;
 }
 
+void Saver::start_writing(Save save, Manifest written, core::SharedFailure& failure) {
+  Descriptor opened;
+  failure.attempt([&] { opened = save.shares().open(communicator_.rank()); });
+  raise_if_any(save, failure);
+  if (!save.has_one_disk) share_between_disks(save, written);
+  auto write = [this, staging = save.staging(), shares = save.shares()](Manifest own,
+                                                                        Descriptor file) {
+    DiskSink disk(staging);
+    snapshot_.replay_into(disk);
+    own.files = disk.finish();
+    std::string share = own.text();
+    shares.write(file, share);
+    return share;
+  };
+  save.share =
+      std::async(std::launch::async, std::move(write), std::move(written), std::move(opened));
+  pending_ = std::move(save);
+  savers_to_finish().insert(this);
+}
+
+void Saver::share_between_disks(const Save& save, Manifest written) const {
+  std::string own;
+  core::SharedFailure failure(communicator_, kSaving);
+  failure.attempt([&] {
+    written.files = snapshot_.files();
+    own = written.text();
+  });
+  const std::vector<std::string> all = core::gather_text(communicator_, kSaving, own);
+  if (save.is_keeper) failure.attempt([&] { save.shares().add_missing(all); });
+  raise_if_any(save, failure);
+}
+
 void Saver::poll() {
   if (!pending_) return;
-  std::vector<std::uint8_t> is_busy = {pending_->files.wait_for(std::chrono::seconds(0)) !=
+  std::vector<std::uint8_t> is_busy = {pending_->share.wait_for(std::chrono::seconds(0)) !=
                                        std::future_status::ready};
   core::any_rank(communicator_, "asking whether a checkpoint is written", is_busy);
   if (is_busy.front() == 0) complete(*std::exchange(pending_, std::nullopt));
@@ -124,14 +203,48 @@ void Saver::wait() {
   if (std::exchange(has_cleaned_up_, false)) communicator_.run(core::barrier(kSaving));
 }
 
-void Saver::go_on_with(std::string run) {
-  if (run != run_) own_folders_.clear();
-  run_ = std::move(run);
+// See Note [Finishing without the other ranks]. What `on_complete` refers to may be gone by now.
+void Saver::finish_alone() {
+  if (sweeping_.valid()) sweeping_.wait();
+  if (!pending_) return;
+  Save save = *std::exchange(pending_, std::nullopt);
+  const auto publish_alone = [&](const std::vector<std::string>& shares) {
+    save.write_manifest_of(shares);
+    save.shelf.publish(save.manifest.id, save.manifest.step, save.standing);
+    // Otherwise it is not known whether the other disks have succeeded.
+    if (!save.has_one_disk) return;
+    or_notice([&] {
+      save.shelf.prune(save.manifest.step, save.options.total_limit, save.standing);
+      save.shelf.sweep();
+    });
+  };
+  try {
+    save.share.get();
+    save.shares().finish(communicator_.size(),
+                         detail::Job::of_this_process().settings.timeout_seconds, publish_alone);
+    if (!is_checkpoint(save.path())) fail("no rank has published it");
+  } catch (const std::exception& error) {
+    detail::Job::fail_at_exit(fmt::format("{} was not saved, and earlier checkpoints are kept: {}",
+                                          save.path().string(), core::plain_message(error)));
+  }
 }
 
-void Saver::free_memory() {
+void Saver::start_branch() {
+  branch_.clear();
+  for (Folder& folder : folders_) folder.standing.reset();
+}
+
+void Saver::go_on_from(const Manifest& loaded) {
+  run_ = loaded.run;
+  line_ = loaded.line;
+  start_branch();
+}
+
+void Saver::clear() {
   wait();
   snapshot_ = {};
+  line_.clear();
+  start_branch();
 }
 
 void Saver::raise_if_any(const Save& save, core::SharedFailure& failure) const {
@@ -139,11 +252,12 @@ void Saver::raise_if_any(const Save& save, core::SharedFailure& failure) const {
     failure.raise_if_any([&] {
       if (!save.is_keeper) return;
       std::error_code left_for_the_next_save;
-      std::filesystem::remove_all(save.shelf.staging(save.manifest.id), left_for_the_next_save);
+      std::filesystem::remove_all(save.staging(), left_for_the_next_save);
+      std::filesystem::remove_all(save.shelf.shares(save.manifest.id), left_for_the_next_save);
     });
   } catch (const Error& error) {
-    fail("{} was not saved, and earlier checkpoints are as they were: {}",
-         save.shelf.path_of({save.manifest.step}).string(), error.what());
+    fail("{} was not saved, and earlier checkpoints are as they were: {}", save.path().string(),
+         error.what());
   }
 }
 
@@ -153,8 +267,7 @@ void Saver::require_files_kept(const Save& save, core::SharedFailure& failure) c
     std::error_code absent;
     is_kept.push_back(
         save.is_keeper &&
-        std::filesystem::exists(
-            save.shelf.staging(save.manifest.id) / file_of_rank(kRanksPart, rank), absent));
+        std::filesystem::exists(save.staging() / file_of_rank(kRanksPart, rank), absent));
   }
   core::any_rank(communicator_, kSaving, is_kept);
   failure.attempt([&] {
@@ -162,7 +275,7 @@ void Saver::require_files_kept(const Save& save, core::SharedFailure& failure) c
     fail(
         "the files of rank {} are gone from {}, or other ranks on that disk cannot see them; does "
         "another job save there?",
-        communicator_.rank(), save.shelf.staging(save.manifest.id).string());
+        communicator_.rank(), save.staging().string());
   });
   raise_if_any(save, failure);
 }
@@ -170,7 +283,8 @@ void Saver::require_files_kept(const Save& save, core::SharedFailure& failure) c
 void Saver::publish(const Save& save) const {
   core::SharedFailure failure(communicator_, kSaving);
   if (save.is_keeper) {
-    failure.attempt([&] { save.shelf.publish(save.manifest.id, save.manifest.step, damaged_); });
+    failure.attempt(
+        [&] { save.shelf.publish(save.manifest.id, save.manifest.step, save.standing); });
   }
   try {
     failure.raise_if_any();
@@ -179,59 +293,35 @@ void Saver::publish(const Save& save) const {
     fail(
         "{} was written, but could not be published on every disk; earlier checkpoints are kept: "
         "{}",
-        save.shelf.path_of({save.manifest.step}).string(), error.what());
+        save.path().string(), error.what());
   }
 }
 
 void Saver::complete(Save save) {
   core::SharedFailure failure(communicator_, kSaving);
   std::string own;
-  failure.attempt([&] {
-    if (save.files.valid()) save.written.files = save.files.get();
-    // Rank 0's state counts, on every disk.
-    if (communicator_.rank() == 0) save.written.state = save.manifest.state;
-    own = save.written.text();
-  });
+  failure.attempt([&] { own = save.share.get(); });
   raise_if_any(save, failure);
   require_files_kept(save, failure);
   const std::vector<std::string> shares = core::gather_text(communicator_, kSaving, own);
-  Manifest& manifest = save.manifest;
-  failure.attempt([&] {
-    if (!save.is_keeper) return;
-    for (const std::string& text : shares) {
-      const Manifest share = Manifest::parse_unchecked(text);
-      if (!share.state.is_null()) manifest.state = share.state;
-      manifest.add(share);
-    }
-    write_manifest(save.shelf.staging(manifest.id), manifest);
-  });
+  if (save.is_keeper) failure.attempt([&] { save.write_manifest_of(shares); });
   raise_if_any(save, failure);
+  // No other folder is locked while a save is under way.
+  std::optional<Shelf::Standing> known = std::exchange(folders_.front().standing, std::nullopt);
   publish(save);
+  if (known) known->strays.erase(save.manifest.step);
+  folders_.front().standing = std::move(known);
 
-  const std::filesystem::path path = save.shelf.path_of({manifest.step});
-  damaged_.erase(path);
+  damaged_.erase(save.path());
   has_cleaned_up_ = true;
-  if (save.is_keeper) or_notice([&] { clean_up(save); });
-  if (save.options.on_complete) save.options.on_complete(path);
-}
-
-void Saver::clean_up(const Save& save) {
-  const std::uint64_t step = save.manifest.step;
-  save.shelf.prune(step, save.options.total_limit, damaged_);
-  // Removing large files is slow.
-  sweeping_ =
-      std::async(std::launch::async, [shelf = save.shelf] { or_notice([&] { shelf.sweep(); }); });
-  for (const Shelf::Item& item : save.shelf.items()) {
-    const std::filesystem::path later = save.shelf.path_of(item);
-    if (item.step <= step || damaged_.contains(later) ||
-        std::exchange(has_mentioned_later_ones_, true)) {
-      continue;
-    }
-    core::notice(
-        fmt::format("{} has a higher number, and would be resumed in place of {}; move it away if "
-                    "that is not wanted",
-                    later.string(), save.shelf.path_of({step}).string()));
+  if (save.is_keeper) {
+    or_notice(
+        [&] { save.shelf.prune(save.manifest.step, save.options.total_limit, save.standing); });
+    // Removing large files is slow.
+    sweeping_ =
+        std::async(std::launch::async, [shelf = save.shelf] { or_notice([&] { shelf.sweep(); }); });
   }
+  if (save.options.on_complete) save.options.on_complete(save.path());
 }
 
 }  // namespace muster::state

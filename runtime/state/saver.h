@@ -3,13 +3,15 @@
 #include <muster/state.h>
 
 #include <future>
+#include <list>
 
 #include "runtime/state/parts.h"
+#include "runtime/state/shares.h"
 #include "runtime/state/shelf.h"
 
 namespace muster::state {
 
-/// Brings checkpoints onto the disks, one at a time. See Note [Publishing]. All calls are
+/// Brings checkpoints onto the disks, one at a time. See Note [Publishing]. Calls are
 /// collective, and throw the same on all ranks.
 class Saver {
  public:
@@ -33,16 +35,27 @@ class Saver {
   void poll();
   /// Completes it in any case.
   void wait();
-  void free_memory();
+  /// The same without the other ranks, for when the program ends. A failure sets its status.
+  void finish_alone();
 
-  /// Makes later checkpoints belong to that run.
-  void go_on_with(std::string run);
+  /// Keeps other jobs out of the folder from now on, or throws if one is there.
+  void lock(const std::filesystem::path& folder, bool makes_folder);
+  /// Makes later checkpoints descend from that one.
+  void go_on_from(const Manifest& loaded);
+
+  /// Later checkpoints are of other models, so they descend from none so far.
+  void clear();
 
   /// The checkpoints that could not be loaded.
   std::set<std::filesystem::path>& damaged() { return damaged_; }
 
  private:
-  using Files = std::map<std::string, SavedFile>;
+  struct Folder {
+    std::filesystem::path path;
+    std::shared_ptr<void> lock{};
+    /// Empty until a save has looked at what is there.
+    std::optional<Shelf::Standing> standing{};
+  };
 
   struct Save {
     Shelf shelf;
@@ -50,27 +63,41 @@ class Saver {
     Manifest manifest;
     /// Whether this rank does the renaming on its disk.
     bool is_keeper = false;
-    /// This rank's pieces.
-    Manifest written{};
-    std::future<Files> files{};
+    bool has_one_disk = true;
+    Shelf::Standing standing{};
+    /// This rank's share of the manifest, once its files are on the disk.
+    std::future<std::string> share{};
+
+    std::filesystem::path staging() const { return shelf.staging(manifest.id); }
+    std::filesystem::path path() const { return shelf.path_of({manifest.step}); }
+    Shares shares() const { return Shares(shelf.shares(manifest.id)); }
+    void write_manifest_of(const std::vector<std::string>& all_shares) const;
   };
 
   Save begin(const Order& order);
+  /// Finds out how many disks there are, and how the save stands to the checkpoints on them.
+  void survey(Save& save);
+  /// Writes the snapshot on another thread.
+  void start_writing(Save save, Manifest written, core::SharedFailure& failure);
+  /// For `finish_alone`, which cannot see the files of other disks.
+  void share_between_disks(const Save& save, Manifest written) const;
   /// Removes the staging folder before it throws.
   void raise_if_any(const Save& save, core::SharedFailure& failure) const;
   /// Throws unless each rank's files are in a folder that some keeper is going to publish.
   void require_files_kept(const Save& save, core::SharedFailure& failure) const;
   void publish(const Save& save) const;
   void complete(Save save);
-  void clean_up(const Save& save);
+  void start_branch();
 
   core::Communicator& communicator_;
   /// Empty before the first save or load.
   std::string run_;
-  /// Those that are known to hold no other run.
-  std::set<std::filesystem::path> own_folders_;
+  Line line_;
+  /// Empty before the first save after a load.
+  std::string branch_;
+  /// The one that was used last comes first.
+  std::list<Folder> folders_;
   std::set<std::filesystem::path> damaged_;
-  bool has_mentioned_later_ones_ = false;
   /// Whether a save has been completed since the ranks last met in `wait`.
   bool has_cleaned_up_ = false;
   MemorySink snapshot_;

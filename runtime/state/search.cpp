@@ -33,6 +33,28 @@ fs::path unpublished(const fs::path& place, const std::string& id, const std::st
   return {};
 }
 
+/// Drops those that any rank's disk lists as abandoned, unless there are no others.
+void drop_abandoned(core::Communicator& communicator, const Shelf& shelf,
+                    std::set<Shelf::Item>& items) {
+  std::vector<std::uint8_t> is_abandoned(items.size());
+  core::SharedFailure failure(communicator, kSearching);
+  failure.attempt([&] {
+    const std::set<std::uint64_t> steps = shelf.abandoned();
+    std::ranges::transform(items, is_abandoned.begin(),
+                           [&](const Shelf::Item& item) { return steps.contains(item.step); });
+  });
+  failure.raise_if_any();
+  core::any_rank(communicator, kSearching, is_abandoned);
+  if (std::ranges::count(is_abandoned, 0) == 0) return;
+  if (is_abandoned.front() != 0 && communicator.rank() == 0) {
+    core::notice(fmt::format("passing over {}, which the run has abandoned; name it to load it",
+                             shelf.path_of(*items.begin()).string()));
+  }
+  auto item = items.begin();
+  for (const std::uint8_t drops : is_abandoned)
+    item = drops != 0 ? items.erase(item) : std::next(item);
+}
+
 /// Those that any rank sees, the newest first.
 std::vector<Places> candidates(core::Communicator& communicator, const fs::path& path) {
   constexpr const char* kItself = ".";
@@ -57,6 +79,7 @@ std::vector<Places> candidates(core::Communicator& communicator, const fs::path&
       if (const auto item = Shelf::Item::named(name)) items.insert(*item);
     }
   }
+  if (!items.empty()) drop_abandoned(communicator, shelf, items);
   std::vector<Places> found;
   found.reserve(items.size());
   for (const Shelf::Item& item : items) {

@@ -3,15 +3,20 @@
 #include <algorithm>
 #include <random>
 #include <regex>
+#include <sstream>
 
 #include "core/weights/file.h"
-#include "runtime/state/manifest.h"
 #include "settings/fail.h"
 
 namespace muster::state {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kAbandonedName = "abandoned-checkpoints.txt";
+
+/// It is never destroyed, because a save may be finished while the process ends.
+const std::regex& lasting_regex(const char* pattern) { return *new std::regex(pattern); }
 
 std::vector<fs::path> entries_of(const fs::path& folder) {
   std::error_code error;
@@ -27,7 +32,8 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
 }
 
 bool is_only_ours(const fs::path& file) {
-  static const std::regex shard(R"((model|optimizer|ranks)(-\d+)?\.rank-\d+\.safetensors)");
+  static const auto& shard =
+      lasting_regex(R"((model|optimizer|ranks)(-\d+)?\.rank-\d+\.safetensors)");
   const std::string name = file.filename().string();
   return name == kManifestName || name == kManifestChecksumName || std::regex_match(name, shard);
 }
@@ -40,7 +46,7 @@ void move_to(const fs::path& from, const fs::path& to) {
 
 /// What the user has put into a checkpoint's folder goes back to a folder of its name.
 void remove_hidden(const fs::path& hidden, const fs::path& former) {
-  static const std::regex whole(R"((model|optimizer)(-\d+)?\.safetensors)");
+  static const auto& whole = lasting_regex(R"((model|optimizer)(-\d+)?\.safetensors)");
   std::optional<Manifest> manifest;
   try {
     manifest = Manifest::parse(read_manifest_text(hidden));
@@ -83,7 +89,7 @@ bool is_broken_link(const fs::path& path) {
 }
 
 std::optional<Shelf::Item> Shelf::Item::named(const std::string& name) {
-  static const std::regex pattern(R"(checkpoint-(0|[1-9]\d{0,18})(\.replaced)?)");
+  static const auto& pattern = lasting_regex(R"(checkpoint-(0|[1-9]\d{0,18})(\.replaced)?)");
   std::smatch match;
   if (!std::regex_match(name, match, pattern)) return std::nullopt;
   return Item{std::stoull(match[1]), match[2].matched};
@@ -111,18 +117,69 @@ std::set<Shelf::Item> Shelf::broken_links() const {
   return found;
 }
 
-void Shelf::require_run(const std::string& run) const {
+std::set<std::uint64_t> Shelf::abandoned() const {
+  constexpr std::uint64_t kLargestBytes = std::uint64_t{1} << 26;
+  std::set<std::uint64_t> steps;
+  std::error_code absent;
+  if (!fs::exists(folder_ / kAbandonedName, absent)) return steps;
+  std::istringstream names(core::read_whole_file(folder_ / kAbandonedName, kLargestBytes));
+  for (std::string name; names >> name;) {
+    const auto item = name.size() < 64 ? Item::named(name) : std::nullopt;
+    if (!item) {
+      fail("{} must list names such as checkpoint-200, but has '{:.40}'; mend it or remove it",
+           (folder_ / kAbandonedName).string(), name);
+    }
+    steps.insert(item->step);
+  }
+  return steps;
+}
+
+void Shelf::list_abandoned(std::uint64_t step, const std::set<std::uint64_t>& strays) const {
+  std::set<Item> all = items();
+  all.merge(broken_links());
+  std::string text;
+  for (const Item& item : all) {
+    if (item.step > step || strays.contains(item.step)) text += item.name() + "\n";
+  }
+  if (text.empty()) {
+    fs::remove(folder_ / kAbandonedName);
+  } else {
+    core::write_whole_file(folder_ / kAbandonedName, text);
+  }
+}
+
+std::set<std::uint64_t> Shelf::strays(const Manifest& next, bool overwrites) const {
+  std::set<std::uint64_t> seen;
+  std::set<std::uint64_t> found;
   for (const Item& item : items()) {
+    Manifest saved;
     try {
-      if (Manifest::parse_unchecked(read_manifest_text(path_of(item))).run == run) continue;
+      saved = Manifest::parse_unchecked(read_manifest_text(path_of(item)));
     } catch (const Damaged&) {
       continue;
+    } catch (const Error&) {
+      if (!overwrites) throw;
     }
-    fail(
-        "{} is from another run, whose checkpoints this one would replace. Load it to go on from "
-        "it, save to another folder, or set .overwrite",
-        path_of(item).string());
+    if (saved.run != next.run && !overwrites) {
+      fail(
+          "{} is from another run, whose checkpoints this one would replace. Load it to go on from "
+          "it, save to another folder, or set .overwrite",
+          path_of(item).string());
+    }
+    const bool is_ancestor = saved.run == next.run && descends_from(next.line, saved.line);
+    // Of two with one step, the newer decides.
+    if (seen.insert(item.step).second && !is_ancestor) found.insert(item.step);
   }
+  return found;
+}
+
+bool Shelf::spares(const Item& item, const Standing& standing) const {
+  return standing.strays.contains(item.step) && !standing.overwrites &&
+         !standing.damaged.contains(path_of(item));
+}
+
+fs::path Shelf::shares(const std::string& id) const {
+  return staging(id).replace_extension(".shares");
 }
 
 fs::path Shelf::staging(const std::string& id) const {
@@ -150,26 +207,35 @@ bool Shelf::open_staging(const std::string& id, std::uint64_t step) const {
   return is_first;
 }
 
-void Shelf::publish(const std::string& id, std::uint64_t step,
-                    const std::set<fs::path>& damaged) const {
+void Shelf::publish(const std::string& id, std::uint64_t step, const Standing& standing) const {
   const Item item{step};
   const Item replaced{step, true};
+  list_abandoned(step, standing.strays);
+  for (const Item& old : {item, replaced}) {
+    if (!is_checkpoint(path_of(old)) || !spares(old, standing)) continue;
+    move_to(path_of(old), folder_ / fmt::format("{}.abandoned-{}", old.name(), id));
+  }
   if (is_checkpoint(path_of(item))) {
-    if (is_checkpoint(path_of(replaced))) hide(damaged.contains(path_of(item)) ? item : replaced);
+    if (is_checkpoint(path_of(replaced))) {
+      hide(standing.damaged.contains(path_of(item)) ? item : replaced);
+    }
     if (is_checkpoint(path_of(item))) move_to(path_of(item), path_of(replaced));
   }
   move_to(staging(id), path_of(item));
+  if (std::set<std::uint64_t> others = standing.strays; others.erase(step) > 0) {
+    list_abandoned(step, others);
+  }
   core::sync_folder(folder_);
 }
 
-void Shelf::prune(std::uint64_t step, std::size_t limit, const std::set<fs::path>& damaged) const {
+void Shelf::prune(std::uint64_t step, std::size_t limit, const Standing& standing) const {
   std::set<std::uint64_t> kept = {step};
   for (const Item& item : items()) {
-    if (item.step > step) continue;
+    if (item.step > step || (item.step < step && spares(item, standing))) continue;
     const bool has_room = limit == 0 || kept.size() < limit;
     if (item.step == step ? item.is_replaced : !has_room && !kept.contains(item.step)) {
       hide(item);
-    } else if (!damaged.contains(path_of(item))) {
+    } else if (!standing.damaged.contains(path_of(item))) {
       kept.insert(item.step);
     }
   }
@@ -183,11 +249,14 @@ void Shelf::hide(const Item& item) const {
 }
 
 void Shelf::sweep(const std::string& id) const try {
-  static const std::regex hidden(R"(\.muster-[0-9a-f]+\.(partial|(\d+)\.discarded))");
+  static const auto& hidden =
+      lasting_regex(R"(\.muster-[0-9a-f]+\.(partial|shares|taken|(\d+)\.discarded))");
   for (const fs::path& entry : entries_of(folder_)) {
     const std::string name = entry.filename().string();
     std::smatch match;
-    if (!std::regex_match(name, match, hidden) || entry == staging(id)) continue;
+    if (!std::regex_match(name, match, hidden) || entry == staging(id) || entry == shares(id)) {
+      continue;
+    }
     if (!id.empty() && !match[2].matched && fs::exists(entry / kManifestChecksumName)) continue;
     if (match[2].matched && !fs::is_symlink(entry)) {
       remove_hidden(entry, folder_ / ("checkpoint-" + match[2].str()));

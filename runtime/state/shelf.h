@@ -7,11 +7,18 @@
 #include <string>
 #include <vector>
 
+#include "runtime/state/manifest.h"
+
 // Note [Publishing]
 // A checkpoint is written in a hidden folder and takes its name by a rename, once all ranks have
 // synced their files. One that it replaces first moves to `NAME.replaced`, where loading still
 // finds it. Nothing is removed until the new one has its name on every disk, and then it is hidden
 // first. Of the ranks that share a disk, the one that made the hidden folder does all of this.
+//
+// Note [Abandoned checkpoints]
+// A run that goes back to an earlier checkpoint leaves others behind, and so does one that saves
+// under a lower number. Each save lists those in a file, so that a restart passes over them. They
+// are never pruned, and one whose name is needed gets another.
 namespace muster::state {
 
 /// Whether it has any file that only a checkpoint has. It may be damaged.
@@ -38,6 +45,16 @@ class Shelf {
     }
   };
 
+  /// What a save must know of the checkpoints that are there.
+  struct Standing {
+    /// The paths that could not be loaded. They are not counted on.
+    std::set<std::filesystem::path> damaged;
+    /// The steps of those that it does not descend from.
+    std::set<std::uint64_t> strays;
+    /// Whether those are replaced and pruned like the others.
+    bool overwrites = false;
+  };
+
   explicit Shelf(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   std::filesystem::path path_of(const Item& item) const { return folder_ / item.name(); }
@@ -45,23 +62,28 @@ class Shelf {
   std::set<Item> items() const;
   /// Those that only a broken link stands for.
   std::set<Item> broken_links() const;
-  /// Throws if a checkpoint that can be read is from another run than `run`.
-  void require_run(const std::string& run) const;
+  /// Those that a restart passes over. See Note [Abandoned checkpoints].
+  std::set<std::uint64_t> abandoned() const;
+  /// The checkpoints that `next` does not descend from. Throws if one is from another run, unless
+  /// it `overwrites`.
+  std::set<std::uint64_t> strays(const Manifest& next, bool overwrites) const;
 
   std::filesystem::path staging(const std::string& id) const;
-  /// Makes that folder. Returns false if another rank has. Throws if `step` has its name taken.
+  std::filesystem::path shares(const std::string& id) const;
+  /// Makes the staging folder. Returns false if another rank has. Throws if `step` has its name
+  /// taken.
   bool open_staging(const std::string& id, std::uint64_t step) const;
-  /// `damaged` are the paths that could not be loaded. They are not counted on.
-  void publish(const std::string& id, std::uint64_t step,
-               const std::set<std::filesystem::path>& damaged) const;
-  /// Hides what the checkpoint of `step` has made needless. Later steps are left alone.
-  void prune(std::uint64_t step, std::size_t limit,
-             const std::set<std::filesystem::path>& damaged) const;
-  /// Removes what is hidden. During the save `id`, its staging folder stays, and so does any that
+  void publish(const std::string& id, std::uint64_t step, const Standing& standing) const;
+  /// Hides what the checkpoint of `step` has made needless. Abandoned ones are left alone.
+  void prune(std::uint64_t step, std::size_t limit, const Standing& standing) const;
+  /// Removes what is hidden. During the save `id`, its own folders stay, and so does any that
   /// has its manifest, since another disk may have published the rest of it.
   void sweep(const std::string& id = "") const;
 
  private:
+  bool spares(const Item& item, const Standing& standing) const;
+  /// Lists the strays, and all above `step`.
+  void list_abandoned(std::uint64_t step, const std::set<std::uint64_t>& strays) const;
   void hide(const Item& item) const;
 
   std::filesystem::path folder_;

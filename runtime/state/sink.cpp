@@ -67,4 +67,15 @@ void MemorySink::replay_into(Sink& other) const {
   }
 }
 
+std::map<std::string, SavedFile> MemorySink::files() const {
+  std::map<std::string, SavedFile> saved;
+  for (const Copy& copy : std::span(copies_).first(used_)) {
+    core::BlockChecksums checksums;
+    checksums.add({static_cast<const std::byte*>(copy.memory.const_data_ptr()),
+                   static_cast<std::size_t>(copy.filled)});
+    saved[copy.name] = {checksums.bytes(), checksums.all()};
+  }
+  return saved;
+}
+
 }  // namespace muster::state

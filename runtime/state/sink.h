@@ -5,7 +5,6 @@
 #include <deque>
 
 #include "core/weights/file.h"
-#include "runtime/state/checksum.h"
 #include "runtime/state/manifest.h"
 
 namespace muster::state {
@@ -36,7 +35,7 @@ class DiskSink final : public Sink {
 
     std::string name;
     core::OutputFile output;
-    BlockChecksums checksums;
+    core::BlockChecksums checksums;
   };
 
   std::filesystem::path folder_;
@@ -50,6 +49,8 @@ class MemorySink final : public Sink {
   void start_file(const std::string& name, std::uint64_t bytes) override;
   void append(const at::Tensor& values) override;
   void replay_into(Sink& other) const;
+  /// What a `DiskSink` will say of them. It takes a pass over the memory.
+  std::map<std::string, SavedFile> files() const;
 
  private:
   struct Copy {

@@ -48,11 +48,17 @@ TEST_P(Faults, AnExceptionOnOneRankIsTheOneMessage) {
   }
 }
 
-TEST_P(Faults, ASaveThatWasNotWaitedForFailsTheJob) {
-  const TempDir folder;
-  const Outcome job = run(launch(2) + scenario("forgets-to-wait", folder.path()));
-  EXPECT_EQ(job.status, 1);
-  EXPECT_THAT(job.err, mentions("error: " + folder / "checkpoint-0", "wait_for_save()"));
+TEST_P(Faults, ASaveThatWasNotWaitedForIsFinished) {
+  for (const int ranks : {1, 2}) {
+    for (const std::string end : {"returns", "exits", "throws"}) {
+      const TempDir folder;
+      const Outcome job = run(launch(ranks) + scenario("saves-and-" + end, folder.path()));
+      EXPECT_EQ(job.status, end == "throws" ? 1 : 0) << job.err;
+      const Outcome merged =
+          run({program("muster"), "merge-weights", folder.path(), folder / "out"});
+      EXPECT_EQ(merged.status, 0) << end << ": " << merged.err;
+    }
+  }
 }
 
 TEST(Errors, OutliveAWrapperThatSucceedsReachTheLogAndSteerNoTerminal) {

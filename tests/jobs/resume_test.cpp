@@ -197,13 +197,13 @@ TEST_F(Resume, KillsAtRandomMomentsLoseNoCheckpoint) {
 
 TEST_F(Resume, AWarningSavesAndEndsTheRun) {
   std::int64_t reached = 0;
-  for (const int signal : {SIGTERM, SIGUSR1}) {
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
     Subprocess job(fsdp(2) + Command{"--grace-period", "40"} + resuming(1'000'000, noisy));
     ASSERT_TRUE(eventually([&] { return job.out().find("loss") != std::string::npos; }))
         << job.err();
     ::kill(job.pid(), signal);
     const Outcome ended = job.wait();
-    EXPECT_EQ(ended.status, signal == SIGTERM ? 128 + SIGTERM : 0) << ended.err;
+    EXPECT_EQ(ended.status, signal == SIGUSR1 ? 0 : 128 + signal) << ended.err;
     EXPECT_EQ(last_number(ended.out, "resuming after step "), reached);
     EXPECT_GT(last_saved(ended.out), reached);
     reached = last_saved(ended.out);
@@ -211,6 +211,17 @@ TEST_F(Resume, AWarningSavesAndEndsTheRun) {
     EXPECT_EQ(std::ssize(lines_of(read_file(folder / "metrics"))), reached);
     EXPECT_FALSE(fs::exists(folder / "out/model.safetensors"));
   }
+}
+
+TEST_F(Resume, ASecondJobInTheFolderIsRefusedAtItsStart) {
+  Subprocess job(launch(2) + resuming(1'000'000, share(2)));
+  ASSERT_TRUE(eventually([&] { return job.out().find("loss") != std::string::npos; })) << job.err();
+  const Outcome second = run(resuming(2));
+  EXPECT_EQ(second.status, 1);
+  EXPECT_THAT(second.err, mentions(shelf, "another job"));
+  ::kill(ranks_of(job.pid()).back(), SIGKILL);
+  job.wait();
+  EXPECT_EQ(run(resuming(2)).status, 0);
 }
 
 TEST_F(Resume, AKilledRankCostsOnlyTheStepsSinceTheLastSave) {

@@ -94,9 +94,12 @@ void play_scenario(const std::string& name, const std::string& argument) {
       detail::Job::of_this_process().communicator->start(core::barrier("a lonely barrier"));
     }
     std::this_thread::sleep_for(std::chrono::hours(1));
-  } else if (name == "forgets-to-wait") {
+  } else if (name.starts_with("saves-and-")) {
     accelerator.prepare(seeded<Net>());
     accelerator.save_state(argument, {.asynchronous = true});
+    if (name == "saves-and-exits") std::exit(0);
+    if (name == "saves-and-throws" && accelerator.is_main_process()) throw Error("on purpose");
+    if (name != "saves-and-returns") accelerator.wait_for_everyone();
   } else if (name == "throws-escapes") {
     throw Error("a \x1b[2J name\nand a line");
   } else if (name.starts_with("loads-")) {

@@ -3,10 +3,13 @@
 #include <fmt/format.h>
 
 #include <c10/util/ScopeExit.h>
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 
 #include <csignal>
 
+#include "settings/descriptor.h"
 #include "tests/ranks/state.h"
 
 namespace muster::test {
@@ -30,19 +33,117 @@ TEST_P(ToolkitShelf, OnlyItsOwnOldestCheckpointsArePruned) {
     const fs::path path = accelerator.save_state(shelf / "", {.step = step, .total_limit = 3});
     if (step == 2) on_rank_0([&] { write_file(path / "scores.txt", "text"); });
   }
-  EXPECT_THAT(names_in(shelf),
+  EXPECT_THAT(names_on(shelf),
               ElementsAre("checkpoint-007", "checkpoint-10", "checkpoint-11", "checkpoint-1x",
                           "checkpoint-2", "checkpoint-20", "checkpoint-9", "notes.txt"));
-  EXPECT_THAT(names_in(shelf / "checkpoint-2"), ElementsAre("scores.txt"));
+  EXPECT_THAT(names_on(shelf / "checkpoint-2"), ElementsAre("scores.txt"));
   EXPECT_THAT([&] { accelerator.save_state(shelf, {.step = 20}); },
               fails_with("checkpoint-20", "no checkpoint of Muster's"));
   EXPECT_EQ(accelerator.load_state(shelf), 11U);
 
-  // An earlier step is kept too, and costs no later one its place.
+  // An earlier step costs no later one its place, but a restart goes on from the last save.
   accelerator.save_state(shelf, {.step = 10, .total_limit = 1});
   EXPECT_FALSE(fs::exists(shelf / "checkpoint-9"));
-  EXPECT_EQ(accelerator.load_state(shelf / "checkpoint-10"), 10U);
-  EXPECT_EQ(accelerator.load_state(shelf), 11U);
+  EXPECT_EQ(accelerator.load_state(shelf / "checkpoint-11"), 11U);
+  EXPECT_EQ(accelerator.load_state(shelf), 10U);
+}
+
+TEST_P(ToolkitShelf, ARestartFollowsTheRunsOwnLineAndLosesNoOther) {
+  Twins<Net> twins(accelerator);
+  const fs::path shelf = folder();
+  int batch = 0;
+  const auto go_to = [&](std::uint64_t step, std::size_t limit = 0) {
+    train(twins, batch++);
+    accelerator.save_state(shelf, {.step = step, .total_limit = limit, .asynchronous = step > 200});
+    return state_of(*twins.model);
+  };
+  const auto expect_loaded = [&](const fs::path& path, std::uint64_t step, const TensorMap& state) {
+    EXPECT_EQ(accelerator.load_state(path), step);
+    expect_close(state_of(*twins.model), state, 0);
+  };
+  go_to(100);
+  const TensorMap at_180 = go_to(180);
+  const TensorMap at_200 = go_to(200);
+  accelerator.load_state(shelf / "checkpoint-100");
+  expect_loaded(shelf, 200, at_200);  // Looking at one changes nothing.
+
+  accelerator.load_state(shelf / "checkpoint-100");
+  const TensorMap at_150 = go_to(150);
+  expect_loaded(shelf, 150, at_150);
+  go_to(190);
+  on_rank_0([&] { write_file(shelf / "checkpoint-190/muster-checkpoint.json", "{"); });
+  expect_loaded(shelf, 150, at_150);
+
+  go_to(200, 1);
+  expect_loaded(shelf, 250, go_to(250, 1));
+  const std::vector<std::string> names = names_on(shelf);
+  ASSERT_THAT(names,
+              ElementsAre("abandoned-checkpoints.txt", "checkpoint-180",
+                          testing::StartsWith("checkpoint-200.abandoned-"), "checkpoint-250"));
+  expect_loaded(shelf / "checkpoint-180", 180, at_180);
+  expect_loaded(shelf / names[2], 200, at_200);
+
+  // And back to the first line, whose checkpoints count again.
+  expect_loaded(shelf, 210, go_to(210, 1));
+  EXPECT_THAT(names_on(shelf), ElementsAre(names[0], names[2], "checkpoint-210", "checkpoint-250"));
+}
+
+TEST_P(ToolkitShelf, ASaveThatIsUnderWayIsFinishedWhenTheAcceleratorEnds) {
+  for (const bool shares_disk : {true, false}) {
+    const fs::path disk = folder() / (shares_disk ? "all" : std::to_string((rank + 1) / 2));
+    TensorMap saved;
+    {
+      Twins<Net> twins(accelerator);
+      accelerator.save_state(disk);
+      train(twins, 0);
+      saved = state_of(*twins.model);
+      accelerator.save_state(disk, {.total_limit = 1, .asynchronous = true});
+      accelerator = Accelerator();
+    }
+    if (shares_disk) {
+      EXPECT_TRUE(fs::exists(disk / "checkpoint-1"));
+      accelerator.wait_for_everyone();
+      EXPECT_THAT(names_in(disk), ElementsAre("checkpoint-1"));
+    } else if (ranks > 1) {
+      EXPECT_THAT(names_on(disk), ElementsAre("checkpoint-0", "checkpoint-1"));
+    }
+    const Twins<Net> fresh(accelerator, decaying_sgd(), 1);
+    EXPECT_EQ(accelerator.load_state(disk), 1U);
+    expect_close(state_of(*fresh.model), saved, 0);
+    renew();
+  }
+}
+
+TEST_P(ToolkitShelf, AFolderHasOneJobAtATime) {
+  const fs::path shelf = folder() / "new";
+  const auto lock_as_another_job = [&] {
+    Descriptor file(::open((shelf / ".muster-lock").c_str(), O_RDWR | O_CREAT, 0600));
+    return ::flock(file.get(), LOCK_EX | LOCK_NB) == 0 ? std::move(file) : Descriptor();
+  };
+  {
+    const Twins<Vector> first(accelerator);
+    EXPECT_EQ(accelerator.load_state_if_any(shelf), std::nullopt);
+    EXPECT_FALSE(lock_as_another_job());
+    accelerator.save_state(shelf);
+    // It is the same job.
+    Accelerator second;
+    const Twins<Vector> its(second);
+    EXPECT_EQ(second.load_state(shelf), 0U);
+  }
+  renew();
+  Descriptor other;
+  on_rank_0([&] {
+    other = lock_as_another_job();
+    EXPECT_TRUE(other);
+  });
+  const Twins<Vector> twins(accelerator);
+  EXPECT_THAT([&] { accelerator.load_state_if_any(shelf); },
+              fails_with(shelf.string(), "another job"));
+  EXPECT_EQ(accelerator.load_state(shelf / "checkpoint-0"), 0U);
+  EXPECT_THAT([&] { accelerator.save_state(shelf); }, fails_with("another job"));
+  on_rank_0([&] { merge_weights(shelf, shelf.parent_path() / "merged"); });
+  other.close();  // As by a crash, which leaves the file.
+  EXPECT_EQ(accelerator.load_state(shelf), 0U);
 }
 
 TEST_P(ToolkitShelf, AWriteErrorOnOneRankReachesAllAndLosesNothing) {
@@ -66,7 +167,7 @@ TEST_P(ToolkitShelf, AWriteErrorOnOneRankReachesAllAndLosesNothing) {
     };
     EXPECT_THAT(save, fails_with("was not saved", "File too large", "safetensors"));
     // At once, because any rank that has the error may end the job.
-    EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
+    EXPECT_THAT(names_on(shelf), ElementsAre("checkpoint-1"));
   }
   std::signal(SIGXFSZ, handler);
   accelerator.load_state(shelf);
@@ -120,7 +221,7 @@ TEST_P(ToolkitShelf, ACrashWhileOneIsReplacedLeavesItLoadable) {
   on_rank_0([&] { fs::rename(path, shelf / "checkpoint-5.replaced"); });
   EXPECT_EQ(accelerator.load_state(shelf), 5U);
   accelerator.save_state(shelf, {.step = 5});
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-5"));
+  EXPECT_THAT(names_on(shelf), ElementsAre("checkpoint-5"));
 }
 
 TEST_P(ToolkitShelf, ACrashBetweenTwoDisksRenamesLeavesItLoadable) {
@@ -136,7 +237,7 @@ TEST_P(ToolkitShelf, ACrashBetweenTwoDisksRenamesLeavesItLoadable) {
   EXPECT_EQ(accelerator.load_state(disk), 0U);
   expect_close(state_of(*twins.model), twins.initial, 0);
   accelerator.save_state(disk, {.step = 1, .total_limit = 1});
-  EXPECT_THAT(names_in(disk), ElementsAre("checkpoint-1"));
+  EXPECT_THAT(names_on(disk), ElementsAre("checkpoint-1"));
 }
 
 TEST_P(ToolkitShelf, NothingIsSavedOverACheckpointOrOverAnotherRun) {
@@ -154,10 +255,10 @@ TEST_P(ToolkitShelf, NothingIsSavedOverACheckpointOrOverAnotherRun) {
   EXPECT_THAT([&] { accelerator.save_state(shelf, {.step = 2, .total_limit = 1}); },
               fails_with("checkpoint-1 is from another run", ".overwrite"));
   accelerator.wait_for_everyone();
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
+  EXPECT_THAT(names_on(shelf), ElementsAre("checkpoint-1"));
   accelerator.load_state(shelf);
   accelerator.save_state(shelf, {.step = 2, .total_limit = 1});
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-2"));
+  EXPECT_THAT(names_on(shelf), ElementsAre("checkpoint-2"));
 }
 
 TEST_P(ToolkitShelf, ADamagedOneIsPrunedWhole) {
@@ -168,7 +269,7 @@ TEST_P(ToolkitShelf, ADamagedOneIsPrunedWhole) {
   const fs::path path = accelerator.save_state(shelf);
   on_rank_0([&] { write_file(path / "muster-checkpoint.json", "{"); });
   accelerator.save_state(shelf, {.step = 1, .total_limit = 1});
-  EXPECT_THAT(names_in(shelf), ElementsAre("checkpoint-1"));
+  EXPECT_THAT(names_on(shelf), ElementsAre("checkpoint-1"));
 }
 
 TEST_P(ToolkitShelf, ABrokenLinkIsNoFreshStart) {

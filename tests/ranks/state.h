@@ -13,6 +13,21 @@ class ToolkitState : public ToolkitTest {
     twins.step();
   }
 
+  /// Without the file that locks it.
+  static std::vector<std::string> names_on(const std::filesystem::path& shelf) {
+    std::vector<std::string> names = names_in(shelf);
+    std::erase(names, ".muster-lock");
+    return names;
+  }
+
+  /// A load locks its folder, so jobs that run at once cannot share a fixture.
+  std::filesystem::path copy_of(const std::filesystem::path& fixture) {
+    std::filesystem::path copy = folder() / "copy";
+    on_rank_0(
+        [&] { std::filesystem::copy(fixture, copy, std::filesystem::copy_options::recursive); });
+    return copy;
+  }
+
   void on_rank_0(const std::function<void()>& body) {
     accelerator.wait_for_everyone();
     if (rank == 0) body();

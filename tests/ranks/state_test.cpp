@@ -235,6 +235,8 @@ TEST_P(ToolkitContents, AnOptimizerOfOnesOwnGetsItsRateBack) {
     explicit Own(const std::vector<Tensor>& parameters)
         : optim::Optimizer(parameters, std::make_unique<Rate>()) {}
     Tensor step(LossClosure /*closure*/) override { return {}; }
+    void save(torch::serialize::OutputArchive& /*archive*/) const override {}
+    void load(torch::serialize::InputArchive& /*archive*/) override {}
   };
   const Twins<Vector> twins(accelerator,
                             [](const auto& all) { return std::make_unique<Own>(all); });
@@ -244,6 +246,197 @@ TEST_P(ToolkitContents, AnOptimizerOfOnesOwnGetsItsRateBack) {
   options.set_lr(1);
   accelerator.load_state(path);
   EXPECT_EQ(options.get_lr(), 0.25);
+}
+
+/// Its step depends on a member.
+struct Slowing : optim::SGD {
+  explicit Slowing(const std::vector<Tensor>& all)
+      : optim::SGD(all, optim::SGDOptions(0.1).momentum(0.5)) {}
+  Tensor step(LossClosure closure) override {
+    param_groups().front().options().set_lr(0.1 / static_cast<double>(++calls));
+    return optim::SGD::step(closure);
+  }
+  std::int64_t calls = 0;
+};
+
+struct SavedSlowing : Slowing {
+  using Slowing::Slowing;
+  void save(torch::serialize::OutputArchive& archive) const override {
+    archive.write("calls", c10::IValue(calls));
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    c10::IValue value;
+    archive.read("calls", value);
+    calls = value.toInt();
+  }
+};
+
+/// Its state is of a type of its own, and in LibTorch's layout.
+struct Summing : optim::Optimizer {
+  struct State : optim::OptimizerCloneableParamState<State> {
+    Tensor sum;
+    void serialize(torch::serialize::OutputArchive& archive) const override {
+      archive.write("sum", sum, true);
+    }
+    void serialize(torch::serialize::InputArchive& archive) override {
+      archive.read("sum", sum, true);
+    }
+  };
+
+  explicit Summing(const std::vector<Tensor>& all)
+      : optim::Optimizer(all, std::make_unique<optim::SGDOptions>(0.1)) {}
+  Tensor step(LossClosure /*closure*/) override {
+    const torch::NoGradGuard no_grad;
+    for (const Tensor& parameter : param_groups().front().params()) {
+      if (!parameter.grad().defined()) continue;
+      auto& own = state()[parameter.unsafeGetTensorImpl()];
+      if (!own) own = std::make_unique<State>();
+      Tensor& sum = static_cast<State&>(*own).sum;
+      sum = sum.defined() ? sum + parameter.grad() : parameter.grad().clone();
+      parameter.sub_(sum, 0.1);
+    }
+    return {};
+  }
+  void save(torch::serialize::OutputArchive& archive) const override {
+    optim::serialize<State, optim::SGDOptions>(archive, *this);
+  }
+  void load(torch::serialize::InputArchive& archive) override {
+    optim::serialize<State, optim::SGDOptions>(archive, *this);
+  }
+};
+
+template <typename Own>
+MakeOptimizer optimizer_of_type() {
+  return [](const std::vector<Tensor>& all) { return std::make_unique<Own>(all); };
+}
+
+TEST_P(ToolkitContents, AnOptimizerThatCannotSaveItsOwnStateIsRefused) {
+  const Twins<Vector> twins(accelerator, optimizer_of_type<Slowing>());
+  const fs::path shelf = folder();
+  EXPECT_THAT([&] { accelerator.load_state_if_any(shelf); }, fails_with("Slowing", "save()"));
+  EXPECT_THAT([&] { accelerator.save_state(shelf); }, fails_with("Slowing", "save()"));
+}
+
+TEST_P(ToolkitContents, AnOptimizersOwnStateMovesBetweenStrategies) {
+  for (const MakeOptimizer& make :
+       {optimizer_of_type<SavedSlowing>(), optimizer_of_type<Summing>()}) {
+    const fs::path shelf = folder();
+    settings.use_fsdp = false;
+    renew();
+    Twins<Net> twins(accelerator, make);
+    for (int step = 0; step < 2; ++step) train(twins, step);
+    accelerator.save_state(shelf, {.overwrite = true});
+    for (const bool shards : {true, false}) {
+      settings.use_fsdp = shards;
+      renew();
+      Twins<Net> fresh(accelerator, make, 1);
+      fresh.raw->param_groups().front().params() = fresh.model->parameters();
+      accelerator.load_state(shelf);
+      accelerator.save_state(shelf);
+      twins.model = fresh.model;
+      twins.optimizer = fresh.optimizer;
+      twins.raw = std::move(fresh.raw);
+    }
+    train(twins, 2);
+    twins.expect_equal();
+  }
+}
+
+TEST_P(ToolkitContents, MakeFixture) {
+  if (std::getenv("FIXTURE") == nullptr) return;
+  Twins<Net> twins(accelerator, optimizer_of_type<Summing>());
+  for (int step = 0; step < 2; ++step) train(twins, step);
+  accelerator.save_state(std::getenv("FIXTURE"));
+}
+
+// Every release must pass this with the files as they are.
+TEST_P(ToolkitContents, AnOptimizersArchivesOfFlatShardsAreJoined) {
+  settings.use_fsdp = false;
+  renew();
+  Twins<Net> twins(accelerator, optimizer_of_type<Summing>());
+  for (int step = 0; step < 2; ++step) {
+    for (int r = 0; r < 2; ++r) (twins.plain->loss(input(r, step)) / 2).backward();
+    twins.step_plain();
+  }
+  accelerator.load_state(
+      source_file("tests/fixtures/checkpoint-version-1/sharded-archive/checkpoint-2"));
+  train(twins, 2);
+  twins.expect_equal();
+}
+
+TEST_P(ToolkitContents, LoadersAreKnownAgainInAnyOrder) {
+  const auto prepare = [&](std::int64_t size, double value) {
+    return accelerator.prepare(torch::data::datasets::TensorDataset(torch::full({size, 1}, value)),
+                               {.seed = 3});
+  };
+  const fs::path shelf = folder();
+  {
+    std::array loaders = {prepare(40, 1), prepare(40, 2), prepare(30, 1)};
+    for (std::uint64_t i = 0; i < 3; ++i) loaders.at(i).set_state({3, i, i + 1});
+    const Tensor random = at::detail::getDefaultCPUGenerator().get_state();
+    accelerator.save_state(shelf);
+    EXPECT_TRUE(random.equal(at::detail::getDefaultCPUGenerator().get_state()));
+  }
+  const auto third = prepare(30, 1);
+  const auto second = prepare(40, 2);
+  EXPECT_THAT([&] { accelerator.load_state(shelf); }, fails_with("data loader 0 is not prepared"));
+  const auto added = prepare(9, 1);
+  EXPECT_THAT([&] { accelerator.load_state(shelf); },
+              fails_with("data loader 0 had 40 examples, and here has 9", "allow_other_data"));
+  EXPECT_EQ(third.state(), (LoaderState{3, 0, 0}));
+  const auto first = prepare(40, 1);
+  accelerator.load_state(shelf);
+  EXPECT_EQ(first.state(), (LoaderState{3, 0, 1}));
+  EXPECT_EQ(second.state(), (LoaderState{3, 1, 2}));
+  EXPECT_EQ(third.state(), (LoaderState{3, 2, 3}));
+  EXPECT_EQ(added.state(), (LoaderState{3, 0, 0}));
+}
+
+TEST_P(ToolkitContents, OtherDataIsRefusedUnlessTheCallerAllowsIt) {
+  const auto prepare = [&](std::int64_t size, const LoaderOptions& options) {
+    return accelerator.prepare(torch::data::datasets::TensorDataset(torch::zeros({size, 1})),
+                               options);
+  };
+  const fs::path shelf = folder();
+  {
+    auto loader = prepare(40, {});
+    loader.set_state({3, 1, 8});
+    accelerator.save_state(shelf);
+  }
+  const auto expect_refusal = [&](std::int64_t size, const LoaderOptions& options,
+                                  const char* reason) {
+    const auto loader = prepare(size, options);
+    EXPECT_THAT([&] { accelerator.load_state(shelf); }, fails_with(reason));
+    accelerator.load_state(shelf, {.allow_other_data = true});
+    EXPECT_EQ(loader.state(), (LoaderState{3, 1, 8}));
+  };
+  expect_refusal(41, {}, "had 40 examples, and here has 41");
+  expect_refusal(40, {.shuffle = true}, "shuffles");
+  if (ranks > 1) expect_refusal(40, {.shard = false}, "data for each rank");
+}
+
+TEST_P(ToolkitContents, ABufferComesBackInTheShapeThatItGrewTo) {
+  struct Caching : Vector {
+    Tensor late = register_buffer("late", torch::empty({0}));
+    Tensor grown = register_buffer("grown", torch::zeros({2}));
+  };
+  const fs::path shelf = folder();
+  TensorMap saved;
+  {
+    const Twins<Caching> twins(accelerator);
+    accelerator.save_state(shelf);
+    twins.model->late.set_data(torch::arange(6).view({2, 3}).to(device()));
+    twins.model->grown.resize_({5 + rank}).fill_(rank + 1);
+    saved = state_of(*twins.model);
+    accelerator.save_state(shelf, {.step = 1});
+  }
+  renew();
+  const Twins<Caching> twins(accelerator);
+  accelerator.load_state(shelf);
+  expect_close(state_of(*twins.model), saved, 0);
+  EXPECT_EQ(twins.model->late.scalar_type(), torch::kLong);
+  accelerator.load_state(shelf / "checkpoint-0");
+  expect_close(state_of(*twins.model), twins.initial, 0);
 }
 
 TEST_P(ToolkitContents, NoArchiveIsOpenedForAStockOptimizer) {
@@ -294,7 +487,7 @@ TEST_P(ToolkitContents, EverythingOfFormatVersion1ComesBack) {
     return seen;
   };
   const fs::path expected = kept / fmt::format("observed/rank-{}.safetensors", rank);
-  EXPECT_EQ(accelerator.load_state(kept / "everything"), 4U);
+  EXPECT_EQ(accelerator.load_state(copy_of(kept / "everything")), 4U);
   expect_close(observe(), load_tensors(expected), 0);
 }
 
@@ -362,7 +555,19 @@ TEST_P(ToolkitContents, MergingGivesTheWholeModelInShards) {
   const Twins<Net> second(accelerator);
   const fs::path shelf = folder();
   const fs::path path = accelerator.save_state(shelf);
-  on_rank_0([&] { merge_weights(shelf, shelf / "merged", {.max_shard_bytes = 2000}, 1); });
+  on_rank_0([&] {
+    write_file(shelf / "model-files/config.json", R"({"dtype": "float32", "n": 1})");
+    write_file(shelf / "model-files/templates/a.jinja", "text");
+    merge_weights(shelf, shelf / "merged", {.max_shard_bytes = 2000}, 1);
+    merge_weights(shelf, shelf / "first");
+    merge_weights(path / "", shelf / "first", {.dtype = torch::kHalf});
+  });
+  EXPECT_THAT(names_in(shelf / "first"),
+              ElementsAre("config.json", "model.safetensors", "templates"));
+  EXPECT_EQ(read_file(shelf / "first/templates/a.jinja"), "text");
+  EXPECT_EQ(nlohmann::json::parse(read_file(shelf / "first/config.json")),
+            (nlohmann::json{{"dtype", "float16"}, {"n", 1}}));
+  EXPECT_FALSE(fs::exists(shelf / "merged/config.json"));
   EXPECT_TRUE(fs::exists(shelf / "merged/model.safetensors.index.json"));
   expect_close(load_tensors(shelf / "merged"), second.initial, 0);
   EXPECT_THAT([&] { merge_weights(path, shelf / "other", {}, 2); }, fails_with("no model 2"));

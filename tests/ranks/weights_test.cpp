@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "tests/ranks/harness.h"
+#include "tests/support/source_tree.h"
 
 namespace muster::test {
 namespace {
@@ -130,7 +131,7 @@ TEST_F(Weights, WhatNoCheckpointSuppliesIsRankZerosReplay) {
   expect_close(state_of(*partly_new), expected, 0);
 }
 
-TEST_F(Weights, EveryMismatchIsNamedOnEveryRankBeforeAnythingChanges) {
+TEST_F(Weights, MismatchesAreNamedOnEveryRankBeforeAnythingChanges) {
   stored.erase("blocks.1.bias");
   stored.erase("heads.c.weight");
   stored["surplus"] = torch::ones({1});
@@ -148,6 +149,86 @@ TEST_F(Weights, EveryMismatchIsNamedOnEveryRankBeforeAnythingChanges) {
                    "blocks.2.weight is int8"));
   }
   expect_close(state_of(*model), state_of(*seeded<Loadable>(9)), 0);
+}
+
+TEST_F(Weights, AMissingBufferIsRefusedUnlessPythonDoesNotSaveIt) {
+  struct Tabled : nn::Module {
+    nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(2));
+    Tensor inv_freq = register_buffer("inv_freq", torch::arange(3.0));
+    Tensor late = register_buffer("late", torch::empty({0}));
+  };
+  TensorMap file = state_of(Tabled());
+  file["norm.running_mean"].fill_(3);
+  const TensorMap expected = file;
+  for (const char* name : {"norm.num_batches_tracked", "inv_freq", "late"}) file.erase(name);
+  const auto model = std::make_shared<Tabled>();
+  accelerator.prepare(model, {.weights = write_checkpoint(file)});
+  expect_close(state_of(*model), expected, 0);
+  file.erase("norm.running_var");
+  const auto path = write_checkpoint(file);
+  EXPECT_THAT([&] { accelerator.prepare(std::make_shared<Tabled>(), {.weights = path}); },
+              fails_with("missing from the checkpoint: norm.running_var\n", "allow_missing"));
+}
+
+TEST_F(Weights, ThousandsOfMismatchesTakeAFewLines) {
+  TensorMap file;
+  const Tensor one = torch::ones({1});
+  for (int i = 0; i < 20'000; ++i) file["other." + std::to_string(i)] = one;
+  const auto path = write_checkpoint(file);
+  EXPECT_THAT([&] { accelerator.prepare(empty(), {.weights = path}); },
+              testing::ThrowsMessage<Error>(testing::AllOf(
+                  mentions("other.0", "and 19994 more"),
+                  testing::ResultOf([](const std::string& text) { return text.size(); },
+                                    testing::Lt(1000U)))));
+}
+
+TEST_F(Weights, AFlippedByteIsRefusedOnEveryRoute) {
+  struct Lone : nn::Module {
+    Tensor weight = register_parameter("weight", torch::arange(6.0).view({2, 3}));
+  };
+  const Tensor values = Lone().weight.detach();
+  const std::string pattern(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+  const auto write_flipped = [&](const std::filesystem::path& from,
+                                 const std::filesystem::path& to) {
+    std::string bytes = read_file(from);
+    bytes.at(bytes.find(pattern) + 5) ^= 1;
+    write_file(to, bytes);
+  };
+  const auto loading = [&](const std::filesystem::path& path, LoadMode mode) {
+    return [=, this] {
+      accelerator.prepare(std::make_shared<Lone>(), {.weights = path, .load_mode = mode});
+    };
+  };
+  const auto path = folder();
+  const auto sound = source_file("tests/fixtures/pytorch/gpu.bin");
+  std::filesystem::path saved;
+  {
+    Settings& settings = detail::Job::of_this_process().settings;
+    const auto usual = std::exchange(settings.fsdp_state_dict_type, StateDictType::kFull);
+    Accelerator whole;
+    settings.fsdp_state_dict_type = usual;
+    whole.prepare(std::make_shared<Lone>());
+    saved = whole.save_state(path / "checkpoints");
+  }
+  EXPECT_NO_THROW(loading(saved, LoadMode::kAuto)());
+  if (rank == 0) {
+    write_flipped(sound, path / "pytorch_model.bin");
+    write_flipped(saved / "model.safetensors", saved / "model.safetensors");
+  }
+  accelerator.wait_for_everyone();
+  for (const auto& weights : {path, saved}) {
+    const auto refuses = fails_with("is damaged", "checksum");
+    for (const LoadMode mode : {LoadMode::kAuto, LoadMode::kRank0, LoadMode::kSliced}) {
+      EXPECT_THAT(loading(weights, mode), refuses);
+    }
+    EXPECT_THAT([&] { load_tensors(weights); }, refuses);
+    EXPECT_THAT(
+        [&] {
+          load_checkpoint_and_dispatch(std::make_shared<Lone>(), {{"", "disk"}},
+                                       {.weights = weights});
+        },
+        refuses);
+  }
 }
 
 TEST_F(Weights, TiedWeightsThatDifferInTheFileAreRefused) {

@@ -123,6 +123,16 @@ TEST_F(TorchFile, NestedTensorsAreNamedByTheirPath) {
   }
 }
 
+TEST_F(TorchFile, ByteArraysAndComplexNumbersArePassedOver) {
+  for (const char* name : {"builtins2.bin", "builtins4.bin"}) {
+    expect_close(load_tensors(fixture(name)), {{"weight", weight()}}, 0);
+  }
+}
+
+TEST_F(TorchFile, AFileThatWasSavedWithNoChecksumsLoads) {
+  expect_close(load_tensors(fixture("no-checksums.bin")), {{"weight", weight()}}, 0);
+}
+
 TEST_F(TorchFile, PythonTwosOrderedDictAndAViewOfAStorageLoad) {
   const std::string view = "(" + text("view") + integers({2, 4}) + "t";
   const std::string pair = "](" + text("t") + tensor(1, {3}, {1}, view) + "e";
@@ -239,6 +249,41 @@ TEST_F(TorchFile, AFileCutOffAnywhereSaysSo) {
       ASSERT_THAT(load, fails_with(file, "cut off")) << name << " at " << size;
     }
   }
+}
+
+TEST_F(TorchFile, NoFlippedBitOfAZipFileChangesWhatLoads) {
+  const std::string whole = read_file(fixture("gpu.bin"));
+  int refused = 0;
+  for (std::size_t i = 0; i < whole.size(); ++i) {
+    std::string bytes = whole;
+    bytes[i] = static_cast<char>(bytes[i] ^ (1 << (i % 8)));
+    try {
+      expect_close(loading(bytes)(), {{"weight", weight()}}, 0);
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 200);
+}
+
+TEST_F(TorchFile, ReadersOfOneFileDivideItsChecksums) {
+  std::string bytes = read_file(fixture("gpu.bin"));
+  const torch::Tensor values = weight();
+  bytes.at(bytes.find(static_cast<const char*>(values.const_data_ptr()), 0, values.nbytes())) ^= 1;
+  write_file(file, bytes);
+  const core::Checkpoint checkpoint = core::Checkpoint::open(file);
+  int refusals = 0;
+  for (std::size_t part = 0; part < 3; ++part) {
+    try {
+      checkpoint.verify(part, 3);
+    } catch (const Error&) {
+      ++refusals;
+    }
+  }
+  EXPECT_EQ(refusals, 1);
+  write_file(folder / "copy.bin", bytes);
+  EXPECT_EQ(core::Checkpoint::open(file).identity(), checkpoint.identity());
+  EXPECT_NE(core::Checkpoint::open(folder / "copy.bin").identity(), checkpoint.identity());
 }
 
 TEST_F(TorchFile, ADamagedFileEitherLoadsOrGivesOurError) {

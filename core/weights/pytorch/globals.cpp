@@ -26,6 +26,12 @@ constexpr std::array kRoles = std::to_array<std::pair<std::string_view, Role>>({
     {"torch.Size", Role::kOther},
     {"torch.device", Role::kOther},
     {"collections.Counter", Role::kOther},
+    {"torch.serialization._get_layout", Role::kOther},
+    // Protocol 2 has Python 2's name for the module.
+    {"__builtin__.complex", Role::kOther},
+    {"builtins.complex", Role::kOther},
+    {"__builtin__.bytearray", Role::kOther},
+    {"builtins.bytearray", Role::kOther},
     // How the older protocols spell bytes and sets.
     {"_codecs.encode", Role::kOther},
     {"__builtin__.bytes", Role::kOther},

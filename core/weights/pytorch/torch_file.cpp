@@ -37,7 +37,7 @@ bool starts_like_pickle(const InputFile& file) {
        file.path().string());
 }
 
-std::vector<StoredTensor> read_zip_format(const std::shared_ptr<const InputFile>& file) {
+WeightFile read_zip_format(const std::shared_ptr<const InputFile>& file) {
   const ZipArchive zip(*file);
   const std::string& folder = zip.top_folder();
   if (zip.contains(folder + "constants.pkl")) {
@@ -51,11 +51,13 @@ std::vector<StoredTensor> read_zip_format(const std::shared_ptr<const InputFile>
          file->path().string());
   }
   require_little_endian(*file, zip);
+  zip.verify(folder + "data.pkl");
   ByteReader input(*file, zip.locate(folder + "data.pkl"));
   const Pickle pickle(input);
-  return list_tensors(file, pickle.root(), [&](std::string_view key) {
+  const auto locate = [&](std::string_view key) {
     return zip.locate(fmt::format("{}data/{}", folder, key));
-  });
+  };
+  return {file, list_tensors(file, pickle.root(), locate), zip.checksums()};
 }
 
 /// Three pickles: a magic number, the format's version, and facts about the machine.
@@ -128,9 +130,9 @@ bool is_torch_file(const InputFile& file) {
          starts_like_zip(file) || starts_like_pickle(file);
 }
 
-std::vector<StoredTensor> read_torch_file(const std::shared_ptr<const InputFile>& file) {
+WeightFile read_torch_file(const std::shared_ptr<const InputFile>& file) {
   if (starts_like_zip(*file)) return read_zip_format(file);
-  if (starts_like_pickle(*file)) return read_legacy_format(file);
+  if (starts_like_pickle(*file)) return {file, read_legacy_format(file)};
   refuse_other_format(*file);
 }
 

@@ -14,6 +14,6 @@ void require_little_endian(const InputFile& file, const ZipArchive& zip);
 bool is_torch_file(const InputFile& file);
 
 /// Checks every tensor against the file's size. Reads no tensor data, and executes nothing.
-std::vector<StoredTensor> read_torch_file(const std::shared_ptr<const InputFile>& file);
+WeightFile read_torch_file(const std::shared_ptr<const InputFile>& file);
 
 }  // namespace muster::core::pytorch

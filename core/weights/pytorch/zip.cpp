@@ -91,7 +91,8 @@ void ZipArchive::read_entry(ByteReader& directory) {
   const bool is_encrypted = (directory.number(2) & 1) != 0;
   const bool is_compressed = directory.number(2) != 0;
   entry.is_packed = is_encrypted || is_compressed;
-  directory.skip(8);  // The time and the checksum, which PyTorch may leave out.
+  directory.skip(4);  // The time.
+  entry.crc32 = static_cast<std::uint32_t>(directory.number(4));
   std::uint64_t packed_bytes = directory.number(4);
   entry.bytes = directory.number(4);
   const std::uint64_t name_bytes = directory.number(2);
@@ -126,6 +127,26 @@ Extent ZipArchive::locate(const std::string& name) const {
   const std::uint64_t name_bytes = entries.number(2);
   entries.skip(name_bytes + entries.number(2));
   return entries.skip(entry.bytes);
+}
+
+void ZipArchive::verify(const std::string& name) const {
+  const auto [offset, bytes] = locate(name);
+  const std::uint32_t crc32 = entries_.at(name).crc32;
+  if (crc32 != 0) Checksum{offset, bytes, crc32}.verify(file_);
+}
+
+std::vector<Checksum> ZipArchive::checksums() const {
+  std::vector<Checksum> all;
+  std::uint64_t total = 0;
+  for (const auto& [name, entry] : entries_) {
+    if (entry.is_packed || entry.crc32 == 0) continue;
+    const auto [offset, bytes] = locate(name);
+    total += bytes;
+    if (total > file_.size()) refuse_damaged(file_, "its entries overlap");
+    all.push_back({offset, bytes, entry.crc32});
+  }
+  std::ranges::sort(all, {}, &Checksum::offset);
+  return all;
 }
 
 }  // namespace muster::core::pytorch

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/weights/checksum.h"
 #include "core/weights/pytorch/byte_reader.h"
 
 namespace muster::core::pytorch {
@@ -20,11 +21,17 @@ class ZipArchive {
   bool contains(const std::string& name) const { return entries_.contains(name); }
   /// Throws if the entry is missing, compressed, or not wholly in the file.
   Extent locate(const std::string& name) const;
+  /// Reads the entry, and throws unless it is as it was saved.
+  void verify(const std::string& name) const;
+  /// Of all entries that have one and are not compressed, in the order of the file.
+  std::vector<Checksum> checksums() const;
 
  private:
   struct Entry {
     std::uint64_t header_offset = 0;
     std::uint64_t bytes = 0;
+    /// 0 if PyTorch was told to leave checksums out.
+    std::uint32_t crc32 = 0;
     bool is_packed = false;
   };
 

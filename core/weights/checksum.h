@@ -4,11 +4,14 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
-namespace muster::state {
+#include "core/weights/file.h"
 
-/// A file has a checksum for each block, so that a rank need check only what it reads.
+namespace muster::core {
+
+/// A checkpoint's file has a checksum for each block, so that a rank need check only what it reads.
 inline constexpr std::uint64_t kBlockBytes = std::uint64_t{4} << 20;
 
 /// XXH3's 64 bits, as 16 hexadecimal digits.
@@ -34,4 +37,17 @@ class BlockChecksums {
   std::vector<std::string> finished_;
 };
 
-}  // namespace muster::state
+/// What a stretch of a file was saved with.
+struct Checksum {
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+  /// A zip entry's CRC-32, or what `checksum_of` gave.
+  std::variant<std::uint32_t, std::string> value;
+
+  /// Reads the stretch.
+  bool holds_for(const InputFile& file) const;
+  /// The same, but it throws if not.
+  void verify(const InputFile& file) const;
+};
+
+}  // namespace muster::core
