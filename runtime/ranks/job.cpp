@@ -1,9 +1,14 @@
 #include "runtime/ranks/job.h"
 
+#include <fmt/format.h>
+#include <sched.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
+#include <future>
 
 #include "core/comm/device/gpus.h"
 #include "core/comm/mpi/mpi_communicator.h"
@@ -15,6 +20,7 @@
 #include "muster/error.h"
 #include "muster/run.h"
 #include "settings/error_channel.h"
+#include "settings/text.h"
 
 namespace muster::detail {
 namespace {
@@ -30,6 +36,39 @@ void mention_idle_gpus(const Settings& settings) {
                    ? "training on the CPU: this machine has a GPU driver, but the program sees no "
                      "GPU or was built without CUDA; --cpu silences this"
                    : "training on the CPU, as this --backend does; --cpu silences this");
+}
+
+/// Each holds 1024 processors.
+using ProcessorSets = std::array<cpu_set_t, 8>;
+
+int processors_of_this_thread() {
+  ProcessorSets sets{};
+  ::sched_getaffinity(0, sizeof sets, sets.data());
+  return CPU_COUNT_S(sizeof sets, sets.data());
+}
+
+/// A thread that asks for all gets those of its cgroup.
+int processors_if_unbound() {
+  const auto unbind_and_count = [] {
+    ProcessorSets sets;
+    std::memset(sets.data(), 0xff, sizeof sets);
+    ::sched_setaffinity(0, sizeof sets, sets.data());
+    return processors_of_this_thread();
+  };
+  return std::async(std::launch::async, unbind_and_count).get();
+}
+
+void mention_idle_cores(const core::Membership& membership) {
+  const bool is_under_plain_mpirun = environment_variable("OMPI_COMM_WORLD_SIZE") &&
+                                     !environment_variable(error_channel::kVariable);
+  if (!is_under_plain_mpirun || membership.rank != 0) return;
+  const int own = processors_of_this_thread();
+  const int all = processors_if_unbound();
+  if (own >= all / membership.local_size) return;
+  core::notice(fmt::format(
+      "each rank is bound to only {} of this machine's {} processors, as mpirun does by default, "
+      "and the rest stay idle. Give mpirun --bind-to none, or use muster launch --backend mpi",
+      own, all));
 }
 
 /// Empty unless `fail_at_exit` was called. It outlasts every destructor.
@@ -57,6 +96,7 @@ Job* join(const Job::Connect& connect) {
   auto job =
       std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
   check_consistent(job->settings);
+  mention_idle_cores(job->membership);
   if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
   core::choose_cpu_kernels(job->settings.cpu_matmul);
   if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});

@@ -44,6 +44,7 @@ void Channel::begin(const std::string& description) {
 bool Channel::leave(Seconds timeout) {
   announce(std::string(kLeaving));
   bool all_leave = poll(timeout, [] {});
+  cancel();
   for (int peer = 0; peer < size_; ++peer) all_leave = all_leave && heard_from(peer) == kLeaving;
   return all_leave;
 }
@@ -72,24 +73,27 @@ std::string_view Channel::heard_from(int peer) const {
 }
 
 void Channel::send(int peer, std::span<const std::byte> bytes) {
-  peers_.push_back(peer);
+  purposes_.push_back({peer, false});
   check(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, kTag, world_,
-                  &requests_.emplace_back()),
+                  &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
 }
 
 void Channel::receive(int peer, std::span<std::byte> bytes) {
-  peers_.push_back(peer);
+  purposes_.push_back({peer, true});
   check(MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, kTag, world_,
-                  &requests_.emplace_back()),
+                  &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
 }
 
-void Channel::broadcast(int source, std::span<std::byte> bytes) {
-  peers_.push_back(-1);
-  check(MPI_Ibcast(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, source, world_,
-                   &requests_.emplace_back()),
-        description_);
+void Channel::cancel() {
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i] == MPI_REQUEST_NULL) continue;
+    if (purposes_[i].is_receive) MPI_Cancel(&requests_[i]);
+    MPI_Request_free(&requests_[i]);
+  }
+  requests_.clear();
+  purposes_.clear();
 }
 
 void Channel::finish_round() {
@@ -108,7 +112,7 @@ bool Channel::poll(Seconds timeout, const std::function<void()>& on_progress) {
     }
     if (count == MPI_UNDEFINED) {
       requests_.clear();
-      peers_.clear();
+      purposes_.clear();
       return true;
     }
     if (count > 0) {
@@ -123,7 +127,7 @@ bool Channel::poll(Seconds timeout, const std::function<void()>& on_progress) {
 void Channel::fail_waiting() const {
   std::set<int> absent;
   for (std::size_t i = 0; i < requests_.size(); ++i) {
-    if (requests_[i] != MPI_REQUEST_NULL && peers_[i] >= 0) absent.insert(peers_[i]);
+    if (requests_[i] != MPI_REQUEST_NULL) absent.insert(purposes_[i].peer);
   }
   fail_timed_out({absent.begin(), absent.end()}, rank_, timeout_, description_);
 }

@@ -34,8 +34,10 @@ class Channel {
   // Each adds to the present round. A span must be smaller than 2 GiB.
   void send(int peer, std::span<const std::byte> bytes);
   void receive(int peer, std::span<std::byte> bytes);
-  void broadcast(int source, std::span<std::byte> bytes);
   void finish_round();
+  /// Call it after an error. It withdraws the round's receives, so that a late message changes no
+  /// memory. MPI cannot withdraw what is under way, so the round's buffers must still be kept.
+  void cancel();
 
  private:
   void announce(const std::string& description);
@@ -52,8 +54,12 @@ class Channel {
   /// What each rank has announced, in equal parts that end in zeros.
   std::vector<char> announcements_;
   std::vector<MPI_Request> requests_;
-  /// By request; -1 for all.
-  std::vector<int> peers_;
+  struct Purpose {
+    int peer;
+    bool is_receive;
+  };
+  /// By request.
+  std::vector<Purpose> purposes_;
 };
 
 }  // namespace muster::core::mpi

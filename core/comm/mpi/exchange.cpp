@@ -105,12 +105,26 @@ class Parts {
   std::size_t piece_bytes_;
 };
 
+/// The ranks that have it double in each round. MPI's own broadcast could not be cancelled.
+void spread(Channel& channel, int source, Bytes piece) {
+  const int size = channel.size();
+  const int position = (channel.rank() - source + size) % size;
+  for (int holders = 1; holders < size; holders *= 2) {
+    if (position < holders && position + holders < size) {
+      channel.send((channel.rank() + holders) % size, piece);
+    } else if (position >= holders && position < 2 * holders) {
+      channel.receive((channel.rank() - holders + size) % size, piece);
+    }
+    channel.finish_round();
+  }
+}
+
 void copy_from_source(Channel& channel, const Collective& op) {
   const Bytes data = bytes_of(op.data);
   for (std::size_t start = 0; start < data.size(); start += kRoundBytes) {
     const Bytes piece = clipped(data, start, kRoundBytes);
     if (op.kind == Collective::Kind::kBroadcast) {
-      channel.broadcast(op.source, piece);
+      spread(channel, op.source, piece);
     } else if (op.source != op.destination) {
       if (channel.rank() == op.source) channel.send(op.destination, piece);
       if (channel.rank() == op.destination) channel.receive(op.source, piece);

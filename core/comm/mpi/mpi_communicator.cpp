@@ -14,17 +14,57 @@ constexpr const char* kHowToStart =
     "start the job with muster launch --backend mpi, with Open MPI's mpirun, or with srun "
     "--mpi=pmix";
 
+constexpr const char* kMeetingCall = "meeting the other ranks";
+
+[[noreturn]] void fail_unconnected(Seconds timeout) {
+  fail(
+      "MPI did not connect the ranks within {} s; every rank must make a muster::Accelerator, and "
+      "reach the others and mpirun. If one is only slow, raise --timeout",
+      timeout.count());
+}
+
+bool is_done_within(const std::future<void>& work, Seconds timeout) {
+  for (Patience patience(timeout); work.wait_for(Seconds(0.1)) != std::future_status::ready;) {
+    if (patience.has_run_out()) return false;
+  }
+  return true;
+}
+
+// Note [MPI and threads]
+// Muster's own calls never overlap, so it asks for MPI_THREAD_SERIALIZED: some networks are not
+// used at a higher level. A program that has started MPI makes calls of its own. Unless it has
+// allowed those to overlap with ours, each collective is done on the thread that starts it.
 class MpiCommunicator final : public Communicator {
  public:
   MpiCommunicator(const Membership& membership, Seconds timeout)
-      : Communicator(membership.rank, membership.size, c10::kCPU), timeout_(timeout) {}
-
-  /// On the worker, because MPI must be ended by the thread that started it.
-  std::future<void> start_connecting() {
-    return worker_.start([this] { connect(); });
+      : Communicator(membership.rank, membership.size, c10::kCPU), timeout_(timeout) {
+    int is_running = 0;
+    MPI_Initialized(&is_running);
+    owns_mpi_ = is_running == 0;
+    if (!owns_mpi_) mpi::check(MPI_Query_thread(&level_), kMeetingCall);
   }
 
-  Work start(Collective op) override { return Work(worker_.start(task_for(std::move(op)))); }
+  /// Returns false if the worker is stuck in MPI, from where nothing can call it back.
+  bool connect() {
+    if (!owns_mpi_) {
+      open_channel();
+      return true;
+    }
+    // On the worker, because MPI must be ended by the thread that started it.
+    std::future<void> connected = worker_.start([this] {
+      start_mpi();
+      open_channel();
+    });
+    if (!is_done_within(connected, timeout_)) return false;
+    connected.get();
+    return true;
+  }
+
+  Work start(Collective op) override {
+    if (may_use_worker()) return Work(worker_.start(task_for(std::move(op))));
+    run(std::move(op));
+    return {};
+  }
   void run(Collective op) override {
     const Traced traced(Activity::kWaiting, kWaitingName);
     worker_.run(task_for(std::move(op)));
@@ -32,33 +72,38 @@ class MpiCommunicator final : public Communicator {
 
   // mpirun takes a rank that ends without `MPI_Finalize` for a failure, and kills the others.
   void leave() override {
-    // muster launch has told it not to, so there a rank need not wait for ever.
-    const Seconds limit =
-        environment_variable(error_channel::kVariable) ? timeout_ : Seconds::max();
-    worker_
-        .start([&] {
-          int has_ended = 0;
-          MPI_Finalized(&has_ended);
-          if (has_ended == 0 && channel_->leave(limit) && owns_mpi_) MPI_Finalize();
-        })
-        .wait();
+    int has_ended = 0;
+    MPI_Finalized(&has_ended);
+    if (has_ended != 0 || !all_leave() || !owns_mpi_) return;
+    if (is_done_within(worker_.start([] { MPI_Finalize(); }), timeout_)) return;
+    fail(
+        "all ranks have done their work, but MPI did not shut down within {} s. mpirun or one of "
+        "its daemons is stuck: it may be suspended, or another program connected to its port",
+        timeout_.count());
   }
 
  private:
-  void connect() {
-    const std::string call = "meeting the other ranks";
-    int is_running = 0;
-    int level = 0;
-    MPI_Initialized(&is_running);
-    owns_mpi_ = is_running == 0;
-    mpi::check(owns_mpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level)
-                         : MPI_Query_thread(&level),
-               call);
-    if (level < MPI_THREAD_MULTIPLE) {
-      fail(
-          "Muster calls MPI from a thread of its own; if the program starts MPI itself, it must "
-          "use MPI_Init_thread with MPI_THREAD_MULTIPLE");
+  bool may_use_worker() const { return owns_mpi_ || level_ == MPI_THREAD_MULTIPLE; }
+
+  void start_mpi() {
+    mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level_), kMeetingCall);
+    if (level_ < MPI_THREAD_SERIALIZED) {
+      fail("this MPI was built without MPI_THREAD_SERIALIZED; install one that supports threads");
     }
+  }
+
+  void require_permitted_thread() const {
+    if (level_ >= MPI_THREAD_SERIALIZED) return;
+    int is_main = 0;
+    MPI_Is_thread_main(&is_main);
+    if (is_main != 0) return;
+    fail(
+        "the program has started MPI for one thread, but uses Muster on another; start it with "
+        "MPI_Init_thread and MPI_THREAD_SERIALIZED");
+  }
+
+  void open_channel() {
+    require_permitted_thread();
     int mpi_rank = 0;
     int mpi_size = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &mpi_rank);
@@ -67,22 +112,56 @@ class MpiCommunicator final : public Communicator {
       fail("this is rank {} of {}, but to MPI it is rank {} of {}; {}", rank(), size(), mpi_rank,
            mpi_size, kHowToStart);
     }
-    // A communicator of its own keeps Muster's messages from the program's.
-    MPI_Comm world = MPI_COMM_NULL;
-    mpi::check(MPI_Comm_dup(MPI_COMM_WORLD, &world), call);
+    // A communicator of its own keeps Muster's messages from the program's. This cannot be
+    // cancelled, so MPI may write the result after we have given up.
+    static MPI_Comm world = MPI_COMM_NULL;
+    MPI_Request request = MPI_REQUEST_NULL;
+    mpi::check(MPI_Comm_idup(MPI_COMM_WORLD, &world, &request), kMeetingCall);
+    int is_done = 0;
+    for (Patience patience(timeout_); is_done == 0; patience.nap(std::chrono::milliseconds(1))) {
+      if (patience.has_run_out()) fail_unconnected(timeout_);
+      mpi::check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), kMeetingCall);
+    }
     MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN);
     channel_.emplace(world, rank(), size(), timeout_);
   }
 
+  /// Waits for the other ranks to end too. False if they do not, or if a call has failed before.
+  bool all_leave() try {
+    // muster launch has told mpirun to kill nobody, so there a rank need not outwait a busy one.
+    const Seconds limit =
+        environment_variable(error_channel::kVariable) ? timeout_ : Seconds::max();
+    bool all_do = false;
+    worker_.run([&] {
+      require_permitted_thread();
+      all_do = channel_->leave(limit);
+    });
+    return all_do;
+  } catch (const Error&) {
+    return false;
+  }
+
   std::function<void()> task_for(Collective op) {
     check(op);
-    return [this, op = std::move(op)] { mpi::exchange(*channel_, op, scratch_); };
+    return [this, op = std::move(op)] {
+      require_permitted_thread();
+      try {
+        mpi::exchange(*channel_, op, scratch_);
+      } catch (...) {
+        channel_->cancel();
+        failed_ = op;
+        throw;
+      }
+    };
   }
 
   Seconds timeout_;
   bool owns_mpi_ = false;
+  int level_ = MPI_THREAD_SINGLE;
   std::optional<mpi::Channel> channel_;
   std::vector<std::byte> scratch_;
+  /// Keeps the tensors that MPI may still be using.
+  Collective failed_;
   Worker worker_;
 };
 
@@ -93,18 +172,10 @@ std::unique_ptr<Communicator> make_mpi_communicator(const Membership& membership
     fail("the ranks were not started in a way that MPI knows; {}", kHowToStart);
   }
   auto communicator = std::make_unique<MpiCommunicator>(membership, timeout);
-  std::future<void> connected = communicator->start_connecting();
-  for (Patience patience(timeout); connected.wait_for(Seconds(0.1)) != std::future_status::ready;) {
-    if (!patience.has_run_out()) continue;
-    // Nothing can call its thread back out of MPI, so destroying it would hang.
-    [[maybe_unused]] const Communicator* abandoned = communicator.release();
-    fail(
-        "MPI did not connect the ranks within {} s; every rank must make a muster::Accelerator, "
-        "and reach the others. If one is only slow, raise --timeout",
-        timeout.count());
-  }
-  connected.get();
-  return communicator;
+  if (communicator->connect()) return communicator;
+  // Destroying it would wait for its thread.
+  [[maybe_unused]] const Communicator* abandoned = communicator.release();
+  fail_unconnected(timeout);
 }
 
 }  // namespace muster::core
