@@ -179,6 +179,25 @@ TEST(Environment, OneThatOnlyHalfDescribesAJobIsRefused) {
   }
 }
 
+Command under_ulimit(const std::string& limit) {
+  return {"sh", "-c", "ulimit " + limit + R"( && exec "$@")", "-"};
+}
+
+TEST(Memory, ASmallModelNeedsFewAddresses) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizer reserves terabytes";
+#endif
+  const Outcome job = run(under_ulimit("-v 4000000") + launch(2) + scenario("trains"));
+  EXPECT_EQ(job.status, 0) << job.err;
+}
+
+TEST(Memory, WhatALimitKeepsOutOfSharedMemoryIsStillExchanged) {
+  // In blocks of 512 bytes: the header and the staging area, and 4 KiB for tensors.
+  const Outcome job = run(under_ulimit("-f 2064") + launch(2) +
+                          Command{program("rank-tests"), "--gtest_filter=Collectives*-*Billion*"});
+  EXPECT_EQ(job.status, 0) << job.out << job.err;
+}
+
 TEST(Memory, NoRankHoldsTheWholeModelToLoadOrSaveIt) {
   const TempDir folder;
   TensorMap blocks;

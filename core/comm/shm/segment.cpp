@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <fstream>
 #include <sstream>
 
 #include "core/comm/memory_file.h"
@@ -17,9 +18,25 @@ namespace {
 
 constexpr const char* kSegmentName = "muster";
 
-std::size_t segment_size() {
+std::size_t physical_bytes() {
+  return static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes();
+}
+
+/// Most of the addresses that are left stay for the program's own tensors.
+std::size_t share_of_addresses(std::size_t limit, int ranks) {
+  constexpr std::size_t kSmallestBytes = std::size_t{2} << 20;
+  std::size_t used_pages = 0;
+  std::ifstream("/proc/self/statm") >> used_pages;
+  const std::size_t left = limit - std::min(limit, used_pages * page_bytes());
+  return std::max(kSmallestBytes, whole_pages(left / 8 / static_cast<std::size_t>(ranks)));
+}
+
+std::size_t segment_size(int ranks) {
   const std::size_t page = page_bytes();
-  std::size_t size = static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page;
+  std::size_t size = physical_bytes();
+  if (rlimit limit{}; ::getrlimit(RLIMIT_AS, &limit) == 0) {
+    size = std::min(size, share_of_addresses(limit.rlim_cur, ranks));
+  }
   // `ulimit -f` applies to this file too.
   if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0) {
     size = std::min<std::size_t>(size, limit.rlim_cur / page * page);
@@ -28,15 +45,15 @@ std::size_t segment_size() {
 }
 
 struct stat status_of(const Descriptor& file) {
-  struct stat status{};
+  struct stat status {};
   ::fstat(file.get(), &status);
   return status;
 }
 
 }  // namespace
 
-Segment Segment::create() {
-  const std::size_t size = segment_size();
+Segment Segment::create(int ranks) {
+  const std::size_t size = segment_size(ranks);
   Descriptor file = create_memory_file(kSegmentName, size);
   // The system drops this lock when the process ends, which is how the others find out.
   const flock lock{.l_type = F_WRLCK};
@@ -88,6 +105,8 @@ Segment::~Segment() {
 std::string Segment::card() const {
   return fmt::format("/proc/{}/fd/{} {}", ::getpid(), file_.get(), status_of(file_).st_ino);
 }
+
+bool Segment::is_limited() const { return size_ < physical_bytes(); }
 
 bool Segment::owner_is_alive() const {
   flock lock{.l_type = F_WRLCK};

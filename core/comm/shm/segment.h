@@ -11,9 +11,11 @@ namespace muster::core::shm {
 ///
 /// It is a file with no name, so it does not count against /dev/shm and it vanishes with its last
 /// user, however they end. It is as large as the machine's memory, but only touched pages exist.
+/// Under `ulimit -v` or `ulimit -f` it is smaller.
 class Segment {
  public:
-  static Segment create();
+  /// `ranks` counts the segments that this process will map.
+  static Segment create(int ranks);
   /// Maps the segment whose `card` another process published.
   static Segment open(const std::string& card, int rank);
 
@@ -24,6 +26,8 @@ class Segment {
   std::string card() const;
   std::byte* data() const { return data_; }
   std::size_t size() const { return size_; }
+  /// Whether a `ulimit` has made it smaller than the machine's memory.
+  bool is_limited() const;
   /// For another process's segment: whether that process still has it.
   bool owner_is_alive() const;
 

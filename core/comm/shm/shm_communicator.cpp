@@ -35,10 +35,12 @@ class ShmCommunicator final : public Communicator {
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
     const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(dtype);
     const std::optional<std::size_t> offset = memory_->heap.take(bytes);
+    // Such a tensor passes through the staging area, to the same bits.
+    if (!offset && memory_->own.is_limited()) return Communicator::allocate(count, dtype);
     if (!offset) {
       fail(
           "rank {} is out of memory: {} MiB more do not fit in its {} MiB of shared memory, which "
-          "is the smaller of the machine's memory and `ulimit -f`",
+          "is all of the machine's memory",
           rank(), bytes >> 20, memory_->own.size() >> 20);
     }
     const auto give_back = [memory = memory_, start = *offset, bytes](void* /*data*/) {
