@@ -8,13 +8,14 @@
 namespace muster::launcher {
 
 Crew::Crew(const Settings& settings, const std::vector<std::string>& command, const Start& start,
-           bool mimic_terminals, Report report)
+           bool is_launcher, Report report)
     : report_(std::move(report)),
+      is_launcher_(is_launcher),
       first_rank_(start.first_rank),
       host_(start.machines > 1 ? host_name() : ""),
       grace_(settings.grace_period_seconds),
       timeout_(settings.timeout_seconds),
-      output_(settings.log_dir, mimic_terminals) {
+      output_(settings.log_dir, is_launcher) {
   try {
     start_ranks(settings, command, start);
   } catch (const Error& error) {
@@ -31,6 +32,9 @@ Crew::Crew(const Settings& settings, const std::vector<std::string>& command, co
 void Crew::start_ranks(const Settings& settings, const std::vector<std::string>& command,
                        const Start& start) {
   const int cores = usable_cores();
+  for (int index = 0; index < start.ranks && !settings.log_dir.empty(); ++index) {
+    open_log(settings.log_dir, first_rank_ + index);
+  }
   for (int index = 0; index < start.ranks; ++index) {
     const int rank = first_rank_ + index;
     const Descriptor out = output_.connect(rank, STDOUT_FILENO);
@@ -52,7 +56,8 @@ void Crew::watch(Events& events) const {
   if (has_ended_) return;
   for (const Process& rank : ranks_) events.wake_for(rank.channel());
   events.wake_at(deadline_.value_or(next_round_));
-  if (running_.empty()) events.wake_at(Clock::now());
+  if (ranks_are_gone() && !is_draining_) events.wake_at(Clock::now());
+  output_.watch(events);
 }
 
 void Crew::update(const Events& events) {
@@ -63,8 +68,9 @@ void Crew::update(const Events& events) {
     has_arrived_ = true;
     report_(Arrived{});
   }
-  if (running_.empty()) {
-    finish(events);
+  if (ranks_are_gone() && !is_draining_) drain();
+  if (output_.update()) {
+    finish();
   } else if (deadline_ && Clock::now() >= *deadline_) {
     kill_now();
   } else if (Clock::now() >= next_round_) {
@@ -83,6 +89,9 @@ void Crew::look_for_stalls() {
     rounds = process(rank).is_suspended() && !is_paused_ ? rounds + 1 : 0;
     if (rounds > timeout_.count() + kExtraSeconds && !is_ending_) report_(Stalled{rank});
   }
+  if (!is_launcher_ && output_stall_.has_run_out(output_.is_held_up() && !is_paused_)) {
+    report_(HeldUp{});
+  }
 }
 
 void Crew::deliver(int signal) {
@@ -91,6 +100,8 @@ void Crew::deliver(int signal) {
   } else if (signal == SIGKILL) {
     kill_now();
   } else if (is_interrupt(signal)) {
+    was_interrupted_ = true;
+    output_.hurry();
     ask_to_end(signal, grace_);
   } else {
     is_paused_ = signal == SIGSTOP;
@@ -98,7 +109,10 @@ void Crew::deliver(int signal) {
   }
 }
 
-void Crew::abort() { ask_to_end(SIGTERM, kGraceAfterFailure); }
+void Crew::abort() {
+  if (!is_launcher_) output_.hurry();  // It may be mpirun that has failed.
+  ask_to_end(SIGTERM, kGraceAfterFailure);
+}
 
 void Crew::collect_endings(pid_t first) {
   std::vector<int> ranks = std::exchange(running_, {});
@@ -168,14 +182,30 @@ void Crew::signal_all(int signal) const {
   for (const Process& rank : ranks_) rank.signal_all(signal);
 }
 
-void Crew::finish(const Events& events) {
-  has_ended_ = true;
+// A signal ends a wrapper script at once, while its program may still be saving. That holds the
+// error channel, and gets the rest of the grace period.
+bool Crew::ranks_are_gone() const {
+  const auto has_heirs = [](const Process& rank) { return rank.channel() >= 0; };
+  return running_.empty() &&
+         !(was_interrupted_ && deadline_ && std::ranges::any_of(ranks_, has_heirs));
+}
+
+void Crew::drain() {
+  is_draining_ = true;
   ranks_.clear();  // Kills whatever they left running.
   guardian_.reset();
-  events.interruptibly([&] { output_.finish(); });
+  output_.finish();
+}
+
+void Crew::finish() {
+  has_ended_ = true;
   for (const auto& [rank, message] : errors_) output_.log(rank, "error: " + message + "\n");
   if (outcome_.failure && outcome_.failure->pid != 0) {
     outcome_.failure->last_lines = output_.last_lines(outcome_.failure->rank);
+  }
+  // With no `Failing` before it, this lets the other crews finish their work.
+  if (!outcome_.failure && !output_.loss().empty()) {
+    outcome_.failure = {.host = host_, .ending = {.code = 1}, .message = output_.loss()};
   }
   report_(outcome_);
 }

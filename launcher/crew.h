@@ -18,9 +18,10 @@ class Crew {
  public:
   using Report = std::function<void(const Message&)>;
 
-  /// Starts the ranks. One that cannot be started is reported as a failure.
+  /// Starts the ranks. One that cannot be started is reported as a failure. `is_launcher` is false
+  /// in an agent, whose output goes to mpirun.
   Crew(const Settings& settings, const std::vector<std::string>& command, const Start& start,
-       bool mimic_terminals, Report report);
+       bool is_launcher, Report report);
 
   void watch(Events& events) const;
   /// Call it after each wait. Its last report is `Ended`.
@@ -42,10 +43,13 @@ class Crew {
   void ask_to_end(int signal, Seconds grace);
   void kill_now();
   void signal_all(int signal) const;
-  void finish(const Events& events);
+  bool ranks_are_gone() const;
+  void drain();
+  void finish();
   Process& process(int rank) { return ranks_[static_cast<std::size_t>(rank - first_rank_)]; }
 
   Report report_;
+  bool is_launcher_;
   int first_rank_;
   /// Empty in a job on one machine.
   std::string host_;
@@ -61,6 +65,9 @@ class Crew {
   Ended outcome_;
   bool has_arrived_ = false;
   bool is_ending_ = false;
+  bool was_interrupted_ = false;
+  /// Whether nothing is left but to pass on the last output.
+  bool is_draining_ = false;
   bool has_ended_ = false;
   std::optional<Clock::time_point> deadline_;
 
@@ -69,6 +76,7 @@ class Crew {
   Clock::time_point next_round_;
   /// By rank.
   std::map<int, int> rounds_suspended_;
+  StallTimer output_stall_{timeout_};
 };
 
 }  // namespace muster::launcher

@@ -80,7 +80,10 @@ std::string describe_launch(const Plan& plan) {
     script += fmt::format("export {}={}\n", name, shell_word(value));
   }
   if (plan.uses_mpirun) {
-    const ProcessSpec mpirun = mpirun_spec(plan, "ADDRESS", "PORT", "JOB");
+    const ProcessSpec mpirun = mpirun_spec(plan, "HOSTFILE", "ADDRESS", "PORT", "JOB");
+    for (const std::string& line : split(print_hostfile(plan.hosts), '\n')) {
+      script += fmt::format("# In HOSTFILE: {}\n", line);
+    }
     script += fmt::format(
         "# mpirun places agents, which report to the launcher's ADDRESS and PORT.\n{}\n"
         "# Each agent starts one of these.\n",

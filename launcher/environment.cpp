@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "launcher/gpus.h"
 #include "launcher/messages.h"
 #include "settings/secret_file.h"
+#include "launcher/python_ranks.h"
 #include "settings/table.h"
 #include "settings/text.h"
 
@@ -32,8 +32,7 @@ Variables rank_variables(const Settings& settings, const Start& start, int index
                          {"TORCHELASTIC_RUN_ID", start.run_id},
                          {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
   if (!start.secret.empty()) variables[kJobSecretVariable] = start.secret;
-  // Without it, a Python program on Accelerate would train alone in each process.
-  if (runs_on_cpus(settings)) variables["ACCELERATE_USE_CPU"] = "true";
+  variables.merge(accelerate_variables(settings));
   // One place in an MPI job, given to this launcher, cannot serve several ranks.
   if (start.ranks > 1 && environment_variable("PMIX_RANK")) variables["PMIX_RANK"] = "";
   // Open MPI brings UCX, whose hooks on mmap take 0.4 s to set up, and serve only its networks.

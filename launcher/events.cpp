@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/signalfd.h>
+#include <sys/time.h>
 
 #include <algorithm>
 
@@ -11,6 +12,16 @@ namespace muster::launcher {
 
 bool is_interrupt(int signal) {
   return signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT;
+}
+
+void make_interrupting(int signal) {
+  struct sigaction action {};
+  action.sa_handler = [](int /*signal*/) {};
+  ::sigaction(signal, &action, nullptr);
+  sigset_t only;
+  ::sigemptyset(&only);
+  ::sigaddset(&only, signal);
+  ::pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
 }
 
 Events::Events() {
@@ -66,9 +77,17 @@ int Events::translate(int signal) {
 void Events::interruptibly(const std::function<void()>& body) const {
   sigset_t interrupts;
   ::sigemptyset(&interrupts);
-  for (const int signal : {SIGINT, SIGTERM}) ::sigaddset(&interrupts, signal);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) ::sigaddset(&interrupts, signal);
   ::sigprocmask(SIG_UNBLOCK, &interrupts, nullptr);
+  if (was_interrupted()) {
+    constexpr timeval kMoment{.tv_usec = 500'000};
+    const itimerval repeating{kMoment, kMoment};
+    make_interrupting(SIGALRM);
+    ::setitimer(ITIMER_REAL, &repeating, nullptr);
+  }
   body();
+  const itimerval off{};
+  ::setitimer(ITIMER_REAL, &off, nullptr);
   ::sigprocmask(SIG_BLOCK, &blocked_, nullptr);
 }
 

@@ -2,10 +2,12 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "settings/network.h"
@@ -34,6 +36,30 @@ class Reminder {
   Clock::time_point next_;
 };
 
+/// Counts how long something has been stalled without a break. Check it once in a round: a much
+/// longer gap means that this process was suspended, and does not count.
+class StallTimer {
+ public:
+  static constexpr Seconds kRound{0.25};
+
+  explicit StallTimer(Seconds limit) : limit_(limit) {}
+
+  bool has_run_out(bool is_stalled) {
+    const Clock::time_point now = Clock::now();
+    const Seconds gap = std::min<Seconds>(now - std::exchange(checked_, now), 5 * kRound);
+    stalled_for_ = is_stalled ? stalled_for_ + gap : Seconds(0);
+    return is_stalled && stalled_for_ >= limit_;
+  }
+
+ private:
+  Seconds limit_;
+  Seconds stalled_for_{0};
+  Clock::time_point checked_ = Clock::now();
+};
+
+/// From now on that signal does nothing but cut short the system call that it meets.
+void make_interrupting(int signal);
+
 /// Whether the signal asks a job to end.
 bool is_interrupt(int signal);
 
@@ -55,7 +81,10 @@ class Events {
   /// Several children can end behind one signal. This is the earliest.
   pid_t first_to_end() const { return first_to_end_; }
 
-  /// For what can block on whoever reads our output, and must not make us deaf to Ctrl-C.
+  bool was_interrupted() const { return interrupted_at_.has_value(); }
+
+  /// For a write that can block on whoever reads our output, and must not make us deaf to Ctrl-C.
+  /// If an interrupt has come already, the write fails after a moment.
   void interruptibly(const std::function<void()>& body) const;
 
  private:

@@ -4,16 +4,25 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <thread>
 #include <tuple>
 #include <vector>
 
+#include "launcher/events.h"
 #include "launcher/pipe.h"
 #include "launcher/session.h"
 
 namespace muster::launcher {
 namespace {
 
-[[noreturn]] void guard(int reader) {
+void let_it_clean_up(pid_t leader, Clock::time_point deadline) {
+  // Again and again, because it has a SIGTERM to take even if it was suspended.
+  while (Clock::now() < deadline && ::kill(leader, SIGCONT) == 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
+
+[[noreturn]] void guard(int reader, Seconds grace) {
   // A session and a name of its own, so that killing the launcher by group or by name spares it.
   ::setsid();
   ::prctl(PR_SET_NAME, "rank-guardian");
@@ -23,19 +32,23 @@ namespace {
   for (pid_t leader = 0; ::read(reader, &leader, sizeof leader) == sizeof leader;) {
     leaders.push_back(leader);
   }
-  for (const pid_t leader : leaders) end_session(leader);
+  const Clock::time_point deadline = from_now(grace);
+  for (const pid_t leader : leaders) {
+    let_it_clean_up(leader, deadline);
+    end_session(leader);
+  }
   ::_exit(0);
 }
 
 }  // namespace
 
-Guardian::Guardian() {
+Guardian::Guardian(Seconds grace) : grace_(grace) {
   Pipe pipe = make_pipe();
   pid_ = ::fork();
   if (pid_ < 0) fail("cannot start a process: {}", errno_text());
   if (pid_ == 0) {
     pipe.writer.close();
-    guard(pipe.reader.get());
+    guard(pipe.reader.get(), grace);
   }
   writer_ = std::move(pipe.writer);
 }
@@ -46,6 +59,7 @@ Guardian::~Guardian() {
 }
 
 void Guardian::watch_this_process() const {
+  if (grace_ > Seconds(0)) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
   const pid_t self = ::getpid();
   std::ignore = ::write(writer_.get(), &self, sizeof self);
 }

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include "settings/descriptor.h"
+#include "settings/seconds.h"
 
 namespace muster::launcher {
 
@@ -10,8 +11,9 @@ namespace muster::launcher {
 /// The kernel's parent-death signal reaches only the ranks themselves, not what they started.
 class Guardian {
  public:
-  /// Forks, so no other thread may be running.
-  Guardian();
+  /// Forks, so no other thread may be running. With `grace`, those that it watches get SIGTERM,
+  /// and that long to clean up.
+  explicit Guardian(Seconds grace = {});
   Guardian(const Guardian&) = delete;
   Guardian& operator=(const Guardian&) = delete;
   ~Guardian();
@@ -20,6 +22,7 @@ class Guardian {
   void watch_this_process() const;
 
  private:
+  Seconds grace_;
   pid_t pid_ = -1;
   Descriptor writer_;
 };

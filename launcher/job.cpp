@@ -25,6 +25,10 @@ Descriptor try_listen(const std::string& host, int port) {
 
 int run_job(const Settings& settings, const std::vector<std::string>& command) {
   const Plan plan = make_plan(settings, command);
+  // An agent would find out only when the others have started their ranks.
+  if (plan.uses_mpirun && plan.hosts.empty() && !settings.log_dir.empty()) {
+    for (int rank = 0; rank < plan.ranks(); ++rank) open_log(settings.log_dir, rank);
+  }
   Events events;
   if (!plan.uses_mpirun && plan.machines() == 1) return lead(events, plan, {}, kLoopback);
 

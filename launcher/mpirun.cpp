@@ -1,6 +1,7 @@
 #include "launcher/mpirun.h"
 
 #include <fmt/ranges.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +13,13 @@
 
 namespace muster::launcher {
 namespace {
+
+/// What mpirun gets to stop its daemons and remove its files.
+constexpr Seconds kCleanUpTime{2};
+constexpr const char* kSuspendedMpirun =
+    "mpirun, which carries the ranks' output, has been suspended, as by SIGSTOP, for too long";
+constexpr const char* kWhyMpirunSticks =
+    "A process of Open MPI may be suspended, or another program connected to one of its ports";
 
 /// What ranks on other machines need of this one's environment.
 std::vector<std::string> variables_to_export() {
@@ -56,6 +64,12 @@ Variables mpi_parameters(const Plan& plan) {
     // On one machine the ranks open no port, and spend no time probing for networks.
     parameters.insert({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "self,vader"}});
   }
+  // By default it cuts names at their first dot, and takes w.a and w.b for one machine.
+  if (std::ranges::any_of(plan.hosts,
+                          [](const Host& host) { return host.name.find('.') != host.name.npos; })) {
+    parameters.insert(
+        {{"OMPI_MCA_orte_keep_fqdn_hostnames", "1"}, {"PRTE_MCA_prte_keep_fqdn_hostnames", "1"}});
+  }
   if (const auto folder = stand_in_for_dev_shm(plan)) {
     parameters[kBackingFolderIn4] = parameters[kBackingFolderIn5] = *folder;
   }
@@ -64,13 +78,40 @@ Variables mpi_parameters(const Plan& plan) {
   return parameters;
 }
 
-/// Before mpirun starts, because it may itself fill /dev/shm.
-ProcessSpec announced(const Plan& plan, ProcessSpec spec) {
-  if (const auto folder = stand_in_for_dev_shm(plan)) {
-    std::cerr << fmt::format("muster: /dev/shm is too small for MPI, which uses {} instead\n",
-                             printable(*folder));
+/// A file with no name, so that nothing is left of it however the launcher ends.
+Descriptor hostfile_in_memory(const Plan& plan) {
+  const std::string text = print_hostfile(plan.hosts);
+  Descriptor file(::memfd_create("hostfile", MFD_CLOEXEC));
+  if (!file || !file.write_all(std::as_bytes(std::span(text)))) {
+    fail("cannot make a hostfile for mpirun: {}", errno_text());
   }
-  return spec;
+  return file;
+}
+
+/// Ranks that follow each other on one machine.
+using AgentRun = std::span<Hello* const>;
+
+std::vector<AgentRun> runs_of(const std::vector<Hello*>& agents) {
+  std::vector<AgentRun> runs;
+  for (std::size_t first = 0, end = 1; first < agents.size(); first = end++) {
+    while (end < agents.size() && agents[end]->host == agents[first]->host &&
+           agents[end]->local_rank == agents[end - 1]->local_rank + 1) {
+      ++end;
+    }
+    runs.push_back(AgentRun(agents).subspan(first, end - first));
+  }
+  return runs;
+}
+
+/// As in "2 on a, 1 on b".
+std::string shares_text(const std::vector<Host>& hosts) {
+  constexpr std::size_t kMostShown = 8;
+  std::vector<std::string> shares;
+  for (const Host& host : std::span(hosts).first(std::min(hosts.size(), kMostShown))) {
+    shares.push_back(fmt::format("{} on {}", host.slots.value(), host.without_user()));
+  }
+  if (hosts.size() > kMostShown) shares.push_back(fmt::format("and so on, {} times", hosts.size()));
+  return fmt::to_string(fmt::join(shares, ", "));
 }
 
 }  // namespace
@@ -84,8 +125,9 @@ std::optional<std::string> find_mpirun() {
   }
 }
 
-ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host,
-                        const std::string& leader_port, const std::string& job) {
+ProcessSpec mpirun_spec(const Plan& plan, const std::string& hostfile,
+                        const std::string& leader_host, const std::string& leader_port,
+                        const std::string& job) {
   const std::optional<std::string> mpirun = find_mpirun();
   if (!mpirun) {
     fail(
@@ -102,12 +144,8 @@ ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host,
                                       "--wdir",
                                       std::filesystem::current_path()};
   if (!plan.hosts.empty()) {
-    std::vector<std::string> places;
-    places.reserve(plan.hosts.size());
-    for (const Host& host : plan.hosts) {
-      places.push_back(fmt::format("{}:{}", host.name, host.slots.value()));
-    }
-    command.insert(command.end(), {"--host", fmt::to_string(fmt::join(places, ","))});
+    // Not `--host`, which has no ports, and cuts an address after a user's name at its first dot.
+    command.insert(command.end(), {"--hostfile", hostfile, "--map-by", "slot"});
     for (const std::string& name : variables_to_export()) {
       command.insert(command.end(), {"-x", name});
     }
@@ -133,25 +171,120 @@ std::string address_for_agents(const Plan& plan) {
   return kLoopback;
 }
 
+void check_placement(const Plan& plan, const std::vector<Hello*>& agents, Verdict& verdict) {
+  std::vector<Host> planned = plan.hosts;
+  if (planned.empty()) planned.push_back({host_name(), plan.ranks()});
+  std::vector<Host> found;
+  bool are_whole = true;
+  for (const AgentRun run : runs_of(agents)) {
+    found.push_back({run.front()->host, static_cast<int>(run.size())});
+    are_whole = are_whole && run.front()->local_rank == 0;
+    for (Hello* agent : run) agent->local_size = static_cast<int>(run.size());
+  }
+  // Machines need not call themselves what ssh does, and Open MPI 4 puts its own first.
+  if (are_whole && std::ranges::is_permutation(planned, found, {}, &Host::slots, &Host::slots)) {
+    return;
+  }
+  verdict.note_fault(fmt::format(
+      "mpirun placed the ranks as {}, but the plan is {}. Check that the hostfile has one name "
+      "for each machine, and that no parameter of Open MPI places or numbers the ranks",
+      shares_text(found), shares_text(planned)));
+}
+
 Mpirun::Mpirun(const Plan& plan, const std::string& leader_host, int leader_port,
                const std::string& job, const Secret& secret)
-    : process_(with_secret(announced(plan, mpirun_spec(plan, leader_host,
-                                                       std::to_string(leader_port), job)),
-                           secret),
-               nullptr) {}
+    : guardian_(kCleanUpTime),
+      hostfile_(hostfile_in_memory(plan)),
+      suspension_(plan.timeout()),
+      since_held_up_(plan.timeout()) {
+  // Before mpirun starts, because it may itself fill /dev/shm.
+  if (const auto folder = stand_in_for_dev_shm(plan)) {
+    std::cerr << fmt::format("muster: /dev/shm is too small for MPI, which uses {} instead\n",
+                             printable(*folder));
+  }
+  ProcessSpec spec = mpirun_spec(plan, fmt::format("/proc/{}/fd/{}", ::getpid(), hostfile_.get()),
+                                 leader_host, std::to_string(leader_port), job);
+  // It would not tell of a write that failed.
+  const Descriptor out = output_.connect(0, STDOUT_FILENO);
+  const Descriptor err = output_.connect(0, STDERR_FILENO);
+  spec.output_fd = out.get();
+  spec.error_fd = err.get();
+  process_.emplace(with_secret(std::move(spec), secret), &guardian_);
+  output_.start();
+}
 
-void Mpirun::finish(Events& events, Seconds patience) {
-  const auto ends_within = [&](Seconds limit) {
-    for (const auto deadline = from_now(limit); !ending();) {
-      events.wake_at(deadline);
-      const int signal = events.wait();
-      if (Clock::now() >= deadline || is_interrupt(signal) || signal == SIGKILL) return false;
+void Mpirun::update(Events& events, Verdict& verdict) {
+  output_.update();
+  reader_keeps_up_ = since_held_up_.has_run_out(!output_.is_held_up());
+  if (const auto ending = process_->ending()) {
+    verdict.note_fault(
+        fmt::format("mpirun ended with status {} before the job did; see its message above. Each "
+                    "machine needs ssh without a password, and this muster, its MPI and the "
+                    "working folder at the same paths",
+                    ending->status()));
+  } else if (suspension_.has_run_out(process_->is_suspended())) {
+    verdict.note_fault(kSuspendedMpirun);
+    ::kill(process_->pid(), SIGCONT);  // For the output that it holds.
+  }
+  events.wake_at(from_now(StallTimer::kRound));
+}
+
+void Mpirun::hear(int rank, const Message& message, Verdict& verdict) const {
+  if (!std::holds_alternative<HeldUp>(message) || !reader_keeps_up_) return;
+  verdict.note_fault(
+      fmt::format("mpirun is stuck: it has taken none of rank {}'s output within --timeout. {}",
+                  rank, kWhyMpirunSticks));
+}
+
+std::string Mpirun::finish(Events& events, Seconds patience) {
+  const std::string trouble = bring_to_an_end(events, patience);
+  process_.reset();
+  output_.finish();
+  while (!output_.update()) wait(events);
+  return output_.loss().empty() ? trouble : output_.loss();
+}
+
+std::string Mpirun::bring_to_an_end(Events& events, Seconds patience) {
+  if (!ends_within(events, patience)) {
+    const bool was_suspended = process_->is_suspended();
+    ::kill(process_->pid(), SIGCONT);
+    if (was_suspended && ends_within(events, kCleanUpTime)) return kSuspendedMpirun;
+    ::kill(process_->pid(), SIGTERM);
+    ends_within(events, kCleanUpTime);
+    if (patience == Seconds(0) || output_.is_hurried()) {
+      return "mpirun had to be stopped, so the ranks' last output may be lost";
     }
-    return true;
-  };
-  if (ends_within(patience)) return;
-  ::kill(process_.pid(), SIGTERM);
-  ends_within(Seconds(2));
+    return fmt::format(
+        "mpirun was stuck for {} s after the ranks had ended, and had to be stopped, so their "
+        "last output may be lost. {}",
+        patience.count(), kWhyMpirunSticks);
+  }
+  const int status = process_->ending()->status();
+  if (status == 0) return {};
+  return fmt::format("mpirun ended with status {}, so the ranks' last output may be lost", status);
+}
+
+bool Mpirun::ends_within(Events& events, Seconds patience) {
+  StallTimer idle(patience);
+  StallTimer hurried(std::min(patience, kCleanUpTime));
+  while (!process_->ending()) {
+    // A slow reader is no fault of mpirun's.
+    if (idle.has_run_out(!output_.is_busy()) || hurried.has_run_out(output_.is_hurried())) {
+      return false;
+    }
+    output_.update();
+    if (wait(events) == SIGKILL) return false;
+  }
+  return true;
+}
+
+int Mpirun::wait(Events& events) {
+  output_.watch(events);
+  events.wake_at(from_now(StallTimer::kRound));
+  const int signal = events.wait();
+  if (is_interrupt(signal)) hurry();
+  if (signal == SIGSTOP) Events::suspend();
+  return signal;
 }
 
 }  // namespace muster::launcher

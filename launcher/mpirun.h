@@ -1,9 +1,11 @@
 #pragma once
 
 #include "launcher/events.h"
+#include "launcher/output.h"
 #include "launcher/plan.h"
 #include "launcher/process.h"
 #include "settings/secret.h"
+#include "launcher/verdict.h"
 
 namespace muster::launcher {
 
@@ -16,22 +18,47 @@ std::string address_for_agents(const Plan& plan);
 /// The one of the MPI that the runtime is linked with, and else whichever is on the PATH.
 std::optional<std::string> find_mpirun();
 
-/// How mpirun is started for a plan whose launcher waits at that address.
-ProcessSpec mpirun_spec(const Plan& plan, const std::string& leader_host,
-                        const std::string& leader_port, const std::string& job);
+/// How mpirun is started for a plan whose launcher waits at that address. If the plan has hosts,
+/// `hostfile` must hold what `print_hostfile` makes of them.
+ProcessSpec mpirun_spec(const Plan& plan, const std::string& hostfile,
+                        const std::string& leader_host, const std::string& leader_port,
+                        const std::string& job);
 
-/// One run of mpirun. It only places the agents; they start and supervise the ranks.
+/// Takes what all agents have said, by rank, and notes a fault unless they lie as planned. It also
+/// counts their `local_size` afresh, which mpirun gets wrong for machines that have one name.
+void check_placement(const Plan& plan, const std::vector<Hello*>& agents, Verdict& verdict);
+
+/// One run of mpirun. It places the agents and carries their output; they start and supervise the
+/// ranks.
 class Mpirun {
  public:
   Mpirun(const Plan& plan, const std::string& leader_host, int leader_port, const std::string& job,
          const Secret& secret);
 
-  std::optional<Ending> ending() const { return process_.ending(); }
-  /// Waits for it to pass on the last output and to clean up. After `patience`, it is ended.
-  void finish(Events& events, Seconds patience);
+  /// Call it after each wait. It notes a fault if mpirun has ended, or stays suspended.
+  void update(Events& events, Verdict& verdict);
+  /// Takes an agent's message, and notes a fault if it shows that mpirun is stuck.
+  void hear(int rank, const Message& message, Verdict& verdict) const;
+  /// See `Output::hurry`.
+  void hurry() { output_.hurry(); }
+  /// Waits for it to pass on the last output and to clean up. It is ended once it has been idle
+  /// for `patience`. Returns what went wrong, if anything.
+  std::string finish(Events& events, Seconds patience);
 
  private:
-  Process process_;
+  std::string bring_to_an_end(Events& events, Seconds patience);
+  bool ends_within(Events& events, Seconds patience);
+  /// Returns the signal, as `Events::wait` does.
+  int wait(Events& events);
+
+  Guardian guardian_;
+  Descriptor hostfile_;
+  Output output_{{}, false};
+  std::optional<Process> process_;
+  StallTimer suspension_;
+  StallTimer since_held_up_;
+  /// Whether our own reader has not been slow within the time-out.
+  bool reader_keeps_up_ = false;
 };
 
 }  // namespace muster::launcher

@@ -1,13 +1,13 @@
 #include "launcher/output.h"
 
 #include <poll.h>
+#include <pthread.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <termios.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <tuple>
 
 namespace muster::launcher {
 namespace {
@@ -20,18 +20,17 @@ constexpr std::size_t kLongestLineBytes = std::size_t{16} << 20;
 constexpr std::size_t kMostLeftoverBytes = std::size_t{2} << 20;
 /// On a terminal, an unfinished line (a prompt, a progress bar) is shown after this pause.
 constexpr std::chrono::milliseconds kPromptDelay{100};
+/// Sent to the thread, it gives up the write that is under way.
+constexpr int kGiveUpSignal = SIGURG;
+constexpr Seconds kLongestHurriedWrite{1};
+constexpr Seconds kHurriedRound{0.05};
 
 void copy_window_size(int from, const Descriptor& to) {
   if (winsize size{}; ::ioctl(from, TIOCGWINSZ, &size) == 0) ::ioctl(to.get(), TIOCSWINSZ, &size);
 }
 
-Descriptor open_log(const std::filesystem::path& folder, int rank) {
-  std::error_code ignored;
-  std::filesystem::create_directories(folder, ignored);
-  const std::filesystem::path path = folder / fmt::format("rank-{}.log", rank);
-  Descriptor log(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
-  if (!log) fail("cannot write {}: {}; check --log-dir", path.string(), errno_text());
-  return log;
+std::filesystem::path log_path(const std::filesystem::path& folder, int rank) {
+  return folder / fmt::format("rank-{}.log", rank);
 }
 
 Pipe make_terminal_like(int fd) {
@@ -49,19 +48,39 @@ Pipe make_terminal_like(int fd) {
 }
 
 bool same_file(int first, int second) {
-  struct stat a{};
-  struct stat b{};
+  struct stat a {};
+  struct stat b {};
   return ::fstat(first, &a) == 0 && ::fstat(second, &b) == 0 && a.st_dev == b.st_dev &&
          a.st_ino == b.st_ino;
 }
 
 }  // namespace
 
+Descriptor open_log(const std::filesystem::path& folder, int rank) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) {
+    fail("cannot write to {}, because that folder cannot be made: {}; check --log-dir",
+         folder.string(), error.message());
+  }
+  const std::filesystem::path path = log_path(folder, rank);
+  Descriptor log(
+      ::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0600));
+  if (!log) fail("cannot write {}: {}; check --log-dir", path.string(), errno_text());
+  return log;
+}
+
 Output::Output(std::filesystem::path log_folder, bool mimic_terminals)
     : log_folder_(std::move(log_folder)),
       mimics_terminals_(mimic_terminals),
-      targets_are_one_(same_file(STDOUT_FILENO, STDERR_FILENO)),
-      stop_(make_pipe()) {}
+      targets_are_one_(same_file(STDOUT_FILENO, STDERR_FILENO)) {}
+
+Output::~Output() {
+  if (!thread_.joinable()) return;
+  hurry();
+  finish();
+  while (!update()) std::this_thread::sleep_for(kHurriedRound);
+}
 
 Descriptor Output::connect(int rank, int fd) {
   const bool terminal = mimics_terminals_ && ::isatty(fd) == 1;
@@ -75,16 +94,42 @@ Descriptor Output::connect(int rank, int fd) {
 }
 
 void Output::start() {
-  thread_ = std::thread([this] { copy_until_stopped(); });
+  thread_ = std::thread([this] {
+    make_interrupting(kGiveUpSignal);
+    copy_until_stopped();
+    copy_the_rest();
+    is_done_ = true;
+    done_.writer.close();
+  });
 }
 
-void Output::stop() {
-  stop_.writer.close();
-  if (thread_.joinable()) thread_.join();
+void Output::finish() { stop_.writer.close(); }
+
+void Output::watch(Events& events) const {
+  events.wake_for(done_.reader.get());
+  if (is_hurried_) events.wake_at(from_now(kHurriedRound));
 }
 
-void Output::finish() {
-  stop();
+bool Output::update() {
+  if (is_done_) {
+    if (thread_.joinable()) thread_.join();
+    return true;
+  }
+  if (is_hurried_ && time_in_write() > kLongestHurriedWrite) {
+    ::pthread_kill(thread_.native_handle(), kGiveUpSignal);
+  }
+  return false;
+}
+
+bool Output::is_busy() const {
+  return is_writing_ || Clock::now() - written_at_.load() < StallTimer::kRound;
+}
+
+Seconds Output::time_in_write() const {
+  return is_writing_ ? Seconds(Clock::now() - written_at_.load()) : Seconds(0);
+}
+
+void Output::copy_the_rest() {
   for (Stream& stream : streams_) {
     for (std::size_t total = 0; stream.reader && total < kMostLeftoverBytes;) {
       const std::size_t size = read_from(stream);
@@ -178,28 +223,61 @@ void Output::remember(Stream& stream, std::string_view text) {
 }
 
 void Output::write_to(int target, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t count = ::write(target, text.data(), text.size());
-    if (count >= 0) {
-      text.remove_prefix(static_cast<std::size_t>(count));
-    } else if (errno == EAGAIN) {
-      pollfd writable{target, POLLOUT, 0};
-      ::poll(&writable, 1, -1);
-    } else if (errno == EPIPE) {
-      // The ranks then meet the closed pipe themselves, as they would without a launcher.
-      for (Stream& stream : streams_) {
-        if (stream.target == target) stream.reader.close();
-      }
-      return;
-    } else if (errno != EINTR) {
-      // A log on a full disk is no reason to end a long run.
-      if (!std::exchange(warned_, true)) {
-        const auto warning = fmt::format("muster: output is being lost: {}\n", errno_text());
-        std::ignore = ::write(STDERR_FILENO, warning.data(), warning.size());
-      }
-      return;
+  if (given_up_.contains(target)) return;
+  written_at_ = Clock::now();
+  is_writing_ = true;
+  while (write_some(target, text) && !text.empty()) {
+    if (!is_hurried_ || time_in_write() <= kLongestHurriedWrite) continue;
+    given_up_.insert(target);
+    if (targets_are_one_ && target <= STDERR_FILENO) {
+      given_up_.insert({STDOUT_FILENO, STDERR_FILENO});
     }
+    note_loss(target, "it was not being read, and the job had to end");
+    break;
   }
+  written_at_ = Clock::now();
+  is_writing_ = false;
+}
+
+bool Output::write_some(int target, std::string_view& text) {
+  const ssize_t count = ::write(target, text.data(), text.size());
+  if (count >= 0) {
+    text.remove_prefix(static_cast<std::size_t>(count));
+  } else if (errno == EAGAIN) {
+    pollfd writable{target, POLLOUT, 0};
+    ::poll(&writable, 1, -1);
+  } else if (errno == EPIPE) {
+    close_streams_to(target);
+    return false;
+  } else if (errno != EINTR) {
+    // A full disk is no reason to end a long run. Its status will tell of the loss.
+    const bool is_first = loss_.empty();
+    note_loss(target, errno_text());
+    if (is_first) write_to(STDERR_FILENO, fmt::format("muster: {}; the job goes on\n", loss_));
+    return false;
+  }
+  return true;
+}
+
+// The ranks then meet the closed pipe themselves, as they would without a launcher. But Ctrl-C
+// ends a reader such as `tee` too, and that must not kill ranks which are about to save.
+void Output::close_streams_to(int target) {
+  constexpr std::chrono::milliseconds kTimeToLearnOfIt{200};
+  given_up_.insert(target);
+  if (!is_hurried_) std::this_thread::sleep_for(kTimeToLearnOfIt);
+  if (is_hurried_) return;
+  for (Stream& stream : streams_) {
+    if (stream.target == target) stream.reader.close();
+  }
+}
+
+void Output::note_loss(int target, const std::string& cause) {
+  if (!loss_.empty()) return;
+  std::string place = target == STDOUT_FILENO ? "standard output" : "standard error";
+  for (const auto& [rank, file] : logs_) {
+    if (file.get() == target) place = log_path(log_folder_, rank).string();
+  }
+  loss_ = fmt::format("output for {} was lost: {}", place, cause);
 }
 
 const Output::Stream*& Output::open_line(int target) {

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "launcher/gpus.h"
+#include "launcher/python_ranks.h"
 #include "settings/fail.h"
 #include "settings/slurm.h"
 #include "settings/text.h"
@@ -32,13 +33,17 @@ void place_on_hosts(Plan& plan) {
   if (settings.num_machines) hosts.resize(static_cast<std::size_t>(plan.machines()));
   const int count = static_cast<int>(hosts.size());
   const int by_default = std::max(1, gpu_count(settings));
-  int slots = 0;
+  std::int64_t slots = 0;
   for (const Host& host : hosts) slots += host.slots.value_or(by_default);
 
   const bool has_slots =
       std::ranges::any_of(hosts, [](const Host& host) { return host.slots.has_value(); });
   const bool shares_equally = settings.num_processes && (settings.num_machines || !has_slots);
-  int left = settings.num_processes.value_or(slots);
+  if (!settings.num_processes && slots > kMostProcesses) {
+    fail("the machines have {} slots, but a job has at most {} ranks; give --num-processes", slots,
+         kMostProcesses);
+  }
+  int left = settings.num_processes.value_or(static_cast<int>(slots));
   settings.num_processes = left;
   if (!shares_equally && left > slots) {
     fail(
@@ -50,6 +55,10 @@ void place_on_hosts(Plan& plan) {
     host.slots = shares_equally ? equal_share(plan.ranks(), count)
                                 : std::min(left, host.slots.value_or(by_default));
     left -= *host.slots;
+    if (const auto most = std::exchange(host.max_slots, std::nullopt); most && host.slots > most) {
+      fail("{} would get {} ranks, but its max_slots is {}; start fewer, or add machines",
+           host.name, *host.slots, *most);
+    }
   }
   std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
   settings.num_machines = static_cast<int>(hosts.size());
@@ -132,6 +141,7 @@ Plan make_plan(Settings given, std::vector<std::string> command) {
     fail("--machine-rank is {}, but with --num-machines {} it must be from 0 to {}", plan.machine(),
          plan.machines(), plan.machines() - 1);
   }
+  check_python_settings(plan);
   return plan;
 }
 

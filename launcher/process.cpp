@@ -95,7 +95,7 @@ Process::Process(ProcessSpec spec, const Guardian* guardian) {
   if (pid_ == 0) {
     // A whole session: a mere background group would be stopped when it read from the terminal.
     ::setsid();
-    ::prctl(PR_SET_PDEATHSIG, guardian != nullptr ? SIGKILL : SIGTERM);
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (guardian != nullptr) guardian->watch_this_process();
     if (::getppid() == launcher) become_rank(path, spec, errors.writer.get());
     const int code = errno;

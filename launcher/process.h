@@ -48,7 +48,7 @@ struct ProcessSpec {
 class Process {
  public:
   /// Forks, so no other thread may be running. If the launcher is killed, the guardian kills this
-  /// too. Without one it gets SIGTERM, so that it can clean up.
+  /// too, with all that it started. Without one, only the process itself is killed.
   Process(ProcessSpec spec, const Guardian* guardian);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;

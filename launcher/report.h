@@ -9,7 +9,7 @@ namespace muster::launcher {
 
 struct Failure {
   int rank = 0;
-  /// 0 if the rank could not be started, and `message` says why.
+  /// 0 if the rank could not be started or its output was lost, and `message` says why.
   pid_t pid = 0;
   /// Empty in a job on one machine.
   std::string host;

@@ -62,7 +62,12 @@ Finish Verdict::conclusion() const {
   if (!fault_.empty()) return {1, fmt::format("muster: {}\n", fault_)};
   Finish finish;
   if (interrupt_ != 0) finish = {128 + interrupt_, interruption_report(interrupt_)};
-  for (const auto& [seat, ended] : endings_) finish.report += ended.notes;
+  for (const auto& [seat, ended] : endings_) {
+    finish.report += ended.notes;
+    if (!ended.failure || ended.failure->pid != 0) continue;
+    finish.report += failure_report(*ended.failure);
+    if (finish.status == 0) finish.status = ended.failure->ending.status();
+  }
   return finish;
 }
 

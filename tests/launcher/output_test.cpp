@@ -1,3 +1,9 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <csignal>
+
+#include "settings/descriptor.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {
@@ -32,12 +38,81 @@ TEST(Output, AClosedPipeEndsTheJob) {
   EXPECT_THAT(job.err, mentions("first failure"));
 }
 
-TEST(Output, AFullDiskDoesNot) {
-  const Outcome job =
-      run(shell("exec \"$@\" >/dev/full") + Command{"sh"} + launch(2) + Command{"seq", "100000"});
-  EXPECT_EQ(job.status, 0);
-  EXPECT_EQ(occurrences(job.err, "output is being lost"), 1U);
+/// The parameter is a back end. The launcher writes to a pipe whose reader the test plays.
+class Readers : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    ASSERT_EQ(::mkfifo(pipe.c_str(), 0600), 0);
+    reader = Descriptor(::open(pipe.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  }
+
+  Command redirected(const std::string& redirection, const std::string& rank) const {
+    return shell("exec \"$@\" " + redirection) + Command{pipe} + launch(1) +
+           Command{"--backend", GetParam(), "--timeout", "3", "--grace-period", "500"} +
+           shell(rank) + Command{folder / "mark"};
+  }
+  bool is_marked(const std::string& suffix = "") const {
+    return eventually([&] { return std::filesystem::exists(folder / ("mark" + suffix)); });
+  }
+
+  const TempDir folder;
+  const std::string pipe = folder / "pipe";
+  Descriptor reader;
+};
+
+TEST_P(Readers, AFullDiskLetsTheRanksFinishButFailsTheJob) {
+  const Outcome job = run(redirected(">/dev/full", R"(seq 100000; touch "$0")"));
+  EXPECT_TRUE(is_marked());
+  EXPECT_EQ(job.status, 1);
+  EXPECT_THAT(job.err, mentions("output for standard output was lost: No space left"));
 }
+
+TEST_P(Readers, OneThatIsSlowerThanTheTimeoutGetsEverything) {
+  Subprocess job(redirected(R"(>"$0")", "seq 100000"));
+  const Outcome read = run(shell(R"(sleep 6; wc -l <"$0")") + Command{pipe});
+  EXPECT_EQ(read.out, "100000\n");
+  EXPECT_EQ(job.wait().status, 0);
+}
+
+TEST_P(Readers, OneThatNeverReadsKeepsNeitherARankFromSavingNorTheLauncherFromEnding) {
+  for (const std::string both : {"", " 2>&1"}) {
+    std::filesystem::remove(folder / "mark");
+    std::filesystem::remove(folder / "mark.saved");
+    Subprocess job(redirected(
+        R"(>"$0")" + both,
+        R"(trap 'seq 100000; touch "$0.saved"; exit' TERM; touch "$0"; sleep 500 & wait)"));
+    ASSERT_TRUE(is_marked());
+    ::kill(job.pid(), SIGTERM);
+    const Outcome outcome = job.wait();
+    EXPECT_EQ(outcome.status, 128 + SIGTERM);
+    EXPECT_TRUE(is_marked(".saved"));
+    if (both.empty()) {
+      EXPECT_THAT(outcome.err, mentions("SIGTERM", "it was not being read"));
+    }
+  }
+}
+
+TEST_P(Readers, NorDoesItOnceTheRanksHaveEnded) {
+  Subprocess job(redirected(R"(>"$0" 2>&1)", R"(seq 20000; touch "$0")"));
+  ASSERT_TRUE(is_marked());
+  ::sleep(1);
+  ::kill(job.pid(), SIGTERM);
+  EXPECT_NE(job.wait().status, 0);
+}
+
+TEST_P(Readers, OneThatCtrlCHasEndedDoesNotTakeTheRanksWithIt) {
+  Subprocess job(redirected(
+      R"(>"$0")", R"(trap 'echo a; sleep 0.5; seq 100000 && touch "$0.saved"; exit' INT; )"
+                  R"(touch "$0"; while :; do sleep 0.1; done)"));
+  ASSERT_TRUE(is_marked());
+  reader.close();
+  ::kill(job.pid(), SIGINT);
+  EXPECT_EQ(job.wait().status, 128 + SIGINT);
+  EXPECT_TRUE(is_marked(".saved"));
+}
+
+INSTANTIATE_TEST_SUITE_P(With, Readers, testing::ValuesIn(cpu_backends()),
+                         [](const auto& test) { return test.param; });
 
 }  // namespace
 }  // namespace muster::test

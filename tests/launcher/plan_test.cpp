@@ -41,6 +41,42 @@ TEST_F(Planning, HostfilesInEachUsualFormAreAlike) {
   }
 }
 
+TEST_F(Planning, HostfilesMeanWhatTheyDoInOpenMpi) {
+  for (const char* text :
+       {"a max_slots=4 slots=2 // big\nb.c username=me port=22\n",
+        "a max-slots=2\nme@b.c port = 22",
+        "/* old\nz */ a cpu=2 count_max=2\n// none\nb.c port=22 user-name=me /* # */\nx\n^x\n",
+        "a max_slots=1 slots=2\nme@b.c port=22\n"}) {
+    EXPECT_EQ(launcher::print_hostfile(plan(text).hosts), "a slots=2\nme@b.c slots=1 port=22\n")
+        << text;
+  }
+  EXPECT_EQ(plan("me@fe80::1 slots=2\n::1\n10:3").hosts,
+            (Hosts{{"me@fe80::1", 2}, {"::1", 1}, {"10", 3}}));
+  EXPECT_EQ(plan("localhost:2\n127.0.0.1\n" + host_name()).hosts, (Hosts{{"localhost", 4}}));
+  EXPECT_THAT([&] { plan("a slots=1 max_slots=2", {.num_processes = 3, .num_machines = 1}); },
+              fails_with("a would get 3 ranks", "max_slots is 2"));
+}
+
+TEST_F(Planning, NoPartOfAHostfileIsPassedOver) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"localhost:2 slots=3", "slots twice"},
+      {"a slots=2 slots=3", "slots twice"},
+      {"a slots=65537", "from 0 to 65536"},
+      {"a:99999999999", "from 0 to 65536"},
+      {"a:40000\na:40000", "add up to more than 65536"},
+      {"a:40000\nb:40000", "80000 slots"},
+      {"a slots=4 max_slots=2", "from 4 to"},
+      {"a port=0", "from 1 to 65535"},
+      {"a 4", "expected NAME"},
+      {"a gpus=4", "'gpus' is none of"},
+      {"me@a username=you", "user twice"},
+      {"first.last@a", "~/.ssh/config"},
+      {"a port=1\na port=2", "another user or port"},
+      {"me@a\nyou@a", "another user or port"},
+      {"a\n/* b", "no */"}};
+  for (const auto& bad : cases) EXPECT_THAT([&] { plan(bad.first); }, fails_with(bad.second));
+}
+
 TEST_F(Planning, ABadHostfileIsNamedWithItsLine) {
   EXPECT_THAT([&] { plan("a\nb slots=two\n"); }, fails_with("hosts, line 2", "'b slots=two'"));
   EXPECT_THAT([&] { plan("-oOption\n"); }, fails_with("line 1"));

@@ -179,6 +179,26 @@ TEST(Launch, RefusesBadSettingsBeforeStartingAnything) {
   EXPECT_THAT(run(launch(1)).err, mentions("no program"));
 }
 
+TEST(Launch, RefusesSettingsThatCannotReachAPythonProgram) {
+  const TempDir folder;
+  write_file(folder / "train", "#!/usr/bin/env python3\n");
+  const Command dry = launch(2) + Command{"--dry-run"};
+  for (const Command& flags : {Command{"--gradient-clipping", "1"},
+                               {"--activation-checkpointing", "true"},
+                               {"--gradient-reduce-dtype", "bf16"},
+                               {"--ddp-bucket-cap-mb", "1"},
+                               {"--use-fsdp", "true"}}) {
+    for (const Command& python : {Command{"/opt/bin/python3.12", "train.py"},
+                                  {"env", "A=1", "python", "-m", "train"},
+                                  {folder / "train"}}) {
+      const Outcome job = run(dry + flags + python);
+      EXPECT_EQ(job.status, 2);
+      EXPECT_THAT(job.err, mentions("Python program would train without " + flags.front()));
+    }
+    EXPECT_EQ(run(dry + flags + Command{"./train", "--data", "python"}).status, 0);
+  }
+}
+
 TEST(Settings, EachSurvivesTheTripThroughItsVariable) {
   const Settings changed{.num_processes = 3,
                          .cpu = true,

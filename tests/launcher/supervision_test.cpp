@@ -1,5 +1,7 @@
 #include <csignal>
+#include <deque>
 
+#include "settings/network.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {
@@ -80,6 +82,31 @@ TEST_P(Supervision, RanksGetTheGracePeriodAndNoMore) {
   EXPECT_THAT(late.err, mentions("SIGTERM", "rank 0 did not end in time"));
 }
 
+TEST_P(Supervision, AProgramMaySaveOnEitherInterruptEvenBehindAWrapperThatItEnds) {
+  const std::string saver =
+      "trap 'sleep 0.5; echo saved; exit' INT TERM; echo $$; while :; do sleep 0.1; done";
+  for (const int signal : {SIGINT, SIGTERM}) {
+    Subprocess job(launch(2) + Command{"--grace-period", "30"} + shell(R"("$@"; true)") +
+                   Command{"-"} + shell(saver));
+    wait_for_pids(job, 2);
+    ::kill(job.pid(), signal);
+    const Outcome outcome = job.wait();
+    EXPECT_EQ(outcome.status, 128 + signal);
+    EXPECT_EQ(occurrences(outcome.out, "saved"), 2U);
+  }
+}
+
+TEST_P(Supervision, ASecondCtrlCEndsTheJobWithoutItsGracePeriod) {
+  Subprocess job(launch(2) + Command{"--grace-period", "500"} +
+                 shell("trap 'sleep 0.2; echo $$' INT; echo $$; while :; do sleep 0.1; done"));
+  const std::vector<pid_t> pids = wait_for_pids(job, 2);
+  ::kill(job.pid(), SIGINT);
+  wait_for_pids(job, 4);
+  ::kill(job.pid(), SIGINT);
+  EXPECT_EQ(job.wait().status, 128 + SIGINT);
+  EXPECT_TRUE(all_end(pids));
+}
+
 TEST_P(Supervision, UserSignalsReachEveryRank) {
   Subprocess job(launch(2) + shell(std::string("trap 'echo told; exit 0' USR1; ") + kWithChild));
   wait_for_pids(job, 4);
@@ -128,8 +155,21 @@ TEST_P(Supervision, EachRankHasALogThatLaterRunsAddTo) {
     EXPECT_THAT(job.out, mentions("out 0", "out 1"));
   }
   EXPECT_EQ(read_file(folder / "new/logs/rank-1.log"), "out 1\nerr 1\nout 1\nerr 1\n");
-  EXPECT_THAT(run(launch(1) + Command{"--log-dir", folder / "new/logs/rank-1.log", "true"}).err,
-              mentions("cannot write", "--log-dir"));
+}
+
+TEST_P(Supervision, ALogThatCannotBeWrittenGivesItsCauseBeforeAnyRankStarts) {
+  const TempDir folder;
+  write_file(folder / "file", "");
+  std::filesystem::create_directories(folder / "logs/rank-1.log");
+  for (const auto& [logs, cause] :
+       {std::pair<std::string, std::string>("file/logs", "cannot be made: Not a directory"),
+        {"logs", "Is a directory"}}) {
+    const Outcome job =
+        run(launch(2) + Command{"--log-dir", folder / logs, "touch", folder / "started"});
+    EXPECT_NE(job.status, 0);
+    EXPECT_THAT(job.err, mentions(cause, "--log-dir"));
+    EXPECT_FALSE(std::filesystem::exists(folder / "started"));
+  }
 }
 
 TEST_P(Supervision, ArgumentsAndOutputNeedNotBeText) {
@@ -160,6 +200,22 @@ TEST_P(Supervision, ASuspendedRankThatNobodyWaitsForIsNamedButASlowOneMayFinish)
   EXPECT_EQ(job.status, 1);
   EXPECT_THAT(job.err, mentions("rank 1 has been suspended"));
   EXPECT_EQ(slow.wait().status, 0);
+}
+
+TEST(Launchers, OneThatStaysSuspendedIsNamedByTheOther) {
+  const Descriptor reservation = Address::resolve(kLoopback, 0).bind();
+  for (const std::size_t stopped : {0U, 1U}) {
+    std::deque<Subprocess> jobs;
+    for (const int machine : {0, 1}) {
+      jobs.emplace_back(launch_machine(machine, 2, 2, Address::local_end(reservation).port()) +
+                        Command{"--timeout", "3"} + shell("echo $$; sleep 2"));
+    }
+    for (const Subprocess& job : jobs) wait_for_pids(job, 1);
+    ::kill(jobs[stopped].pid(), SIGSTOP);
+    const Outcome other = jobs[1 - stopped].wait();
+    EXPECT_EQ(other.status, 1);
+    EXPECT_THAT(other.err, mentions("lost machine " + std::to_string(stopped), "not answered"));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(With, Supervision, testing::ValuesIn(cpu_backends()),
