@@ -6,6 +6,7 @@
 #include "launcher/link.h"
 #include "launcher/secrets.h"
 #include "settings/fail.h"
+#include "launcher/pulse.h"
 #include "settings/text.h"
 
 namespace muster::launcher {
@@ -107,6 +108,9 @@ class Follower {
 
     if (!link_->loss().empty()) {
       give_up(fmt::format("lost machine 0 at {}: {}", place_, link_->loss()));
+    } else if (crew_ && crew_->has_ended()) {
+      const std::string silence = pulse_.silence(*link_, events_);
+      if (!silence.empty()) give_up(fmt::format("lost machine 0 at {}: {}", place_, silence));
     } else if (!crew_ && Clock::now() >= start_by_) {
       give_up(fmt::format(
           "the job at {} did not start within {} s; check that all machines have started", place_,
@@ -132,6 +136,7 @@ class Follower {
   }
 
   void obey(const Message& message) {
+    pulse_.hear(message, *link_);
     if (const auto* notice = std::get_if<Notice>(&message)) {
       if (!is_agent()) std::cerr << printable_lines(notice->text);
     } else if (const auto* start = std::get_if<Start>(&message)) {
@@ -174,6 +179,7 @@ class Follower {
   Hello hello_;
   Secret secret_;
   Seconds timeout_;
+  Pulse pulse_{timeout_};
   Descriptor store_port_;
   std::optional<Link> link_;
   Clock::time_point start_by_;

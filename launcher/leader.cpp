@@ -5,6 +5,7 @@
 
 #include "launcher/crew.h"
 #include "launcher/mpirun.h"
+#include "launcher/pulse.h"
 #include "launcher/seats.h"
 #include "launcher/secrets.h"
 #include "settings/text.h"
@@ -42,9 +43,9 @@ class Leader {
             fmt::format("muster: restart {} of {}\n", restarts + 1, plan_.settings.max_restarts);
       }
       seats_.tell_all(retries && !mpirun_ ? Message(Notice{finish.report}) : finish);
-      if (mpirun_) end_mpirun();
+      if (mpirun_) end_mpirun(finish);
       events_.interruptibly([&] { std::cerr << printable_lines(finish.report); });
-      if (!retries) return finish.status;
+      if (!retries || events_.was_interrupted()) return finish.status;
     }
   }
 
@@ -54,10 +55,12 @@ class Leader {
     has_started_ = false;
     give_up_at_.reset();
     crew_.reset();
+    pulses_.clear();
     if (plan_.uses_mpirun) {
       mpirun_.emplace(plan_, host_, reception_->address().port(), run_id_, secret_);
     }
     meet();
+    if (mpirun_ && !verdict_.is_bad()) check_agents();
     if (verdict_.is_bad()) return;
     start(restarts);
     const auto is_awaited = [&](const auto& seat) { return !verdict_.has_ended(seat.first); };
@@ -99,6 +102,12 @@ class Leader {
       std::cerr << fmt::format("muster: turned away a launcher at {}: it has another secret{}\n",
                                host, printable(remedy));
     }
+  }
+
+  void check_agents() {
+    std::vector<Hello*> agents;
+    for (auto& [seat, guest] : seats_.taken()) agents.push_back(&guest.hello);
+    check_placement(plan_, agents, verdict_);
   }
 
   void start(int restarts) {
@@ -161,19 +170,16 @@ class Leader {
     for (auto seat = taken.begin(); seat != taken.end();) {
       seat = hear(seat->first, seat->second) ? std::next(seat) : taken.erase(seat);
     }
-    if (const auto ending = mpirun_ ? mpirun_->ending() : std::nullopt) {
-      verdict_.note_fault(
-          fmt::format("mpirun ended with status {} before the job did; see its message above. Each "
-                      "machine needs ssh without a password, and this muster, its MPI and the "
-                      "working folder at the same paths",
-                      ending->status()));
-    }
+    if (mpirun_) mpirun_->update(events_, verdict_);
     if (has_started_ && verdict_.is_bad() && !give_up_at_) wind_up();
   }
 
   /// Returns false if the follower is gone.
   bool hear(int seat, Reception::Guest& guest) {
+    Pulse& pulse = pulses_.try_emplace(seat, plan_.timeout()).first->second;
     while (const auto message = guest.link.receive()) {
+      pulse.hear(*message, guest.link);
+      if (mpirun_) mpirun_->hear(seat, *message, verdict_);
       if (const auto* passed = std::get_if<Relay>(&*message)) {
         relay(passed->signal, seat);
       } else {
@@ -182,12 +188,15 @@ class Leader {
     }
     const bool is_overdue =
         give_up_at_ && Clock::now() >= *give_up_at_ && !verdict_.has_ended(seat);
-    if (guest.link.loss().empty() && !is_overdue) return true;
+    const std::string loss =
+        guest.link.loss().empty() ? pulse.silence(guest.link, events_) : guest.link.loss();
+    if (loss.empty() && !is_overdue) return true;
+    pulses_.erase(seat);
     // Before the start, its seat is simply free again.
     has_lost_someone_ |= has_started_;
     if ((has_started_ || mpirun_) && !verdict_.has_ended(seat)) {
-      verdict_.note_fault(fmt::format("lost {} on {}: {}", seats_.name({seat}), guest.hello.host,
-                                      guest.link.loss()));
+      verdict_.note_fault(
+          fmt::format("lost {} on {}: {}", seats_.name({seat}), guest.hello.host, loss));
     }
     return false;
   }
@@ -196,7 +205,9 @@ class Leader {
     if (is_interrupt(signal)) {
       was_interrupted_ = true;
       verdict_.note_interrupt(signal);
+      if (mpirun_) mpirun_->hurry();
     }
+    if (signal == SIGKILL) give_up_at_ = from_now(kGraceAfterFailure);
     if (crew_) crew_->deliver(signal);
     seats_.tell_all(Relay{signal}, from);
   }
@@ -210,11 +221,15 @@ class Leader {
     seats_.tell_all(Abort{});
   }
 
-  void end_mpirun() {
-    // After a good run it may have much output left for a slow reader.
-    Seconds patience = verdict_.is_bad() ? kReportingTime : plan_.timeout();
+  void end_mpirun(Finish& finish) {
+    Seconds patience = plan_.timeout();
+    if (verdict_.is_bad()) patience = std::min(patience / 2, kReportingTime);
     if (has_lost_someone_ || !has_started_) patience = {};
-    mpirun_->finish(events_, patience);
+    if (const std::string loss = mpirun_->finish(events_, patience);
+        has_started_ && !loss.empty()) {
+      finish.report += fmt::format("muster: {}\n", loss);
+      if (finish.status == 0) finish.status = 1;
+    }
     mpirun_.reset();
     seats_.taken().clear();
   }
@@ -238,6 +253,8 @@ class Leader {
   bool has_started_ = false;
   /// Set once the crews have been told to end.
   std::optional<Clock::time_point> give_up_at_;
+  /// By seat.
+  std::map<int, Pulse> pulses_;
   std::optional<Mpirun> mpirun_;
   std::optional<Crew> crew_;
 };

@@ -43,6 +43,8 @@ struct LeftEarly {
 struct Stalled {
   int rank = 0;
 };
+/// An agent's output has not been taken for the time-out.
+struct HeldUp {};
 /// All of a crew's ranks have ended.
 struct Ended {
   std::optional<Failure> failure;
@@ -86,8 +88,11 @@ struct Finish {
 struct Relay {
   int signal = 0;
 };
+/// See `Pulse`.
+struct Ping {};
+struct Pong {};
 
 using Message = std::variant<Hello, Failing, Arrived, LeftEarly, Stalled, Ended, Notice, Start,
-                             Abort, Finish, Relay>;
+                             Abort, Finish, Relay, Ping, Pong, HeldUp>;
 
 }  // namespace muster::launcher

@@ -136,6 +136,13 @@ add_rank_test(shm FsdpOneUnit 2 "*Parity*-" --use-fsdp --fsdp-auto-wrap-policy N
 # Loaders and trackers, for tests/jobs and tests/peers to watch.
 muster_test_program(probe probe muster-ranks)
 
+if(MUSTER_HAS_MPI)
+  # A program that uses MPI itself, for tests/jobs to watch.
+  muster_test_program(mpi-host mpi_host muster-ranks muster-core $<LINK_ONLY:MPI::MPI_CXX>)
+  target_include_directories(mpi-host SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
+  target_compile_definitions(mpi-host PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
+endif()
+
 # Device maps: tables and properties, and a program for tests/peers to compare with Python.
 muster_test_program(device-map-tests device_maps muster-plan muster-test-support GTest::gtest_main)
 gtest_discover_tests(device-map-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60

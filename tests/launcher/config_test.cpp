@@ -306,7 +306,7 @@ TEST_F(Config, EachExampleDescribesItsJob) {
       {"fsdp", {{}, {"MUSTER_USE_FSDP=true", "MUSTER_ACTIVATION_CHECKPOINTING=true"}}},
       {"hybrid", {{}, {"WORLD_SIZE=4\n", "MUSTER_FSDP_SHARD_SIZE=2"}}},
       {"machines", {{"MUSTER_MACHINE_RANK=1"}, {" RANK=1 ", "MASTER_ADDR=node0"}}},
-      {"mpi", {{}, {"--host localhost:3", " RANK=2 "}}},
+      {"mpi", {{}, {"localhost slots=3", " RANK=2 "}}},
       {"slurm", {srun, {" RANK=1 ", "MASTER_ADDR=node4"}}}};
   std::size_t files = 0;
   for (const auto& file : std::filesystem::directory_iterator(source_file("configs/launch"))) {

@@ -71,7 +71,7 @@ struct Group::Header {
 Group::Group(const Membership& membership, Seconds timeout)
     : rank_(membership.rank), size_(membership.size), timeout_(timeout) {
   static_assert(sizeof(Header) <= kHeaderBytes);
-  Segment own = Segment::create();
+  Segment own = Segment::create(size_);
   const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.card(), timeout);
   require_one_machine(rendezvous.cards());
   const auto open_peers = [&](int first, int end) {
