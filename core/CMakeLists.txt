@@ -17,8 +17,8 @@ core_group(torch
   torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/engine.cpp
   torch/gradient_factor.cpp
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp torch/recompute.cpp
-  torch/routing.cpp torch/scheduler_fields.cpp torch/storage.cpp torch/tie_weights.cpp
-  torch/views.cpp
+  torch/routing.cpp torch/scheduler_fields.cpp torch/stamp.cpp torch/storage.cpp
+  torch/tie_weights.cpp torch/views.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
 core_group(kernels
   kernels/attention.cpp kernels/chunked_loss.cpp kernels/cpu_kernels.cpp kernels/gelu.cpp
@@ -26,7 +26,7 @@ core_group(kernels
   kernels/parallel_for.cpp kernels/processor.cpp kernels/widening.cpp)
 core_group(comm
   comm/agreement.cpp comm/collective.cpp comm/communicator.cpp comm/membership.cpp
-  comm/memory_file.cpp comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
+  comm/copies.cpp comm/memory_file.cpp comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
   comm/store/client.cpp comm/store/protocol.cpp comm/store/server.cpp comm/store/torchrun.cpp
   comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_communicator.cpp)
 core_group(weights
@@ -61,8 +61,9 @@ else()
 endif()
 
 # Their loops must be vectorised.
-target_sources(muster-core PRIVATE comm/reduce_kernel.cpp kernels/loops.cpp weights/crc32.cpp)
+target_sources(muster-core PRIVATE
+  comm/fingerprint.cpp comm/reduce_kernel.cpp kernels/loops.cpp weights/crc32.cpp)
 set_source_files_properties(kernels/loops.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math;-ffp-contract=fast")
-set_source_files_properties(comm/reduce_kernel.cpp weights/crc32.cpp PROPERTIES
+set_source_files_properties(comm/fingerprint.cpp comm/reduce_kernel.cpp weights/crc32.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

@@ -6,7 +6,10 @@
 #include <map>
 
 #include "core/comm/agreement.h"
+#include "core/comm/fingerprint.h"
 #include "core/model/flat_gradients.h"
+#include "core/torch/stamp.h"
+#include "ddp/gradient_slot.h"
 
 // Note [Averaging twice]
 // Once a bucket has been averaged it is equal on all ranks, and averaging it again changes nothing.
@@ -15,17 +18,23 @@
 namespace muster::ddp {
 namespace {
 
+/// On a device, changed gradients up to this size are averaged unseen, which spares the host a
+/// wait.
+constexpr std::size_t kBytesWorthNoWait = std::size_t{1} << 20;
+/// Once changed gradients have been found to differ, that many more are taken to.
+constexpr int kRoundsUnseen = 15;
+
 struct Slot {
   at::Tensor parameter;
-  /// Its part of a bucket. Undefined while it has never been trainable.
-  at::Tensor gradient;
+  /// Its part of a bucket. Empty while it has never been trainable.
+  std::optional<GradientSlot> place{};
+  /// Of its gradient, when that was last known to be the same on all ranks.
+  core::Stamp agreed{};
   std::size_t bucket = 0;
   /// Whether its bucket is waiting for it.
   bool is_awaited = false;
   bool is_used = false;
   bool was_used_last_time = true;
-  /// Whether a pass that shared nothing has given it a gradient.
-  bool is_unsynced = false;
 };
 
 struct Bucket {
@@ -45,6 +54,9 @@ class Ddp final : public core::Strategy {
   }
 
   void set_sync(core::Sync sync) override { sync_ = sync; }
+  bool shares() const override {
+    return sync_.when == core::Sync::When::kNow && !sync_.replicas_stay_apart;
+  }
   bool is_unsynced() const override { return is_unsynced_; }
 
   void average_replicas() override {
@@ -59,8 +71,9 @@ class Ddp final : public core::Strategy {
   }
 
   void backward_started() override {
-    add_missing_buckets();
+    add_missing_buckets([&](std::size_t index) { return slots_[index].parameter.requires_grad(); });
     launched_ = 0;
+    reduces_last_ = options_.reduces_last();
     for (Bucket& bucket : buckets_) {
       bucket.work.wait();
       bucket.has_late_gradient = false;
@@ -69,6 +82,7 @@ class Ddp final : public core::Strategy {
       bucket.awaited = 0;
       for (const std::size_t index : bucket.slots) {
         Slot& slot = slots_[index];
+        slot.place->leave_kept_tensors();
         slot.is_used = false;
         slot.is_awaited = false;
         bucket.is_trainable |= slot.parameter.requires_grad();
@@ -89,13 +103,12 @@ class Ddp final : public core::Strategy {
       const bool is_late = slot.bucket < launched_;
       if (is_late) bucket.work.wait();
       bucket.has_late_gradient |= is_late;
-      const bool add =
-          is_late || slot.is_used || core::gradient_into_slot(slot.parameter, slot.gradient);
-      core::store_gradient(slot.gradient, gradient, add);
+      const bool add = is_late || slot.is_used || slot.place->collect();
+      core::store_gradient(slot.place->values(), gradient, add);
       slot.is_used = true;
     }
     if (std::exchange(slot.is_awaited, false)) --bucket.awaited;
-    if (!shares() || options_.reduces_last) return;
+    if (!shares() || reduces_last_) return;
     // Always in the same order, whatever order this rank's gradients come in.
     while (launched_ < buckets_.size() && buckets_[launched_].awaited == 0) launch_next();
   }
@@ -111,13 +124,10 @@ class Ddp final : public core::Strategy {
 
     std::vector<std::uint8_t> flags;
     flags.reserve(slots_.size() + buckets_.size());
-    for (Slot& slot : slots_) {
-      const bool has_earlier =
-          std::exchange(slot.is_unsynced, false) && slot.parameter.grad().defined();
-      flags.push_back(slot.is_used || has_earlier);
-    }
+    for (const Slot& slot : slots_)
+      flags.push_back(slot.is_used || slot.parameter.grad().defined());
     for (const Bucket& bucket : buckets_) flags.push_back(bucket.has_late_gradient);
-    core::any_rank(communicator_, sync_.purpose_of_ending(), flags);
+    rider().carry(communicator_, sync_.purpose_of_ending(), flags);
 
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       buckets_[i].work.wait();
@@ -125,24 +135,93 @@ class Ddp final : public core::Strategy {
     }
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       Slot& slot = slots_[i];
-      // One that no rank used gets no gradient, so that weight decay leaves it alone.
-      if (flags[i] != 0) slot.parameter.mutable_grad() = slot.gradient;
       slot.was_used_last_time = slot.is_used;
+      if (!slot.place || !buckets_[slot.bucket].is_trainable) continue;
+      // One that no rank used gets no gradient, so that weight decay leaves it alone.
+      if (flags[i] != 0) slot.place->show();
+      slot.agreed = core::Stamp(slot.parameter.grad());
+    }
+  }
+
+  void share_assigned() override {
+    std::vector<std::uint8_t> flags;
+    flags.reserve(2 * slots_.size());
+    for (const Slot& slot : slots_) {
+      const at::Tensor& gradient = slot.parameter.grad();
+      flags.insert(flags.end(), {!slot.agreed.matches(gradient), gradient.defined()});
+    }
+    rider().carry(communicator_, kAssignedPurpose, flags);
+    std::vector<std::size_t> changed;
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      if (flags[2 * i] != 0 && flags[(2 * i) + 1] != 0) changed.push_back(i);
+    }
+    if (!changed.empty() && may_differ(changed)) average(changed);
+    accept_gradients();
+  }
+
+  void accept_gradients() override {
+    for (Slot& slot : slots_) {
+      const at::Tensor& gradient = slot.parameter.grad();
+      if (!slot.agreed.matches(gradient)) slot.agreed = core::Stamp(gradient);
     }
   }
 
  private:
+  static constexpr const char* kAssignedPurpose = "looking for changed gradients";
+
+  /// Collective.
+  bool may_differ(const std::vector<std::size_t>& changed) {
+    std::vector<at::Tensor> gradients;
+    std::vector<std::uint64_t> numbers;
+    std::size_t bytes = 0;
+    for (const std::size_t index : changed) {
+      gradients.push_back(slots_[index].parameter.grad());
+      numbers.push_back(gradients.back().defined() ? 1 : 0);
+      bytes += slots_[index].parameter.nbytes();
+    }
+    if (!communicator_.device().is_cpu() && bytes <= kBytesWorthNoWait) return true;
+    if (rounds_unseen_ > 0) {
+      --rounds_unseen_;
+      return true;
+    }
+    numbers.push_back(core::Fingerprint(gradients).get());
+    const bool differ =
+        core::find_unequal(communicator_, kAssignedPurpose, {.size = communicator_.size()},
+                           {core::fingerprint_of(numbers)})
+            .front() != 0;
+    if (differ) rounds_unseen_ = kRoundsUnseen;
+    return differ;
+  }
+
+  /// Collective. The other gradients in their buckets travel too, and stay as they are.
+  void average(const std::vector<std::size_t>& changed) {
+    const auto is_changed = [&](std::size_t index) {
+      return std::ranges::binary_search(changed, index);
+    };
+    add_missing_buckets(is_changed);
+    for (std::size_t i = 0; i < buckets_.size(); ++i) {
+      Bucket& bucket = buckets_[i];
+      bucket.work.wait();
+      if (std::ranges::none_of(bucket.slots, is_changed)) continue;
+      for (const std::size_t index : bucket.slots) {
+        slots_[index].place->leave_kept_tensors();
+        slots_[index].place->collect_or_zero();
+      }
+      bucket.work = start_averaging(i);
+    }
+    for (const std::size_t index : changed) {
+      buckets_[slots_[index].bucket].work.wait();
+      slots_[index].place->show();
+    }
+  }
+
   void await(Slot& slot) {
     if (!std::exchange(slot.is_awaited, true)) ++buckets_[slot.bucket].awaited;
   }
 
-  bool shares() const { return sync_.when == core::Sync::When::kNow && !sync_.replicas_stay_apart; }
-
   void keep_gradients() {
     for (Slot& slot : slots_) {
-      if (!slot.is_used) continue;
-      slot.parameter.mutable_grad() = slot.gradient;
-      slot.is_unsynced = true;
+      if (slot.is_used) slot.place->show();
     }
   }
 
@@ -164,16 +243,13 @@ class Ddp final : public core::Strategy {
     Bucket& bucket = buckets_[launched_++];
     if (!bucket.is_trainable) return;
     for (const std::size_t index : bucket.slots) {
-      const Slot& slot = slots_[index];
-      if (!slot.is_used && !core::gradient_into_slot(slot.parameter, slot.gradient)) {
-        slot.gradient.zero_();
-      }
+      if (!slots_[index].is_used) slots_[index].place->collect_or_zero();
     }
     bucket.work = start_averaging(launched_ - 1);
   }
 
   /// For the first pass, and for parameters that have been unfrozen since the last.
-  void add_missing_buckets() {
+  void add_missing_buckets(const std::function<bool(std::size_t)>& needs_one) {
     struct Filling {
       std::vector<std::size_t> slots;
       std::size_t bytes = 0;
@@ -182,7 +258,7 @@ class Ddp final : public core::Strategy {
     // Gradients come in about the reverse order of registration.
     for (std::size_t index = slots_.size(); index-- > 0;) {
       const at::Tensor& parameter = slots_[index].parameter;
-      if (slots_[index].gradient.defined() || !parameter.requires_grad()) continue;
+      if (slots_[index].place || !needs_one(index)) continue;
       Filling& bucket = filling[parameter.scalar_type()];
       if (!bucket.slots.empty() && bucket.bytes + parameter.nbytes() > options_.bucket_bytes) {
         add_bucket(std::exchange(bucket, {}).slots);
@@ -203,14 +279,7 @@ class Ddp final : public core::Strategy {
     const at::Tensor flat = communicator_.allocate(offsets.back(), dtype);
     for (std::size_t i = 0; i < slots.size(); ++i) {
       Slot& slot = slots_[slots[i]];
-      const at::Tensor& parameter = slot.parameter;
-      at::Tensor part = flat.narrow(0, offsets[i], parameter.numel());
-      // Laid out like its parameter, as autograd would do it and as fused optimizers need it.
-      part = parameter.is_non_overlapping_and_dense()
-                 ? part.as_strided(parameter.sizes(), parameter.strides())
-                 : part.view(parameter.sizes());
-      // Not a view in autograd's eyes, because zero_grad(false) detaches gradients in place.
-      slot.gradient = part.variable_data();
+      slot.place.emplace(slot.parameter, flat.narrow(0, offsets[i], slot.parameter.numel()));
       slot.bucket = buckets_.size();
     }
     buckets_.push_back({.flat = flat, .slots = std::move(slots)});
@@ -220,6 +289,8 @@ class Ddp final : public core::Strategy {
   Options options_;
   core::Sync sync_;
   bool is_unsynced_ = false;
+  bool reduces_last_ = false;
+  int rounds_unseen_ = 0;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   /// The buckets before this one have been sent in the present pass.

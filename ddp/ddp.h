@@ -9,9 +9,9 @@ struct Options {
   std::size_t bucket_bytes = 0;
   /// Empty: gradients travel in their own type.
   std::optional<at::ScalarType> reduce_dtype{};
-  /// Whether all buckets wait for the end of the pass. That keeps them from coming between another
-  /// strategy's collectives, at places that would depend on what each rank has used.
-  bool reduces_last = false;
+  /// Whether all buckets wait for the end of the pass that starts. That keeps them from coming
+  /// between other collectives, at places that would depend on what each rank has used.
+  std::function<bool()> reduces_last = [] { return false; };
 };
 
 /// Every rank holds the whole model. Gradients live in flat buckets, each of which is averaged as

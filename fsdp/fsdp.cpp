@@ -11,6 +11,7 @@
 #include "core/torch/views.h"
 #include "fsdp/gradients.h"
 #include "fsdp/residency.h"
+#include "fsdp/rewrites.h"
 #include "settings/fail.h"
 
 namespace muster::fsdp {
@@ -61,7 +62,9 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
         units_(plan.size()),
         gradients_(plan.size()),
         awaited_(plan.size()),
-        residency_(units_, options, std::move(requests)) {
+        requests_(std::move(requests)),
+        residency_(units_, options, requests_),
+        rewrites_(communicator, options.shard_groups) {
     for (const at::Tensor& parameter : planned_parameters(model, plan)) {
       index_of_.emplace(parameter.unsafeGetTensorImpl(), index_of_.size());
     }
@@ -78,7 +81,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
     if (found == index_of_.end()) return nullptr;
     const Member& member = member_at(addresses_[found->second]);
-    require_still_bound(member);
+    require_shardable(member);
     finish_uploads();
     return &member.shard;
   }
@@ -89,20 +92,47 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
 
   void settle_held() override {
     finish_uploads();
+    rewrites_.look_at_held();
     residency_.write_back_held();
   }
   void settle_weights() override { residency_.replace_stale(); }
+
+  void report_writes() override {
+    if (rewrites_.any_has_other_memory()) {
+      settle_held();
+      rewrites_.take_other_memory();
+    }
+    rewrites_.report(rider());
+  }
+
+  void settle_writes(bool replicas_stay_apart) override {
+    if (!rewrites_.read_report(rider())) return;
+    settle_held();
+    rewrites_.settle(replicas_stay_apart);
+    settle_weights();
+  }
+
+  void forget_writes(const at::Tensor& parameter) override {
+    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
+    if (found == index_of_.end()) return;
+    const Address& address = addresses_[found->second];
+    rewrites_.forget(units_[address.unit][address.slab], address.member);
+  }
 
   std::shared_ptr<void> hold(const at::Tensor& parameter) override {
     const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
     if (found == index_of_.end()) return nullptr;
     const std::size_t unit = addresses_[found->second].unit;
     residency_.hold(unit);
-    return {this,
-            [self = shared_from_this(), unit](void* /*unused*/) { self->residency_.unhold(unit); }};
+    for (const Slab& slab : units_[unit]) rewrites_.hold(slab);
+    return {this, [self = shared_from_this(), unit](void* /*unused*/) {
+              for (const Slab& slab : self->units_[unit]) self->rewrites_.unhold(slab);
+              self->residency_.unhold(unit);
+            }};
   }
 
   void set_sync(core::Sync sync) override { sync_ = sync; }
+  bool shares() const override { return sync_.when != core::Sync::When::kLater; }
   bool is_unsynced() const override { return is_unsynced_; }
 
   void average_replicas() override {
@@ -134,7 +164,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
 
   void backward_started() override {
     finish_reductions();
-    for (const Address& address : addresses_) require_still_bound(member_at(address));
+    for (const Address& address : addresses_) require_shardable(member_at(address));
     std::ranges::fill(awaited_, 0);
     for (auto& unit : gradients_) {
       for (SlabGradients& slab : unit) slab.start_pass(is_unsynced_);
@@ -173,7 +203,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (Unit& unit : units_) {
       for (Slab& slab : unit) slab.plan().add_flags(flags);
     }
-    core::any_rank(communicator_, sync_.purpose_of_ending(), flags);
+    rider().carry(communicator_, sync_.purpose_of_ending(), flags);
     auto reads = std::span<const std::uint8_t>(flags).subspan(gradient_flags);
     for (Unit& unit : units_) {
       for (Slab& slab : unit) reads = slab.agree_on_plan(reads);
@@ -200,16 +230,6 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   SlabGradients& gradients_at(const Address& address) {
     return gradients_[address.unit][address.slab];
   }
-
-  static void require_still_bound(const Member& member) {
-    if (core::is_on(member.source->tensor, member.storage)) return;
-    fail(
-        "'{}' was given new memory after prepare(), by to(), set_data() or torch::load(), and is "
-        "no longer sharded; do that before prepare(), or use copy_()",
-        member.source->name());
-  }
-
-  bool shares() const { return sync_.when != core::Sync::When::kLater; }
 
   void reduce(std::size_t unit) {
     std::vector<core::Work>& works = reductions_.emplace_back();
@@ -249,7 +269,9 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   std::vector<std::size_t> awaited_;
   /// By parameter.
   std::vector<Address> addresses_;
+  std::shared_ptr<Requests> requests_;
   Residency residency_;
+  Rewrites rewrites_;
   std::deque<std::vector<core::Work>> reductions_;
 };
 
@@ -286,7 +308,10 @@ class Fsdp::Parameter final : public core::Provider {
 
   void release(bool was_written) override {
     const std::shared_ptr<Fsdp> fsdp = owner_.lock();
-    if (was_written) slab_in(*fsdp).write_back(address_.member);
+    if (was_written) {
+      fsdp->rewrites_.note_write(slab_in(*fsdp), address_.member,
+                                 /*others_may_gather=*/fsdp->requests_->is_open());
+    }
     fsdp->residency_.release(address_.unit);
   }
 
@@ -337,6 +362,7 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
       addresses_[index_of_.at(parameter.unsafeGetTensorImpl())] = address;
       ++address.member;
     }
+    rewrites_.add(slab);
     gradients_[unit].emplace_back(communicator_, options_, offload_.get(), slab);
   }
 }

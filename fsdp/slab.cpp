@@ -47,7 +47,9 @@ Slab::Slab(core::Communicator& communicator, const Options& options,
   std::int64_t end = 0;
   std::vector<std::int64_t> counts;
   for (const core::ModelTensor* parameter : parameters) {
-    members_.push_back({.source = parameter, .shard = {.place = {end, parameter->tensor.numel()}}});
+    members_.push_back({.source = parameter,
+                        .sizes = parameter->tensor.sizes().vec(),
+                        .shard = {.place = {end, parameter->tensor.numel()}}});
     end += counts.emplace_back(core::aligned_count(parameter->tensor.numel(), dtype));
   }
   if (options.compute_dtype && dtype == at::kFloat) plan_ = {*options.compute_dtype, counts};
@@ -154,6 +156,7 @@ void Slab::begin_gather(bool as_half, const std::string& purpose) {
   }
   // If it throws, the buffers are not to be taken for current.
   gathered_version_ = -1;
+  has_arrived_ = false;
   work_ = start_gather_into(whole_, exact_, purpose);
   gathered_version_ = version();
 }
@@ -169,6 +172,7 @@ void Slab::serve_gather(bool keep_result) {
     release();
     const c10::InferenceMode ordinary_tensors(false);
     whole_ = common_->whole();
+    has_arrived_ = false;
     gathered_version_ = version();
   } else if (keep_result && !is_current(Gather::kExact)) {
     gather(Gather::kExact);
@@ -180,6 +184,7 @@ void Slab::serve_gather(bool keep_result) {
 void Slab::gather(Gather wanted) {
   start_gather(wanted);
   work_.wait();
+  if (!std::exchange(has_arrived_, true) && on_arrival_) on_arrival_();
   if (std::exchange(is_lent_, true)) return;
   for (std::size_t i = 0; i < members_.size(); ++i) {
     if (came_as_half(i)) continue;
@@ -220,13 +225,26 @@ void Slab::release() {
   work_ = {};
 }
 
+at::Tensor Slab::gathered(std::size_t member) const {
+  const core::Range place = members_[member].shard.place;
+  if (came_as_half(member)) return whole_.narrow(0, place.first, place.count);
+  const auto [buffer, first] = place_of(member);
+  // An empty member may have no buffer.
+  return buffer.defined() ? buffer.narrow(0, first, place.count) : local_.narrow(0, 0, 0);
+}
+
 void Slab::write_back(std::size_t member) {
   if (!is_fresh()) return;
-  const core::Range own = members_[member].shard.range_on(communicator_.rank());
-  const at::Tensor shard = local_.narrow(0, members_[member].local_offset, own.count);
-  const auto [buffer, first] = place_of(member);
-  if (buffer.defined()) shard.copy_(buffer.narrow(0, first + own.first, own.count));
+  store(member, gathered(member));
   gathered_version_ = version();
+}
+
+void Slab::store(std::size_t member, const at::Tensor& values) {
+  const core::Range own = members_[member].shard.range_on(communicator_.rank());
+  const std::int64_t before = version();
+  local_.narrow(0, members_[member].local_offset, own.count)
+      .copy_(values.reshape(-1).narrow(0, own.first, own.count));
+  own_changes_ += version() - before;
 }
 
 void Slab::hollow_out(const Member& member) {

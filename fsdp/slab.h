@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,8 @@ namespace muster::fsdp {
 /// One parameter's place in a slab.
 struct Member {
   const core::ModelTensor* source = nullptr;
+  /// Those that it was sharded with.
+  std::vector<std::int64_t> sizes;
   /// Hollow except while the slab is gathered. See Note [Hollow tensors].
   c10::Storage storage;
   core::Shard shard;
@@ -77,6 +80,16 @@ class Slab {
   void release();
   /// Keeps this rank's part of what has been written to the gathered parameter.
   void write_back(std::size_t member);
+  /// Keeps this rank's part of a member's whole values. What has been gathered is then stale.
+  void store(std::size_t member, const at::Tensor& values);
+  /// Takes what has been gathered for stale.
+  void invalidate() { gathered_version_ = -1; }
+  /// Rises with each change to a shard but those of `write_back` and `store`.
+  std::int64_t outside_changes() const { return version() - own_changes_; }
+  /// Once gathered: the member's elements, in the type in which they came.
+  at::Tensor gathered(std::size_t member) const;
+  /// `function` is called whenever a gather has ended, before its values are used.
+  void call_on_arrival(std::function<void()> function) { on_arrival_ = std::move(function); }
 
   /// Makes the member's storage, which must be bound by now, hollow.
   static void hollow_out(const Member& member);
@@ -113,7 +126,10 @@ class Slab {
   at::Tensor exact_;
   core::Work work_;
   std::int64_t gathered_version_ = 0;
+  std::int64_t own_changes_ = 0;
   bool is_lent_ = false;
+  bool has_arrived_ = false;
+  std::function<void()> on_arrival_;
 };
 
 /// Parameters that are gathered and reduced together: one slab for each type, frozen ones apart.

@@ -26,6 +26,14 @@ set_target_properties(muster-runtime PROPERTIES UNITY_BUILD_MODE GROUP)
 get_target_property(training_sources muster-runtime SOURCES)
 set_source_files_properties(${training_sources} PROPERTIES UNITY_GROUP training)
 
+# What keeps the replicas alike.
+set(replica_sources
+  batch_norm.cpp batch_norms.cpp drift.cpp optimizer_check.cpp parameter_check.cpp
+  shared_buffers.cpp)
+list(TRANSFORM replica_sources PREPEND replicas/)
+target_sources(muster-runtime PRIVATE ${replica_sources})
+set_source_files_properties(${replica_sources} PROPERTIES UNITY_GROUP replicas)
+
 # Checkpoints.
 set(state_sources
   accelerator_state.cpp archives.cpp buffers.cpp folder_lock.cpp keeper.cpp loaders.cpp

@@ -113,8 +113,8 @@ std::string Accelerator::stop_profile(const std::filesystem::path& trace_file) {
 
 void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folder,
                              const SaveModelOptions& options) {
-  const detail::PreparedModels& models = training_->models();
-  models.settle_held();
+  detail::PreparedModels& models = training_->models();
+  models.before_save(/*with_optimizers=*/false);
   const core::Inventory inventory(model.get());
   core::Communicator& communicator = models.communicator_for(inventory);
   core::SharedFailure failure(communicator, "saving a model");

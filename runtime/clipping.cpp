@@ -105,6 +105,7 @@ at::Tensor clip_gradient_norm(Training& training, const std::vector<at::Tensor>&
   const NormClip clip(training.models(), with_gradients(training, parameters), max_norm, norm_type);
   // An infinite limit only asks for the norm.
   if (std::isfinite(max_norm)) clip.apply();
+  training.models().accept_gradients();
   return clip.norm();
 }
 
@@ -123,6 +124,7 @@ void clip_gradient_values(Training& training, const std::vector<at::Tensor>& par
   }
   // Clamping would hide an overflow from the loss scaler.
   clamp(gradients, limit, /*keeps_overflows=*/training.scaler() != nullptr);
+  training.models().accept_gradients();
 }
 
 }  // namespace muster::detail

@@ -1,60 +1,149 @@
 #include "runtime/distributed_model.h"
 
-#include "core/model/flat_gradients.h"
-#include "core/torch/views.h"
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "core/torch/autocast.h"
+#include "core/torch/operator_call.h"
+#include "core/torch/storage.h"
 
 namespace muster::detail {
 namespace {
 
-/// Collective. Gives all ranks the values that rank 0 has, in one broadcast.
-void broadcast_buffers(core::Communicator& communicator, const std::vector<at::Tensor>& buffers) {
-  std::vector<std::int64_t> offsets = {0};
-  for (const at::Tensor& buffer : buffers) {
-    offsets.push_back(offsets.back() +
-                      core::aligned_count(buffer.numel() * buffer.element_size(), at::kByte));
-  }
-  if (offsets.back() == 0) return;
-  const at::Tensor packed = communicator.allocate(offsets.back(), at::kByte);
-  const auto part = [&](std::size_t i) {
-    const at::Tensor& buffer = buffers[i];
-    const at::Tensor bytes = packed.narrow(0, offsets[i], buffer.numel() * buffer.element_size());
-    return bytes.view(buffer.scalar_type()).view(buffer.sizes());
-  };
-  const bool sends = communicator.rank() == 0;
-  for (std::size_t i = 0; sends && i < buffers.size(); ++i) part(i).copy_(buffers[i]);
-  communicator.run_in_stream(core::broadcast("sharing rank 0's buffers", packed, 0));
-  // Behind autograd's back: a graph that is still to be run may have saved these buffers.
-  for (std::size_t i = 0; !sends && i < buffers.size(); ++i) {
-    core::copy_into(buffers[i].variable_data(), part(i));
-  }
+std::vector<at::Tensor> tensors_in(const std::vector<Replicated>& named) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(named.size());
+  for (const Replicated& entry : named) tensors.push_back(entry.tensor);
+  return tensors;
 }
+
+/// The ranks meet in the same way whatever mode the program is in.
+class MeetingScope {
+ public:
+  explicit MeetingScope(c10::Device device) : full_precision_(device.type(), std::nullopt) {}
+
+ private:
+  c10::InferenceMode ordinary_tensors_{false};
+  c10::NoGradGuard no_grad_;
+  core::NoInterception own_operators_;
+  core::AutocastScope full_precision_;
+};
 
 }  // namespace
 
 DistributedModel::DistributedModel(core::Communicator& communicator,
                                    std::shared_ptr<core::Strategy> strategy,
-                                   const std::vector<at::Tensor>& parameters,
-                                   std::vector<at::Tensor> shared_buffers)
+                                   const std::vector<Replicated>& parameters,
+                                   std::unique_ptr<SharedBuffers> buffers)
     : communicator_(communicator),
       strategy_(std::move(strategy)),
-      shared_buffers_(std::move(shared_buffers)),
-      hooks_(parameters, *this) {}
+      trained_(parameters),
+      replicas_{.size = communicator.size()},
+      buffers_(std::move(buffers)),
+      hooks_(tensors_in(parameters), *this) {
+  bool are_shards = false;
+  for (Replicated& entry : trained_) {
+    const core::Shard* shard = strategy_->shard_of(entry.tensor);
+    if (shard == nullptr) continue;
+    entry.tensor = shard->local;
+    replicas_ = core::Groups{.size = shard->parts}.across(communicator.size());
+    are_shards = true;
+  }
+  if (replicas_.size > 1) check_.emplace(communicator, replicas_, trained_, are_shards);
+}
 
 void DistributedModel::set_sync(core::Sync sync) {
-  replicas_stay_apart_ = sync.replicas_stay_apart;
+  sync_ = sync;
   strategy_->set_sync(sync);
 }
 
-void DistributedModel::average_replicas() {
-  strategy_->average_replicas();
-  broadcast_buffers(communicator_, shared_buffers_);
+void DistributedModel::meet(const Agenda& agenda, const std::function<void()>& carrier) {
+  const MeetingScope scope(communicator_.device());
+  const bool checks_parameters = check_ && agenda.checks_parameters;
+  const bool checks_buffers = buffers_ && agenda.checks_buffers;
+  core::Rider& rider = strategy_->rider();
+  rider.start();
+  strategy_->report_writes();
+  if (checks_parameters) check_->report(rider);
+  if (checks_buffers) buffers_->report(rider, agenda.buffers_are_due);
+  if (agenda.checks_parameters) rider.add_number(core::fingerprint_of(agenda.options));
+
+  if (carrier) carrier();
+  rider.arrive(communicator_, agenda.purpose);
+
+  strategy_->settle_writes(agenda.replicas_are_apart || sync_.replicas_stay_apart);
+  if (checks_parameters && check_->settle(rider, agenda.is_before_save)) {
+    for (const Replicated& shard : trained_) core::mark_changed(shard.tensor);
+    strategy_->settle_weights();
+  }
+  if (checks_buffers) buffers_->settle(rider);
+  if (agenda.checks_parameters && rider.next_differs()) {
+    require_same_options(communicator_, agenda.options);
+  }
+}
+
+void DistributedModel::end_turn() {
+  const MeetingScope scope(communicator_.device());
+  if (check_) check_->rotate();
+  has_had_turn_ = true;
 }
 
 void DistributedModel::backward_finished() {
-  strategy_->backward_finished();
-  if (!strategy_->is_unsynced() && !replicas_stay_apart_) {
-    broadcast_buffers(communicator_, shared_buffers_);
+  if (!strategy_->shares()) {
+    strategy_->backward_finished();
+    return;
   }
+  const bool are_together = !sync_.replicas_stay_apart;
+  meet({.purpose = sync_.purpose_of_ending(),
+        .checks_parameters = are_together,
+        .checks_buffers = are_together,
+        .buffers_are_due = true},
+       [&] { strategy_->backward_finished(); });
+  if (are_together) end_turn();
+}
+
+void DistributedModel::share_assigned(const std::vector<std::string>& options) {
+  if (!strategy_->shares()) return;
+  const bool are_together = !sync_.replicas_stay_apart;
+  meet({.purpose = "looking for changed gradients",
+        .checks_parameters = are_together,
+        .checks_buffers = are_together,
+        .buffers_are_due = !has_had_turn_,
+        .options = options},
+       [&] { strategy_->share_assigned(); });
+  if (are_together && !has_had_turn_) end_turn();
+}
+
+void DistributedModel::before_save(const Optimizers& optimizers) {
+  const bool are_together = !sync_.replicas_stay_apart;
+  meet({.purpose = "comparing the replicas before a save",
+        .checks_parameters = are_together,
+        .is_before_save = true,
+        .checks_buffers = are_together,
+        .buffers_are_due = true,
+        .options = describe_options(optimizers)});
+  if (!are_together || !check_) return;
+  const MeetingScope scope(communicator_.device());
+  require_same_state(communicator_, replicas_, optimizers, trained_);
+}
+
+void DistributedModel::settle_writes() { meet({.purpose = "looking for changed parameters"}); }
+
+void DistributedModel::average_replicas() {
+  meet({.purpose = "averaging the replicas",
+        .replicas_are_apart = true,
+        .checks_buffers = true,
+        .buffers_are_due = true});
+  strategy_->average_replicas();
+}
+
+void DistributedModel::accept_gradients() {
+  if (!sync_.replicas_stay_apart) strategy_->accept_gradients();
+}
+
+void DistributedModel::accept_step(const std::unordered_set<const void*>& storages) {
+  has_had_turn_ = false;
+  if (check_ && !sync_.replicas_stay_apart) check_->accept(storages);
 }
 
 }  // namespace muster::detail

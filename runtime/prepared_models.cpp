@@ -22,7 +22,7 @@
 // When a bucket is complete depends on what a rank has used, so two models that both sent theirs
 // during the backward pass would do so in no common order. Only the first model that is trainable
 // when it is prepared does, whatever is frozen or thawed later, and it is the first to finish its
-// pass.
+// pass. It does not either once a synchronised batch norm has collectives in that pass.
 namespace muster::detail {
 namespace {
 
@@ -40,6 +40,24 @@ void refuse_max_norm(const torch::nn::Module& module, const std::string& path) {
   for (const auto& child : module.named_children()) {
     refuse_max_norm(*child.value(), path + "." + child.key());
   }
+}
+
+/// Some of the model's parameters, with their names.
+std::vector<Replicated> with_names(const core::Inventory& inventory,
+                                   const std::vector<at::Tensor>& parameters) {
+  std::unordered_map<const void*, std::string> names;
+  for (const core::ModelTensor& entry : inventory.tensors) {
+    names.emplace(entry.tensor.unsafeGetTensorImpl(), entry.name());
+    for (const at::Tensor& twin : entry.twins) {
+      names.emplace(twin.unsafeGetTensorImpl(), entry.names.back());
+    }
+  }
+  std::vector<Replicated> named;
+  named.reserve(parameters.size());
+  for (const at::Tensor& parameter : parameters) {
+    named.push_back({fmt::format("'{}'", names.at(parameter.unsafeGetTensorImpl())), parameter});
+  }
+  return named;
 }
 
 }  // namespace
@@ -114,7 +132,9 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
     const torch::nn::Module& module, const core::Inventory& inventory,
     const PrepareOptions& options, bool goes_first) {
-  core::require_same(communicator(), "the model", inventory.describe());
+  std::vector<std::string> description = inventory.describe();
+  description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
+  core::require_same(communicator(), "the model", description);
   const std::size_t number = job_.model_communicators.size() + 1;
   core::Communicator& own = job_.model_communicators.emplace_back(
       communicator(), number > 1 ? fmt::format(", for model {}", number) : "");
@@ -130,12 +150,8 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
   const auto is_sharded = [&](const at::Tensor& tensor) {
     return sharding && sharding->shard_of(tensor) != nullptr;
   };
-  std::vector<at::Tensor> shared_buffers;
   for (const core::ModelTensor& entry : inventory.tensors) {
     if (!is_sharded(entry.tensor)) loader.load_whole(entry);
-    if (!entry.is_parameter && options.broadcast_buffers && own.size() > 1) {
-      shared_buffers.push_back(entry.tensor);
-    }
   }
   loader.finish();
   if (!sharding && !own.device().is_cpu()) {
@@ -143,24 +159,34 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
     const_cast<torch::nn::Module&>(module).to(own.device());
   }
 
+  if (options.sync_batch_norm && own.size() > 1) batch_norms_.add(own, module, inventory);
+  std::unique_ptr<SharedBuffers> buffers;
+  if (options.broadcast_buffers && own.size() > 1) {
+    buffers = std::make_unique<SharedBuffers>(own, module);
+  }
+
   std::vector<std::unique_ptr<DistributedModel>> models;
   if (sharding) {
-    models.push_back(std::make_unique<DistributedModel>(own, sharding, sharded,
-                                                        std::exchange(shared_buffers, {})));
+    models.push_back(std::make_unique<DistributedModel>(
+        own, sharding, with_names(inventory, sharded), std::exchange(buffers, nullptr)));
   }
   std::vector<at::Tensor> whole = inventory.parameters;
   std::erase_if(whole, is_sharded);
   if (own.size() > 1 && (!sharding || !whole.empty())) {
     ddp::Options wanted = ddp_options(settings_);
-    wanted.reduces_last = sharding != nullptr || !goes_first;
+    wanted.reduces_last = [this, always = sharding != nullptr || !goes_first] {
+      return always || batch_norms_.are_in_use();
+    };
     models.push_back(std::make_unique<DistributedModel>(own, ddp::make_strategy(own, whole, wanted),
-                                                        whole, std::move(shared_buffers)));
+                                                        with_names(inventory, whole),
+                                                        std::move(buffers)));
   }
   return models;
 }
 
 void PreparedModels::clear() {
   models_.clear();
+  batch_norms_.clear();
   has_first_ = false;
   gradient_factor_.clear();
   catalogue_.clear();
@@ -184,6 +210,7 @@ void PreparedModels::backward(const at::Tensor& loss, bool retain_graph) {
 
 void PreparedModels::set_sync(core::Sync sync) {
   for (const auto& model : models_) model->set_sync(sync);
+  batch_norms_.set_apart(sync.replicas_stay_apart);
 }
 
 void PreparedModels::share_unsynced() {
@@ -192,7 +219,30 @@ void PreparedModels::share_unsynced() {
     const std::shared_ptr<void> empty_pass = model->hooks().start();
     model->hooks().finish();
   }
+  // The first model speaks for the optimizers.
+  for (const auto& model : models_) {
+    model->share_assigned(
+        describe_options(model == models_.front() ? optimizers_() : Optimizers()));
+  }
   settle_gradients();
+}
+
+void PreparedModels::accept_gradients() {
+  for (const auto& model : models_) model->accept_gradients();
+}
+
+void PreparedModels::before_save(bool with_optimizers) {
+  settle_held();
+  const Optimizers optimizers = with_optimizers ? optimizers_() : Optimizers();
+  for (const auto& model : models_) model->before_save(optimizers);
+}
+
+void PreparedModels::run_uneven(const std::function<void()>& body) {
+  const bool is_nested = requests_->is_open();
+  const std::shared_ptr<void> own_statistics = batch_norms_.pause();
+  requests_->open_for(body);
+  if (is_nested) return;
+  for (const auto& model : models_) model->settle_writes();
 }
 
 void PreparedModels::clear_unsynced(const at::Tensor& trained) {
@@ -231,7 +281,7 @@ void PreparedModels::average_replicas() {
   for (const at::Tensor& parameter : parameters_) {
     if (parameter.requires_grad()) changed.push_back(trained_tensor(parameter));
   }
-  note_step(changed);
+  note_new_weights(changed);
 }
 
 const core::Shard* PreparedModels::shard_of(const at::Tensor& tensor) const {
@@ -289,12 +339,24 @@ void PreparedModels::settle_held() const {
 }
 
 void PreparedModels::note_step(const std::vector<at::Tensor>& trained) {
-  for (const at::Tensor& tensor : trained) {
-    core::mark_changed(tensor);
-    core::mark_changed(known_.at(tensor.unsafeGetTensorImpl()));
-  }
+  note_new_weights(trained);
+  accept_gradients();
+}
+
+void PreparedModels::note_new_weights(const std::vector<at::Tensor>& trained) {
   const core::NoInterception own_operators;
-  for (const auto& model : models_) model->strategy().settle_weights();
+  std::unordered_set<const void*> storages;
+  for (const at::Tensor& tensor : trained) {
+    const at::Tensor& parameter = known_.at(tensor.unsafeGetTensorImpl());
+    core::mark_changed(tensor);
+    core::mark_changed(parameter);
+    storages.insert(tensor.storage().unsafeGetStorageImpl());
+    for (const auto& model : models_) model->strategy().forget_writes(parameter);
+  }
+  for (const auto& model : models_) {
+    model->accept_step(storages);
+    model->strategy().settle_weights();
+  }
 }
 
 std::shared_ptr<void> PreparedModels::hold(const std::vector<at::Tensor>& parameters) {

@@ -12,6 +12,7 @@
 #include "fsdp/requests.h"
 #include "runtime/distributed_model.h"
 #include "runtime/ranks/job.h"
+#include "runtime/replicas/batch_norms.h"
 
 namespace muster::detail {
 
@@ -45,8 +46,15 @@ class PreparedModels {
   const core::GradientFactor& gradient_factor() const { return gradient_factor_; }
 
   void set_sync(core::Sync sync);
-  /// Collective. Shares the gradients that passes have kept back, if there are any.
+  /// Collective. Shares the gradients that passes have kept back, and those that the program has
+  /// assigned or changed.
   void share_unsynced();
+  /// What has been done to the gradients since then, such as clipping, was the same on all ranks.
+  void accept_gradients();
+  /// `list` gives the optimizers whose options and state must be the same on all ranks.
+  void watch_optimizers(std::function<Optimizers()> list) { optimizers_ = std::move(list); }
+  /// Collective. Makes the replicas agree, or throws. The optimizers' too, if they are to be saved.
+  void before_save(bool with_optimizers);
   void clear_unsynced(const at::Tensor& trained);
   void scale_gradients(double factor);
   /// How many gradients have ever come for it on this rank.
@@ -80,7 +88,7 @@ class PreparedModels {
   /// Collective.
   std::shared_ptr<void> hold(const std::vector<at::Tensor>& parameters);
   /// Collective.
-  void run_uneven(const std::function<void()>& body) { requests_->open_for(body); }
+  void run_uneven(const std::function<void()>& body);
 
  private:
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
@@ -92,10 +100,15 @@ class PreparedModels {
                                                             const PrepareOptions& options,
                                                             bool goes_first);
 
+  /// Collective.
+  void note_new_weights(const std::vector<at::Tensor>& trained);
+
   Job& job_;
   Settings settings_;
   std::shared_ptr<fsdp::Requests> requests_;
   core::GradientFactor gradient_factor_;
+  BatchNorms batch_norms_;
+  std::function<Optimizers()> optimizers_ = [] { return Optimizers(); };
   std::vector<Listing> catalogue_;
   std::vector<at::Tensor> parameters_;
   /// One for each strategy. A lone unsharded model needs none, and one with ignored modules two.

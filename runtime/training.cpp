@@ -43,6 +43,13 @@ Training::Training(Job& job, const AcceleratorOptions& options)
       models_(job, settings_with(job, options)),
       window_(*job.communicator, settings().gradient_accumulation_steps) {
   if (settings().mixed_precision == Precision::kFp16) scaler_.emplace(options.loss_scale);
+  models_.watch_optimizers([this] {
+    Optimizers alike;
+    for (const auto& record : optimizers()) {
+      if (!record->has_own_state) alike.push_back(&record->optimizer);
+    }
+    return alike;
+  });
   if (settings().activation_checkpointing != checkpointing_is_on()) {
     set_checkpointing(settings().activation_checkpointing);
   }
@@ -260,8 +267,8 @@ void Training::note_use_of_gradients() {
   passes_at_use_ = passes();
 }
 
-void Training::before_save() const {
-  models_.settle_held();
+void Training::before_save() {
+  models_.before_save(/*with_optimizers=*/true);
   if (!window_.is_open() && passes() != passes_at_use_ && models_.count_gradients() > 0) {
     core::notice(
         "save_state() was called between a backward pass and its step. A checkpoint has no "

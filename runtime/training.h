@@ -66,7 +66,8 @@ class Training : public std::enable_shared_from_this<Training> {
   void note_use_of_gradients();
   /// Whether gradients are being added up for a step. It is alike on all ranks.
   bool has_unused_gradients() const { return window_.is_open() || has_kept_back_; }
-  void before_save() const;
+  /// Collective.
+  void before_save();
   /// Collective. Shares what backward passes have kept back, for a step or for clipping.
   void complete_gradients();
   /// Collective.

@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <sstream>
 
 #include "core/text.h"
@@ -59,6 +60,58 @@ std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
 void any_rank(Communicator& communicator, const std::string& purpose,
               std::vector<std::uint8_t>& flags) {
   communicator.run(all_reduce(purpose, as_tensor(flags), Reduction::kMax).between_hosts());
+}
+
+// The largest of some values is the complement of their largest complement only if all are equal.
+
+std::vector<std::uint8_t> find_unequal(Communicator& communicator, const std::string& purpose,
+                                       Groups groups, const std::vector<std::uint64_t>& numbers) {
+  if (numbers.empty()) return {};
+  std::vector<std::uint64_t> both;
+  for (const std::uint64_t number : numbers) both.insert(both.end(), {number, ~number});
+  const at::Tensor largest = at::from_blob(both.data(), {std::ssize(both)}, at::kLong);
+  communicator.run(all_reduce(purpose, largest, Reduction::kMax).within(groups).between_hosts());
+  std::vector<std::uint8_t> unequal;
+  unequal.reserve(numbers.size());
+  for (std::size_t i = 0; i < both.size(); i += 2) unequal.push_back(both[i] != ~both[i + 1]);
+  if (groups.size < communicator.size()) any_rank(communicator, purpose, unequal);
+  return unequal;
+}
+
+void Rider::start() {
+  bytes_.clear();
+  read_ = 0;
+  is_waiting_ = true;
+}
+
+void Rider::add_number(std::optional<std::uint64_t> number) {
+  for (std::size_t i = 0; i < sizeof(std::uint64_t); ++i) {
+    bytes_.push_back(number ? static_cast<std::uint8_t>(*number >> (8 * i)) : 0);
+    bytes_.push_back(number ? static_cast<std::uint8_t>(~*number >> (8 * i)) : 0);
+  }
+}
+
+bool Rider::next_differs() {
+  bool differs = false;
+  for (std::size_t i = 0; i < sizeof(std::uint64_t); ++i, read_ += 2) {
+    differs |= bytes_.at(read_) + bytes_.at(read_ + 1) > UINT8_MAX;
+  }
+  return differs;
+}
+
+void Rider::carry(Communicator& communicator, const std::string& purpose,
+                  std::vector<std::uint8_t>& flags) {
+  const bool rides = std::exchange(is_waiting_, false);
+  const std::size_t own = flags.size();
+  if (rides) flags.insert(flags.end(), bytes_.begin(), bytes_.end());
+  if (!flags.empty()) any_rank(communicator, purpose, flags);
+  if (rides) std::ranges::copy(std::span(flags).subspan(own), bytes_.begin());
+  flags.resize(own);
+}
+
+void Rider::arrive(Communicator& communicator, const std::string& purpose) {
+  std::vector<std::uint8_t> none;
+  carry(communicator, purpose, none);
 }
 
 void require_same(Communicator& communicator, const std::string& subject,

@@ -3,6 +3,7 @@
 #include <exception>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,37 @@ std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
 /// Each flag becomes true if it is true on any rank. It waits for no device.
 void any_rank(Communicator& communicator, const std::string& purpose,
               std::vector<std::uint8_t>& flags);
+
+/// For each number: whether it differs between the ranks of any group. It waits for no device.
+std::vector<std::uint8_t> find_unequal(Communicator& communicator, const std::string& purpose,
+                                       Groups groups, const std::vector<std::uint64_t>& numbers);
+
+/// Flags and numbers that the ranks compare at no cost, by adding them to an `any_rank` that is
+/// made anyway. They are read in the order in which they were added, which is alike on all ranks.
+class Rider {
+ public:
+  /// Forgets all that was added.
+  void start();
+  void add_flag(bool flag) { bytes_.push_back(flag ? 1 : 0); }
+  /// A rank that gives none has no say.
+  void add_number(std::optional<std::uint64_t> number);
+
+  /// Collective. An `any_rank` of `flags`, which takes along what has been added.
+  void carry(Communicator& communicator, const std::string& purpose,
+             std::vector<std::uint8_t>& flags);
+  /// Collective. Goes alone, unless it has been carried.
+  void arrive(Communicator& communicator, const std::string& purpose);
+
+  /// Whether the next flag is true on any rank.
+  bool next_flag() { return bytes_.at(read_++) != 0; }
+  /// Whether the ranks differ in the next number.
+  bool next_differs();
+
+ private:
+  std::vector<std::uint8_t> bytes_;
+  std::size_t read_ = 0;
+  bool is_waiting_ = false;
+};
 
 /// Throws on all ranks unless all have the same lines, and shows the first that differs.
 void require_same(Communicator& communicator, const std::string& subject,

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/comm/communicator.h"
+#include "core/comm/agreement.h"
 #include "core/model/shard.h"
 #include "core/torch/backward_hooks.h"
 
@@ -48,6 +48,8 @@ class Strategy : public BackwardListener {
 
   /// For the passes from now on.
   virtual void set_sync(Sync sync) = 0;
+  /// Whether the ranks meet at the end of a pass, as things are set.
+  virtual bool shares() const = 0;
   /// Whether the last pass left its gradients for a later one to share.
   virtual bool is_unsynced() const = 0;
   /// Collective. Gives all replicas the mean of their trainable weights.
@@ -55,6 +57,28 @@ class Strategy : public BackwardListener {
   // These two are for unshared gradients that lie outside the trained tensors' own.
   virtual void scale_unsynced(double /*factor*/) {}
   virtual void clear_unsynced(const at::Tensor& /*parameter*/) {}
+
+  /// Collective. Averages the gradients that the program has assigned or changed, on any rank. It
+  /// comes before clipping and before a step, if `shares`.
+  virtual void share_assigned() {}
+  /// What has been done to the gradients since that was the same on all ranks.
+  virtual void accept_gradients() {}
+
+  // These three are for what the program has written to sharded parameters.
+
+  /// Adds to `rider()`.
+  virtual void report_writes() {}
+  /// Collective. Reads that from `rider()`, and gives each parameter one value.
+  virtual void settle_writes(bool /*replicas_stay_apart*/) {}
+  /// The parameter's shards have been given values that take the place of those.
+  virtual void forget_writes(const at::Tensor& /*parameter*/) {}
+
+  /// A strategy exchanges its flags through `Rider::carry`, at the end of a pass and in
+  /// `share_assigned`.
+  Rider& rider() { return rider_; }
+
+ private:
+  Rider rider_;
 };
 
 }  // namespace muster::core

@@ -37,8 +37,12 @@ struct PrepareOptions {
   /// Tensors of the model that the checkpoint may lack, as shell patterns. They keep the values
   /// that their constructors give them.
   std::vector<std::string> allow_missing{};
-  /// Whether every backward pass ends by copying rank 0's buffers to the other ranks.
+  /// Whether every backward pass ends by copying rank 0's buffers to the other ranks. A buffer that
+  /// has ever differed in shape between the ranks is left alone.
   bool broadcast_buffers = true;
+  /// Whether batch norms train on the statistics of all ranks' batches, as one process would on the
+  /// whole batch. All ranks must then run the same batch norms. Otherwise each uses its own batch.
+  bool sync_batch_norm = true;
 };
 
 /// How a model is written as safetensors.

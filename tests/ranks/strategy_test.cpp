@@ -20,11 +20,51 @@ TEST_F(Ddp, GradientsAreAveragedInPlaceInFlatBuckets) {
   EXPECT_TRUE(close(block.weight.grad(), plain->block(1).weight.grad(), 1e-6));
   EXPECT_FALSE(model->heads->at<nn::LinearImpl>("c").weight.grad().defined());
   if (ranks == 1) return;
-  EXPECT_GT(block.bias.grad().storage().nbytes(), block.weight.nbytes());
+  // Both fit one bucket.
+  const auto address_of = [](const Tensor& parameter) {
+    return static_cast<const std::byte*>(parameter.grad().const_data_ptr());
+  };
+  EXPECT_EQ(address_of(block.weight) - address_of(block.bias), 128);
   const void* memory = block.weight.grad().const_data_ptr();
   model->zero_grad();
   accelerator.backward(model->loss(input(rank, 1)));
   EXPECT_EQ(block.weight.grad().const_data_ptr(), memory);
+}
+
+TEST_F(Ddp, AGradientThatTheProgramHasKeptStaysAsItWas) {
+  nn::Module model;
+  const Tensor weight = model.register_parameter("weight", torch::zeros({2, 2}));
+  accelerator.prepare(model);
+  const std::vector<std::function<Tensor(const Tensor&)>> ways_to_keep = {
+      [](const Tensor& gradient) { return gradient; },
+      [](const Tensor& gradient) { return gradient.detach(); },
+      [](const Tensor& gradient) { return gradient.data(); },
+      [](const Tensor& gradient) { return gradient.t()[1]; }};
+  for (const auto& keep : ways_to_keep) {
+    accelerator.backward(weight.sum());
+    const Tensor kept = keep(weight.grad());
+    model.zero_grad();
+    accelerator.backward(5 * weight.sum());
+    EXPECT_TRUE(same(kept, torch::ones_like(kept)));
+    EXPECT_TRUE(same(weight.grad(), torch::full({2, 2}, 5.0F)));
+    model.zero_grad();
+  }
+  // As in LibTorch, it is the gradient for as long as that is not taken away.
+  accelerator.backward(weight.sum());
+  const Tensor kept = weight.grad();
+  accelerator.backward(weight.sum());
+  EXPECT_TRUE(same(kept, torch::full({2, 2}, 2.0F)));
+}
+
+TEST_F(Ddp, AnAssignedGradientStaysTheOneThatPassesAddTo) {
+  nn::Module model;
+  const Tensor weight = model.register_parameter("weight", torch::zeros({2}));
+  accelerator.prepare(model);
+  const Tensor flat = torch::ones({4}, device());
+  weight.mutable_grad() = flat.narrow(0, 1, 2);
+  for (int pass = 0; pass < 2; ++pass) accelerator.backward(weight.sum() * (rank + 1));
+  const auto sum = static_cast<float>(2 + ranks);
+  EXPECT_TRUE(close(flat, torch::tensor({1.0F, sum, sum, 1.0F}), 1e-6));
 }
 
 TEST_F(Ddp, BucketsAreReducedWhileBackwardGoesOn) {
@@ -199,7 +239,7 @@ TEST_F(Fsdp, WhatWouldIgnoreTheShardsFailsLoudly) {
   EXPECT_THAT([&] { accelerator.prepare(normalising).step(); },
               fails_with("blocks.1.bias", "cannot be assigned"));
 
-  model->block(0).bias.set_data(torch::zeros({kWidth}, device()));
+  model->block(0).bias.set_data(torch::zeros({1}, device()));
   EXPECT_THAT([&] { accelerator.backward(model->loss(input(rank, 0))); },
               fails_with("blocks.0.bias", "set_data"));
   const auto path = folder();

@@ -308,7 +308,7 @@ TEST_F(Training, BuffersFollowRankZeroEvenWithTwoForwardPassesAhead) {
   nn::Sequential plain = make();
   plain->to(device());
   nn::Sequential model = make();
-  accelerator.prepare(model);
+  accelerator.prepare(model, {.sync_batch_norm = false});
   const Tensor first = model->forward(input(rank, 0)).exp().sum();
   const Tensor second = model->forward(input(rank, 1)).exp().sum();
   accelerator.backward(first);

@@ -108,7 +108,8 @@ TEST_P(OnDeviceStep, HasItsPinnedCosts) {
     EXPECT_EQ(first_part.launches - plain.launches, expected.added_launches);
   }
   EXPECT_EQ(whole.launches - first_part.launches, expected.update_launches);
-  EXPECT_EQ(whole.unoverlapped_bytes, 0U);
+  // The sums that make up DDP's fingerprint.
+  EXPECT_EQ(whole.unoverlapped_bytes, has("ddp") ? 4'144U : 0U);
 }
 
 // The model has 135,424 bytes of weights in 25 tensors. The host must wait to learn whether an fp16

@@ -1,0 +1,91 @@
+#include "core/comm/copies.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
+#include "core/torch/views.h"
+
+namespace muster::core {
+namespace {
+
+/// Tensors of any types, end to end in one buffer.
+class Parcel {
+ public:
+  /// One that is this full takes no more.
+  static constexpr std::int64_t kFullBytes = std::int64_t{64} << 20;
+
+  void add(const at::Tensor& like) {
+    constexpr std::int64_t kLine = 64;
+    parts_.emplace_back(like, bytes_);
+    bytes_ += (static_cast<std::int64_t>(like.nbytes()) + kLine - 1) / kLine * kLine;
+  }
+  std::int64_t bytes() const { return bytes_; }
+
+  at::Tensor part(const at::Tensor& buffer, std::size_t index) const {
+    const auto& [like, first] = parts_[index];
+    const at::Tensor run = buffer.narrow(0, first, static_cast<std::int64_t>(like.nbytes()));
+    return run.view(like.scalar_type()).view(like.sizes());
+  }
+
+ private:
+  std::vector<std::pair<at::Tensor, std::int64_t>> parts_;
+  std::int64_t bytes_ = 0;
+};
+
+}  // namespace
+
+void overwrite(const at::Tensor& tensor, const at::Tensor& values) {
+  const c10::InferenceMode its_mode(tensor.is_inference());
+  copy_into(tensor.variable_data(), values);
+}
+
+void copy_from_rank_0(Communicator& communicator, const std::string& purpose,
+                      const std::vector<at::Tensor>& tensors) {
+  Parcel parcel;
+  for (const at::Tensor& tensor : tensors) parcel.add(tensor);
+  if (parcel.bytes() == 0) return;
+  const at::Tensor buffer = communicator.allocate(parcel.bytes(), at::kByte);
+  const bool sends = communicator.rank() == 0;
+  for (std::size_t i = 0; sends && i < tensors.size(); ++i) {
+    parcel.part(buffer, i).copy_(tensors[i].detach());
+  }
+  communicator.run_in_stream(broadcast(purpose, buffer, 0));
+  for (std::size_t i = 0; !sends && i < tensors.size(); ++i) {
+    overwrite(tensors[i], parcel.part(buffer, i));
+  }
+}
+
+void take_lowest_offers(Communicator& communicator, const std::string& purpose, Groups groups,
+                        const std::vector<Offer>& offers,
+                        const std::function<void(std::size_t, const at::Tensor&)>& take) {
+  if (offers.empty()) return;
+  const std::int64_t nobody = communicator.size();
+  std::vector<std::int64_t> sources;
+  sources.reserve(offers.size());
+  for (const Offer& offer : offers) {
+    sources.push_back(offer.values.defined() ? communicator.rank() : nobody);
+  }
+  const at::Tensor lowest = at::from_blob(sources.data(), {std::ssize(sources)}, at::kLong);
+  communicator.run(all_reduce(purpose, lowest, Reduction::kMin).within(groups).between_hosts());
+
+  for (std::size_t first = 0, end = 0; first < offers.size(); first = end) {
+    Parcel parcel;
+    while (end < offers.size() && parcel.bytes() < Parcel::kFullBytes) {
+      parcel.add(offers[end++].like);
+    }
+    if (parcel.bytes() == 0) continue;
+    // A broadcast has one source. Adding zeros to the bits can have one for each part and group.
+    const at::Tensor buffer = communicator.allocate(parcel.bytes(), at::kByte).zero_();
+    for (std::size_t i = first; i < end; ++i) {
+      if (sources[i] != communicator.rank()) continue;
+      parcel.part(buffer, i - first).copy_(offers[i].values.detach());
+    }
+    communicator.run_in_stream(
+        all_reduce(purpose, buffer.view(at::kInt), Reduction::kSum).within(groups));
+    for (std::size_t i = first; i < end; ++i) {
+      if (sources[i] != nobody) take(i, parcel.part(buffer, i - first));
+    }
+  }
+}
+
+}  // namespace muster::core

@@ -1,0 +1,258 @@
+#include "fsdp/rewrites.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/strides.h>
+
+#include <algorithm>
+
+#include "core/comm/copies.h"
+#include "core/torch/operator_call.h"
+#include "core/torch/storage.h"
+#include "settings/fail.h"
+
+namespace muster::fsdp {
+namespace {
+
+constexpr std::size_t kMostKeptBytes = std::size_t{64} << 20;
+constexpr const char* kWritesPurpose = "sharing what was written to sharded parameters";
+
+/// Whatever mode the program is in.
+class OwnOperators {
+  c10::InferenceMode ordinary_tensors_{false};
+  c10::NoGradGuard no_grad_;
+  core::NoInterception no_interception_;
+};
+
+bool has_other_memory(const Member& member) {
+  return !core::is_on(member.source->tensor, member.storage);
+}
+
+void return_to_shards(const Member& member) {
+  const at::Tensor& parameter = member.source->tensor;
+  parameter.set_data(core::make_view(member.storage, member.sizes,
+                                     c10::contiguous_strides(member.sizes), 0,
+                                     parameter.scalar_type()));
+}
+
+}  // namespace
+
+void require_shardable(const Member& member) {
+  if (!has_other_memory(member)) return;
+  const at::Tensor& parameter = member.source->tensor;
+  if (parameter.sizes() != member.sizes || parameter.dtype() != member.shard.local.dtype() ||
+      parameter.device() != member.storage.device()) {
+    fail(
+        "'{}' was given another shape, type or device after prepare(), by to(), set_data() or "
+        "torch::load(), and is no longer sharded; do that before prepare()",
+        member.source->name());
+  }
+  if (core::provider_of(parameter)) {
+    fail(
+        "set_data() gave '{}' the memory of another sharded parameter; tie them before prepare() "
+        "with muster::tie_weights, or clone the values",
+        member.source->name());
+  }
+}
+
+void Rewrites::add(Slab& slab) {
+  index_of_.emplace(&slab, slabs_.size());
+  slabs_.push_back({&slab, std::vector<Writes>(slab.members().size()), slab.outside_changes()});
+  slab.call_on_arrival([this, index = slabs_.size() - 1] { on_arrival(slabs_[index]); });
+}
+
+void Rewrites::record(Watched& entry, std::size_t member, const at::Tensor& values) {
+  drop_outdated(entry);
+  Writes& writes = entry.members[member];
+  if (writes.kept.defined()) {
+    writes.kept.copy_(values);
+  } else if (writes.history.empty() && kept_bytes_ + values.nbytes() <= kMostKeptBytes) {
+    writes.kept = values.clone();
+    kept_bytes_ += values.nbytes();
+  } else {
+    writes.history.emplace_back(std::vector{values});
+  }
+}
+
+void Rewrites::drop_values(Writes& writes) {
+  if (writes.kept.defined()) kept_bytes_ -= std::exchange(writes.kept, {}).nbytes();
+}
+
+void Rewrites::drop_outdated(Watched& entry) {
+  const std::int64_t changes = entry.slab->outside_changes();
+  if (std::exchange(entry.outside_changes, changes) == changes) return;
+  for (Writes& writes : entry.members) {
+    if (writes.kept.defined()) writes.history.emplace_back(std::vector{writes.kept});
+    drop_values(writes);
+  }
+}
+
+void Rewrites::on_arrival(Watched& entry) {
+  const OwnOperators own;
+  drop_outdated(entry);
+  for (std::size_t i = 0; i < entry.members.size(); ++i) {
+    Writes& writes = entry.members[i];
+    if (writes.kept.defined()) entry.slab->gathered(i).copy_(writes.kept);
+    if (entry.holds > 0) writes.last_seen.emplace(std::vector{entry.slab->gathered(i)});
+  }
+}
+
+void Rewrites::note_write(const Slab& slab, std::size_t member, bool others_may_gather) {
+  if (!slab.is_fresh()) return;
+  const OwnOperators own;
+  Watched& entry = watched(slab);
+  Writes& writes = entry.members[member];
+  record(entry, member, slab.gathered(member));
+  if (entry.holds > 0) writes.last_seen.emplace(std::vector{slab.gathered(member)});
+  // A rank that gathers it later must not find a part of this write, and then make its own.
+  if (!others_may_gather || !writes.kept.defined()) entry.slab->write_back(member);
+}
+
+void Rewrites::hold(const Slab& slab) {
+  Watched& entry = watched(slab);
+  if (entry.holds++ > 0) return;
+  const OwnOperators own;
+  for (std::size_t i = 0; i < entry.members.size(); ++i) {
+    entry.members[i].last_seen.emplace(std::vector{slab.gathered(i)});
+  }
+}
+
+void Rewrites::unhold(const Slab& slab) {
+  Watched& entry = watched(slab);
+  if (--entry.holds == 0) look_at(entry);
+}
+
+void Rewrites::look_at_held() {
+  for (Watched& entry : slabs_) {
+    if (entry.holds > 0) look_at(entry);
+  }
+}
+
+void Rewrites::look_at(Watched& entry) {
+  if (!entry.slab->is_fresh()) return;
+  const OwnOperators own;
+  std::vector<core::Fingerprint> now;
+  now.reserve(entry.members.size());
+  for (std::size_t i = 0; i < entry.members.size(); ++i) {
+    now.emplace_back(std::vector{entry.slab->gathered(i)});
+  }
+  for (std::size_t i = 0; i < now.size(); ++i) {
+    const auto before = std::exchange(entry.members[i].last_seen, now[i]);
+    if (before && before->get() != now[i].get()) record(entry, i, entry.slab->gathered(i));
+  }
+}
+
+bool Rewrites::any_has_other_memory() const {
+  return std::ranges::any_of(slabs_, [](const Watched& entry) {
+    return std::ranges::any_of(entry.slab->members(), has_other_memory);
+  });
+}
+
+void Rewrites::take_other_memory() {
+  const OwnOperators own;
+  for (Watched& entry : slabs_) {
+    for (std::size_t i = 0; i < entry.members.size(); ++i) {
+      const Member& member = entry.slab->members()[i];
+      if (!has_other_memory(member)) continue;
+      require_shardable(member);
+      if (member.storage.use_count() > 1) {
+        fail(
+            "set_data() gave '{}' new values while another tensor still refers to its old ones, "
+            "which its shards cannot both hold; clone() that tensor",
+            member.source->name());
+      }
+      const at::Tensor values = member.source->tensor.detach().reshape(-1);
+      record(entry, i, values);
+      entry.slab->store(i, values);
+      return_to_shards(member);
+    }
+  }
+}
+
+void Rewrites::forget(const Slab& slab, std::size_t member) {
+  Writes& writes = watched(slab).members[member];
+  drop_values(writes);
+  writes.history.clear();
+  if (!has_other_memory(slab.members()[member])) return;
+  require_shardable(slab.members()[member]);
+  return_to_shards(slab.members()[member]);
+}
+
+void Rewrites::report(core::Rider& rider) const {
+  for (const Watched& entry : slabs_) {
+    const bool is_outdated = entry.outside_changes != entry.slab->outside_changes();
+    for (const Writes& writes : entry.members) {
+      const bool has_written = writes.kept.defined() || !writes.history.empty();
+      rider.add_flag(has_written);
+      rider.add_flag(has_written && (is_outdated || !writes.kept.defined()));
+    }
+  }
+}
+
+bool Rewrites::read_report(core::Rider& rider) {
+  bool any = false;
+  for (Watched& entry : slabs_) {
+    for (Writes& writes : entry.members) {
+      any |= writes.any_wrote = rider.next_flag();
+      writes.any_lacks_values = rider.next_flag();
+    }
+  }
+  return any;
+}
+
+void Rewrites::require_same_histories(core::Groups groups) {
+  std::vector<const Member*> members;
+  std::vector<std::uint64_t> numbers;
+  for (const Watched& entry : slabs_) {
+    for (std::size_t i = 0; i < entry.members.size(); ++i) {
+      const Writes& writes = entry.members[i];
+      if (!writes.any_lacks_values) continue;
+      std::vector<std::uint64_t> history;
+      for (const core::Fingerprint& write : writes.history) history.push_back(write.get());
+      if (writes.kept.defined()) history.push_back(core::Fingerprint({writes.kept}).get());
+      members.push_back(&entry.slab->members()[i]);
+      numbers.push_back(core::fingerprint_of(history));
+    }
+  }
+  const auto unequal = core::find_unequal(communicator_, kWritesPurpose, groups, numbers);
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    if (unequal[i] == 0) continue;
+    fail(
+        "the ranks have changed '{}' in different ways. Under FSDP a rank keeps {} MiB of changed "
+        "parameters whole, which this is beyond; make the same change on all ranks, outside "
+        "run_uneven()",
+        members[i]->source->name(), kMostKeptBytes >> 20);
+  }
+}
+
+void Rewrites::settle(bool replicas_stay_apart) {
+  const OwnOperators own;
+  const core::Groups groups =
+      replicas_stay_apart ? shard_groups_ : core::Groups{.size = communicator_.size()};
+  for (Watched& entry : slabs_) drop_outdated(entry);
+  require_same_histories(groups);
+
+  std::vector<core::Offer> offers;
+  std::vector<std::pair<Slab*, std::size_t>> places;
+  for (Watched& entry : slabs_) {
+    for (std::size_t i = 0; i < entry.members.size(); ++i) {
+      Writes& writes = entry.members[i];
+      if (!writes.any_wrote) continue;
+      const Member& member = entry.slab->members()[i];
+      if (!writes.any_lacks_values) {
+        offers.push_back({member.source->tensor,
+                          writes.kept.defined() ? writes.kept.view(member.sizes) : at::Tensor()});
+        places.emplace_back(entry.slab, i);
+      }
+      drop_values(writes);
+      writes.history.clear();
+      entry.slab->invalidate();
+    }
+  }
+  core::take_lowest_offers(communicator_, kWritesPurpose, groups, offers,
+                           [&](std::size_t index, const at::Tensor& values) {
+                             places[index].first->store(places[index].second, values);
+                           });
+}
+
+}  // namespace muster::fsdp

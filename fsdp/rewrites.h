@@ -1,0 +1,85 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/comm/agreement.h"
+#include "core/comm/fingerprint.h"
+#include "fsdp/slab.h"
+
+// Note [Writes to sharded parameters]
+// Of what a program writes to a gathered parameter, each rank's shard takes its own part. If the
+// ranks wrote different values, or only some wrote, the parts would not belong together. So a rank
+// also keeps the whole of what it wrote, and goes on seeing that, until the ranks next meet. Then
+// all take the values of the lowest rank that wrote. Memory for such copies is limited. Of a
+// parameter beyond that, a rank keeps a fingerprint of each write, and a difference is an error.
+namespace muster::fsdp {
+
+/// Throws if a parameter has been given other memory whose values its shards cannot take.
+void require_shardable(const Member& member);
+
+/// What the program has written to one model's sharded parameters since the ranks last met.
+class Rewrites {
+ public:
+  Rewrites(core::Communicator& communicator, core::Groups shard_groups)
+      : communicator_(communicator), shard_groups_(shard_groups) {}
+  Rewrites(const Rewrites&) = delete;
+  Rewrites& operator=(const Rewrites&) = delete;
+
+  /// All ranks add theirs in the same order.
+  void add(Slab& slab);
+
+  /// An operator has written to the gathered member.
+  void note_write(const Slab& slab, std::size_t member, bool others_may_gather);
+  // While a slab is held, raw pointers and other threads may write to it, which only its values
+  // tell. Call each of the last two before it is written back.
+  void hold(const Slab& slab);
+  void unhold(const Slab& slab);
+  void look_at_held();
+  /// Whether `set_data` has taken a parameter from its shards.
+  bool any_has_other_memory() const;
+  /// Makes those sharded again, as if their new values had been written to them.
+  void take_other_memory();
+  void forget(const Slab& slab, std::size_t member);
+
+  void report(core::Rider& rider) const;
+  /// Whether any rank has written anything.
+  bool read_report(core::Rider& rider);
+  /// Collective. The slabs that were written are stale afterwards.
+  void settle(bool replicas_stay_apart);
+
+ private:
+  struct Writes {
+    /// The whole parameter, flat. Undefined if there is a `history`.
+    at::Tensor kept;
+    std::vector<core::Fingerprint> history;
+    /// While it is held: of the values that are accounted for.
+    std::optional<core::Fingerprint> last_seen;
+    // What the ranks have reported.
+    bool any_wrote = false;
+    bool any_lacks_values = false;
+  };
+
+  struct Watched {
+    Slab* slab;
+    std::vector<Writes> members;
+    std::int64_t outside_changes;
+    int holds = 0;
+  };
+
+  Watched& watched(const Slab& slab) { return slabs_[index_of_.at(&slab)]; }
+  void record(Watched& entry, std::size_t member, const at::Tensor& values);
+  void drop_values(Writes& writes);
+  /// What has been kept must not take the place of newer shards.
+  void drop_outdated(Watched& entry);
+  void on_arrival(Watched& entry);
+  void look_at(Watched& entry);
+  void require_same_histories(core::Groups groups);
+
+  core::Communicator& communicator_;
+  core::Groups shard_groups_;
+  std::vector<Watched> slabs_;
+  std::unordered_map<const Slab*, std::size_t> index_of_;
+  std::size_t kept_bytes_ = 0;
+};
+
+}  // namespace muster::fsdp

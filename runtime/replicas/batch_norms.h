@@ -1,0 +1,42 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <memory>
+
+#include "core/comm/communicator.h"
+#include "core/model/inventory.h"
+
+// Note [Finding batch norms]
+// A module's `forward` cannot be replaced, but every batch norm calls `aten::batch_norm`, which has
+// no kernel of its own where autograd's would stand. Muster puts one there. It knows a prepared
+// model's call by its weight or its running statistics, and passes all others on.
+namespace muster::detail {
+
+/// Synchronises the batch norms of one accelerator's models, for as long as it lives. That is only
+/// while they train with gradients on, so that a rank may evaluate alone.
+class BatchNorms {
+ public:
+  BatchNorms();
+  BatchNorms(const BatchNorms&) = delete;
+  BatchNorms& operator=(const BatchNorms&) = delete;
+  ~BatchNorms();
+
+  void add(core::Communicator& communicator, const torch::nn::Module& model,
+           const core::Inventory& inventory);
+  void clear();
+
+  /// Under Local SGD, each rank goes by its own batch.
+  void set_apart(bool is_apart);
+  /// And so it does while the result lives.
+  [[nodiscard]] std::shared_ptr<void> pause();
+  /// Whether any has been synchronised, so that backward passes may have its collectives.
+  bool are_in_use() const;
+
+  struct State;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace muster::detail
