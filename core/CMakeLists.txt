@@ -16,10 +16,13 @@ core_group(torch
   text.cpp trace.cpp
   torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/engine.cpp
   torch/gradient_factor.cpp
-  torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp torch/recompute.cpp
+  torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp
   torch/routing.cpp torch/scheduler_fields.cpp torch/stamp.cpp torch/storage.cpp
   torch/tie_weights.cpp torch/views.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
+core_group(recompute
+  torch/recompute.cpp torch/recompute/block_call.cpp torch/recompute/draws.cpp
+  torch/recompute/provenance.cpp torch/recompute/replaced_state.cpp torch/recompute/undo_log.cpp)
 core_group(kernels
   kernels/attention.cpp kernels/chunked_loss.cpp kernels/cpu_kernels.cpp kernels/gelu.cpp
   kernels/gemm.cpp kernels/gemm_rule.cpp kernels/linear_cross_entropy.cpp kernels/matmul.cpp

@@ -11,6 +11,7 @@
 #include "core/model/placement.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
+#include "core/torch/tie_weights.h"
 #include "core/torch/views.h"
 #include "offload/fate.h"
 #include "offload/providers.h"
@@ -286,6 +287,7 @@ class Dispatch {
 
 void dispatch(const ModuleOrScript& model, const DeviceMap& map, const PrepareOptions* weights,
               const DispatchOptions& options) {
+  if (model.module() != nullptr) core::adopt_assigned_ties(*model.module());
   {
     const core::NoInterception own_operators;
     Dispatch job(model, map, options);

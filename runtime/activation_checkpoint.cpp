@@ -1,37 +1,80 @@
 #include <muster/activation_checkpoint.h>
 
-#include <atomic>
+#include <algorithm>
+#include <mutex>
 
 #include "core/torch/recompute.h"
 #include "runtime/checkpointing_switch.h"
-#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
 
-std::atomic<bool> checkpoints_are_wanted = false;
-std::atomic<bool> has_checkpointed = false;
+struct LivingSwitches {
+  /// It guards their parameters too.
+  std::mutex mutex;
+  std::vector<CheckpointingSwitch*> all;
+};
+
+/// Never destroyed: an accelerator may be a static object.
+LivingSwitches& living_switches() {
+  static auto* const switches = new LivingSwitches;
+  return *switches;
+}
 
 }  // namespace
 
-void set_checkpointing(bool is_on) {
-  checkpoints_are_wanted = is_on;
-  has_checkpointed = false;
+CheckpointingSwitch::CheckpointingSwitch(bool is_on) : is_on_(is_on) {
+  const std::scoped_lock lock(living_switches().mutex);
+  living_switches().all.push_back(this);
 }
 
-bool checkpointing_is_on() { return checkpoints_are_wanted; }
-bool checkpointing_is_unused() { return checkpoints_are_wanted && !has_checkpointed; }
+CheckpointingSwitch::~CheckpointingSwitch() {
+  const std::scoped_lock lock(living_switches().mutex);
+  std::erase(living_switches().all, this);
+}
 
-Tensors call_checkpointed(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
-                          Tensors buffers) {
-  has_checkpointed = true;
-  Tensors results = core::call_with_recomputation(std::move(function), inputs, std::move(buffers));
-  if (results.empty()) {
-    fail(
-        "a checkpointed block returned no tensor that Muster can see, so it would get no gradient; "
-        "return a tensor, a standard container of them, or a struct with tie_members");
+void CheckpointingSwitch::add(const std::vector<at::Tensor>& parameters) {
+  const std::scoped_lock lock(living_switches().mutex);
+  for (const at::Tensor& parameter : parameters) {
+    parameters_.emplace(parameter.unsafeGetTensorImpl(), parameter);
   }
-  return results;
+}
+
+void CheckpointingSwitch::clear() {
+  const std::scoped_lock lock(living_switches().mutex);
+  parameters_.clear();
+}
+
+bool CheckpointingSwitch::any_is_on() {
+  const std::scoped_lock lock(living_switches().mutex);
+  return std::ranges::any_of(living_switches().all, &CheckpointingSwitch::is_on_);
+}
+
+bool CheckpointingSwitch::note_use(const at::Tensor& tensor) {
+  const std::scoped_lock lock(living_switches().mutex);
+  bool is_owned = false;
+  bool is_wanted = false;
+  for (CheckpointingSwitch* each : living_switches().all) {
+    if (!each->parameters_.contains(tensor.unsafeGetTensorImpl())) continue;
+    each->is_used_ = true;
+    is_owned = true;
+    is_wanted |= each->is_on_;
+  }
+  return is_wanted || !is_owned;
+}
+
+bool checkpointing_is_on() { return CheckpointingSwitch::any_is_on(); }
+
+void call_checkpointed(std::function<Tensors()> first, std::function<Tensors(const Tensors&)> again,
+                       Tensors inputs, Tensors buffers, bool is_forced) {
+  const auto exempts = [is_forced](const at::Tensor& tensor) {
+    return !CheckpointingSwitch::note_use(tensor) && !is_forced;
+  };
+  core::call_with_recomputation({.first = std::move(first),
+                                 .again = std::move(again),
+                                 .inputs = std::move(inputs),
+                                 .buffers = std::move(buffers),
+                                 .exempts = exempts});
 }
 
 }  // namespace muster::detail

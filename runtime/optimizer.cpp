@@ -52,6 +52,8 @@ void adopt_parameters(optim::Optimizer& optimizer, const detail::PreparedModels&
   for (optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     std::vector<at::Tensor> adopted;
     for (const at::Tensor& parameter : group.params()) {
+      // As in plain LibTorch, where it gets no gradient. Its replacement is listed by itself.
+      if (models.is_orphan(parameter)) continue;
       const at::Tensor trained = models.trained_tensor(parameter);
       const auto [entry, is_new] = group_of.emplace(trained.unsafeGetTensorImpl(), &group);
       if (entry->second != &group) {

@@ -11,6 +11,7 @@
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
 #include "core/torch/storage.h"
+#include "core/torch/tie_weights.h"
 #include "ddp/ddp.h"
 #include "fsdp/fsdp.h"
 #include "runtime/gradient_kernels.h"
@@ -94,6 +95,12 @@ bool PreparedModels::is_prepared(const core::Inventory& inventory,
 }
 
 void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options) {
+  if (is_prepared(core::Inventory(module), options)) return;
+  for (const core::AssignedTie& tie : core::adopt_assigned_ties(module)) {
+    orphans_.emplace(tie.orphan.unsafeGetTensorImpl(),
+                     Orphan{WeakTensor(tie.orphan.getIntrusivePtr()), tie.replacement});
+  }
+  // A tie may lead into another model.
   if (is_prepared(core::Inventory(module), options)) return;
   if (settings_.use_fsdp && c10::InferenceMode::is_enabled()) {
     fail("under FSDP, call prepare() outside InferenceMode; the model can then be used inside it");
@@ -192,6 +199,7 @@ void PreparedModels::clear() {
   catalogue_.clear();
   parameters_.clear();
   known_.clear();
+  orphans_.clear();
   core::trim_cpu_allocator();
 }
 
@@ -302,6 +310,9 @@ core::Communicator& PreparedModels::communicator_for(const core::Inventory& inve
 }
 
 at::Tensor PreparedModels::trained_tensor(const at::Tensor& parameter) const {
+  if (is_orphan(parameter)) {
+    return trained_tensor(orphans_.at(parameter.unsafeGetTensorImpl()).replacement);
+  }
   if (!known_.contains(parameter.unsafeGetTensorImpl())) {
     fail(
         "a parameter of shape {} belongs to no prepared model, so its gradient would not be shared "

@@ -71,6 +71,11 @@ class PreparedModels {
   /// The tensor that has the gradient and takes the step: the parameter's shard if it has one, else
   /// itself. A shard gives itself too. Throws for a tensor of no prepared model.
   at::Tensor trained_tensor(const at::Tensor& parameter) const;
+  /// Whether it was a parameter until its member was assigned another. It is trained as that one.
+  bool is_orphan(const at::Tensor& tensor) const {
+    return orphans_.contains(tensor.unsafeGetTensorImpl()) &&
+           !known_.contains(tensor.unsafeGetTensorImpl());
+  }
   bool is_shard(const at::Tensor& trained) const {
     return !known_.at(trained.unsafeGetTensorImpl()).is_same(trained);
   }
@@ -91,6 +96,13 @@ class PreparedModels {
   void run_uneven(const std::function<void()>& body);
 
  private:
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  struct Orphan {
+    /// Keeps its address from being used again, and not its memory.
+    WeakTensor tensor;
+    at::Tensor replacement;
+  };
+
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::Inventory& inventory, const PrepareOptions& options) const;
 
@@ -117,6 +129,7 @@ class PreparedModels {
   bool has_first_ = false;
   /// From each prepared parameter, and from its shard, to that parameter.
   std::unordered_map<const void*, at::Tensor> known_;
+  std::unordered_map<const void*, Orphan> orphans_;
 };
 
 }  // namespace muster::detail

@@ -1,12 +1,10 @@
 #include "runtime/training.h"
 
 #include <c10/util/ScopeExit.h>
-#include <muster/activation_checkpoint.h>
 
 #include "core/text.h"
 #include "core/torch/autocast.h"
 #include "core/trace.h"
-#include "runtime/checkpointing_switch.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/ranks/those_alive.h"
 #include "runtime/training_settings.h"
@@ -50,9 +48,6 @@ Training::Training(Job& job, const AcceleratorOptions& options)
     }
     return alike;
   });
-  if (settings().activation_checkpointing != checkpointing_is_on()) {
-    set_checkpointing(settings().activation_checkpointing);
-  }
 }
 
 void Training::add_model(const torch::nn::Module& module, const PrepareOptions& options) {
@@ -61,6 +56,7 @@ void Training::add_model(const torch::nn::Module& module, const PrepareOptions& 
     const core::AutocastScope full_precision(device, std::nullopt);
     models_.add(module, options);
   }
+  checkpointing_.add(module.parameters());
   apply_sync();
   if (const auto dtype = compute_type(settings()); dtype && options_.autocast_after_prepare) {
     thread_autocast_ = autocast_this_thread(device, *dtype);
@@ -104,6 +100,7 @@ std::uint64_t Training::steps() const {
 }
 
 void Training::clear() {
+  checkpointing_.clear();
   models_.clear();
   optimizers_.clear();
   schedulers_.clear();
@@ -321,7 +318,7 @@ void Training::mention_unused_settings() const {
   if (settings().fsdp_offload_params && models_.communicator().device().is_cpu()) {
     core::notice("fsdp_offload_params has no effect: the ranks train on the CPU already");
   }
-  if (checkpointing_is_unused()) {
+  if (checkpointing_.is_unused()) {
     core::notice(
         "activation checkpointing is switched on, but the model calls no block through "
         "muster::maybe_checkpoint, so it has no effect");

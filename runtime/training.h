@@ -4,6 +4,7 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
+#include "runtime/checkpointing_switch.h"
 #include "runtime/loss_scaler.h"
 #include "runtime/prepared_models.h"
 #include "runtime/window.h"
@@ -94,6 +95,7 @@ class Training : public std::enable_shared_from_this<Training> {
 
   AcceleratorOptions options_;
   PreparedModels models_;
+  CheckpointingSwitch checkpointing_{models_.settings().activation_checkpointing};
   Window window_;
   std::optional<LossScaler> scaler_;
   std::vector<std::weak_ptr<OptimizerRecord>> optimizers_;

@@ -19,8 +19,7 @@ constexpr const char* kHollowExplanation =
     "This tensor was made under muster::init_empty_weights and has no memory yet. Call "
     "Accelerator::prepare on its model first, or dispatch it. In a constructor, use tensor "
     "operators or item() "
-    "instead of data_ptr() and accessor(), or fill a fresh torch::empty or torch::zeros. For "
-    "torch::load, build the model outside init_empty_weights.";
+    "instead of data_ptr() and accessor(), or fill a fresh torch::empty or torch::zeros.";
 
 std::shared_ptr<Tape> shared_tape() {
   static std::weak_ptr<Tape> current;
@@ -125,14 +124,14 @@ void Deferred::require_no_late_access() const {
 bool Deferred::take_over(OperatorCall& call) { return record_after_construction(call); }
 
 void Deferred::acquire(const at::Tensor& tensor) {
+  if (provider_of(tensor).get() != this) return;
   // A constructor may look at what it made. Afterwards, only tables and masks that it kept for
   // itself are computed on demand: a model that ran now would ignore its checkpoint.
   if (is_hollow() && !is_constructing() && (tensor.requires_grad() || lost_autograd_)) {
     fail(
         "a parameter of shape {} from init_empty_weights was used before it had values; call "
         "Accelerator::prepare on its model first, or dispatch it, and check that the parameter is "
-        "registered. For "
-        "torch::load, build the model outside init_empty_weights",
+        "registered",
         shape_text(tensor.sizes()));
   }
   materialise(tensor);

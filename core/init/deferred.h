@@ -33,6 +33,7 @@ class Deferred final : public Provider {
   bool can_record() const;
   /// Whether it was computed from a parameter, with the gradient's path left out.
   bool lost_autograd() const { return lost_autograd_; }
+  void lose_autograd() { lost_autograd_ = true; }
 
   /// Makes it hollow, and returns where `tensor` is on the tape.
   Tape::View record(const at::Tensor& tensor);

@@ -42,8 +42,14 @@ struct Survey {
   /// Some tensor is hollow, or is blank and too large to touch for nothing.
   bool has_deferred = false;
   bool has_unusual = false;
-  /// A tensor that is read would pass a gradient on.
+  /// A deferred tensor that is read is a trainable parameter, or was computed from one.
+  bool reads_parameter = false;
+  /// Such a tensor would pass a gradient on, or would have if its history had been kept.
+  bool loses_autograd = false;
+  /// An ordinary tensor that is read would pass a gradient on.
   bool needs_autograd = false;
+  /// An ordinary tensor is more than a number, and so may be a batch.
+  bool reads_data = false;
 
   explicit Survey(const OperatorCall& call) {
     call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
@@ -51,18 +57,35 @@ struct Survey {
       written += is_written ? 1 : 0;
       has_unusual |= !tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_quantized() ||
                      tensor.is_conj() || tensor.is_neg();
-      needs_autograd |= !is_written && tensor.requires_grad() && c10::GradMode::is_enabled();
-      if (const auto deferred = Deferred::of(tensor)) {
-        needs_autograd |= deferred->lost_autograd();
-        has_deferred |= deferred->is_hollow() ||
-                        (tensor.storage().nbytes() > kSmallBytes && deferred->can_record());
-      }
+      const auto deferred = Deferred::of(tensor);
+      has_deferred |=
+          deferred && (deferred->is_hollow() ||
+                       (tensor.storage().nbytes() > kSmallBytes && deferred->can_record()));
+      if (!is_written) note_read(tensor, deferred.get());
     });
+  }
+
+  bool passes_gradient() const { return loses_autograd || needs_autograd; }
+
+ private:
+  void note_read(const at::Tensor& tensor, const Deferred* deferred) {
+    const bool has_gradient = tensor.requires_grad() && c10::GradMode::is_enabled();
+    if (deferred == nullptr) {
+      needs_autograd |= has_gradient;
+      reads_data |= tensor.dim() > 0;
+    } else {
+      reads_parameter |= tensor.requires_grad() || deferred->lost_autograd();
+      loses_autograd |= has_gradient || deferred->lost_autograd();
+    }
   }
 };
 
 bool is_random(const OperatorCall& call) {
   return call.op().hasTag(at::Tag::nondeterministic_seeded);
+}
+
+bool is_copy(const OperatorCall& call) {
+  return call.name() == "aten::_to_copy" || call.name() == "aten::clone";
 }
 
 void set_device(const OperatorCall& call, std::vector<c10::IValue>& arguments, c10::Device device) {
@@ -148,6 +171,7 @@ bool record_change(OperatorCall& call, const Survey& survey) {
   Tape::Step step = make_step(call);
   step.overwrites = overwrites_first_argument(call.name()) && fills_its_storage(target);
   deferred->tape().add_step(std::move(step));
+  if (survey.loses_autograd && !constructing) deferred->lose_autograd();
   call.answer({target});
   return true;
 }
@@ -164,11 +188,14 @@ bool record_creation(OperatorCall& call, const Survey& survey) {
   }
   if (is_factory && !is_random(call) && layouts.front().nbytes() <= kSmallBytes) return false;
 
+  // Computed on demand, such a value would ignore the checkpoint that is yet to be loaded.
+  const bool is_derived =
+      survey.passes_gradient() || (survey.reads_parameter && !constructing && !is_copy(call));
   Tape::Step step = make_step(call);
   std::vector<c10::IValue> results;
   std::shared_ptr<Deferred> deferred;
   for (const at::Tensor& layout : layouts) {
-    const at::Tensor result = Deferred::make_recorded(layout, survey.needs_autograd && !is_factory);
+    const at::Tensor result = Deferred::make_recorded(layout, is_derived && !is_factory);
     deferred = Deferred::of(result);
     step.results.push_back(deferred->record(result));
     results.emplace_back(result);
@@ -201,6 +228,20 @@ bool record(OperatorCall& call, const Survey& survey) {
   return survey.written > 0 ? record_change(call, survey) : record_creation(call, survey);
 }
 
+/// As `weight * 0.5` or `weight.norm()` may, for a `set_data` or a `copy_`.
+bool may_compute_weights(const OperatorCall& call, const Survey& survey) {
+  return survey.reads_parameter && (call.op().hasTag(at::Tag::pointwise) ||
+                                    (!survey.reads_data && !c10::GradMode::is_enabled()));
+}
+
+/// For an initialiser that cannot be recorded, such as `eye_`, or a copy into an ordinary tensor.
+void materialise_for_change(const OperatorCall& call) {
+  if (call.needs() != OperatorCall::Needs::kValues) return;
+  call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
+    if (is_written || call.name() == "aten::copy_") materialise(tensor, /*keep_values=*/true);
+  });
+}
+
 }  // namespace
 
 bool is_constructing() { return constructing; }
@@ -209,14 +250,17 @@ bool record_after_construction(OperatorCall& call) {
   if (constructing) return false;
   const Survey survey(call);
   // `prepare` moves parameters. Anything else that is sent to a device must really get there.
-  const bool must_move = !survey.needs_autograd &&
+  const bool must_move = !survey.passes_gradient() &&
                          std::ranges::any_of(call.arguments(), [](const c10::IValue& argument) {
                            return argument.isDevice() && !argument.toDevice().is_cpu();
                          });
   if (must_move) return false;
-  const bool is_copy = call.name() == "aten::_to_copy" || call.name() == "aten::clone";
-  const bool is_initialisation = survey.written > 0 && !survey.needs_autograd;
-  return (is_copy || is_initialisation || copies_layout(call.name())) && record(call, survey);
+  if (is_copy(call) || copies_layout(call.name())) return record(call, survey);
+  if (survey.needs_autograd) return false;
+  if (survey.written == 0) return may_compute_weights(call, survey) && record(call, survey);
+  if (record(call, survey)) return true;
+  materialise_for_change(call);
+  return false;
 }
 
 }  // namespace muster::core

@@ -9,8 +9,8 @@ namespace muster::core {
 /// Whether this thread is inside `init_empty_weights`.
 bool is_constructing();
 
-/// Records what people do to an empty model before preparing it: initialising, casting, cloning and
-/// making optimizer state. Returns true if it ended the call.
+/// Records what people do to an empty model before preparing it: initialising, casting, scaling,
+/// cloning and making optimizer state. Returns true if it ended the call.
 bool record_after_construction(OperatorCall& call);
 
 }  // namespace muster::core

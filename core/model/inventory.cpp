@@ -1,5 +1,9 @@
 #include "core/model/inventory.h"
 
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <limits>
 #include <map>
 #include <set>
 #include <tuple>
@@ -7,6 +11,11 @@
 #include "core/text.h"
 #include "settings/fail.h"
 
+// Note [Assigned ties]
+// After `weight = other.weight` in a module of the user's type, the registered tensor is an orphan,
+// and the member cannot be seen. But holders can be counted: the orphan has lost one, and another
+// parameter of its shape has gained one. One that is only used through `named_parameters()` has
+// lost as much, but no other has gained. Optimizers and lists hold all parameters alike.
 namespace muster::core {
 namespace {
 
@@ -15,6 +24,35 @@ namespace {
       "'{}' is a {}, but Muster works on dense tensors. For a model without memory, use "
       "muster::init_empty_weights",
       name, tensor.toString());
+}
+
+/// See Note [Assigned ties]. `of_own_types` has the parameters of modules of the user's types.
+void suspect_ties(std::vector<ModelTensor>& tensors, const std::set<const void*>& of_own_types) {
+  std::vector<ModelTensor*> counted;
+  std::size_t fewest = std::numeric_limits<std::size_t>::max();
+  for (ModelTensor& entry : tensors) {
+    // A graph holds only those that it uses.
+    if (!entry.is_parameter || entry.names.size() > 1 ||
+        torch::autograd::impl::try_get_grad_accumulator(entry.tensor)) {
+      continue;
+    }
+    counted.push_back(&entry);
+    fewest = std::min<std::size_t>(fewest, entry.tensor.use_count());
+  }
+  std::vector<ModelTensor*> sources = counted;
+  std::erase_if(sources,
+                [&](const ModelTensor* entry) { return entry->tensor.use_count() < fewest + 2; });
+  for (ModelTensor* entry : counted) {
+    const at::Tensor& tensor = entry->tensor;
+    if (tensor.use_count() > fewest || !of_own_types.contains(tensor.unsafeGetTensorImpl()))
+      continue;
+    for (const ModelTensor* source : sources) {
+      if (source->tensor.sizes() == tensor.sizes() &&
+          source->tensor.requires_grad() == tensor.requires_grad()) {
+        entry->suspected_ties.push_back(source->index);
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -44,16 +82,19 @@ Inventory::Inventory(const ModuleTree& tree) {
   };
 
   std::set<const void*> seen;
+  std::set<const void*> of_own_types;
   const std::vector<const ModuleTree*> modules = tree.modules();
   for (const ModuleTree* module : modules) {
     for (const auto& [path, tensor] : module->parameters) {
       add(path, tensor, true);
       if (seen.insert(tensor.unsafeGetTensorImpl()).second) parameters.push_back(tensor);
+      if (module->has_unseen_members) of_own_types.insert(tensor.unsafeGetTensorImpl());
     }
   }
   for (const ModuleTree* module : modules) {
     for (const auto& [path, tensor] : module->buffers) add(path, tensor, false);
   }
+  suspect_ties(tensors, of_own_types);
 }
 
 std::vector<std::string> Inventory::describe() const {

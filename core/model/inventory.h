@@ -20,6 +20,9 @@ struct ModelTensor {
   std::vector<at::Tensor> twins;
   /// When it was listed. A buffer may have been resized since.
   std::vector<std::int64_t> first_shape;
+  /// The parameters that its module's member may have been assigned, by their places. See
+  /// Note [Assigned ties].
+  std::vector<std::size_t> suspected_ties;
 
   const std::string& name() const { return names.front(); }
 };

@@ -118,6 +118,24 @@ std::string excerpt_of(const Names& all, std::string_view separator) {
   return text;
 }
 
+/// See Note [Assigned ties].
+void refuse_orphans(const Checkpoint& checkpoint, const Inventory& model, const Match& match) {
+  for (const ModelTensor& wanted : model.tensors) {
+    const StoredTensor* own = match.sources[wanted.index];
+    const auto has_its_values = [&](std::size_t other) {
+      return match.sources[other] != nullptr &&
+             same_values(*own, *match.sources[other], wanted.tensor.scalar_type());
+    };
+    const std::vector<std::size_t>& ties = wanted.suspected_ties;
+    if (own == nullptr || ties.empty() || std::ranges::any_of(ties, has_its_values)) continue;
+    fail(
+        "no member holds '{}', and two hold '{}', as after an assignment, so what {} has for the "
+        "first would never be used. Tie them with muster::tie_weights; if they are not tied, keep "
+        "the result of register_parameter in a member",
+        wanted.name(), model.tensors[ties.front()].name(), checkpoint.path.string());
+  }
+}
+
 struct Problems {
   Names missing;
   Names unexpected;
@@ -175,6 +193,7 @@ Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
   }
   for (const auto& [name, stored] : offered) problems.unexpected.push_back(name);
   problems.throw_if_any(checkpoint);
+  refuse_orphans(checkpoint, model, match);
 
   for (const auto& [wanted, copy] : second_copies) {
     const StoredTensor& source = *match.sources[wanted->index];

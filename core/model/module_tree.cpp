@@ -1,5 +1,7 @@
 #include "core/model/module_tree.h"
 
+#include <c10/util/Type.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -25,6 +27,7 @@ ModuleTree::ModuleTree(const ModuleOrScript& model, std::string root_path)
   }
   const torch::nn::Module& module = *model.module();
   class_name = plain_class_name(module.name());
+  has_unseen_members = !c10::demangle(typeid(module).name()).starts_with("torch::nn::");
   for (const auto& item : module.named_parameters(/*recurse=*/false)) {
     parameters.push_back({below(item.key()), item.value()});
   }

@@ -21,6 +21,8 @@ struct ModuleTree {
   std::string path;
   /// As `plain_class_name` gives it.
   std::string class_name;
+  /// Whether it is of a C++ type of the user's, which may hold its tensors in members of its own.
+  bool has_unseen_members = false;
   /// The module's own, without those of its children.
   std::vector<Member> parameters;
   std::vector<Member> buffers;

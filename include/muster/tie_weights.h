@@ -8,8 +8,8 @@ namespace muster {
 ///
 ///     muster::tie_weights(*head, head->weight, embedding->weight);
 ///
-/// Plain assignment would leave the old tensor registered, to be loaded and saved but never used.
-/// Call it before making the optimizer.
+/// For LibTorch's own modules, plain assignment does as well. For one of your own type it would
+/// leave the old tensor registered, but never used. Call it before making the optimizer.
 void tie_weights(torch::nn::Module& owner, at::Tensor& parameter, const at::Tensor& source);
 
 }  // namespace muster

@@ -76,6 +76,100 @@ TEST_P(ToolkitRecomputation, ABlockFindsItsBuffersAsTheyWere) {
   EXPECT_EQ(twins.model->factor.item<float>(), 4);
 }
 
+TEST_P(ToolkitRecomputation, EachAcceleratorHasItsOwnSwitch) {
+  const auto calls_of = [&](Accelerator& owner, Net& net) {
+    int calls = 0;
+    const auto block = [&](const Tensor& x) {
+      ++calls;
+      return net.apply_block(0, x);
+    };
+    owner.backward(maybe_checkpoint(block, input(rank, 0)).sum());
+    return calls;
+  };
+  for (const bool first_is_on : {false, true}) {
+    settings.activation_checkpointing = first_is_on;
+    renew();
+    const Twins<Net> first(accelerator);
+    settings.activation_checkpointing = !first_is_on;
+    Accelerator other;
+    const Twins<Net> second(other);
+    EXPECT_EQ(calls_of(accelerator, *first.model), first_is_on ? 2 : 1);
+    EXPECT_EQ(calls_of(other, *second.model), first_is_on ? 1 : 2);
+  }
+}
+
+TEST_P(ToolkitRecomputation, StoredLossesAndGradientPenaltiesTrainAsInAPlainPass) {
+  const auto loss_of = [](Net& net, const Tensor& batch, bool checkpoints) {
+    std::vector<Tensor> stored(4);
+    const auto block = [&](const Tensor& x, std::size_t index) {
+      const Tensor hidden = net.apply_block(index, x);
+      stored[index] = hidden.square().mean();
+      return hidden + x;
+    };
+    const Tensor start = batch.requires_grad_();
+    Tensor x = start;
+    for (std::size_t i = 0; i < 4; ++i) x = checkpoints ? checkpoint(block, x, i) : block(x, i);
+    const Tensor loss = net.loss(x, "a", {}) + torch::stack(stored).sum();
+    const Tensor slope = torch::autograd::grad({loss}, {start}, {}, true, /*create_graph=*/true)[0];
+    (loss + slope.square().sum()).backward();
+  };
+  Twins<Net> twins(accelerator);
+  for (int step = 0; step < 2; ++step) {
+    for (int r = 0; r < ranks; ++r) loss_of(*twins.plain, input(r, step), false);
+    for (const Tensor& parameter : twins.plain->parameters()) {
+      if (parameter.grad().defined()) parameter.grad().div_(ranks);
+    }
+    twins.step_plain();
+    loss_of(*twins.model, input(rank, step), true);
+    twins.step();
+  }
+  twins.expect_equal();
+}
+
+TEST_P(ToolkitRecomputation, RanksMayCheckpointInsideAUnitUnequallyOften) {
+  const auto loss_of = [](Net& net, int r, int step, bool checkpoints) {
+    const auto block = [&net](const Tensor& x) { return net.apply_block(1, x); };
+    Tensor x = block(net.apply_block(0, input(r, step)));
+    for (int i = 0; i < (r + step) % 3; ++i) x = checkpoints ? checkpoint(block, x) : block(x);
+    return net.loss(x, "a", {2, 3});
+  };
+  Twins<Net> twins(accelerator);
+  for (int step = 0; step < 3; ++step) {
+    for (int r = 0; r < ranks; ++r) (loss_of(*twins.plain, r, step, false) / ranks).backward();
+    twins.step_plain();
+    accelerator.backward(loss_of(*twins.model, rank, step, true));
+    twins.step();
+  }
+  twins.expect_equal();
+}
+
+TEST_P(ToolkitRecomputation, TakesNoCollectiveMoreThanAPlainPassAndKeepsNoActivation) {
+  for (const MixedPrecision precision : {MixedPrecision::kNo, MixedPrecision::kBf16}) {
+    std::vector<std::vector<std::string>> purposes;
+    for (const bool checkpoints : {false, true}) {
+      renew({.mixed_precision = precision});
+      Twins<Net> twins(accelerator);
+      std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> activation;
+      const auto block = [&](const Tensor& x, std::size_t index) {
+        const Tensor hidden = twins.model->apply_block(index, x);
+        activation = hidden.storage().getWeakStorageImpl();
+        return hidden + x;
+      };
+      const auto train = [&] {
+        Tensor x = input(rank, 0).requires_grad_();
+        for (std::size_t i = 0; i < 4; ++i) x = checkpoints ? checkpoint(block, x, i) : block(x, i);
+        EXPECT_EQ(activation && activation->expired(), checkpoints);
+        twins.model->loss(x, "a", {}).backward();
+        twins.step();
+      };
+      train();
+      train();
+      purposes.push_back(collectives_of(train));
+    }
+    EXPECT_EQ(purposes[1], purposes[0]);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, ToolkitRecomputation, ToolkitTest::all_strategies(),
                          ToolkitTest::name_of);
 

@@ -1,6 +1,8 @@
 #include <muster/muster.h>
 #include <sys/resource.h>
 
+#include <sstream>
+
 #include "core/torch/storage.h"
 #include "tests/support/matchers.h"
 #include "tests/support/tensors.h"
@@ -61,8 +63,9 @@ TEST(EmptyInit, ConstructionIsOrdinaryAgainAfterAnException) {
 }
 
 TEST(EmptyInit, ReplaysViewsCastsAndChangesInTheirOrder) {
-  expect_like_eager(
-      [] { return torch::ones({kSide, kSide}).tril().to(torch::kBool).view({1, kSide, kSide}); });
+  expect_like_eager([] {
+    return torch::ones({kSide, kSide}).tril().to(torch::kBool).view({1, kSide, kSide});
+  });
   expect_like_eager([] {
     Tensor table = torch::zeros({kSide, kSide});
     const Tensor angles =
@@ -170,6 +173,89 @@ TEST(EmptyInit, InitialisingAndCastingAfterTheScopeAreRecordedToo) {
   EXPECT_NEAR(layer->weight[0][0].item<double>(), 0.3 - 0.5, 0.01);
 }
 
+TEST(EmptyInit, WhatFollowsTheScopeGivesWhatItGivesAnOrdinaryModel) {
+  using Change = std::function<void(nn::Linear&)>;
+  const Tensor mask = torch::ones({kSide, kSide}).tril();
+  const std::vector<std::pair<Change, bool>> changes = {
+      {[](nn::Linear& layer) { nn::init::constant_(layer->weight, 0.3); }, true},
+      {[](nn::Linear& layer) { nn::init::zeros_(layer->weight.narrow(0, 2, 5)); }, true},
+      {[](nn::Linear& layer) { layer->weight.data().t()[3].fill_(7); }, true},
+      {[](nn::Linear& layer) { layer->weight.set_data(layer->weight * 0.5 + 1); }, true},
+      {[&](nn::Linear& layer) { layer->weight.set_data(layer->weight * mask); }, true},
+      {[](nn::Linear& layer) { layer->weight.set_data(layer->weight.t().contiguous()); }, true},
+      {[](nn::Linear& layer) { layer->bias.data().copy_(layer->weight[4]); }, true},
+      {[](nn::Linear& layer) {
+         const torch::NoGradGuard no_grad;
+         layer->weight.div_(layer->weight.norm());
+       },
+       true},
+      {[](nn::Linear& layer) {
+         layer->to(torch::kHalf);
+         layer->weight.data().mul_(2);
+         layer->to(torch::kFloat);
+       },
+       true},
+      {[](nn::Linear& layer) {
+         layer->bias.set_data(torch::zeros({kSide}));
+         layer->bias.data().copy_(layer->weight[4]);
+       },
+       false},
+      {[](nn::Linear& layer) { nn::init::eye_(layer->weight); }, false},
+      {[](nn::Linear& layer) { layer->weight.set_data(layer->weight.data() * 3); }, false}};
+  const auto make = [] {
+    nn::Linear layer(kSide, kSide);
+    layer->weight.data().copy_(torch::arange(kSide * kSide).view({kSide, kSide}));
+    nn::init::ones_(layer->bias);
+    return layer;
+  };
+  for (const auto dtype : {torch::kFloat, torch::kDouble}) {
+    for (std::size_t i = 0; i < changes.size(); ++i) {
+      SCOPED_TRACE(testing::Message() << dtype << ", change " << i);
+      const auto& [change, stays_deferred] = changes[i];
+      nn::Linear eager = make();
+      nn::Linear layer = init_empty_weights(make);
+      for (nn::Linear each : {eager, layer}) {
+        each->to(dtype);
+        change(each);
+      }
+      EXPECT_TRUE(is_deferred(layer->weight) || !stays_deferred);
+      Accelerator().prepare(layer);
+      expect_close(state_of(*layer), state_of(*eager), 0);
+    }
+  }
+}
+
+TEST(EmptyInit, RandomInitialisersAndArchivesWorkAfterACast) {
+  nn::Sequential model = init_empty_weights([] {
+    return nn::Sequential(nn::Linear(kSide, kSide), nn::Linear(kSide, kSide),
+                          nn::Linear(kSide, kSide), nn::Linear(kSide, kSide));
+  });
+  model->to(torch::kDouble);
+  const auto weight = [&](std::size_t i) { return model->at<nn::LinearImpl>(i).weight; };
+  nn::init::normal_(weight(0), 0, 3);
+  nn::init::orthogonal_(weight(1));
+  nn::init::sparse_(weight(2), 0.5);
+  const nn::Linear saved(kSide, kSide);
+  saved->to(torch::kDouble);
+  std::stringstream archive;
+  torch::save(saved, archive);
+  nn::Linear loaded(model->ptr<nn::LinearImpl>(3));
+  torch::load(loaded, archive);
+
+  Accelerator().prepare(model);
+  EXPECT_NEAR(weight(0).std().item<double>(), 3, 0.1);
+  EXPECT_TRUE(close(weight(1).mm(weight(1).t()), torch::eye(kSide, torch::kDouble), 1e-5));
+  EXPECT_EQ(weight(2).count_nonzero().item<int>(), kSide * kSide / 2);
+  expect_close(state_of(*loaded), state_of(*saved), 0);
+}
+
+TEST(EmptyInit, WhatIsComputedFromEmptyWeightsCannotBeRead) {
+  const nn::Linear layer = init_empty_weights([] { return nn::Linear(kSide, kSide); });
+  const torch::NoGradGuard no_grad;
+  EXPECT_THAT([&] { (layer->weight * 2).sum().item(); }, fails_with("Accelerator::prepare"));
+  EXPECT_THAT([&] { layer->weight.mv(torch::ones({kSide})); }, fails_with("Accelerator::prepare"));
+}
+
 TEST(EmptyInit, AnUnregisteredMemberIsComputedOnFirstUse) {
   const Tensor mask = init_empty_weights([] { return torch::ones({kSide, kSide}).triu(); });
   EXPECT_TRUE(is_deferred(mask));
@@ -191,19 +277,6 @@ TEST(EmptyInit, InterceptionEndsWithTheLastHollowTensor) {
   Accelerator().prepare(layer);
   EXPECT_EQ(torch::ones({2}).sum().item<int>(), 2);
   EXPECT_FALSE(c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::DeferredInit));
-}
-
-TEST(TieWeights, ChangesTheMemberAndTheRegistrationOrExplainsWhyNot) {
-  const nn::Embedding embedding(5, 3);
-  nn::Linear head(3, 5);
-  EXPECT_THAT([&] { tie_weights(*head, head->bias, embedding->weight); },
-              fails_with("'bias'", "[5]", "[5, 3]"));
-  tie_weights(*head, head->weight, embedding->weight);
-  EXPECT_TRUE(head->weight.is_same(embedding->weight));
-  EXPECT_TRUE(head->named_parameters()["weight"].is_same(embedding->weight));
-  Tensor stranger = torch::ones({5, 3});
-  EXPECT_THAT([&] { tie_weights(*head, stranger, embedding->weight); },
-              fails_with("not registered"));
 }
 
 }  // namespace

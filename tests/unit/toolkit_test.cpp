@@ -56,16 +56,6 @@ TEST(ActivationCheckpoint, AModulesStatisticsChangeOnce) {
   EXPECT_TRUE(same(norm->weight.grad(), plain->weight.grad()));
 }
 
-TEST(ActivationCheckpoint, WhatItCannotDoIsAnError) {
-  const Tensor x = torch::ones({2}, torch::requires_grad());
-  EXPECT_THAT([&] { checkpoint([](const Tensor& y) { return y.mul_(2); }, x * 1); },
-              fails_with("in place"));
-  EXPECT_THAT([&] { checkpoint([](const Tensor& y) { return y.numel(); }, x); },
-              fails_with("no tensor"));
-  const Tensor y = checkpoint([](const Tensor& z) { return z.exp(); }, x).sum();
-  EXPECT_THAT([&] { torch::autograd::grad({y}, {x}); }, fails_with("torch::autograd::grad"));
-}
-
 std::vector<double> rates_of(const WarmupOptions& options, int steps) {
   torch::optim::SGD sgd({torch::zeros({1})}, 2);
   sgd.add_param_group({{torch::zeros({1})}, std::make_unique<torch::optim::SGDOptions>(4)});
