@@ -18,7 +18,8 @@ core_group(torch
   torch/gradient_factor.cpp
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp
   torch/routing.cpp torch/scheduler_fields.cpp torch/stamp.cpp torch/storage.cpp
-  torch/tie_weights.cpp torch/views.cpp
+  torch/default_generators.cpp torch/observer.cpp torch/samplers.cpp torch/tie_weights.cpp
+  torch/views.cpp
   init/deferred.cpp init/recorder.cpp init/tape.cpp)
 core_group(recompute
   torch/recompute.cpp torch/recompute/block_call.cpp torch/recompute/draws.cpp

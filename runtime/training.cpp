@@ -29,11 +29,6 @@ std::shared_ptr<void> autocast_this_thread(c10::DeviceType device, at::ScalarTyp
   return held;
 }
 
-std::optional<LoopPosition::Share> present_share() {
-  const std::optional<LoopPosition> loop = training_loop();
-  return loop ? loop->share : std::nullopt;
-}
-
 }  // namespace
 
 Training::Training(Job& job, const AcceleratorOptions& options)
@@ -57,6 +52,7 @@ void Training::add_model(const torch::nn::Module& module, const PrepareOptions& 
     models_.add(module, options);
   }
   checkpointing_.add(module.parameters());
+  input_.add_model(module.parameters());
   apply_sync();
   if (const auto dtype = compute_type(settings()); dtype && options_.autocast_after_prepare) {
     thread_autocast_ = autocast_this_thread(device, *dtype);
@@ -106,12 +102,14 @@ void Training::clear() {
   schedulers_.clear();
   thread_autocast_.reset();
   window_.abandon();
+  input_.clear();
 }
 
 void Training::backward(const at::Tensor& loss, bool retain_graph) {
   const core::Traced traced(core::Activity::kBackward, "backward");
   const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
-  const double factor = batch_ ? batch_->loss_factor : plain_loss_factor();
+  const double in_window = batch_ ? batch_->loss_factor : plain_loss_factor();
+  const double factor = in_window * input_.start_backward(batch_.has_value());
   const double scale = scaler_ ? scaler_->scale() : 1;
   apply_sync();
   core::GradientFactor& hooks = models_.gradient_factor();
@@ -136,10 +134,7 @@ double Training::plain_loss_factor() {
         window_.batches(), window_.steps());
   }
   start_window();
-  const auto share = present_share();
-  if (!share) return 1;
-  return static_cast<double>(share->own_examples) * models_.communicator().size() /
-         static_cast<double>(std::max<std::size_t>(share->all_examples, 1));
+  return 1;
 }
 
 void Training::start_window() {
@@ -161,9 +156,7 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
   }
   window_.is_open() ? require_window_intact() : start_window();
   const std::optional<LoopPosition> loop = training_loop();
-  if (const auto share = present_share(); share && (!weight || share->own_examples == 0)) {
-    weight = static_cast<double>(share->own_examples);
-  }
+  weight = input_.start_batch(weight);
   const Window::Factors factors =
       window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
   if (factors.for_earlier_gradients != 1) models_.scale_gradients(factors.for_earlier_gradients);
@@ -274,7 +267,9 @@ void Training::before_save() {
 }
 
 void Training::complete_gradients() {
-  if (!batch_ && present_share() && models_.gradient_factor().seen() != gradients_accounted_for_) {
+  if (const auto loop = training_loop();
+      !batch_ && loop && loop->is_joined &&
+      models_.gradient_factor().seen() != gradients_accounted_for_) {
     fail(
         "in a loop over join_uneven_inputs(), call Accelerator::backward and not the loss's own, "
         "which would count the batches that only fill a gap");
@@ -286,6 +281,7 @@ void Training::complete_gradients() {
 
 void Training::note_step(OptimizerRecord& record) {
   ++record.steps;
+  input_.note_step();
   if (!std::exchange(has_stepped_, true) && models_.communicator().rank() == 0) {
     mention_unused_settings();
   }

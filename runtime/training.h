@@ -5,6 +5,7 @@
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include "runtime/checkpointing_switch.h"
+#include "runtime/data/training_input.h"
 #include "runtime/loss_scaler.h"
 #include "runtime/prepared_models.h"
 #include "runtime/window.h"
@@ -97,6 +98,7 @@ class Training : public std::enable_shared_from_this<Training> {
   PreparedModels models_;
   CheckpointingSwitch checkpointing_{models_.settings().activation_checkpointing};
   Window window_;
+  TrainingInput input_{models_.communicator()};
   std::optional<LossScaler> scaler_;
   std::vector<std::weak_ptr<OptimizerRecord>> optimizers_;
   std::vector<std::weak_ptr<SchedulerRecord>> schedulers_;

@@ -1,41 +1,17 @@
 #include "core/init/tape.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <mutex>
 #include <set>
 #include <unordered_map>
 
+#include "core/torch/default_generators.h"
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
 
 namespace muster::core {
-namespace {
-
-/// Seeds LibTorch's generator for a while, and then gives it its state back.
-class SeedScope {
- public:
-  explicit SeedScope(std::uint64_t seed) : generator_(at::detail::getDefaultCPUGenerator()) {
-    const std::scoped_lock lock(generator_.mutex());
-    state_ = generator_.get_state();
-    generator_.set_current_seed(seed);
-  }
-  SeedScope(const SeedScope&) = delete;
-  SeedScope& operator=(const SeedScope&) = delete;
-  ~SeedScope() {
-    const std::scoped_lock lock(generator_.mutex());
-    generator_.set_state(state_);
-  }
-
- private:
-  at::Generator generator_;
-  at::Tensor state_;
-};
-
-}  // namespace
 
 Tape::View Tape::View::of(std::size_t cell, const at::Tensor& tensor) {
   return {cell, tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset(),
@@ -101,8 +77,8 @@ c10::Storage Tape::replay(std::size_t cell) const {
       const std::optional<View>& view = step.tensors[next++];
       return view ? tensor_of(*view, is_overwritten) : recorded;
     });
-    std::optional<SeedScope> seeded;
-    if (step.seed) seeded.emplace(*step.seed);
+    Generators generators(step.seed.value_or(0));
+    const GeneratorScope seeded(generators);
     step.op.callBoxed(stack);
 
     for (std::size_t i = 0; i < step.results.size(); ++i) {

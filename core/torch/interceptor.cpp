@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "core/torch/observer.h"
 #include "core/torch/recast.h"
 #include "core/torch/routing.h"
 #include "core/torch/storage.h"
@@ -120,6 +121,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
   const auto count =
       c10::make_scope_exit([] { operators_ended.fetch_add(1, std::memory_order_release); });
   OperatorCall call(op, keys, *stack);
+  const ObservedCall observed(call, *stack);
   c10::SmallVector<Use, 4> uses;
   call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
     if (auto provider = provider_of(tensor)) {
@@ -129,7 +131,9 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
 
   const bool must_route = Routing::is_on() && spans_devices(call);
   if (uses.empty() && current_handler == nullptr && !must_route) {
-    if (!Provider::any_alive()) c10::impl::tls_set_dispatch_key_included(kInterceptKey, false);
+    if (!Provider::any_alive() && !Observer::any()) {
+      c10::impl::tls_set_dispatch_key_included(kInterceptKey, false);
+    }
     call.run();
     return;
   }

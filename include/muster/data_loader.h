@@ -16,7 +16,7 @@ std::shared_ptr<void> next_batch(Loop& loop);
 
 /// How far a loader has come. It holds at any rank count and batch size.
 struct LoaderState {
-  /// Of the shuffled order.
+  /// Of the shuffled order, and of what the dataset draws.
   std::uint64_t seed = 0;
   /// The first is 0.
   std::uint64_t epoch = 0;

@@ -12,12 +12,13 @@ struct LoaderOptions {
   std::size_t batch_size = 1;
   /// A new order for each epoch, the same on all ranks and at any rank count. Not for streams.
   bool shuffle = false;
-  /// The seed of that order. Empty: LibTorch's seed on rank 0.
+  /// The seed of that order, and of what the dataset draws. Empty: LibTorch's seed on rank 0.
   std::optional<std::uint64_t> seed{};
   /// Whether to drop the examples that do not fill a batch on every rank.
   bool drop_last = false;
-  /// Whether several ranks fill the last batches from the start of the epoch. Otherwise those are
-  /// short, and some ranks may get one batch less.
+  /// Whether several ranks fill the last batches from the start of the epoch. In a loop that
+  /// trains, only ranks with no example left do, and that batch does not count. If it is off, some
+  /// ranks may get one batch less.
   bool even_batches = true;
   /// Whether `batch_size` is divided among the ranks.
   bool split_batches = false;

@@ -19,6 +19,11 @@ Portion BatchPlan::portion(std::size_t global_size, std::size_t rank) const {
   return {.first = first, .count = tail == Tail::kLeave || ranks == 1 ? real : each, .real = real};
 }
 
+bool BatchPlan::repeats(std::size_t global_size) const {
+  const Portion last = portion(global_size, ranks - 1);
+  return last.real < last.count;
+}
+
 std::size_t BatchPlan::batch_count(std::size_t examples, std::size_t rank) const {
   const bool has_tail = portion(next_size(examples % global_batch()), rank).count > 0;
   return (examples / global_batch()) + (has_tail ? 1 : 0);

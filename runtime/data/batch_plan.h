@@ -11,6 +11,9 @@ struct Portion {
   std::size_t first = 0;
   std::size_t count = 0;
   std::size_t real = 0;
+
+  /// Without the repeats, unless they are all that it has.
+  Portion shortened() const { return {first, real > 0 ? real : count, real}; }
 };
 
 /// How an epoch is cut into global batches, and those among the ranks.
@@ -34,6 +37,8 @@ struct BatchPlan {
   /// The size of the next global batch, when that many examples are left. 0 ends the epoch.
   std::size_t next_size(std::size_t left) const;
   Portion portion(std::size_t global_size, std::size_t rank) const;
+  /// Whether any rank's portion repeats examples.
+  bool repeats(std::size_t global_size) const;
   std::size_t batch_count(std::size_t examples, std::size_t rank) const;
 };
 

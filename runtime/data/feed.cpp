@@ -4,8 +4,10 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "core/text.h"
+#include "core/torch/default_generators.h"
 #include "runtime/data/epoch.h"
 #include "runtime/data/prefetcher.h"
+#include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/post.h"
 #include "settings/fail.h"
 
@@ -18,12 +20,21 @@ struct Step {
   std::size_t following = 0;
   /// By rank. Null where a rank gets nothing, or reads for itself.
   std::vector<Erased> batches;
+  /// In place of those, for a global batch that would be filled: only its loop knows whether to.
+  std::function<std::vector<Erased>(bool)> read_later;
+  /// Whether it would have been filled, and was not.
+  bool is_shortened = false;
 };
 
 class DatasetFeed final : public Feed {
  public:
   DatasetFeed(Loader& loader, const BatchPlan& plan, const LoaderState& start)
-      : loader_(loader), plan_(plan), start_(start) {
+      : loader_(loader),
+        plan_(plan),
+        start_(start),
+        seed_(loader.seed_for_draws(start)),
+        handed_out_(start.examples),
+        read_(start.examples) {
     if (loader.is_dispatched && loader.rank() != 0) return;
     const std::size_t workers = loader.options.num_workers;
     steps_.emplace([this] { return next_task(); }, workers,
@@ -31,39 +42,91 @@ class DatasetFeed final : public Feed {
   }
 
   // A rank can go without only at the last step, so a step with no batch for it is its end.
-  Delivery next() override {
+  Delivery next(bool is_for_training) override {
     if (has_ended_) return {};
-    Step step = loader_.is_dispatched ? dispatch() : read();
+    Step step = loader_.is_dispatched ? dispatch(is_for_training) : read(is_for_training);
     has_ended_ = step.following == 0;
-    const Portion own = plan_.portion(step.size, loader_.rank());
-    if (own.count == 0) return {};
-    return {.batch = std::move(step.batches.at(loader_.rank())),
-            .info = {.examples = own.count,
-                     .real_examples = own.real,
-                     .is_last = plan_.portion(step.following, loader_.rank()).count == 0}};
+    const Portion filled = plan_.portion(step.size, loader_.rank());
+    if (filled.count == 0) return {};
+    Delivery delivery{
+        .batch = std::move(step.batches.at(loader_.rank())),
+        .info = {.examples = step.is_shortened ? filled.shortened().count : filled.count,
+                 .real_examples = filled.real,
+                 .is_last = plan_.portion(step.following, loader_.rank()).count == 0}};
+    if (const auto all = has_ended_ ? uneven_total(step.size) : std::nullopt) {
+      delivery.share = {filled.real, *all, plan_.batch_size};
+    }
+    if (step.is_shortened) delivery.filled_size = filled.count;
+    handed_out_ += step.size;
+    return delivery;
   }
 
  private:
-  Step read() {
+  /// The real examples of the last step, if all ranks take part in it with unequal numbers of them.
+  std::optional<std::size_t> uneven_total(std::size_t size) const {
+    if (loader_.options.shard) {
+      const Portion last = plan_.portion(size, plan_.ranks - 1);
+      const bool is_uneven = last.count > 0 && last.real * plan_.ranks != size;
+      return is_uneven ? std::optional(size) : std::nullopt;
+    }
+    if (loader_.source->traits().is_stream) return std::nullopt;
+    std::size_t total = 0;
+    bool is_uneven = false;
+    for (const std::optional<std::size_t>& examples : loader_.sizes) {
+      const std::size_t left = examples.value() - std::min(examples.value(), handed_out_);
+      if (left == 0 || plan_.next_size(left) != left) return std::nullopt;
+      total += left;
+      is_uneven |= left != size;
+    }
+    return is_uneven ? std::optional(total) : std::nullopt;
+  }
+
+  Step read(bool is_for_training) {
     // So that a batch is the same with and without workers.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    return steps_->next().value_or(Step());
+    Step step = steps_->next().value_or(Step());
+    if (step.read_later) {
+      step.batches = step.read_later(is_for_training);
+      step.is_shortened = is_for_training;
+    }
+    return step;
   }
 
   Prefetcher<Step>::Task next_task() {
+    const core::GeneratorScope in_order(epoch_generators_);
     if (!epoch_) open();
     if (ahead_.size == 0) return nullptr;
     GlobalBatch batch = std::exchange(ahead_, epoch_->next());
-    return [this, batch = std::move(batch), following = ahead_.size] {
-      Step step{batch.size, following, std::vector<Erased>(plan_.ranks)};
-      for (std::size_t rank = 0; rank < plan_.ranks; ++rank) {
-        const Portion portion = plan_.portion(batch.size, rank);
-        if (portion.count == 0 || (rank != loader_.rank() && !loader_.is_dispatched)) continue;
-        step.batches[rank] = loader_.source->collate(batch.read(portion));
-        if (rank == loader_.rank()) pin(step.batches[rank]);
+    const std::size_t place = std::exchange(read_, read_ + batch.size);
+    return [this, batch = std::move(batch), place, following = ahead_.size] {
+      Step step{batch.size, following};
+      if (plan_.repeats(batch.size)) {
+        step.read_later = [this, batch, place](bool shortens) {
+          return make_batches(batch, place, shortens);
+        };
+      } else {
+        step.batches = make_batches(batch, place, /*shortens=*/false);
       }
       return step;
     };
+  }
+
+  /// `place` is that of the global batch in its epoch.
+  std::vector<Erased> make_batches(const GlobalBatch& batch, std::size_t place,
+                                   bool shortens) const {
+    std::vector<Erased> batches(plan_.ranks);
+    for (std::size_t rank = 0; rank < plan_.ranks; ++rank) {
+      const Portion portion = plan_.portion(batch.size, rank);
+      if (portion.count == 0 || (rank != loader_.rank() && !loader_.is_dispatched)) continue;
+      core::Generators generators(mixed_seed({seed_, place + portion.first}));
+      const core::GeneratorScope own_draws(generators);
+      batches[rank] = loader_.source->collate(batch.read(shortens ? portion.shortened() : portion));
+      if (rank == loader_.rank()) pin(batches[rank]);
+      if (loader_.is_dispatched || loader_.options.num_workers > 0) {
+        loader_.source->for_each_tensor(batches[rank], own_memory);
+      }
+    }
+    return batches;
   }
 
   void open() {
@@ -91,21 +154,22 @@ class DatasetFeed final : public Feed {
   }
 
   /// Collective. If rank 0 fails to read, all ranks throw.
-  Step dispatch() {
-    using Heading = std::tuple<std::size_t, std::size_t, std::optional<std::string>>;
+  Step dispatch(bool is_for_training) {
+    using Heading = std::tuple<std::size_t, std::size_t, bool, std::optional<std::string>>;
     const std::string purpose = "sending out a batch from rank 0";
     core::Communicator& communicator = loader_.communicator;
     Step step{.batches = std::vector<Erased>(plan_.ranks)};
     std::exception_ptr exception;
     std::optional<std::string> message;
     try {
-      if (steps_) step = read();
+      if (steps_) step = read(is_for_training);
     } catch (const std::exception& error) {
       exception = std::current_exception();
       message = core::plain_message(error);
     }
-    const Parcel heading = parcel_of(Heading(step.size, step.following, message));
-    std::tie(step.size, step.following, message) =
+    const Parcel heading =
+        parcel_of(Heading(step.size, step.following, step.is_shortened, message));
+    std::tie(step.size, step.following, step.is_shortened, message) =
         send_parcel(communicator, purpose, heading, 0).take<Heading>();
     if (exception) std::rethrow_exception(exception);
     if (message) throw Error(*message);
@@ -122,8 +186,13 @@ class DatasetFeed final : public Feed {
   Loader& loader_;
   BatchPlan plan_;
   LoaderState start_;
+  std::uint64_t seed_;
   bool has_ended_ = false;
-  // Only `next_task` changes these two.
+  std::size_t handed_out_;
+  // Only `next_task` changes these four.
+  std::size_t read_;
+  /// For `set_epoch`, `reset` and a stream's reads, which come in one order, also after a resume.
+  core::Generators epoch_generators_{seed_};
   std::unique_ptr<Epoch> epoch_;
   GlobalBatch ahead_;
   /// Last, because its threads use the rest. Empty on a rank that does not read.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/data/loader.h"
+#include "runtime/data/loop_position.h"
 
 namespace muster::detail {
 
@@ -9,16 +10,18 @@ struct Delivery {
   /// Null at the end.
   Erased batch;
   BatchInfo info;
-  /// Only in a joined loop: the real examples of all ranks.
-  std::optional<std::size_t> all_examples;
+  // As in `LoopPosition`.
+  std::optional<Share> share;
+  std::optional<std::size_t> filled_size;
 };
 
 /// One rank's batches of one epoch, before they go to the device.
 class Feed {
  public:
   virtual ~Feed() = default;
-  /// It must not be called again after the end, or after an exception.
-  virtual Delivery next() = 0;
+  /// A batch to train on is not filled with repeats, which would count in a mean loss. It must not
+  /// be called again after the end, or after an exception.
+  virtual Delivery next(bool is_for_training) = 0;
 };
 
 /// Reads this rank's batches, or gets them from rank 0.

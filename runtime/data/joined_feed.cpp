@@ -13,9 +13,9 @@ class JoinedFeed final : public Feed {
   JoinedFeed(Loader& loader, std::unique_ptr<Feed> own)
       : communicator_(loader.communicator), source_(*loader.source), own_(std::move(own)) {}
 
-  Delivery next() override {
+  Delivery next(bool is_for_training) override {
     if (has_ended_) return {};
-    Delivery delivery = own_ ? own_->next() : Delivery();
+    Delivery delivery = own_ ? own_->next(is_for_training) : Delivery();
     if (!delivery.batch) own_.reset();
     const bool has_more = delivery.batch && !delivery.info.is_last;
     const auto all =
@@ -36,7 +36,7 @@ class JoinedFeed final : public Feed {
       filler_examples_ = delivery.info.examples;
     }
     delivery.info.is_last = has_ended_;
-    delivery.all_examples = total;
+    delivery.share = {delivery.info.real_examples, total};
     return delivery;
   }
 

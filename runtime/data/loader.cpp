@@ -4,8 +4,10 @@
 #include <muster/detail/across_ranks.h>
 
 #include "core/comm/agreement.h"
+#include "core/torch/default_generators.h"
 #include "runtime/data/loop.h"
 #include "runtime/ranks/job.h"
+#include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/post.h"
 #include "runtime/ranks/those_alive.h"
 #include "settings/fail.h"
@@ -18,6 +20,14 @@ std::vector<std::weak_ptr<Loader>>& prepared_loaders() {
   static std::vector<std::weak_ptr<Loader>> loaders;
   std::erase_if(loaders, [](const auto& loader) { return loader.expired(); });
   return loaders;
+}
+
+/// Counts from 1 again whenever LibTorch has been seeded.
+std::uint64_t next_serial() {
+  static std::uint64_t seedings = 0;
+  static std::uint64_t loaders = 0;
+  if (std::exchange(seedings, core::seedings()) != core::seedings()) loaders = 0;
+  return ++loaders;
 }
 
 void require_within(const char* option, std::size_t value, std::size_t lowest,
@@ -92,9 +102,14 @@ Loader::Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data,
 
   const std::uint64_t seed =
       options.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
-  for (Parcel& parcel : gather_parcels(communicator, purpose, parcel_of(std::pair(seed, size)))) {
-    const auto [its_seed, its_size] = parcel.take<std::pair<std::uint64_t, decltype(size)>>();
-    if (sizes.empty()) move_to({.seed = its_seed});
+  using Facts = std::tuple<std::uint64_t, std::uint64_t, std::optional<std::size_t>>;
+  const Facts own(seed, options.seed ? 0 : next_serial(), size);
+  for (Parcel& parcel : gather_parcels(communicator, purpose, parcel_of(own))) {
+    const auto [its_seed, its_serial, its_size] = parcel.take<Facts>();
+    if (sizes.empty()) {
+      move_to({.seed = its_seed});
+      serial = its_serial;
+    }
     sizes.push_back(options.shard && !sizes.empty() ? sizes.front() : its_size);
   }
 }
@@ -140,6 +155,11 @@ std::size_t Loader::batch_count(std::size_t skipped, bool is_joined) const {
   std::size_t most = 0;
   for (const auto& size : sizes) most = std::max(most, count(size, 0));
   return most;
+}
+
+std::uint64_t Loader::seed_for_draws(const LoaderState& place) const {
+  const auto owner = static_cast<std::uint64_t>(options.shard ? 0 : communicator.rank());
+  return mixed_seed({place.seed, serial, sizes.front().value_or(0), owner, place.epoch});
 }
 
 void Loader::stop_loop() {

@@ -28,6 +28,8 @@ class Loader {
   /// The examples in that many global batches.
   std::uint64_t examples_in(std::size_t batches) const;
   std::size_t batch_count(std::size_t skipped, bool is_joined) const;
+  /// For what the dataset and the collate function draw in that epoch.
+  std::uint64_t seed_for_draws(const LoaderState& place) const;
   /// Ends the running loop, if there is one.
   void stop_loop();
 
@@ -38,6 +40,8 @@ class Loader {
   /// The size of the data that each rank's batches come from.
   std::vector<std::optional<std::size_t>> sizes;
   bool stream_was_read = false;
+  /// Keeps the draws of loaders apart that took their seed from LibTorch. A checkpoint holds it.
+  std::uint64_t serial = 0;
 
   /// Where the next loop starts.
   LoaderState next;

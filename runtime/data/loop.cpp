@@ -1,13 +1,23 @@
 #include "runtime/data/loop.h"
 
+#include <c10/core/GradMode.h>
+
 #include "core/trace.h"
+#include "runtime/ranks/prepared_parameters.h"
+#include "runtime/ranks/random_streams.h"
 #include "settings/fail.h"
 
 namespace muster::detail {
+namespace {
+
+bool can_train_now() { return c10::GradMode::is_enabled() && any_prepared_parameter(); }
+
+}  // namespace
 
 Loop::Loop(std::shared_ptr<Loader> loader, const LoaderState& start, bool is_joined)
     : loader_(std::move(loader)),
       place_(start),
+      is_joined_(is_joined),
       feed_(make_feed(*loader_, loader_->plan(is_joined), start)) {
   if (is_joined) feed_ = join_feed(*loader_, std::move(feed_));
 }
@@ -20,10 +30,12 @@ Erased Loop::next() {
   }
   if (!feed_) return nullptr;
   const core::Traced traced(core::Activity::kData, "next batch");
-  // Both are put back only if the loop goes on.
+  // These are put back only if the loop goes on.
+  const std::shared_ptr<void> own_noise = std::move(own_noise_);
   std::shared_ptr<LoopPosition> position = std::move(position_);
   std::unique_ptr<Feed> feed = std::move(feed_);
-  const Delivery delivery = feed->next();
+  const bool is_for_training = note_request();
+  const Delivery delivery = feed->next(is_for_training);
   if (!delivery.batch) {
     loader_->move_to(loader_->next);
     return nullptr;
@@ -35,14 +47,27 @@ Erased Loop::next() {
   });
   position_ = position ? std::move(position) : start_loop();
   feed_ = std::move(feed);
-  record(delivery);
+  own_noise_ = random_streams::part_for_batch();
+  record(delivery, is_for_training);
   return delivery.batch;
 }
 
-void Loop::record(const Delivery& delivery) {
+bool Loop::note_request() {
+  const std::uint64_t before = std::exchange(passes_, backward_passes());
+  const bool has_trained = passes_ != before;
+  if (++requests_ == 3) looks_ahead_ = has_trained && before == passes_at_start_;
+  return can_train_now() && (requests_ == 1 || has_trained);
+}
+
+void Loop::record(const Delivery& delivery, bool is_for_training) {
   const BatchInfo& info = delivery.info;
-  *position_ = {.is_last = info.is_last, .batch = info};
-  if (delivery.all_examples) position_->share = {info.real_examples, *delivery.all_examples};
+  *position_ = {.is_last = info.is_last,
+                .is_joined = is_joined_,
+                .share = delivery.share,
+                .is_in_step = is_for_training && !looks_ahead_,
+                .filled_size = delivery.filled_size,
+                .batch = info};
+  if (can_train_now()) position_->passes_before = passes_;
   if (loader_->options.shard) position_->shared_epoch = place_.epoch;
   place_.examples += loader_->examples_in(1);
   loader_->reached = place_;
@@ -52,6 +77,7 @@ void Loop::record(const Delivery& delivery) {
 
 void Loop::abandon() {
   is_abandoned_ = feed_ != nullptr;
+  own_noise_.reset();
   position_.reset();
   feed_.reset();
 }

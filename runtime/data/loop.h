@@ -20,11 +20,21 @@ class Loop {
   const BatchInfo* batch_info() const { return position_ ? &position_->batch : nullptr; }
 
  private:
-  void record(const Delivery& delivery);
+  /// Notes that a batch is asked for. Returns whether it may be the next to be trained on.
+  bool note_request();
+  void record(const Delivery& delivery, bool is_for_training);
 
   std::shared_ptr<Loader> loader_;
   LoaderState place_;
+  bool is_joined_;
   bool is_abandoned_ = false;
+  std::uint64_t requests_ = 0;
+  /// `backward_passes()` at the loop's start, and at its last request.
+  std::uint64_t passes_at_start_ = backward_passes();
+  std::uint64_t passes_ = passes_at_start_;
+  /// Whether the program fetches each batch before it trains on the one before.
+  bool looks_ahead_ = false;
+  std::shared_ptr<void> own_noise_;
   std::shared_ptr<LoopPosition> position_;
   std::unique_ptr<Feed> feed_;
 };

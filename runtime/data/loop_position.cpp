@@ -1,7 +1,11 @@
 #include "runtime/data/loop_position.h"
 
+#include <algorithm>
+#include <atomic>
 #include <ranges>
 #include <vector>
+
+#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
@@ -10,6 +14,20 @@ namespace {
 std::vector<std::weak_ptr<LoopPosition>>& running_loops() {
   thread_local std::vector<std::weak_ptr<LoopPosition>> loops;
   std::erase_if(loops, [](const auto& loop) { return loop.expired(); });
+  return loops;
+}
+
+std::atomic<std::uint64_t> passes_so_far = 0;
+
+/// The loops that gave a batch to train on since the same backward pass as the latest that did.
+std::vector<LoopPosition> loops_trained_on() {
+  std::vector<LoopPosition> loops;
+  for (const auto& running : running_loops()) {
+    const auto loop = running.lock();
+    if (!loop || !loop->passes_before) continue;
+    if (!loops.empty() && loop->passes_before > loops.front().passes_before) loops.clear();
+    if (loops.empty() || loop->passes_before == loops.front().passes_before) loops.push_back(*loop);
+  }
   return loops;
 }
 
@@ -23,9 +41,35 @@ std::optional<LoopPosition> present_loop() {
 
 std::optional<LoopPosition> training_loop() {
   for (const auto& running : std::views::reverse(running_loops())) {
-    if (const auto loop = running.lock(); loop && loop->share) return *loop;
+    if (const auto loop = running.lock(); loop && loop->is_joined) return *loop;
   }
   return present_loop();
+}
+
+std::optional<Share> training_share() {
+  if (const auto loop = training_loop(); loop && loop->is_joined) return loop->share;
+  const std::vector<LoopPosition> loops = loops_trained_on();
+  const auto uneven = std::ranges::find_if(loops, [](const auto& loop) { return !!loop.share; });
+  if (uneven == loops.end()) return std::nullopt;
+  const Share share = uneven->share.value();
+  for (const LoopPosition& loop : loops) {
+    if (!loop.share || loop.share->all_examples != share.all_examples ||
+        loop.share->batch_size != share.batch_size) {
+      fail(
+          "a loader's last {} examples do not fill a batch on each rank, and cannot be weighed "
+          "apart from another loader's batch in the same step; set drop_last, or fetch batches "
+          "that are not trained on under torch::NoGradGuard",
+          share.all_examples);
+    }
+    if (!loop.is_in_step) {
+      fail(
+          "a loader's last {} examples do not fill a batch on each rank, and cannot be weighed "
+          "apart from the batch before them; call backward() for each batch before the loop "
+          "fetches the next, or set drop_last",
+          share.all_examples);
+    }
+  }
+  return share;
 }
 
 std::shared_ptr<LoopPosition> start_loop() {
@@ -33,5 +77,8 @@ std::shared_ptr<LoopPosition> start_loop() {
   running_loops().push_back(loop);
   return loop;
 }
+
+std::uint64_t backward_passes() { return passes_so_far; }
+void count_backward_pass() { ++passes_so_far; }
 
 }  // namespace muster::detail

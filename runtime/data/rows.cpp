@@ -16,6 +16,13 @@ void require_examples(std::size_t count) {
   if (count == 0) fail("the dataset's get_batch() gave no examples for indices within its size()");
 }
 
+void own_memory(at::Tensor& tensor) {
+  // Only LibTorch's own allocations can be resized, and not what `from_blob` was given.
+  const bool is_alone = tensor.use_count() == 1 && tensor.has_storage() &&
+                        tensor.storage().use_count() == 1 && tensor.storage().resizable();
+  if (!is_alone) tensor = tensor.clone();
+}
+
 void require_same_parts(const std::vector<std::vector<Part>>& values) {
   const std::vector<Part>& first = values.front();
   for (const std::vector<Part>& other : values) {

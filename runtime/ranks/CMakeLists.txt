@@ -9,6 +9,8 @@ add_library(muster-ranks STATIC
   ../data/loop_position.cpp
   ../data/metrics.cpp
   ../data/rows.cpp
+  ../data/stock_loaders.cpp
+  ../data/training_input.cpp
   ../trackers/json_lines.cpp
   ../trackers/log_file.cpp
   ../trackers/tensorboard.cpp
@@ -18,6 +20,8 @@ add_library(muster-ranks STATIC
   operations.cpp
   partial_state.cpp
   post.cpp
+  prepared_parameters.cpp
+  random_streams.cpp
   run.cpp)
 muster_torch_target(muster-ranks)
 target_include_directories(muster-ranks PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")

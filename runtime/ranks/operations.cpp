@@ -1,11 +1,13 @@
 // Gathering, reducing, padding and splitting.
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <muster/partial_state.h>
 
 #include "core/comm/agreement.h"
 #include "core/text.h"
+#include "runtime/data/loop_position.h"
 #include "runtime/ranks/job.h"
 #include "runtime/ranks/post.h"
 #include "settings/fail.h"
@@ -21,11 +23,25 @@ bool has_dimension(const at::Tensor& tensor, std::int64_t dim) {
   return -tensor.dim() <= dim && dim < tensor.dim();
 }
 
+/// Collective. Where a loop has left even batches short, repeats the rows that stem from them.
+at::Tensor as_if_filled(detail::Job& job, const at::Tensor& tensor, const std::string& path) {
+  const auto loop = detail::present_loop();
+  if (!loop || !loop->filled_size || tensor.dim() == 0) return tensor;
+  const auto rows = static_cast<std::size_t>(tensor.size(0));
+  const std::size_t examples = loop->batch.examples;
+  const std::size_t each = rows % examples == 0 ? rows / examples : 0;
+  const auto all = core::gather_numbers(*job.communicator, "gather()" + path, {each}).front();
+  if (each == 0 || std::ranges::count(all, each) != std::ssize(all)) return tensor;
+  const std::vector<at::Tensor> copies((*loop->filled_size + examples - 1) / examples, tensor);
+  return at::cat(copies).narrow(0, 0, static_cast<std::int64_t>(*loop->filled_size * each));
+}
+
 }  // namespace
 
 namespace detail {
 
-at::Tensor gather_part(Job& job, const at::Tensor& tensor, const std::string& path) {
+at::Tensor gather_part(Job& job, const at::Tensor& given, const std::string& path) {
+  const at::Tensor tensor = as_if_filled(job, given, path);
   std::vector<std::int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), job.membership.size);
   const at::Tensor all = at::empty(sizes, tensor.options());

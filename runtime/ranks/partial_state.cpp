@@ -6,6 +6,7 @@
 
 #include "core/comm/agreement.h"
 #include "runtime/ranks/job.h"
+#include "runtime/ranks/random_streams.h"
 
 namespace muster {
 namespace detail {
@@ -64,6 +65,7 @@ void set_seed(std::uint64_t seed, const SeedOptions& options) {
     seed += static_cast<std::uint64_t>(core::Membership::from_environment().rank);
   }
   at::manual_seed(seed);
+  if (options.device_specific) detail::random_streams::keep(seed);
   if (options.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
 }
 

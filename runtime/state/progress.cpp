@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "core/torch/scheduler_fields.h"
+#include "runtime/ranks/random_streams.h"
 #include "settings/fail.h"
 
 namespace muster::state {
@@ -109,6 +110,14 @@ void restore_random(const core::Communicator& communicator, Restoration& restora
       restoration.afterwards([bytes, own = generator] { set_random_state(own, bytes); });
     }
   }
+  at::Tensor stream;
+  for (int owner = 0; owner < communicator.size(); ++owner) {
+    const std::string name = random_name(owner, "stream");
+    if (!manifest.part(kRanksPart).contains(name)) continue;
+    const at::Tensor bytes = restoration.fetch(name, [owner](int rank) { return rank == owner; });
+    if (bytes.defined()) stream = bytes;
+  }
+  restoration.afterwards([stream] { detail::random_streams::set_state(stream); });
 }
 
 }  // namespace
@@ -134,6 +143,7 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
     const std::scoped_lock lock(generator.mutex());
     add_whole(own, random_name(communicator.rank(), device), generator.get_state());
   }
+  add_whole(own, random_name(communicator.rank(), "stream"), detail::random_streams::state());
 }
 
 void restore_progress(detail::Training& training, Restoration& restoration) {

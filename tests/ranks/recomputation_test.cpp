@@ -8,7 +8,9 @@ using ToolkitRecomputation = ToolkitTest;
 /// Block 1 is used twice, and the last one reaches a tensor that it was not given.
 template <typename Run>
 Tensor noisy_loss(Net& net, int rank, int step, const Run& run) {
-  torch::manual_seed((std::uint64_t{10} * step) + rank);
+  // The seed is this rank's own, whichever rank's loss it is for.
+  const int own = PartialState().process_index();
+  set_seed((std::uint64_t{10} * step) + rank - own, {.device_specific = true});
   const auto block = [&](const Tensor& x, std::size_t index) {
     return torch::dropout(net.apply_block(index, x), 0.3, /*train=*/true);
   };

@@ -119,6 +119,105 @@ TEST_F(Loading, ADatasetIsToldTheEpoch) {
   loader.set_epoch(4);
   EXPECT_EQ(batches_of(loader), Batches{{40}});
   EXPECT_EQ(batches_of(loader), Batches{{50}});
+
+  struct Moving : data::Dataset<Moving> {
+    data::Example<> get(std::size_t index) override { return example_number(first + index); }
+    std::optional<std::size_t> size() const override { return 1; }
+    void set_epoch(std::uint64_t epoch) { first = 10 * epoch; }
+    std::size_t first = 0;
+  };
+  const data::transforms::Stack<> stack;
+  for (auto wrapped : {state.prepare(Moving().map(stack)),
+                       state.prepare(data::datasets::make_shared_dataset<Moving>().map(stack))}) {
+    wrapped.set_epoch(4);
+    EXPECT_EQ(batches_of(wrapped), Batches{{40}});
+  }
+}
+
+TEST_F(Loading, ADatasetMayUseItsMemoryAgain) {
+  struct Reusing {
+    std::optional<data::Example<>> next() {
+      if (++buffer->front() > 4) return std::nullopt;
+      const torch::Tensor row = torch::from_blob(buffer->data(), {}, torch::kLong);
+      return data::Example<>(row, -row);
+    }
+    std::shared_ptr<Ids> buffer = std::make_shared<Ids>(1);
+  };
+  EXPECT_EQ(batches_of(state.prepare(Reusing(), {.batch_size = 2})), (Batches{{1, 2}, {3, 4}}));
+
+  std::atomic<int> reads = 0;
+  const auto into_one_buffer = [&, buffer = torch::zeros({1}, torch::kLong)](auto examples) {
+    buffer.copy_(examples.front().data);
+    ++reads;
+    return buffer;
+  };
+  const auto first = state.prepare(Numbers(2), {.num_workers = 1}, into_one_buffer).begin();
+  EXPECT_TRUE(eventually([&] { return reads == 2; }));
+  EXPECT_EQ(ids_of(*first), Ids{0});
+}
+
+/// Draws through operators that take a generator, and through some that take none.
+torch::Tensor augmented() {
+  return torch::rand({4}) + torch::dropout(torch::ones({4}), 0.5, true) + torch::randperm(4);
+}
+
+struct Augmented {
+  static std::size_t size() { return 12; }
+  static torch::Tensor get(std::size_t /*index*/) { return augmented(); }
+};
+
+struct AugmentedStream {
+  std::optional<torch::Tensor> next() {
+    return given++ < 12 ? std::optional(augmented()) : std::nullopt;
+  }
+  void reset() { given = 0; }
+  int given = 0;
+};
+
+torch::Tensor epoch_of(const DataLoader<torch::Tensor>& loader) {
+  std::vector<torch::Tensor> batches;
+  for (auto& batch : loader) batches.push_back(batch);
+  return torch::cat(batches);
+}
+
+TEST_F(Loading, WhatADatasetDrawsDependsOnItsPlaceAlone) {
+  const auto check = [&](const auto& dataset) {
+    const auto make = [&](std::size_t workers, std::uint64_t seed = 1) {
+      torch::manual_seed(seed);
+      return state.prepare(dataset, {.batch_size = 2, .num_workers = workers});
+    };
+    const auto loader = make(0);
+    const torch::Tensor first = epoch_of(loader);
+    const torch::Tensor second = epoch_of(loader);
+    EXPECT_EQ(std::get<0>(torch::unique_dim(torch::cat({first, second}), 0)).size(0), 24);
+    EXPECT_FALSE(same(epoch_of(state.prepare(dataset, {.batch_size = 2})), first));
+    EXPECT_FALSE(same(epoch_of(make(0, 2)), first));
+    for (const std::size_t workers : {0, 1, 3}) {
+      auto again = make(workers);
+      EXPECT_TRUE(same(epoch_of(again), first));
+      again.set_state({.seed = 1, .epoch = 1, .examples = 6});
+      EXPECT_TRUE(same(epoch_of(again), second.slice(0, 6)));
+    }
+  };
+  check(Augmented());
+  check(AugmentedStream());
+}
+
+TEST_F(Loading, ADatasetsDrawsAndSeedsLeaveTheLoopsGeneratorAlone) {
+  const Watched dataset{
+      20, [](std::size_t index) {
+        augmented();
+        torch::manual_seed(index);
+        EXPECT_TRUE(
+            same(torch::rand({2}), torch::rand({2}, at::detail::createCPUGenerator(index))));
+      }};
+  for (const std::size_t workers : {0, 2}) {
+    torch::manual_seed(99);
+    const auto plain = at::detail::createCPUGenerator(99);
+    for ([[maybe_unused]] auto& batch : state.prepare(dataset, {.num_workers = workers})) {
+      EXPECT_TRUE(same(torch::rand({3}), torch::rand({3}, plain)));
+    }
+  }
 }
 
 TEST_F(Loading, NestedExamplesAreStackedOrLeftToACollateFunction) {
@@ -248,7 +347,12 @@ TEST(Tracking, BadValuesAndPlacesAreRefused) {
       state.init_trackers(project, {.log_with = {"jsonl"}, .logging_dir = folder.path()});
     };
   };
-  EXPECT_THAT(starting("file"), fails_with("cannot write the log", "metrics.jsonl"));
+  std::filesystem::create_symlink("gone", folder / "link");
+  EXPECT_THAT(starting("file"), fails_with("metrics.jsonl", "file' is not a folder"));
+  EXPECT_THAT(starting("link/a"), fails_with("link' is a link to 'gone', which does not exist"));
+  EXPECT_THAT(
+      [&] { state.init_trackers("run", {.log_with = {"jsonl"}, .logging_dir = "/proc/a"}); },
+      fails_with("nothing can be made in '/proc'"));
   EXPECT_THAT(starting("../out"), fails_with("'../out'"));
   starting("run")();
   EXPECT_THAT(starting("run"), fails_with("running already"));

@@ -17,7 +17,7 @@ struct Job;
 std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> source,
                                     const LoaderOptions& options);
 
-at::Tensor gather_part(Job& job, const at::Tensor& tensor, const std::string& path);
+at::Tensor gather_part(Job& job, const at::Tensor& given, const std::string& path);
 at::Tensor reduce_part(Job& job, const at::Tensor& tensor, Reduction reduction,
                        const std::string& path);
 /// A tensor that lacks the dimension stays as it is.

@@ -24,6 +24,9 @@ struct IsCopyable : std::bool_constant<!Container<T> && std::is_copy_constructib
 /// Throws if a dataset that was asked for examples by index gave none.
 void require_examples(std::size_t count);
 
+/// Makes it a copy if whoever gave it may write to its memory again.
+void own_memory(at::Tensor& tensor);
+
 /// A dataset and its collate function with their types hidden, so that the loader is no template.
 class BatchSource {
  public:

@@ -26,8 +26,8 @@ class DatasetSource final : public BatchSource {
     if constexpr (Sized<Data>) return dataset_.size();
     return std::nullopt;
   }
-  void start_epoch([[maybe_unused]] std::uint64_t epoch) override {
-    if constexpr (requires { dataset_.set_epoch(epoch); }) dataset_.set_epoch(epoch);
+  void start_epoch(std::uint64_t epoch) override {
+    tell_epoch(dataset_, epoch);
     if constexpr (StreamDataset<Data> && kHasReset<Data>) dataset_.reset();
   }
 
@@ -43,6 +43,9 @@ class DatasetSource final : public BatchSource {
     if constexpr (StreamDataset<Data>) {
       if (auto examples = read_examples(dataset_, count)) {
         const auto rows = common_rows(row_counts<HasExamples>(*examples), "a stream's batch");
+        if constexpr (HoldsTensors<Examples>) {
+          walk<IsTensor>(*examples, [](at::Tensor& part, const std::string&) { own_memory(part); });
+        }
         return {std::make_shared<Examples>(std::move(*examples)), {0, rows}};
       }
     }

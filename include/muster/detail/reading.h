@@ -9,7 +9,9 @@
 namespace muster::detail {
 
 template <typename T>
-inline constexpr bool kHasReset = requires(T& dataset) { dataset.reset(); };
+inline constexpr bool kHasReset = requires(T& dataset) {
+  dataset.reset();
+};
 // These two declare `reset` even if what they wrap has none.
 template <typename Inner, typename Transform>
 inline constexpr bool kHasReset<torch::data::datasets::MapDataset<Inner, Transform>> =
@@ -18,9 +20,21 @@ template <typename Inner>
 inline constexpr bool kHasReset<torch::data::datasets::SharedBatchDataset<Inner>> =
     kHasReset<Inner>;
 
+/// Calls `set_epoch` if the dataset, or what it wraps, has one.
+template <typename T>
+void tell_epoch([[maybe_unused]] T& dataset, [[maybe_unused]] std::uint64_t epoch) {
+  if constexpr (requires { dataset.set_epoch(epoch); }) {
+    dataset.set_epoch(epoch);
+  } else if constexpr (kIs<T, torch::data::datasets::MapDataset>) {
+    tell_epoch(const_cast<typename T::DatasetType&>(dataset.dataset()), epoch);
+  } else if constexpr (kIs<T, torch::data::datasets::SharedBatchDataset>) {
+    tell_epoch(*dataset, epoch);
+  }
+}
+
 template <typename T>
 concept EndsAtSize = StreamDataset<T> && ReadsCount<T> &&
-                     !kIs<decltype(std::declval<T&>().get_batch(std::size_t{})), std::optional>;
+    !kIs<decltype(std::declval<T&>().get_batch(std::size_t{})), std::optional>;
 
 template <IndexedDataset T>
 auto read_examples(T& dataset, const std::vector<std::size_t>& indices) {

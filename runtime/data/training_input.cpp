@@ -1,0 +1,55 @@
+#include "runtime/data/training_input.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/data/loop_position.h"
+#include "runtime/data/stock_loaders.h"
+#include "runtime/ranks/prepared_parameters.h"
+#include "runtime/ranks/random_streams.h"
+
+namespace muster::detail {
+
+void TrainingInput::add_model(const std::vector<at::Tensor>& parameters) {
+  if (communicator_.size() == 1) return;
+  listings_.push_back(list_as_prepared(parameters));
+  random_streams::join();
+  stock_loaders::watch();
+  steps_ = 0;
+}
+
+void TrainingInput::clear() {
+  if (!std::exchange(listings_, {}).empty()) random_streams::join();
+}
+
+// Outside a joined loop, a short batch is as large a part of its window as it is in one process.
+std::optional<double> TrainingInput::start_batch(std::optional<double> weight) {
+  random_streams::part();
+  const auto loop = training_loop();
+  is_weighed_ = weight || (loop && loop->is_joined);
+  const auto share = is_weighed_ ? training_share() : std::nullopt;
+  if (share && (!weight || share->own_examples == 0)) {
+    return static_cast<double>(share->own_examples);
+  }
+  return weight;
+}
+
+double TrainingInput::start_backward(bool is_in_accumulate) const {
+  if (communicator_.size() == 1) return 1;
+  const auto share = is_in_accumulate && is_weighed_ ? std::nullopt : training_share();
+  random_streams::part();
+  stock_loaders::note_backward();
+  count_backward_pass();
+  if (!share) return 1;
+  return static_cast<double>(share->own_examples) * communicator_.size() /
+         static_cast<double>(std::max<std::size_t>(share->all_examples, 1));
+}
+
+// Ever more seldom, so that it costs a long run nothing.
+void TrainingInput::note_step() {
+  if (communicator_.size() > 1 && ++steps_ > 1 && std::has_single_bit(steps_)) {
+    stock_loaders::require_own_rows(communicator_);
+  }
+}
+
+}  // namespace muster::detail

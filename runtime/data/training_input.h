@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/comm/communicator.h"
+
+namespace muster::detail {
+
+/// Sees to it that each replica of one accelerator's models has rows and noise of its own, and that
+/// each row counts once.
+class TrainingInput {
+ public:
+  explicit TrainingInput(core::Communicator& communicator) : communicator_(communicator) {}
+
+  /// Collective.
+  void add_model(const std::vector<at::Tensor>& parameters);
+  /// Collective.
+  void clear();
+
+  /// For `accumulate`. Turns the weight that the program gave into that for the window.
+  std::optional<double> start_batch(std::optional<double> weight);
+  /// For each backward pass. Returns a factor for its loss, on top of the window's.
+  double start_backward(bool is_in_accumulate) const;
+  /// Collective.
+  void note_step();
+
+ private:
+  core::Communicator& communicator_;
+  std::vector<std::shared_ptr<void>> listings_;
+  std::uint64_t steps_ = 0;
+  /// Whether the latest `accumulate` got a weight, which then tells how much each rank has.
+  bool is_weighed_ = false;
+};
+
+}  // namespace muster::detail
