@@ -15,7 +15,7 @@ endfunction()
 core_group(torch
   text.cpp trace.cpp
   torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/engine.cpp
-  torch/gradient_factor.cpp
+  torch/gradient_factor.cpp torch/gradient_guard.cpp torch/model_autocast.cpp
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp
   torch/routing.cpp torch/scheduler_fields.cpp torch/stamp.cpp torch/storage.cpp
   torch/default_generators.cpp torch/observer.cpp torch/samplers.cpp torch/tie_weights.cpp

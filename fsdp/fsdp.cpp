@@ -90,6 +90,29 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::settle);
   }
 
+  void share_assigned() override {
+    settle_gradients();
+    std::vector<std::uint8_t> flags;
+    double factors = 0;
+    for (auto& unit : gradients_) {
+      for (SlabGradients& slab : unit) {
+        slab.add_assignment_flags(flags);
+        factors += slab.take_factors();
+      }
+    }
+    flags.push_back(factors != 0);
+    rider().carry(communicator_, "looking for gradients that the program has changed", flags);
+    std::span<const std::uint8_t> rest = flags;
+    for (auto& unit : gradients_) {
+      for (SlabGradients& slab : unit) {
+        rest = slab.agree_on_assignments(rest);
+        is_unsynced_ |= slab.has_assigned();
+      }
+    }
+    if (flags.back() != 0 && !sync_.replicas_stay_apart)
+      require_same_factors(communicator_, factors);
+  }
+
   void settle_held() override {
     finish_uploads();
     rewrites_.look_at_held();
@@ -217,6 +240,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (std::size_t i = 0; i < addresses_.size(); ++i) {
       if (flags[i] != 0) gradients_at(addresses_[i]).publish(addresses_[i].member);
     }
+    for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::end_sharing);
     settle_gradients();
   }
 

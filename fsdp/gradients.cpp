@@ -5,15 +5,9 @@
 #include <algorithm>
 
 #include "core/model/flat_gradients.h"
-#include "core/torch/operator_call.h"
-#include "core/torch/storage.h"
+#include "core/text.h"
 #include "settings/fail.h"
 
-// Note [Stand-in gradients]
-// The real gradient of a parameter belongs to its shard. If the parameter itself showed none, then
-// `model->zero_grad()` would clear nothing, LibTorch's `clip_grad_norm_` would clip nothing and an
-// unprepared optimizer would train nothing, all in silence. So it shows a hollow stand-in: clearing
-// that clears the shard's gradient, and any other use is an error.
 namespace muster::fsdp {
 namespace {
 
@@ -33,50 +27,11 @@ void download(OffloadStreams& offload, const at::Tensor& gradients, const at::Te
 
 }  // namespace
 
-class SlabGradients::StandIn final : public core::Provider {
- public:
-  explicit StandIn(const Member& member)
-      : shard_(member.shard.local),
-        explanation_(fmt::format(
-            "under FSDP the gradient of '{}' is sharded and cannot be used directly. Pass the "
-            "optimizer to Accelerator::prepare, and clip with Accelerator::clip_grad_norm_",
-            member.source->name())) {}
-
-  static at::Tensor make(const Member& member, const std::shared_ptr<StandIn>& provider) {
-    const at::Tensor& parameter = member.source->tensor;
-    at::Tensor tensor = core::make_hollow(parameter.sizes(), parameter.strides(),
-                                          parameter.scalar_type(), parameter.device());
-    core::bind_provider(tensor.storage(), provider);
-    core::hollow_out(tensor.storage(), provider->explanation_);
-    return tensor;
-  }
-
-  bool take_over(core::OperatorCall& call) override {
-    if (call.name() != "aten::zero_") return false;
-    const c10::IValue self = call.arguments().front();
-    if (!core::fills_its_storage(self.toTensor())) return false;
-    if (shard_.grad().defined()) shard_.grad().zero_();
-    was_zeroed_ = true;
-    call.answer({self});
-    return true;
-  }
-
-  /// Whether it has been zeroed since the last call.
-  bool take_zeroing() { return std::exchange(was_zeroed_, false); }
-
-  void acquire(const at::Tensor& /*tensor*/) override { throw Error(explanation_); }
-
- private:
-  at::Tensor shard_;
-  std::string explanation_;
-  bool was_zeroed_ = false;
-};
-
 SlabGradients::SlabGradients(core::Communicator& communicator, const Options& options,
                              OffloadStreams* offload, const Slab& slab)
     : communicator_(communicator), options_(options), offload_(offload), slab_(slab) {
   for (const Member& member : slab.members()) {
-    const auto provider = std::make_shared<StandIn>(member);
+    const auto provider = std::make_shared<StandIn>(communicator, options.shard_groups, member);
     states_.push_back({.stand_in = StandIn::make(member, provider), .provider = provider});
   }
 }
@@ -85,7 +40,11 @@ void SlabGradients::start_pass(bool keeps_collected) {
   settle();
   is_reduced_in_this_pass_ = false;
   is_trainable_ = slab_.is_trainable() || (keeps_collected && is_trainable_);
-  for (State& state : states_) state.is_used = state.is_collected &= keeps_collected;
+  for (State& state : states_) {
+    state.is_used = state.is_collected &= keeps_collected || state.was_assigned;
+    is_trainable_ |= state.was_assigned;
+    state.provider->set_unreduced({});
+  }
   if (!has_unreduced()) whole_.reset();
 }
 
@@ -151,10 +110,12 @@ bool SlabGradients::prepare_slots() {
     local_ = offload_ != nullptr ? core::empty_pinned(communicator_.device(), weights.numel(),
                                                       weights.scalar_type())
                                  : at::empty_like(weights);
+    watcher_ = ShardGradients::watch(communicator_, options_.shard_groups, local_);
     for (std::size_t i = 0; i < members.size(); ++i) {
       // Not a view in autograd's eyes, because zero_grad(false) detaches gradients in place.
       states_[i].slot =
           local_.narrow(0, members[i].local_offset, members[i].shard.local.numel()).variable_data();
+      watcher_->add_slot(states_[i].slot);
     }
   }
   std::vector<at::Tensor> cleared;
@@ -178,16 +139,56 @@ void SlabGradients::settle() {
     State& state = states_[i];
     at::Tensor& shown = member.source->tensor.mutable_grad();
     at::Tensor& real = member.shard.local.mutable_grad();
-    if (shown.defined() && !core::is_on(shown, state.stand_in.storage())) {
-      fail("under FSDP the gradient of '{}' is sharded, and cannot be assigned; it can be cleared",
-           member.source->name());
-    }
+    const bool is_assigned = shown.defined() && !core::is_on(shown, state.stand_in.storage());
     const bool was_removed = state.shows_stand_in && !shown.defined();
-    if (was_removed) real.reset();
     if (state.provider->take_zeroing() || was_removed) state.is_collected = false;
+    if (is_assigned) collect_assigned(i, shown);
+    if (was_removed || is_assigned) real.reset();
+    state.provider->set_unreduced(state.is_collected ? whole_part(i) : at::Tensor());
     state.shows_stand_in = real.defined() || state.is_collected;
     shown = state.shows_stand_in ? state.stand_in : at::Tensor();
   }
+}
+
+void SlabGradients::collect_assigned(std::size_t member, const at::Tensor& gradient) {
+  const core::ModelTensor& source = *slab_.members()[member].source;
+  if (gradient.sizes() != source.tensor.sizes()) {
+    fail("'{}' has the shape {}, but was assigned a gradient of shape {}", source.name(),
+         core::shape_text(source.tensor.sizes()), core::shape_text(gradient.sizes()));
+  }
+  const c10::NoGradGuard no_grad;
+  states_[member].is_collected = false;
+  add(member, {gradient});
+  states_[member].was_assigned = true;
+}
+
+void SlabGradients::add_assignment_flags(std::vector<std::uint8_t>& flags) {
+  for (std::size_t i = 0; i < states_.size(); ++i) {
+    const bool keeps_earlier = slab_.members()[i].shard.local.grad().defined();
+    flags.push_back(states_[i].was_assigned);
+    flags.push_back(!states_[i].was_assigned && keeps_earlier);
+  }
+}
+
+std::span<const std::uint8_t> SlabGradients::agree_on_assignments(
+    std::span<const std::uint8_t> flags) {
+  for (std::size_t i = 0; i < states_.size(); ++i, flags = flags.subspan(2)) {
+    states_[i].was_assigned = flags[0] != 0;
+    if (flags[0] == 0 || flags[1] == 0) continue;
+    fail(
+        "under FSDP the gradient of '{}' was replaced on some ranks only, which have thrown away "
+        "their shards of it; assign it on all ranks, or clear it on all first",
+        slab_.members()[i].source->name());
+  }
+  return flags;
+}
+
+bool SlabGradients::has_assigned() const {
+  return std::ranges::any_of(states_, &State::was_assigned);
+}
+
+void SlabGradients::end_sharing() {
+  for (State& state : states_) state.was_assigned = false;
 }
 
 void SlabGradients::allocate_whole() {

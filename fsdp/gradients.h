@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/model/strategy.h"
-#include "fsdp/slab.h"
+#include "fsdp/gradient_access.h"
 
 namespace muster::fsdp {
 
@@ -26,12 +26,19 @@ class SlabGradients {
   void scale_collected(double factor);
   void clear_collected(std::size_t member) { states_[member].is_collected = false; }
 
-  /// See Note [Stand-in gradients].
+  /// See Note [Stand-in gradients]. A gradient that the program has assigned is collected, as if a
+  /// pass that shared nothing had given it.
   void settle();
+  bool has_assigned() const;
+  // The ranks agree on what was assigned. The second returns the flags that it has not used.
+  void add_assignment_flags(std::vector<std::uint8_t>& flags);
+  std::span<const std::uint8_t> agree_on_assignments(std::span<const std::uint8_t> flags);
+  /// After a pass that has shared all.
+  void end_sharing();
+  /// See `ShardGradients::take_factors`.
+  double take_factors() { return watcher_ ? watcher_->take_factors() : 0; }
 
  private:
-  class StandIn;
-
   struct State {
     /// The shard's part of `local_`.
     at::Tensor slot;
@@ -42,8 +49,11 @@ class SlabGradients {
     bool is_used = false;
     /// Since the last reduction.
     bool is_collected = false;
+    /// Since gradients were last shared.
+    bool was_assigned = false;
   };
 
+  void collect_assigned(std::size_t member, const at::Tensor& gradient);
   void allocate_whole();
   at::Tensor whole_part(std::size_t member) const;
   /// Returns whether there are earlier gradients to add to.
@@ -56,6 +66,7 @@ class SlabGradients {
   std::vector<State> states_;
   at::Tensor whole_;
   at::Tensor local_;
+  std::shared_ptr<ShardGradients> watcher_;
   /// In this pass, or in one whose gradients were kept back for it.
   bool is_trainable_ = false;
   bool is_reduced_in_this_pass_ = false;

@@ -10,6 +10,11 @@ add_library(muster-runtime STATIC
   gradient_kernels.cpp
   loss_scaler.cpp
   master_weights.cpp
+  optim/groups.cpp
+  optim/owners.cpp
+  optim/step.cpp
+  optim/stock_calls.cpp
+  optim/unseen_updates.cpp
   optimizer.cpp
   optimizer_fields.cpp
   prepared_models.cpp

@@ -74,7 +74,7 @@ Scope Accelerator::accumulate(std::optional<double> weight) {
 }
 void Accelerator::end_accumulation() { training_->end_accumulation(); }
 bool Accelerator::sync_gradients() const { return !training_->window().is_open(); }
-int Accelerator::gradient_accumulation_steps() const { return training_->window().steps(); }
+int Accelerator::gradient_accumulation_steps() const { return training_->tell_window_steps(); }
 void Accelerator::set_gradient_accumulation_steps(int steps) {
   training_->window().set_steps(steps);
 }

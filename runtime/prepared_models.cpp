@@ -76,6 +76,14 @@ bool PreparedModels::is_prepared(const core::Inventory& inventory,
   };
   const auto known = std::ranges::find_if(inventory.tensors, is_known);
   if (known == inventory.tensors.end()) return false;
+  for (const Listing& listing : catalogue_) {
+    const auto is_it = [&](const at::Tensor& tensor) { return tensor.is_same(known->tensor); };
+    if (!listing.is_loose || std::ranges::none_of(listing.inventory.parameters, is_it)) continue;
+    fail(
+        "'{}' came with an optimizer before its model was prepared, and is trained as a loose "
+        "tensor; prepare a model before its optimizer",
+        known->name());
+  }
   const auto is_new = [&](const core::ModelTensor& entry) {
     return entry.is_parameter && !is_known(entry);
   };
@@ -95,6 +103,26 @@ bool PreparedModels::is_prepared(const core::Inventory& inventory,
 }
 
 void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options) {
+  add(module, options, /*is_loose=*/false);
+}
+
+void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
+  torch::nn::Module holder;
+  std::vector<at::Tensor> gradients;
+  for (const at::Tensor& tensor : tensors) {
+    holder.register_parameter(fmt::format("loose_tensor_{}", gradients.size()), tensor,
+                              tensor.requires_grad());
+    gradients.push_back(tensor.grad());
+  }
+  add(holder, {}, /*is_loose=*/true);
+  // An optimizer may bring them only at its first step.
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (gradients[i].defined()) tensors[i].mutable_grad() = gradients[i].to(tensors[i].device());
+  }
+}
+
+void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options,
+                         bool is_loose) {
   if (is_prepared(core::Inventory(module), options)) return;
   for (const core::AssignedTie& tie : core::adopt_assigned_ties(module)) {
     orphans_.emplace(tie.orphan.unsafeGetTensorImpl(),
@@ -119,13 +147,14 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   // See Note [One model goes first].
   const bool goes_first =
       !has_first_ && std::ranges::any_of(inventory.parameters, &at::Tensor::requires_grad);
-  auto added = distribute(module, inventory, options, goes_first);
+  auto added = distribute(module, inventory, options, goes_first, /*may_shard=*/!is_loose);
   has_first_ |= goes_first;
   models_.insert(goes_first ? models_.begin() : models_.end(),
                  std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
   // What loading freed is of other sizes than training will ask for.
   core::trim_cpu_allocator();
-  catalogue_.push_back({inventory, module.named_parameters().pairs(), options.broadcast_buffers});
+  catalogue_.push_back(
+      {inventory, module.named_parameters().pairs(), options.broadcast_buffers, is_loose});
   for (const at::Tensor& parameter : inventory.parameters) {
     parameters_.push_back(parameter);
     gradient_factor_.add(parameter);
@@ -138,7 +167,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 
 std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
     const torch::nn::Module& module, const core::Inventory& inventory,
-    const PrepareOptions& options, bool goes_first) {
+    const PrepareOptions& options, bool goes_first, bool may_shard) {
   std::vector<std::string> description = inventory.describe();
   description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
   core::require_same(communicator(), "the model", description);
@@ -149,7 +178,7 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
 
   std::shared_ptr<core::Strategy> sharding;
   std::vector<at::Tensor> sharded;
-  if (const auto wanted = fsdp_options(settings_, job_)) {
+  if (const auto wanted = fsdp_options(settings_, job_); wanted && may_shard) {
     const std::vector<fsdp::UnitPlan> plan = fsdp::plan_units(module, settings_);
     sharding = fsdp::make_strategy(own, inventory, plan, *wanted, requests_, loader);
     sharded = fsdp::planned_parameters(inventory, plan);
@@ -203,7 +232,7 @@ void PreparedModels::clear() {
   core::trim_cpu_allocator();
 }
 
-void PreparedModels::backward(const at::Tensor& loss, bool retain_graph) {
+void PreparedModels::backward(const std::function<void()>& run) {
   if (models_.empty() && communicator().size() > 1) {
     fail(
         "this Accelerator has no prepared model, so backward() would share no gradients and the "
@@ -212,7 +241,7 @@ void PreparedModels::backward(const at::Tensor& loss, bool retain_graph) {
   std::vector<std::shared_ptr<void>> passes;
   passes.reserve(models_.size());
   for (const auto& model : models_) passes.push_back(model->hooks().start());
-  loss.backward({}, retain_graph);
+  run();
   for (const auto& model : models_) model->hooks().finish();
 }
 
@@ -222,16 +251,21 @@ void PreparedModels::set_sync(core::Sync sync) {
 }
 
 void PreparedModels::share_unsynced() {
-  for (const auto& model : models_) {
-    if (!model->strategy().is_unsynced()) continue;
-    const std::shared_ptr<void> empty_pass = model->hooks().start();
-    model->hooks().finish();
-  }
+  const auto share_kept_back = [&] {
+    for (const auto& model : models_) {
+      if (!model->strategy().is_unsynced()) continue;
+      const std::shared_ptr<void> empty_pass = model->hooks().start();
+      model->hooks().finish();
+    }
+  };
+  share_kept_back();
   // The first model speaks for the optimizers.
   for (const auto& model : models_) {
     model->share_assigned(
         describe_options(model == models_.front() ? optimizers_() : Optimizers()));
   }
+  // FSDP takes what was assigned for kept back.
+  share_kept_back();
   settle_gradients();
 }
 
@@ -275,9 +309,21 @@ std::uint64_t PreparedModels::gradients_seen(const at::Tensor& trained) const {
   return found == known_.end() ? 0 : gradient_factor_.seen(found->second);
 }
 
-std::size_t PreparedModels::count_gradients() const {
-  return static_cast<std::size_t>(std::ranges::count_if(
-      parameters_, [](const at::Tensor& parameter) { return parameter.grad().defined(); }));
+std::vector<at::Tensor> PreparedModels::with_gradients() const {
+  std::vector<at::Tensor> found;
+  for (const at::Tensor& parameter : parameters_) {
+    if (parameter.grad().defined()) found.push_back(trained_tensor(parameter));
+  }
+  return found;
+}
+
+std::vector<at::Tensor> PreparedModels::shown_gradients() const {
+  std::vector<at::Tensor> found;
+  for (const at::Tensor& trained : with_gradients()) {
+    found.push_back(parameter_of(trained).grad());
+    if (is_shard(trained) && trained.grad().defined()) found.push_back(trained.grad());
+  }
+  return found;
 }
 
 void PreparedModels::average_replicas() {

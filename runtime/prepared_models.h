@@ -25,6 +25,8 @@ class PreparedModels {
     /// A tied one comes with each of its names.
     std::vector<std::pair<std::string, at::Tensor>> parameters;
     bool shares_buffers;
+    /// Whether it stands for tensors that an optimizer has brought.
+    bool is_loose = false;
   };
 
   PreparedModels(Job& job, Settings settings);
@@ -37,11 +39,13 @@ class PreparedModels {
 
   /// Collective.
   void add(const torch::nn::Module& module, const PrepareOptions& options);
+  /// Collective. Adds tensors of no model as one more, which is replicated under any strategy.
+  void add_loose(const std::vector<at::Tensor>& tensors);
   void clear();
   /// In the order in which they were added.
   const std::vector<Listing>& catalogue() const { return catalogue_; }
   /// Collective.
-  void backward(const at::Tensor& loss, bool retain_graph);
+  void backward(const std::function<void()>& run);
   core::GradientFactor& gradient_factor() { return gradient_factor_; }
   const core::GradientFactor& gradient_factor() const { return gradient_factor_; }
 
@@ -59,8 +63,10 @@ class PreparedModels {
   void scale_gradients(double factor);
   /// How many gradients have ever come for it on this rank.
   std::uint64_t gradients_seen(const at::Tensor& trained) const;
-  /// How many parameters show a gradient.
-  std::size_t count_gradients() const;
+  /// The trained tensors of the parameters that show a gradient.
+  std::vector<at::Tensor> with_gradients() const;
+  /// All that a program can reach: those of the parameters, and those of their shards.
+  std::vector<at::Tensor> shown_gradients() const;
   /// Collective.
   void average_replicas();
 
@@ -75,6 +81,13 @@ class PreparedModels {
   bool is_orphan(const at::Tensor& tensor) const {
     return orphans_.contains(tensor.unsafeGetTensorImpl()) &&
            !known_.contains(tensor.unsafeGetTensorImpl());
+  }
+  /// Whether it is a prepared parameter, or the shard of one.
+  bool knows(const at::Tensor& tensor) const {
+    return known_.contains(tensor.unsafeGetTensorImpl());
+  }
+  const at::Tensor& parameter_of(const at::Tensor& trained) const {
+    return known_.at(trained.unsafeGetTensorImpl());
   }
   bool is_shard(const at::Tensor& trained) const {
     return !known_.at(trained.unsafeGetTensorImpl()).is_same(trained);
@@ -103,6 +116,7 @@ class PreparedModels {
     at::Tensor replacement;
   };
 
+  void add(const torch::nn::Module& module, const PrepareOptions& options, bool is_loose);
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::Inventory& inventory, const PrepareOptions& options) const;
 
@@ -110,7 +124,7 @@ class PreparedModels {
   std::vector<std::unique_ptr<DistributedModel>> distribute(const torch::nn::Module& module,
                                                             const core::Inventory& inventory,
                                                             const PrepareOptions& options,
-                                                            bool goes_first);
+                                                            bool goes_first, bool may_shard);
 
   /// Collective.
   void note_new_weights(const std::vector<at::Tensor>& trained);

@@ -1,10 +1,10 @@
-#include <ATen/ops/scalar_tensor.h>
 #include <muster/scheduler.h>
 
 #include <cmath>
 #include <numbers>
 
-#include "runtime/training.h"
+#include "runtime/optim/own_call.h"
+#include "runtime/optim/step.h"
 #include "settings/fail.h"
 
 namespace muster {
@@ -66,16 +66,12 @@ std::vector<double> WarmupLR::rates_after(std::int64_t steps) const {
   return rates;
 }
 
-void Scheduler::step() {
-  const std::uint64_t steps = optimizer_.steps();
-  if (std::exchange(record_->steps_seen, steps) != steps) record_->scheduler->step();
-}
+// See Note [Interposing LibTorch].
+void Scheduler::step() { record_->scheduler->step(); }
 
 void PlateauScheduler::step(double metric) {
-  const at::Tensor mean = at::scalar_tensor(metric, at::kDouble);
-  detail::Job::of_this_process().communicator->run(
-      core::all_reduce("averaging a scheduler's metric", mean, Reduction::kMean));
-  record_->plateau->step(mean.item<float>());
+  const detail::OwnCall own_call;
+  record_->plateau->step(detail::shared_metric(static_cast<float>(metric)));
 }
 
 }  // namespace muster

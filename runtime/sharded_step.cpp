@@ -4,11 +4,8 @@
 #include <c10/util/Type.h>
 #include <torch/optim.h>
 
-#include <set>
-#include <typeindex>
 #include <unordered_set>
 
-#include "core/text.h"
 #include "core/torch/interceptor.h"
 #include "runtime/optimizer_fields.h"
 #include "settings/fail.h"
@@ -51,7 +48,7 @@ bool refuse_combining(const std::type_info& optimizer, core::OperatorCall& call)
   }
   fail(
       "{} calls {}, which may combine elements, but under FSDP it sees only flat shards of the "
-      "parameters; use DDP, or an optimizer that treats each element by itself",
+      "parameters; do not derive it from muster::ElementWise",
       c10::demangle(optimizer.name()), call.name());
 }
 
@@ -82,20 +79,13 @@ core::HandlerScope::Handler watcher_for(core::Communicator& communicator, core::
       return complete_across_ranks(communicator, groups, call);
     };
   }
-  // Asking for a shape is no operator, so that cannot be watched.
-  static std::set<std::type_index> mentioned;
-  if (communicator.rank() == 0 && mentioned.insert(type).second) {
-    core::notice(fmt::format(
-        "under FSDP, {} sees flat shards; if its step depends on a parameter's shape, use DDP",
-        c10::demangle(type.name())));
-  }
   return [&](core::OperatorCall& call) { return refuse_combining(type, call); };
 }
 
 }  // namespace
 
 at::Tensor step_on_shards(const PreparedModels& models, core::Groups shard_groups,
-                          optim::Optimizer& optimizer,
+                          const optim::Optimizer& optimizer, const Update& update,
                           const optim::Optimizer::LossClosure& closure) {
   std::size_t shards = 0;
   std::size_t all = 0;
@@ -103,16 +93,16 @@ at::Tensor step_on_shards(const PreparedModels& models, core::Groups shard_group
     all += group.params().size();
     for (const at::Tensor& tensor : group.params()) shards += models.is_shard(tensor) ? 1 : 0;
   }
-  if (shards == 0) return optimizer.step(closure);
+  if (shards == 0) return update(closure);
   if (shards < all && typeid(optimizer) == typeid(optim::LBFGS)) {
     fail(
-        "L-BFGS cannot mix sharded parameters with those of --fsdp-ignored-modules; leave that "
-        "out");
+        "L-BFGS cannot mix sharded parameters with those of --fsdp-ignored-modules, or with "
+        "tensors of no prepared model; register them all in the model, and ignore none");
   }
   const core::HandlerScope watch(
       watcher_for(models.communicator(), shard_groups, typeid(optimizer)));
-  if (!closure) return optimizer.step();
-  return optimizer.step([&] {
+  if (!closure) return update(nullptr);
+  return update([&] {
     const core::HandlerScope unwatched(nullptr);
     return closure();
   });

@@ -4,8 +4,11 @@
 
 #include "core/text.h"
 #include "core/torch/autocast.h"
+#include "core/torch/model_autocast.h"
 #include "core/trace.h"
 #include "runtime/data/loop_position.h"
+#include "runtime/optim/groups.h"
+#include "runtime/optim/owners.h"
 #include "runtime/ranks/those_alive.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
@@ -18,15 +21,12 @@ std::shared_ptr<void> at_scope_end(Function function) {
   return {nullptr, [function = std::move(function)](void* /*unused*/) { function(); }};
 }
 
-/// Modules have no hook round `forward`, so autocast stays on while any result of this lives.
-std::shared_ptr<void> autocast_this_thread(c10::DeviceType device, at::ScalarType dtype) {
-  thread_local std::weak_ptr<void> present;
-  std::shared_ptr<void> held = present.lock();
-  if (!held) {
-    present = held = at_scope_end([device] { core::set_autocast_type(device, std::nullopt); });
-  }
-  core::set_autocast_type(device, dtype);
-  return held;
+/// The one whose `backward` this thread is in.
+thread_local const Training* asked_for_pass = nullptr;
+
+const void* address_of(const SchedulerRecord& record) {
+  if (record.plateau != nullptr) return record.plateau;
+  return record.scheduler;
 }
 
 }  // namespace
@@ -34,7 +34,8 @@ std::shared_ptr<void> autocast_this_thread(c10::DeviceType device, at::ScalarTyp
 Training::Training(Job& job, const AcceleratorOptions& options)
     : options_(options),
       models_(job, settings_with(job, options)),
-      window_(*job.communicator, settings().gradient_accumulation_steps) {
+      window_(*job.communicator, settings().gradient_accumulation_steps),
+      watcher_([this](const core::BackwardCall& call) { return take_pass(call); }) {
   if (settings().mixed_precision == Precision::kFp16) scaler_.emplace(options.loss_scale);
   models_.watch_optimizers([this] {
     Optimizers alike;
@@ -45,17 +46,44 @@ Training::Training(Job& job, const AcceleratorOptions& options)
   });
 }
 
+Training::~Training() {
+  set_autocast(std::nullopt);
+  forget_owner(*this);
+}
+
 void Training::add_model(const torch::nn::Module& module, const PrepareOptions& options) {
-  const c10::DeviceType device = models_.communicator().device().type();
   {
-    const core::AutocastScope full_precision(device, std::nullopt);
+    const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
     models_.add(module, options);
   }
   checkpointing_.add(module.parameters());
   input_.add_model(module.parameters());
+  take_in_last_model();
+  if (compute_type(settings()) && options_.autocast_after_prepare) core::heed_model_autocast();
+}
+
+void Training::add_loose(const std::vector<at::Tensor>& tensors) {
+  models_.add_loose(tensors);
+  take_in_last_model();
+}
+
+void Training::take_in_last_model() {
   apply_sync();
-  if (const auto dtype = compute_type(settings()); dtype && options_.autocast_after_prepare) {
-    thread_autocast_ = autocast_this_thread(device, *dtype);
+  set_autocast(compute_type(settings()));
+  for (const auto& [name, parameter] : models_.catalogue().back().parameters) {
+    note_owner(shared_from_this(), parameter);
+    note_owner(shared_from_this(), models_.trained_tensor(parameter));
+  }
+}
+
+void Training::set_autocast(std::optional<at::ScalarType> dtype) const {
+  if (!compute_type(settings()) || !options_.autocast_after_prepare) return;
+  for (const PreparedModels::Listing& model : models_.catalogue()) {
+    for (const core::ModelTensor& entry : model.inventory.tensors) {
+      if (!entry.tensor.is_floating_point()) continue;
+      core::set_model_autocast(entry.tensor, dtype);
+      for (const at::Tensor& twin : entry.twins) core::set_model_autocast(twin, dtype);
+    }
   }
 }
 
@@ -65,9 +93,47 @@ std::shared_ptr<OptimizerRecord> Training::record_of(torch::optim::Optimizer& op
     if (&record->optimizer == &optimizer) return record;
   }
   auto record = std::make_shared<OptimizerRecord>(optimizer);
-  if (window_.is_open()) record->zeroing.open_window({.gradients = moment_for(*record).gradients});
+  if (const auto called = called_optimizers_.extract(&optimizer)) {
+    for (const at::Tensor& tensor : called.mapped()->trained) {
+      with_unsaved_state_.erase(tensor.unsafeGetTensorImpl());
+    }
+  }
   optimizers_.push_back(record);
   return record;
+}
+
+std::shared_ptr<OptimizerRecord> Training::record_for_call(torch::optim::Optimizer& optimizer) {
+  for (const auto& record : optimizers()) {
+    if (&record->optimizer == &optimizer) return record;
+  }
+  auto& record = called_optimizers_[&optimizer];
+  if (!record) {
+    record = std::make_shared<OptimizerRecord>(optimizer, /*is_prepared=*/false);
+    adopt_parameters(*this, *record);
+    join_window(*record);
+  }
+  return record;
+}
+
+void Training::join_window(OptimizerRecord& record) const {
+  if (record.zeroing.is_collecting()) return;
+  const bool is_under_way = window_.is_open() || (batch_ && window_.batches() > 1);
+  if (!is_under_way) return;
+  record.zeroing.open_window(
+      {.passes = passes_at_window_start_, .gradients = moment_for(record).gradients});
+}
+
+std::shared_ptr<SchedulerRecord> Training::record_for_call(const SchedulerRecord& scheduler,
+                                                           const OptimizerRecord& optimizer) {
+  for (const auto& record : schedulers()) {
+    if (record->scheduler == scheduler.scheduler && record->plateau == scheduler.plateau) {
+      return record;
+    }
+  }
+  CalledScheduler& called = called_schedulers_[address_of(scheduler)];
+  if (!called.record) called.record = std::make_shared<SchedulerRecord>(scheduler);
+  called.optimizer = &optimizer.optimizer;
+  return called.record;
 }
 
 std::shared_ptr<SchedulerRecord> Training::record_of(const SchedulerRecord& scheduler) {
@@ -77,7 +143,9 @@ std::shared_ptr<SchedulerRecord> Training::record_of(const SchedulerRecord& sche
       return record;
     }
   }
+  called_schedulers_.erase(address_of(scheduler));
   auto record = std::make_shared<SchedulerRecord>(scheduler);
+  record->passes_seen = passes();
   schedulers_.push_back(record);
   return record;
 }
@@ -89,6 +157,12 @@ std::vector<std::shared_ptr<SchedulerRecord>> Training::schedulers() const {
   return those_alive(schedulers_);
 }
 
+std::vector<std::shared_ptr<OptimizerRecord>> Training::all_optimizers() const {
+  std::vector<std::shared_ptr<OptimizerRecord>> all = optimizers();
+  for (const auto& [address, record] : called_optimizers_) all.push_back(record);
+  return all;
+}
+
 std::uint64_t Training::steps() const {
   std::uint64_t most = 0;
   for (const auto& record : optimizers()) most = std::max(most, record->steps);
@@ -97,15 +171,54 @@ std::uint64_t Training::steps() const {
 
 void Training::clear() {
   checkpointing_.clear();
+  guard_.reset();
+  probe_.reset();
+  strays_.clear();
+  set_autocast(std::nullopt);
+  forget_owner(*this);
   models_.clear();
   optimizers_.clear();
   schedulers_.clear();
-  thread_autocast_.reset();
+  called_optimizers_.clear();
+  called_schedulers_.clear();
+  with_unsaved_state_.clear();
+  in_window_.clear();
   window_.abandon();
   input_.clear();
 }
 
 void Training::backward(const at::Tensor& loss, bool retain_graph) {
+  const auto restore = c10::make_scope_exit(
+      [outer = std::exchange(asked_for_pass, this)] { asked_for_pass = outer; });
+  loss.backward({}, retain_graph);
+}
+
+bool Training::take_pass(const core::BackwardCall& call) {
+  if (asked_for_pass != nullptr && asked_for_pass != this) return false;
+  std::vector<at::Tensor> strays = call.leaves;
+  const auto own =
+      std::erase_if(strays, [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; });
+  if (own == 0 && asked_for_pass == nullptr) return false;
+
+  guard_.reset();
+  if (batch_) require_window_intact();
+  refuse_unseen_update();
+  refuse_trained_strays(strays);
+  // `set_data` takes it away.
+  set_autocast(compute_type(settings()));
+  run_pass(call, strays);
+  guard_gradients();
+  probe_.reset();
+  const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open();
+  if (has_settings && !sees_all_steps()) {
+    std::vector<at::Tensor> unwatched = models_.trained_tensors();
+    std::erase_if(unwatched, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
+    probe_.emplace(std::move(unwatched));
+  }
+  return true;
+}
+
+void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {
   const core::Traced traced(core::Activity::kBackward, "backward");
   const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
   const double in_window = batch_ ? batch_->loss_factor : plain_loss_factor();
@@ -119,11 +232,73 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
   });
   // A batch of no weight may have a loss that is no number, which a factor of 0 would not cancel.
   hooks.set(factor == 0 ? 0 : 1 / scale);
-  const bool is_as_given = factor == 0 || factor * scale == 1;
-  models_.backward(is_as_given ? loss : loss * (factor * scale), retain_graph);
+  const std::shared_ptr<void> unscaled = core::multiply_gradients_of(strays, hooks.get());
+  models_.backward([&] { call.run(factor == 0 ? 1 : factor * scale); });
   ++backward_calls_;
   has_kept_back_ |= no_sync_depth_ > 0;
-  if (window_.is_open()) gradients_in_window_ = models_.count_gradients();
+  if (window_.is_open()) in_window_ = models_.with_gradients();
+}
+
+void Training::guard_gradients() {
+  guard_.reset();
+  if (!awaits_batch() && !scaler_) return;
+  using Reason = core::GradientGuard::Reason;
+  guard_.emplace(models_.shown_gradients(),
+                 awaits_batch() ? Reason::kUnfinished : Reason::kMayHaveOverflowed);
+}
+
+bool Training::sees_all_steps() const {
+  const auto all = all_optimizers();
+  return !all.empty() && std::ranges::none_of(all, [](const auto& record) {
+    return record->is_custom && record->step_calls == 0;
+  });
+}
+
+void Training::refuse_unseen_update() {
+  const std::optional<WeightProbe> probe = std::exchange(probe_, std::nullopt);
+  if (!probe || !probe->sees_change()) return;
+  const char* left_out = "the check for an fp16 overflow";
+  if (settings().gradient_clipping > 0) left_out = "gradient_clipping";
+  if (window_.steps() > 1) left_out = "gradient accumulation";
+  fail(
+      "the weights were updated by hand, or by a direct step() of an optimizer of the program's "
+      "own, which leaves out {}; pass the optimizer to Accelerator::prepare, and step what that "
+      "returns",
+      left_out);
+}
+
+void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
+  if (models_.communicator().size() == 1 && window_.steps() == 1) return;
+  std::vector<at::Tensor> ownerless = strays;
+  std::erase_if(ownerless, [](const at::Tensor& leaf) { return owner_of(leaf) != nullptr; });
+  for (const at::Tensor& tensor : strays_.note(ownerless, steps_taken_)) {
+    if (window_.steps() == 1 && is_same_on_all_ranks(models_.communicator(), tensor)) continue;
+    fail(
+        "a tensor of shape {} is being trained, but is in no prepared model or optimizer, so its "
+        "gradient is neither shared among the ranks nor accumulated; pass its optimizer to "
+        "Accelerator::prepare",
+        core::shape_text(tensor.sizes()));
+  }
+}
+
+int Training::tell_window_steps() {
+  has_told_window_steps_ = true;
+  return window_.steps();
+}
+
+bool Training::awaits_batch() const {
+  return window_.is_open() ||
+         (batch_ && window_.batches() > 1 && batch_->passes_before == passes());
+}
+
+void Training::require_accumulation() const {
+  if (window_.steps() == 1 || has_accumulated_) return;
+  // A program that has read the setting may add up that many passes by itself.
+  if (has_told_window_steps_ && std::cmp_greater_equal(backward_calls_, window_.steps())) return;
+  fail(
+      "gradient_accumulation_steps is {}, but the program takes a step without having called "
+      "Accelerator::accumulate; hold its result round each batch, or leave the setting at 1",
+      window_.steps());
 }
 
 double Training::plain_loss_factor() {
@@ -138,15 +313,19 @@ double Training::plain_loss_factor() {
 }
 
 void Training::start_window() {
-  gradients_in_window_ = 0;
-  for (const auto& record : optimizers()) record->zeroing.start_afresh();
+  in_window_.clear();
+  passes_at_window_start_ = passes();
+  for (const auto& record : all_optimizers()) record->zeroing.start_afresh();
 }
 
 void Training::require_window_intact() const {
-  if (models_.count_gradients() >= gradients_in_window_) return;
+  const auto is_there = [&](const at::Tensor& trained) {
+    return models_.parameter_of(trained).grad().defined();
+  };
+  if (std::ranges::all_of(in_window_, is_there)) return;
   fail(
-      "gradients were cleared after {} of a window's {} batches. Step and clear through the "
-      "optimizer that Accelerator::prepare returns, which waits for the window's end",
+      "gradients were cleared after {} of a window's {} batches. Clear them through the "
+      "optimizer's zero_grad(), which waits for the window's end",
       window_.batches(), window_.steps());
 }
 
@@ -154,6 +333,8 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
   if (batch_) {
     fail("accumulate() was called while its last result still lives; use one for each batch");
   }
+  guard_.reset();
+  refuse_unseen_update();
   window_.is_open() ? require_window_intact() : start_window();
   const std::optional<LoopPosition> loop = training_loop();
   weight = input_.start_batch(weight);
@@ -161,15 +342,16 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
       window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
   if (factors.for_earlier_gradients != 1) models_.scale_gradients(factors.for_earlier_gradients);
   if (window_.is_open() && window_.batches() == 1) {
-    for (const auto& record : optimizers()) record->zeroing.open_window(moment_for(*record));
+    for (const auto& record : all_optimizers()) record->zeroing.open_window(moment_for(*record));
   }
 
   has_accumulated_ = true;
   batch_ = {factors.for_loss, passes()};
-  // For a program that calls `loss.backward()` itself.
+  // For a pass whose graph shows no parameter, because they are all in nested ones.
   models_.gradient_factor().set(factors.for_loss);
   gradients_accounted_for_ = models_.gradient_factor().seen();
   apply_sync();
+  if (window_.batches() > 1) guard_gradients();
   return at_scope_end([self = shared_from_this()] { self->end_batch(); });
 }
 
@@ -177,7 +359,7 @@ void Training::end_batch() {
   batch_.reset();
   models_.gradient_factor().set(1);
   gradients_accounted_for_ = models_.gradient_factor().seen();
-  gradients_in_window_ = std::max(gradients_in_window_, models_.count_gradients());
+  if (window_.is_open() && in_window_.empty()) in_window_ = models_.with_gradients();
   apply_sync();
 }
 
@@ -191,6 +373,10 @@ void Training::end_accumulation() {
     models_.gradient_factor().set(batch_->loss_factor);
   }
   apply_sync();
+  // The program may read or clip them next.
+  if (no_sync_depth_ == 0) complete_gradients();
+  guard_gradients();
+  probe_.reset();
 }
 
 std::shared_ptr<void> Training::no_sync() {
@@ -244,26 +430,51 @@ Zeroing::Moment Training::moment_for(const OptimizerRecord& record) const {
                       .batch_has_pass = batch_ && batch_->passes_before != passes(),
                       .passes = passes()};
   if (window_.steps() == 1) return now;
-  for (const torch::optim::OptimizerParamGroup& group : record.optimizer.param_groups()) {
-    for (const at::Tensor& trained : group.params()) {
-      now.gradients += models_.gradients_seen(trained);
-    }
-  }
+  for (const at::Tensor& trained : record.trained) now.gradients += models_.gradients_seen(trained);
   return now;
 }
 
-void Training::note_use_of_gradients() {
+void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
+  if (!awaits_batch()) {
+    guard_.reset();
+    std::unordered_set<const void*> used;
+    for (const at::Tensor& tensor : trained) used.insert(tensor.unsafeGetTensorImpl());
+    std::erase_if(in_window_, [&](const at::Tensor& tensor) {
+      return used.contains(tensor.unsafeGetTensorImpl());
+    });
+  }
   has_kept_back_ = false;
   passes_at_use_ = passes();
 }
 
 void Training::before_save() {
-  models_.before_save(/*with_optimizers=*/true);
-  if (!window_.is_open() && passes() != passes_at_use_ && models_.count_gradients() > 0) {
-    core::notice(
+  before_load();
+  if (!window_.is_open() && has_unspent_pass() && sees_all_steps() &&
+      !models_.with_gradients().empty()) {
+    fail(
         "save_state() was called between a backward pass and its step. A checkpoint has no "
-        "gradients, so a resumed run would lack these; save after the step");
+        "gradients, so a resumed run would lack these; save after step() or zero_grad()");
   }
+  const bool has_unsaved_optimizer =
+      !with_unsaved_state_.empty() || std::ranges::any_of(called_optimizers_, [](const auto& item) {
+        return item.second->is_custom;
+      });
+  const bool has_unsaved_scheduler = std::ranges::any_of(all_optimizers(), [&](const auto& record) {
+    return std::ranges::any_of(called_schedulers_, [&](const auto& item) {
+      return item.second.optimizer == &record->optimizer;
+    });
+  });
+  if (has_unsaved_optimizer || has_unsaved_scheduler) {
+    fail(
+        "save_state() would leave out {} that is in use but not prepared, so a resumed run would "
+        "start it afresh; pass it to Accelerator::prepare, and keep the result",
+        has_unsaved_optimizer ? "an optimizer" : "a scheduler");
+  }
+  models_.before_save(/*with_optimizers=*/true);
+}
+
+void Training::before_load() {
+  for (const auto& record : optimizers()) adopt_parameters(*this, *record);
 }
 
 void Training::complete_gradients() {
@@ -282,8 +493,14 @@ void Training::complete_gradients() {
 void Training::note_step(OptimizerRecord& record) {
   ++record.steps;
   input_.note_step();
-  if (!std::exchange(has_stepped_, true) && models_.communicator().rank() == 0) {
-    mention_unused_settings();
+  probe_.reset();
+  if (steps_taken_++ == 0 && models_.communicator().rank() == 0) mention_unused_settings();
+  if (!record.is_prepared || !with_unsaved_state_.empty()) {
+    const bool is_unsaved = !record.is_prepared && !record.optimizer.state().empty();
+    for (const at::Tensor& tensor : record.trained) {
+      const void* key = tensor.unsafeGetTensorImpl();
+      is_unsaved ? void(with_unsaved_state_.insert(key)) : void(with_unsaved_state_.erase(key));
+    }
   }
   record.has_own_state |= local_sgd_steps_ > 0;
   const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));
@@ -292,7 +509,11 @@ void Training::note_step(OptimizerRecord& record) {
 }
 
 void Training::note_load() {
-  note_use_of_gradients();
+  guard_.reset();
+  probe_.reset();
+  strays_.clear();
+  in_window_.clear();
+  note_use_of_gradients({});
   window_.abandon();
   apply_sync();
   const std::vector<at::Tensor> trained = models_.trained_tensors();
@@ -305,12 +526,6 @@ void Training::note_load() {
 }
 
 void Training::mention_unused_settings() const {
-  if (window_.steps() > 1 && !has_accumulated_) {
-    core::notice(fmt::format(
-        "gradient_accumulation_steps is {}, but this program takes a step without having called "
-        "Accelerator::accumulate, so it has no effect",
-        window_.steps()));
-  }
   if (settings().fsdp_offload_params && models_.communicator().device().is_cpu()) {
     core::notice("fsdp_offload_params has no effect: the ranks train on the CPU already");
   }

@@ -1,41 +1,30 @@
 #pragma once
 
 #include <muster/accelerator_options.h>
-#include <torch/optim/schedulers/lr_scheduler.h>
-#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
+#include <map>
+#include <unordered_set>
+
+#include "core/torch/engine.h"
+#include "core/torch/gradient_guard.h"
 #include "runtime/checkpointing_switch.h"
 #include "runtime/data/training_input.h"
 #include "runtime/loss_scaler.h"
+#include "runtime/optim/records.h"
+#include "runtime/optim/unseen_updates.h"
 #include "runtime/prepared_models.h"
 #include "runtime/window.h"
-#include "runtime/zeroing.h"
 
 namespace muster::detail {
-
-/// What all handles of one prepared optimizer share.
-struct OptimizerRecord {
-  torch::optim::Optimizer& optimizer;
-  std::uint64_t steps = 0;
-  bool was_skipped = false;
-  Zeroing zeroing{};
-  /// After Local SGD its state differs between the replicas, so equal gradients give unequal steps.
-  bool has_own_state = false;
-};
-
-/// What all handles of one prepared scheduler share. It has one of the two kinds.
-struct SchedulerRecord {
-  torch::optim::LRScheduler* scheduler = nullptr;
-  torch::optim::ReduceLROnPlateauScheduler* plateau = nullptr;
-  /// Its optimizer's steps when it last advanced.
-  std::uint64_t steps_seen = 0;
-};
 
 /// The state of one accelerator's training: where it stands in an accumulation window, and what
 /// that and the precision mean for each backward pass and step.
 class Training : public std::enable_shared_from_this<Training> {
  public:
   Training(Job& job, const AcceleratorOptions& options);
+  Training(const Training&) = delete;
+  Training& operator=(const Training&) = delete;
+  ~Training();
 
   PreparedModels& models() { return models_; }
   const Settings& settings() const { return models_.settings(); }
@@ -45,11 +34,21 @@ class Training : public std::enable_shared_from_this<Training> {
 
   /// Collective.
   void add_model(const torch::nn::Module& module, const PrepareOptions& options);
+  /// Collective. For tensors that an optimizer has, and no prepared model.
+  void add_loose(const std::vector<at::Tensor>& tensors);
   std::shared_ptr<OptimizerRecord> record_of(torch::optim::Optimizer& optimizer);
   std::shared_ptr<SchedulerRecord> record_of(const SchedulerRecord& scheduler);
+  // For a call on the object itself, which may not be prepared.
+  std::shared_ptr<OptimizerRecord> record_for_call(torch::optim::Optimizer& optimizer);
+  std::shared_ptr<SchedulerRecord> record_for_call(const SchedulerRecord& scheduler,
+                                                   const OptimizerRecord& optimizer);
+  /// For an optimizer that is first heard of while a window is open.
+  void join_window(OptimizerRecord& record) const;
   // Those that still have a handle, in the order in which they were prepared.
   std::vector<std::shared_ptr<OptimizerRecord>> optimizers() const;
   std::vector<std::shared_ptr<SchedulerRecord>> schedulers() const;
+  /// The prepared ones, and those that the program only calls.
+  std::vector<std::shared_ptr<OptimizerRecord>> all_optimizers() const;
   /// Those of the optimizer that has taken most.
   std::uint64_t steps() const;
   void clear();
@@ -60,16 +59,27 @@ class Training : public std::enable_shared_from_this<Training> {
   void end_accumulation();
   std::shared_ptr<void> no_sync();
   void local_sgd(int steps, const std::function<void()>& body);
+  int tell_window_steps();
 
   /// It grows with each backward pass, be it the loss's own or one that gives this rank nothing.
   std::uint64_t passes() const { return backward_calls_ + models_.gradient_factor().seen(); }
   Zeroing::Moment moment_for(const OptimizerRecord& record) const;
-  /// An optimizer has been asked to step, or to clear its gradients.
-  void note_use_of_gradients();
+  /// An optimizer has been asked to step, or to clear the gradients of these tensors.
+  void note_use_of_gradients(const std::vector<at::Tensor>& trained);
   /// Whether gradients are being added up for a step. It is alike on all ranks.
   bool has_unused_gradients() const { return window_.is_open() || has_kept_back_; }
-  /// Collective.
+  /// Whether a pass has come since gradients were last used.
+  bool has_unspent_pass() const { return passes() != passes_at_use_; }
+  /// Whether a window has begun, and its last backward pass is still to come.
+  bool awaits_batch() const;
+  /// Before a step. Throws if the program ignores the setting for accumulation.
+  void require_accumulation() const;
+  /// Throws if the weights were updated since the last pass, and a setting was left out by that.
+  void refuse_unseen_update();
+  /// Collective. Throws if a checkpoint would lack something.
   void before_save();
+  /// Collective.
+  void before_load();
   /// Collective. Shares what backward passes have kept back, for a step or for clipping.
   void complete_gradients();
   /// Collective.
@@ -86,6 +96,15 @@ class Training : public std::enable_shared_from_this<Training> {
     std::uint64_t passes_before;
   };
 
+  void take_in_last_model();
+  void set_autocast(std::optional<at::ScalarType> dtype) const;
+  /// Returns false for a pass that is none of this accelerator's business.
+  bool take_pass(const core::BackwardCall& call);
+  void run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays);
+  void refuse_trained_strays(const std::vector<at::Tensor>& strays);
+  /// Whether all steps of the program are known to come through Muster.
+  bool sees_all_steps() const;
+  void guard_gradients();
   void start_window();
   void end_batch();
   void require_window_intact() const;
@@ -102,24 +121,39 @@ class Training : public std::enable_shared_from_this<Training> {
   std::optional<LossScaler> scaler_;
   std::vector<std::weak_ptr<OptimizerRecord>> optimizers_;
   std::vector<std::weak_ptr<SchedulerRecord>> schedulers_;
+  // By the address of an object that is not prepared, and may be gone.
+  std::map<const void*, std::shared_ptr<OptimizerRecord>> called_optimizers_;
+  struct CalledScheduler {
+    std::shared_ptr<SchedulerRecord> record;
+    const torch::optim::Optimizer* optimizer;
+  };
+  std::map<const void*, CalledScheduler> called_schedulers_;
+  /// The parameters that an unprepared optimizer with state was the last to step.
+  std::unordered_set<const void*> with_unsaved_state_;
   std::function<void()> after_step_;
-  std::shared_ptr<void> thread_autocast_;
+  core::BackwardWatcher watcher_;
+  std::optional<core::GradientGuard> guard_;
+  std::optional<WeightProbe> probe_;
+  StrayLeaves strays_;
 
   std::optional<Batch> batch_;
   int no_sync_depth_ = 0;
   /// 0 outside Local SGD.
   int local_sgd_steps_ = 0;
   bool has_accumulated_ = false;
-  bool has_stepped_ = false;
+  bool has_told_window_steps_ = false;
+  /// Of all optimizers together.
+  std::uint64_t steps_taken_ = 0;
   /// Whether `no_sync` has had a pass since gradients were last used.
   bool has_kept_back_ = false;
   bool has_mentioned_local_sgd_ = false;
   std::uint64_t backward_calls_ = 0;
   std::uint64_t passes_at_use_ = 0;
+  std::uint64_t passes_at_window_start_ = 0;
   /// `GradientFactor::seen` when the last batch or `backward` ended.
   std::uint64_t gradients_accounted_for_ = 0;
-  /// How many parameters had a gradient then.
-  std::size_t gradients_in_window_ = 0;
+  /// The trained tensors whose gradients the window has collected, and no step has used.
+  std::vector<at::Tensor> in_window_;
 };
 
 }  // namespace muster::detail

@@ -26,6 +26,7 @@ class Zeroing {
   void start_afresh();
   /// A window has its first batch, and waits for more.
   void open_window(const Moment& now);
+  bool is_collecting() const { return collecting_.has_value(); }
   /// For `zero_grad`, which `clear_now` does.
   void ask(std::function<void()> clear_now, const Moment& now);
   /// For each call of `step`, also those that do nothing. Throws if the window has taken in

@@ -6,6 +6,7 @@
 #include "core/kernels/chunked_loss.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
+#include "core/torch/model_autocast.h"
 #include "settings/fail.h"
 
 // Note [Gradients ahead of the backward pass]
@@ -117,7 +118,7 @@ at::ScalarType check_loss_arguments(const at::Tensor& input, const at::Tensor& w
       labels.sizes() != input.sizes().slice(0, input.sizes().size() - 1)) {
     refuse("the labels must be int64, in the input's shape without its last dimension");
   }
-  const std::optional<at::ScalarType> autocast = core::autocast_type(input.device().type());
+  const std::optional<at::ScalarType> autocast = core::autocast_type_for(input, weight);
   const auto type_of = [&](const at::Tensor& tensor) {
     if (!tensor.is_floating_point()) refuse("all but the labels must be floating-point");
     return tensor.scalar_type() == at::kDouble ? at::kDouble

@@ -18,6 +18,12 @@ void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   }));
 }
 
+void heed_models(bool heeds) {
+  for (const c10::DispatchKey key : {kBf16Key, kFp16Key}) {
+    c10::impl::tls_set_dispatch_key_excluded(key, !heeds);
+  }
+}
+
 }  // namespace
 
 std::optional<c10::ScalarType> autocast_type(c10::DeviceType device) {
@@ -45,16 +51,30 @@ void autocast_losses_to_float32(c10::DeviceType device) {
   }
 }
 
+AutocastState AutocastState::of_this_thread(c10::DeviceType device) {
+  return {autocast_type(device), !c10::impl::tls_is_dispatch_key_excluded(kBf16Key)};
+}
+
 AutocastScope::AutocastScope(c10::DeviceType device, std::optional<c10::ScalarType> dtype)
+    : AutocastScope(
+          device,
+          AutocastState{dtype, dtype && AutocastState::of_this_thread(device).heeds_models}) {}
+
+AutocastScope::AutocastScope(c10::DeviceType device, const AutocastState& state)
     : device_(device),
-      outer_type_(autocast_type(device)),
-      had_cache_(at::autocast::is_autocast_cache_enabled()) {
-  set_autocast_type(device, dtype);
+      outer_(AutocastState::of_this_thread(device)),
+      outer_dtype_(at::autocast::get_autocast_dtype(device)),
+      had_cache_(at::autocast::is_autocast_cache_enabled()),
+      has_switched_models_(state.heeds_models != outer_.heeds_models) {
+  set_autocast_type(device, state.dtype);
+  if (has_switched_models_) heed_models(state.heeds_models);
 }
 
 AutocastScope::~AutocastScope() {
-  set_autocast_type(device_, outer_type_);
+  at::autocast::set_autocast_enabled(device_, outer_.dtype.has_value());
+  at::autocast::set_autocast_dtype(device_, outer_dtype_);
   at::autocast::set_autocast_cache_enabled(had_cache_);
+  if (has_switched_models_) heed_models(outer_.heeds_models);
 }
 
 }  // namespace muster::core

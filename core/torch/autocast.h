@@ -13,21 +13,35 @@ std::optional<c10::ScalarType> autocast_type(c10::DeviceType device);
 void set_autocast_type(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
 
 /// Gives that kind of device the CPU's rule for the losses that CUDA's autocast refuses, or would
-/// take in half precision. Python programs compute their loss outside autocast, but here it covers
-/// the whole thread. Call it once, while no other thread runs an operator.
+/// take in half precision. Python programs compute their loss outside autocast, but here it
+/// follows a model's results into it. Call it once, while no other thread runs an operator.
 void autocast_losses_to_float32(c10::DeviceType device);
+
+struct AutocastState {
+  /// That of `autocast_type`.
+  std::optional<c10::ScalarType> dtype;
+  /// See Note [Autocast follows the tensors].
+  bool heeds_models = false;
+
+  static AutocastState of_this_thread(c10::DeviceType device);
+};
 
 class AutocastScope {
  public:
+  /// With no type, it switches off the autocast that models' tensors carry too.
   AutocastScope(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
+  AutocastScope(c10::DeviceType device, const AutocastState& state);
   AutocastScope(const AutocastScope&) = delete;
   AutocastScope& operator=(const AutocastScope&) = delete;
   ~AutocastScope();
 
  private:
   c10::DeviceType device_;
-  std::optional<c10::ScalarType> outer_type_;
+  AutocastState outer_;
+  /// A thread has one even while its autocast is off.
+  c10::ScalarType outer_dtype_;
   bool had_cache_;
+  bool has_switched_models_;
 };
 
 }  // namespace muster::core

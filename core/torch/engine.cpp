@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "core/torch/backward_hooks.h"
+#include "core/torch/tensor_keys.h"
 
 namespace muster::core {
 namespace {
@@ -65,6 +66,8 @@ class WatchedEngine final : public torch::autograd::Engine {
       for (at::Tensor& seed : seeds) {
         if (factor != 1 && seed.defined()) seed = seed.mul(factor);
       }
+      // What autograd has saved still carries the autocast of the forward pass.
+      const c10::impl::ExcludeDispatchKeyGuard as_recorded(kPrecisionKeys);
       return get_base_engine().execute(roots, seeds, keep_graph, create_graph, accumulate_grad,
                                        outputs);
     };

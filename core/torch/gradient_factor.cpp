@@ -90,4 +90,28 @@ void GradientFactor::clear() {
   }
 }
 
+std::shared_ptr<void> multiply_gradients_of(const std::vector<at::Tensor>& leaves, double factor) {
+  struct Hook final : torch::autograd::FunctionPreHook {
+    explicit Hook(double given) : by(given) {}
+    std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& gradients) override {
+      const at::Tensor& gradient = gradients.front();
+      if (!gradient.defined() || !pass_accumulates()) return gradients;
+      return {by == 0 ? at::zeros_like(gradient) : gradient.mul(by)};
+    }
+    double by;
+  };
+  if (factor == 1) return nullptr;
+  for (const at::Tensor& leaf : leaves) {
+    auto& hooks = torch::autograd::impl::hooks(leaf);
+    hooks.insert(hooks.begin(), std::make_unique<Hook>(factor));
+  }
+  return {nullptr, [leaves](void* /*unused*/) {
+            for (const at::Tensor& leaf : leaves) {
+              std::erase_if(torch::autograd::impl::hooks(leaf), [](const auto& hook) {
+                return dynamic_cast<const Hook*>(hook.get()) != nullptr;
+              });
+            }
+          }};
+}
+
 }  // namespace muster::core

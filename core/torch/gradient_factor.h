@@ -47,4 +47,8 @@ class GradientFactor {
   std::unordered_map<const void*, Hooked> hooked_;
 };
 
+/// While the result lives, new gradients of these leaves are multiplied by `factor`, before their
+/// other hooks see them.
+std::shared_ptr<void> multiply_gradients_of(const std::vector<at::Tensor>& leaves, double factor);
+
 }  // namespace muster::core

@@ -22,13 +22,6 @@ thread_local const HandlerScope::Handler* current_handler = nullptr;
 std::atomic<std::uint64_t> operators_started = 0;
 std::atomic<std::uint64_t> operators_ended = 0;
 
-/// LibTorch lets only subclasses change a tensor's keys.
-struct TensorKeys : c10::TensorImpl {
-  static auto& of(const at::Tensor& tensor) {
-    return tensor.unsafeGetTensorImpl()->*(&TensorKeys::key_set_);
-  }
-};
-
 struct Use {
   std::shared_ptr<Provider> provider;
   at::Tensor tensor;
@@ -173,7 +166,7 @@ void intercept_this_thread() {
 
 void intercept_wherever_used(const at::Tensor& tensor) {
   intercept_this_thread();
-  TensorKeys::of(tensor) = TensorKeys::of(tensor).add(kInterceptKey);
+  keys_of(tensor) = tensor.key_set().add(kInterceptKey);
 }
 
 std::optional<std::uint64_t> operators_so_far() {

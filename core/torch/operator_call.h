@@ -7,6 +7,9 @@
 #include <span>
 #include <string_view>
 
+#include "core/torch/model_autocast.h"
+#include "core/torch/tensor_keys.h"
+
 namespace muster::core {
 
 /// One intercepted call of a LibTorch operator.
@@ -30,7 +33,7 @@ class OperatorCall {
   std::span<const c10::IValue> arguments() const;
   Needs needs() const;
   /// Whether autocast is on, and has a rule for the operator.
-  bool is_autocast() const { return keys_.has_any(c10::autocast_dispatch_keyset); }
+  bool is_autocast() const { return is_autocast_call(op_, keys_); }
 
   /// Whether the operator changes the argument at this position.
   bool writes_to(std::size_t argument) const;
@@ -74,13 +77,9 @@ class OperatorCall {
 std::vector<c10::IValue> map_tensors(c10::ArrayRef<c10::IValue> values,
                                      const std::function<at::Tensor(const at::Tensor&)>& replace);
 
-/// The key that LibTorch reserves for libraries such as this one. It is above autograd, and the
-/// autograd engine carries it into the backward pass.
-inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
-
 /// While it lives, this thread's operators run as they would without Muster.
 class NoInterception {
-  c10::impl::ExcludeDispatchKeyGuard guard_{kInterceptKey};
+  c10::impl::ExcludeDispatchKeyGuard guard_{kPrecisionKeys.add(kInterceptKey).add(kGuardKey)};
 };
 
 }  // namespace muster::core

@@ -46,7 +46,8 @@ class Accelerator : public PartialState {
   /// and what that does not supply from rank 0's model. Under FSDP, every later use of them is
   /// collective too.
   void prepare(ModuleRef model, const PrepareOptions& options = {});
-  /// On all ranks alike. Prepares an optimizer whose parameters all belong to prepared models.
+  /// Collective. Prepares an optimizer, after its models. Tensors of no prepared model get rank 0's
+  /// values, and are trained in step as under DDP.
   [[nodiscard]] Optimizer prepare(torch::optim::Optimizer& optimizer);
   /// Collective. Prepares the model, then its optimizer.
   [[nodiscard]] Optimizer prepare(ModuleRef model, torch::optim::Optimizer& optimizer,
@@ -87,7 +88,7 @@ class Accelerator : public PartialState {
   /// averaged after every `steps` steps of an optimizer, and at the end.
   void local_sgd(int steps, const std::function<void()>& body);
 
-  /// Switches this thread's mixed precision on or off for the scope.
+  /// Switches mixed precision on or off for all that this thread computes in the scope.
   Scope autocast(bool enabled = true);
   /// 1 unless the precision is fp16. `grad()` never holds a scaled gradient.
   double loss_scale() const;

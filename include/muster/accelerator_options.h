@@ -28,8 +28,8 @@ struct LossScaleOptions {
 struct AcceleratorOptions {
   /// The type that autocast computes in.
   std::optional<MixedPrecision> mixed_precision{};
-  /// Under mixed precision, whether preparing a model switches autocast on for this thread.
-  /// Otherwise it is on only in `Accelerator::autocast`.
+  /// Under mixed precision, whether a prepared model computes under autocast by itself.
+  /// Otherwise it does so only in `Accelerator::autocast`.
   bool autocast_after_prepare = true;
   /// Used under fp16 only.
   LossScaleOptions loss_scale{};

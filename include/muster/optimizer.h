@@ -10,8 +10,13 @@ class Training;
 struct OptimizerRecord;
 }  // namespace detail
 
+/// A second base class for an optimizer of your own that treats each element by itself and does not
+/// go by shapes, as Lion does. Under FSDP it then steps flat shards, so its state is sharded too.
+struct ElementWise {};
+
 /// A prepared optimizer. It drives the LibTorch optimizer that it was made from, which must outlive
-/// it. Options and state stay in that one.
+/// it. Options and state stay in that one. For LibTorch's own optimizers, `step` and `zero_grad` on
+/// either object do the same.
 class Optimizer {
  public:
   /// Collective. Updates the weights, except in the middle of an accumulation window. The loss that
@@ -25,7 +30,8 @@ class Optimizer {
   std::uint64_t steps() const;
   /// Whether the last step was left out because its fp16 gradients had overflowed.
   bool step_was_skipped() const;
-  /// Under FSDP its groups hold this rank's flat shards in place of the parameters.
+  /// Under FSDP, the groups of LibTorch's own optimizers and of `ElementWise` ones hold this rank's
+  /// flat shards in place of the parameters.
   torch::optim::Optimizer& unwrap() const;
 
  private:

@@ -47,8 +47,8 @@ class WarmupLR : public torch::optim::LRScheduler {
 /// A prepared scheduler.
 class Scheduler {
  public:
-  /// On all ranks alike. Advances the schedule once, if the optimizer has updated the weights since
-  /// the last call. So neither accumulation nor a skipped step makes it run ahead.
+  /// On all ranks alike. Advances the schedule, unless the call is for a batch after which the
+  /// weights are not updated. So neither accumulation nor a skipped step makes it run ahead.
   void step();
 
  private:

@@ -17,11 +17,13 @@ void Accelerator::wait_for_save() { keeper_->saver().wait(); }
 
 std::uint64_t Accelerator::load_state(const std::filesystem::path& path,
                                       const LoadStateOptions& options) {
+  training_->before_load();
   return keeper_->load(path, options, /*may_start_afresh=*/false).value_or(0);
 }
 
 std::optional<std::uint64_t> Accelerator::load_state_if_any(const std::filesystem::path& path,
                                                             const LoadStateOptions& options) {
+  training_->before_load();
   return keeper_->load(path, options, /*may_start_afresh=*/true);
 }
 

@@ -126,6 +126,7 @@ class ArchiveJoiner {
 
 at::Tensor archive_of(const torch::optim::Optimizer& optimizer) {
   torch::serialize::OutputArchive archive;
+  const detail::OwnCall own_call;
   optimizer.save(archive);
   std::ostringstream stream;
   archive.save_to(stream);

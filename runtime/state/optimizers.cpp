@@ -175,7 +175,10 @@ void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<
       [&optimizer, archive, joins, bytes = fetch_archives(name, ranks, joins, restoration)] {
         *archive = joins ? join_archives(bytes, optimizer) : open_archive(bytes.front(), optimizer);
       });
-  restoration.afterwards([&optimizer, archive] { optimizer.load(*archive); });
+  restoration.afterwards([&optimizer, archive] {
+    const detail::OwnCall own_call;
+    optimizer.load(*archive);
+  });
   // A scheduler may have changed them, and need not be known to `save`.
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const json& rate = saved.at("rates").at(i);

@@ -280,9 +280,9 @@ TEST_P(ToolkitAccumulation, WhatWouldSpoilAWindowIsAnError) {
   EXPECT_THAT([&] { accelerator.set_gradient_accumulation_steps(2); },
               fails_with("1 of a window's 4"));
   EXPECT_THAT([&] { std::ignore = accelerator.accumulate(3); }, fails_with("for all batches"));
-  twins.model->zero_grad();
+  twins.model->block(0).zero_grad();
   EXPECT_THAT([&] { std::ignore = accelerator.accumulate(); },
-              fails_with("were cleared", "Accelerator::prepare"));
+              fails_with("were cleared", "optimizer's zero_grad()"));
 }
 
 TEST_P(ToolkitAccumulation, NoSyncKeepsGradientsForALaterPassOrTheStep) {

@@ -29,7 +29,7 @@ TEST_F(Training, WithEachOfLibTorchsOptimizers) {
 }
 
 TEST_F(Training, WithAnOptimizerOfTheUsersOwn) {
-  struct Clamping : optim::SGD {
+  struct Clamping : optim::SGD, ElementWise {
     using SGD::SGD;
     Tensor step(LossClosure /*closure*/) override {
       for (const Tensor& parameter : param_groups().front().params()) {
@@ -337,13 +337,13 @@ TEST_F(Training, WhatWouldLetTheRanksDriftApartIsRefused) {
 }
 
 TEST_F(Training, MistakesThatWouldTrainTheWrongThingAreErrors) {
+  optim::SGD stray({torch::ones({7}, torch::requires_grad())}, 0.1);
+  EXPECT_THAT([&] { std::ignore = accelerator.prepare(stray); },
+              fails_with("[7]", "no prepared model"));
   const auto model = seeded<Net>();
   accelerator.prepare(model);
   accelerator.prepare(model);
 
-  optim::SGD stray({torch::ones({7}, torch::requires_grad())}, 0.1);
-  EXPECT_THAT([&] { std::ignore = accelerator.prepare(stray); },
-              fails_with("[7]", "no prepared model"));
   optim::SGD twice({optim::OptimizerParamGroup(model->parameters()),
                     optim::OptimizerParamGroup(model->heads->parameters())},
                    0.1);

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+// The dispatch keys that Muster puts on tensors or on threads. LibTorch uses none of them itself.
+namespace muster::core {
+
+/// The key that LibTorch reserves for libraries such as this one. It is above autograd, and the
+/// autograd engine carries it into the backward pass.
+inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
+/// For a `GradientGuard`, which must see an operator before the interceptor does.
+inline constexpr c10::DispatchKey kGuardKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+
+// See Note [Autocast follows the tensors].
+inline constexpr c10::DispatchKey kBf16Key = c10::DispatchKey::AutocastIPU;
+inline constexpr c10::DispatchKey kFp16Key = c10::DispatchKey::AutocastHPU;
+inline constexpr c10::DispatchKeySet kPrecisionKeys({kBf16Key, kFp16Key});
+
+/// The tensor's own, to be changed. Its shallow copies and most of its views inherit them.
+inline c10::DispatchKeySet& keys_of(const at::Tensor& tensor) {
+  // LibTorch lets only subclasses change them.
+  struct Access : c10::TensorImpl {
+    static auto& of(c10::TensorImpl* impl) { return impl->*(&Access::key_set_); }
+  };
+  return Access::of(tensor.unsafeGetTensorImpl());
+}
+
+}  // namespace muster::core

@@ -1,0 +1,55 @@
+#include "runtime/optim/owners.h"
+
+#include <mutex>
+#include <unordered_map>
+
+namespace muster::detail {
+namespace {
+
+struct Owners {
+  struct Entry {
+    std::weak_ptr<Training> training;
+    const Training* address;
+  };
+
+  std::mutex mutex;
+  std::unordered_map<const void*, Entry> by_tensor;
+
+  static Owners& all() {
+    static auto* const owners = new Owners;
+    return *owners;
+  }
+};
+
+}  // namespace
+
+void note_owner(const std::shared_ptr<Training>& training, const at::Tensor& tensor) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  owners.by_tensor[tensor.unsafeGetTensorImpl()] = {training, training.get()};
+}
+
+void forget_owner(const Training& training) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  std::erase_if(owners.by_tensor,
+                [&](const auto& entry) { return entry.second.address == &training; });
+}
+
+std::shared_ptr<Training> owner_of(const at::Tensor& tensor) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  const auto found = owners.by_tensor.find(tensor.unsafeGetTensorImpl());
+  return found == owners.by_tensor.end() ? nullptr : found->second.training.lock();
+}
+
+std::shared_ptr<Training> owner_of(const torch::optim::Optimizer& optimizer) {
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& tensor : group.params()) {
+      if (auto training = owner_of(tensor)) return training;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace muster::detail

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <memory>
+
+// Which accelerator trains what, for calls that come from LibTorch's objects and name none.
+namespace muster::detail {
+
+class Training;
+
+/// For as long as `training` lives, or until `forget_owner`.
+void note_owner(const std::shared_ptr<Training>& training, const at::Tensor& tensor);
+void forget_owner(const Training& training);
+
+/// Null unless it is a prepared parameter, or the shard of one.
+std::shared_ptr<Training> owner_of(const at::Tensor& tensor);
+/// That of the first of its tensors that has one.
+std::shared_ptr<Training> owner_of(const torch::optim::Optimizer& optimizer);
+
+}  // namespace muster::detail

@@ -1,0 +1,206 @@
+#include "runtime/optim/step.h"
+
+#include <ATen/ops/scalar_tensor.h>
+
+#include "core/torch/autocast.h"
+#include "runtime/clipping.h"
+#include "runtime/data/loader.h"
+#include "runtime/fused_step.h"
+#include "runtime/gradient_kernels.h"
+#include "runtime/optim/groups.h"
+#include "runtime/optim/own_call.h"
+#include "settings/fail.h"
+
+namespace muster::detail {
+namespace {
+
+using LossClosure = torch::optim::Optimizer::LossClosure;
+
+std::vector<at::Tensor> having_gradients(const OptimizerRecord& record) {
+  std::vector<at::Tensor> found;
+  std::ranges::copy_if(record.trained, std::back_inserter(found),
+                       [](const at::Tensor& trained) { return trained.grad().defined(); });
+  return found;
+}
+
+/// Collective. Makes the gradients those that the step is to use, but for the clipping that it
+/// returns.
+std::optional<NormClip> finish_gradients(Training& training, const OptimizerRecord& record) {
+  training.complete_gradients();
+  const double limit = training.settings().gradient_clipping;
+  if (limit <= 0 || training.window().is_open()) return std::nullopt;
+  return NormClip(training.models(), having_gradients(record), limit, /*norm_type=*/2);
+}
+
+/// Collective. The norm that clipping has taken saves it a pass over the gradients.
+bool overflows(Training& training, const OptimizerRecord& record,
+               const std::optional<NormClip>& clip) {
+  if (training.scaler() == nullptr) return false;
+  const PreparedModels& models = training.models();
+  const c10::NoGradGuard no_grad;
+  std::vector<at::Tensor> gradients = having_gradients(record);
+  for (at::Tensor& tensor : gradients) tensor = tensor.grad();
+  const at::Tensor norm =
+      clip ? clip->norm() : norm_power(gradients, /*norm_type=*/2, models.optimizer_device());
+  return !training.scaler()->admit(models.communicator(), norm, training.passes());
+}
+
+/// Clips the gradients in any case, and returns whether it has taken a fused step too.
+bool clip_and_try_fused_step(const Settings& settings, torch::optim::Optimizer& optimizer,
+                             const std::optional<NormClip>& clip) {
+  if (clip) {
+    const at::Tensor grad_scale = settings.fused_optimizer ? clip->as_grad_scale() : at::Tensor();
+    if (grad_scale.defined() && try_fused_step(optimizer, grad_scale)) return true;
+    clip->apply();
+  }
+  return settings.fused_optimizer && try_fused_step(optimizer);
+}
+
+/// Collective. A closure does its own clipping.
+at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
+                          const Update& update, const std::optional<NormClip>& clip,
+                          const LossClosure& closure) {
+  const core::AutocastScope full_precision(models.communicator().device().type(), std::nullopt);
+  const OwnCall own_call;
+  at::Tensor loss;
+  if (closure || !clip_and_try_fused_step(models.settings(), record.optimizer, clip)) {
+    const auto groups = models.shard_groups();
+    loss = groups ? step_on_shards(models, *groups, record.optimizer, update, closure)
+                  : update(closure);
+  }
+  // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
+  models.note_step(having_gradients(record));
+  return loss;
+}
+
+LossClosure shared_closure(Training& training, const OptimizerRecord& record,
+                           const LossClosure& closure) {
+  if (training.scaler() != nullptr || training.window().is_open()) {
+    fail(
+        "a step with a closure works neither under fp16 nor in the middle of an accumulation "
+        "window; use bf16, and accumulate inside the closure");
+  }
+  core::Communicator& communicator = training.models().communicator();
+  const c10::DeviceType device = communicator.device().type();
+  return [&, device, state = core::AutocastState::of_this_thread(device)] {
+    const core::AutocastScope as_outside(device, state);
+    const OwnCall programs_call(false);
+    at::Tensor loss = closure();
+    if (const auto clip = finish_gradients(training, record)) clip->apply();
+    if (!loss.defined() || communicator.size() == 1) return loss;
+    loss = loss.detach().clone(at::MemoryFormat::Contiguous);
+    communicator.run(core::all_reduce("averaging a closure's loss", loss, Reduction::kMean));
+    return loss;
+  };
+}
+
+void clear_gradients(PreparedModels& models, const std::vector<at::Tensor>& trained,
+                     bool set_to_none) {
+  models.settle_gradients();
+  for (const at::Tensor& tensor : trained) {
+    if (at::Tensor& gradient = tensor.mutable_grad(); gradient.defined()) {
+      const core::NoInterception own_operators;
+      gradient.detach_();
+      set_to_none ? gradient.reset() : void(gradient.zero_());
+    }
+    if (models.knows(tensor)) models.clear_unsynced(tensor);
+  }
+  models.settle_gradients();
+}
+
+void ask_to_clear(Training& training, OptimizerRecord& record, bool set_to_none) {
+  if (record.is_custom && record.step_calls == 0) training.refuse_unseen_update();
+  const auto clear = [&models = training.models(), trained = record.trained, set_to_none] {
+    clear_gradients(models, trained, set_to_none);
+  };
+  record.zeroing.ask(clear, training.moment_for(record));
+  training.note_use_of_gradients(record.trained);
+}
+
+}  // namespace
+
+at::Tensor step_optimizer(Training& training, OptimizerRecord& record, const Update& update,
+                          const LossClosure& closure) {
+  const LossClosure shared = closure ? shared_closure(training, record, closure) : nullptr;
+  adopt_parameters(training, record);
+  ++record.step_calls;
+  record.zeroing.before_step(training.moment_for(record));
+  if (training.window().is_open()) return {};
+  if (!closure) training.require_accumulation();
+  const core::Traced traced(core::Activity::kOptimizer, "optimizer step");
+  training.note_use_of_gradients(record.trained);
+  Loader::note_step();
+  training.models().settle_held();
+  const auto clip = closure ? std::nullopt : finish_gradients(training, record);
+  record.was_skipped = overflows(training, record, clip);
+  if (record.was_skipped) return {};
+  at::Tensor loss = update_weights(training.models(), record, update, clip, shared);
+  training.note_use_of_gradients(record.trained);  // A closure has made new ones.
+  training.note_step(record);
+  return loss;
+}
+
+void zero_gradients(Training& training, OptimizerRecord& record, bool set_to_none) {
+  adopt_parameters(training, record);
+  ask_to_clear(training, record, set_to_none);
+}
+
+bool zero_through_optimizers(Training& training, const std::vector<at::Tensor>& parameters,
+                             bool set_to_none) {
+  if (training.window().steps() == 1) return false;
+  const PreparedModels& models = training.models();
+  std::unordered_set<const void*> given;
+  for (const at::Tensor& parameter : parameters) {
+    if (models.knows(parameter))
+      given.insert(models.trained_tensor(parameter).unsafeGetTensorImpl());
+  }
+  const auto is_given = [&](const at::Tensor& trained) {
+    return given.contains(trained.unsafeGetTensorImpl());
+  };
+  std::unordered_set<const void*> covered;
+  for (const auto& record : training.all_optimizers()) {
+    if (!std::ranges::all_of(record->trained, is_given)) continue;
+    ask_to_clear(training, *record, set_to_none);
+    for (const at::Tensor& trained : record->trained) covered.insert(trained.unsafeGetTensorImpl());
+  }
+  if (covered.empty()) return false;
+  std::vector<at::Tensor> rest;
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor trained =
+        models.knows(parameter) ? models.trained_tensor(parameter) : parameter;
+    if (!covered.contains(trained.unsafeGetTensorImpl())) rest.push_back(trained);
+  }
+  // If the window needs one of these, its next pass finds that out.
+  clear_gradients(training.models(), rest, set_to_none);
+  return true;
+}
+
+bool takes_its_turn(Training& training, SchedulerRecord& scheduler,
+                    const OptimizerRecord& optimizer) {
+  const bool has_new_pass =
+      std::exchange(scheduler.passes_seen, training.passes()) != training.passes();
+  const bool has_new_call =
+      std::exchange(scheduler.step_calls_seen, optimizer.step_calls) != optimizer.step_calls;
+  if (optimizer.steps > scheduler.steps_seen) {
+    scheduler.steps_seen = optimizer.steps;
+    scheduler.has_advanced = true;
+  } else if (has_new_pass || has_new_call) {
+    scheduler.has_advanced = !training.awaits_batch() && !(has_new_call && optimizer.was_skipped);
+    // It is called ahead of its optimizer, whose coming step must not count again.
+    if (scheduler.has_advanced && training.has_unspent_pass()) {
+      scheduler.steps_seen = optimizer.steps + 1;
+    }
+  } else if (!training.awaits_batch()) {
+    scheduler.has_advanced = true;
+  }
+  return scheduler.has_advanced;
+}
+
+float shared_metric(float metric) {
+  const at::Tensor mean = at::scalar_tensor(metric, at::kDouble);
+  Job::of_this_process().communicator->run(
+      core::all_reduce("averaging a scheduler's metric", mean, Reduction::kMean));
+  return mean.item<float>();
+}
+
+}  // namespace muster::detail

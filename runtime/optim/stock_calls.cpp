@@ -1,0 +1,173 @@
+// The program's own optimizers and schedulers do what their prepared handles do.
+// See Note [Interposing LibTorch].
+
+#include <torch/optim.h>
+#include <torch/serialize/archive.h>
+
+#include "core/text.h"
+#include "core/torch/interposed.h"
+#include "core/torch/storage.h"
+#include "runtime/optim/groups.h"
+#include "runtime/optim/own_call.h"
+#include "runtime/optim/owners.h"
+#include "runtime/optim/step.h"
+#include "runtime/optimizer_fields.h"
+
+namespace muster::detail {
+namespace {
+
+using StockOptimizer = torch::optim::Optimizer;
+
+/// Null if the call is to go straight to LibTorch.
+std::shared_ptr<Training> training_of(const StockOptimizer& optimizer) {
+  return OwnCall::is_active() ? nullptr : owner_of(optimizer);
+}
+
+at::Tensor stock_step(StockOptimizer& optimizer, const Update& update,
+                      const StockOptimizer::LossClosure& closure) {
+  const std::shared_ptr<Training> training = training_of(optimizer);
+  if (!training) return update(closure);
+  return step_optimizer(*training, *training->record_for_call(optimizer), update, closure);
+}
+
+/// Returns whether it has done so.
+bool zero_module(const torch::nn::Module& module, bool set_to_none) {
+  if (OwnCall::is_active()) return false;
+  const std::vector<at::Tensor> parameters = module.parameters();
+  for (const at::Tensor& parameter : parameters) {
+    if (const std::shared_ptr<Training> training = owner_of(parameter)) {
+      return zero_through_optimizers(*training, parameters, set_to_none);
+    }
+  }
+  return false;
+}
+
+void refuse_to_save_shards(const StockOptimizer& optimizer) {
+  const std::shared_ptr<Training> training = training_of(optimizer);
+  if (!training || !holds_shards(training->models(), optimizer)) return;
+  fail(
+      "under FSDP each rank's optimizer has only a part of the state, so torch::save() cannot "
+      "write it, and has written nothing; use Accelerator::save_state");
+}
+
+void stock_load(StockOptimizer& optimizer, const std::function<void()>& load) {
+  const std::shared_ptr<Training> training = training_of(optimizer);
+  const bool is_sharded = training && holds_shards(training->models(), optimizer);
+  if (is_sharded && !is_stock(typeid(optimizer))) {
+    fail(
+        "under FSDP this optimizer's state cannot be sharded from a torch::save() file; resume "
+        "with Accelerator::load_state");
+  }
+  {
+    const OwnCall own_call;
+    load();
+  }
+  if (is_sharded) shard_loaded_state(training->models(), optimizer);
+}
+
+/// LibTorch would find out only when it has cut the file short.
+void require_values(const std::string& key, const at::Tensor& tensor) {
+  if (!tensor.defined() || !core::provider_of(tensor)) return;
+  try {
+    std::ignore = tensor.storage().data();
+  } catch (const c10::Error& error) {
+    fail(
+        "torch::save() cannot write '{}', and has written nothing; use Accelerator::save_model. {}",
+        key, core::plain_message(error));
+  }
+}
+
+}  // namespace
+}  // namespace muster::detail
+
+// `Mangled` is the class's name with its length in front.
+#define MUSTER_INTERPOSE_OPTIMIZER(Type, Mangled)                                                  \
+  at::Tensor torch::optim::Type::step(LossClosure closure) {                                       \
+    static auto* const own = muster::core::original<at::Tensor(Type*, LossClosure)>(               \
+        "_ZN5torch5optim" Mangled "4stepESt8functionIFN2at6TensorEvEE");                           \
+    return muster::detail::stock_step(                                                             \
+        *this, [this](const LossClosure& given) { return own(this, given); }, closure);            \
+  }                                                                                                \
+  void torch::optim::Type::save(serialize::OutputArchive& archive) const {                         \
+    static auto* const own = muster::core::original<void(const Type*, serialize::OutputArchive&)>( \
+        "_ZNK5torch5optim" Mangled "4saveERNS_9serialize13OutputArchiveE");                        \
+    muster::detail::refuse_to_save_shards(*this);                                                  \
+    own(this, archive);                                                                            \
+  }                                                                                                \
+  void torch::optim::Type::load(serialize::InputArchive& archive) {                                \
+    static auto* const own = muster::core::original<void(Type*, serialize::InputArchive&)>(        \
+        "_ZN5torch5optim" Mangled "4loadERNS_9serialize12InputArchiveE");                          \
+    muster::detail::stock_load(*this, [&] { own(this, archive); });                                \
+  }
+
+MUSTER_INTERPOSE_OPTIMIZER(SGD, "3SGD")
+MUSTER_INTERPOSE_OPTIMIZER(Adam, "4Adam")
+MUSTER_INTERPOSE_OPTIMIZER(AdamW, "5AdamW")
+MUSTER_INTERPOSE_OPTIMIZER(Adagrad, "7Adagrad")
+MUSTER_INTERPOSE_OPTIMIZER(RMSprop, "7RMSprop")
+MUSTER_INTERPOSE_OPTIMIZER(LBFGS, "5LBFGS")
+#undef MUSTER_INTERPOSE_OPTIMIZER
+
+// For optimizers whose `save` and `load` are the program's own.
+torch::serialize::OutputArchive& torch::optim::operator<<(serialize::OutputArchive& archive,
+                                                          const Optimizer& optimizer) {
+  muster::detail::refuse_to_save_shards(optimizer);
+  optimizer.save(archive);
+  return archive;
+}
+
+torch::serialize::InputArchive& torch::optim::operator>>(serialize::InputArchive& archive,
+                                                         Optimizer& optimizer) {
+  muster::detail::stock_load(optimizer, [&] { optimizer.load(archive); });
+  return archive;
+}
+
+void torch::optim::Optimizer::zero_grad(bool set_to_none) {
+  static auto* const own =
+      muster::core::original<void(Optimizer*, bool)>("_ZN5torch5optim9Optimizer9zero_gradEb");
+  if (const auto training = muster::detail::training_of(*this)) {
+    muster::detail::zero_gradients(*training, *training->record_for_call(*this), set_to_none);
+  } else {
+    own(this, set_to_none);
+  }
+}
+
+void torch::nn::Module::zero_grad(bool set_to_none) {
+  static auto* const own =
+      muster::core::original<void(Module*, bool)>("_ZN5torch2nn6Module9zero_gradEb");
+  if (muster::detail::zero_module(*this, set_to_none)) return;
+  const muster::detail::OwnCall for_children;
+  own(this, set_to_none);
+}
+
+void torch::optim::LRScheduler::step() {
+  static auto* const own =
+      muster::core::original<void(LRScheduler*)>("_ZN5torch5optim11LRScheduler4stepEv");
+  if (const auto training = muster::detail::training_of(optimizer_)) {
+    const auto stepped = training->record_for_call(optimizer_);
+    const auto record = training->record_for_call({.scheduler = this}, *stepped);
+    if (!muster::detail::takes_its_turn(*training, *record, *stepped)) return;
+  }
+  const muster::detail::OwnCall own_call;
+  own(this);
+}
+
+void torch::optim::ReduceLROnPlateauScheduler::step(float metric) {
+  static auto* const own = muster::core::original<void(ReduceLROnPlateauScheduler*, float)>(
+      "_ZN5torch5optim26ReduceLROnPlateauScheduler4stepEf");
+  if (const auto training = muster::detail::training_of(optimizer)) {
+    training->record_for_call({.plateau = this}, *training->record_for_call(optimizer));
+    metric = muster::detail::shared_metric(metric);
+  }
+  own(this, metric);
+}
+
+void torch::serialize::OutputArchive::write(const std::string& key, const at::Tensor& tensor,
+                                            bool is_buffer) {
+  static auto* const own =
+      muster::core::original<void(OutputArchive*, const std::string&, const at::Tensor&, bool)>(
+          "_ZN5torch9serialize13OutputArchive5writeERKNSt7__cxx1112basic_stringIcSt11char_"
+          "traitsIcESaIcEEERKN2at6TensorEb");
+  muster::detail::require_values(key, tensor);
+  own(this, key, tensor, is_buffer);
+}
