@@ -114,7 +114,7 @@ void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
                               tensor.requires_grad());
     gradients.push_back(tensor.grad());
   }
-  add(holder, {}, /*is_loose=*/true);
+  add(holder, {.broadcast_buffers = false, .sync_batch_norm = false}, /*is_loose=*/true);
   // An optimizer may bring them only at its first step.
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (gradients[i].defined()) tensors[i].mutable_grad() = gradients[i].to(tensors[i].device());

@@ -11,6 +11,7 @@
 #include <set>
 #include <sstream>
 
+#include "runtime/optim/own_call.h"
 #include "settings/fail.h"
 
 namespace muster::state {

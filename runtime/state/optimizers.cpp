@@ -8,6 +8,7 @@
 #include <ranges>
 
 #include "core/text.h"
+#include "runtime/optim/own_call.h"
 #include "runtime/optimizer_fields.h"
 #include "runtime/state/archives.h"
 #include "settings/fail.h"
