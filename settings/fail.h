@@ -8,11 +8,13 @@
 #include <system_error>
 #include <utility>
 
+#include "settings/abridged.h"
+
 namespace muster {
 
 template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
-  throw Error(fmt::format(message, std::forward<Args>(args)...));
+  throw Error(abridged(fmt::format(message, std::forward<Args>(args)...)));
 }
 
 inline std::string errno_text(int code = errno) { return std::generic_category().message(code); }

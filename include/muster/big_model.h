@@ -58,8 +58,7 @@ void disk_offload(const ModuleOrScript& model, const std::filesystem::path& offl
                   DispatchOptions options = {});
 
 /// Like `torch::jit::load` for the CPU, but parameters and buffers stay in the file until they are
-/// dispatched or used. Those that go to disk are read from it in place. So never save the module
-/// over that file, which would destroy its weights.
+/// dispatched or used. Those that go to disk are read from it in place.
 torch::jit::Module load_torchscript(const std::filesystem::path& file);
 
 /// Gives the offloaded weights of a module memory, for `data_ptr()`, saving or changing them. One

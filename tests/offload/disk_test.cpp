@@ -286,7 +286,7 @@ TEST_F(OnDisk, ASaveThatIsRefusedLeavesTheOldFile) {
   torch::save(reference, file);
   const std::string before = read_file(file);
   const auto model = loaded(on_disk);
-  const auto is_refused = testing::ThrowsMessage<c10::Error>(mentions("hold_weights"));
+  const auto is_refused = testing::ThrowsMessage<std::exception>(mentions("hold_weights"));
   EXPECT_THAT([&] { torch::save(model, file); }, is_refused);
   EXPECT_THAT([&] { torch::save(model->head->bias, file); }, is_refused);
   EXPECT_TRUE(read_file(file) == before);
