@@ -12,6 +12,7 @@ add_library(muster-runtime STATIC
   master_weights.cpp
   optim/groups.cpp
   optim/owners.cpp
+  optim/registry.cpp
   optim/step.cpp
   optim/stock_calls.cpp
   optim/unseen_updates.cpp

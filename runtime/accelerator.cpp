@@ -47,12 +47,14 @@ Optimizer Accelerator::prepare(ModuleRef model, torch::optim::Optimizer& optimiz
 }
 
 Scheduler Accelerator::prepare(torch::optim::LRScheduler& scheduler, const Optimizer& optimizer) {
-  return {training_->record_of({.scheduler = &scheduler, .steps_seen = optimizer.steps()}),
+  return {training_->registry().prepare({.scheduler = &scheduler,
+                                         .steps_seen = optimizer.steps(),
+                                         .passes_seen = training_->passes()}),
           optimizer};
 }
 
 PlateauScheduler Accelerator::prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler) {
-  return PlateauScheduler(training_->record_of({.plateau = &scheduler}));
+  return PlateauScheduler(training_->registry().prepare({.plateau = &scheduler}));
 }
 
 void Accelerator::backward(const at::Tensor& loss, bool retain_graph) {

@@ -6,7 +6,7 @@
 namespace muster {
 
 Optimizer::Optimizer(torch::optim::Optimizer& optimizer, std::shared_ptr<detail::Training> training)
-    : training_(std::move(training)), record_(training_->record_of(optimizer)) {
+    : training_(std::move(training)), record_(training_->registry().prepare(optimizer)) {
   detail::adopt_parameters(*training_, *record_);
   training_->join_window(*record_);
 }

@@ -9,7 +9,6 @@
 #include "runtime/data/loop_position.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/owners.h"
-#include "runtime/ranks/those_alive.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
 
@@ -24,9 +23,10 @@ std::shared_ptr<void> at_scope_end(Function function) {
 /// The one whose `backward` this thread is in.
 thread_local const Training* asked_for_pass = nullptr;
 
-const void* address_of(const SchedulerRecord& record) {
-  if (record.plateau != nullptr) return record.plateau;
-  return record.scheduler;
+std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tensors) {
+  std::unordered_set<const void*> addresses;
+  for (const at::Tensor& tensor : tensors) addresses.insert(tensor.unsafeGetTensorImpl());
+  return addresses;
 }
 
 }  // namespace
@@ -87,86 +87,12 @@ void Training::set_autocast(std::optional<at::ScalarType> dtype) const {
   }
 }
 
-std::shared_ptr<OptimizerRecord> Training::record_of(torch::optim::Optimizer& optimizer) {
-  std::erase_if(optimizers_, [](const auto& record) { return record.expired(); });
-  for (const auto& record : optimizers()) {
-    if (&record->optimizer == &optimizer) return record;
-  }
-  auto record = std::make_shared<OptimizerRecord>(optimizer);
-  if (const auto called = called_optimizers_.extract(&optimizer)) {
-    for (const at::Tensor& tensor : called.mapped()->trained) {
-      with_unsaved_state_.erase(tensor.unsafeGetTensorImpl());
-    }
-  }
-  optimizers_.push_back(record);
-  return record;
-}
-
-std::shared_ptr<OptimizerRecord> Training::record_for_call(torch::optim::Optimizer& optimizer) {
-  for (const auto& record : optimizers()) {
-    if (&record->optimizer == &optimizer) return record;
-  }
-  auto& record = called_optimizers_[&optimizer];
-  if (!record) {
-    record = std::make_shared<OptimizerRecord>(optimizer, /*is_prepared=*/false);
-    adopt_parameters(*this, *record);
-    join_window(*record);
-  }
-  return record;
-}
-
 void Training::join_window(OptimizerRecord& record) const {
   if (record.zeroing.is_collecting()) return;
   const bool is_under_way = window_.is_open() || (batch_ && window_.batches() > 1);
   if (!is_under_way) return;
   record.zeroing.open_window(
       {.passes = passes_at_window_start_, .gradients = moment_for(record).gradients});
-}
-
-std::shared_ptr<SchedulerRecord> Training::record_for_call(const SchedulerRecord& scheduler,
-                                                           const OptimizerRecord& optimizer) {
-  for (const auto& record : schedulers()) {
-    if (record->scheduler == scheduler.scheduler && record->plateau == scheduler.plateau) {
-      return record;
-    }
-  }
-  CalledScheduler& called = called_schedulers_[address_of(scheduler)];
-  if (!called.record) called.record = std::make_shared<SchedulerRecord>(scheduler);
-  called.optimizer = &optimizer.optimizer;
-  return called.record;
-}
-
-std::shared_ptr<SchedulerRecord> Training::record_of(const SchedulerRecord& scheduler) {
-  std::erase_if(schedulers_, [](const auto& record) { return record.expired(); });
-  for (const auto& record : schedulers()) {
-    if (record->scheduler == scheduler.scheduler && record->plateau == scheduler.plateau) {
-      return record;
-    }
-  }
-  called_schedulers_.erase(address_of(scheduler));
-  auto record = std::make_shared<SchedulerRecord>(scheduler);
-  record->passes_seen = passes();
-  schedulers_.push_back(record);
-  return record;
-}
-
-std::vector<std::shared_ptr<OptimizerRecord>> Training::optimizers() const {
-  return those_alive(optimizers_);
-}
-std::vector<std::shared_ptr<SchedulerRecord>> Training::schedulers() const {
-  return those_alive(schedulers_);
-}
-
-std::vector<std::shared_ptr<OptimizerRecord>> Training::all_optimizers() const {
-  std::vector<std::shared_ptr<OptimizerRecord>> all = optimizers();
-  for (const auto& [address, record] : called_optimizers_) all.push_back(record);
-  return all;
-}
-
-std::uint64_t Training::steps() const {
-  std::uint64_t most = 0;
-  for (const auto& record : optimizers()) most = std::max(most, record->steps);
-  return most;
 }
 
 void Training::clear() {
@@ -177,11 +103,7 @@ void Training::clear() {
   set_autocast(std::nullopt);
   forget_owner(*this);
   models_.clear();
-  optimizers_.clear();
-  schedulers_.clear();
-  called_optimizers_.clear();
-  called_schedulers_.clear();
-  with_unsaved_state_.clear();
+  registry_ = {};
   in_window_.clear();
   window_.abandon();
   input_.clear();
@@ -200,8 +122,8 @@ bool Training::take_pass(const core::BackwardCall& call) {
       std::erase_if(strays, [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; });
   if (own == 0 && asked_for_pass == nullptr) return false;
 
-  guard_.reset();
   if (batch_) require_window_intact();
+  guard_.reset();
   refuse_unseen_update();
   refuse_trained_strays(strays);
   // `set_data` takes it away.
@@ -209,8 +131,9 @@ bool Training::take_pass(const core::BackwardCall& call) {
   run_pass(call, strays);
   guard_gradients();
   probe_.reset();
-  const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open();
-  if (has_settings && !sees_all_steps()) {
+  const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open() ||
+                            (window_.steps() > 1 && !has_accumulated_);
+  if (has_settings && !registry_.sees_all_steps()) {
     std::vector<at::Tensor> unwatched = models_.trained_tensors();
     std::erase_if(unwatched, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
     probe_.emplace(std::move(unwatched));
@@ -243,15 +166,8 @@ void Training::guard_gradients() {
   guard_.reset();
   if (!awaits_batch() && !scaler_) return;
   using Reason = core::GradientGuard::Reason;
-  guard_.emplace(models_.shown_gradients(),
-                 awaits_batch() ? Reason::kUnfinished : Reason::kMayHaveOverflowed);
-}
-
-bool Training::sees_all_steps() const {
-  const auto all = all_optimizers();
-  return !all.empty() && std::ranges::none_of(all, [](const auto& record) {
-    return record->is_custom && record->step_calls == 0;
-  });
+  const Reason if_closed = awaits_batch() ? Reason::kAwaitLastPass : Reason::kMayHaveOverflowed;
+  guard_.emplace(models_.shown_gradients(), window_.is_open() ? Reason::kUnfinished : if_closed);
 }
 
 void Training::refuse_unseen_update() {
@@ -291,7 +207,20 @@ bool Training::awaits_batch() const {
          (batch_ && window_.batches() > 1 && batch_->passes_before == passes());
 }
 
-void Training::require_accumulation() const {
+void Training::refuse_own_gradients() const {
+  if (window_.steps() == 1 || !batch_ || batch_->passes_before != passes()) return;
+  const auto is_old = [&](const at::Tensor& gradient) {
+    return batch_->gradients_before.contains(gradient.unsafeGetTensorImpl());
+  };
+  if (std::ranges::all_of(models_.shown_gradients(), is_old)) return;
+  fail(
+      "gradients were assigned in a batch that had no backward pass, and cannot be accumulated; "
+      "call backward() on the sum of each parameter times its gradient instead");
+}
+
+void Training::before_update() {
+  if (awaits_batch()) require_window_intact();
+  guard_.reset();
   if (window_.steps() == 1 || has_accumulated_) return;
   // A program that has read the setting may add up that many passes by itself.
   if (has_told_window_steps_ && std::cmp_greater_equal(backward_calls_, window_.steps())) return;
@@ -315,17 +244,18 @@ double Training::plain_loss_factor() {
 void Training::start_window() {
   in_window_.clear();
   passes_at_window_start_ = passes();
-  for (const auto& record : all_optimizers()) record->zeroing.start_afresh();
+  for (const auto& record : registry_.all_optimizers()) record->zeroing.start_afresh();
 }
 
 void Training::require_window_intact() const {
   const auto is_there = [&](const at::Tensor& trained) {
-    return models_.parameter_of(trained).grad().defined();
+    const at::Tensor& gradient = models_.parameter_of(trained).grad();
+    return gradient.defined() && (!guard_ || core::GradientGuard::covers(gradient));
   };
   if (std::ranges::all_of(in_window_, is_there)) return;
   fail(
-      "gradients were cleared after {} of a window's {} batches. Clear them through the "
-      "optimizer's zero_grad(), which waits for the window's end",
+      "gradients were cleared or replaced after {} of a window's {} batches. Clear them through "
+      "the optimizer's zero_grad(), which waits for the window's end",
       window_.batches(), window_.steps());
 }
 
@@ -333,20 +263,24 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
   if (batch_) {
     fail("accumulate() was called while its last result still lives; use one for each batch");
   }
-  guard_.reset();
   refuse_unseen_update();
-  window_.is_open() ? require_window_intact() : start_window();
+  if (window_.is_open()) require_window_intact();
+  guard_.reset();
+  if (!window_.is_open()) start_window();
   const std::optional<LoopPosition> loop = training_loop();
   weight = input_.start_batch(weight);
   const Window::Factors factors =
       window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
   if (factors.for_earlier_gradients != 1) models_.scale_gradients(factors.for_earlier_gradients);
   if (window_.is_open() && window_.batches() == 1) {
-    for (const auto& record : all_optimizers()) record->zeroing.open_window(moment_for(*record));
+    for (const auto& record : registry_.all_optimizers()) {
+      record->zeroing.open_window(moment_for(*record));
+    }
   }
 
   has_accumulated_ = true;
   batch_ = {factors.for_loss, passes()};
+  if (window_.steps() > 1) batch_->gradients_before = addresses_of(models_.shown_gradients());
   // For a pass whose graph shows no parameter, because they are all in nested ones.
   models_.gradient_factor().set(factors.for_loss);
   gradients_accounted_for_ = models_.gradient_factor().seen();
@@ -359,7 +293,6 @@ void Training::end_batch() {
   batch_.reset();
   models_.gradient_factor().set(1);
   gradients_accounted_for_ = models_.gradient_factor().seen();
-  if (window_.is_open() && in_window_.empty()) in_window_ = models_.with_gradients();
   apply_sync();
 }
 
@@ -437,8 +370,7 @@ Zeroing::Moment Training::moment_for(const OptimizerRecord& record) const {
 void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
   if (!awaits_batch()) {
     guard_.reset();
-    std::unordered_set<const void*> used;
-    for (const at::Tensor& tensor : trained) used.insert(tensor.unsafeGetTensorImpl());
+    const std::unordered_set<const void*> used = addresses_of(trained);
     std::erase_if(in_window_, [&](const at::Tensor& tensor) {
       return used.contains(tensor.unsafeGetTensorImpl());
     });
@@ -449,27 +381,13 @@ void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
 
 void Training::before_save() {
   before_load();
-  if (!window_.is_open() && has_unspent_pass() && sees_all_steps() &&
+  if (!window_.is_open() && has_unspent_pass() && registry_.sees_all_steps() &&
       !models_.with_gradients().empty()) {
     fail(
         "save_state() was called between a backward pass and its step. A checkpoint has no "
         "gradients, so a resumed run would lack these; save after step() or zero_grad()");
   }
-  const bool has_unsaved_optimizer =
-      !with_unsaved_state_.empty() || std::ranges::any_of(called_optimizers_, [](const auto& item) {
-        return item.second->is_custom;
-      });
-  const bool has_unsaved_scheduler = std::ranges::any_of(all_optimizers(), [&](const auto& record) {
-    return std::ranges::any_of(called_schedulers_, [&](const auto& item) {
-      return item.second.optimizer == &record->optimizer;
-    });
-  });
-  if (has_unsaved_optimizer || has_unsaved_scheduler) {
-    fail(
-        "save_state() would leave out {} that is in use but not prepared, so a resumed run would "
-        "start it afresh; pass it to Accelerator::prepare, and keep the result",
-        has_unsaved_optimizer ? "an optimizer" : "a scheduler");
-  }
+  registry_.require_all_prepared();
   models_.before_save(/*with_optimizers=*/true);
 }
 
@@ -495,13 +413,7 @@ void Training::note_step(OptimizerRecord& record) {
   input_.note_step();
   probe_.reset();
   if (steps_taken_++ == 0 && models_.communicator().rank() == 0) mention_unused_settings();
-  if (!record.is_prepared || !with_unsaved_state_.empty()) {
-    const bool is_unsaved = !record.is_prepared && !record.optimizer.state().empty();
-    for (const at::Tensor& tensor : record.trained) {
-      const void* key = tensor.unsafeGetTensorImpl();
-      is_unsaved ? void(with_unsaved_state_.insert(key)) : void(with_unsaved_state_.erase(key));
-    }
-  }
+  registry_.note_step(record);
   record.has_own_state |= local_sgd_steps_ > 0;
   const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));
   if (record.has_own_state && record.steps % interval == 0) models_.average_replicas();

@@ -2,7 +2,6 @@
 
 #include <muster/accelerator_options.h>
 
-#include <map>
 #include <unordered_set>
 
 #include "core/torch/engine.h"
@@ -10,7 +9,7 @@
 #include "runtime/checkpointing_switch.h"
 #include "runtime/data/training_input.h"
 #include "runtime/loss_scaler.h"
-#include "runtime/optim/records.h"
+#include "runtime/optim/registry.h"
 #include "runtime/optim/unseen_updates.h"
 #include "runtime/prepared_models.h"
 #include "runtime/window.h"
@@ -36,21 +35,17 @@ class Training : public std::enable_shared_from_this<Training> {
   void add_model(const torch::nn::Module& module, const PrepareOptions& options);
   /// Collective. For tensors that an optimizer has, and no prepared model.
   void add_loose(const std::vector<at::Tensor>& tensors);
-  std::shared_ptr<OptimizerRecord> record_of(torch::optim::Optimizer& optimizer);
-  std::shared_ptr<SchedulerRecord> record_of(const SchedulerRecord& scheduler);
-  // For a call on the object itself, which may not be prepared.
-  std::shared_ptr<OptimizerRecord> record_for_call(torch::optim::Optimizer& optimizer);
-  std::shared_ptr<SchedulerRecord> record_for_call(const SchedulerRecord& scheduler,
-                                                   const OptimizerRecord& optimizer);
-  /// For an optimizer that is first heard of while a window is open.
+  Registry& registry() { return registry_; }
+  // The prepared ones.
+  std::vector<std::shared_ptr<OptimizerRecord>> optimizers() const {
+    return registry_.optimizers();
+  }
+  std::vector<std::shared_ptr<SchedulerRecord>> schedulers() const {
+    return registry_.schedulers();
+  }
+  std::uint64_t steps() const { return registry_.steps(); }
+  /// For an optimizer that is first heard of while a window is under way.
   void join_window(OptimizerRecord& record) const;
-  // Those that still have a handle, in the order in which they were prepared.
-  std::vector<std::shared_ptr<OptimizerRecord>> optimizers() const;
-  std::vector<std::shared_ptr<SchedulerRecord>> schedulers() const;
-  /// The prepared ones, and those that the program only calls.
-  std::vector<std::shared_ptr<OptimizerRecord>> all_optimizers() const;
-  /// Those of the optimizer that has taken most.
-  std::uint64_t steps() const;
   void clear();
 
   // As in `Accelerator`.
@@ -72,8 +67,10 @@ class Training : public std::enable_shared_from_this<Training> {
   bool has_unspent_pass() const { return passes() != passes_at_use_; }
   /// Whether a window has begun, and its last backward pass is still to come.
   bool awaits_batch() const;
-  /// Before a step. Throws if the program ignores the setting for accumulation.
-  void require_accumulation() const;
+  /// For each call of `step`. Throws if the program has made the gradients of a window by itself.
+  void refuse_own_gradients() const;
+  /// For a step with no closure. Throws if its gradients have not been accumulated as is set.
+  void before_update();
   /// Throws if the weights were updated since the last pass, and a setting was left out by that.
   void refuse_unseen_update();
   /// Collective. Throws if a checkpoint would lack something.
@@ -94,6 +91,7 @@ class Training : public std::enable_shared_from_this<Training> {
   struct Batch {
     double loss_factor;
     std::uint64_t passes_before;
+    std::unordered_set<const void*> gradients_before{};
   };
 
   void take_in_last_model();
@@ -102,8 +100,6 @@ class Training : public std::enable_shared_from_this<Training> {
   bool take_pass(const core::BackwardCall& call);
   void run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays);
   void refuse_trained_strays(const std::vector<at::Tensor>& strays);
-  /// Whether all steps of the program are known to come through Muster.
-  bool sees_all_steps() const;
   void guard_gradients();
   void start_window();
   void end_batch();
@@ -119,17 +115,7 @@ class Training : public std::enable_shared_from_this<Training> {
   Window window_;
   TrainingInput input_{models_.communicator()};
   std::optional<LossScaler> scaler_;
-  std::vector<std::weak_ptr<OptimizerRecord>> optimizers_;
-  std::vector<std::weak_ptr<SchedulerRecord>> schedulers_;
-  // By the address of an object that is not prepared, and may be gone.
-  std::map<const void*, std::shared_ptr<OptimizerRecord>> called_optimizers_;
-  struct CalledScheduler {
-    std::shared_ptr<SchedulerRecord> record;
-    const torch::optim::Optimizer* optimizer;
-  };
-  std::map<const void*, CalledScheduler> called_schedulers_;
-  /// The parameters that an unprepared optimizer with state was the last to step.
-  std::unordered_set<const void*> with_unsaved_state_;
+  Registry registry_;
   std::function<void()> after_step_;
   core::BackwardWatcher watcher_;
   std::optional<core::GradientGuard> guard_;

@@ -50,12 +50,13 @@ bool guard_call(OperatorCall& call) {
     constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
     gradient.nan_to_num_(kNan, kNan, kNan);
   }
-  if (reason != GradientGuard::Reason::kUnfinished) return false;
+  if (!reason || reason == GradientGuard::Reason::kMayHaveOverflowed) return false;
   if (zeroes) {
     fail(
         "a gradient was zeroed in the middle of an accumulation window. Clear through the "
         "optimizer's zero_grad(), which waits for the window's end");
   }
+  if (reason != GradientGuard::Reason::kUnfinished) return false;
   call.answer({gradient});
   return true;
 }
@@ -82,6 +83,10 @@ GradientGuard::GradientGuard(std::vector<at::Tensor> gradients, Reason reason)
     keys_of(gradient) = gradient.key_set().add(kGuardKey);
     guarded.reasons[storages_.emplace_back(memory_of(gradient))] = reason;
   }
+}
+
+bool GradientGuard::covers(const at::Tensor& gradient) {
+  return reason_to_guard(gradient).has_value();
 }
 
 GradientGuard::~GradientGuard() {

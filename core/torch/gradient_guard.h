@@ -14,6 +14,8 @@ class GradientGuard {
   enum class Reason : std::uint8_t {
     /// An accumulation window is open: clipping does nothing, and zeroing is an error.
     kUnfinished,
+    /// Its last batch has begun: only zeroing is.
+    kAwaitLastPass,
     /// They come from fp16: clamping must not hide an overflow.
     kMayHaveOverflowed,
   };
@@ -22,6 +24,8 @@ class GradientGuard {
   GradientGuard(const GradientGuard&) = delete;
   GradientGuard& operator=(const GradientGuard&) = delete;
   ~GradientGuard();
+
+  static bool covers(const at::Tensor& gradient);
 
  private:
   std::vector<at::Tensor> gradients_;

@@ -123,10 +123,11 @@ at::Tensor step_optimizer(Training& training, OptimizerRecord& record, const Upd
                           const LossClosure& closure) {
   const LossClosure shared = closure ? shared_closure(training, record, closure) : nullptr;
   adopt_parameters(training, record);
+  training.refuse_own_gradients();
   ++record.step_calls;
   record.zeroing.before_step(training.moment_for(record));
   if (training.window().is_open()) return {};
-  if (!closure) training.require_accumulation();
+  if (!closure) training.before_update();
   const core::Traced traced(core::Activity::kOptimizer, "optimizer step");
   training.note_use_of_gradients(record.trained);
   Loader::note_step();
@@ -158,7 +159,7 @@ bool zero_through_optimizers(Training& training, const std::vector<at::Tensor>& 
     return given.contains(trained.unsafeGetTensorImpl());
   };
   std::unordered_set<const void*> covered;
-  for (const auto& record : training.all_optimizers()) {
+  for (const auto& record : training.registry().all_optimizers()) {
     if (!std::ranges::all_of(record->trained, is_given)) continue;
     ask_to_clear(training, *record, set_to_none);
     for (const at::Tensor& trained : record->trained) covered.insert(trained.unsafeGetTensorImpl());

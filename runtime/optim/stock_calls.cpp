@@ -23,11 +23,20 @@ std::shared_ptr<Training> training_of(const StockOptimizer& optimizer) {
   return OwnCall::is_active() ? nullptr : owner_of(optimizer);
 }
 
+std::shared_ptr<OptimizerRecord> record_of(Training& training, StockOptimizer& optimizer) {
+  auto record = training.registry().for_call(optimizer);
+  if (record->trained.empty()) {
+    adopt_parameters(training, *record);
+    training.join_window(*record);
+  }
+  return record;
+}
+
 at::Tensor stock_step(StockOptimizer& optimizer, const Update& update,
                       const StockOptimizer::LossClosure& closure) {
   const std::shared_ptr<Training> training = training_of(optimizer);
   if (!training) return update(closure);
-  return step_optimizer(*training, *training->record_for_call(optimizer), update, closure);
+  return step_optimizer(*training, *record_of(*training, optimizer), update, closure);
 }
 
 /// Returns whether it has done so.
@@ -126,7 +135,8 @@ void torch::optim::Optimizer::zero_grad(bool set_to_none) {
   static auto* const own =
       muster::core::original<void(Optimizer*, bool)>("_ZN5torch5optim9Optimizer9zero_gradEb");
   if (const auto training = muster::detail::training_of(*this)) {
-    muster::detail::zero_gradients(*training, *training->record_for_call(*this), set_to_none);
+    muster::detail::zero_gradients(*training, *muster::detail::record_of(*training, *this),
+                                   set_to_none);
   } else {
     own(this, set_to_none);
   }
@@ -144,8 +154,8 @@ void torch::optim::LRScheduler::step() {
   static auto* const own =
       muster::core::original<void(LRScheduler*)>("_ZN5torch5optim11LRScheduler4stepEv");
   if (const auto training = muster::detail::training_of(optimizer_)) {
-    const auto stepped = training->record_for_call(optimizer_);
-    const auto record = training->record_for_call({.scheduler = this}, *stepped);
+    const auto stepped = muster::detail::record_of(*training, optimizer_);
+    const auto record = training->registry().for_call({.scheduler = this}, optimizer_);
     if (!muster::detail::takes_its_turn(*training, *record, *stepped)) return;
   }
   const muster::detail::OwnCall own_call;
@@ -156,7 +166,7 @@ void torch::optim::ReduceLROnPlateauScheduler::step(float metric) {
   static auto* const own = muster::core::original<void(ReduceLROnPlateauScheduler*, float)>(
       "_ZN5torch5optim26ReduceLROnPlateauScheduler4stepEf");
   if (const auto training = muster::detail::training_of(optimizer)) {
-    training->record_for_call({.plateau = this}, *training->record_for_call(optimizer));
+    training->registry().for_call({.plateau = this}, optimizer);
     metric = muster::detail::shared_metric(metric);
   }
   own(this, metric);

@@ -219,6 +219,9 @@ TEST_P(ToolkitOwnObjects, AnUpdateThatLeavesOutASettingIsRefused) {
   Twins<Vector> unaccumulated(accelerator, unit_sgd());
   accelerator.backward(unaccumulated.model->dot(1, 1));
   EXPECT_THAT([&] { unaccumulated.step(); }, fails_with("is 4", "Accelerator::accumulate"));
+  const Scope scope = accelerator.accumulate();
+  unaccumulated.model->weight.mutable_grad() = pair_of(1, 1).to(device());
+  EXPECT_THAT([&] { unaccumulated.step(); }, fails_with("assigned", "cannot be accumulated"));
   EXPECT_TRUE(same(unaccumulated.model->weight, pair_of(0, 0)));
 }
 
