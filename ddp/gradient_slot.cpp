@@ -7,18 +7,19 @@
 namespace muster::ddp {
 
 GradientSlot::GradientSlot(at::Tensor parameter, at::Tensor memory)
-    : parameter_(std::move(parameter)), memory_(std::move(memory)), values_(make_values()) {}
+    : parameter_(std::move(parameter)),
+      memory_(std::move(memory)),
+      sizes_(parameter_.sizes()),
+      strides_(parameter_.is_non_overlapping_and_dense() ? c10::DimVector(parameter_.strides())
+                                                         : c10::contiguous_strides(sizes_)),
+      values_(make_values()) {}
 
 at::Tensor GradientSlot::make_values() const {
   c10::DataPtr pointer(
       memory_.mutable_data_ptr(), new at::Tensor(memory_),
       [](void* owner) { delete static_cast<at::Tensor*>(owner); }, memory_.device());
   c10::Storage storage(c10::Storage::use_byte_size_t(), memory_.nbytes(), std::move(pointer));
-  // Laid out like its parameter, as autograd would do it and as fused optimizers need it.
-  const c10::DimVector strides = parameter_.is_non_overlapping_and_dense()
-                                     ? c10::DimVector(parameter_.strides())
-                                     : c10::contiguous_strides(parameter_.sizes());
-  return core::make_view(std::move(storage), parameter_.sizes(), strides, 0, memory_.scalar_type());
+  return core::make_view(std::move(storage), sizes_, strides_, 0, memory_.scalar_type());
 }
 
 bool GradientSlot::is_shown() const {

@@ -29,6 +29,9 @@ class GradientSlot {
 
   at::Tensor parameter_;
   at::Tensor memory_;
+  /// The parameter's when it got its slot, as autograd would do it and as fused optimizers need it.
+  c10::DimVector sizes_;
+  c10::DimVector strides_;
   /// It has a storage of its own on `memory_`, whose users can be counted.
   at::Tensor values_;
 };

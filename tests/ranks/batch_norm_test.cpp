@@ -46,6 +46,14 @@ class ToolkitBatchNorm : public ToolkitTest {
     return torch::cat(parts);
   }
 
+  nn::BatchNorm1d prepared_norm() {
+    nn::BatchNorm1d norm(kWidth);
+    // So that the pattern of ignored modules finds one.
+    norm->register_module("1", nn::Identity());
+    accelerator.prepare(norm);
+    return norm;
+  }
+
   void expect_like_one_process(const std::function<Tensor(NormZoo&, const Tensor&)>& loss,
                                const std::function<Tensor(NormZoo&, const Tensor&)>& plain_loss) {
     Twins<NormZoo> twins(accelerator);
@@ -71,8 +79,7 @@ TEST_P(ToolkitBatchNorm, WorksInACheckpointedBlock) {
 
 TEST_P(ToolkitBatchNorm, RefusesToRepeatAPassThatItDidNotSynchronise) {
   if (ranks == 1) GTEST_SKIP() << "needs two ranks";
-  nn::BatchNorm1d norm(kWidth);
-  accelerator.prepare(norm);
+  nn::BatchNorm1d norm = prepared_norm();
   const Tensor x = rows_of(rank, 0).requires_grad_();
   x.register_hook([&](const Tensor& gradient) {
     const torch::AutoGradMode with_graph(true);
@@ -108,12 +115,43 @@ TEST_P(ToolkitBatchNorm, SharesStatisticsUnderNoSyncAndWithHeadsThatSomeRanksSki
   twins.expect_equal();
 }
 
+TEST_P(ToolkitBatchNorm, LeavesOutABatchThatOnlyFillsAGap) {
+  struct Table : torch::data::Dataset<Table> {
+    explicit Table(Tensor all) : rows(std::move(all)) {}
+    torch::data::Example<> get(std::size_t index) override {
+      const Tensor row = rows[static_cast<std::int64_t>(index)];
+      return {row, row};
+    }
+    std::optional<std::size_t> size() const override { return rows.size(0); }
+    Tensor rows;
+  };
+  // Rank 0 alone has a second batch.
+  const auto table_of = [](int r) {
+    return r == 0 ? torch::cat({input(0, 0), input(0, 1)}) : input(r, 0) + r;
+  };
+  const auto mean_loss = [](NormZoo& net, const Tensor& x) { return net.loss(x) / x.size(0); };
+  Twins<NormZoo> twins(accelerator);
+  for (const std::int64_t first : {0, 5}) {
+    std::vector<Tensor> parts;
+    parts.reserve(static_cast<std::size_t>(ranks));
+    for (int r = 0; r < ranks; ++r) parts.push_back(table_of(r).slice(0, first, first + 5));
+    mean_loss(*twins.plain, torch::cat(parts)).backward();
+    twins.step_plain();
+  }
+  const auto loader =
+      accelerator.prepare(Table(table_of(rank).cpu()), {.batch_size = 5, .shard = false});
+  for (auto& batch : accelerator.join_uneven_inputs(loader)) {
+    accelerator.backward(mean_loss(*twins.model, batch.data));
+    twins.step();
+  }
+  twins.expect_equal();
+}
+
 TEST_P(ToolkitBatchNorm, TakesHalvesAsLibTorchDoes) {
   renew({.mixed_precision = MixedPrecision::kBf16});
   nn::BatchNorm1d plain(kWidth);
   plain->to(device());
-  nn::BatchNorm1d norm(kWidth);
-  accelerator.prepare(norm);
+  nn::BatchNorm1d norm = prepared_norm();
   const Tensor all = all_rows(0).to(torch::kBFloat16).requires_grad_();
   const Tensor own = rows_of(rank, 0).to(torch::kBFloat16).requires_grad_();
   const Tensor expected = plain(all);
@@ -162,8 +200,7 @@ TEST_P(ToolkitBatchNorm, GoesByARanksOwnRowsWhereItMayBeAlone) {
 
 TEST_P(ToolkitBatchNorm, MakesNoHostWait) {
   if (device() != mock::kDevice || GetParam().ends_with("offload")) GTEST_SKIP() << "counts waits";
-  nn::BatchNorm1d norm(kWidth);
-  accelerator.prepare(norm);
+  nn::BatchNorm1d norm = prepared_norm();
   const Tensor x = rows_of(rank, 0).requires_grad_();
   mock::take_counts();
   accelerator.backward(norm(x).sin().sum());

@@ -247,7 +247,7 @@ TEST_P(ToolkitReplicas, GradientsOfTheProgramsOwnAreAveraged) {
       {[&](Vector& model) { model.weight.mutable_grad() = mine.clone(); }, mean},
       {[&](Vector& model) {
          model.weight.mutable_grad() =
-             torch::autograd::grad({model.weight.sum() * own}, {model.weight}).front();
+             torch::autograd::grad({model.dot(own, own)}, {model.weight}).front();
        },
        mean},
       {[&](Vector& model) { after_pass(model).mul_(own); }, mean},

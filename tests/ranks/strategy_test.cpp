@@ -20,11 +20,11 @@ TEST_F(Ddp, GradientsAreAveragedInPlaceInFlatBuckets) {
   EXPECT_TRUE(close(block.weight.grad(), plain->block(1).weight.grad(), 1e-6));
   EXPECT_FALSE(model->heads->at<nn::LinearImpl>("c").weight.grad().defined());
   if (ranks == 1) return;
-  // Both fit one bucket.
+  // The first bucket has room for both.
   const auto address_of = [](const Tensor& parameter) {
     return static_cast<const std::byte*>(parameter.grad().const_data_ptr());
   };
-  EXPECT_EQ(address_of(block.weight) - address_of(block.bias), 128);
+  EXPECT_EQ(address_of(model->block(3).weight) - address_of(model->block(3).bias), 128);
   const void* memory = block.weight.grad().const_data_ptr();
   model->zero_grad();
   accelerator.backward(model->loss(input(rank, 1)));

@@ -113,27 +113,29 @@ TEST_P(OnDeviceStep, HasItsPinnedCosts) {
 }
 
 // The model has 135,424 bytes of weights in 25 tensors. The host must wait to learn whether an fp16
-// step is skipped, and for the gradients of an optimizer on the CPU.
+// step is skipped, and for the gradients of an optimizer on the CPU. The hosts meet before clipping
+// and before the step, for gradients that the program may have changed. DDP's fingerprint takes six
+// launches.
 // clang-format off
 const std::vector<StepCost> kStepCosts = {
-    {"ddp",               0,  8, 135'680, 33,  2},
-    {"ddp_norm",          0,  8, 135'680, 33, 16},
-    {"ddp_value",         0,  8, 135'680, 33,  4},
-    {"ddp_setting",       0,  8, 135'680, 33, 14},
-    {"ddp_halved",        0,  8,  67'968, 41,  2},
-    {"ddp_bf16_norm",     0,  8, 135'680, 33, 16},
-    {"ddp_fp16",          1,  9, 135'688, 35, 11},
-    {"ddp_fp16_setting",  1,  9, 135'688, 35, 16},
-    {"ddp_fp16_value",    1,  9, 135'688, 35, 14},
-    {"fsdp",              0, 16, 169'472, 41,  2},
-    {"fsdp_norm",         0, 17, 169'480, 41, 16},
-    {"fsdp_setting",      0, 17, 169'480, 41, 14},
-    {"fsdp_halved",       0, 16, 135'616, 51,  2},
-    {"fsdp_bf16_norm",    0, 23, 121'864, 43, 16},
-    {"fsdp_bf16_halved",  0, 22,  88'000, 53,  2},
-    {"fsdp_fp16_setting", 1, 24, 121'872, 45, 16},
-    {"fsdp_offload_norm", 1, 17, 169'472, 46,  1},
-    {"fsdp_offload_bf16", 1, 22, 121'856, 54,  0}};
+    {"ddp",               0,  9, 135'680, 39,  3},
+    {"ddp_norm",          0, 10, 135'680, 39, 18},
+    {"ddp_value",         0, 10, 135'680, 39,  6},
+    {"ddp_setting",       0,  9, 135'680, 39, 15},
+    {"ddp_halved",        0,  9,  67'968, 47,  3},
+    {"ddp_bf16_norm",     0, 10, 135'680, 39, 18},
+    {"ddp_fp16",          1, 10, 135'688, 41, 12},
+    {"ddp_fp16_setting",  1, 10, 135'688, 41, 17},
+    {"ddp_fp16_value",    1, 11, 135'688, 41, 16},
+    {"fsdp",              0, 17, 169'472, 41,  3},
+    {"fsdp_norm",         0, 19, 169'480, 41, 18},
+    {"fsdp_setting",      0, 18, 169'480, 41, 15},
+    {"fsdp_halved",       0, 17, 135'616, 51,  3},
+    {"fsdp_bf16_norm",    0, 25, 121'864, 43, 18},
+    {"fsdp_bf16_halved",  0, 23,  88'000, 53,  3},
+    {"fsdp_fp16_setting", 1, 25, 121'872, 45, 17},
+    {"fsdp_offload_norm", 1, 19, 169'472, 46,  3},
+    {"fsdp_offload_bf16", 1, 23, 121'856, 54,  1}};
 // clang-format on
 
 INSTANTIATE_TEST_SUITE_P(, OnDeviceStep, testing::ValuesIn(kStepCosts),
