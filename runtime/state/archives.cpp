@@ -17,23 +17,23 @@
 namespace muster::state {
 namespace {
 
-/// Makes the tensors of the first rank's archive whole, in place.
+/// Makes each tensor of the first archive whole, and then what this rank is to have of it.
 class ArchiveJoiner {
  public:
   /// One value, as each rank has it.
   using Values = std::vector<c10::IValue>;
 
-  explicit ArchiveJoiner(const torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {
-    for (const auto& group : optimizer.param_groups()) {
-      for (const at::Tensor& parameter : group.params()) shapes_.insert(parameter.sizes().vec());
-    }
+  ArchiveJoiner(const torch::optim::Optimizer& optimizer,
+                const std::vector<std::vector<HeldPart>>& held)
+      : optimizer_(optimizer), held_(held) {
+    for (const auto& group : held) all_held_.insert(all_held_.end(), group.begin(), group.end());
   }
 
   /// LibTorch's layout, in which a parameter's address on each rank is the key of its state.
   void join_states(const Values& states, const Values& groups) {
-    for (std::size_t i = 0; i < optimizer_.param_groups().size(); ++i) {
+    for (std::size_t i = 0; i < held_.size(); ++i) {
       const Values group = members(groups, fmt::format("param_groups/{}", i));
-      const std::vector<at::Tensor>& parameters = optimizer_.param_groups()[i].params();
+      const Owners& parameters = held_[i];
       require(members(group, "params/size")[0].toTensor().item<std::int64_t>() ==
                   std::ssize(parameters),
               "param_groups");
@@ -46,15 +46,15 @@ class ArchiveJoiner {
         }
         if (found.empty()) continue;
         require(found.size() == keys.size(), "state");
-        join(found, "state", {parameters[j].sizes().vec()});
+        join(found, "state", {parameters[j]});
       }
     }
   }
 
-  void join(const Values& values, const std::string& name) { join(values, name, shapes_); }
+  void join(const Values& values, const std::string& name) { join(values, name, all_held_); }
 
  private:
-  using Shapes = std::set<std::vector<std::int64_t>>;
+  using Owners = std::vector<HeldPart>;
 
   static bool has(const c10::IValue& value, const std::string& name) {
     return value.isObject() && value.toObjectRef().type()->hasAttribute(name);
@@ -69,21 +69,21 @@ class ArchiveJoiner {
     return found;
   }
 
-  /// `shapes` are those of the parameters that a tensor may belong to.
-  void join(const Values& values, const std::string& name, const Shapes& shapes) {
+  /// `owners` are the parameters that a tensor may belong to.
+  void join(const Values& values, const std::string& name, const Owners& owners) {
     const c10::IValue& first = values.front();
     if (first.isTensor()) {
-      join_tensors(values, name, shapes);
+      join_tensors(values, name, owners);
     } else if (first.isObject()) {
       const auto type = first.toObjectRef().type();
       for (std::size_t i = 0; i < type->numAttributes(); ++i) {
-        join(members(values, type->getAttributeName(i)), type->getAttributeName(i), shapes);
+        join(members(values, type->getAttributeName(i)), type->getAttributeName(i), owners);
       }
     } else if (first.isList()) {
       for (std::size_t i = 0; i < first.toListRef().size(); ++i) {
         Values items;
         for (const c10::IValue& value : values) items.push_back(value.toListRef().at(i));
-        join(items, name, shapes);
+        join(items, name, owners);
       }
     } else {
       require(std::ranges::all_of(values, [&](const c10::IValue& other) { return other == first; }),
@@ -91,35 +91,48 @@ class ArchiveJoiner {
     }
   }
 
-  void join_tensors(const Values& values, const std::string& name, const Shapes& shapes) {
+  void join_tensors(const Values& values, const std::string& name, const Owners& owners) {
     const at::Tensor& first = values.front().toTensor();
     if (!first.defined() || !joined_.insert(first.unsafeGetTensorImpl()).second) return;
     std::vector<at::Tensor> parts;
     std::int64_t count = 0;
     for (const c10::IValue& value : values) count += parts.emplace_back(value.toTensor()).numel();
-    Shapes fitting = shapes;
-    std::erase_if(fitting,
-                  [&](const auto& shape) { return c10::multiply_integers(shape) != count; });
-    if (first.dim() == 1 && !at::isIntegralType(first.scalar_type(), /*includeBool=*/true) &&
-        !fitting.empty()) {
-      require(fitting.size() == 1, name);
-      first.set_data(at::cat(parts).view(*fitting.begin()));
+    const bool is_flat =
+        first.dim() == 1 && !at::isIntegralType(first.scalar_type(), /*includeBool=*/true);
+    Owners fitting = owners;
+    std::erase_if(fitting, [&](const HeldPart& owner) {
+      return c10::multiply_integers(owner.shape) != count;
+    });
+    at::Tensor whole = first;
+    if (is_flat && !fitting.empty()) {
+      whole = at::cat(parts);
     } else {
       require(std::ranges::all_of(parts, [&](const at::Tensor& part) { return part.equal(first); }),
               name);
+      fitting = owners;
+      std::erase_if(fitting,
+                    [&](const HeldPart& owner) { return !first.sizes().equals(owner.shape); });
+      if (fitting.empty() || first.dim() == 0) return;
     }
+    const HeldPart& owner = fitting.front();
+    require(std::ranges::count(fitting, owner) == std::ssize(fitting), name);
+    first.set_data(
+        owner.shard ? whole.reshape(-1).narrow(0, owner.shard->first, owner.shard->second).clone()
+                    : whole.view(owner.shape));
   }
 
   void require(bool holds, const std::string& name) const {
     if (holds) return;
     fail(
-        "the checkpoint has the state of {} in shards, and its '{}' does not make up that of these "
-        "parameters; take the weights with merge-weights, and start with a new optimizer",
+        "the state of {} was saved under another sharding, and its '{}' cannot be matched with "
+        "these parameters. "
+        "Resume under that strategy and rank count, or take the weights with merge-weights",
         c10::demangle(typeid(optimizer_).name()), name);
   }
 
   const torch::optim::Optimizer& optimizer_;
-  Shapes shapes_;
+  const std::vector<Owners>& held_;
+  Owners all_held_;
   std::set<const void*> joined_;
 };
 
@@ -146,8 +159,9 @@ torch::serialize::InputArchive open_archive(const at::Tensor& bytes,
   return archive;
 }
 
-torch::serialize::InputArchive join_archives(const std::vector<at::Tensor>& bytes,
-                                             const torch::optim::Optimizer& optimizer) {
+torch::serialize::InputArchive reshard_archives(const std::vector<at::Tensor>& bytes,
+                                                const torch::optim::Optimizer& optimizer,
+                                                const std::vector<std::vector<HeldPart>>& held) {
   std::vector<torch::serialize::InputArchive> archives;
   archives.reserve(bytes.size());
   for (const at::Tensor& one : bytes) archives.push_back(open_archive(one, optimizer));
@@ -156,7 +170,7 @@ torch::serialize::InputArchive join_archives(const std::vector<at::Tensor>& byte
     for (auto& archive : archives) archive.read(key, values.emplace_back());
     return values;
   };
-  ArchiveJoiner joiner(optimizer);
+  ArchiveJoiner joiner(optimizer, held);
   const std::vector<std::string> listed = archives.front().keys();
   std::set<std::string> keys(listed.begin(), listed.end());
   if (keys.contains("state") && keys.contains("param_groups")) {

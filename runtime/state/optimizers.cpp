@@ -50,8 +50,7 @@ std::vector<std::vector<Stepped>> parameters_of(const detail::PreparedModels& mo
       auto entry = known.extract(models.trained_tensor(tensor).unsafeGetTensorImpl());
       if (!entry) continue;
       Stepped& stepped = groups.back().emplace_back(std::move(entry.mapped()));
-      // A stock one gets the shards of a new group at its next step.
-      if (models.is_shard(tensor) || detail::is_stock(typeid(optimizer))) continue;
+      if (models.is_shard(tensor)) continue;
       stepped.trained = tensor;
       stepped.shard = nullptr;
     }
@@ -87,17 +86,14 @@ bool has_stock_state(optim::Optimizer& optimizer, const std::vector<std::vector<
   return true;
 }
 
-/// How an archive's tensors are sharded, and over how many ranks. `as_flat`: as if each whole
-/// parameter were one shard.
-std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& groups,
-                                      bool as_flat = false) {
+/// How an archive's tensors are sharded, and over how many ranks.
+std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& groups) {
   std::string text;
   int ranks = 1;
   for (const auto& group : groups) {
     for (const Stepped& stepped : group) {
       if (stepped.shard == nullptr || stepped.shard->parts == 1) {
-        text += stepped.name + (as_flat ? core::shape_text({stepped.trained.numel()})
-                                        : core::shape_text(stepped.trained.sizes()));
+        text += stepped.name + core::shape_text(stepped.trained.sizes());
         continue;
       }
       ranks = stepped.shard->parts;
@@ -108,9 +104,30 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
   return {checksum_of(std::as_bytes(std::span(text))), ranks};
 }
 
-bool is_whole(const std::vector<std::vector<Stepped>>& groups) {
-  return std::ranges::none_of(groups | std::views::join,
-                              [](const Stepped& stepped) { return stepped.shard != nullptr; });
+/// Whether it is the layout of these parameters in one archive: whole, or each as one flat shard.
+bool is_undivided_layout(const json& layout, const std::vector<std::vector<Stepped>>& groups) {
+  std::string whole;
+  std::string flat;
+  for (const Stepped& stepped : groups | std::views::join) {
+    whole += stepped.name + core::shape_text(stepped.parameter.sizes());
+    flat += stepped.name + core::shape_text({stepped.parameter.numel()});
+  }
+  return layout == checksum_of(std::as_bytes(std::span(whole))) ||
+         layout == checksum_of(std::as_bytes(std::span(flat)));
+}
+
+std::vector<std::vector<HeldPart>> parts_held(const std::vector<std::vector<Stepped>>& groups,
+                                              int rank) {
+  std::vector<std::vector<HeldPart>> held(groups.size());
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    for (const Stepped& stepped : groups[i]) {
+      HeldPart& part = held[i].emplace_back(HeldPart{stepped.parameter.sizes().vec()});
+      if (stepped.shard == nullptr) continue;
+      const core::Range range = stepped.shard->range_on(rank);
+      part.shard.emplace(range.first, range.count);
+    }
+  }
+  return held;
 }
 
 /// Of each group. Null for options that have no rate.
@@ -134,8 +151,8 @@ json capture_archive(core::Communicator& communicator, const optim::Optimizer& o
   const int rank = communicator.rank();
   core::SharedFailure failure(communicator, "saving an optimizer");
   failure.attempt([&] {
-    if (rank < layout.second)
-      add_whole(own, fmt::format("{}/{}", name, rank), archive_of(optimizer));
+    if (rank >= layout.second) return;
+    add_whole(own, fmt::format("{}/{}", name, rank), archive_of(optimizer));
   });
   failure.raise_if_any();
   return {{"layout", layout.first}, {"rates", rates_of(optimizer)}};
@@ -146,7 +163,8 @@ std::vector<at::Tensor> fetch_archives(const std::string& name, int ranks, bool 
                                        Restoration& restoration) {
   const SavedPart& saved = restoration.manifest().part(kRanksPart);
   std::vector<at::Tensor> archives;
-  for (int part = 0; part < ranks || (joins && saved.contains(fmt::format("{}/{}", name, part)));
+  for (int part = 0;
+       joins ? part == 0 || saved.contains(fmt::format("{}/{}", name, part)) : part < ranks;
        ++part) {
     const at::Tensor bytes = restoration.fetch(
         fmt::format("{}/{}", name, part), [=](int rank) { return joins || rank % ranks == part; });
@@ -159,11 +177,10 @@ void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<
                      const std::string& name, const json& saved, Restoration& restoration) {
   const auto [layout, ranks] = layout_of(groups);
   const bool fits = saved.at("layout") == layout;
-  const bool had_shards = restoration.manifest().part(kRanksPart).contains(name + "/1") ||
-                          saved.at("layout") == layout_of(groups, /*as_flat=*/true).first;
   // The flat vectors of L-BFGS span all parameters, in an order that depends on the sharding.
-  const bool joins =
-      !fits && had_shards && is_whole(groups) && dynamic_cast<optim::LBFGS*>(&optimizer) == nullptr;
+  const bool joins = !fits && dynamic_cast<optim::LBFGS*>(&optimizer) == nullptr &&
+                     (restoration.manifest().part(kRanksPart).contains(name + "/1") ||
+                      is_undivided_layout(saved.at("layout"), groups));
   if ((!fits && !joins) || saved.at("rates").size() != groups.size()) {
     restoration.object(fmt::format(
         "its {} is in an archive that fits only other parameters, or the strategy and rank count "
@@ -172,10 +189,11 @@ void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<
     return;
   }
   const auto archive = std::make_shared<torch::serialize::InputArchive>();
-  restoration.check(
-      [&optimizer, archive, joins, bytes = fetch_archives(name, ranks, joins, restoration)] {
-        *archive = joins ? join_archives(bytes, optimizer) : open_archive(bytes.front(), optimizer);
-      });
+  restoration.check([&optimizer, archive, joins, held = parts_held(groups, restoration.rank()),
+                     bytes = fetch_archives(name, ranks, joins, restoration)] {
+    *archive =
+        joins ? reshard_archives(bytes, optimizer, held) : open_archive(bytes.front(), optimizer);
+  });
   restoration.afterwards([&optimizer, archive] {
     const detail::OwnCall own_call;
     optimizer.load(*archive);
