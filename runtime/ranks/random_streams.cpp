@@ -62,9 +62,17 @@ at::Generator generator_with(const at::Tensor& bytes) {
   return generator;
 }
 
+/// A model may do that before it uses any parameter.
+bool drops_out(const core::OperatorCall& call) {
+  if (call.name().find("dropout") == std::string_view::npos) return false;
+  const auto flag = call.op().schema().argumentIndexWithName("train");
+  return flag && call.arguments()[static_cast<std::size_t>(*flag)].isSameIdentity(true);
+}
+
 /// Whether it belongs to a forward pass. Copying a parameter or printing its norm does not.
 bool trains(const core::OperatorCall& call) {
   if (!c10::GradMode::is_enabled()) return false;
+  if (drops_out(call)) return true;
   int tensors = 0;
   bool has_parameter = false;
   call.for_each_tensor([&](const at::Tensor& tensor, bool /*is_written*/) {

@@ -19,7 +19,7 @@ void part();
 [[nodiscard]] std::shared_ptr<void> part_for_batch();
 
 /// Collective. Ranks whose streams have parted go on with rank 0's, and ranks that have a seed of
-/// their own will keep it. The next use of a prepared parameter on this thread is a sign.
+/// their own will keep it. The next forward pass on this thread is a sign.
 void join();
 /// The seed that this rank has just been given is its own.
 void keep(std::uint64_t seed);

@@ -77,7 +77,10 @@ TEST_F(Randomness, EachSignOfTrainingPartsTheStreams) {
     EXPECT_EQ(kinds_of(draw()), 1);
     return kinds_of(body());
   };
-  EXPECT_EQ(kinds_after([&] { return loader.begin() == loader.end() ? Tensor() : draw(); }), 1);
+  const Tensor ones = torch::ones({64}, device());
+  EXPECT_EQ(kinds_after([&] { return torch::dropout(ones, 0.5, /*train=*/false), draw(); }), 1);
+  EXPECT_EQ(kinds_after([&] { return torch::dropout(ones, 0.5, /*train=*/true); }), ranks);
+  EXPECT_EQ(kinds_after([&] { return twins.model->apply_block(0, input(0, 0)), draw(); }), ranks);
   EXPECT_EQ(kinds_after([&] {
               [[maybe_unused]] const auto batch = loader.begin();
               return draw();
@@ -151,13 +154,14 @@ TEST_F(Randomness, GoesOnBitForBitFromACheckpoint) {
     for (const bool resumes : {false, true}) {
       Twins<Net> twins(accelerator, decaying_sgd(), resumes ? 5 : 0);
       if (resumes) std::ignore = accelerator.prepare(Noisy());
-      const auto loader = accelerator.prepare(Noisy(), {.num_workers = resumes ? 0U : 2U});
+      auto loader = accelerator.prepare(Noisy(), {.num_workers = resumes ? 0U : 2U});
       if (resumes) {
         accelerator.load_state(folder());
       } else {
         for (auto batch = loader.begin(); moment > 0 && twins.optimizer.steps() < 2; ++batch) {
           train(twins);
         }
+        loader.set_state({.epoch = 1, .examples = 12});
         if (moment == 2) torch::manual_seed(static_cast<std::uint64_t>(rank));
         accelerator.save_state(folder(), {.step = static_cast<std::uint64_t>(moment)});
       }
