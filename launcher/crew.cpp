@@ -89,6 +89,7 @@ void Crew::look_for_stalls() {
     rounds = process(rank).is_suspended() && !is_paused_ ? rounds + 1 : 0;
     if (rounds > timeout_.count() + kExtraSeconds && !is_ending_) report_(Stalled{rank});
   }
+  if (dying_.has_run_out(was_killed_)) abandon_the_unkillable();
   if (!is_launcher_ && output_stall_.has_run_out(output_.is_held_up() && !is_paused_)) {
     report_(HeldUp{});
   }
@@ -170,12 +171,21 @@ void Crew::ask_to_end(int signal, Seconds grace) {
 }
 
 void Crew::kill_now() {
+  was_killed_ = true;
   for (const int rank : running_) {
     outcome_.notes +=
         fmt::format("  rank {} did not end in time and was killed; see --grace-period\n", rank);
   }
   signal_all(SIGKILL);
   deadline_.reset();
+}
+
+void Crew::abandon_the_unkillable() {
+  for (const int rank : std::exchange(running_, {})) {
+    outcome_.notes += fmt::format(
+        "  rank {} (pid {}) outlasts SIGKILL: a driver, a file system or a debugger holds it\n",
+        rank, process(rank).pid());
+  }
 }
 
 void Crew::signal_all(int signal) const {

@@ -42,6 +42,7 @@ class Crew {
   void note_failure(int rank, Ending ending);
   void ask_to_end(int signal, Seconds grace);
   void kill_now();
+  void abandon_the_unkillable();
   void signal_all(int signal) const;
   bool ranks_are_gone() const;
   void drain();
@@ -66,6 +67,7 @@ class Crew {
   bool has_arrived_ = false;
   bool is_ending_ = false;
   bool was_interrupted_ = false;
+  bool was_killed_ = false;
   /// Whether nothing is left but to pass on the last output.
   bool is_draining_ = false;
   bool has_ended_ = false;
@@ -77,6 +79,8 @@ class Crew {
   /// By rank.
   std::map<int, int> rounds_suspended_;
   StallTimer output_stall_{timeout_};
+  /// Freeing the memory of a large rank can take many seconds.
+  StallTimer dying_{std::clamp(timeout_, Seconds(2), Seconds(60))};
 };
 
 }  // namespace muster::launcher

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "launcher/messages.h"
-#include "settings/secret_file.h"
 #include "launcher/python_ranks.h"
+#include "settings/secret_file.h"
 #include "settings/table.h"
 #include "settings/text.h"
 

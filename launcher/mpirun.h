@@ -4,8 +4,8 @@
 #include "launcher/output.h"
 #include "launcher/plan.h"
 #include "launcher/process.h"
-#include "settings/secret.h"
 #include "launcher/verdict.h"
+#include "settings/secret.h"
 
 namespace muster::launcher {
 

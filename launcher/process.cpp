@@ -7,9 +7,11 @@
 #include <cstdlib>
 #include <filesystem>
 #include <sstream>
+#include <thread>
 #include <tuple>
 
 #include "launcher/cores.h"
+#include "launcher/events.h"
 #include "launcher/pipe.h"
 #include "launcher/session.h"
 #include "settings/error_channel.h"
@@ -115,7 +117,11 @@ Process::~Process() { kill_and_reap(); }
 
 void Process::kill_and_reap() const {
   end_session(pid_);
-  ::waitpid(pid_, nullptr, 0);
+  // One that is stuck in the kernel is left to init.
+  for (const auto deadline = from_now(Seconds(1));
+       ::waitpid(pid_, nullptr, WNOHANG) == 0 && Clock::now() < deadline;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 void Process::signal_all(int signal) const { signal_session(pid_, signal); }

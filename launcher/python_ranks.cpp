@@ -67,7 +67,8 @@ bool is_python_script(const std::string& program) try {
 /// Also behind `env`, `uv run` and the like, but not as the value of an option.
 bool runs_python(const std::vector<std::string>& command) {
   for (std::size_t i = 0; i < command.size(); ++i) {
-    if (names_python(command[i]) && (i == 0 || !command[i - 1].starts_with("--"))) return true;
+    const bool is_python = names_python(command[i]) || command[i].ends_with(".py");
+    if (is_python && (i == 0 || !command[i - 1].starts_with("--"))) return true;
   }
   return !command.empty() && is_python_script(command.front());
 }

@@ -1,3 +1,6 @@
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+
 #include <csignal>
 #include <deque>
 
@@ -200,6 +203,19 @@ TEST_P(Supervision, ASuspendedRankThatNobodyWaitsForIsNamedButASlowOneMayFinish)
   EXPECT_EQ(job.status, 1);
   EXPECT_THAT(job.err, mentions("rank 1 has been suspended"));
   EXPECT_EQ(slow.wait().status, 0);
+}
+
+TEST(Launchers, DoNotWaitForEverForARankThatCannotBeKilled) {
+  Subprocess job(launch(1) + Command{"--timeout", "2", "--grace-period", "0.1"} +
+                 shell("echo $$; exec sleep 500"));
+  const pid_t rank = wait_for_pids(job, 1).at(0);
+  // Its parent does not learn of its end before its debugger has.
+  if (::ptrace(PTRACE_SEIZE, rank, nullptr, nullptr) != 0) GTEST_SKIP() << "tracing is forbidden";
+  ::kill(job.pid(), SIGTERM);
+  const Outcome outcome = job.wait();
+  ::waitpid(rank, nullptr, __WALL);
+  EXPECT_EQ(outcome.status, 128 + SIGTERM);
+  EXPECT_THAT(outcome.err, mentions("rank 0", "outlasts SIGKILL"));
 }
 
 TEST(Launchers, OneThatStaysSuspendedIsNamedByTheOther) {
