@@ -4,9 +4,9 @@
 
 #include "launcher/crew.h"
 #include "launcher/link.h"
+#include "launcher/pulse.h"
 #include "launcher/secrets.h"
 #include "settings/fail.h"
-#include "launcher/pulse.h"
 #include "settings/text.h"
 
 namespace muster::launcher {
