@@ -125,8 +125,8 @@ class ArchiveJoiner {
     if (holds) return;
     fail(
         "the state of {} was saved under another sharding, and its '{}' cannot be matched with "
-        "these parameters. "
-        "Resume under that strategy and rank count, or take the weights with merge-weights",
+        "these parameters. Resume under that strategy and rank count, or take the weights with "
+        "merge-weights",
         c10::demangle(typeid(optimizer_).name()), name);
   }
 

@@ -240,13 +240,11 @@ void restore_group(optim::OptimizerParamGroup& group, const std::vector<Stepped>
 
 void require_savable(const optim::Optimizer& optimizer) {
   const std::type_info& type = typeid(optimizer);
-  if (detail::is_stock(type) || type == typeid(optim::LBFGS) ||
-      detail::has_own_serialization(optimizer))
-    return;
+  if (detail::is_stock(type) || type == typeid(optim::LBFGS)) return;
+  if (detail::has_own_serialization(optimizer)) return;
   fail(
       "{} does not override save() and load(), so a checkpoint would lack any state of its own. "
-      "Write "
-      "and read that in them; they may be empty if it has none, or if it is registered for "
+      "Write and read that in them; they may be empty if it has none, or if it is registered for "
       "checkpointing",
       c10::demangle(type.name()));
 }
@@ -347,8 +345,9 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
     }
   }
   restoration.afterwards([&optimizer, states] { optimizer.state() = std::move(*states); });
-  if (saved.contains("archive"))
+  if (saved.contains("archive")) {
     restore_archive(optimizer, groups, name, saved.at("archive"), restoration);
+  }
 }
 
 }  // namespace muster::state

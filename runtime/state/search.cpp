@@ -51,8 +51,9 @@ void drop_abandoned(core::Communicator& communicator, const Shelf& shelf,
                              shelf.path_of(*items.begin()).string()));
   }
   auto item = items.begin();
-  for (const std::uint8_t drops : is_abandoned)
+  for (const std::uint8_t drops : is_abandoned) {
     item = drops != 0 ? items.erase(item) : std::next(item);
+  }
 }
 
 /// Those that any rank sees, the newest first.

@@ -46,7 +46,6 @@ def test_python_reads_a_checkpoint_and_its_merged_weights(tmp_path):
     merged = tmp_path / "merged"
     run(BIN / "muster", "merge-weights", tmp_path / "saved", merged, "--max-shard-size", "100KB")
     assert len(list(merged.glob("*.safetensors"))) > 2
-    model.config.save_pretrained(merged)
     torch.testing.assert_close(
         load_strictly(merged).state_dict(), model.state_dict(), atol=job.TOLERANCE, rtol=0
     )
