@@ -1,3 +1,4 @@
+#include <c10/core/GradMode.h>
 #include <muster/activation_checkpoint.h>
 
 #include <algorithm>
@@ -5,6 +6,8 @@
 
 #include "core/torch/recompute.h"
 #include "runtime/checkpointing_switch.h"
+#include "runtime/ranks/prepared_parameters.h"
+#include "runtime/ranks/random_streams.h"
 
 namespace muster::detail {
 namespace {
@@ -67,6 +70,8 @@ bool checkpointing_is_on() { return CheckpointingSwitch::any_is_on(); }
 
 void call_checkpointed(std::function<Tensors()> first, std::function<Tensors(const Tensors&)> again,
                        Tensors inputs, Tensors buffers, bool is_forced) {
+  // Before the state of the device's generator is noted for the second call.
+  if (c10::GradMode::is_enabled() && any_prepared_parameter()) random_streams::part();
   const auto exempts = [is_forced](const at::Tensor& tensor) {
     return !CheckpointingSwitch::note_use(tensor) && !is_forced;
   };

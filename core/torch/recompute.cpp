@@ -94,6 +94,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
                    });
     call.run(block.first, block.inputs);
     if (!is_exempt) call.take_saved();
+    stored_->add(std::exchange(first_.made, {}), number_);
     first_.undo.forget_dead();
     first_.provenance.forget_dead();
   }
@@ -184,19 +185,19 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   bool call_again(bool rewinds) {
     const Tensors inputs = stand_ins();
     BlockTrace trace{.provenance = first_.provenance.for_later_call(rewinds)};
-    ReplacedState replaced;
+    Assignments assignments(*stored_, number_);
     std::vector<SavedValue> values;
     const auto undo = [&] {
       trace.undo.restore_values();
       trace.undo.restore_history();
-      replaced.restore();
+      assignments.undo(trace.made);
     };
     try {
       if (rewinds) {
         trace.undo.note_all_of(first_.undo);
         first_.undo.restore_values();
       }
-      BlockCall call(trace, draws_, source(/*owns=*/false), replaced);
+      BlockCall call(trace, draws_, source(/*owns=*/false), assignments);
       dispatch_state_.run([&] { call.run([&] { return again_(inputs); }, inputs); });
       values = call.take_saved();
       for (SavedValue& value : values) copy_if_covered(value, trace.undo);
@@ -225,6 +226,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   DispatchState dispatch_state_;
   BlockTrace first_;
   DrawLog draws_;
+  std::shared_ptr<StoredTensors> stored_ = StoredTensors::of_this_thread();
+  StoredTensors::Call number_ = stored_->new_call();
   /// The threads of several devices may ask at once.
   std::recursive_mutex mutex_;
   /// Recomputed, and not yet asked for.

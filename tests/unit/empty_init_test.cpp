@@ -235,7 +235,7 @@ TEST(EmptyInit, RandomInitialisersAndArchivesWorkAfterACast) {
   nn::init::normal_(weight(0), 0, 3);
   nn::init::orthogonal_(weight(1));
   nn::init::sparse_(weight(2), 0.5);
-  const nn::Linear saved(kSide, kSide);
+  nn::Linear saved(kSide, kSide);
   saved->to(torch::kDouble);
   std::stringstream archive;
   torch::save(saved, archive);

@@ -55,6 +55,25 @@ TEST(Recomputation, AStoredTensorGetsItsGradientAlsoInALaterPass) {
   });
 }
 
+TEST(Recomputation, WhatTheLastCallStoredStays) {
+  expect_like_plain_calls([](const CallVia& call) {
+    const Tensor weight = trainable({4});
+    Tensor first;
+    Tensor second;
+    const Checkpointable block = [&](const Tensor& in) {
+      Tensor hidden = (in * weight).tanh();
+      first = hidden.square().sum();
+      second = hidden.sum();
+      return hidden;
+    };
+    const Tensor loss = call(block, call(block, call(block, torch::ones({4})))).sum();
+    const Tensor total = loss + first;
+    total.backward({}, /*retain_graph=*/true);
+    (first + second).backward();
+    return Tensors{weight.grad(), first, second};
+  });
+}
+
 TEST(Recomputation, ARunningTotalCountsEachBlockOnce) {
   for (const bool is_in_place : {false, true}) {
     expect_like_plain_calls([&](const CallVia& call) {

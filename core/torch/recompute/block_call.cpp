@@ -42,6 +42,14 @@ bool is_set_data(const OperatorCall& call) {
   return call.name() == "aten::_has_compatible_shallow_copy_type";
 }
 
+bool is_argument(const OperatorCall& call, const at::Tensor& tensor) {
+  bool is_found = false;
+  call.for_each_tensor([&](const at::Tensor& argument, bool /*is_written*/) {
+    is_found |= argument.is_same(tensor);
+  });
+  return is_found;
+}
+
 }  // namespace
 
 SavedValue SavedValue::of(const at::Tensor& saved) {
@@ -118,17 +126,17 @@ BlockCall::BlockCall(BlockTrace& trace, DrawLog& draws, SavedValueSource source,
       on_read_(std::move(on_read)) {}
 
 BlockCall::BlockCall(BlockTrace& trace, DrawLog& draws, SavedValueSource source,
-                     ReplacedState& replaced)
+                     Assignments& assignments)
     : trace_(trace),
       draws_(Draws::replaying(draws)),
       source_(std::make_shared<const SavedValueSource>(std::move(source))),
-      on_read_([&replaced](const at::Tensor& tensor) { replaced.note_outside(tensor); }),
-      replaced_(&replaced) {}
+      on_read_([&assignments](const at::Tensor& tensor) { assignments.note_outside(tensor); }),
+      assignments_(&assignments) {}
 
 BlockCall* BlockCall::current() { return running_block; }
 
 bool BlockCall::is_recomputation() const {
-  return replaced_ != nullptr || (outer_ != nullptr && outer_->is_recomputation());
+  return assignments_ != nullptr || (outer_ != nullptr && outer_->is_recomputation());
 }
 
 void BlockCall::run(const std::function<Tensors()>& block, const Tensors& inputs) {
@@ -206,8 +214,12 @@ void BlockCall::after(const OperatorCall& call, const c10::Stack& results) {
   });
   const auto note = [&](const c10::IValue& value) {
     if (!value.isTensor() || !value.toTensor().defined()) return;
-    trace_.provenance.note_result(value.toTensor(), hash++);
-    if (replaced_ != nullptr) replaced_->note_result(call, value.toTensor());
+    const at::Tensor& result = value.toTensor();
+    trace_.provenance.note_result(result, hash++);
+    if (assignments_ != nullptr) assignments_->note_result(call, result);
+    if (!is_argument(call, result) && trace_.provenance.has_made(result)) {
+      trace_.made.push_back({WeakTensor(result.getIntrusivePtr()), &call.op().operator_name()});
+    }
   };
   for (const c10::IValue& result : results) {
     note(result);

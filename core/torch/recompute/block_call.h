@@ -49,6 +49,7 @@ struct BlockTrace {
   std::vector<Saved> saved;
   std::vector<Read> reads;
   std::vector<Result> results;
+  std::vector<MadeTensor> made;
   Provenance provenance;
   /// Of the tensors from outside that it changed.
   UndoLog undo;
@@ -78,7 +79,7 @@ class BlockCall {
   BlockCall(BlockTrace& trace, DrawLog& draws, SavedValueSource source,
             std::function<void(const at::Tensor&)> on_read);
   /// For the backward pass.
-  BlockCall(BlockTrace& trace, DrawLog& draws, SavedValueSource source, ReplacedState& replaced);
+  BlockCall(BlockTrace& trace, DrawLog& draws, SavedValueSource source, Assignments& assignments);
 
   /// Null outside `run`.
   static BlockCall* current();
@@ -105,7 +106,7 @@ class BlockCall {
   Draws draws_;
   std::shared_ptr<const SavedValueSource> source_;
   std::function<void(const at::Tensor&)> on_read_;
-  ReplacedState* replaced_ = nullptr;
+  Assignments* assignments_ = nullptr;
   std::vector<std::shared_ptr<SavedValue>> saved_;
   std::unordered_set<const c10::StorageImpl*> read_;
   /// The hash of the operator that is running.

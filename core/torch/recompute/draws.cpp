@@ -4,7 +4,6 @@
 #include <ATen/Context.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/torch/interceptor.h"
 #include "core/torch/recompute/provenance.h"
@@ -13,21 +12,9 @@
 namespace muster::core {
 namespace {
 
-at::Tensor generator_state(at::Generator generator) {
+at::Generator copy_of(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
-  return generator.get_state();
-}
-
-void set_generator_state(at::Generator generator, const at::Tensor& state) {
-  const std::scoped_lock lock(generator.mutex());
-  generator.set_state(state);
-}
-
-/// Whether nothing has been drawn since it was given its seed.
-bool is_freshly_seeded(const at::Generator& generator) {
-  const at::Tensor state = generator_state(generator);
-  const at::Tensor fresh = at::detail::createCPUGenerator(generator.current_seed()).get_state();
-  return std::memcmp(state.const_data_ptr(), fresh.const_data_ptr(), fresh.nbytes()) == 0;
+  return generator.clone();
 }
 
 std::optional<std::size_t> generator_position(const OperatorCall& call) {
@@ -92,36 +79,27 @@ bool may_draw(const OperatorCall& call) {
 
 Draws::Draws(DrawLog& log, Draws* outer, bool replays)
     : log_(log), outer_(outer), replays_(replays) {
-  if (!replays) return;
-  present_of_cpu_ = generator_state(at::detail::getDefaultCPUGenerator());
-  for (const auto& [generator, state] : log.of_devices) {
-    present_.emplace_back(generator, generator_state(generator));
-    set_generator_state(generator, state);
+  if (!replays) {
+    log.of_cpu = copy_of(at::detail::getDefaultCPUGenerator());
+    return;
   }
-}
-
-// NOLINTNEXTLINE(bugprone-exception-escape): the states are those that the generators gave.
-Draws::~Draws() {
-  if (!replays_) return;
-  for (const auto& [generator, state] : present_) set_generator_state(generator, state);
-  // The block has called `manual_seed`.
-  const at::Generator& of_cpu = at::detail::getDefaultCPUGenerator();
-  if (is_freshly_seeded(of_cpu)) set_generator_state(of_cpu, present_of_cpu_);
+  own_scope_.emplace(own_generators_.emplace(log.of_cpu.clone()));
+  for (const auto& [device, state] : log.of_devices) {
+    rewound_.emplace_back(at::globalContext().defaultGenerator(device)).set_state(state);
+  }
 }
 
 void Draws::note_device(c10::Device device) {
-  if (replays_ || device.is_cpu() || device.is_meta() ||
-      std::ranges::find(devices_, device) != devices_.end()) {
-    return;
-  }
-  devices_.push_back(device);
+  if (replays_ || device.is_cpu() || device.is_meta()) return;
   const at::Generator& generator = at::globalContext().defaultGenerator(device);
-  if (!rewinds(generator)) log_.of_devices.emplace_back(generator, generator_state(generator));
+  if (rewinds(generator)) return;
+  rewound_.push_back(generator);
+  const std::scoped_lock lock(rewound_.back().mutex());
+  log_.of_devices.emplace_back(device, generator.get_state());
 }
 
 bool Draws::rewinds(const at::Generator& generator) const {
-  return std::ranges::any_of(log_.of_devices,
-                             [&](const auto& entry) { return entry.first == generator; });
+  return std::ranges::find(rewound_, generator) != rewound_.end();
 }
 
 bool Draws::take(OperatorCall& call) {
@@ -160,7 +138,9 @@ bool Draws::draw_on_copy(OperatorCall& call, std::size_t position) {
   }
   arguments[position] = copy;
   call.restart(std::move(arguments));
-  if (!outermost->replays_) source.set_state(copy.get_state());
+  if (!outermost->replays_ || source == at::detail::getDefaultCPUGenerator()) {
+    source.set_state(copy.get_state());
+  }
   return true;
 }
 

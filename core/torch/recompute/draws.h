@@ -4,20 +4,23 @@
 
 #include <unordered_map>
 
+#include "core/torch/default_generators.h"
 #include "core/torch/operator_call.h"
 
 // Note [Replaying random numbers]
 // Other threads may draw from the CPU's generator at any time, so it can neither be rewound nor be
 // expected to give a block's draws in one run. Each draw is made on a copy of its generator
 // instead, and the copy is kept. A device's default generator is rewound for the whole block,
-// because fused kernels take no other.
+// because fused kernels take no other. The second call has default generators of its own.
 namespace muster::core {
 
 /// The states in which one call of a block found its generators.
 struct DrawLog {
   /// By the hash of the operator that drew, in order.
   std::unordered_map<std::size_t, std::vector<at::Generator>> copies;
-  std::vector<std::pair<at::Generator, at::Tensor>> of_devices;
+  /// The default ones, before the first draw.
+  at::Generator of_cpu;
+  std::vector<std::pair<c10::Device, at::Tensor>> of_devices;
 };
 
 /// Whether the operator may use random numbers.
@@ -33,7 +36,7 @@ class Draws {
 
   Draws(const Draws&) = delete;
   Draws& operator=(const Draws&) = delete;
-  ~Draws();
+  ~Draws() = default;
 
   /// Call it before anything is drawn on the device.
   void note_device(c10::Device device);
@@ -52,11 +55,11 @@ class Draws {
   DrawLog& log_;
   Draws* outer_;
   bool replays_;
-  std::vector<c10::Device> devices_;
+  /// The default generators of the devices in the log.
+  std::vector<at::Generator> rewound_;
   std::unordered_map<std::size_t, std::size_t> copies_used_;
-  /// For a replay: the states from before it.
-  std::vector<std::pair<at::Generator, at::Tensor>> present_;
-  at::Tensor present_of_cpu_;
+  std::optional<Generators> own_generators_;
+  std::optional<GeneratorScope> own_scope_;
 };
 
 /// Where an operator runs.
