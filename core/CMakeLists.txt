@@ -14,7 +14,8 @@ endfunction()
 
 core_group(torch
   text.cpp trace.cpp
-  torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/engine.cpp
+  torch/autocast.cpp torch/backward_hooks.cpp torch/cpu_allocator.cpp torch/data_calls.cpp
+  torch/engine.cpp
   torch/gradient_factor.cpp torch/gradient_guard.cpp torch/model_autocast.cpp
   torch/interceptor.cpp torch/operator_call.cpp torch/recast.cpp
   torch/routing.cpp torch/scheduler_fields.cpp torch/stamp.cpp torch/storage.cpp

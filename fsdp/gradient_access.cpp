@@ -3,6 +3,7 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <bit>
 #include <cmath>
@@ -58,7 +59,44 @@ bool rescales_or_clamps(const core::OperatorCall& call) {
   });
 }
 
+/// It refers to the parameter weakly, whose stand-in keeps the shard alive.
+class ShardAutograd final : public torch::autograd::AutogradMeta {
+ public:
+  ShardAutograd(const Member& member, const at::Tensor& stand_in)
+      : AutogradMeta(member.shard.local.unsafeGetTensorImpl(), member.shard.local.requires_grad()),
+        parameter_(member.source->tensor.getIntrusivePtr()),
+        stand_in_(stand_in.storage().unsafeGetStorageImpl()),
+        parameter_name_(member.source->name()) {}
+
+  const at::Tensor& grad() const override {
+    const auto parameter = parameter_.lock();
+    if (!parameter.defined() || c10::impl::tls_is_dispatch_key_excluded(core::kInterceptKey)) {
+      return AutogradMeta::grad();
+    }
+    const at::Tensor& shown = parameter->grad();
+    if (shown.defined() &&
+        shown.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() != stand_in_) {
+      fail(
+          "under FSDP the gradient that was assigned to '{}' reaches its shard only at the step; "
+          "take it from the model's parameters and not from the optimizer's groups, or clip with "
+          "Accelerator::clip_grad_norm_",
+          parameter_name_);
+    }
+    return AutogradMeta::grad();
+  }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter_;
+  const void* stand_in_;
+  std::string parameter_name_;
+};
+
 }  // namespace
+
+void refuse_outdated_reads(const Member& member, const at::Tensor& stand_in) {
+  member.shard.local.unsafeGetTensorImpl()->set_autograd_meta(
+      std::make_unique<ShardAutograd>(member, stand_in));
+}
 
 StandIn::StandIn(core::Communicator& communicator, core::Groups groups, const Member& member)
     : communicator_(communicator),

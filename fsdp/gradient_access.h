@@ -71,6 +71,10 @@ class ShardGradients final : public core::Provider {
   double factors_ = 0;
 };
 
+/// Makes the shard's `grad()` throw while its parameter has a gradient that the program has
+/// assigned. It would show none, and so LibTorch's clipping would do nothing.
+void refuse_outdated_reads(const Member& member, const at::Tensor& stand_in);
+
 /// Collective. Throws unless all ranks have rescaled their shards' gradients by the same numbers.
 void require_same_factors(core::Communicator& communicator, double factors);
 

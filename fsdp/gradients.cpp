@@ -33,6 +33,7 @@ SlabGradients::SlabGradients(core::Communicator& communicator, const Options& op
   for (const Member& member : slab.members()) {
     const auto provider = std::make_shared<StandIn>(communicator, options.shard_groups, member);
     states_.push_back({.stand_in = StandIn::make(member, provider), .provider = provider});
+    refuse_outdated_reads(member, states_.back().stand_in);
   }
 }
 

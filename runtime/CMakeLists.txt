@@ -11,6 +11,7 @@ add_library(muster-runtime STATIC
   loss_scaler.cpp
   master_weights.cpp
   optim/groups.cpp
+  optim/own_gradients.cpp
   optim/owners.cpp
   optim/registry.cpp
   optim/step.cpp

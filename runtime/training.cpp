@@ -23,6 +23,12 @@ std::shared_ptr<void> at_scope_end(Function function) {
 /// The one whose `backward` this thread is in.
 thread_local const Training* asked_for_pass = nullptr;
 
+/// All that a program can reach: those of the parameters, and those of their shards.
+std::vector<at::Tensor> shown_gradients(const PreparedModels& models) {
+  const core::NoInterception own_calls;
+  return models.shown_gradients();
+}
+
 std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tensors) {
   std::unordered_set<const void*> addresses;
   for (const at::Tensor& tensor : tensors) addresses.insert(tensor.unsafeGetTensorImpl());
@@ -63,7 +69,14 @@ void Training::add_model(const torch::nn::Module& module, const PrepareOptions& 
 }
 
 void Training::add_loose(const std::vector<at::Tensor>& tensors) {
+  // A graph may have saved them already, and getting rank 0's values is not to spoil it.
+  std::vector<std::int64_t> versions(tensors.size());
+  std::ranges::transform(tensors, versions.begin(), &at::Tensor::_version);
   models_.add_loose(tensors);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    c10::VariableVersion version = tensors[i].unsafeGetTensorImpl()->version_counter();
+    version.set_version(versions[i]);
+  }
   take_in_last_model();
 }
 
@@ -117,11 +130,12 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
 
 bool Training::take_pass(const core::BackwardCall& call) {
   if (asked_for_pass != nullptr && asked_for_pass != this) return false;
-  std::vector<at::Tensor> strays = call.leaves;
-  const auto own =
-      std::erase_if(strays, [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; });
-  if (own == 0 && asked_for_pass == nullptr) return false;
+  const auto is_own = [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; };
+  if (asked_for_pass == nullptr && std::ranges::none_of(call.leaves, is_own)) return false;
 
+  adopt_new_groups();
+  std::vector<at::Tensor> strays = call.leaves;
+  std::erase_if(strays, is_own);
   if (batch_) require_window_intact();
   guard_.reset();
   refuse_unseen_update();
@@ -129,6 +143,7 @@ bool Training::take_pass(const core::BackwardCall& call) {
   // `set_data` takes it away.
   set_autocast(compute_type(settings()));
   run_pass(call, strays);
+  own_gradients_.note_shared(/*by_pass=*/true);
   guard_gradients();
   probe_.reset();
   const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open() ||
@@ -162,12 +177,20 @@ void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Te
   if (window_.is_open()) in_window_ = models_.with_gradients();
 }
 
+void Training::adopt_new_groups() {
+  for (const auto& record : optimizers()) {
+    std::size_t listed = 0;
+    for (const auto& group : record->optimizer.param_groups()) listed += group.params().size();
+    if (listed != record->trained.size()) adopt_parameters(*this, *record);
+  }
+}
+
 void Training::guard_gradients() {
   guard_.reset();
   if (!awaits_batch() && !scaler_) return;
   using Reason = core::GradientGuard::Reason;
   const Reason if_closed = awaits_batch() ? Reason::kAwaitLastPass : Reason::kMayHaveOverflowed;
-  guard_.emplace(models_.shown_gradients(), window_.is_open() ? Reason::kUnfinished : if_closed);
+  guard_.emplace(shown_gradients(models_), window_.is_open() ? Reason::kUnfinished : if_closed);
 }
 
 void Training::refuse_unseen_update() {
@@ -212,7 +235,7 @@ void Training::refuse_own_gradients() const {
   const auto is_old = [&](const at::Tensor& gradient) {
     return batch_->gradients_before.contains(gradient.unsafeGetTensorImpl());
   };
-  if (std::ranges::all_of(models_.shown_gradients(), is_old)) return;
+  if (std::ranges::all_of(shown_gradients(models_), is_old)) return;
   fail(
       "gradients were assigned in a batch that had no backward pass, and cannot be accumulated; "
       "call backward() on the sum of each parameter times its gradient instead");
@@ -280,7 +303,7 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
 
   has_accumulated_ = true;
   batch_ = {factors.for_loss, passes()};
-  if (window_.steps() > 1) batch_->gradients_before = addresses_of(models_.shown_gradients());
+  if (window_.steps() > 1) batch_->gradients_before = addresses_of(shown_gradients(models_));
   // For a pass whose graph shows no parameter, because they are all in nested ones.
   models_.gradient_factor().set(factors.for_loss);
   gradients_accounted_for_ = models_.gradient_factor().seen();
@@ -370,6 +393,7 @@ Zeroing::Moment Training::moment_for(const OptimizerRecord& record) const {
 void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
   if (!awaits_batch()) {
     guard_.reset();
+    own_gradients_.note_used();
     const std::unordered_set<const void*> used = addresses_of(trained);
     std::erase_if(in_window_, [&](const at::Tensor& tensor) {
       return used.contains(tensor.unsafeGetTensorImpl());
@@ -406,6 +430,7 @@ void Training::complete_gradients() {
   const auto restore = c10::make_scope_exit([&] { apply_sync(); });
   apply_sync(/*forced=*/true);
   models_.share_unsynced();
+  own_gradients_.note_shared(/*by_pass=*/false);
 }
 
 void Training::note_step(OptimizerRecord& record) {

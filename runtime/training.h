@@ -9,6 +9,7 @@
 #include "runtime/checkpointing_switch.h"
 #include "runtime/data/training_input.h"
 #include "runtime/loss_scaler.h"
+#include "runtime/optim/own_gradients.h"
 #include "runtime/optim/registry.h"
 #include "runtime/optim/unseen_updates.h"
 #include "runtime/prepared_models.h"
@@ -100,6 +101,8 @@ class Training : public std::enable_shared_from_this<Training> {
   bool take_pass(const core::BackwardCall& call);
   void run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays);
   void refuse_trained_strays(const std::vector<at::Tensor>& strays);
+  /// Collective. For groups that were added to an optimizer since its last call.
+  void adopt_new_groups();
   void guard_gradients();
   void start_window();
   void end_batch();
@@ -121,6 +124,9 @@ class Training : public std::enable_shared_from_this<Training> {
   std::optional<core::GradientGuard> guard_;
   std::optional<WeightProbe> probe_;
   StrayLeaves strays_;
+  OwnGradients own_gradients_{models_, [this] {
+                                if (!window_.is_open() && no_sync_depth_ == 0) complete_gradients();
+                              }};
 
   std::optional<Batch> batch_;
   int no_sync_depth_ = 0;

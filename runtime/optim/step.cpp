@@ -98,10 +98,12 @@ void clear_gradients(PreparedModels& models, const std::vector<at::Tensor>& trai
                      bool set_to_none) {
   models.settle_gradients();
   for (const at::Tensor& tensor : trained) {
-    if (at::Tensor& gradient = tensor.mutable_grad(); gradient.defined()) {
+    at::Tensor& gradient = tensor.mutable_grad();
+    if (set_to_none) gradient.reset();
+    if (gradient.defined()) {
       const core::NoInterception own_operators;
-      gradient.detach_();
-      set_to_none ? gradient.reset() : void(gradient.zero_());
+      if (gradient.requires_grad()) gradient = gradient.detach();
+      gradient.zero_();
     }
     if (models.knows(tensor)) models.clear_unsynced(tensor);
   }

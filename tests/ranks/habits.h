@@ -97,6 +97,8 @@ struct Layerwise : torch::optim::SGD {
     }
     return {};
   }
+  void save(torch::serialize::OutputArchive& archive) const override { SGD::save(archive); }
+  void load(torch::serialize::InputArchive& archive) override { SGD::load(archive); }
 };
 
 /// The large epsilons keep a gradient near zero from turning rounding into a whole step.

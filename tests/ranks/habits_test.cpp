@@ -144,10 +144,8 @@ class Objects {
     const bool is_fp16 = program_.precision == MixedPrecision::kFp16;
     at::autocast::set_autocast_dtype(type, is_fp16 ? torch::kHalf : torch::kBFloat16);
     at::autocast::set_autocast_enabled(type, program_.precision != MixedPrecision::kNo);
-    const auto end = c10::make_scope_exit([&] {
-      at::autocast::set_autocast_enabled(type, false);
-      at::autocast::clear_cache();
-    });
+    at::autocast::set_autocast_cache_enabled(false);
+    const auto end = c10::make_scope_exit([&] { at::autocast::set_autocast_enabled(type, false); });
     return loss(rows, /*checkpointed=*/0);
   }
 
@@ -155,7 +153,7 @@ class Objects {
     std::vector<Tensor> wanted = weights();
     std::erase_if(wanted, [](const Tensor& weight) { return !weight.requires_grad(); });
     const std::vector<Tensor> gradients = torch::autograd::grad({value}, wanted);
-    for (std::size_t i = 0; i < wanted.size(); ++i) wanted[i].mutable_grad() = gradients[i];
+    for (std::size_t i = 0; i < wanted.size(); ++i) wanted[i].mutable_grad() = gradients[i].clone();
   }
 
   void clip(const Trained& one) {

@@ -39,7 +39,8 @@ TEST_P(ToolkitOwnObjects, TheOriginalsAccumulateClipAndScheduleAsThePreparedOnes
       if (habit == 1) twins.model->zero_grad();
       if (habit == 2) twins.raw->zero_grad(/*set_to_none=*/false);
       twins.model->loss(input(rank, batch)).backward();
-      if (habit > 0) clip(habit == 1 ? twins.model->parameters() : twins.raw->parameters());
+      if (habit > 0)
+        clip(habit == 1 ? twins.model->parameters() : twins.raw->param_groups().front().params());
       twins.raw->step();
       if (habit == 0) twins.raw->zero_grad();
       if (habit == 3) twins.model->zero_grad();
@@ -57,9 +58,10 @@ TEST_P(ToolkitOwnObjects, LibTorchsClippingSeesTheNormOfAllShards) {
   for (const bool by_groups : {true, false}) {
     Twins<Wide> twins(accelerator, unit_sgd());
     accelerator.backward(twins.model->wide.sum());
-    EXPECT_NEAR(nn::utils::clip_grad_norm_(
-                    by_groups ? twins.raw->parameters() : twins.model->parameters(), 1),
-                8, 1e-5);
+    EXPECT_NEAR(
+        nn::utils::clip_grad_norm_(
+            by_groups ? twins.raw->param_groups().front().params() : twins.model->parameters(), 1),
+        8, 1e-5);
     twins.step();
     EXPECT_TRUE(close(twins.model->wide, torch::full({64}, -0.125), 1e-6));
     accelerator.free_memory();
@@ -67,7 +69,7 @@ TEST_P(ToolkitOwnObjects, LibTorchsClippingSeesTheNormOfAllShards) {
   if (shard_ranks() == 1) return;
   Twins<Wide> twins(accelerator, unit_sgd());
   accelerator.backward((twins.model->wide * torch::arange(64, device())).sum());
-  const Tensor shard = twins.raw->parameters().back().grad();
+  const Tensor shard = twins.raw->param_groups().front().params().back().grad();
   shard.div_(shard.norm() + 1);
   EXPECT_THAT([&] { twins.step(); }, fails_with("different numbers", "clip_grad_norm_"));
 }

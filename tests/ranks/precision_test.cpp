@@ -17,6 +17,7 @@ class ToolkitPrecision : public ToolkitTest {
   void add_plain_gradients(Net& net, int step, torch::Dtype dtype, double scale) const {
     const c10::DeviceType type = device().type();
     at::autocast::set_autocast_dtype(type, dtype);
+    at::autocast::set_autocast_cache_enabled(false);
     for (int r = 0; r < ranks; ++r) {
       at::autocast::set_autocast_enabled(type, true);
       const Tensor loss = loss_of(net, input(r, step));
@@ -39,7 +40,6 @@ TEST_P(ToolkitPrecision, EachStepIsThatOfLibTorchsAutocast) {
       EXPECT_EQ(twins.model->apply_block(0, input(rank, 0)).dtype(), dtype);
       accelerator.backward(loss_of(*twins.model, input(rank, step)));
       twins.step();
-      const Scope plain = accelerator.autocast(false);
       add_plain_gradients(*twins.plain, step, dtype, is_fp16 ? 65536 : 1);
       twins.step_plain();
       twins.expect_equal(1e-6);

@@ -23,6 +23,12 @@ class ToolkitWeightCasts : public ToolkitTest {
     return tower.loss(Tower::input(r, step));
   }
 
+  /// For the plain twin, which has no autocast of its own.
+  Tensor under_autocast(const std::function<Tensor()>& compute) {
+    const Scope autocast = accelerator.autocast();
+    return compute();
+  }
+
   /// One step, beside LibTorch's own autocast on whole float32 weights.
   void expect_plain_step(Twins<Tower>& twins, int step, const Loss& loss = usual_loss) {
     const double scale = accelerator.loss_scale();
@@ -30,11 +36,10 @@ class ToolkitWeightCasts : public ToolkitTest {
     accelerator.backward(own);
     twins.step();
     for (int r = 0; r < ranks; ++r) {
-      const Tensor expected = loss(*twins.plain, r, step);
+      const Tensor expected = under_autocast([&] { return loss(*twins.plain, r, step); });
       if (r == rank) {
         EXPECT_TRUE(same(own, expected));
       }
-      const Scope as_in_backward = accelerator.autocast(false);
       (expected * scale).backward();
     }
     for (const Tensor& parameter : twins.plain->parameters()) parameter.grad().div_(scale * ranks);
@@ -71,7 +76,8 @@ TEST_P(ToolkitWeightCasts, StepsAndEvaluationsAreThoseOfLibTorchsAutocast) {
       expect_plain_step(twins, step);
       EXPECT_TRUE(comes_as_half(*twins.model, 2));
       const c10::InferenceMode evaluation;
-      EXPECT_TRUE(same(usual_loss(*twins.model, rank, 9), usual_loss(*twins.plain, rank, 9)));
+      EXPECT_TRUE(same(usual_loss(*twins.model, rank, 9),
+                       under_autocast([&] { return usual_loss(*twins.plain, rank, 9); })));
     }
   }
 }
@@ -168,7 +174,8 @@ TEST_P(ToolkitWeightCasts, ACastThatAnOperatorReturnsHasMemoryOfItsOwn) {
   EXPECT_TRUE(same(copy, twins.plain->weight(2).to(torch::kBFloat16)));
   copy.zero_();
   const Tensor x = Tower::input(0, 0);
-  EXPECT_TRUE(same(twins.model->block(2).forward(x), twins.plain->block(2).forward(x)));
+  EXPECT_TRUE(same(twins.model->block(2).forward(x),
+                   under_autocast([&] { return twins.plain->block(2).forward(x); })));
 }
 
 INSTANTIATE_TEST_SUITE_P(, ToolkitWeightCasts, ToolkitTest::all_strategies(), ToolkitTest::name_of);
