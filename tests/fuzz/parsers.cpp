@@ -8,11 +8,11 @@
 #include "configuration/resolve.h"
 #include "configuration/toml_file.h"
 #include "core/weights/checkpoint.h"
+#include "core/weights/checksum.h"
 #include "launcher/environment.h"
 #include "launcher/hostfile.h"
 #include "launcher/reception.h"
 #include "launcher/verdict.h"
-#include "runtime/state/checksum.h"
 #include "runtime/state/manifest.h"
 #include "settings/fail.h"
 #include "settings/slurm.h"
@@ -128,7 +128,7 @@ void read_manifest(const std::string& text) {
   SavedRun& run = SavedRun::instance();
   write_file(run.folder / state::kManifestName, text);
   write_file(run.folder / state::kManifestChecksumName,
-             state::checksum_of(std::as_bytes(std::span(text))));
+             core::checksum_of(std::as_bytes(std::span(text))));
   run.accelerator.load_state(run.folder);
 }
 

@@ -182,7 +182,7 @@ TEST_F(Resume, KillsAtRandomMomentsLoseNoCheckpoint) {
     interrupted_saves +=
         std::ranges::any_of(
             fs::directory_iterator(shelf),
-            [](const fs::path& entry) { return entry.filename().string().starts_with(".muster"); })
+            [](const fs::path& entry) { return entry.filename().string().ends_with(".partial"); })
             ? 1
             : 0;
   }

@@ -197,14 +197,14 @@ TEST_F(OnDisk, BadInputIsRefusedBeforeTheModelChanges) {
   expect_right(*model);
 }
 
-TEST_F(OnDisk, AKeyMismatchIsNamedInFullBeforeAnyDataMoves) {
+TEST_F(OnDisk, AKeyMismatchIsNamedBeforeAnyDataMoves) {
   const auto model = empty_net();
   PrepareOptions wrong = checkpoint;
   wrong.ignore = {"blocks.1.mlp.0.bias"};
   const auto load = [&] { load_checkpoint_and_dispatch(model, on_disk, wrong); };
   EXPECT_THAT(load, fails_with("missing from the checkpoint: blocks.1.mlp.0.bias\n"));
   wrong.rename = [](const std::string& name) { return "model." + name; };
-  EXPECT_THAT(load, fails_with("first_token, embedding.weight", "head.bias", "model.norm.weight"));
+  EXPECT_THAT(load, fails_with("first_token, embedding.weight", "and 31 more", "model.blocks."));
   load_checkpoint_and_dispatch(model, on_disk, checkpoint);
   expect_right(*model);
 }
