@@ -92,13 +92,16 @@ Checkpoints::Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folde
 }
 
 std::optional<std::uint64_t> Checkpoints::resume(DataLoaderBase& loader, std::int64_t last_step) {
+  // The record tells more about the data than its size does.
+  const LoadStateOptions options{.allow_other_data =
+                                     record_.has_value() || arguments_.allow_changes};
   std::optional<std::uint64_t> step;
   // A new run finds nothing there, but so has the folder to itself from its start.
   const bool opens_folder =
       !arguments_.checkpoint_dir.empty() && (arguments_.resume || arguments_.resume_from.empty());
-  if (opens_folder) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir);
+  if (opens_folder) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir, options);
   if (!step && !arguments_.resume_from.empty()) {
-    step = accelerator_.load_state(arguments_.resume_from);
+    step = accelerator_.load_state(arguments_.resume_from, options);
   }
   if (step && std::cmp_greater(*step, last_step)) {
     throw Error(fmt::format(
