@@ -134,17 +134,18 @@ void read_manifest(const std::string& text) {
 
 void read_model_config(const std::string& text) {
   const fs::path file = as_file("hub/config.json", text);
-  const hub::ModelFolder folder(file.parent_path());
+  PartialState job;
+  const hub::ModelFolder folder(job, file.parent_path());
   // Thousands of layers are allowed, but take too long to be tried over and over.
   for (const auto& [key, value] :
        nlohmann::json::parse(text).flatten().get<nlohmann::json::object_t>()) {
     const bool counts_layers = key.find("layer") != key.npos || key.starts_with("/depths");
     if (counts_layers && value.is_number() && value > 32 && value <= models::kMostLayers) return;
   }
-  PartialState job;
-  const auto model = folder.make_model(job, {});
+  const auto model = folder.make_model({});
   if (const auto* language = dynamic_cast<const models::LanguageModel*>(model.get())) {
-    folder.generation_config(language->traits());
+    folder.generation_config(language->traits(), nlohmann::json::object(),
+                             nlohmann::json::object());
   }
 }
 
