@@ -318,6 +318,7 @@ std::vector<at::Tensor> PreparedModels::with_gradients() const {
 }
 
 std::vector<at::Tensor> PreparedModels::shown_gradients() const {
+  const core::NoInterception own_operators;
   std::vector<at::Tensor> found;
   for (const at::Tensor& trained : with_gradients()) {
     found.push_back(parameter_of(trained).grad());

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/torch/data_calls.h"
 #include "core/torch/interposed.h"
 
 namespace muster::core {
@@ -105,6 +106,7 @@ std::int64_t Stamp::writes_to(const at::Tensor& tensor) const {
 at::TensorBase at::TensorBase::data() const {
   static auto* const libtorchs =
       muster::core::original<TensorBase(const TensorBase*)>("_ZNK2at10TensorBase4dataEv");
+  muster::core::DataCallWatcher::announce(*this);
   TensorBase alias = libtorchs(this);
   const c10::VariableVersion& version = alias.unsafeGetTensorImpl()->version_counter();
   if (alias.has_storage() && version.enabled()) {

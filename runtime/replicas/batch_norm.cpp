@@ -86,7 +86,8 @@ BatchStatistics statistics_of(const at::Tensor& input, const BatchNormPeers& pee
 
 /// As LibTorch's kernels do it, autograd does not notice.
 void update_running(const BatchNormCall& call, const BatchStatistics& whole) {
-  const at::Tensor momentum = whole.count.clamp_max(1).mul_(call.momentum);
+  // Fewer than two values have no variance.
+  const at::Tensor momentum = whole.count.sub(1).clamp_(0, 1).mul_(call.momentum);
   const auto update = [&](const at::Tensor& running, const at::Tensor& present) {
     running.variable_data().copy_(at::lerp(running.to(at::kDouble), present, momentum));
   };

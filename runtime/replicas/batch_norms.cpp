@@ -10,10 +10,15 @@
 #include <unordered_map>
 
 #include "core/torch/backward_hooks.h"
+#include "core/torch/interposed.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/replicas/batch_norm.h"
 #include "settings/fail.h"
 
+// Note [One value for each channel]
+// A stock module refuses that in training before it calls the operator, though the other ranks have
+// more. So its check of the input, which comes first, is interposed. That lets the module take
+// itself for evaluating, and the kernel puts it back. See Note [Interposing LibTorch].
 namespace muster::detail {
 
 struct BatchNorms::State {
@@ -66,10 +71,49 @@ bool is_synchronised_now(const KnownTensor& known) {
          !known.owner->is_apart && known.owner->pauses == 0;
 }
 
+/// Puts the module back into training, and returns the momentum of its call. Mostly it is empty.
+thread_local std::function<double()> resume_training;
+
+/// See Note [One value for each channel].
+template <typename Stock>
+void admit_one_value(Stock& norm, const at::Tensor& input) {
+  if (input.numel() != input.size(1) || !norm.is_training()) return;
+  const auto known = find_known({input, norm.weight, norm.bias, norm.running_mean, {}});
+  if (!known || !is_synchronised_now(*known)) return;
+  const bool is_tracking = norm.options.track_running_stats();
+  double momentum = norm.options.momentum().value_or(0);
+  if (is_tracking) {
+    norm.num_batches_tracked += 1;
+    if (!norm.options.momentum()) momentum = 1 / norm.num_batches_tracked.template item<double>();
+    // The call will not show that it changes these, which a checkpointed block must know.
+    for (const at::Tensor* running : {&norm.running_mean, &norm.running_var}) {
+      running->variable_data().mul_(1);
+    }
+  }
+  norm.eval();
+  norm.options.track_running_stats(true);
+  resume_training = [&norm, is_tracking, momentum] {
+    norm.train();
+    norm.options.track_running_stats(is_tracking);
+    return momentum;
+  };
+}
+
+template <typename Stock>
+void check_input_of(Stock& norm, const at::Tensor& input, const char* symbol) {
+  static auto* const libtorchs = core::original<void(Stock*, const at::Tensor&)>(symbol);
+  libtorchs(&norm, input);
+  admit_one_value(norm, input);
+}
+
 at::Tensor batch_norm_kernel(const at::Tensor& input, const OptionalTensor& weight,
                              const OptionalTensor& bias, const OptionalTensor& running_mean,
                              const OptionalTensor& running_var, bool training, double momentum,
                              double eps, bool cudnn_enabled) {
+  if (resume_training) {
+    momentum = std::exchange(resume_training, nullptr)();
+    training = true;
+  }
   const at::Tensor none;
   BatchNormCall call{input,
                      weight.value_or(none),
@@ -172,3 +216,18 @@ std::shared_ptr<void> BatchNorms::pause() {
 }
 
 }  // namespace muster::detail
+
+void torch::nn::BatchNorm1dImpl::_check_input_dim(const Tensor& input) {
+  muster::detail::check_input_of(*this, input,
+                                 "_ZN5torch2nn15BatchNorm1dImpl16_check_input_dimERKN2at6TensorE");
+}
+
+void torch::nn::BatchNorm2dImpl::_check_input_dim(const Tensor& input) {
+  muster::detail::check_input_of(*this, input,
+                                 "_ZN5torch2nn15BatchNorm2dImpl16_check_input_dimERKN2at6TensorE");
+}
+
+void torch::nn::BatchNorm3dImpl::_check_input_dim(const Tensor& input) {
+  muster::detail::check_input_of(*this, input,
+                                 "_ZN5torch2nn15BatchNorm3dImpl16_check_input_dimERKN2at6TensorE");
+}

@@ -34,8 +34,9 @@ struct NormZoo : nn::Module {
 
 class ToolkitBatchNorm : public ToolkitTest {
  protected:
-  /// They are uneven, and in step 1 the last rank has none.
+  /// They are uneven. In step 1 the last rank has none, and in step 2 the first has one.
   Tensor rows_of(int r, int step) const {
+    if (step == 2 && r == 0 && ranks > 1) return input(r, step).narrow(0, 0, 1);
     const bool has_none = step == 1 && r > 0 && r == ranks - 1;
     return (input(r, step) + r).narrow(0, 0, has_none ? 0 : 5 - (r % 3));
   }
@@ -69,6 +70,28 @@ class ToolkitBatchNorm : public ToolkitTest {
 
 TEST_P(ToolkitBatchNorm, TrainsAsOneProcessOnUnevenAndEmptyBatches) {
   expect_like_one_process(&NormZoo::loss, &NormZoo::loss);
+}
+
+TEST_P(ToolkitBatchNorm, TakesOneValueForEachChannelFromEachRank) {
+  if (ranks == 1) GTEST_SKIP() << "needs two ranks";
+  const auto make = [] {
+    const nn::BatchNormOptions options(kWidth);
+    return nn::Sequential(
+        nn::BatchNorm2d(nn::BatchNormOptions(options).momentum(std::nullopt)),
+        nn::BatchNorm2d(nn::BatchNormOptions(options).track_running_stats(false)));
+  };
+  nn::Sequential plain = make();
+  plain->to(device());
+  nn::Sequential model = make();
+  accelerator.prepare(model);
+  for (int step = 0; step < 2; ++step) {
+    const Tensor all = input(0, step).narrow(0, 0, ranks).view({ranks, kWidth, 1, 1});
+    EXPECT_TRUE(close(model->forward(all.narrow(0, rank, 1)),
+                      plain->forward(all).narrow(0, rank, 1), kTolerance));
+  }
+  expect_close(state_of(*model), state_of(*plain), kTolerance);
+  EXPECT_TRUE(model[0]->is_training());
+  EXPECT_FALSE(model[1]->as<nn::BatchNorm2d>()->options.track_running_stats());
 }
 
 TEST_P(ToolkitBatchNorm, WorksInACheckpointedBlock) {

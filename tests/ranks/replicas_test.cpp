@@ -224,6 +224,32 @@ TEST_P(ToolkitReplicas, RoundingOfUnlikeProcessorsIsRemoved) {
   EXPECT_TRUE(close(weight, torch::ones({64}), 0x1p-23));
 }
 
+TEST_P(ToolkitReplicas, AnOptimizerThatAddsNoiseAddsTheSameToAllReplicas) {
+  if (!device().is_cpu()) GTEST_SKIP() << "the mock has no generator of its own";
+  struct Langevin : torch::optim::SGD, ElementWise {
+    using SGD::SGD;
+    Tensor step(LossClosure /*closure*/) override {
+      const Tensor& trained = param_groups().front().params().front();
+      trained.data().add_(torch::randn_like(trained));
+      return {};
+    }
+  };
+  torch::manual_seed(static_cast<std::uint64_t>(rank));
+  nn::Module model;
+  model.register_module("1", nn::Identity());
+  const Tensor weight = model.register_parameter("weight", torch::zeros({9'600}));
+  Langevin langevin(model.parameters(), 1);
+  Optimizer optimizer = accelerator.prepare(model, langevin);
+  for (int step = 0; step < 4; ++step) {
+    accelerator.backward(weight.sum());
+    optimizer.step();
+  }
+  expect_alike(model);
+  // Each step and each shard has noise of its own.
+  EXPECT_NEAR(weight.var().item<double>(), 4, 0.3);
+  EXPECT_FALSE(same(weight.narrow(0, 0, 4'800), weight.narrow(0, 4'800, 4'800)));
+}
+
 TEST_P(ToolkitReplicas, UnequalRatesAreRefusedBeforeTheStep) {
   if (ranks == 1) GTEST_SKIP() << "needs two ranks";
   Twins<Vector> twins(accelerator, unit_sgd());

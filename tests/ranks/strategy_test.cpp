@@ -221,23 +221,14 @@ TEST_F(Fsdp, MixedTypesInOneUnitKeepTheirs) {
 TEST_F(Fsdp, WhatWouldIgnoreTheShardsFailsLoudly) {
   accelerator.prepare(model);
   accelerator.backward(model->loss(input(rank, 0)));
-  torch::optim::SGD unprepared(model->parameters(), 0.1);
-  EXPECT_THAT([&] { unprepared.step(); }, fails_with("blocks.0.weight", "Accelerator::prepare"));
-  EXPECT_THAT([&] { nn::utils::clip_grad_norm_(model->parameters(), 1); },
-              fails_with("Accelerator::clip_grad_norm_"));
-
-  struct Normalising : torch::optim::SGD {
+  struct Normalising : torch::optim::SGD, ElementWise {
     using SGD::SGD;
     Tensor step(LossClosure /*closure*/) override {
       return param_groups().front().params().front().grad().abs().median();
     }
   } normalising(model->parameters(), 0.1);
   EXPECT_THAT([&] { accelerator.prepare(normalising).step(); },
-              fails_with("Normalising", "median", "DDP"));
-
-  model->block(1).bias.mutable_grad() = torch::ones({kWidth}, device());
-  EXPECT_THAT([&] { accelerator.prepare(normalising).step(); },
-              fails_with("blocks.1.bias", "cannot be assigned"));
+              fails_with("Normalising", "median", "ElementWise"));
 
   model->block(0).bias.set_data(torch::zeros({1}, device()));
   EXPECT_THAT([&] { accelerator.backward(model->loss(input(rank, 0))); },

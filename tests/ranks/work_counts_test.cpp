@@ -94,9 +94,11 @@ TEST_P(OnDeviceStep, HasItsPinnedCosts) {
   const mock::Counts whole = counts_of(step);
   const mock::Counts first_part = counts_of(passes);
   const mock::Counts plain = counts_of([&] {
-    const Tensor loss = twins.plain->loss(x);
-    const Scope as_in_backward = accelerator.autocast(false);
-    loss.backward();
+    const auto forward = [&] {
+      const Scope as_if_prepared = accelerator.autocast();
+      return twins.plain->loss(x);
+    };
+    forward().backward();
   });
   ASSERT_EQ(twins.optimizer.steps(), 3U);
 
@@ -124,16 +126,16 @@ const std::vector<StepCost> kStepCosts = {
     {"ddp_setting",       0,  9, 135'680, 39, 15},
     {"ddp_halved",        0,  9,  67'968, 47,  3},
     {"ddp_bf16_norm",     0, 10, 135'680, 39, 18},
-    {"ddp_fp16",          1, 10, 135'688, 41, 12},
-    {"ddp_fp16_setting",  1, 10, 135'688, 41, 17},
-    {"ddp_fp16_value",    1, 11, 135'688, 41, 16},
+    {"ddp_fp16",          1, 10, 135'688, 40, 12},
+    {"ddp_fp16_setting",  1, 10, 135'688, 40, 17},
+    {"ddp_fp16_value",    1, 11, 135'688, 40, 16},
     {"fsdp",              0, 17, 169'472, 41,  3},
     {"fsdp_norm",         0, 19, 169'480, 41, 18},
     {"fsdp_setting",      0, 18, 169'480, 41, 15},
     {"fsdp_halved",       0, 17, 135'616, 51,  3},
     {"fsdp_bf16_norm",    0, 25, 121'864, 43, 18},
     {"fsdp_bf16_halved",  0, 23,  88'000, 53,  3},
-    {"fsdp_fp16_setting", 1, 25, 121'872, 45, 17},
+    {"fsdp_fp16_setting", 1, 25, 121'872, 44, 17},
     {"fsdp_offload_norm", 1, 19, 169'472, 46,  3},
     {"fsdp_offload_bf16", 1, 23, 121'856, 54,  1}};
 // clang-format on
