@@ -99,17 +99,19 @@ void Assignments::undo(const std::vector<MadeTensor>& made) {
     const at::Tensor tensor = locked(each.tensor);
     if (!tensor.defined()) continue;
     const c10::TensorImpl* displaced = tensor.is_view() ? nullptr : find_displaced(each);
-    if (displaced == nullptr) {
-      own.push_back(each);
-      continue;
+    if (displaced != nullptr) {
+      const at::Tensor old = held_.extract(displaced).mapped().tensor;
+      tensor.unsafeGetTensorImpl()->shallow_copy_from(old.getIntrusivePtr());
+      torch::autograd::impl::set_gradient_edge(
+          tensor, {old.grad_fn(), static_cast<std::uint32_t>(old.output_nr())});
     }
-    const at::Tensor old = held_.extract(displaced).mapped().tensor;
-    tensor.unsafeGetTensorImpl()->shallow_copy_from(old.getIntrusivePtr());
-    torch::autograd::impl::set_gradient_edge(
-        tensor, {old.grad_fn(), static_cast<std::uint32_t>(old.output_nr())});
+    bool is_own = true;
     for (const StoredTensors::Entry& other : of_others_) {
-      if (other.made.tensor._unsafe_get_target() == displaced) stored_.add({each}, other.call);
+      if (other.made.tensor._unsafe_get_target() != displaced) continue;
+      stored_.add({each}, other.call);
+      is_own = false;
     }
+    if (is_own) own.push_back(each);
   }
   stored_.add(own, call_);
 }
