@@ -1,11 +1,11 @@
 #include "runtime/state/loaders.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+
+#include "core/torch/default_generators.h"
 
 namespace muster::state {
 namespace {
@@ -18,10 +18,8 @@ std::string place_name(int rank, std::size_t loader) {
 
 /// A checksum of three examples. Empty if they cannot be read, which the loop is left to report.
 std::string sample_of(detail::Loader& loader, std::size_t size) try {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const auto restore =
-      c10::make_scope_exit([&, before = generator.get_state()] { generator.set_state(before); });
-  generator.set_current_seed(0);
+  core::Generators generators(0);
+  const core::GeneratorScope own_draws(generators);
   if (loader.loop.expired()) loader.source->start_epoch(0);
   core::BlockChecksums checksums;
   for (const std::size_t index : {std::size_t{0}, size / 2, size - 1}) {
@@ -121,9 +119,13 @@ void restore_own_place(const std::shared_ptr<detail::Loader>& loader, std::size_
 bool restore_place(const std::shared_ptr<detail::Loader>& loader, std::size_t index,
                    Restoration& restoration) {
   const Manifest& manifest = restoration.manifest();
-  restoration.afterwards([loader, place = place_of(manifest.state.at("loaders").at(index))] {
+  const json& saved = manifest.state.at("loaders").at(index);
+  std::uint64_t serial = loader->serial;
+  if (saved.contains("serial")) read_field(saved, "serial", serial);
+  restoration.afterwards([loader, serial, place = place_of(saved)] {
     loader->stop_loop();
     loader->move_to(place);
+    loader->serial = serial;
   });
   const int ranks = loader->communicator.size();
   const int saved_parts =
@@ -183,6 +185,7 @@ json LoaderPlaces::capture(bool counts_steps, Part& own) {
   for (std::size_t i = 0; i < loaders.size(); ++i) {
     LoaderState place = counts_steps ? loaders[i]->trained : loaders[i]->reached;
     all[i].update(json{{"seed", place.seed}, {"epoch", place.epoch}, {"examples", place.examples}});
+    all[i]["serial"] = loaders[i]->serial;
     if (loaders[i]->options.shard) continue;
     add_whole(own, place_name(communicator_.rank(), i),
               at::from_blob(&place, {3}, at::kLong).clone());
