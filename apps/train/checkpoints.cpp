@@ -108,7 +108,7 @@ std::optional<std::uint64_t> Checkpoints::resume(DataLoaderBase& loader, std::in
         "the checkpoint is at step {}, past --steps {}; that counts from the start of the run",
         *step, last_step));
   }
-  require_same_run(loader);
+  require_same_run(loader, std::cmp_less(step.value_or(0), last_step));
   if (opens_folder) write_model_files();
   return step;
 }
@@ -121,9 +121,9 @@ void Checkpoints::save(std::uint64_t step, std::function<void(const fs::path&)> 
   write_model_files();
 }
 
-void Checkpoints::require_same_run(DataLoaderBase& loader) const {
+void Checkpoints::require_same_run(DataLoaderBase& loader, bool has_steps_left) const {
   if (!record_) return;
-  std::vector<std::string> changes = record_->changes();
+  std::vector<std::string> changes = record_->changes(has_steps_left);
   if (!changes.empty() && !arguments_.allow_changes) {
     changes.resize(std::min<std::size_t>(changes.size(), 20));
     throw Error(

@@ -27,7 +27,7 @@ class Checkpoints {
   void save(std::uint64_t step, std::function<void(const std::filesystem::path&)> on_complete);
 
  private:
-  void require_same_run(DataLoaderBase& loader) const;
+  void require_same_run(DataLoaderBase& loader, bool has_steps_left) const;
   /// For `muster merge-weights`. Only once the folder is known to be this run's.
   void write_model_files();
 

@@ -10,6 +10,7 @@ using nlohmann::json;
 namespace {
 
 constexpr const char* kDataKey = "--data";
+constexpr const char* kBatchKey = "the global batch (--batch-size, ranks and accumulation)";
 constexpr const char* kShuffleKey = "--shuffle";
 
 template <typename Value>
@@ -40,9 +41,7 @@ std::set<std::string> keys_that_differ(const json& first, const json& second) {
 RunRecord::RunRecord(const Arguments& arguments, const std::string& data, const std::string& config,
                      std::int64_t rows_per_step)
     : given_(arguments.given) {
-  own_["rows"] = {{kDataKey, data},
-                  {kShuffleKey, arguments.shuffle},
-                  {"the global batch (--batch-size, ranks and accumulation)", rows_per_step}};
+  own_["rows"] = {{kDataKey, data}, {kShuffleKey, arguments.shuffle}, {kBatchKey, rows_per_step}};
   own_["config"] = json::parse(config);
   own_["tuning"] = {{"--lr", arguments.lr},
                     {"--lr-schedule", arguments.lr_schedule},
@@ -64,7 +63,7 @@ void RunRecord::load_state_dict(const TensorMap& state) {
   saved_ = json::parse(first, first + bytes.numel());
 }
 
-std::vector<std::string> RunRecord::changes() const {
+std::vector<std::string> RunRecord::changes(bool has_steps_left) const {
   std::vector<std::string> lines;
   if (saved_.is_null()) return lines;
   for (const std::string_view part : {"rows", "config", "tuning"}) {
@@ -72,6 +71,7 @@ std::vector<std::string> RunRecord::changes() const {
     const json& now = own_.at(std::string(part));
     for (const std::string& key : keys_that_differ(before, now)) {
       if (part == "tuning" && given_.contains(key)) continue;
+      if (!has_steps_left && (part == "tuning" || key == kBatchKey)) continue;
       lines.push_back(fmt::format("{} was {}, and is {}",
                                   part == "config" ? '"' + key + "\" in config.json" : key,
                                   shown(before.value(key, json())), shown(now.value(key, json()))));

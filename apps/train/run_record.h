@@ -22,8 +22,9 @@ class RunRecord {
   void load_state_dict(const TensorMap& state);
 
   /// A line for each way in which this run differs from the checkpoint's, if there is one. A flag
-  /// that only tunes the training may differ if it was given: then the change is meant.
-  std::vector<std::string> changes() const;
+  /// that only tunes the training may differ if it was given: then the change is meant. If no
+  /// step is left, how steps are taken does not matter.
+  std::vector<std::string> changes(bool has_steps_left) const;
   /// Whether the checkpoint's place in the data means nothing here.
   bool has_other_order() const;
 
