@@ -1,6 +1,9 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
+#include <fmt/ranges.h>
 #include <muster/state.h>
+
+#include <regex>
 
 #include "core/model/saver.h"
 #include "core/text.h"
@@ -53,18 +56,45 @@ void name_type_in_config(const std::filesystem::path& file, at::ScalarType dtype
   core::write_whole_file(file, config.dump(2) + "\n");
 }
 
-/// Copies what a model has besides its weights, from beside that checkpoint.
-void copy_model_files(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
+/// What a model has besides its weights lies there.
+std::filesystem::path model_files_beside(const std::filesystem::path& checkpoint) {
+  return (std::filesystem::absolute(checkpoint) / ".." / "model-files").lexically_normal();
+}
+
+/// Those that would be loaded with the merged model, though they are not its own.
+void refuse_stale_files(const std::filesystem::path& source, const std::filesystem::path& folder) {
+  namespace fs = std::filesystem;
+  if (!fs::is_directory(source) || !fs::is_directory(folder)) return;
+  const std::regex part_of_a_model(
+      R"((generation_|preprocessor_|processor_)?config\.json|adapter_(config|model)\..*|)"
+      R"(tokenizer(_config)?\.(json|model)|special_tokens_map\.json|added_tokens\.json|)"
+      R"(vocab\.(json|txt)|merges\.txt|spiece\.model|sentencepiece\..*model|)"
+      R"(chat_template\.(jinja|json)|additional_chat_templates(/.*)?)");
+  std::set<std::string> stale;
+  for (const fs::path& place : {folder, folder / "additional_chat_templates"}) {
+    std::error_code absent;
+    for (const fs::directory_entry& entry : fs::directory_iterator(place, absent)) {
+      const std::string name = entry.path().lexically_relative(folder).string();
+      if (std::regex_match(name, part_of_a_model) && !fs::exists(source / name)) stale.insert(name);
+    }
+  }
+  if (stale.empty()) return;
+  fail(
+      "{} has files of another model, which would be loaded with this one: {}. Remove them, or "
+      "name another folder",
+      folder.string(), fmt::join(stale, ", "));
+}
+
+void copy_model_files(const std::filesystem::path& source, const std::filesystem::path& folder,
                       const SaveModelOptions& options) try {
   namespace fs = std::filesystem;
-  const fs::path source = (fs::absolute(checkpoint) / ".." / "model-files").lexically_normal();
   if (!fs::is_directory(source) || fs::equivalent(source, folder)) return;
   const std::vector<fs::path> entries(fs::recursive_directory_iterator(source), {});
   for (const fs::path& entry : entries) {
     const fs::path target = folder / entry.lexically_relative(source);
     if (fs::is_directory(entry)) {
       fs::create_directories(target);
-    } else {
+    } else if (!entry.filename().string().starts_with("README") || !fs::exists(target)) {
       fs::remove(target);  // It may be a link into a cache.
       fs::copy_file(entry, target);
     }
@@ -87,8 +117,9 @@ void merge_weights(const std::filesystem::path& checkpoint, const std::filesyste
   const auto merge = [&](state::Reader& reader, const std::filesystem::path& path) {
     const state::SavedPart& tensors = reader.manifest().part(state::part_name("model", model));
     if (tensors.empty()) fail("{} has no model {}; they count from 0", path.string(), model);
+    if (model == 0) refuse_stale_files(model_files_beside(path), folder);
     write_merged(reader, tensors, folder, options);
-    if (model == 0) copy_model_files(path, folder, options);
+    if (model == 0) copy_model_files(model_files_beside(path), folder, options);
   };
   if (!state::load_newest(*alone, checkpoint, damaged, merge)) {
     state::fail_no_checkpoint(checkpoint);

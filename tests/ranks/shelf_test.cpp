@@ -146,6 +146,42 @@ TEST_P(ToolkitShelf, AFolderHasOneJobAtATime) {
   EXPECT_EQ(accelerator.load_state(shelf), 0U);
 }
 
+// A link that is there makes the ranks act as on a file system with no locks.
+TEST_P(ToolkitShelf, AnOwnersLinkHoldsUntilItsProcessIsKnownToHaveEnded) {
+  const fs::path shelf = folder();
+  const fs::path link = shelf / ".muster-owner";
+  const auto plant = [&](const std::string& owner) {
+    on_rank_0([&] {
+      fs::remove(link);
+      fs::create_symlink(owner, link);
+    });
+  };
+  const std::string here =
+      fmt::format("{},{}", lines_of(read_file("/proc/sys/kernel/hostname")).front(),
+                  fs::read_symlink("/proc/self/ns/pid").string());
+  const std::string status = read_file(fmt::format("/proc/{}/stat", ::getppid()));
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string started;
+  for (int field = 3; field <= 22; ++field) fields >> started;
+  {
+    const Twins<Vector> twins(accelerator);
+    for (const std::string& owner :
+         {std::string("elsewhere 1 1"), fmt::format("{} {} {}", here, ::getppid(), started)}) {
+      plant(owner);
+      EXPECT_THAT([&] { accelerator.load_state_if_any(shelf); },
+                  fails_with("another job", link.string()));
+    }
+    plant(fmt::format("{} {} 0{}", here, ::getppid(),
+                      started));  // An earlier process of that number.
+    for (const std::uint64_t step : {1, 2}) accelerator.save_state(shelf, {.step = step});
+    EXPECT_TRUE(fs::is_symlink(link));
+    accelerator.wait_for_everyone();
+  }
+  renew();
+  accelerator.wait_for_everyone();
+  EXPECT_THAT(names_on(shelf), ElementsAre("checkpoint-1", "checkpoint-2"));
+}
+
 TEST_P(ToolkitShelf, AWriteErrorOnOneRankReachesAllAndLosesNothing) {
   Twins<Net> twins(accelerator);
   const fs::path shelf = folder();

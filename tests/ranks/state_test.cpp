@@ -558,6 +558,30 @@ TEST_P(ToolkitContents, MergingGivesTheWholeModelInShards) {
   EXPECT_THAT([&] { merge_weights(path, path); }, fails_with("another folder"));
 }
 
+TEST_P(ToolkitContents, MergingKeepsAReadmeAndRefusesAnotherModelsFiles) {
+  const Twins<Vector> twins(accelerator);
+  const fs::path shelf = folder();
+  const fs::path out = shelf / "out";
+  accelerator.save_state(shelf);
+  on_rank_0([&] {
+    for (const char* name : {"README.md", "config.json"}) {
+      write_file(shelf / "model-files" / name, "new");
+    }
+    for (const char* name :
+         {"README.md", "config.json", "tokenizer.json", "adapter_config.json", "notes"}) {
+      write_file(out / name, "old");
+    }
+    EXPECT_THAT([&] { merge_weights(shelf, out); },
+                fails_with(": adapter_config.json, tokenizer.json."));
+    EXPECT_FALSE(fs::exists(out / "model.safetensors"));
+    EXPECT_EQ(read_file(out / "config.json"), "old");
+    for (const char* name : {"tokenizer.json", "adapter_config.json"}) fs::remove(out / name);
+    merge_weights(shelf, out);
+    EXPECT_EQ(read_file(out / "README.md"), "old");
+    EXPECT_EQ(read_file(out / "config.json"), "new");
+  });
+}
+
 TEST_P(ToolkitContents, AWarningToOneRankIsSeenByAllOnce) {
   EXPECT_FALSE(accelerator.preempted());
   if (rank == ranks - 1) std::raise(SIGUSR1);
