@@ -61,7 +61,7 @@ const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
        .special_tokens = {{"eos_token_id", 50256}}},
       {.model_type = "llama",
        .title = "Llama",
-       .class_stems = {"llama", "mistral"},
+       .class_stems = {"llama(?!4)", "mistral"},
        .make = [](const json& settings, models::StoredHead /*head*/) -> ModulePointer {
          return models::make_llama(settings);
        },
@@ -241,17 +241,16 @@ models::GenerationConfig ModelFolder::generation_config(const models::TextTraits
   });
 }
 
-void ModelFolder::copy_to(const fs::path& output, const SavedModel& model) const {
+std::vector<fs::path> ModelFolder::copy_to(const fs::path& output, const SavedModel& model) const {
   json saved = config();
   saved["architectures"] = json::array({model.class_name});
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (saved.contains(key)) saved[key] = core::dtype_text(model.dtype);
   }
-  saved.erase(kByteLevelKey);
   if (model.is_byte_level && !has_byte_vocabulary(saved)) saved[kByteLevelKey] = true;
   core::make_folders(output);
   core::write_whole_file(output / kConfigName, saved.dump(2) + "\n");
-  copy_model_files(path_, output);
+  return copy_model_files(path_, output);
 }
 
 }  // namespace muster::hub

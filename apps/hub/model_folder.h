@@ -50,8 +50,10 @@ class ModelFolder {
   models::GenerationConfig generation_config(const models::TextTraits& traits,
                                              const nlohmann::json& defaults,
                                              const nlohmann::json& overrides) const;
-  /// Makes `output` the folder of that model, all but for the weights.
-  void copy_to(const std::filesystem::path& output, const SavedModel& model) const;
+  /// Makes `output` the folder of that model, all but for the weights. Returns the files of an
+  /// earlier model that it removed.
+  std::vector<std::filesystem::path> copy_to(const std::filesystem::path& output,
+                                             const SavedModel& model) const;
 
  private:
   struct Family;

@@ -70,6 +70,19 @@ void require_fit_for_checkpoints(const Arguments& arguments) {
   }
 }
 
+void require_output_beside_checkpoints(const Arguments& arguments) {
+  std::error_code absent;
+  fs::path output = fs::weakly_canonical(fs::absolute(arguments.output), absent);
+  if (!output.has_filename()) output = output.parent_path();
+  const bool is_reserved =
+      !arguments.checkpoint_dir.empty() && output.filename().string().starts_with("checkpoint-") &&
+      output.parent_path() / "" ==
+          fs::weakly_canonical(fs::absolute(arguments.checkpoint_dir), absent) / "";
+  if (!is_reserved && !is_checkpoint(output)) return;
+  throw Error(fmt::format("--output {} is the place of a checkpoint; name another folder",
+                          arguments.output.string()));
+}
+
 Checkpoints::Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folder,
                          std::string class_name, TokenDataset& dataset, const Arguments& arguments)
     : accelerator_(accelerator),

@@ -11,6 +11,9 @@ namespace muster::train {
 /// The first save would be refused too, but only after the steps before it.
 void require_fit_for_checkpoints(const Arguments& arguments);
 
+/// Throws if --output is a checkpoint, or will be one.
+void require_output_beside_checkpoints(const Arguments& arguments);
+
 /// Saves and resumes a run as its flags say.
 class Checkpoints {
  public:

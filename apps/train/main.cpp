@@ -8,6 +8,7 @@
 #include <iostream>
 #include <unordered_set>
 
+#include "apps/hub/model_files.h"
 #include "apps/hub/model_folder.h"
 #include "apps/hub/outputs.h"
 #include "apps/hub/remedies.h"
@@ -56,7 +57,12 @@ void require_writable_outputs(const Arguments& arguments) {
   const std::vector inputs = {arguments.model, arguments.data, arguments.eval_data};
   hub::require_not_an_input("--metrics", arguments.metrics, inputs);
   hub::require_not_an_input("--profile", arguments.profile, inputs);
-  if (!arguments.output.empty()) hub::require_writable("--output", arguments.output);
+  if (!arguments.output.empty()) {
+    require_output_beside_checkpoints(arguments);
+    hub::require_replaceable(arguments.model, arguments.output,
+                             {arguments.data, arguments.eval_data});
+    hub::require_writable("--output", arguments.output);
+  }
   if (!arguments.log_with.empty()) {
     hub::require_writable("--logging-dir", arguments.logging_dir / kProjectName);
   }
@@ -70,8 +76,10 @@ void save_output(Accelerator& accelerator, models::LanguageModel& model,
   const c10::ScalarType dtype = arguments.output_dtype.value_or(folder.weights().dtype);
   accelerator.save_model(model, arguments.output, {.dtype = dtype});
   if (!accelerator.is_main_process()) return;
-  folder.copy_to(arguments.output,
-                 {.class_name = model.name(), .dtype = dtype, .is_byte_level = is_byte_level});
+  const auto removed =
+      folder.copy_to(arguments.output,
+                     {.class_name = model.name(), .dtype = dtype, .is_byte_level = is_byte_level});
+  for (const auto& file : removed) std::cout << "removed the outdated " << file.string() << '\n';
   std::cout << "saved to " << arguments.output.string() << '\n';
 }
 

@@ -36,6 +36,8 @@ class Example:
     place: str
     text: str | Chat
     completion: str | None = None
+    #: For a chat's template.
+    tools: list[Any] | None = None
 
 
 def unpack(file: Path) -> bytes:
@@ -136,11 +138,17 @@ def no_columns(names: Sequence[str]) -> str:
 
 
 def find_header(lines: Sequence[str], wanted: Sequence[Sequence[str]]) -> tuple[int, str]:
-    """Its index and its delimiter. A title may stand above it."""
+    """Its index and its delimiter. Only a title, which has fewer cells, may stand above it."""
+
+    def cells_of(line: str, delimiter: str) -> list[str]:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        return [cell for cell in cells if cell.strip()]
+
     for index, line in enumerate(lines[:20]):
         for delimiter in (NO_DELIMITER, ",", ";", "\t", "|"):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if find_columns(cells, wanted):
+            cells = cells_of(line, delimiter)
+            is_widest = all(len(cells_of(above, delimiter)) < len(cells) for above in lines[:index])
+            if is_widest and find_columns(cells, wanted):
                 return index, delimiter
     first = re.split(r"[,;\t|]", lines[0])
     raise ValueError(f"{no_columns(first)}. A file with no header takes --format text")
@@ -163,6 +171,11 @@ def csv_records(text: str, wanted: Sequence[Sequence[str]]) -> Iterator[Record]:
                 raise ValueError(
                     f"{place} has {len(cells)} cells, and the header {len(header)}; "
                     f"put a text that has {delimiter!r} in quotes"
+                )
+            if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                raise ValueError(
+                    f"{place} opens a quote that runs on over other rows; "
+                    "export the table as CSV or JSON Lines"
                 )
             if any(map(str.strip, cells)) and cells != header:
                 yield place, dict(zip(header, cells, strict=False))
@@ -200,6 +213,13 @@ def fields_of(place: str, record: Any, wanted: Sequence[Sequence[str]]) -> list[
     return fields
 
 
+def tools_of(place: str, record: Any) -> list[Any] | None:
+    tools = record.get("tools") if isinstance(record, dict) else None
+    if not tools or isinstance(tools, list):
+        return tools or None
+    raise ValueError(f"{place}: tools must be a JSON list, not in quotes")
+
+
 def read_examples(
     file: Path, content: bytes, *, form: str | None, encoding: str | None, columns: Sequence[str]
 ) -> list[Example]:
@@ -219,6 +239,8 @@ def read_examples(
             fields = fields_of(place, record, wanted)
             if any(is_chat(field) or field.strip() for field in fields):
                 examples.append(Example(f"{file}, {place}", *fields))
+            if is_chat(fields[0]):
+                examples[-1].tools = tools_of(place, record)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file}: {error}") from error
     return examples

@@ -104,17 +104,17 @@ class Encoder:
         is_open = self.ends and ids[-1:] != [self.end]
         return [*ids, self.end] if is_open and self.end is not None else ids
 
-    def chat_ids(self, place: str, chat: Chat, *, is_prompt: bool) -> list[int]:
+    def chat_ids(self, example: Example, chat: Chat, *, is_prompt: bool) -> list[int]:
         if self.tokenizer.chat_template is None:
             raise ValueError(f"{self.model} has no chat template, so give it plain texts")
         from jinja2 import TemplateError
 
         try:
             text = self.tokenizer.apply_chat_template(
-                chat, add_generation_prompt=is_prompt, tokenize=False
+                chat, tools=example.tools, add_generation_prompt=is_prompt, tokenize=False
             )
         except (TemplateError, TypeError) as error:
-            raise ValueError(f"{place} does not fit the chat template: {error}") from error
+            raise ValueError(f"{example.place} does not fit the chat template: {error}") from error
         return self.ids_of(text, with_special_tokens=False)
 
     def encode(self, example: Example) -> Row:
@@ -126,7 +126,7 @@ class Encoder:
         else:
             chat = [{"role": "user", "content": text}] if isinstance(text, str) else text
             is_prompt = not self.ends or completion is not None
-            prompt = self.chat_ids(place, chat, is_prompt=is_prompt)
+            prompt = self.chat_ids(example, chat, is_prompt=is_prompt)
         if completion is None:  # The template has ended it.
             return Row(place, prompt)
         if self.has_encoder is not False:
@@ -142,7 +142,7 @@ class Encoder:
         else:
             turns = (("user", example.text), ("assistant", completion))
             chat = [{"role": role, "content": content} for role, content in turns]
-            ids = self.chat_ids(example.place, chat, is_prompt=False)
+            ids = self.chat_ids(example, chat, is_prompt=False)
         # A token may span the two, as a space does with the word after it.
         pairs = enumerate(zip(prompt, ids, strict=False))
         shared = next((i for i, (one, other) in pairs if one != other), min(len(prompt), len(ids)))

@@ -271,12 +271,45 @@ TEST_F(Train, TheOutputHasTheInputsFilesAndNoStaleOnes) {
   write_file(folder / "model/README.md", "new");
   for (const std::string& name : copied) write_file(folder / ("model/" + name), "new");
   for (const std::string& name : stale + own) write_file(folder / ("out/" + name), "old");
-  ASSERT_EQ(run(train({"--steps", "0"})).status, 0);
+  EXPECT_THAT(run(train({"--steps", "0"})).err, mentions("adapter_config.json", "move it away"));
+  write_file(folder / "out/config.json", "old");
+  ASSERT_THAT(run(train({"--steps", "0"})).out, mentions("removed the outdated", "vocab.json"));
   for (const std::string& name : copied) EXPECT_EQ(read_file(folder / ("out/" + name)), "new");
   for (const std::string& name : own) EXPECT_EQ(read_file(folder / ("out/" + name)), "old");
   for (const std::string& name : stale) {
     EXPECT_FALSE(std::filesystem::exists(folder / ("out/" + name))) << name;
   }
+}
+
+TEST_F(Train, TheOutputCostsNeitherTheDataNorACheckpoint) {
+  write_file(folder / "out/config.json", "{}");
+  const std::string inside = folder / "out/model.safetensors";
+  std::filesystem::copy_file(data, inside);
+  for (const char* flag : {"--data", "--eval-data"}) {
+    EXPECT_THAT(run(train({flag, inside})).err, mentions("would replace or remove " + inside));
+  }
+  EXPECT_EQ(read_file(inside), read_file(data));
+  const Outcome job = run(
+      train({"--checkpoint-dir", folder / "saved", "--output", folder / "saved/checkpoint-1/"}));
+  EXPECT_THAT(job.err, mentions("the place of a checkpoint"));
+  EXPECT_EQ(job.out, "");
+}
+
+TEST_F(Train, KeysThatSpeakOfOtherArithmeticMustDoNothing) {
+  const auto with = [&](const std::string& keys) {
+    auto config = nlohmann::json::parse(kGpt2Json);
+    config.update(nlohmann::json::parse(keys));
+    write_file(folder / "model/config.json", config.dump());
+    return run(train({"--steps", "1"})).err;
+  };
+  EXPECT_THAT(with(R"({"key_multiplier": 0.5})"), mentions("key_multiplier"));
+  EXPECT_THAT(with(R"({"norm_head": true})"), mentions("norm_head"));
+  EXPECT_THAT(with(R"({"use_rope": false})"), mentions("use_rope"));
+  EXPECT_THAT(with(R"({"model_type": "llama", "architectures": ["Llama4ForCausalLM"]})"),
+              mentions("Llama4ForCausalLM"));
+  EXPECT_EQ(with(R"({"rope_ratio": 1.0, "norm_head": false, "properties": 3, "byte_level": true})"),
+            "");
+  EXPECT_THAT(read_file(folder / "out/config.json"), mentions("byte_level"));
 }
 
 TEST_F(Train, APathThatCannotBeWrittenIsNamedBeforeTheFirstStep) {

@@ -207,7 +207,7 @@ def test_runs_a_relative_of_llama_only_where_they_agree(tmp_path):
     for kind, settings, cause in [
         ("mistral", {"sliding_window": 12}, None),
         ("mistral", {"sliding_window": 11}, "sliding_window"),
-        ("granite", {"residual_multiplier": 0.2}, "residual_multiplier"),
+        ("granite", {"attention_multiplier": 0.2}, "attention_multiplier"),
         ("gemma", {"head_dim": 12}, "GemmaForCausalLM"),
     ]:
         config = AutoConfig.for_model(kind, **SIZES["llama"], **settings)

@@ -19,7 +19,7 @@ def words(tmp_path):
     tokenizer = Tokenizer(vocabulary)
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
-    wrapped.chat_template = "two {{ messages[0].content }} ?"
+    wrapped.chat_template = "two {{ messages[0].content }} ?{{ ' one' if tools }}"
     wrapped.save_pretrained(tmp_path)
     return ["--model", str(tmp_path)]
 
@@ -100,6 +100,8 @@ def test_reads_the_text_alone_and_ends_it(tmp_path, name, content, flags):
         ("a.jsonl", '{"body": "one"}\n', "--column says; there are ['body']"),
         ("a.csv", "id,text\n1,one\n2,one, two\n", "line 3 has 3 cells"),
         ("a.csv", 'id,text\n1,"one\n2,two\n', "line 2 is not CSV"),
+        ("a.csv", "type,content\nimage,one\ntext,two\ntext,one\n", "['type', 'content']"),
+        ("a.tsv", 'text\tid\n"one\t1\ntwo"\t2\n', "line 2 opens a quote"),
         ("a.csv", "one\ntwo\n", "--format text"),
         ("a.txt", "one\ncafé".encode("cp1252"), "line 2, is not UTF-8"),
         ("a.parquet", b"PAR1\x15\0", "is not text"),
@@ -129,6 +131,8 @@ def test_only_completions_have_labels(tmp_path, capsys):
 def test_reads_chats_and_cuts_long_texts(tmp_path):
     chat = json.dumps({"messages": [{"role": "user", "content": "one"}]})
     assert encoded(tmp_path, "a.jsonl", chat)["input_ids"] == [[2, 1, 4]]
+    with_tools = json.dumps(json.loads(chat) | {"tools": [{"type": "function"}]})
+    assert encoded(tmp_path, "a.jsonl", with_tools)["input_ids"] == [[2, 1, 4, 1]]
     rows = encoded(tmp_path, "a.txt", "one two one two café", "--seq-len", 4)
     assert rows["input_ids"] == [[1, 2, 1, 2], [3, 0, 0, 0]]
 
