@@ -67,6 +67,7 @@ bool is_python_script(const std::string& program) try {
 /// Also behind `env`, `uv run` and the like, but not as the value of an option.
 bool runs_python(const std::vector<std::string>& command) {
   for (std::size_t i = 0; i < command.size(); ++i) {
+    if (command[i].starts_with('-')) continue;
     const bool is_python = names_python(command[i]) || command[i].ends_with(".py");
     if (is_python && (i == 0 || !command[i - 1].starts_with("--"))) return true;
   }
@@ -95,7 +96,7 @@ void check_python_settings(const Plan& plan) {
     const Setting& setting = setting_named(name);
     if (!setting.is_default(settings)) lost.push_back(setting.flag() + " (" + reason + ")");
   };
-  note("gradient_clipping", "call accelerator.clip_grad_norm_");
+  note("gradient_clipping", "make it 0, and call accelerator.clip_grad_norm_");
   note("gradient_reduce_dtype", "give the Accelerator a comm_hook or an FSDP plugin");
   note("ddp_bucket_cap_mb", "give the Accelerator DistributedDataParallelKwargs");
   note("fsdp_shard_size", "give the Accelerator a ParallelismConfig");

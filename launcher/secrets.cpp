@@ -4,6 +4,7 @@
 
 #include "launcher/mpirun.h"
 #include "settings/secret_file.h"
+#include "settings/text.h"
 
 namespace muster::launcher {
 
@@ -26,7 +27,9 @@ ProcessSpec with_secret(ProcessSpec mpirun, const Secret& secret) {
   mpirun.variables[kJobSecretVariable] = has_file ? "" : secret.text();
   if (has_file) {
     const std::string name = setting_named("secret_file").variable();
-    mpirun.variables[name] = secret.file();
+    // On another machine, the user or the home folder may be another.
+    const std::string usual = "~/.config/muster/secret";
+    mpirun.variables[name] = secret.file() == with_home(usual) ? usual : secret.file();
     mpirun.command.insert(mpirun.command.begin() + 1, {"-x", name});
   }
   return mpirun;

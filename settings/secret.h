@@ -25,6 +25,7 @@ class Secret {
  private:
   std::string text_;
   std::string file_;
+  Signature key_;
 };
 
 }  // namespace muster

@@ -52,10 +52,11 @@ std::size_t check_private(const std::string& file, const Descriptor& opened) {
   return static_cast<std::size_t>(status.st_size);
 }
 
-Secret read_secret(const std::filesystem::path& path) {
+Secret read_secret(const std::filesystem::path& path, bool follows_links = true) {
   const std::string file = std::filesystem::absolute(path);
   // Opening a pipe would else wait for a writer.
-  const Descriptor opened(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const Descriptor opened(
+      ::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (follows_links ? 0 : O_NOFOLLOW)));
   if (!opened && errno == ENOENT) refuse_secret(file, "it does not exist; " + how_to_make(file));
   if (!opened) refuse_secret(file, errno_text() + "; name one of your own with --secret-file");
   std::string bytes(check_private(file, opened), '\0');
@@ -101,16 +102,18 @@ std::optional<std::filesystem::path> own_secret_file() {
 }  // namespace
 
 Secret load_secret(const std::string& file, bool is_one_machine) {
-  if (!file.empty()) return read_secret(file);
+  if (!file.empty()) return read_secret(with_home(file));
   std::optional<std::filesystem::path> own = own_secret_file();
   std::error_code error;
   if (own) error = make_secret_unless_there(*own);
-  if ((!own || error) && is_one_machine) {
+  const bool is_temporary = (!own || error) && is_one_machine;
+  if (is_temporary) {
     own = fmt::format("{}/muster-secret-{}", environment_variable("TMPDIR").value_or("/tmp"),
                       ::geteuid());
     error = make_secret_unless_there(*own);
   }
-  if (own && !error) return read_secret(*own);
+  // Anyone can put a link into the temporary folder.
+  if (own && !error) return read_secret(*own, /*follows_links=*/!is_temporary);
   fail(
       "cannot make a secret for the job on {}: {}. Name a file that is the same on all of its "
       "machines, with --secret-file or MUSTER_SECRET_FILE",

@@ -196,6 +196,7 @@ TEST(Launch, RefusesSettingsThatCannotReachAPythonProgram) {
       EXPECT_THAT(job.err, mentions("Python program would train without " + flags.front()));
     }
     EXPECT_EQ(run(dry + flags + Command{"./train", "--data", "python"}).status, 0);
+    EXPECT_EQ(run(dry + flags + Command{"./train", "--out=runs/python", "--data=a.py"}).status, 0);
   }
 }
 
