@@ -1,5 +1,6 @@
 #include "fsdp/gradient_access.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
@@ -62,10 +63,9 @@ bool rescales_or_clamps(const core::OperatorCall& call) {
 /// It refers to the parameter weakly, whose stand-in keeps the shard alive.
 class ShardAutograd final : public torch::autograd::AutogradMeta {
  public:
-  ShardAutograd(const Member& member, const at::Tensor& stand_in)
+  explicit ShardAutograd(const Member& member)
       : AutogradMeta(member.shard.local.unsafeGetTensorImpl(), member.shard.local.requires_grad()),
         parameter_(member.source->tensor.getIntrusivePtr()),
-        stand_in_(stand_in.storage().unsafeGetStorageImpl()),
         parameter_name_(member.source->name()) {}
 
   const at::Tensor& grad() const override {
@@ -74,8 +74,7 @@ class ShardAutograd final : public torch::autograd::AutogradMeta {
       return AutogradMeta::grad();
     }
     const at::Tensor& shown = parameter->grad();
-    if (shown.defined() &&
-        shown.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() != stand_in_) {
+    if (shown.defined() && !std::dynamic_pointer_cast<StandIn>(core::provider_of(shown))) {
       fail(
           "under FSDP the gradient that was assigned to '{}' reaches its shard only at the step; "
           "take it from the model's parameters and not from the optimizer's groups, or clip with "
@@ -87,15 +86,14 @@ class ShardAutograd final : public torch::autograd::AutogradMeta {
 
  private:
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter_;
-  const void* stand_in_;
   std::string parameter_name_;
 };
 
 }  // namespace
 
-void refuse_outdated_reads(const Member& member, const at::Tensor& stand_in) {
+void refuse_outdated_reads(const Member& member) {
   member.shard.local.unsafeGetTensorImpl()->set_autograd_meta(
-      std::make_unique<ShardAutograd>(member, stand_in));
+      std::make_unique<ShardAutograd>(member));
 }
 
 StandIn::StandIn(core::Communicator& communicator, core::Groups groups, const Member& member)
@@ -152,6 +150,13 @@ bool StandIn::take_over(core::OperatorCall& call) {
   call.op().callBoxed(stack);
   call.answer({self});
   return true;
+}
+
+void StandIn::keep(const at::Tensor& part) {
+  const core::NoInterception own_operators;
+  shard_.local = at::empty({0}, shard_.local.options());
+  if (part.defined()) shard_.local.mutable_grad() = part.clone();
+  if (unreduced_.defined()) unreduced_ = unreduced_.clone();
 }
 
 at::Tensor StandIn::own_part() const {

@@ -20,6 +20,9 @@ class StandIn final : public core::Provider {
 
   /// What this rank has collected and not yet reduced. Undefined if there is nothing.
   void set_unreduced(at::Tensor unreduced) { unreduced_ = std::move(unreduced); }
+  /// For a stand-in that the program still holds when it is no longer the gradient. It goes on with
+  /// a copy of `part`.
+  void keep(const at::Tensor& part);
   /// Whether it has been zeroed since the last call.
   bool take_zeroing() { return std::exchange(was_zeroed_, false); }
 
@@ -73,7 +76,7 @@ class ShardGradients final : public core::Provider {
 
 /// Makes the shard's `grad()` throw while its parameter has a gradient that the program has
 /// assigned. It would show none, and so LibTorch's clipping would do nothing.
-void refuse_outdated_reads(const Member& member, const at::Tensor& stand_in);
+void refuse_outdated_reads(const Member& member);
 
 /// Collective. Throws unless all ranks have rescaled their shards' gradients by the same numbers.
 void require_same_factors(core::Communicator& communicator, double factors);

@@ -31,10 +31,21 @@ SlabGradients::SlabGradients(core::Communicator& communicator, const Options& op
                              OffloadStreams* offload, const Slab& slab)
     : communicator_(communicator), options_(options), offload_(offload), slab_(slab) {
   for (const Member& member : slab.members()) {
-    const auto provider = std::make_shared<StandIn>(communicator, options.shard_groups, member);
-    states_.push_back({.stand_in = StandIn::make(member, provider), .provider = provider});
-    refuse_outdated_reads(member, states_.back().stand_in);
+    make_stand_in(member, states_.emplace_back());
+    refuse_outdated_reads(member);
   }
+}
+
+void SlabGradients::make_stand_in(const Member& member, State& state) {
+  state.provider = std::make_shared<StandIn>(communicator_, options_.shard_groups, member);
+  state.stand_in = StandIn::make(member, state.provider);
+}
+
+void SlabGradients::leave_kept_stand_in(const Member& member, State& state) {
+  if (state.stand_in.use_count() == 1 && state.stand_in.storage().use_count() == 1) return;
+  // Clearing the shard's gradient has left its values in the slot.
+  state.provider->keep(state.had_shard ? state.slot : at::Tensor());
+  make_stand_in(member, state);
 }
 
 void SlabGradients::start_pass(bool keeps_collected) {
@@ -143,9 +154,16 @@ void SlabGradients::settle() {
     const bool is_assigned = shown.defined() && !core::is_on(shown, state.stand_in.storage());
     const bool was_removed = state.shows_stand_in && !shown.defined();
     if (state.provider->take_zeroing() || was_removed) state.is_collected = false;
-    if (is_assigned) collect_assigned(i, shown);
-    if (was_removed || is_assigned) real.reset();
+    const bool was_cleared = !real.defined() && !state.is_collected;
+    const at::Tensor assigned = is_assigned ? shown : at::Tensor();
+    if (was_removed || is_assigned || was_cleared) {
+      shown.reset();
+      if (state.shows_stand_in) leave_kept_stand_in(member, state);
+      real.reset();
+    }
+    if (is_assigned) collect_assigned(i, assigned);
     state.provider->set_unreduced(state.is_collected ? whole_part(i) : at::Tensor());
+    state.had_shard = real.defined();
     state.shows_stand_in = real.defined() || state.is_collected;
     shown = state.shows_stand_in ? state.stand_in : at::Tensor();
   }

@@ -45,6 +45,8 @@ class SlabGradients {
     at::Tensor stand_in;
     std::shared_ptr<StandIn> provider;
     bool shows_stand_in = false;
+    /// Whether the shard had a gradient when that was last settled.
+    bool had_shard = false;
     /// In this pass.
     bool is_used = false;
     /// Since the last reduction.
@@ -53,6 +55,9 @@ class SlabGradients {
     bool was_assigned = false;
   };
 
+  void make_stand_in(const Member& member, State& state);
+  /// For one that is no longer the gradient.
+  void leave_kept_stand_in(const Member& member, State& state);
   void collect_assigned(std::size_t member, const at::Tensor& gradient);
   void allocate_whole();
   at::Tensor whole_part(std::size_t member) const;

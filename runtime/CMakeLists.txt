@@ -8,6 +8,7 @@ add_library(muster-runtime STATIC
   distributed_model.cpp
   fused_step.cpp
   gradient_kernels.cpp
+  late_buffers.cpp
   loss_scaler.cpp
   master_weights.cpp
   optim/groups.cpp

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "core/comm/agreement.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
 #include "core/torch/model_autocast.h"
@@ -23,10 +24,8 @@ std::shared_ptr<void> at_scope_end(Function function) {
 /// The one whose `backward` this thread is in.
 thread_local const Training* asked_for_pass = nullptr;
 
-/// All that a program can reach: those of the parameters, and those of their shards.
-std::vector<at::Tensor> shown_gradients(const PreparedModels& models) {
-  const core::NoInterception own_calls;
-  return models.shown_gradients();
+bool has_trainable(const PreparedModels::Listing& model) {
+  return std::ranges::any_of(model.inventory.parameters, &at::Tensor::requires_grad);
 }
 
 std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tensors) {
@@ -63,6 +62,7 @@ void Training::add_model(const torch::nn::Module& module, const PrepareOptions& 
     models_.add(module, options);
   }
   checkpointing_.add(module.parameters());
+  late_buffers_.add(module);
   input_.add_model(module.parameters());
   take_in_last_model();
   if (compute_type(settings()) && options_.autocast_after_prepare) core::heed_model_autocast();
@@ -110,6 +110,7 @@ void Training::join_window(OptimizerRecord& record) const {
 
 void Training::clear() {
   checkpointing_.clear();
+  late_buffers_.clear();
   guard_.reset();
   probe_.reset();
   strays_.clear();
@@ -131,7 +132,14 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
 bool Training::take_pass(const core::BackwardCall& call) {
   if (asked_for_pass != nullptr && asked_for_pass != this) return false;
   const auto is_own = [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; };
-  if (asked_for_pass == nullptr && std::ranges::none_of(call.leaves, is_own)) return false;
+  if (asked_for_pass == nullptr && std::ranges::none_of(call.leaves, is_own)) {
+    // With nothing of its own to train, it may be the frozen base of what this pass is for.
+    if (std::this_thread::get_id() == thread_ && !models_.catalogue().empty() &&
+        std::ranges::none_of(models_.catalogue(), has_trainable)) {
+      refuse_trained_strays(call.leaves);
+    }
+    return false;
+  }
 
   adopt_new_groups();
   std::vector<at::Tensor> strays = call.leaves;
@@ -185,12 +193,17 @@ void Training::adopt_new_groups() {
   }
 }
 
+void Training::share_for_reading(bool are_own) {
+  if ((are_own || has_kept_back_) && !window_.is_open() && no_sync_depth_ == 0)
+    complete_gradients();
+}
+
 void Training::guard_gradients() {
   guard_.reset();
   if (!awaits_batch() && !scaler_) return;
   using Reason = core::GradientGuard::Reason;
   const Reason if_closed = awaits_batch() ? Reason::kAwaitLastPass : Reason::kMayHaveOverflowed;
-  guard_.emplace(shown_gradients(models_), window_.is_open() ? Reason::kUnfinished : if_closed);
+  guard_.emplace(models_.shown_gradients(), window_.is_open() ? Reason::kUnfinished : if_closed);
 }
 
 void Training::refuse_unseen_update() {
@@ -207,15 +220,24 @@ void Training::refuse_unseen_update() {
 }
 
 void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
-  if (models_.communicator().size() == 1 && window_.steps() == 1) return;
-  std::vector<at::Tensor> ownerless = strays;
-  std::erase_if(ownerless, [](const at::Tensor& leaf) { return owner_of(leaf) != nullptr; });
-  for (const at::Tensor& tensor : strays_.note(ownerless, steps_taken_)) {
-    if (window_.steps() == 1 && is_same_on_all_ranks(models_.communicator(), tensor)) continue;
+  const bool has_settings = window_.steps() > 1 || scaler_ || settings().gradient_clipping > 0;
+  if (models_.communicator().size() == 1 && !has_settings) return;
+  if (no_sync_depth_ > 0 || local_sgd_steps_ > 0) return;
+  // With no steps to go by, an attack on an input looks like training, but for its optimizer.
+  const bool has_steps = !registry_.all_optimizers().empty();
+  if (!has_steps) ++stray_time_;
+  std::vector<at::Tensor> watched = strays;
+  std::erase_if(watched, [&](const at::Tensor& leaf) {
+    return owner_of(leaf) != nullptr || (!has_steps && !has_unmet_optimizer(leaf));
+  });
+  for (const at::Tensor& tensor : strays_.note(watched, stray_time_)) {
+    const bool lacks_setting = has_settings && has_unmet_optimizer(tensor);
+    if (!lacks_setting && is_same_on_all_ranks(models_.communicator(), tensor)) continue;
     fail(
         "a tensor of shape {} is being trained, but is in no prepared model or optimizer, so its "
-        "gradient is neither shared among the ranks nor accumulated; pass its optimizer to "
-        "Accelerator::prepare",
+        "gradient is not shared, accumulated, clipped or checked for overflow; pass its optimizer "
+        "to Accelerator::prepare. If each rank is to have its own, make the passes under "
+        "no_sync(), or give the model a new detach().requires_grad_() of it each time",
         core::shape_text(tensor.sizes()));
   }
 }
@@ -235,7 +257,7 @@ void Training::refuse_own_gradients() const {
   const auto is_old = [&](const at::Tensor& gradient) {
     return batch_->gradients_before.contains(gradient.unsafeGetTensorImpl());
   };
-  if (std::ranges::all_of(shown_gradients(models_), is_old)) return;
+  if (std::ranges::all_of(models_.shown_gradients(), is_old)) return;
   fail(
       "gradients were assigned in a batch that had no backward pass, and cannot be accumulated; "
       "call backward() on the sum of each parameter times its gradient instead");
@@ -303,7 +325,7 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
 
   has_accumulated_ = true;
   batch_ = {factors.for_loss, passes()};
-  if (window_.steps() > 1) batch_->gradients_before = addresses_of(shown_gradients(models_));
+  if (window_.steps() > 1) batch_->gradients_before = addresses_of(models_.shown_gradients());
   // For a pass whose graph shows no parameter, because they are all in nested ones.
   models_.gradient_factor().set(factors.for_loss);
   gradients_accounted_for_ = models_.gradient_factor().seen();
@@ -411,7 +433,24 @@ void Training::before_save() {
         "save_state() was called between a backward pass and its step. A checkpoint has no "
         "gradients, so a resumed run would lack these; save after step() or zero_grad()");
   }
-  registry_.require_all_prepared();
+  if (steps_taken_ == 0 && backward_calls_ > 0 && !optimizers().empty() &&
+      !registry_.sees_all_steps()) {
+    fail(
+        "save_state() cannot tell how far training is, because no step has come through the "
+        "optimizer that Accelerator::prepare returned; step that, and not the original");
+  }
+  std::vector<at::Tensor> with_passes;
+  for (const PreparedModels::Listing& model : models_.catalogue()) {
+    std::ranges::copy_if(model.inventory.parameters, std::back_inserter(with_passes),
+                         [&](const at::Tensor& one) { return models_.gradients_seen(one) > 0; });
+  }
+  // Ranks may have used different parameters.
+  core::SharedFailure failure(models_.communicator(), "looking for what a checkpoint would lack");
+  failure.attempt([&] {
+    registry_.require_all_prepared(with_passes);
+    late_buffers_.require_none(models_);
+  });
+  failure.raise_if_any();
   models_.before_save(/*with_optimizers=*/true);
 }
 
@@ -438,6 +477,7 @@ void Training::note_step(OptimizerRecord& record) {
   input_.note_step();
   probe_.reset();
   if (steps_taken_++ == 0 && models_.communicator().rank() == 0) mention_unused_settings();
+  ++stray_time_;
   registry_.note_step(record);
   record.has_own_state |= local_sgd_steps_ > 0;
   const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));

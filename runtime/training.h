@@ -2,12 +2,14 @@
 
 #include <muster/accelerator_options.h>
 
+#include <thread>
 #include <unordered_set>
 
 #include "core/torch/engine.h"
 #include "core/torch/gradient_guard.h"
 #include "runtime/checkpointing_switch.h"
 #include "runtime/data/training_input.h"
+#include "runtime/late_buffers.h"
 #include "runtime/loss_scaler.h"
 #include "runtime/optim/own_gradients.h"
 #include "runtime/optim/registry.h"
@@ -103,6 +105,8 @@ class Training : public std::enable_shared_from_this<Training> {
   void refuse_trained_strays(const std::vector<at::Tensor>& strays);
   /// Collective. For groups that were added to an optimizer since its last call.
   void adopt_new_groups();
+  /// Collective if the gradients are due to be shared, and are not yet.
+  void share_for_reading(bool are_own);
   void guard_gradients();
   void start_window();
   void end_batch();
@@ -124,9 +128,11 @@ class Training : public std::enable_shared_from_this<Training> {
   std::optional<core::GradientGuard> guard_;
   std::optional<WeightProbe> probe_;
   StrayLeaves strays_;
-  OwnGradients own_gradients_{models_, [this] {
-                                if (!window_.is_open() && no_sync_depth_ == 0) complete_gradients();
-                              }};
+  /// For `strays_`.
+  std::uint64_t stray_time_ = 0;
+  LateBuffers late_buffers_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  OwnGradients own_gradients_{models_, [this](bool are_own) { share_for_reading(are_own); }};
 
   std::optional<Batch> batch_;
   int no_sync_depth_ = 0;

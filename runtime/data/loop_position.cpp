@@ -65,7 +65,8 @@ std::optional<Share> training_share() {
       fail(
           "a loader's last {} examples do not fill a batch on each rank, and cannot be weighed "
           "apart from the batch before them; call backward() for each batch before the loop "
-          "fetches the next, or set drop_last",
+          "fetches the next, skipping neither the first nor the one before the last, or set "
+          "drop_last",
           share.all_examples);
     }
   }

@@ -116,6 +116,7 @@ void adopt_parameters(Training& training, OptimizerRecord& record) {
       adopted.push_back(stepped);
       all_trained.push_back(trained);
     }
+    note_met(group.params());
     group.params() = std::move(adopted);
   }
   record.trained = std::move(all_trained);

@@ -4,7 +4,7 @@
 
 namespace muster::detail {
 
-OwnGradients::OwnGradients(const PreparedModels& models, std::function<void()> share)
+OwnGradients::OwnGradients(const PreparedModels& models, std::function<void(bool)> share)
     : models_(models),
       share_(std::move(share)),
       watcher_([this](const at::TensorBase& tensor) { before_data(tensor); }) {}
@@ -52,7 +52,7 @@ void OwnGradients::before_data(const at::TensorBase& tensor) {
   });
   if (!is_gradient) return;
   is_waiting_ = false;
-  if (has_own()) share_();
+  share_(has_own());
 }
 
 }  // namespace muster::detail

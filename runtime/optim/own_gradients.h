@@ -10,8 +10,8 @@ namespace muster::detail {
 /// LibTorch's clipping. That reads them through `data()`, so they are shared at its first call.
 class OwnGradients {
  public:
-  /// `share` is collective, and is called on the thread that makes this.
-  OwnGradients(const PreparedModels& models, std::function<void()> share);
+  /// `share` is called on the thread that makes this, and is told whether there are any.
+  OwnGradients(const PreparedModels& models, std::function<void(bool)> share);
 
   /// The present gradients are those of a backward pass, or have been shared.
   void note_shared(bool by_pass);
@@ -23,7 +23,7 @@ class OwnGradients {
   bool has_own() const;
 
   const PreparedModels& models_;
-  std::function<void()> share_;
+  std::function<void(bool)> share_;
   std::vector<core::Stamp> shared_;
   bool has_pass_ = false;
   bool is_waiting_ = true;

@@ -14,6 +14,10 @@ struct Owners {
 
   std::mutex mutex;
   std::unordered_map<const void*, Entry> by_tensor;
+  /// The weak pointers keep addresses from being used again.
+  std::unordered_map<const void*,
+                     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>
+      listed;
 
   static Owners& all() {
     static auto* const owners = new Owners;
@@ -50,6 +54,27 @@ std::shared_ptr<Training> owner_of(const torch::optim::Optimizer& optimizer) {
     }
   }
   return nullptr;
+}
+
+void note_listed(const std::vector<at::Tensor>& tensors) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  std::erase_if(owners.listed, [](const auto& entry) { return entry.second.expired(); });
+  for (const at::Tensor& tensor : tensors) {
+    owners.listed.try_emplace(tensor.unsafeGetTensorImpl(), tensor.getIntrusivePtr());
+  }
+}
+
+void note_met(const std::vector<at::Tensor>& tensors) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  for (const at::Tensor& tensor : tensors) owners.listed.erase(tensor.unsafeGetTensorImpl());
+}
+
+bool has_unmet_optimizer(const at::Tensor& tensor) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  return owners.listed.contains(tensor.unsafeGetTensorImpl());
 }
 
 }  // namespace muster::detail

@@ -18,4 +18,10 @@ std::shared_ptr<Training> owner_of(const at::Tensor& tensor);
 /// That of the first of its tensors that has one.
 std::shared_ptr<Training> owner_of(const torch::optim::Optimizer& optimizer);
 
+// Any optimizer of the process lists its tensors here when it is given them, until an accelerator
+// has met it. So one that is only ever called past Muster is still known to be there.
+void note_listed(const std::vector<at::Tensor>& tensors);
+void note_met(const std::vector<at::Tensor>& tensors);
+bool has_unmet_optimizer(const at::Tensor& tensor);
+
 }  // namespace muster::detail

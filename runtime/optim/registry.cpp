@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/optim/owners.h"
 #include "runtime/ranks/those_alive.h"
 #include "settings/fail.h"
 
@@ -46,7 +47,8 @@ std::shared_ptr<OptimizerRecord> Registry::prepare(torch::optim::Optimizer& opti
 std::shared_ptr<SchedulerRecord> Registry::prepare(const SchedulerRecord& scheduler) {
   std::erase_if(schedulers_, [](const auto& record) { return record.expired(); });
   if (auto known = find(scheduler)) return known;
-  called_schedulers_.erase(address_of(scheduler));
+  // It may follow one for a warm-up. Those that are still in use come back with their next call.
+  called_schedulers_.clear();
   auto record = std::make_shared<SchedulerRecord>(scheduler);
   schedulers_.push_back(record);
   return record;
@@ -105,9 +107,9 @@ void Registry::note_step(const OptimizerRecord& record) {
   }
 }
 
-void Registry::require_all_prepared() const {
+void Registry::require_all_prepared(const std::vector<at::Tensor>& with_passes) const {
   const bool lacks_optimizer =
-      !with_unsaved_state_.empty() ||
+      std::ranges::any_of(with_passes, has_unmet_optimizer) || !with_unsaved_state_.empty() ||
       std::ranges::any_of(called_optimizers_, [](const auto& record) { return record->is_custom; });
   const bool lacks_scheduler = std::ranges::any_of(
       called_schedulers_, [&](const auto& item) { return find(item.second.optimizer) != nullptr; });

@@ -32,7 +32,8 @@ class Registry {
   bool sees_all_steps() const;
   void note_step(const OptimizerRecord& record);
   /// Throws if a checkpoint would lack the state of one that is not prepared.
-  void require_all_prepared() const;
+  /// `with_passes` are the parameters that have ever had a gradient.
+  void require_all_prepared(const std::vector<at::Tensor>& with_passes) const;
 
  private:
   struct CalledScheduler {

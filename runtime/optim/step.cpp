@@ -1,14 +1,18 @@
 #include "runtime/optim/step.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <muster/optimizer.h>
 
 #include "core/torch/autocast.h"
+#include "core/torch/default_generators.h"
 #include "runtime/clipping.h"
 #include "runtime/data/loader.h"
 #include "runtime/fused_step.h"
 #include "runtime/gradient_kernels.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/own_call.h"
+#include "runtime/ranks/mixed_seed.h"
 #include "settings/fail.h"
 
 namespace muster::detail {
@@ -56,6 +60,21 @@ bool clip_and_try_fused_step(const Settings& settings, torch::optim::Optimizer& 
   return settings.fused_optimizer && try_fused_step(optimizer);
 }
 
+/// Collective. For an optimizer that adds noise: all replicas must draw the same, and the shards of
+/// one must not.
+std::uint64_t seed_of_step(const PreparedModels& models, const OptimizerRecord& record) {
+  core::Communicator& communicator = models.communicator();
+  const std::uint64_t own = at::detail::getDefaultCPUGenerator().current_seed();
+  const at::Tensor first =
+      at::scalar_tensor(communicator.rank() == 0 ? static_cast<std::int64_t>(own) : 0, at::kLong);
+  communicator.run(core::all_reduce("seeding a step", first, Reduction::kSum).between_hosts());
+  const auto groups = models.shard_groups();
+  const bool steps_shards = groups && dynamic_cast<ElementWise*>(&record.optimizer) != nullptr;
+  const int part = steps_shards ? groups->position_of(communicator.rank()) : 0;
+  return mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
+                     record.trained.size(), static_cast<std::uint64_t>(part)});
+}
+
 /// Collective. A closure does its own clipping.
 at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
                           const Update& update, const std::optional<NormClip>& clip,
@@ -64,6 +83,11 @@ at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
   const OwnCall own_call;
   at::Tensor loss;
   if (closure || !clip_and_try_fused_step(models.settings(), record.optimizer, clip)) {
+    std::optional<core::Generators> generators;
+    std::optional<core::GeneratorScope> common_draws;
+    if (record.is_custom && !record.has_own_state && !closure && models.communicator().size() > 1) {
+      common_draws.emplace(generators.emplace(seed_of_step(models, record)));
+    }
     const auto groups = models.shard_groups();
     loss = groups ? step_on_shards(models, *groups, record.optimizer, update, closure)
                   : update(closure);

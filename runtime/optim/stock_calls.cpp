@@ -131,6 +131,13 @@ torch::serialize::InputArchive& torch::optim::operator>>(serialize::InputArchive
   return archive;
 }
 
+void torch::optim::Optimizer::add_param_group(const OptimizerParamGroup& param_group) {
+  static auto* const own = muster::core::original<void(Optimizer*, const OptimizerParamGroup&)>(
+      "_ZN5torch5optim9Optimizer15add_param_groupERKNS0_19OptimizerParamGroupE");
+  own(this, param_group);
+  muster::detail::note_listed(param_group.params());
+}
+
 void torch::optim::Optimizer::zero_grad(bool set_to_none) {
   static auto* const own =
       muster::core::original<void(Optimizer*, bool)>("_ZN5torch5optim9Optimizer9zero_gradEb");

@@ -36,15 +36,15 @@ bool WeightProbe::sees_change() const {
 }
 
 std::vector<at::Tensor> StrayLeaves::note(const std::vector<at::Tensor>& leaves,
-                                          std::uint64_t steps) {
+                                          std::uint64_t time) {
   std::erase_if(seen_, [](const auto& entry) { return entry.second.tensor.expired(); });
   std::vector<at::Tensor> changed;
   for (const at::Tensor& leaf : leaves) {
-    const Seen first_sight{decltype(Seen::tensor)(leaf.getIntrusivePtr()), steps + 1};
+    const Seen first_sight{decltype(Seen::tensor)(leaf.getIntrusivePtr()), time + 1};
     Seen& seen = seen_.try_emplace(leaf.unsafeGetTensorImpl(), first_sight).first->second;
-    if (steps < seen.due) continue;
+    if (time < seen.due) continue;
     const at::Tensor before = std::exchange(seen.size, size_of({leaf}));
-    seen.due = steps + (before.defined() ? kStepsBetweenLooks : 1);
+    seen.due = time + (before.defined() ? kStepsBetweenLooks : 1);
     if (before.defined() && !have_same_bits(before, seen.size)) changed.push_back(leaf);
   }
   return changed;

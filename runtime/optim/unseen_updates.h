@@ -24,9 +24,9 @@ class WeightProbe {
 /// for a step. One that lives on and changes is being trained, with nobody to share its gradient.
 class StrayLeaves {
  public:
-  /// Before a pass. `steps` grows with each step of an optimizer. Returns those that have changed
-  /// since an earlier step.
-  std::vector<at::Tensor> note(const std::vector<at::Tensor>& leaves, std::uint64_t steps);
+  /// Before a pass. `time` grows with each step of an optimizer, or with each pass where there is
+  /// none. Returns those that have changed since an earlier time.
+  std::vector<at::Tensor> note(const std::vector<at::Tensor>& leaves, std::uint64_t time);
   void clear() { seen_.clear(); }
 
  private:

@@ -162,14 +162,17 @@ TEST_F(Train, EvaluatesTracksAndProfilesInHalfPrecision) {
   EXPECT_NEAR(held_out_loss(fsdp(3)), plain_loss(ids, ids), kParityTolerance);
 }
 
-TEST_F(Train, SettingsThatTheProgramMakesNothingOfGetANotice) {
-  const Command settings = {"--activation-checkpointing", "true", "--gradient-accumulation-steps",
-                            "2"};
-  const Outcome job = run(Command{"env", "-C", folder.path()} + launch(2) + settings +
-                          Command{program("muster-example")});
-  EXPECT_EQ(job.status, 0);
-  EXPECT_EQ(occurrences(job.err, "muster::maybe_checkpoint, so it has no effect"), 1U);
-  EXPECT_EQ(occurrences(job.err, "Accelerator::accumulate, so it has no effect"), 1U);
+TEST_F(Train, AnUnusedSettingGetsANoticeOrIsRefusedIfItChangesTheResult) {
+  const auto with = [&](const Command& setting) {
+    return run(Command{"env", "-C", folder.path()} + launch(2) + setting +
+               Command{program("muster-example")});
+  };
+  const Outcome harmless = with({"--activation-checkpointing", "true"});
+  EXPECT_EQ(harmless.status, 0);
+  EXPECT_EQ(occurrences(harmless.err, "muster::maybe_checkpoint, so it has no effect"), 1U);
+  const Outcome refused = with({"--gradient-accumulation-steps", "2"});
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_THAT(refused.err, mentions("gradient_accumulation_steps is 2", "Accelerator::accumulate"));
 }
 
 TEST_F(Train, TheLoraExampleLearns) {

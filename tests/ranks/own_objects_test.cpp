@@ -156,6 +156,85 @@ TEST_P(ToolkitOwnObjects, GradientsMayBeReadChangedAndAssigned) {
   EXPECT_TRUE(close(weight, pair_of(mean, 0), 1e-6));
 }
 
+TEST_P(ToolkitOwnObjects, AGradientThatIsKeptStaysAsItWas) {
+  for (const bool through_model : {true, false}) {
+    Twins<Vector> twins(accelerator, unit_sgd());
+    const Tensor weight = twins.model->weight;
+    accelerator.backward(twins.model->dot(1, 2));
+    const Tensor first = weight.grad();
+    through_model ? twins.model->zero_grad() : twins.optimizer.zero_grad();
+    accelerator.backward(twins.model->dot(5, 0));
+    EXPECT_TRUE(close(first.clone(), pair_of(1, 2), 1e-6));
+    weight.mutable_grad() = first + weight.grad();
+    twins.step();
+    EXPECT_TRUE(close(weight, pair_of(-6, -2), 1e-6));
+    accelerator.free_memory();
+  }
+}
+
+TEST_P(ToolkitOwnObjects, LibTorchsClippingComesAfterSharing) {
+  const float own = rank == 0 ? static_cast<float>((3 * ranks) - 1) : -1;
+  for (const bool assigns : {true, false}) {
+    Twins<Vector> twins(accelerator, unit_sgd());
+    if (assigns) {
+      twins.model->weight.mutable_grad() = pair_of(own, 0).to(device());
+    } else {
+      const Scope scope = accelerator.no_sync();
+      accelerator.backward(twins.model->dot(own, 0));
+    }
+    EXPECT_NEAR(nn::utils::clip_grad_norm_(twins.model->parameters(), 1), 2, 1e-5);
+    twins.step();
+    EXPECT_TRUE(close(twins.model->weight, pair_of(-1, 0), 1e-5));
+    accelerator.free_memory();
+  }
+}
+
+TEST_P(ToolkitOwnObjects, AProbeOnAFrozenModelIsRefusedUnlessItIsPreparedOrEachRanksOwn) {
+  if (ranks == 1) GTEST_SKIP() << "needs two ranks";
+  const auto model = seeded<Net>();
+  for (const Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+  accelerator.prepare(model);
+  const auto train = [&](bool prepares) {
+    const Tensor shift = torch::zeros({kWidth}, device()).requires_grad_();
+    SGD sgd({shift}, 0.1);
+    std::optional<Optimizer> prepared;
+    if (prepares) prepared = accelerator.prepare(sgd);
+    for (int step = 0; step < 4; ++step) {
+      model->loss(input(rank, step) + shift).backward();
+      sgd.step();
+      sgd.zero_grad();
+    }
+    return accelerator.gather(shift.detach().unsqueeze(0));
+  };
+  EXPECT_THAT([&] { train(false); }, fails_with("[17]", "Accelerator::prepare", "no_sync"));
+  {
+    const Scope apart = accelerator.no_sync();
+    const Tensor all = train(false);
+    EXPECT_FALSE(same(all[0], all[1]));
+  }
+  const Tensor all = train(true);
+  EXPECT_TRUE(same(all[0], all[1]));
+}
+
+TEST_P(ToolkitOwnObjects, ACheckpointIsRefusedForUnseenStepsAndLateBuffers) {
+  const auto model = seeded<Net>();
+  accelerator.prepare(model);
+  Layerwise own(model->parameters(), 0.1);
+  const auto save = [&] { accelerator.save_state(folder(), {.step = 1}); };
+  accelerator.backward(model->loss(input(rank, 0)));
+  own.step(nullptr);
+  model->zero_grad();
+  EXPECT_THAT(save, fails_with("an optimizer", "not prepared"));
+  Optimizer optimizer = accelerator.prepare(own);
+  EXPECT_THAT(save, fails_with("how far training is"));
+
+  optimizer.step();
+  const nn::BatchNorm1d late = model->register_module("late", nn::BatchNorm1d(3));
+  EXPECT_THAT(save, fails_with("late.running_mean", "after prepare()"));
+  accelerator.prepare(late);
+  save();
+}
+
 TEST_P(ToolkitOwnObjects, AHeadThatComesLateAndALooseTensorAreTrainedInStep) {
   Twins<Net> twins(accelerator);
   struct Extra {
