@@ -289,7 +289,20 @@ double Training::plain_loss_factor() {
 void Training::start_window() {
   in_window_.clear();
   passes_at_window_start_ = passes();
+  has_pass_before_window_ =
+      has_unspent_pass() && registry_.sees_all_steps() && !models_.with_gradients().empty();
   for (const auto& record : registry_.all_optimizers()) record->zeroing.start_afresh();
+}
+
+void Training::correct_window(double factor) {
+  if (factor == 1) return;
+  if (has_pass_before_window_) {
+    fail(
+        "an accumulation window began with the gradients of an earlier backward pass, which its "
+        "weights would rescale too; step or call the optimizer's zero_grad() before the window, or "
+        "make that pass inside accumulate()");
+  }
+  models_.scale_gradients(factor);
 }
 
 void Training::require_window_intact() const {
@@ -316,7 +329,7 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
   weight = input_.start_batch(weight);
   const Window::Factors factors =
       window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
-  if (factors.for_earlier_gradients != 1) models_.scale_gradients(factors.for_earlier_gradients);
+  correct_window(factors.for_earlier_gradients);
   if (window_.is_open() && window_.batches() == 1) {
     for (const auto& record : registry_.all_optimizers()) {
       record->zeroing.open_window(moment_for(*record));
@@ -345,7 +358,7 @@ void Training::end_accumulation() {
   if (!window_.is_open()) return;
   require_window_intact();
   const double correction = window_.close();
-  models_.scale_gradients(correction);
+  correct_window(correction);
   if (batch_) {
     batch_->loss_factor *= correction;
     models_.gradient_factor().set(batch_->loss_factor);
@@ -421,6 +434,7 @@ void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
       return used.contains(tensor.unsafeGetTensorImpl());
     });
   }
+  if (passes() == passes_at_window_start_) has_pass_before_window_ = false;
   has_kept_back_ = false;
   passes_at_use_ = passes();
 }

@@ -109,6 +109,8 @@ class Training : public std::enable_shared_from_this<Training> {
   void share_for_reading(bool are_own);
   void guard_gradients();
   void start_window();
+  /// Rescales what the window has collected.
+  void correct_window(double factor);
   void end_batch();
   void require_window_intact() const;
   /// For a pass outside `accumulate`.
@@ -139,6 +141,8 @@ class Training : public std::enable_shared_from_this<Training> {
   /// 0 outside Local SGD.
   int local_sgd_steps_ = 0;
   bool has_accumulated_ = false;
+  /// Whether the window has begun with gradients that no step had used.
+  bool has_pass_before_window_ = false;
   bool has_told_window_steps_ = false;
   /// Of all optimizers together.
   std::uint64_t steps_taken_ = 0;

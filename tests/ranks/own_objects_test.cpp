@@ -235,6 +235,17 @@ TEST_P(ToolkitOwnObjects, ACheckpointIsRefusedForUnseenStepsAndLateBuffers) {
   save();
 }
 
+TEST_P(ToolkitOwnObjects, AShortWindowDoesNotRescaleWhatCameBeforeIt) {
+  renew({.gradient_accumulation_steps = 2});
+  Twins<Vector> twins(accelerator, unit_sgd());
+  accelerator.backward(twins.model->dot(1, 0));
+  {
+    const Scope scope = accelerator.accumulate();
+    accelerator.backward(twins.model->dot(0, 1));
+  }
+  EXPECT_THAT([&] { accelerator.end_accumulation(); }, fails_with("earlier backward pass"));
+}
+
 TEST_P(ToolkitOwnObjects, AHeadThatComesLateAndALooseTensorAreTrainedInStep) {
   Twins<Net> twins(accelerator);
   struct Extra {
