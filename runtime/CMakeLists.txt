@@ -26,6 +26,8 @@ add_library(muster-runtime STATIC
   scheduler.cpp
   sharded_step.cpp
   training.cpp
+  training_checks.cpp
+  training_pass.cpp
   training_settings.cpp
   window.cpp
   zeroing.cpp)

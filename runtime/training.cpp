@@ -2,11 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "core/comm/agreement.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
 #include "core/torch/model_autocast.h"
-#include "core/trace.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/owners.h"
@@ -19,13 +17,6 @@ namespace {
 template <typename Function>
 std::shared_ptr<void> at_scope_end(Function function) {
   return {nullptr, [function = std::move(function)](void* /*unused*/) { function(); }};
-}
-
-/// The one whose `backward` this thread is in.
-thread_local const Training* asked_for_pass = nullptr;
-
-bool has_trainable(const PreparedModels::Listing& model) {
-  return std::ranges::any_of(model.inventory.parameters, &at::Tensor::requires_grad);
 }
 
 std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tensors) {
@@ -123,125 +114,6 @@ void Training::clear() {
   input_.clear();
 }
 
-void Training::backward(const at::Tensor& loss, bool retain_graph) {
-  const auto restore = c10::make_scope_exit(
-      [outer = std::exchange(asked_for_pass, this)] { asked_for_pass = outer; });
-  loss.backward({}, retain_graph);
-}
-
-bool Training::take_pass(const core::BackwardCall& call) {
-  if (asked_for_pass != nullptr && asked_for_pass != this) return false;
-  const auto is_own = [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; };
-  if (asked_for_pass == nullptr && std::ranges::none_of(call.leaves, is_own)) {
-    // With nothing of its own to train, it may be the frozen base of what this pass is for.
-    if (std::this_thread::get_id() == thread_ && !models_.catalogue().empty() &&
-        std::ranges::none_of(models_.catalogue(), has_trainable)) {
-      refuse_trained_strays(call.leaves);
-    }
-    return false;
-  }
-
-  adopt_new_groups();
-  std::vector<at::Tensor> strays = call.leaves;
-  std::erase_if(strays, is_own);
-  if (batch_) require_window_intact();
-  guard_.reset();
-  refuse_unseen_update();
-  refuse_trained_strays(strays);
-  // `set_data` takes it away.
-  set_autocast(compute_type(settings()));
-  run_pass(call, strays);
-  own_gradients_.note_shared(/*by_pass=*/true);
-  guard_gradients();
-  probe_.reset();
-  const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open() ||
-                            (window_.steps() > 1 && !has_accumulated_);
-  if (has_settings && !registry_.sees_all_steps()) {
-    std::vector<at::Tensor> unwatched = models_.trained_tensors();
-    std::erase_if(unwatched, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
-    probe_.emplace(std::move(unwatched));
-  }
-  return true;
-}
-
-void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {
-  const core::Traced traced(core::Activity::kBackward, "backward");
-  const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
-  const double in_window = batch_ ? batch_->loss_factor : plain_loss_factor();
-  const double factor = in_window * input_.start_backward(batch_.has_value());
-  const double scale = scaler_ ? scaler_->scale() : 1;
-  apply_sync();
-  core::GradientFactor& hooks = models_.gradient_factor();
-  const auto restore = c10::make_scope_exit([&, outer = hooks.get()] {
-    hooks.set(outer);
-    gradients_accounted_for_ = hooks.seen();
-  });
-  // A batch of no weight may have a loss that is no number, which a factor of 0 would not cancel.
-  hooks.set(factor == 0 ? 0 : 1 / scale);
-  const std::shared_ptr<void> unscaled = core::multiply_gradients_of(strays, hooks.get());
-  models_.backward([&] { call.run(factor == 0 ? 1 : factor * scale); });
-  ++backward_calls_;
-  has_kept_back_ |= no_sync_depth_ > 0;
-  if (window_.is_open()) in_window_ = models_.with_gradients();
-}
-
-void Training::adopt_new_groups() {
-  for (const auto& record : optimizers()) {
-    std::size_t listed = 0;
-    for (const auto& group : record->optimizer.param_groups()) listed += group.params().size();
-    if (listed != record->trained.size()) adopt_parameters(*this, *record);
-  }
-}
-
-void Training::share_for_reading(bool are_own) {
-  if ((are_own || has_kept_back_) && !window_.is_open() && no_sync_depth_ == 0)
-    complete_gradients();
-}
-
-void Training::guard_gradients() {
-  guard_.reset();
-  if (!awaits_batch() && !scaler_) return;
-  using Reason = core::GradientGuard::Reason;
-  const Reason if_closed = awaits_batch() ? Reason::kAwaitLastPass : Reason::kMayHaveOverflowed;
-  guard_.emplace(models_.shown_gradients(), window_.is_open() ? Reason::kUnfinished : if_closed);
-}
-
-void Training::refuse_unseen_update() {
-  const std::optional<WeightProbe> probe = std::exchange(probe_, std::nullopt);
-  if (!probe || !probe->sees_change()) return;
-  const char* left_out = "the check for an fp16 overflow";
-  if (settings().gradient_clipping > 0) left_out = "gradient_clipping";
-  if (window_.steps() > 1) left_out = "gradient accumulation";
-  fail(
-      "the weights were updated by hand, or by a direct step() of an optimizer of the program's "
-      "own, which leaves out {}; pass the optimizer to Accelerator::prepare, and step what that "
-      "returns",
-      left_out);
-}
-
-void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
-  const bool has_settings = window_.steps() > 1 || scaler_ || settings().gradient_clipping > 0;
-  if (models_.communicator().size() == 1 && !has_settings) return;
-  if (no_sync_depth_ > 0 || local_sgd_steps_ > 0) return;
-  // With no steps to go by, an attack on an input looks like training, but for its optimizer.
-  const bool has_steps = !registry_.all_optimizers().empty();
-  if (!has_steps) ++stray_time_;
-  std::vector<at::Tensor> watched = strays;
-  std::erase_if(watched, [&](const at::Tensor& leaf) {
-    return owner_of(leaf) != nullptr || (!has_steps && !has_unmet_optimizer(leaf));
-  });
-  for (const at::Tensor& tensor : strays_.note(watched, stray_time_)) {
-    const bool lacks_setting = has_settings && has_unmet_optimizer(tensor);
-    if (!lacks_setting && is_same_on_all_ranks(models_.communicator(), tensor)) continue;
-    fail(
-        "a tensor of shape {} is being trained, but is in no prepared model or optimizer, so its "
-        "gradient is not shared, accumulated, clipped or checked for overflow; pass its optimizer "
-        "to Accelerator::prepare. If each rank is to have its own, make the passes under "
-        "no_sync(), or give the model a new detach().requires_grad_() of it each time",
-        core::shape_text(tensor.sizes()));
-  }
-}
-
 int Training::tell_window_steps() {
   has_told_window_steps_ = true;
   return window_.steps();
@@ -250,40 +122,6 @@ int Training::tell_window_steps() {
 bool Training::awaits_batch() const {
   return window_.is_open() ||
          (batch_ && window_.batches() > 1 && batch_->passes_before == passes());
-}
-
-void Training::refuse_own_gradients() const {
-  if (window_.steps() == 1 || !batch_ || batch_->passes_before != passes()) return;
-  const auto is_old = [&](const at::Tensor& gradient) {
-    return batch_->gradients_before.contains(gradient.unsafeGetTensorImpl());
-  };
-  if (std::ranges::all_of(models_.shown_gradients(), is_old)) return;
-  fail(
-      "gradients were assigned in a batch that had no backward pass, and cannot be accumulated; "
-      "call backward() on the sum of each parameter times its gradient instead");
-}
-
-void Training::before_update() {
-  if (awaits_batch()) require_window_intact();
-  guard_.reset();
-  if (window_.steps() == 1 || has_accumulated_) return;
-  // A program that has read the setting may add up that many passes by itself.
-  if (has_told_window_steps_ && std::cmp_greater_equal(backward_calls_, window_.steps())) return;
-  fail(
-      "gradient_accumulation_steps is {}, but the program takes a step without having called "
-      "Accelerator::accumulate; hold its result round each batch, or leave the setting at 1",
-      window_.steps());
-}
-
-double Training::plain_loss_factor() {
-  if (window_.is_open()) {
-    fail(
-        "backward() was called outside accumulate(), after {} of a window's {} batches; call it "
-        "while the result of accumulate() lives, or call end_accumulation() first",
-        window_.batches(), window_.steps());
-  }
-  start_window();
-  return 1;
 }
 
 void Training::start_window() {
@@ -303,18 +141,6 @@ void Training::correct_window(double factor) {
         "make that pass inside accumulate()");
   }
   models_.scale_gradients(factor);
-}
-
-void Training::require_window_intact() const {
-  const auto is_there = [&](const at::Tensor& trained) {
-    const at::Tensor& gradient = models_.parameter_of(trained).grad();
-    return gradient.defined() && (!guard_ || core::GradientGuard::covers(gradient));
-  };
-  if (std::ranges::all_of(in_window_, is_there)) return;
-  fail(
-      "gradients were cleared or replaced after {} of a window's {} batches. Clear them through "
-      "the optimizer's zero_grad(), which waits for the window's end",
-      window_.batches(), window_.steps());
 }
 
 std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
@@ -439,35 +265,6 @@ void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
   passes_at_use_ = passes();
 }
 
-void Training::before_save() {
-  before_load();
-  if (!window_.is_open() && has_unspent_pass() && registry_.sees_all_steps() &&
-      !models_.with_gradients().empty()) {
-    fail(
-        "save_state() was called between a backward pass and its step. A checkpoint has no "
-        "gradients, so a resumed run would lack these; save after step() or zero_grad()");
-  }
-  if (steps_taken_ == 0 && backward_calls_ > 0 && !optimizers().empty() &&
-      !registry_.sees_all_steps()) {
-    fail(
-        "save_state() cannot tell how far training is, because no step has come through the "
-        "optimizer that Accelerator::prepare returned; step that, and not the original");
-  }
-  std::vector<at::Tensor> with_passes;
-  for (const PreparedModels::Listing& model : models_.catalogue()) {
-    std::ranges::copy_if(model.inventory.parameters, std::back_inserter(with_passes),
-                         [&](const at::Tensor& one) { return models_.gradients_seen(one) > 0; });
-  }
-  // Ranks may have used different parameters.
-  core::SharedFailure failure(models_.communicator(), "looking for what a checkpoint would lack");
-  failure.attempt([&] {
-    registry_.require_all_prepared(with_passes);
-    late_buffers_.require_none(models_);
-  });
-  failure.raise_if_any();
-  models_.before_save(/*with_optimizers=*/true);
-}
-
 void Training::before_load() {
   for (const auto& record : optimizers()) adopt_parameters(*this, *record);
 }
@@ -514,17 +311,6 @@ void Training::note_load() {
   }
   models_.settle_gradients();
   models_.note_step(trained);
-}
-
-void Training::mention_unused_settings() const {
-  if (settings().fsdp_offload_params && models_.communicator().device().is_cpu()) {
-    core::notice("fsdp_offload_params has no effect: the ranks train on the CPU already");
-  }
-  if (checkpointing_.is_unused()) {
-    core::notice(
-        "activation checkpointing is switched on, but the model calls no block through "
-        "muster::maybe_checkpoint, so it has no effect");
-  }
 }
 
 }  // namespace muster::detail

@@ -35,7 +35,7 @@ int shard_ranks(const Settings& settings, const Job& job) {
 
 Settings settings_with(const Job& job, const AcceleratorOptions& options) {
   Settings settings = job.settings;
-  const auto prefer = [&]<typename Value>(Value Settings::* field, Value value, const char* name) {
+  const auto prefer = [&]<typename Value>(Value Settings::*field, Value value, const char* name) {
     if (settings.*field != value && settings.*field != Settings().*field &&
         job.membership.rank == 0) {
       core::notice(
