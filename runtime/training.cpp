@@ -270,6 +270,7 @@ void Training::before_load() {
 }
 
 void Training::complete_gradients() {
+  adopt_new_groups();
   if (const auto loop = training_loop();
       !batch_ && loop && loop->is_joined &&
       models_.gradient_factor().seen() != gradients_accounted_for_) {
