@@ -14,10 +14,10 @@
 namespace muster {
 namespace {
 
-class Counting final : public core::Communicator {
+class Counting final : public core::ProcessGroup {
  public:
-  Counting(std::unique_ptr<Communicator> inner, int& calls)
-      : Communicator(inner->rank(), inner->size(), inner->device()),
+  Counting(std::unique_ptr<ProcessGroup> inner, int& calls)
+      : ProcessGroup(inner->rank(), inner->size(), inner->device()),
         inner_(std::move(inner)),
         calls_(calls) {}
 
@@ -31,7 +31,7 @@ class Counting final : public core::Communicator {
   void leave() override { inner_->leave(); }
 
  private:
-  std::unique_ptr<Communicator> inner_;
+  std::unique_ptr<ProcessGroup> inner_;
   int& calls_;
 };
 

@@ -24,24 +24,24 @@ void reduce_by_mpi(const torch::Tensor& data, const torch::Tensor& result) {
   }
 }
 
-double median_seconds(core::Communicator& communicator, bool by_mpi, bool scatters, int mib) {
-  const int ranks = communicator.size();
-  const torch::Tensor data = communicator.allocate(std::int64_t{mib} << 18, torch::kFloat);
+double median_seconds(core::ProcessGroup& process_group, bool by_mpi, bool scatters, int mib) {
+  const int ranks = process_group.size();
+  const torch::Tensor data = process_group.allocate(std::int64_t{mib} << 18, torch::kFloat);
   const torch::Tensor result = scatters ? torch::empty({data.numel() / ranks}) : data;
   std::vector<double> seconds;
   while (seconds.size() < kCalls) {
-    data.fill_(communicator.rank() + 1);
+    data.fill_(process_group.rank() + 1);
     if (by_mpi) {
       MPI_Barrier(MPI_COMM_WORLD);
     } else {
-      communicator.run(core::barrier("lining up"));
+      process_group.run(core::barrier("lining up"));
     }
     const auto start = std::chrono::steady_clock::now();
     if (by_mpi) {
       reduce_by_mpi(data, result);
     } else {
-      communicator.run(scatters ? core::reduce_scatter("timing", data, result, Reduction::kSum)
-                                : core::all_reduce("timing", data, Reduction::kSum));
+      process_group.run(scatters ? core::reduce_scatter("timing", data, result, Reduction::kSum)
+                                 : core::all_reduce("timing", data, Reduction::kSum));
     }
     seconds.push_back(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
@@ -52,11 +52,11 @@ double median_seconds(core::Communicator& communicator, bool by_mpi, bool scatte
 }
 
 void measure(bool by_mpi) {
-  core::Communicator& communicator = *detail::Job::of_this_process().communicator;
+  core::ProcessGroup& process_group = *detail::Job::of_this_process().world;
   for (const bool scatters : {false, true}) {
     for (const int mib : {1, 32}) {
-      const double seconds = median_seconds(communicator, by_mpi, scatters, mib);
-      if (communicator.rank() != 0) continue;
+      const double seconds = median_seconds(process_group, by_mpi, scatters, mib);
+      if (process_group.rank() != 0) continue;
       fmt::print("{{\"call\": \"{}\", \"mib\": {}, \"seconds\": {}}}\n",
                  scatters ? "Reduce-scatter" : "All-reduce", mib, seconds);
     }

@@ -249,7 +249,7 @@ void replace_file(const fs::path& name, std::string_view text) {
   const fs::path file = fs::weakly_canonical(fs::absolute(name), error);
   if (!error) fs::create_directories(file.parent_path(), error);
   if (error) refuse(error.message());
-  struct stat old {};
+  struct stat old{};
   const bool exists = ::stat(file.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) refuse("it is not a regular file");
 

@@ -48,8 +48,8 @@ struct Bucket {
 
 class Ddp final : public core::Strategy {
  public:
-  Ddp(core::Communicator& communicator, std::vector<at::Tensor> parameters, const Options& options)
-      : communicator_(communicator), options_(options) {
+  Ddp(core::ProcessGroup& process_group, std::vector<at::Tensor> parameters, const Options& options)
+      : process_group_(process_group), options_(options) {
     for (at::Tensor& parameter : parameters) slots_.push_back({.parameter = std::move(parameter)});
   }
 
@@ -64,7 +64,7 @@ class Ddp final : public core::Strategy {
       if (!slot.parameter.requires_grad()) continue;
       const at::Tensor weights = slot.parameter.detach();
       const at::Tensor dense = weights.contiguous();
-      communicator_.run_in_stream(
+      process_group_.run_in_stream(
           core::all_reduce("averaging the replicas' weights", dense, Reduction::kMean));
       if (!dense.is_same(weights)) weights.copy_(dense);
     }
@@ -127,7 +127,7 @@ class Ddp final : public core::Strategy {
     for (const Slot& slot : slots_)
       flags.push_back(slot.is_used || slot.parameter.grad().defined());
     for (const Bucket& bucket : buckets_) flags.push_back(bucket.has_late_gradient);
-    rider().carry(communicator_, sync_.purpose_of_ending(), flags);
+    rider().carry(process_group_, sync_.purpose_of_ending(), flags);
 
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       buckets_[i].work.wait();
@@ -150,7 +150,7 @@ class Ddp final : public core::Strategy {
       const at::Tensor& gradient = slot.parameter.grad();
       flags.insert(flags.end(), {!slot.agreed.matches(gradient), gradient.defined()});
     }
-    rider().carry(communicator_, kAssignedPurpose, flags);
+    rider().carry(process_group_, kAssignedPurpose, flags);
     std::vector<std::size_t> changed;
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       if (flags[2 * i] != 0 && flags[(2 * i) + 1] != 0) changed.push_back(i);
@@ -179,14 +179,14 @@ class Ddp final : public core::Strategy {
       numbers.push_back(gradients.back().defined() ? 1 : 0);
       bytes += slots_[index].parameter.nbytes();
     }
-    if (!communicator_.device().is_cpu() && bytes <= kBytesWorthNoWait) return true;
+    if (!process_group_.device().is_cpu() && bytes <= kBytesWorthNoWait) return true;
     if (rounds_unseen_ > 0) {
       --rounds_unseen_;
       return true;
     }
     numbers.push_back(core::Fingerprint(gradients).get());
     const bool differ =
-        core::find_unequal(communicator_, kAssignedPurpose, {.size = communicator_.size()},
+        core::find_unequal(process_group_, kAssignedPurpose, {.size = process_group_.size()},
                            {core::fingerprint_of(numbers)})
             .front() != 0;
     if (differ) rounds_unseen_ = kRoundsUnseen;
@@ -228,12 +228,12 @@ class Ddp final : public core::Strategy {
   core::Work start_averaging(std::size_t bucket) {
     const at::Tensor flat = buckets_[bucket].flat;
     const core::Travelling travelling =
-        core::for_travel(communicator_, flat, options_.reduce_dtype, sync_.loss_scale);
+        core::for_travel(process_group_, flat, options_.reduce_dtype, sync_.loss_scale);
     const at::Tensor& sent = travelling.sent;
     core::Work work =
-        communicator_.start(core::all_reduce(fmt::format("averaging gradient bucket {}", bucket),
-                                             sent, Reduction::kMean)
-                                .rounding(options_.reduce_dtype.has_value()));
+        process_group_.start(core::all_reduce(fmt::format("averaging gradient bucket {}", bucket),
+                                              sent, Reduction::kMean)
+                                 .rounding(options_.reduce_dtype.has_value()));
     if (sent.is_same(flat)) return work;
     return std::move(work).then(
         [flat, travelling] { travelling.arrive(flat, travelling.sent, /*add=*/false); });
@@ -276,7 +276,7 @@ class Ddp final : public core::Strategy {
       offsets.push_back(offsets.back() +
                         core::aligned_count(slots_[index].parameter.numel(), dtype));
     }
-    const at::Tensor flat = communicator_.allocate(offsets.back(), dtype);
+    const at::Tensor flat = process_group_.allocate(offsets.back(), dtype);
     for (std::size_t i = 0; i < slots.size(); ++i) {
       Slot& slot = slots_[slots[i]];
       slot.place.emplace(slot.parameter, flat.narrow(0, offsets[i], slot.parameter.numel()));
@@ -285,7 +285,7 @@ class Ddp final : public core::Strategy {
     buckets_.push_back({.flat = flat, .slots = std::move(slots)});
   }
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   Options options_;
   core::Sync sync_;
   bool is_unsynced_ = false;
@@ -299,10 +299,10 @@ class Ddp final : public core::Strategy {
 
 }  // namespace
 
-std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
+std::shared_ptr<core::Strategy> make_strategy(core::ProcessGroup& process_group,
                                               std::vector<at::Tensor> parameters,
                                               const Options& options) {
-  return std::make_shared<Ddp>(communicator, std::move(parameters), options);
+  return std::make_shared<Ddp>(process_group, std::move(parameters), options);
 }
 
 }  // namespace muster::ddp

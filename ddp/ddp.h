@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 #include "core/model/strategy.h"
 
 namespace muster::ddp {
@@ -16,7 +16,7 @@ struct Options {
 
 /// Every rank holds the whole model. Gradients live in flat buckets, each of which is averaged as
 /// soon as it is complete, while the backward pass goes on.
-std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
+std::shared_ptr<core::Strategy> make_strategy(core::ProcessGroup& process_group,
                                               std::vector<at::Tensor> parameters,
                                               const Options& options);
 

@@ -41,22 +41,22 @@ Descriptor open_file(const FileCard& card) {
 
 }  // namespace
 
-std::shared_ptr<CommonMemory> CommonMemory::create(core::Communicator& communicator,
+std::shared_ptr<CommonMemory> CommonMemory::create(core::ProcessGroup& process_group,
                                                    core::Groups groups, const std::string& unit,
                                                    std::int64_t count, at::ScalarType dtype) {
-  if (!communicator.device().is_cpu() || groups.size == 1 || count == 0) return nullptr;
+  if (!process_group.device().is_cpu() || groups.size == 1 || count == 0) return nullptr;
   const std::string purpose = "finding memory for the frozen parameters of " + unit;
-  const bool is_first = groups.position_of(communicator.rank()) == 0;
+  const bool is_first = groups.position_of(process_group.rank()) == 0;
   std::vector<FileCard> cards(groups.size);
   Descriptor file;
   if (is_first) file = create_file(count * c10::elementSize(dtype), cards.front());
   const auto card_bytes = static_cast<std::int64_t>(cards.size() * sizeof(FileCard));
-  communicator.run(core::all_gather(purpose, at::from_blob(cards.data(), {card_bytes}, at::kByte))
-                       .within(groups));
+  process_group.run(core::all_gather(purpose, at::from_blob(cards.data(), {card_bytes}, at::kByte))
+                        .within(groups));
   if (!is_first) file = open_file(cards.front());
   const auto memory = std::make_shared<CommonMemory>(file.get(), count, dtype);
   std::vector<std::uint8_t> has_failed = {!memory->shared_ || !memory->private_};
-  core::any_rank(communicator, purpose, has_failed);
+  core::any_rank(process_group, purpose, has_failed);
   return has_failed.front() != 0 ? nullptr : memory;
 }
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::fsdp {
 
@@ -12,9 +12,9 @@ namespace muster::fsdp {
 class CommonMemory : public std::enable_shared_from_this<CommonMemory> {
  public:
   /// Collective. Null on all ranks unless all groups can have one.
-  static std::shared_ptr<CommonMemory> create(core::Communicator& communicator, core::Groups groups,
-                                              const std::string& unit, std::int64_t count,
-                                              at::ScalarType dtype);
+  static std::shared_ptr<CommonMemory> create(core::ProcessGroup& process_group,
+                                              core::Groups groups, const std::string& unit,
+                                              std::int64_t count, at::ScalarType dtype);
 
   CommonMemory(int file, std::int64_t count, at::ScalarType dtype);
 

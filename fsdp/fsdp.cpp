@@ -52,19 +52,19 @@ void refuse_overlaps(const core::Inventory& model) {
 
 class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fsdp> {
  public:
-  Fsdp(core::Communicator& communicator, const core::Inventory& model,
+  Fsdp(core::ProcessGroup& process_group, const core::Inventory& model,
        const std::vector<UnitPlan>& plan, const Options& options,
        std::shared_ptr<Requests> requests)
-      : communicator_(communicator),
+      : process_group_(process_group),
         options_(options),
-        offload_(options.offloads ? std::make_shared<OffloadStreams>(communicator.device())
+        offload_(options.offloads ? std::make_shared<OffloadStreams>(process_group.device())
                                   : nullptr),
         units_(plan.size()),
         gradients_(plan.size()),
         awaited_(plan.size()),
         requests_(std::move(requests)),
         residency_(units_, options, requests_),
-        rewrites_(communicator, options.shard_groups) {
+        rewrites_(process_group, options.shard_groups) {
     for (const at::Tensor& parameter : planned_parameters(model, plan)) {
       index_of_.emplace(parameter.unsafeGetTensorImpl(), index_of_.size());
     }
@@ -101,7 +101,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
       }
     }
     flags.push_back(factors != 0);
-    rider().carry(communicator_, "looking for gradients that the program has changed", flags);
+    rider().carry(process_group_, "looking for gradients that the program has changed", flags);
     std::span<const std::uint8_t> rest = flags;
     for (auto& unit : gradients_) {
       for (SlabGradients& slab : unit) {
@@ -110,7 +110,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
       }
     }
     if (flags.back() != 0 && !sync_.replicas_stay_apart)
-      require_same_factors(communicator_, factors);
+      require_same_factors(process_group_, factors);
   }
 
   void settle_held() override {
@@ -159,15 +159,15 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   bool is_unsynced() const override { return is_unsynced_; }
 
   void average_replicas() override {
-    const core::Groups replicas = options_.shard_groups.across(communicator_.size());
+    const core::Groups replicas = options_.shard_groups.across(process_group_.size());
     if (replicas.size == 1) return;
     finish_uploads();
     for (const Unit& unit : units_) {
       for (const Slab& slab : unit) {
         if (!slab.is_trainable()) continue;
-        communicator_.run_in_stream(core::all_reduce("averaging the replicas of " + slab.unit(),
-                                                     slab.local(), Reduction::kMean)
-                                        .within(replicas));
+        process_group_.run_in_stream(core::all_reduce("averaging the replicas of " + slab.unit(),
+                                                      slab.local(), Reduction::kMean)
+                                         .within(replicas));
       }
     }
   }
@@ -226,7 +226,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (Unit& unit : units_) {
       for (Slab& slab : unit) slab.plan().add_flags(flags);
     }
-    rider().carry(communicator_, sync_.purpose_of_ending(), flags);
+    rider().carry(process_group_, sync_.purpose_of_ending(), flags);
     auto reads = std::span<const std::uint8_t>(flags).subspan(gradient_flags);
     for (Unit& unit : units_) {
       for (Slab& slab : unit) reads = slab.agree_on_plan(reads);
@@ -279,7 +279,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     if (offload_) offload_->uploads.synchronize();
   }
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   Options options_;
   /// Null unless the shards lie on the CPU.
   std::shared_ptr<OffloadStreams> offload_;
@@ -367,17 +367,17 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
   if (unit + 1 == units_.size()) options.compute_dtype.reset();
   for (const auto& [kind, parameters] : kinds) {
     Address address{unit, units_[unit].size(), 0};
-    Slab& slab = units_[unit].emplace_back(communicator_, options, offload_, name, parameters);
+    Slab& slab = units_[unit].emplace_back(process_group_, options, offload_, name, parameters);
     for (Member& member : slab.members()) {
       loader.load_shard(*member.source, member.shard);
       const at::Tensor& parameter = member.source->tensor;
       parameter.mutable_grad().reset();
       // Where it can, it keeps its storage, so that views which the model made of it keep working.
-      if (parameter.device() != communicator_.device() || !parameter.is_contiguous() ||
+      if (parameter.device() != process_group_.device() || !parameter.is_contiguous() ||
           !core::fills_its_storage(parameter)) {
         parameter.set_data(core::make_hollow(parameter.sizes(),
                                              c10::contiguous_strides(parameter.sizes()),
-                                             parameter.scalar_type(), communicator_.device()));
+                                             parameter.scalar_type(), process_group_.device()));
       }
       member.storage = parameter.storage();
       core::bind_provider(member.storage, std::make_shared<Parameter>(weak_from_this(), address,
@@ -387,7 +387,7 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
       ++address.member;
     }
     rewrites_.add(slab);
-    gradients_[unit].emplace_back(communicator_, options_, offload_.get(), slab);
+    gradients_[unit].emplace_back(process_group_, options_, offload_.get(), slab);
   }
 }
 
@@ -408,14 +408,15 @@ std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
   return parameters;
 }
 
-std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
+std::shared_ptr<core::Strategy> make_strategy(core::ProcessGroup& process_group,
                                               const core::Inventory& model,
                                               const std::vector<UnitPlan>& plan,
                                               const Options& options,
                                               std::shared_ptr<Requests> requests,
                                               core::WeightLoader& loader) {
   refuse_overlaps(model);
-  const auto fsdp = std::make_shared<Fsdp>(communicator, model, plan, options, std::move(requests));
+  const auto fsdp =
+      std::make_shared<Fsdp>(process_group, model, plan, options, std::move(requests));
   for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], loader);
   return fsdp;
 }

@@ -15,7 +15,7 @@ std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
 /// Collective. Shards the planned parameters, taking their values from `loader`; from then on they
 /// are hollow, and are gathered a unit at a time as operators use them. Other tensors are not its
 /// concern.
-std::shared_ptr<core::Strategy> make_strategy(core::Communicator& communicator,
+std::shared_ptr<core::Strategy> make_strategy(core::ProcessGroup& process_group,
                                               const core::Inventory& model,
                                               const std::vector<UnitPlan>& plan,
                                               const Options& options,

@@ -29,7 +29,7 @@ std::optional<double> norm_asked_for(const core::OperatorCall& call) {
 }
 
 /// Collective. The norm of a tensor of which each rank of a group has a `part`.
-at::Tensor norm_of_parts(core::Communicator& communicator, core::Groups groups,
+at::Tensor norm_of_parts(core::ProcessGroup& process_group, core::Groups groups,
                          const at::Tensor& part, double type) {
   const core::NoInterception own_operators;
   const c10::NoGradGuard no_grad;
@@ -44,9 +44,9 @@ at::Tensor norm_of_parts(core::Communicator& communicator, core::Groups groups,
                                          is_largest ? Reduction::kMax : Reduction::kSum)
                             .within(groups);
   if (total.is_cpu()) {
-    communicator.run(std::move(op).between_hosts());
+    process_group.run(std::move(op).between_hosts());
   } else {
-    communicator.run_in_stream(std::move(op));
+    process_group.run_in_stream(std::move(op));
   }
   return (is_largest ? total : total.pow(1 / type)).to(c10::toRealValueType(part.scalar_type()));
 }
@@ -96,8 +96,8 @@ void refuse_outdated_reads(const Member& member) {
       std::make_unique<ShardAutograd>(member));
 }
 
-StandIn::StandIn(core::Communicator& communicator, core::Groups groups, const Member& member)
-    : communicator_(communicator),
+StandIn::StandIn(core::ProcessGroup& process_group, core::Groups groups, const Member& member)
+    : process_group_(process_group),
       groups_(groups),
       shard_(member.shard),
       name_(member.source->name()) {}
@@ -137,7 +137,7 @@ bool StandIn::take_over(core::OperatorCall& call) {
   }
   // Clipping needs no more than the shard.
   if (const auto type = norm_asked_for(call)) {
-    call.answer({norm_of_parts(communicator_, groups_, part, *type).to(self.toTensor().device())});
+    call.answer({norm_of_parts(process_group_, groups_, part, *type).to(self.toTensor().device())});
     return true;
   }
   if (!rescales_or_clamps(call)) return false;
@@ -160,7 +160,7 @@ void StandIn::keep(const at::Tensor& part) {
 }
 
 at::Tensor StandIn::own_part() const {
-  const auto [first, count] = shard_.range_on(communicator_.rank());
+  const auto [first, count] = shard_.range_on(process_group_.rank());
   return whole_.narrow(0, first, count);
 }
 
@@ -168,9 +168,9 @@ void StandIn::acquire(const at::Tensor& tensor) {
   if (users_ == 0) {
     const c10::NoGradGuard no_grad;
     // The ranks have unequal parts, which an all-gather cannot join.
-    whole_ = communicator_.allocate(shard_.place.count, shard_.local.scalar_type()).zero_();
+    whole_ = process_group_.allocate(shard_.place.count, shard_.local.scalar_type()).zero_();
     if (shard_.local.grad().defined()) own_part().copy_(shard_.local.grad());
-    communicator_.run_in_stream(
+    process_group_.run_in_stream(
         core::all_reduce(fmt::format("gathering the gradient of '{}'", name_), whole_,
                          Reduction::kSum)
             .within(groups_));
@@ -191,11 +191,12 @@ void StandIn::release(bool was_written) {
   whole_.reset();
 }
 
-std::shared_ptr<ShardGradients> ShardGradients::watch(core::Communicator& communicator,
+std::shared_ptr<ShardGradients> ShardGradients::watch(core::ProcessGroup& process_group,
                                                       core::Groups groups,
                                                       const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
-  auto watcher = std::make_shared<ShardGradients>(communicator, groups, core::take_memory(storage));
+  auto watcher =
+      std::make_shared<ShardGradients>(process_group, groups, core::take_memory(storage));
   core::bind_provider(storage, watcher);
   core::lend(storage, watcher->memory_.get());
   return watcher;
@@ -217,19 +218,19 @@ bool ShardGradients::take_over(core::OperatorCall& call) {
     type = std::numeric_limits<double>::infinity();
   }
   if (type) {
-    call.answer({norm_of_parts(communicator_, groups_, part, *type)});
+    call.answer({norm_of_parts(process_group_, groups_, part, *type)});
     return true;
   }
   if (call.name() != "aten::abs" || call.arguments().size() != 1) return false;
   call.run();
-  watch(communicator_, groups_, call.result().toTensor())->holds_magnitudes_ = true;
+  watch(process_group_, groups_, call.result().toTensor())->holds_magnitudes_ = true;
   return true;
 }
 
-void require_same_factors(core::Communicator& communicator, double factors) {
+void require_same_factors(core::ProcessGroup& process_group, double factors) {
   const auto bits = std::bit_cast<std::size_t>(factors);
   const std::vector<std::size_t> all =
-      core::gather_numbers(communicator, "comparing how gradients were rescaled", {bits}).front();
+      core::gather_numbers(process_group, "comparing how gradients were rescaled", {bits}).front();
   if (std::ranges::count(all, bits) == std::ssize(all)) return;
   fail(
       "under FSDP the ranks have multiplied their shards of the gradients by different numbers, as "

@@ -15,7 +15,7 @@ namespace muster::fsdp {
 /// Provides the stand-in for one parameter's gradient.
 class StandIn final : public core::Provider {
  public:
-  StandIn(core::Communicator& communicator, core::Groups groups, const Member& member);
+  StandIn(core::ProcessGroup& process_group, core::Groups groups, const Member& member);
   static at::Tensor make(const Member& member, const std::shared_ptr<StandIn>& provider);
 
   /// What this rank has collected and not yet reduced. Undefined if there is nothing.
@@ -33,7 +33,7 @@ class StandIn final : public core::Provider {
  private:
   at::Tensor own_part() const;
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   core::Groups groups_;
   core::Shard shard_;
   std::string name_;
@@ -51,9 +51,9 @@ class StandIn final : public core::Provider {
 /// and reads it through `data()`: such a norm is completed across the ranks.
 class ShardGradients final : public core::Provider {
  public:
-  ShardGradients(core::Communicator& communicator, core::Groups groups, c10::DataPtr memory)
-      : communicator_(communicator), groups_(groups), memory_(std::move(memory)) {}
-  static std::shared_ptr<ShardGradients> watch(core::Communicator& communicator,
+  ShardGradients(core::ProcessGroup& process_group, core::Groups groups, c10::DataPtr memory)
+      : process_group_(process_group), groups_(groups), memory_(std::move(memory)) {}
+  static std::shared_ptr<ShardGradients> watch(core::ProcessGroup& process_group,
                                                core::Groups groups, const at::Tensor& tensor);
 
   /// One that `grad()` returns.
@@ -65,7 +65,7 @@ class ShardGradients final : public core::Provider {
   void acquire(const at::Tensor& /*tensor*/) override {}
 
  private:
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   core::Groups groups_;
   c10::DataPtr memory_;
   std::unordered_set<const void*> slots_;
@@ -79,6 +79,6 @@ class ShardGradients final : public core::Provider {
 void refuse_outdated_reads(const Member& member);
 
 /// Collective. Throws unless all ranks have rescaled their shards' gradients by the same numbers.
-void require_same_factors(core::Communicator& communicator, double factors);
+void require_same_factors(core::ProcessGroup& process_group, double factors);
 
 }  // namespace muster::fsdp

@@ -9,7 +9,7 @@ namespace muster::fsdp {
 class SlabGradients {
  public:
   /// `offload` is null unless the shards lie on the CPU.
-  SlabGradients(core::Communicator& communicator, const Options& options, OffloadStreams* offload,
+  SlabGradients(core::ProcessGroup& process_group, const Options& options, OffloadStreams* offload,
                 const Slab& slab);
 
   /// What an earlier pass has collected and not reduced stays only if it is wanted.
@@ -64,7 +64,7 @@ class SlabGradients {
   /// Returns whether there are earlier gradients to add to.
   bool prepare_slots();
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   Options options_;
   OffloadStreams* offload_;
   const Slab& slab_;

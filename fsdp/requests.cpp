@@ -36,10 +36,10 @@ void Requests::ask(std::int64_t server, std::size_t unit) {
 
 bool Requests::play_round(Request own) {
   std::vector<std::int64_t> numbers;
-  for (int rank = 0; rank < communicator_.size(); ++rank) {
+  for (int rank = 0; rank < process_group_.size(); ++rank) {
     numbers.insert(numbers.end(), {own.first, own.second});
   }
-  communicator_.run(
+  process_group_.run(
       core::all_gather("asking for weights in run_uneven()",
                        at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong)));
   std::set<Request> requests;

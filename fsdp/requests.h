@@ -3,7 +3,7 @@
 #include <functional>
 #include <map>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::fsdp {
 
@@ -25,7 +25,7 @@ class Requests {
     virtual void start_afresh() = 0;
   };
 
-  explicit Requests(core::Communicator& communicator) : communicator_(communicator) {}
+  explicit Requests(core::ProcessGroup& process_group) : process_group_(process_group) {}
 
   /// Returns its number. All ranks must add theirs in the same order.
   std::int64_t add(Server& server);
@@ -45,7 +45,7 @@ class Requests {
   /// Returns whether any rank asked for something.
   bool play_round(Request own);
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   std::map<std::int64_t, Server*> servers_;
   std::int64_t added_ = 0;
   bool is_open_ = false;

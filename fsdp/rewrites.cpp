@@ -214,7 +214,7 @@ void Rewrites::require_same_histories(core::Groups groups) {
       numbers.push_back(core::fingerprint_of(history));
     }
   }
-  const auto unequal = core::find_unequal(communicator_, kWritesPurpose, groups, numbers);
+  const auto unequal = core::find_unequal(process_group_, kWritesPurpose, groups, numbers);
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (unequal[i] == 0) continue;
     fail(
@@ -228,7 +228,7 @@ void Rewrites::require_same_histories(core::Groups groups) {
 void Rewrites::settle(bool replicas_stay_apart) {
   const OwnOperators own;
   const core::Groups groups =
-      replicas_stay_apart ? shard_groups_ : core::Groups{.size = communicator_.size()};
+      replicas_stay_apart ? shard_groups_ : core::Groups{.size = process_group_.size()};
   for (Watched& entry : slabs_) drop_outdated(entry);
   require_same_histories(groups);
 
@@ -249,7 +249,7 @@ void Rewrites::settle(bool replicas_stay_apart) {
       entry.slab->invalidate();
     }
   }
-  core::take_lowest_offers(communicator_, kWritesPurpose, groups, offers,
+  core::take_lowest_offers(process_group_, kWritesPurpose, groups, offers,
                            [&](std::size_t index, const at::Tensor& values) {
                              places[index].first->store(places[index].second, values);
                            });

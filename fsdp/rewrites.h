@@ -20,8 +20,8 @@ void require_shardable(const Member& member);
 /// What the program has written to one model's sharded parameters since the ranks last met.
 class Rewrites {
  public:
-  Rewrites(core::Communicator& communicator, core::Groups shard_groups)
-      : communicator_(communicator), shard_groups_(shard_groups) {}
+  Rewrites(core::ProcessGroup& process_group, core::Groups shard_groups)
+      : process_group_(process_group), shard_groups_(shard_groups) {}
   Rewrites(const Rewrites&) = delete;
   Rewrites& operator=(const Rewrites&) = delete;
 
@@ -75,7 +75,7 @@ class Rewrites {
   void look_at(Watched& entry);
   void require_same_histories(core::Groups groups);
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   core::Groups shard_groups_;
   std::vector<Watched> slabs_;
   std::unordered_map<const Slab*, std::size_t> index_of_;

@@ -36,10 +36,10 @@ class Slab::WriteCounter final : public core::Provider {
   std::int64_t count_ = 0;
 };
 
-Slab::Slab(core::Communicator& communicator, const Options& options,
+Slab::Slab(core::ProcessGroup& process_group, const Options& options,
            std::shared_ptr<OffloadStreams> offload, std::string unit,
            const std::vector<const core::ModelTensor*>& parameters)
-    : communicator_(communicator),
+    : process_group_(process_group),
       groups_(options.shard_groups),
       offload_(std::move(offload)),
       unit_(std::move(unit)) {
@@ -54,13 +54,13 @@ Slab::Slab(core::Communicator& communicator, const Options& options,
   }
   if (options.compute_dtype && dtype == at::kFloat) plan_ = {*options.compute_dtype, counts};
   const std::int64_t ranks = groups_.size;
-  const int position = groups_.position_of(communicator.rank());
+  const int position = groups_.position_of(process_group.rank());
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
   if (!is_trainable()) {
-    common_ = CommonMemory::create(communicator, groups_, unit_, per_rank * ranks, dtype);
+    common_ = CommonMemory::create(process_group, groups_, unit_, per_rank * ranks, dtype);
   }
   // The padding is never read, so it is never filled.
-  const c10::Device device = communicator.device();
+  const c10::Device device = process_group.device();
   if (common_) {
     local_ = common_->part(position * per_rank, per_rank);
   } else if (offload_) {
@@ -78,7 +78,7 @@ Slab::Slab(core::Communicator& communicator, const Options& options,
         std::clamp<std::int64_t>(shard.place.first - (position * per_rank), 0, per_rank);
     // It shares the version of `local_`, so that a change to it makes a gathered copy stale.
     shard.local =
-        local_.narrow(0, member.local_offset, shard.range_on(communicator.rank()).count).detach();
+        local_.narrow(0, member.local_offset, shard.range_on(process_group.rank()).count).detach();
     shard.local.set_requires_grad(member.source->tensor.requires_grad());
   }
 }
@@ -98,7 +98,7 @@ std::span<const std::uint8_t> Slab::agree_on_plan(std::span<const std::uint8_t> 
 at::Tensor Slab::allocate(std::int64_t count, at::ScalarType dtype) const {
   // Without this, a buffer made in inference mode could not be refilled outside it.
   const c10::InferenceMode ordinary_tensors(false);
-  return communicator_.allocate(count, dtype);
+  return process_group_.allocate(count, dtype);
 }
 
 at::Tensor Slab::allocate_whole(at::ScalarType dtype) const {
@@ -108,7 +108,7 @@ at::Tensor Slab::allocate_whole(at::ScalarType dtype) const {
 core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& exact,
                                    const std::string& purpose) const {
   const core::NoInterception own_operators;
-  const int rank = communicator_.rank();
+  const int rank = process_group_.rank();
   core::Work work;
   const auto send = [&] {
     const std::int64_t per_rank = local_.numel();
@@ -119,7 +119,7 @@ core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& ex
             : local_.to(whole.device(), local_.scalar_type(), /*non_blocking=*/true);
     whole.narrow(0, groups_.position_of(rank) * per_rank, per_rank)
         .copy_(own, /*non_blocking=*/true);
-    work = communicator_.start(core::all_gather(purpose, whole).within(groups_));
+    work = process_group_.start(core::all_gather(purpose, whole).within(groups_));
     if (!exact.defined()) return;
 
     // The ranks have unequal parts of the exact members, which an all-gather cannot join. Adding
@@ -132,7 +132,7 @@ core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& ex
             .copy_(own.narrow(0, members_[i].local_offset, count));
       }
     }
-    work = std::move(work).with(communicator_.start(
+    work = std::move(work).with(process_group_.start(
         core::all_reduce(purpose, exact.view(at::kInt), Reduction::kSum).within(groups_)));
   };
   if (!offload_) {
@@ -240,7 +240,7 @@ void Slab::write_back(std::size_t member) {
 }
 
 void Slab::store(std::size_t member, const at::Tensor& values) {
-  const core::Range own = members_[member].shard.range_on(communicator_.rank());
+  const core::Range own = members_[member].shard.range_on(process_group_.rank());
   const std::int64_t before = version();
   local_.narrow(0, members_[member].local_offset, own.count)
       .copy_(values.reshape(-1).narrow(0, own.first, own.count));

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 #include "core/model/inventory.h"
 #include "core/model/shard.h"
 #include "fsdp/common_memory.h"
@@ -42,7 +42,7 @@ class Slab {
  public:
   /// Collective. The shards have no values yet, and the parameters are left as they are.
   /// `offload` is null unless the shards lie on the CPU.
-  Slab(core::Communicator& communicator, const Options& options,
+  Slab(core::ProcessGroup& process_group, const Options& options,
        std::shared_ptr<OffloadStreams> offload, std::string unit,
        const std::vector<const core::ModelTensor*>& parameters);
   Slab(const Slab&) = delete;
@@ -111,7 +111,7 @@ class Slab {
   core::Work start_gather_into(const at::Tensor& whole, const at::Tensor& exact,
                                const std::string& purpose) const;
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   core::Groups groups_;
   std::shared_ptr<OffloadStreams> offload_;
   std::string unit_;

@@ -15,7 +15,7 @@ bool is_interrupt(int signal) {
 }
 
 void make_interrupting(int signal) {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = [](int /*signal*/) {};
   ::sigaction(signal, &action, nullptr);
   sigset_t only;

@@ -48,8 +48,8 @@ Pipe make_terminal_like(int fd) {
 }
 
 bool same_file(int first, int second) {
-  struct stat a {};
-  struct stat b {};
+  struct stat a{};
+  struct stat b{};
   return ::fstat(first, &a) == 0 && ::fstat(second, &b) == 0 && a.st_dev == b.st_dev &&
          a.st_ino == b.st_ino;
 }

@@ -118,14 +118,14 @@ void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folde
   detail::PreparedModels& models = training_->models();
   models.before_save(/*with_optimizers=*/false);
   const core::Inventory inventory(model.get());
-  core::Communicator& communicator = models.communicator_for(inventory);
-  core::SharedFailure failure(communicator, "saving a model");
-  if (communicator.rank() == 0) {
+  core::ProcessGroup& process_group = models.process_group_for(inventory);
+  core::SharedFailure failure(process_group, "saving a model");
+  if (process_group.rank() == 0) {
     failure.attempt([&] { state::require_no_checkpoint(folder, "a model"); });
   }
   failure.raise_if_any();
   core::save_model(
-      communicator, inventory, [&](const at::Tensor& tensor) { return models.shard_of(tensor); },
+      process_group, inventory, [&](const at::Tensor& tensor) { return models.shard_of(tensor); },
       folder, options);
 }
 

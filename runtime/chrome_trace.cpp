@@ -51,11 +51,11 @@ std::string events_of(int rank, const std::vector<core::Span>& spans,
 
 }  // namespace
 
-void write_chrome_trace(core::Communicator& communicator, const std::vector<core::Span>& spans,
+void write_chrome_trace(core::ProcessGroup& process_group, const std::vector<core::Span>& spans,
                         std::chrono::steady_clock::time_point zero,
                         const std::filesystem::path& file) {
   const std::string purpose = "writing a profile";
-  const bool writes = communicator.rank() == 0;
+  const bool writes = process_group.rank() == 0;
   std::ofstream stream;
   int error = 0;
   if (writes) {
@@ -64,12 +64,12 @@ void write_chrome_trace(core::Communicator& communicator, const std::vector<core
     stream.open(file);
     error = stream ? 0 : errno;
   }
-  const std::string own = events_of(communicator.rank(), spans, zero);
-  for (int rank = 0; rank < communicator.size(); ++rank) {
-    const std::string events = core::broadcast_text(communicator, purpose, own, rank);
+  const std::string own = events_of(process_group.rank(), spans, zero);
+  for (int rank = 0; rank < process_group.size(); ++rank) {
+    const std::string events = core::broadcast_text(process_group, purpose, own, rank);
     if (writes) stream << (rank == 0 ? "{\"traceEvents\":[\n" : ",\n") << events;
   }
-  core::SharedFailure failure(communicator, purpose);
+  core::SharedFailure failure(process_group, purpose);
   failure.attempt([&] {
     if (!writes || stream << "\n]}\n" << std::flush) return;
     fail("cannot write the trace to {}: {}", file.string(), errno_text(error != 0 ? error : errno));

@@ -48,9 +48,9 @@ at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor
                                             is_largest ? Reduction::kMax : Reduction::kSum)
                                .within(*groups);
     if (place.is_cpu()) {
-      models.communicator().run(std::move(sum).between_hosts());
+      models.process_group().run(std::move(sum).between_hosts());
     } else {
-      models.communicator().run_in_stream(std::move(sum));
+      models.process_group().run_in_stream(std::move(sum));
     }
     if (!whole.empty()) {
       const at::Tensor rest = norm_power(whole, norm_type, place);

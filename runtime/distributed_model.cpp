@@ -31,14 +31,14 @@ class MeetingScope {
 
 }  // namespace
 
-DistributedModel::DistributedModel(core::Communicator& communicator,
+DistributedModel::DistributedModel(core::ProcessGroup& process_group,
                                    std::shared_ptr<core::Strategy> strategy,
                                    const std::vector<Replicated>& parameters,
                                    std::unique_ptr<SharedBuffers> buffers)
-    : communicator_(communicator),
+    : process_group_(process_group),
       strategy_(std::move(strategy)),
       trained_(parameters),
-      replicas_{.size = communicator.size()},
+      replicas_{.size = process_group.size()},
       buffers_(std::move(buffers)),
       hooks_(tensors_in(parameters), *this) {
   bool are_shards = false;
@@ -46,10 +46,10 @@ DistributedModel::DistributedModel(core::Communicator& communicator,
     const core::Shard* shard = strategy_->shard_of(entry.tensor);
     if (shard == nullptr) continue;
     entry.tensor = shard->local;
-    replicas_ = core::Groups{.size = shard->parts}.across(communicator.size());
+    replicas_ = core::Groups{.size = shard->parts}.across(process_group.size());
     are_shards = true;
   }
-  if (replicas_.size > 1) check_.emplace(communicator, replicas_, trained_, are_shards);
+  if (replicas_.size > 1) check_.emplace(process_group, replicas_, trained_, are_shards);
 }
 
 void DistributedModel::set_sync(core::Sync sync) {
@@ -58,7 +58,7 @@ void DistributedModel::set_sync(core::Sync sync) {
 }
 
 void DistributedModel::meet(const Agenda& agenda, const std::function<void()>& carrier) {
-  const MeetingScope scope(communicator_.device());
+  const MeetingScope scope(process_group_.device());
   const bool checks_parameters = check_ && agenda.checks_parameters;
   const bool checks_buffers = buffers_ && agenda.checks_buffers;
   core::Rider& rider = strategy_->rider();
@@ -69,7 +69,7 @@ void DistributedModel::meet(const Agenda& agenda, const std::function<void()>& c
   if (agenda.checks_parameters) rider.add_number(core::fingerprint_of(agenda.options));
 
   if (carrier) carrier();
-  rider.arrive(communicator_, agenda.purpose);
+  rider.arrive(process_group_, agenda.purpose);
 
   strategy_->settle_writes(agenda.replicas_are_apart || sync_.replicas_stay_apart);
   if (checks_parameters && check_->settle(rider, agenda.is_before_save)) {
@@ -78,12 +78,12 @@ void DistributedModel::meet(const Agenda& agenda, const std::function<void()>& c
   }
   if (checks_buffers) buffers_->settle(rider);
   if (agenda.checks_parameters && rider.next_differs()) {
-    require_same_options(communicator_, agenda.options);
+    require_same_options(process_group_, agenda.options);
   }
 }
 
 void DistributedModel::end_turn() {
-  const MeetingScope scope(communicator_.device());
+  const MeetingScope scope(process_group_.device());
   if (check_) check_->rotate();
   has_had_turn_ = true;
 }
@@ -123,8 +123,8 @@ void DistributedModel::before_save(const Optimizers& optimizers) {
         .buffers_are_due = true,
         .options = describe_options(optimizers)});
   if (!are_together || !check_) return;
-  const MeetingScope scope(communicator_.device());
-  require_same_state(communicator_, replicas_, optimizers, trained_);
+  const MeetingScope scope(process_group_.device());
+  require_same_state(process_group_, replicas_, optimizers, trained_);
 }
 
 void DistributedModel::settle_writes() { meet({.purpose = "looking for changed parameters"}); }

@@ -13,11 +13,11 @@ class DistributedModel final : public core::BackwardListener {
  public:
   /// `parameters` are the strategy's, and their names are for messages, as in `'head.weight'`.
   /// `buffers` may be null.
-  DistributedModel(core::Communicator& communicator, std::shared_ptr<core::Strategy> strategy,
+  DistributedModel(core::ProcessGroup& process_group, std::shared_ptr<core::Strategy> strategy,
                    const std::vector<Replicated>& parameters,
                    std::unique_ptr<SharedBuffers> buffers);
 
-  core::Communicator& communicator() const { return communicator_; }
+  core::ProcessGroup& process_group() const { return process_group_; }
   core::Strategy& strategy() const { return *strategy_; }
   core::BackwardHooks& hooks() { return hooks_; }
 
@@ -62,7 +62,7 @@ class DistributedModel final : public core::BackwardListener {
   void meet(const Agenda& agenda, const std::function<void()>& carrier = nullptr);
   void end_turn();
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   std::shared_ptr<core::Strategy> strategy_;
   /// The shards of the parameters, or else themselves.
   std::vector<Replicated> trained_;

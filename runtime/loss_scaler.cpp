@@ -11,11 +11,11 @@ namespace {
 /// The smallest normal fp16 number. What overflows at this scale is not the scale's fault.
 constexpr double kLowestScale = 0x1p-14;
 
-bool all_finite(core::Communicator& communicator, const at::Tensor& norm) {
+bool all_finite(core::ProcessGroup& process_group, const at::Tensor& norm) {
   // A sum is finite only if all of its terms are.
   const at::Tensor sum = norm.clone();
   core::Collective op = core::all_reduce("looking for an overflow", sum, Reduction::kSum);
-  communicator.run(sum.is_cpu() ? std::move(op).between_hosts() : std::move(op));
+  process_group.run(sum.is_cpu() ? std::move(op).between_hosts() : std::move(op));
   return std::isfinite(sum.item<double>());
 }
 
@@ -33,11 +33,11 @@ LossScaler::LossScaler(const LossScaleOptions& options)
       options.initial, options.growth, options.growth_interval, options.backoff);
 }
 
-bool LossScaler::admit(core::Communicator& communicator, const at::Tensor& norm,
+bool LossScaler::admit(core::ProcessGroup& process_group, const at::Tensor& norm,
                        std::uint64_t pass) {
   const bool is_first = std::exchange(counted_pass_, pass) != pass;
   if (is_first) has_backed_off_ = false;
-  if (all_finite(communicator, norm)) {
+  if (all_finite(process_group, norm)) {
     if (is_first && ++good_steps_ >= options_.growth_interval) {
       good_steps_ = 0;
       if (scale_ * options_.growth <= std::numeric_limits<float>::max()) scale_ *= options_.growth;

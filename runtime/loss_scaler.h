@@ -2,7 +2,7 @@
 
 #include <muster/accelerator_options.h>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::detail {
 
@@ -21,7 +21,7 @@ class LossScaler {
   /// Collective. Whether `norm`, a float64 scalar that stands for this rank's gradients, is finite
   /// on all ranks. The host waits for it. However many optimizers ask after one `pass`, the scale
   /// changes once.
-  bool admit(core::Communicator& communicator, const at::Tensor& norm, std::uint64_t pass);
+  bool admit(core::ProcessGroup& process_group, const at::Tensor& norm, std::uint64_t pass);
 
  private:
   LossScaleOptions options_;

@@ -66,7 +66,7 @@ std::vector<Replicated> with_names(const core::Inventory& inventory,
 PreparedModels::PreparedModels(Job& job, Settings settings)
     : job_(job),
       settings_(std::move(settings)),
-      requests_(std::make_shared<fsdp::Requests>(*job.communicator)) {}
+      requests_(std::make_shared<fsdp::Requests>(*job.world)) {}
 PreparedModels::~PreparedModels() = default;
 
 bool PreparedModels::is_prepared(const core::Inventory& inventory,
@@ -133,9 +133,9 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   if (settings_.use_fsdp && c10::InferenceMode::is_enabled()) {
     fail("under FSDP, call prepare() outside InferenceMode; the model can then be used inside it");
   }
-  if (communicator().size() > 1) refuse_max_norm(module, "model");
-  core::require_same(communicator(), "the settings", describe_training(settings_, job_));
-  if (compute_type(settings_) && make_master_weights(module) && communicator().rank() == 0) {
+  if (process_group().size() > 1) refuse_max_norm(module, "model");
+  core::require_same(process_group(), "the settings", describe_training(settings_, job_));
+  if (compute_type(settings_) && make_master_weights(module) && process_group().rank() == 0) {
     core::notice(
         "under mixed precision, the model's trainable half-precision weights become float32");
   }
@@ -170,10 +170,10 @@ std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
     const PrepareOptions& options, bool goes_first, bool may_shard) {
   std::vector<std::string> description = inventory.describe();
   description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
-  core::require_same(communicator(), "the model", description);
-  const std::size_t number = job_.model_communicators.size() + 1;
-  core::Communicator& own = job_.model_communicators.emplace_back(
-      communicator(), number > 1 ? fmt::format(", for model {}", number) : "");
+  core::require_same(process_group(), "the model", description);
+  const std::size_t number = job_.model_process_groups.size() + 1;
+  core::ProcessGroup& own = job_.model_process_groups.emplace_back(
+      process_group(), number > 1 ? fmt::format(", for model {}", number) : "");
   core::WeightLoader loader(own, inventory, options);
 
   std::shared_ptr<core::Strategy> sharding;
@@ -233,7 +233,7 @@ void PreparedModels::clear() {
 }
 
 void PreparedModels::backward(const std::function<void()>& run) {
-  if (models_.empty() && communicator().size() > 1) {
+  if (models_.empty() && process_group().size() > 1) {
     fail(
         "this Accelerator has no prepared model, so backward() would share no gradients and the "
         "ranks would train apart; call prepare() on the model first");
@@ -346,14 +346,14 @@ const core::Shard* PreparedModels::shard_of(const at::Tensor& tensor) const {
   return nullptr;
 }
 
-core::Communicator& PreparedModels::communicator_for(const core::Inventory& inventory) const {
+core::ProcessGroup& PreparedModels::process_group_for(const core::Inventory& inventory) const {
   for (const auto& model : models_) {
     const auto is_its = [&](const at::Tensor& parameter) {
       return model->strategy().shard_of(parameter) != nullptr;
     };
-    if (std::ranges::any_of(inventory.parameters, is_its)) return model->communicator();
+    if (std::ranges::any_of(inventory.parameters, is_its)) return model->process_group();
   }
-  return communicator();
+  return process_group();
 }
 
 at::Tensor PreparedModels::trained_tensor(const at::Tensor& parameter) const {
@@ -383,7 +383,7 @@ std::optional<core::Groups> PreparedModels::shard_groups() const {
 
 c10::Device PreparedModels::optimizer_device() const {
   const auto options = fsdp_options(settings_, job_);
-  return options && options->offloads ? c10::Device(c10::kCPU) : communicator().device();
+  return options && options->offloads ? c10::Device(c10::kCPU) : process_group().device();
 }
 
 void PreparedModels::settle_gradients() {

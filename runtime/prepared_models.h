@@ -35,7 +35,7 @@ class PreparedModels {
   ~PreparedModels();
 
   const Settings& settings() const { return settings_; }
-  core::Communicator& communicator() const { return *job_.communicator; }
+  core::ProcessGroup& process_group() const { return *job_.world; }
 
   /// Collective.
   void add(const torch::nn::Module& module, const PrepareOptions& options);
@@ -73,7 +73,7 @@ class PreparedModels {
   /// Null if the tensor is whole on this rank.
   const core::Shard* shard_of(const at::Tensor& tensor) const;
   /// The one with which to exchange that model's shards.
-  core::Communicator& communicator_for(const core::Inventory& inventory) const;
+  core::ProcessGroup& process_group_for(const core::Inventory& inventory) const;
   /// The tensor that has the gradient and takes the step: the parameter's shard if it has one, else
   /// itself. A shard gives itself too. Throws for a tensor of no prepared model.
   at::Tensor trained_tensor(const at::Tensor& parameter) const;

@@ -35,7 +35,7 @@ std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& ca
 
 Profile::Profile(Training& training) : training_(training), steps_before_(training.steps()) {
   // It gives the ranks' clocks a common zero.
-  training.models().communicator().run(core::barrier("start_profile()"));
+  training.models().process_group().run(core::barrier("start_profile()"));
   core::start_trace();
   start_ = std::chrono::steady_clock::now();
   operators_seen = 0;
@@ -55,16 +55,16 @@ std::vector<core::Span> Profile::stop() {
 std::string Profile::finish(const std::filesystem::path& trace_file) {
   const std::vector<core::Span> spans = stop();
   const Seconds length = std::chrono::steady_clock::now() - start_;
-  core::Communicator& communicator = training_.models().communicator();
-  if (operators_seen > kMostOperators && communicator.rank() == 0) {
+  core::ProcessGroup& process_group = training_.models().process_group();
+  if (operators_seen > kMostOperators && process_group.rank() == 0) {
     core::notice(fmt::format("the trace has only the first {} operators; profile fewer steps",
                              kMostOperators));
   }
   const std::uint64_t steps = std::max(training_.steps(), steps_before_) - steps_before_;
   std::string summary =
-      fmt::format("rank {}: {}; {}", communicator.rank(), summarise_time(spans, length, steps),
+      fmt::format("rank {}: {}; {}", process_group.rank(), summarise_time(spans, length, steps),
                   summarise_memory(training_));
-  write_chrome_trace(communicator, spans, start_, trace_file);
+  write_chrome_trace(process_group, spans, start_, trace_file);
   return summary;
 }
 

@@ -92,7 +92,7 @@ std::string summarise_memory(Training& training) {
       fmt::format("weights {}, gradients {}, optimizer {}, peak of the process {}",
                   mib_text(weights), mib_text(gradients), state ? mib_text(*state) : "unknown",
                   mib_text(static_cast<std::size_t>(usage.ru_maxrss) << 10));
-  if (const c10::Device device = training.models().communicator().device(); device.is_cuda()) {
+  if (const c10::Device device = training.models().process_group().device(); device.is_cuda()) {
     const auto statistics = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
     text += ", of the GPU " +
             mib_text(static_cast<std::size_t>(statistics.allocated_bytes.front().peak));

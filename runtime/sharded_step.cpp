@@ -53,7 +53,7 @@ bool refuse_combining(const std::type_info& optimizer, core::OperatorCall& call)
 }
 
 /// L-BFGS takes dot products, sums, and maxima of absolute values.
-bool complete_across_ranks(core::Communicator& communicator, core::Groups groups,
+bool complete_across_ranks(core::ProcessGroup& process_group, core::Groups groups,
                            core::OperatorCall& call) {
   const bool is_max = call.name() == "aten::max";
   const bool is_sum = call.name() == "aten::dot" || call.name() == "aten::sum";
@@ -64,19 +64,19 @@ bool complete_across_ranks(core::Communicator& communicator, core::Groups groups
   } else {
     call.run();
   }
-  communicator.run(core::all_reduce("taking an L-BFGS step", call.result().toTensor(),
-                                    is_max ? Reduction::kMax : Reduction::kSum)
-                       .within(groups));
+  process_group.run(core::all_reduce("taking an L-BFGS step", call.result().toTensor(),
+                                     is_max ? Reduction::kMax : Reduction::kSum)
+                        .within(groups));
   return true;
 }
 
 /// Empty for an optimizer that is known to work on shards as it is.
-core::HandlerScope::Handler watcher_for(core::Communicator& communicator, core::Groups groups,
+core::HandlerScope::Handler watcher_for(core::ProcessGroup& process_group, core::Groups groups,
                                         const std::type_info& type) {
   if (is_stock(type)) return nullptr;
   if (type == typeid(optim::LBFGS)) {
     return [&, groups](core::OperatorCall& call) {
-      return complete_across_ranks(communicator, groups, call);
+      return complete_across_ranks(process_group, groups, call);
     };
   }
   return [&](core::OperatorCall& call) { return refuse_combining(type, call); };
@@ -100,7 +100,7 @@ at::Tensor step_on_shards(const PreparedModels& models, core::Groups shard_group
         "tensors of no prepared model; register them all in the model, and ignore none");
   }
   const core::HandlerScope watch(
-      watcher_for(models.communicator(), shard_groups, typeid(optimizer)));
+      watcher_for(models.process_group(), shard_groups, typeid(optimizer)));
   if (!closure) return update(nullptr);
   return update([&] {
     const core::HandlerScope unwatched(nullptr);

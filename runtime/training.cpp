@@ -30,7 +30,7 @@ std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tens
 Training::Training(Job& job, const AcceleratorOptions& options)
     : options_(options),
       models_(job, settings_with(job, options)),
-      window_(*job.communicator, settings().gradient_accumulation_steps),
+      window_(*job.world, settings().gradient_accumulation_steps),
       watcher_([this](const core::BackwardCall& call) { return take_pass(call); }) {
   if (settings().mixed_precision == Precision::kFp16) scaler_.emplace(options.loss_scale);
   models_.watch_optimizers([this] {
@@ -49,7 +49,7 @@ Training::~Training() {
 
 void Training::add_model(const torch::nn::Module& module, const PrepareOptions& options) {
   {
-    const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
+    const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
     models_.add(module, options);
   }
   checkpointing_.add(module.parameters());
@@ -223,8 +223,8 @@ void Training::local_sgd(int steps, const std::function<void()>& body) {
   if (steps < 1) fail("local_sgd() was given {} steps; it needs 1 or more", steps);
   if (local_sgd_steps_ > 0) fail("local_sgd() was called inside local_sgd()");
   const auto groups = models_.shard_groups();
-  if (groups && groups->size > 1 && groups->size == models_.communicator().size() &&
-      !std::exchange(has_mentioned_local_sgd_, true) && models_.communicator().rank() == 0) {
+  if (groups && groups->size > 1 && groups->size == models_.process_group().size() &&
+      !std::exchange(has_mentioned_local_sgd_, true) && models_.process_group().rank() == 0) {
     core::notice(
         "all ranks share one replica of the model, so Local SGD has no effect; it needs DDP or "
         "hybrid sharding");
@@ -288,7 +288,7 @@ void Training::note_step(OptimizerRecord& record) {
   ++record.steps;
   input_.note_step();
   probe_.reset();
-  if (steps_taken_++ == 0 && models_.communicator().rank() == 0) mention_unused_settings();
+  if (steps_taken_++ == 0 && models_.process_group().rank() == 0) mention_unused_settings();
   ++stray_time_;
   registry_.note_step(record);
   record.has_own_state |= local_sgd_steps_ > 0;

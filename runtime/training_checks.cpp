@@ -23,7 +23,7 @@ void Training::refuse_unseen_update() {
 
 void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
   const bool has_settings = window_.steps() > 1 || scaler_ || settings().gradient_clipping > 0;
-  if (models_.communicator().size() == 1 && !has_settings) return;
+  if (models_.process_group().size() == 1 && !has_settings) return;
   if (no_sync_depth_ > 0 || local_sgd_steps_ > 0) return;
   // With no steps to go by, an attack on an input looks like training, but for its optimizer.
   const bool has_steps = !registry_.all_optimizers().empty();
@@ -34,7 +34,7 @@ void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
   });
   for (const at::Tensor& tensor : strays_.note(watched, stray_time_)) {
     const bool lacks_setting = has_settings && has_unmet_optimizer(tensor);
-    if (!lacks_setting && is_same_on_all_ranks(models_.communicator(), tensor)) continue;
+    if (!lacks_setting && is_same_on_all_ranks(models_.process_group(), tensor)) continue;
     fail(
         "a tensor of shape {} is being trained, but is in no prepared model or optimizer, so its "
         "gradient is not shared, accumulated, clipped or checked for overflow; pass its optimizer "
@@ -99,7 +99,7 @@ void Training::before_save() {
                          [&](const at::Tensor& one) { return models_.gradients_seen(one) > 0; });
   }
   // Ranks may have used different parameters.
-  core::SharedFailure failure(models_.communicator(), "looking for what a checkpoint would lack");
+  core::SharedFailure failure(models_.process_group(), "looking for what a checkpoint would lack");
   failure.attempt([&] {
     registry_.require_all_prepared(with_passes);
     late_buffers_.require_none(models_);
@@ -109,7 +109,7 @@ void Training::before_save() {
 }
 
 void Training::mention_unused_settings() const {
-  if (settings().fsdp_offload_params && models_.communicator().device().is_cpu()) {
+  if (settings().fsdp_offload_params && models_.process_group().device().is_cpu()) {
     core::notice("fsdp_offload_params has no effect: the ranks train on the CPU already");
   }
   if (checkpointing_.is_unused()) {

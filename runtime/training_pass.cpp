@@ -65,7 +65,7 @@ bool Training::take_pass(const core::BackwardCall& call) {
 
 void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {
   const core::Traced traced(core::Activity::kBackward, "backward");
-  const core::AutocastScope full_precision(models_.communicator().device().type(), std::nullopt);
+  const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
   const double in_window = batch_ ? batch_->loss_factor : plain_loss_factor();
   const double factor = in_window * input_.start_backward(batch_.has_value());
   const double scale = scaler_ ? scaler_->scale() : 1;

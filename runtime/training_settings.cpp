@@ -35,7 +35,7 @@ int shard_ranks(const Settings& settings, const Job& job) {
 
 Settings settings_with(const Job& job, const AcceleratorOptions& options) {
   Settings settings = job.settings;
-  const auto prefer = [&]<typename Value>(Value Settings::*field, Value value, const char* name) {
+  const auto prefer = [&]<typename Value>(Value Settings::* field, Value value, const char* name) {
     if (settings.*field != value && settings.*field != Settings().*field &&
         job.membership.rank == 0) {
       core::notice(
@@ -80,7 +80,7 @@ ddp::Options ddp_options(const Settings& settings) {
 }
 
 std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& job) {
-  const bool offloads = settings.fsdp_offload_params && !job.communicator->device().is_cpu();
+  const bool offloads = settings.fsdp_offload_params && !job.world->device().is_cpu();
   const Sharding sharding = settings.fsdp_sharding;
   if (!settings.use_fsdp || (sharding == Sharding::kNoShard && !offloads)) return std::nullopt;
   const int ranks = shard_ranks(settings, job);

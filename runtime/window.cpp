@@ -8,7 +8,7 @@
 
 namespace muster::detail {
 
-Window::Window(core::Communicator& communicator, int steps) : communicator_(communicator) {
+Window::Window(core::ProcessGroup& process_group, int steps) : process_group_(process_group) {
   set_steps(steps);
 }
 
@@ -57,7 +57,7 @@ double Window::close() {
 double Window::mean_weight() const {
   if (!is_weighted_) return own_weight_;
   const at::Tensor mean = at::scalar_tensor(own_weight_, at::kDouble);
-  communicator_.run(
+  process_group_.run(
       core::all_reduce("weighing a window's batches", mean, Reduction::kMean).between_hosts());
   return mean.item<double>() > 0 ? mean.item<double>() : 1;
 }

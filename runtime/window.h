@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::detail {
 
@@ -15,7 +15,7 @@ class Window {
     double for_earlier_gradients = 1;
   };
 
-  Window(core::Communicator& communicator, int steps);
+  Window(core::ProcessGroup& process_group, int steps);
 
   int steps() const { return steps_; }
   void set_steps(int steps);
@@ -34,7 +34,7 @@ class Window {
   /// The mean over the ranks. 1 in place of 0, because nothing counts then anyway.
   double mean_weight() const;
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   int steps_ = 1;
   bool is_open_ = false;
   int batches_ = 0;

@@ -32,7 +32,7 @@ std::string how_to_make(const std::string& file) {
 
 /// Returns its size.
 std::size_t check_private(const std::string& file, const Descriptor& opened) {
-  struct stat status {};
+  struct stat status{};
   if (::fstat(opened.get(), &status) != 0) refuse_secret(file, errno_text());
   if (!S_ISREG(status.st_mode)) refuse_secret(file, "it is not a plain file; check the path");
   if (status.st_uid != ::geteuid()) {

@@ -25,12 +25,12 @@ struct Result {
 /// Checks each kind of collective and times it. The sums are exact in float32 up to 5000 ranks.
 class Collectives {
  public:
-  explicit Collectives(core::Communicator& communicator)
-      : communicator_(communicator),
-        ranks_(communicator.size()),
-        rank_(communicator.rank()),
+  explicit Collectives(core::ProcessGroup& process_group)
+      : process_group_(process_group),
+        ranks_(process_group.size()),
+        rank_(process_group.rank()),
         part_(kMib * (1 << 20) / static_cast<std::int64_t>(sizeof(float)) / ranks_),
-        data_(communicator.allocate(part_ * ranks_, at::kFloat)),
+        data_(process_group.allocate(part_ * ranks_, at::kFloat)),
         // It differs from part to part, so that one in the wrong place shows.
         pattern_(at::arange(data_.numel(), data_.options()).remainder_(251)) {}
 
@@ -58,9 +58,9 @@ class Collectives {
     for (int round = 0; round < kRounds; ++round) {
       data_.copy_(pattern_ + rank_);
       wait_for_device();
-      communicator_.run(core::barrier("timing a collective"));
+      process_group_.run(core::barrier("timing a collective"));
       const auto start = std::chrono::steady_clock::now();
-      communicator_.run(op);
+      process_group_.run(op);
       wait_for_device();
       seconds.push_back(Seconds(std::chrono::steady_clock::now() - start).count());
       is_right &= result.equal(expected);
@@ -74,7 +74,7 @@ class Collectives {
 
   void wait_for_device() const { data_[0].item(); }
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   std::int64_t ranks_;
   std::int64_t rank_;
   std::int64_t part_;
@@ -203,13 +203,13 @@ std::string table_row(const std::string& rank, const std::string& device,
 void run_self_test() {
   Accelerator accelerator;
   detail::Job& job = detail::Job::of_this_process();
-  core::Communicator& communicator = *job.communicator;
+  core::ProcessGroup& process_group = *job.world;
   const int ranks = accelerator.num_processes();
   if (accelerator.is_main_process()) {
     std::cout << heading(job.settings, ranks) << "\n\n" << std::flush;
   }
 
-  std::vector<Result> results = Collectives(communicator).check();
+  std::vector<Result> results = Collectives(process_group).check();
   results.push_back(check_training(accelerator, job.settings));
   const std::string own = table_row(fmt::to_string(accelerator.process_index()),
                                     accelerator.device().str(), results, host_name());
@@ -220,7 +220,7 @@ void run_self_test() {
   titles.push_back({"training"});
   std::string table = table_row("rank", "device", titles, "host");
   for (int rank = 0; rank < ranks; ++rank) {
-    table += core::broadcast_text(communicator, "reporting the self-test", own, rank);
+    table += core::broadcast_text(process_group, "reporting the self-test", own, rank);
   }
   if (accelerator.is_main_process()) {
     std::cout << fmt::format(
@@ -229,7 +229,7 @@ void run_self_test() {
                      table, Collectives::kMib, kSteps)
               << std::flush;
   }
-  core::SharedFailure failure(communicator, "judging the self-test");
+  core::SharedFailure failure(process_group, "judging the self-test");
   failure.attempt([&] {
     if (std::ranges::all_of(results, &Result::is_right)) return;
     fail("the self-test found wrong results; report its table with the output of muster env");

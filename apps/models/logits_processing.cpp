@@ -121,7 +121,7 @@ Tensor LogitsProcessor::process(const Tensor& logits) const {
 void LogitsProcessor::append(const Tensor& chosen) {
   ++new_tokens_;
   const auto tokens = chosen.accessor<std::int64_t, 1>();
-  for (std::int64_t row = 0; TokenList & history : histories_) history.push_back(tokens[row++]);
+  for (std::int64_t row = 0; TokenList& history : histories_) history.push_back(tokens[row++]);
 }
 
 void LogitsProcessor::apply_history(std::size_t row, std::span<float> scores) const {

@@ -21,60 +21,60 @@ at::Tensor tensor_of(std::int64_t& value) { return at::from_blob(&value, {1}, at
 
 }  // namespace
 
-std::string broadcast_text(Communicator& communicator, const std::string& purpose, std::string text,
-                           int source) {
+std::string broadcast_text(ProcessGroup& process_group, const std::string& purpose,
+                           std::string text, int source) {
   std::int64_t size = std::ssize(text);
-  communicator.run(broadcast(purpose, tensor_of(size), source));
+  process_group.run(broadcast(purpose, tensor_of(size), source));
   text.resize(static_cast<std::size_t>(size));
-  communicator.run(broadcast(purpose, as_tensor(text), source));
+  process_group.run(broadcast(purpose, as_tensor(text), source));
   return text;
 }
 
-std::vector<std::string> gather_text(Communicator& communicator, const std::string& purpose,
+std::vector<std::string> gather_text(ProcessGroup& process_group, const std::string& purpose,
                                      const std::string& text) {
-  const std::vector<std::size_t> sizes = gather_numbers(communicator, purpose, {text.size()})[0];
+  const std::vector<std::size_t> sizes = gather_numbers(process_group, purpose, {text.size()})[0];
   const std::size_t longest = std::ranges::max(sizes);
   std::string all(longest * sizes.size(), '\0');
-  text.copy(all.data() + (longest * static_cast<std::size_t>(communicator.rank())), text.size());
-  communicator.run(all_gather(purpose, as_tensor(all)));
+  text.copy(all.data() + (longest * static_cast<std::size_t>(process_group.rank())), text.size());
+  process_group.run(all_gather(purpose, as_tensor(all)));
   std::vector<std::string> texts;
   texts.reserve(sizes.size());
   for (const std::size_t size : sizes) texts.push_back(all.substr(longest * texts.size(), size));
   return texts;
 }
 
-std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
+std::vector<std::vector<std::size_t>> gather_numbers(ProcessGroup& process_group,
                                                      const std::string& purpose,
                                                      const std::vector<std::size_t>& numbers) {
   static_assert(sizeof(std::size_t) == sizeof(std::int64_t));
   std::vector<std::size_t> all;
-  for (int rank = 0; rank < communicator.size(); ++rank) {
+  for (int rank = 0; rank < process_group.size(); ++rank) {
     all.insert(all.end(), numbers.begin(), numbers.end());
   }
-  communicator.run(all_gather(purpose, at::from_blob(all.data(), {std::ssize(all)}, at::kLong)));
+  process_group.run(all_gather(purpose, at::from_blob(all.data(), {std::ssize(all)}, at::kLong)));
   std::vector<std::vector<std::size_t>> by_number(numbers.size());
   for (std::size_t i = 0; i < all.size(); ++i) by_number[i % numbers.size()].push_back(all[i]);
   return by_number;
 }
 
-void any_rank(Communicator& communicator, const std::string& purpose,
+void any_rank(ProcessGroup& process_group, const std::string& purpose,
               std::vector<std::uint8_t>& flags) {
-  communicator.run(all_reduce(purpose, as_tensor(flags), Reduction::kMax).between_hosts());
+  process_group.run(all_reduce(purpose, as_tensor(flags), Reduction::kMax).between_hosts());
 }
 
 // The largest of some values is the complement of their largest complement only if all are equal.
 
-std::vector<std::uint8_t> find_unequal(Communicator& communicator, const std::string& purpose,
+std::vector<std::uint8_t> find_unequal(ProcessGroup& process_group, const std::string& purpose,
                                        Groups groups, const std::vector<std::uint64_t>& numbers) {
   if (numbers.empty()) return {};
   std::vector<std::uint64_t> both;
   for (const std::uint64_t number : numbers) both.insert(both.end(), {number, ~number});
   const at::Tensor largest = at::from_blob(both.data(), {std::ssize(both)}, at::kLong);
-  communicator.run(all_reduce(purpose, largest, Reduction::kMax).within(groups).between_hosts());
+  process_group.run(all_reduce(purpose, largest, Reduction::kMax).within(groups).between_hosts());
   std::vector<std::uint8_t> unequal;
   unequal.reserve(numbers.size());
   for (std::size_t i = 0; i < both.size(); i += 2) unequal.push_back(both[i] != ~both[i + 1]);
-  if (groups.size < communicator.size()) any_rank(communicator, purpose, unequal);
+  if (groups.size < process_group.size()) any_rank(process_group, purpose, unequal);
   return unequal;
 }
 
@@ -99,27 +99,27 @@ bool Rider::next_differs() {
   return differs;
 }
 
-void Rider::carry(Communicator& communicator, const std::string& purpose,
+void Rider::carry(ProcessGroup& process_group, const std::string& purpose,
                   std::vector<std::uint8_t>& flags) {
   const bool rides = std::exchange(is_waiting_, false);
   const std::size_t own = flags.size();
   if (rides) flags.insert(flags.end(), bytes_.begin(), bytes_.end());
-  if (!flags.empty()) any_rank(communicator, purpose, flags);
+  if (!flags.empty()) any_rank(process_group, purpose, flags);
   if (rides) std::ranges::copy(std::span(flags).subspan(own), bytes_.begin());
   flags.resize(own);
 }
 
-void Rider::arrive(Communicator& communicator, const std::string& purpose) {
+void Rider::arrive(ProcessGroup& process_group, const std::string& purpose) {
   std::vector<std::uint8_t> none;
-  carry(communicator, purpose, none);
+  carry(process_group, purpose, none);
 }
 
-void require_same(Communicator& communicator, const std::string& subject,
+void require_same(ProcessGroup& process_group, const std::string& subject,
                   const std::vector<std::string>& lines) {
   const std::string purpose = "comparing " + subject;
   const std::string own = fmt::format("{}\nnothing more", fmt::join(lines, "\n"));
-  const std::string first = broadcast_text(communicator, purpose, own);
-  SharedFailure failure(communicator, purpose);
+  const std::string first = broadcast_text(process_group, purpose, own);
+  SharedFailure failure(process_group, purpose);
   failure.attempt([&] {
     if (own == first) return;
     std::istringstream here(own);
@@ -129,7 +129,7 @@ void require_same(Communicator& communicator, const std::string& subject,
     while (ours == theirs && std::getline(here, ours) && std::getline(there, theirs)) {
     }
     fail("{} must be the same on all ranks, but rank 0 has {} where rank {} has {}", subject,
-         theirs, communicator.rank(), ours);
+         theirs, process_group.rank(), ours);
   });
   failure.raise_if_any();
 }
@@ -145,10 +145,10 @@ void SharedFailure::attempt(const std::function<void()>& body) {
 }
 
 std::optional<std::string> SharedFailure::agreed_message() {
-  std::int64_t lowest = message_ ? communicator_.rank() : communicator_.size();
-  communicator_.run(all_reduce(purpose_, tensor_of(lowest), Reduction::kMin));
-  if (lowest == communicator_.size()) return std::nullopt;
-  return broadcast_text(communicator_, purpose_, message_.value_or(""), static_cast<int>(lowest));
+  std::int64_t lowest = message_ ? process_group_.rank() : process_group_.size();
+  process_group_.run(all_reduce(purpose_, tensor_of(lowest), Reduction::kMin));
+  if (lowest == process_group_.size()) return std::nullopt;
+  return broadcast_text(process_group_, purpose_, message_.value_or(""), static_cast<int>(lowest));
 }
 
 void SharedFailure::raise_if_any() {
@@ -160,7 +160,7 @@ void SharedFailure::raise_if_any(const std::function<void()>& clean_up) {
   if (!message) return;
   clean_up();
   try {
-    communicator_.run(barrier(purpose_));
+    process_group_.run(barrier(purpose_));
   } catch (const Error& error) {
     fail("{}; after that, {}", *message, error.what());
   }

@@ -7,30 +7,30 @@
 #include <string>
 #include <vector>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 // Collectives on small values, with which ranks come to one decision.
 namespace muster::core {
 
 /// Returns the text that rank `source` gave.
-std::string broadcast_text(Communicator& communicator, const std::string& purpose, std::string text,
-                           int source = 0);
+std::string broadcast_text(ProcessGroup& process_group, const std::string& purpose,
+                           std::string text, int source = 0);
 
 /// Every rank's text, in rank order.
-std::vector<std::string> gather_text(Communicator& communicator, const std::string& purpose,
+std::vector<std::string> gather_text(ProcessGroup& process_group, const std::string& purpose,
                                      const std::string& text);
 
 /// For each of the numbers, what every rank gave.
-std::vector<std::vector<std::size_t>> gather_numbers(Communicator& communicator,
+std::vector<std::vector<std::size_t>> gather_numbers(ProcessGroup& process_group,
                                                      const std::string& purpose,
                                                      const std::vector<std::size_t>& numbers);
 
 /// Each flag becomes true if it is true on any rank. It waits for no device.
-void any_rank(Communicator& communicator, const std::string& purpose,
+void any_rank(ProcessGroup& process_group, const std::string& purpose,
               std::vector<std::uint8_t>& flags);
 
 /// For each number: whether it differs between the ranks of any group. It waits for no device.
-std::vector<std::uint8_t> find_unequal(Communicator& communicator, const std::string& purpose,
+std::vector<std::uint8_t> find_unequal(ProcessGroup& process_group, const std::string& purpose,
                                        Groups groups, const std::vector<std::uint64_t>& numbers);
 
 /// Flags and numbers that the ranks compare at no cost, by adding them to an `any_rank` that is
@@ -44,10 +44,10 @@ class Rider {
   void add_number(std::optional<std::uint64_t> number);
 
   /// Collective. An `any_rank` of `flags`, which takes along what has been added.
-  void carry(Communicator& communicator, const std::string& purpose,
+  void carry(ProcessGroup& process_group, const std::string& purpose,
              std::vector<std::uint8_t>& flags);
   /// Collective. Goes alone, unless it has been carried.
-  void arrive(Communicator& communicator, const std::string& purpose);
+  void arrive(ProcessGroup& process_group, const std::string& purpose);
 
   /// Whether the next flag is true on any rank.
   bool next_flag() { return bytes_.at(read_++) != 0; }
@@ -61,14 +61,14 @@ class Rider {
 };
 
 /// Throws on all ranks unless all have the same lines, and shows the first that differs.
-void require_same(Communicator& communicator, const std::string& subject,
+void require_same(ProcessGroup& process_group, const std::string& subject,
                   const std::vector<std::string>& lines);
 
 /// Turns an error on one rank into the same error on all, so that none is left waiting.
 class SharedFailure {
  public:
-  SharedFailure(Communicator& communicator, std::string purpose)
-      : communicator_(communicator), purpose_(std::move(purpose)) {}
+  SharedFailure(ProcessGroup& process_group, std::string purpose)
+      : process_group_(process_group), purpose_(std::move(purpose)) {}
 
   /// Runs `body`, which must not communicate, unless an earlier one failed. Keeps what it throws.
   void attempt(const std::function<void()>& body);
@@ -84,7 +84,7 @@ class SharedFailure {
  private:
   std::optional<std::string> agreed_message();
 
-  Communicator& communicator_;
+  ProcessGroup& process_group_;
   std::string purpose_;
   std::optional<std::string> message_;
   std::exception_ptr exception_;

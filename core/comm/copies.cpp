@@ -39,34 +39,34 @@ void overwrite(const at::Tensor& tensor, const at::Tensor& values) {
   copy_into(tensor.variable_data(), values);
 }
 
-void copy_from_rank_0(Communicator& communicator, const std::string& purpose,
+void copy_from_rank_0(ProcessGroup& process_group, const std::string& purpose,
                       const std::vector<at::Tensor>& tensors) {
   Parcel parcel;
   for (const at::Tensor& tensor : tensors) parcel.add(tensor);
   if (parcel.bytes() == 0) return;
-  const at::Tensor buffer = communicator.allocate(parcel.bytes(), at::kByte);
-  const bool sends = communicator.rank() == 0;
+  const at::Tensor buffer = process_group.allocate(parcel.bytes(), at::kByte);
+  const bool sends = process_group.rank() == 0;
   for (std::size_t i = 0; sends && i < tensors.size(); ++i) {
     parcel.part(buffer, i).copy_(tensors[i].detach());
   }
-  communicator.run_in_stream(broadcast(purpose, buffer, 0));
+  process_group.run_in_stream(broadcast(purpose, buffer, 0));
   for (std::size_t i = 0; !sends && i < tensors.size(); ++i) {
     overwrite(tensors[i], parcel.part(buffer, i));
   }
 }
 
-void take_lowest_offers(Communicator& communicator, const std::string& purpose, Groups groups,
+void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, Groups groups,
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take) {
   if (offers.empty()) return;
-  const std::int64_t nobody = communicator.size();
+  const std::int64_t nobody = process_group.size();
   std::vector<std::int64_t> sources;
   sources.reserve(offers.size());
   for (const Offer& offer : offers) {
-    sources.push_back(offer.values.defined() ? communicator.rank() : nobody);
+    sources.push_back(offer.values.defined() ? process_group.rank() : nobody);
   }
   const at::Tensor lowest = at::from_blob(sources.data(), {std::ssize(sources)}, at::kLong);
-  communicator.run(all_reduce(purpose, lowest, Reduction::kMin).within(groups).between_hosts());
+  process_group.run(all_reduce(purpose, lowest, Reduction::kMin).within(groups).between_hosts());
 
   for (std::size_t first = 0, end = 0; first < offers.size(); first = end) {
     Parcel parcel;
@@ -75,12 +75,12 @@ void take_lowest_offers(Communicator& communicator, const std::string& purpose, 
     }
     if (parcel.bytes() == 0) continue;
     // A broadcast has one source. Adding zeros to the bits can have one for each part and group.
-    const at::Tensor buffer = communicator.allocate(parcel.bytes(), at::kByte).zero_();
+    const at::Tensor buffer = process_group.allocate(parcel.bytes(), at::kByte).zero_();
     for (std::size_t i = first; i < end; ++i) {
-      if (sources[i] != communicator.rank()) continue;
+      if (sources[i] != process_group.rank()) continue;
       parcel.part(buffer, i - first).copy_(offers[i].values.detach());
     }
-    communicator.run_in_stream(
+    process_group.run_in_stream(
         all_reduce(purpose, buffer.view(at::kInt), Reduction::kSum).within(groups));
     for (std::size_t i = first; i < end; ++i) {
       if (sources[i] != nobody) take(i, parcel.part(buffer, i - first));

@@ -4,14 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 // Collectives that make the ranks' tensors alike, many at a time. Neither waits for a device.
 namespace muster::core {
 
 /// Gives all ranks the values that rank 0 has. Autograd does not notice, since a graph that is
 /// still to be run may have saved the tensors.
-void copy_from_rank_0(Communicator& communicator, const std::string& purpose,
+void copy_from_rank_0(ProcessGroup& process_group, const std::string& purpose,
                       const std::vector<at::Tensor>& tensors);
 
 struct Offer {
@@ -23,7 +23,7 @@ struct Offer {
 
 /// For each offer that any rank of this one's group makes, calls `take` with its index and the
 /// values of the lowest such rank.
-void take_lowest_offers(Communicator& communicator, const std::string& purpose, Groups groups,
+void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, Groups groups,
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take);
 

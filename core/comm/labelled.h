@@ -1,15 +1,15 @@
 #pragma once
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::core {
 
 /// Adds a label to the purpose of each collective. Two models can have units of the same name and
 /// size, and ranks that use different models must not take them for the same.
-class LabelledCommunicator final : public Communicator {
+class LabelledCommunicator final : public ProcessGroup {
  public:
-  LabelledCommunicator(Communicator& inner, std::string label)
-      : Communicator(inner.rank(), inner.size(), inner.device()),
+  LabelledCommunicator(ProcessGroup& inner, std::string label)
+      : ProcessGroup(inner.rank(), inner.size(), inner.device()),
         inner_(inner),
         label_(std::move(label)) {}
 
@@ -25,7 +25,7 @@ class LabelledCommunicator final : public Communicator {
     return op;
   }
 
-  Communicator& inner_;
+  ProcessGroup& inner_;
   std::string label_;
 };
 

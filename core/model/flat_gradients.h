@@ -3,7 +3,7 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/mul.h>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 #include "core/torch/backward_hooks.h"
 
 // Gradients that lie end to end in a buffer, as those of a bucket or a slab do.
@@ -35,13 +35,13 @@ struct Travelling {
   }
 };
 
-inline Travelling for_travel(Communicator& communicator, const at::Tensor& gradients,
+inline Travelling for_travel(ProcessGroup& process_group, const at::Tensor& gradients,
                              std::optional<at::ScalarType> dtype, double loss_scale) {
   if (!dtype || *dtype == gradients.scalar_type() || !gradients.is_floating_point()) {
     return {gradients};
   }
   const double scale = dtype == at::kHalf ? loss_scale : 1;
-  const at::Tensor sent = communicator.allocate(gradients.numel(), *dtype);
+  const at::Tensor sent = process_group.allocate(gradients.numel(), *dtype);
   copy_multiplied(sent, gradients, scale);
   return {sent, scale};
 }

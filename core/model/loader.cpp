@@ -15,10 +15,10 @@ namespace {
 constexpr const char* kPurpose = "loading weights";
 
 /// Collective. Opens the checkpoint on each rank that is going to read it. Returns whether all are.
-bool open_on_readers(Communicator& communicator, const PrepareOptions& options,
+bool open_on_readers(ProcessGroup& process_group, const PrepareOptions& options,
                      std::optional<Checkpoint>& checkpoint) {
-  SharedFailure failure(communicator, kPurpose);
-  if (communicator.rank() == 0 || options.load_mode == LoadMode::kSliced) {
+  SharedFailure failure(process_group, kPurpose);
+  if (process_group.rank() == 0 || options.load_mode == LoadMode::kSliced) {
     failure.attempt([&] { checkpoint = Checkpoint::open(options.weights); });
   } else if (options.load_mode == LoadMode::kAuto) {
     try {
@@ -37,29 +37,29 @@ bool open_on_readers(Communicator& communicator, const PrepareOptions& options,
   }
   failure.raise_if_any();
   if (options.load_mode == LoadMode::kSliced) {
-    require_same(communicator, "the checkpoint", {own});
+    require_same(process_group, "the checkpoint", {own});
     return true;
   }
-  std::vector<std::uint8_t> differs = {own != broadcast_text(communicator, kPurpose, own)};
-  any_rank(communicator, kPurpose, differs);
-  if (differs.front() != 0 && communicator.rank() != 0) checkpoint.reset();
+  std::vector<std::uint8_t> differs = {own != broadcast_text(process_group, kPurpose, own)};
+  any_rank(process_group, kPurpose, differs);
+  if (differs.front() != 0 && process_group.rank() != 0) checkpoint.reset();
   return differs.front() == 0;
 }
 
 }  // namespace
 
-WeightLoader::WeightLoader(Communicator& communicator, const Inventory& model,
+WeightLoader::WeightLoader(ProcessGroup& process_group, const Inventory& model,
                            const PrepareOptions& options)
-    : communicator_(communicator),
-      failure_(communicator, kPurpose),
-      placement_(communicator.device()),
+    : process_group_(process_group),
+      failure_(process_group, kPurpose),
+      placement_(process_group.device()),
       is_stored_(model.tensors.size()) {
   for (const ModelTensor& entry : model.tensors) {
     if (!is_dispatched(entry.tensor)) continue;
     fail("'{}' was placed by a device map; a model is either prepared or dispatched, not both",
          entry.name());
   }
-  require_same(communicator, "the options of prepare()",
+  require_same(process_group, "the options of prepare()",
                {options.weights.empty() ? "no weights" : "weights",
                 fmt::format("load mode {}", static_cast<int>(options.load_mode)),
                 fmt::format("broadcast_buffers = {}", options.broadcast_buffers)});
@@ -67,7 +67,7 @@ WeightLoader::WeightLoader(Communicator& communicator, const Inventory& model,
 }
 
 void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions& options) {
-  is_sliced_ = open_on_readers(communicator_, options, checkpoint_);
+  is_sliced_ = open_on_readers(process_group_, options, checkpoint_);
   if (checkpoint_) {
     failure_.attempt([&] { match_ = match_checkpoint(*checkpoint_, model, options); });
   }
@@ -77,17 +77,17 @@ void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions&
     is_stored_[i] = match_.sources[i] != nullptr;
   }
   if (is_sliced_) {
-    require_same(communicator_, "the choice of tensors to load", {fmt::format("{}", is_stored_)});
+    require_same(process_group_, "the choice of tensors to load", {fmt::format("{}", is_stored_)});
   }
-  any_rank(communicator_, kPurpose, is_stored_);
+  any_rank(process_group_, kPurpose, is_stored_);
   verify_checkpoint();
 }
 
 void WeightLoader::verify_checkpoint() {
   // Each copy of the files is read once, by the ranks that have opened it.
   const std::size_t own = checkpoint_ ? checkpoint_->identity() : 0;
-  const std::vector<std::size_t> all = gather_numbers(communicator_, kPurpose, {own}).front();
-  const auto before = std::count(all.begin(), all.begin() + communicator_.rank(), own);
+  const std::vector<std::size_t> all = gather_numbers(process_group_, kPurpose, {own}).front();
+  const auto before = std::count(all.begin(), all.begin() + process_group_.rank(), own);
   failure_.attempt([&] {
     if (!checkpoint_) return;
     checkpoint_->verify(static_cast<std::size_t>(before),
@@ -103,7 +103,7 @@ WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
     };
   }
   at::Tensor values;
-  if (communicator_.rank() == 0) {
+  if (process_group_.rank() == 0) {
     failure_.attempt([&] { values = values_of(wanted.tensor).reshape(-1); });
   }
   return [this, values](std::int64_t first, const at::Tensor& out) {
@@ -113,18 +113,18 @@ WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
 
 void WeightLoader::load_whole(const ModelTensor& wanted) {
   const bool is_stored = is_stored_[wanted.index] != 0;
-  const bool is_right_already = !is_stored && communicator_.rank() == 0;
+  const bool is_right_already = !is_stored && process_group_.rank() == 0;
   failure_.attempt([&] { placement_.place(wanted, is_right_already); });
-  if (is_right_already && communicator_.size() == 1) return;
+  if (is_right_already && process_group_.size() == 1) return;
 
   // After a failure the tensor may have no memory, yet this rank must go on receiving.
   const at::Tensor whole = wanted.tensor.detach();
-  const c10::Device device = communicator_.device();
+  const c10::Device device = process_group_.device();
   const bool in_place = whole.is_contiguous() && !Deferred::of(whole) && whole.device() == device;
   const at::Tensor flat =
       in_place ? whole.view(-1) : at::empty({whole.numel()}, whole.options().device(device));
   const Source source = source_of(wanted);
-  if (is_stored && (is_sliced_ || communicator_.size() == 1)) {
+  if (is_stored && (is_sliced_ || process_group_.size() == 1)) {
     source(0, flat);
   } else {
     stream(wanted, source, {0, flat.numel()}, std::nullopt, flat);
@@ -137,10 +137,10 @@ void WeightLoader::load_whole(const ModelTensor& wanted) {
 void WeightLoader::load_shard(const ModelTensor& wanted, const Shard& shard) {
   const Source source = source_of(wanted);
   const at::Tensor local = shard.local.detach();
-  const int rank = communicator_.rank();
+  const int rank = process_group_.rank();
   const bool each_reads = is_sliced_ && is_stored_[wanted.index] != 0;
   if (each_reads || rank == 0) source(shard.range_on(rank).first, local);
-  for (int receiver = 1; !each_reads && receiver < communicator_.size(); ++receiver) {
+  for (int receiver = 1; !each_reads && receiver < process_group_.size(); ++receiver) {
     stream(wanted, source, shard.range_on(receiver), receiver,
            receiver == rank ? local : at::Tensor());
   }
@@ -153,16 +153,16 @@ void WeightLoader::stream(const ModelTensor& wanted, const Source& source, Range
   for_each_piece(range.count, dtype, [&](std::int64_t first, std::int64_t count) {
     Lane& lane = lanes_[pieces_sent_++ % lanes_.size()];
     lane.work.wait();
-    if (!lane.buffer.defined()) lane.buffer = communicator_.allocate(kPieceBytes, at::kByte);
+    if (!lane.buffer.defined()) lane.buffer = process_group_.allocate(kPieceBytes, at::kByte);
     at::Tensor piece = lane.buffer.view(dtype).narrow(0, 0, count);
-    if (communicator_.rank() == 0) {
+    if (process_group_.rank() == 0) {
       source(range.first + first, piece);
       if (target.defined()) target.narrow(0, first, count).copy_(piece);
     } else if (target.defined()) {
       piece = target.narrow(0, first, count);
     }
-    lane.work = communicator_.start(destination ? transfer(purpose, piece, 0, *destination)
-                                                : broadcast(purpose, piece, 0));
+    lane.work = process_group_.start(destination ? transfer(purpose, piece, 0, *destination)
+                                                 : broadcast(purpose, piece, 0));
   });
 }
 

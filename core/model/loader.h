@@ -17,9 +17,9 @@ namespace muster::core {
 class WeightLoader {
  public:
   /// Checks the checkpoint against the model and against its checksums, and changes nothing.
-  WeightLoader(Communicator& communicator, const Inventory& model, const PrepareOptions& options);
+  WeightLoader(ProcessGroup& process_group, const Inventory& model, const PrepareOptions& options);
 
-  /// Also moves the tensor to the communicator's device.
+  /// Also moves the tensor to the process group's device.
   void load_whole(const ModelTensor& wanted);
   /// Fills `shard.local`, and leaves the model's tensor as it is.
   void load_shard(const ModelTensor& wanted, const Shard& shard);
@@ -43,7 +43,7 @@ class WeightLoader {
               std::optional<int> destination, const at::Tensor& target);
   void drain();
 
-  Communicator& communicator_;
+  ProcessGroup& process_group_;
   SharedFailure failure_;
   Placement placement_;
   /// On the ranks that read.

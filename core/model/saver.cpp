@@ -11,19 +11,19 @@
 
 namespace muster::core {
 
-void collect_on_rank_0(Communicator& communicator, const std::string& name, const Shard& shard,
+void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, const Shard& shard,
                        const at::Tensor& values,
                        const std::function<void(const at::Tensor&)>& write) {
   const std::string purpose = fmt::format("saving '{}'", name);
   const at::Tensor local = values.detach();
-  const int rank = communicator.rank();
+  const int rank = process_group.rank();
   if (rank == 0) write(local);
   for (int sender = 1; sender < shard.parts; ++sender) {
     for_each_piece(shard.range_on(sender).count, local.scalar_type(),
                    [&](std::int64_t first, std::int64_t count) {
-                     const at::Tensor piece = communicator.allocate(count, local.scalar_type());
+                     const at::Tensor piece = process_group.allocate(count, local.scalar_type());
                      if (rank == sender) piece.copy_(local.narrow(0, first, count));
-                     communicator.run(transfer(purpose, piece, sender, 0));
+                     process_group.run(transfer(purpose, piece, sender, 0));
                      if (rank == 0) write(piece);
                    });
   }
@@ -36,7 +36,7 @@ at::ScalarType stored_type(at::ScalarType own, const SaveModelOptions& options) 
   return at::isFloatingType(own) ? options.dtype.value_or(own) : own;
 }
 
-void save_model(Communicator& communicator, const Inventory& model,
+void save_model(ProcessGroup& process_group, const Inventory& model,
                 const std::function<const Shard*(const at::Tensor&)>& shard_of,
                 const std::filesystem::path& folder, const SaveModelOptions& options) {
   const auto type_of = [&](const ModelTensor& entry) {
@@ -46,7 +46,7 @@ void save_model(Communicator& communicator, const Inventory& model,
   std::ranges::stable_sort(tensors, CheckpointWriter::comes_before, type_of);
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
-  SharedFailure failure(communicator, "saving a model");
+  SharedFailure failure(process_group, "saving a model");
   for (const ModelTensor& entry : tensors) {
     specs.push_back({entry.name(), type_of(entry), entry.tensor.sizes().vec()});
     failure.attempt([&] {
@@ -65,7 +65,7 @@ void save_model(Communicator& communicator, const Inventory& model,
   failure.raise_if_any();
 
   const auto on_rank_0 = [&](const std::function<void()>& body) {
-    if (communicator.rank() == 0) failure.attempt(body);
+    if (process_group.rank() == 0) failure.attempt(body);
   };
   std::unique_ptr<CheckpointWriter> writer;
   const auto discard = [&] { writer.reset(); };
@@ -75,7 +75,7 @@ void save_model(Communicator& communicator, const Inventory& model,
     failure.raise_if_any(discard);
     if (const Shard* shard = shard_of(entry.tensor)) {
       collect_on_rank_0(
-          communicator, entry.name(), *shard, shard->local,
+          process_group, entry.name(), *shard, shard->local,
           [&](const at::Tensor& piece) { on_rank_0([&] { writer->append(piece); }); });
     } else if (is_dispatched(entry.tensor)) {
       on_rank_0([&] { writer->append(entry.tensor.detach().clone()); });

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 #include "core/model/inventory.h"
 #include "core/model/shard.h"
 
@@ -12,7 +12,7 @@ namespace muster::core {
 
 /// Collective. Calls `write` on rank 0 with each piece, in order, of a tensor of which each rank
 /// has the `values` that `shard` describes.
-void collect_on_rank_0(Communicator& communicator, const std::string& name, const Shard& shard,
+void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, const Shard& shard,
                        const at::Tensor& values,
                        const std::function<void(const at::Tensor&)>& write);
 
@@ -21,7 +21,7 @@ at::ScalarType stored_type(at::ScalarType own, const SaveModelOptions& options);
 
 /// Collective. Streams a model to rank 0, which writes it. A tied tensor is stored under its first
 /// name. `shard_of` gives null for a tensor that is whole.
-void save_model(Communicator& communicator, const Inventory& model,
+void save_model(ProcessGroup& process_group, const Inventory& model,
                 const std::function<const Shard*(const at::Tensor&)>& shard_of,
                 const std::filesystem::path& folder, const SaveModelOptions& options);
 

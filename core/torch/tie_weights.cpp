@@ -40,9 +40,8 @@ void visit_as(const torch::nn::Module& module, const Visit& visit) {
 StockMembers stock_members(const torch::nn::Module& module) {
   namespace nn = torch::nn;
   StockMembers members;
-  visit_as<nn::EmbeddingImpl, nn::EmbeddingBagImpl, nn::PReLUImpl>(module, [&](const auto& layer) {
-    members = {{"weight", layer.weight}};
-  });
+  visit_as<nn::EmbeddingImpl, nn::EmbeddingBagImpl, nn::PReLUImpl>(
+      module, [&](const auto& layer) { members = {{"weight", layer.weight}}; });
   visit_as<nn::LinearImpl, nn::BilinearImpl, nn::Conv1dImpl, nn::Conv2dImpl, nn::Conv3dImpl,
            nn::ConvTranspose1dImpl, nn::ConvTranspose2dImpl, nn::ConvTranspose3dImpl,
            nn::LayerNormImpl, nn::GroupNormImpl>(module, [&](const auto& layer) {

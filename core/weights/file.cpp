@@ -30,7 +30,7 @@ InputFile::InputFile(const std::filesystem::path& path) : InputFile(path, open_t
 
 InputFile::InputFile(std::filesystem::path path, Descriptor file)
     : path_(std::move(path)), file_(std::move(file)) {
-  struct stat status {};
+  struct stat status{};
   if (::fstat(file_.get(), &status) != 0) {
     fail("cannot open {}: {}", path_.string(), errno_text());
   }
@@ -41,7 +41,7 @@ InputFile::InputFile(std::filesystem::path path, Descriptor file)
 }
 
 bool InputFile::has_changed() const {
-  struct stat status {};
+  struct stat status{};
   return ::fstat(file_.get(), &status) != 0 || std::cmp_not_equal(status.st_size, size_) ||
          time_of_writing(status) != modified_;
 }

@@ -132,7 +132,7 @@ class DatasetFeed final : public Feed {
   void open() {
     BatchSource& source = *loader_.source;
     const LoaderOptions& options = loader_.options;
-    const auto size = loader_.sizes.at(static_cast<std::size_t>(loader_.communicator.rank()));
+    const auto size = loader_.sizes.at(static_cast<std::size_t>(loader_.process_group.rank()));
     epoch_ = source.traits().is_stream
                  ? stream_epoch(source, plan_, start_, options.batch_size, loader_.stream_was_read)
                  : indexed_epoch(source, plan_, start_, size.value(), options.shuffle);
@@ -140,7 +140,7 @@ class DatasetFeed final : public Feed {
   }
 
   void pin(const Erased& batch) const {
-    const c10::Device device = loader_.communicator.device();
+    const c10::Device device = loader_.process_group.device();
     if (device.is_cpu() || !loader_.options.pin_memory) return;
     // A new thread would otherwise open a context on the machine's first GPU.
     const c10::DeviceGuard on_own_device(device);
@@ -157,7 +157,7 @@ class DatasetFeed final : public Feed {
   Step dispatch(bool is_for_training) {
     using Heading = std::tuple<std::size_t, std::size_t, bool, std::optional<std::string>>;
     const std::string purpose = "sending out a batch from rank 0";
-    core::Communicator& communicator = loader_.communicator;
+    core::ProcessGroup& process_group = loader_.process_group;
     Step step{.batches = std::vector<Erased>(plan_.ranks)};
     std::exception_ptr exception;
     std::optional<std::string> message;
@@ -170,14 +170,14 @@ class DatasetFeed final : public Feed {
     const Parcel heading =
         parcel_of(Heading(step.size, step.following, step.is_shortened, message));
     std::tie(step.size, step.following, step.is_shortened, message) =
-        send_parcel(communicator, purpose, heading, 0).take<Heading>();
+        send_parcel(process_group, purpose, heading, 0).take<Heading>();
     if (exception) std::rethrow_exception(exception);
     if (message) throw Error(*message);
 
     for (std::size_t rank = 1; rank < plan_.ranks; ++rank) {
       if (plan_.portion(step.size, rank).count == 0) break;
       Parcel parcel = steps_ ? loader_.source->pack(step.batches[rank]) : Parcel();
-      parcel = send_parcel(communicator, purpose, parcel, 0, static_cast<int>(rank));
+      parcel = send_parcel(process_group, purpose, parcel, 0, static_cast<int>(rank));
       if (rank == loader_.rank()) step.batches[rank] = loader_.source->unpack(std::move(parcel));
     }
     return step;

@@ -11,15 +11,15 @@ namespace {
 class JoinedFeed final : public Feed {
  public:
   JoinedFeed(Loader& loader, std::unique_ptr<Feed> own)
-      : communicator_(loader.communicator), source_(*loader.source), own_(std::move(own)) {}
+      : process_group_(loader.process_group), source_(*loader.source), own_(std::move(own)) {}
 
   Delivery next(bool is_for_training) override {
     if (has_ended_) return {};
     Delivery delivery = own_ ? own_->next(is_for_training) : Delivery();
     if (!delivery.batch) own_.reset();
     const bool has_more = delivery.batch && !delivery.info.is_last;
-    const auto all =
-        core::gather_numbers(communicator_, kPurpose, {delivery.info.examples, has_more ? 1U : 0U});
+    const auto all = core::gather_numbers(process_group_, kPurpose,
+                                          {delivery.info.examples, has_more ? 1U : 0U});
     const std::vector<std::size_t>& examples = all[0];
     const std::size_t total = std::reduce(examples.begin(), examples.end());
     has_ended_ = std::ranges::max(all[1]) == 0;
@@ -54,7 +54,7 @@ class JoinedFeed final : public Feed {
     const auto lender = std::ranges::max_element(examples);
     Parcel parcel = delivery.batch ? source_.pack(delivery.batch) : Parcel();
     parcel =
-        send_parcel(communicator_, kPurpose, parcel, static_cast<int>(lender - examples.begin()));
+        send_parcel(process_group_, kPurpose, parcel, static_cast<int>(lender - examples.begin()));
     if (delivery.batch) return;
     filler_ = source_.unpack(std::move(parcel));
     filler_examples_ = *lender;
@@ -69,7 +69,7 @@ class JoinedFeed final : public Feed {
     return copy;
   }
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   BatchSource& source_;
   std::unique_ptr<Feed> own_;
   bool is_first_ = true;

@@ -40,7 +40,7 @@ void require_within(const char* option, std::size_t value, std::size_t lowest,
 void check_options(const Loader& loader) {
   const LoaderOptions& options = loader.options;
   const BatchSource::Traits traits = loader.source->traits();
-  const auto ranks = static_cast<std::size_t>(loader.communicator.size());
+  const auto ranks = static_cast<std::size_t>(loader.process_group.size());
   require_within("batch_size", options.batch_size, 1, std::size_t{1} << 40);
   require_within("num_workers", options.num_workers, 0, 1024);
   require_within("prefetch_factor", options.prefetch_factor, 1, std::size_t{1} << 20);
@@ -79,32 +79,32 @@ std::vector<std::string> shared_facts(const Loader& loader, std::optional<std::s
 
 }  // namespace
 
-Loader::Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data,
+Loader::Loader(core::ProcessGroup& ranks, std::unique_ptr<BatchSource> data,
                const LoaderOptions& chosen)
-    : communicator(ranks),
+    : process_group(ranks),
       source(std::move(data)),
       options(chosen),
       is_dispatched(ranks.size() > 1 && options.shard &&
                     options.dispatch_batches.value_or(source->traits().is_stream)) {
   const std::string purpose = "preparing a dataset";
   std::optional<std::size_t> size;
-  core::SharedFailure failure(communicator, purpose);
+  core::SharedFailure failure(process_group, purpose);
   failure.attempt([&] {
     check_options(*this);
-    if (is_dispatched && communicator.rank() != 0) return;
+    if (is_dispatched && process_group.rank() != 0) return;
     size = source->size();
     if (!size && !source->traits().is_stream) {
       fail("the dataset's size() gives no number, which one that is read by index needs");
     }
   });
   failure.raise_if_any();
-  core::require_same(communicator, "the dataset and its options", shared_facts(*this, size));
+  core::require_same(process_group, "the dataset and its options", shared_facts(*this, size));
 
   const std::uint64_t seed =
       options.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
   using Facts = std::tuple<std::uint64_t, std::uint64_t, std::optional<std::size_t>>;
   const Facts own(seed, options.seed ? 0 : next_serial(), size);
-  for (Parcel& parcel : gather_parcels(communicator, purpose, parcel_of(own))) {
+  for (Parcel& parcel : gather_parcels(process_group, purpose, parcel_of(own))) {
     const auto [its_seed, its_serial, its_size] = parcel.take<Facts>();
     if (sizes.empty()) {
       move_to({.seed = its_seed});
@@ -126,7 +126,7 @@ void Loader::note_step() {
 BatchPlan Loader::plan(bool is_joined) const {
   using enum BatchPlan::Tail;
   BatchPlan plan{.batch_size = options.batch_size, .tail = is_dispatched ? kLevel : kFill};
-  if (options.shard) plan.ranks = static_cast<std::size_t>(communicator.size());
+  if (options.shard) plan.ranks = static_cast<std::size_t>(process_group.size());
   if (options.split_batches) plan.batch_size /= plan.ranks;
   if (is_joined || !options.even_batches) plan.tail = kLeave;
   if (options.drop_last) plan.tail = kDrop;
@@ -134,7 +134,7 @@ BatchPlan Loader::plan(bool is_joined) const {
 }
 
 std::size_t Loader::rank() const {
-  return options.shard ? static_cast<std::size_t>(communicator.rank()) : 0;
+  return options.shard ? static_cast<std::size_t>(process_group.rank()) : 0;
 }
 
 std::uint64_t Loader::examples_in(std::size_t batches) const {
@@ -151,14 +151,14 @@ std::size_t Loader::batch_count(std::size_t skipped, bool is_joined) const {
     if (!size) fail("the loader has no size(), because its stream has none");
     return plan(is_joined).batch_count(*size - std::min(*size, examples_in(skipped)), of_rank);
   };
-  if (!is_joined) return count(sizes.at(static_cast<std::size_t>(communicator.rank())), rank());
+  if (!is_joined) return count(sizes.at(static_cast<std::size_t>(process_group.rank())), rank());
   std::size_t most = 0;
   for (const auto& size : sizes) most = std::max(most, count(size, 0));
   return most;
 }
 
 std::uint64_t Loader::seed_for_draws(const LoaderState& place) const {
-  const auto owner = static_cast<std::uint64_t>(options.shard ? 0 : communicator.rank());
+  const auto owner = static_cast<std::uint64_t>(options.shard ? 0 : process_group.rank());
   return mixed_seed({place.seed, serial, sizes.front().value_or(0), owner, place.epoch});
 }
 
@@ -168,7 +168,7 @@ void Loader::stop_loop() {
 
 std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> source,
                                     const LoaderOptions& options) {
-  auto loader = std::make_shared<Loader>(*job.communicator, std::move(source), options);
+  auto loader = std::make_shared<Loader>(*job.world, std::move(source), options);
   prepared_loaders().push_back(loader);
   return loader;
 }

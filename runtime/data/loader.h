@@ -3,7 +3,7 @@
 #include <muster/data_loader.h>
 #include <muster/detail/batch_source.h>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 #include "runtime/data/batch_plan.h"
 
 namespace muster::detail {
@@ -12,7 +12,7 @@ namespace muster::detail {
 class Loader {
  public:
   /// Collective.
-  Loader(core::Communicator& ranks, std::unique_ptr<BatchSource> data, const LoaderOptions& chosen);
+  Loader(core::ProcessGroup& ranks, std::unique_ptr<BatchSource> data, const LoaderOptions& chosen);
 
   /// This process's loaders, in the order in which they were prepared.
   static std::vector<std::shared_ptr<Loader>> all_alive();
@@ -33,7 +33,7 @@ class Loader {
   /// Ends the running loop, if there is one.
   void stop_loop();
 
-  core::Communicator& communicator;
+  core::ProcessGroup& process_group;
   const std::unique_ptr<BatchSource> source;
   const LoaderOptions options;
   const bool is_dispatched;

@@ -40,7 +40,7 @@ Erased Loop::next() {
     loader_->move_to(loader_->next);
     return nullptr;
   }
-  const c10::Device device = loader_->communicator.device();
+  const c10::Device device = loader_->process_group.device();
   loader_->source->for_each_tensor(delivery.batch, [&](at::Tensor& tensor) {
     const bool need_not_wait = loader_->options.pin_memory && !device.is_cpu();
     tensor = tensor.to(device, tensor.scalar_type(), need_not_wait);

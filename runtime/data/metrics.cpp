@@ -40,7 +40,7 @@ void require_row_for_each_example(const std::vector<RowCount>& counts, std::size
 
 std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>& counts,
                                           const Loader* loader) {
-  core::SharedFailure failure(*job.communicator, kMetricsPurpose);
+  core::SharedFailure failure(*job.world, kMetricsPurpose);
   BatchInfo info;
   failure.attempt([&] {
     info = examples_behind(loader);
@@ -49,8 +49,7 @@ std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>&
   });
   failure.raise_if_any();
   const std::uint64_t epoch = loader ? 0 : present_loop()->shared_epoch.value_or(0);
-  const auto all =
-      core::gather_numbers(*job.communicator, kMetricsPurpose, {info.real_examples, epoch});
+  const auto all = core::gather_numbers(*job.world, kMetricsPurpose, {info.real_examples, epoch});
   if (const auto [earliest, latest] = std::ranges::minmax(all[1]); earliest != latest) {
     fail(
         "gather_for_metrics() was called in epoch {} on one rank and in epoch {} on another; if "
@@ -73,7 +72,7 @@ at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std
   }
   const at::Tensor& own = real.at(static_cast<std::size_t>(job.membership.rank));
   own.copy_(column.detach().narrow(0, 0, own.size(0)));
-  job.communicator->run(core::all_gather(kMetricsPurpose + path, all));
+  job.world->run(core::all_gather(kMetricsPurpose + path, all));
   return at::cat(real);
 }
 

@@ -158,13 +158,13 @@ class PassRecorder final : public core::Observer {
 };
 
 /// Collective. Whether all ranks have one, and the same. It waits for no device.
-bool is_same_everywhere(core::Communicator& communicator, std::optional<std::uint64_t> hash) {
+bool is_same_everywhere(core::ProcessGroup& process_group, std::optional<std::uint64_t> hash) {
   // The largest of each byte, and of its complement, are complements only if all are equal.
   constexpr std::uint64_t kFull = ~std::uint64_t{0};
   const std::array<std::uint64_t, 2> own = {hash.value_or(kFull), hash ? ~*hash : kFull};
   const auto bytes = std::bit_cast<std::array<std::uint8_t, sizeof(own)>>(own);
   std::vector<std::uint8_t> largest(bytes.begin(), bytes.end());
-  core::any_rank(communicator, "comparing the rows of stock loaders", largest);
+  core::any_rank(process_group, "comparing the rows of stock loaders", largest);
   return hash && std::ranges::equal(largest, bytes);
 }
 
@@ -178,12 +178,12 @@ void watch() {
 
 void note_backward() { PassRecorder::of_this_thread().note_backward(); }
 
-void require_own_rows(core::Communicator& communicator) {
-  if (!is_same_everywhere(communicator, PassRecorder::of_this_thread().take())) return;
+void require_own_rows(core::ProcessGroup& process_group) {
+  if (!is_same_everywhere(process_group, PassRecorder::of_this_thread().take())) return;
   fail(
       "all {} ranks are training on the same rows, which come from torch::data::make_data_loader; "
       "give its dataset to Accelerator::prepare, and loop over the loader that this returns",
-      communicator.size());
+      process_group.size());
 }
 
 }  // namespace muster::detail::stock_loaders

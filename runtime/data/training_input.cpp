@@ -11,7 +11,7 @@
 namespace muster::detail {
 
 void TrainingInput::add_model(const std::vector<at::Tensor>& parameters) {
-  if (communicator_.size() == 1) return;
+  if (process_group_.size() == 1) return;
   listings_.push_back(list_as_prepared(parameters));
   random_streams::join();
   stock_loaders::watch();
@@ -35,20 +35,20 @@ std::optional<double> TrainingInput::start_batch(std::optional<double> weight) {
 }
 
 double TrainingInput::start_backward(bool is_in_accumulate) const {
-  if (communicator_.size() == 1) return 1;
+  if (process_group_.size() == 1) return 1;
   const auto share = is_in_accumulate && is_weighed_ ? std::nullopt : training_share();
   random_streams::part();
   stock_loaders::note_backward();
   count_backward_pass();
   if (!share) return 1;
-  return static_cast<double>(share->own_examples) * communicator_.size() /
+  return static_cast<double>(share->own_examples) * process_group_.size() /
          static_cast<double>(std::max<std::size_t>(share->all_examples, 1));
 }
 
 // Ever more seldom, so that it costs a long run nothing.
 void TrainingInput::note_step() {
-  if (communicator_.size() > 1 && ++steps_ > 1 && std::has_single_bit(steps_)) {
-    stock_loaders::require_own_rows(communicator_);
+  if (process_group_.size() > 1 && ++steps_ > 1 && std::has_single_bit(steps_)) {
+    stock_loaders::require_own_rows(process_group_);
   }
 }
 

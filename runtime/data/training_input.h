@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::detail {
 
@@ -12,7 +12,7 @@ namespace muster::detail {
 /// each row counts once.
 class TrainingInput {
  public:
-  explicit TrainingInput(core::Communicator& communicator) : communicator_(communicator) {}
+  explicit TrainingInput(core::ProcessGroup& process_group) : process_group_(process_group) {}
 
   /// Collective.
   void add_model(const std::vector<at::Tensor>& parameters);
@@ -27,7 +27,7 @@ class TrainingInput {
   void note_step();
 
  private:
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   std::vector<std::shared_ptr<void>> listings_;
   std::uint64_t steps_ = 0;
   /// Whether the latest `accumulate` got a weight, which then tells how much each rank has.

@@ -37,7 +37,7 @@ void fit_state(optim::OptimizerParamState& state, const PreparedModels& models,
           name, core::shape_text(tensor->sizes()), core::shape_text(parameter.sizes()));
     }
     if (shard != nullptr) {
-      const auto [first, count] = shard->range_on(models.communicator().rank());
+      const auto [first, count] = shard->range_on(models.process_group().rank());
       *tensor = tensor->reshape(-1).narrow(0, first, count).clone();
     }
     *tensor = tensor->to(stepped.device(), stepped.scalar_type());

@@ -10,7 +10,7 @@ OwnGradients::OwnGradients(const PreparedModels& models, std::function<void(bool
       watcher_([this](const at::TensorBase& tensor) { before_data(tensor); }) {}
 
 void OwnGradients::note_shared(bool by_pass) {
-  if (models_.communicator().size() == 1) return;
+  if (models_.process_group().size() == 1) return;
   std::vector<core::Stamp> stamps;
   for (const PreparedModels::Listing& model : models_.catalogue()) {
     for (const at::Tensor& parameter : model.inventory.parameters) {
@@ -44,7 +44,7 @@ bool OwnGradients::has_own() const {
 }
 
 void OwnGradients::before_data(const at::TensorBase& tensor) {
-  if (!is_waiting_ || models_.communicator().size() == 1 || OwnCall::is_active()) return;
+  if (!is_waiting_ || models_.process_group().size() == 1 || OwnCall::is_active()) return;
   const bool is_gradient = std::ranges::any_of(models_.catalogue(), [&](const auto& model) {
     return std::ranges::any_of(model.inventory.parameters, [&](const at::Tensor& parameter) {
       return parameter.grad().is_same(tensor);

@@ -46,7 +46,7 @@ bool overflows(Training& training, const OptimizerRecord& record,
   for (at::Tensor& tensor : gradients) tensor = tensor.grad();
   const at::Tensor norm =
       clip ? clip->norm() : norm_power(gradients, /*norm_type=*/2, models.optimizer_device());
-  return !training.scaler()->admit(models.communicator(), norm, training.passes());
+  return !training.scaler()->admit(models.process_group(), norm, training.passes());
 }
 
 /// Clips the gradients in any case, and returns whether it has taken a fused step too.
@@ -63,14 +63,14 @@ bool clip_and_try_fused_step(const Settings& settings, torch::optim::Optimizer& 
 /// Collective. For an optimizer that adds noise: all replicas must draw the same, and the shards of
 /// one must not.
 std::uint64_t seed_of_step(const PreparedModels& models, const OptimizerRecord& record) {
-  core::Communicator& communicator = models.communicator();
+  core::ProcessGroup& process_group = models.process_group();
   const std::uint64_t own = at::detail::getDefaultCPUGenerator().current_seed();
   const at::Tensor first =
-      at::scalar_tensor(communicator.rank() == 0 ? static_cast<std::int64_t>(own) : 0, at::kLong);
-  communicator.run(core::all_reduce("seeding a step", first, Reduction::kSum).between_hosts());
+      at::scalar_tensor(process_group.rank() == 0 ? static_cast<std::int64_t>(own) : 0, at::kLong);
+  process_group.run(core::all_reduce("seeding a step", first, Reduction::kSum).between_hosts());
   const auto groups = models.shard_groups();
   const bool steps_shards = groups && dynamic_cast<ElementWise*>(&record.optimizer) != nullptr;
-  const int part = steps_shards ? groups->position_of(communicator.rank()) : 0;
+  const int part = steps_shards ? groups->position_of(process_group.rank()) : 0;
   return mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
                      record.trained.size(), static_cast<std::uint64_t>(part)});
 }
@@ -79,13 +79,14 @@ std::uint64_t seed_of_step(const PreparedModels& models, const OptimizerRecord& 
 at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
                           const Update& update, const std::optional<NormClip>& clip,
                           const LossClosure& closure) {
-  const core::AutocastScope full_precision(models.communicator().device().type(), std::nullopt);
+  const core::AutocastScope full_precision(models.process_group().device().type(), std::nullopt);
   const OwnCall own_call;
   at::Tensor loss;
   if (closure || !clip_and_try_fused_step(models.settings(), record.optimizer, clip)) {
     std::optional<core::Generators> generators;
     std::optional<core::GeneratorScope> common_draws;
-    if (record.is_custom && !record.has_own_state && !closure && models.communicator().size() > 1) {
+    if (record.is_custom && !record.has_own_state && !closure &&
+        models.process_group().size() > 1) {
       common_draws.emplace(generators.emplace(seed_of_step(models, record)));
     }
     const auto groups = models.shard_groups();
@@ -104,16 +105,16 @@ LossClosure shared_closure(Training& training, const OptimizerRecord& record,
         "a step with a closure works neither under fp16 nor in the middle of an accumulation "
         "window; use bf16, and accumulate inside the closure");
   }
-  core::Communicator& communicator = training.models().communicator();
-  const c10::DeviceType device = communicator.device().type();
+  core::ProcessGroup& process_group = training.models().process_group();
+  const c10::DeviceType device = process_group.device().type();
   return [&, device, state = core::AutocastState::of_this_thread(device)] {
     const core::AutocastScope as_outside(device, state);
     const OwnCall programs_call(false);
     at::Tensor loss = closure();
     if (const auto clip = finish_gradients(training, record)) clip->apply();
-    if (!loss.defined() || communicator.size() == 1) return loss;
+    if (!loss.defined() || process_group.size() == 1) return loss;
     loss = loss.detach().clone(at::MemoryFormat::Contiguous);
-    communicator.run(core::all_reduce("averaging a closure's loss", loss, Reduction::kMean));
+    process_group.run(core::all_reduce("averaging a closure's loss", loss, Reduction::kMean));
     return loss;
   };
 }
@@ -225,7 +226,7 @@ bool takes_its_turn(Training& training, SchedulerRecord& scheduler,
 
 float shared_metric(float metric) {
   const at::Tensor mean = at::scalar_tensor(metric, at::kDouble);
-  Job::of_this_process().communicator->run(
+  Job::of_this_process().world->run(
       core::all_reduce("averaging a scheduler's metric", mean, Reduction::kMean));
   return mean.item<float>();
 }

@@ -50,10 +50,11 @@ std::vector<at::Tensor> StrayLeaves::note(const std::vector<at::Tensor>& leaves,
   return changed;
 }
 
-bool is_same_on_all_ranks(core::Communicator& communicator, const at::Tensor& tensor) {
+bool is_same_on_all_ranks(core::ProcessGroup& process_group, const at::Tensor& tensor) {
   const auto bits = std::bit_cast<std::size_t>(size_of({tensor}).item<double>());
   const std::vector<std::size_t> all =
-      core::gather_numbers(communicator, "comparing a tensor of no prepared model", {bits}).front();
+      core::gather_numbers(process_group, "comparing a tensor of no prepared model", {bits})
+          .front();
   return std::ranges::count(all, bits) == std::ssize(all);
 }
 

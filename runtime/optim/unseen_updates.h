@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 // Updates that go round Muster: by hand, or by a direct call of the program's own optimizer.
 namespace muster::detail {
@@ -42,6 +42,6 @@ class StrayLeaves {
 };
 
 /// Collective. Whether all ranks have the same values in it.
-bool is_same_on_all_ranks(core::Communicator& communicator, const at::Tensor& tensor);
+bool is_same_on_all_ranks(core::ProcessGroup& process_group, const at::Tensor& tensor);
 
 }  // namespace muster::detail

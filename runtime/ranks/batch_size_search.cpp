@@ -35,13 +35,13 @@ std::optional<std::string> try_size(const std::function<void(std::size_t)>& body
 }
 
 /// Collective. The message of the lowest rank that ran out, if any did.
-std::optional<std::string> first_shortage(core::Communicator& communicator, std::size_t size,
+std::optional<std::string> first_shortage(core::ProcessGroup& process_group, std::size_t size,
                                           const std::optional<std::string>& own) {
   const std::string purpose =
       fmt::format("find_executable_batch_size(), having ended or given up its try of {}", size);
-  const std::string text = own ? fmt::format("rank {}: {}", communicator.rank(), *own) : "";
+  const std::string text = own ? fmt::format("rank {}: {}", process_group.rank(), *own) : "";
   try {
-    for (std::string& message : core::gather_text(communicator, purpose, text)) {
+    for (std::string& message : core::gather_text(process_group, purpose, text)) {
       if (!message.empty()) return std::move(message);
     }
     return std::nullopt;
@@ -51,7 +51,7 @@ std::optional<std::string> first_shortage(core::Communicator& communicator, std:
         "find_executable_batch_size() cannot recover: at a batch size of {}, memory ran out on "
         "rank "
         "{} while another rank went on to communicate; start from a smaller size.\n{}\n{}",
-        size, communicator.rank(), *own, error.what());
+        size, process_group.rank(), *own, error.what());
   }
 }
 
@@ -59,12 +59,12 @@ std::optional<std::string> first_shortage(core::Communicator& communicator, std:
 
 std::size_t PartialState::find_executable_batch_size(const std::function<void(std::size_t)>& body,
                                                      std::size_t starting_batch_size) {
-  core::Communicator& communicator = *job_->communicator;
-  core::require_same(communicator, "the starting batch size",
+  core::ProcessGroup& process_group = *job_->world;
+  core::require_same(process_group, "the starting batch size",
                      {std::to_string(starting_batch_size)});
   if (starting_batch_size == 0) fail("the starting batch size is 0; it must be at least 1");
   for (std::size_t size = starting_batch_size;; size -= 1 + ((size - 1) / 10)) {
-    const auto shortage = first_shortage(communicator, size, try_size(body, size));
+    const auto shortage = first_shortage(process_group, size, try_size(body, size));
     if (!shortage) return size;
     if (size == 1) fail("even a batch size of 1 does not fit in memory, on {}", *shortage);
     core::trim_cpu_allocator();

@@ -11,8 +11,8 @@
 #include <future>
 
 #include "core/comm/device/gpus.h"
-#include "core/comm/mpi/mpi_communicator.h"
-#include "core/comm/shm/shm_communicator.h"
+#include "core/comm/mpi/mpi_transport.h"
+#include "core/comm/shm/shm_transport.h"
 #include "core/kernels/cpu_kernels.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
@@ -80,16 +80,16 @@ std::string& late_failure() {
 /// Only a normal end counts. After an error, a rank ends without waiting for anybody.
 void leave_at_exit(Job& job) {
   static const pid_t owner = ::getpid();
-  const auto leave = [](int status, void* communicator) {
+  const auto leave = [](int status, void* process_group) {
     if (status != 0 || ::getpid() != owner) return;
     // The last collectives may yet fail, and then the status that the program chose is untrue.
     const int error = run([&] {
-      static_cast<core::Communicator*>(communicator)->leave();
+      static_cast<core::ProcessGroup*>(process_group)->leave();
       if (!late_failure().empty()) throw Error(late_failure());
     });
     if (error != 0) std::_Exit(error);
   };
-  ::on_exit(leave, job.communicator.get());
+  ::on_exit(leave, job.world.get());
 }
 
 Job* join(const Job::Connect& connect) {
@@ -100,26 +100,26 @@ Job* join(const Job::Connect& connect) {
   if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
   core::choose_cpu_kernels(job->settings.cpu_matmul);
   if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});
-  job->communicator = connect(job->settings, job->membership);
-  core::autocast_losses_to_float32(job->communicator->device().type());
+  job->world = connect(job->settings, job->membership);
+  core::autocast_losses_to_float32(job->world->device().type());
   leave_at_exit(*job);
   return job.release();
 }
 
 }  // namespace
 
-std::unique_ptr<core::Communicator> Job::connect_as_set(const Settings& settings,
+std::unique_ptr<core::ProcessGroup> Job::connect_as_set(const Settings& settings,
                                                         const core::Membership& membership) {
   const Seconds timeout(settings.timeout_seconds);
-  if (wants_gpus(settings)) return core::make_nccl_communicator(membership, timeout);
+  if (wants_gpus(settings)) return core::make_nccl_transport(membership, timeout);
   if (membership.rank == 0) mention_idle_gpus(settings);
-  if (membership.size == 1) return core::make_lone_communicator(c10::kCPU);
+  if (membership.size == 1) return core::make_local_transport(c10::kCPU);
   const bool spans_machines = membership.local_size < membership.size;
   if (settings.backend == Backend::kMpi ||
       (settings.backend == Backend::kAuto && spans_machines && membership.can_use_mpi)) {
-    return core::make_mpi_communicator(membership, timeout);
+    return core::make_mpi_transport(membership, timeout);
   }
-  return core::make_shm_communicator(membership, timeout);
+  return core::make_shm_transport(membership, timeout);
 }
 
 void Job::fail_at_exit(const std::string& message) {

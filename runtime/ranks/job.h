@@ -14,17 +14,17 @@ namespace muster::detail {
 struct Job {
   Settings settings;
   core::Membership membership;
-  std::unique_ptr<core::Communicator> communicator;
+  std::unique_ptr<core::ProcessGroup> process_group;
   /// The same, for each model that has been prepared, in order.
-  std::deque<core::LabelledCommunicator> model_communicators{};
+  std::deque<core::LabelledCommunicator> model_process_groups{};
   /// See `PartialState::set_trigger`.
   std::atomic<bool> trigger = false;
 
   using Connect =
-      std::function<std::unique_ptr<core::Communicator>(const Settings&, const core::Membership&)>;
+      std::function<std::unique_ptr<core::ProcessGroup>(const Settings&, const core::Membership&)>;
 
   /// Chooses the device and the back end.
-  static std::unique_ptr<core::Communicator> connect_as_set(const Settings& settings,
+  static std::unique_ptr<core::ProcessGroup> connect_as_set(const Settings& settings,
                                                             const core::Membership& membership);
   /// For a loss that a destructor finds: says so now, and turns an exit status of 0 into 1.
   static void fail_at_exit(const std::string& message);

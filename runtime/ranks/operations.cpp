@@ -30,7 +30,7 @@ at::Tensor as_if_filled(detail::Job& job, const at::Tensor& tensor, const std::s
   const auto rows = static_cast<std::size_t>(tensor.size(0));
   const std::size_t examples = loop->batch.examples;
   const std::size_t each = rows % examples == 0 ? rows / examples : 0;
-  const auto all = core::gather_numbers(*job.communicator, "gather()" + path, {each}).front();
+  const auto all = core::gather_numbers(*job.world, "gather()" + path, {each}).front();
   if (each == 0 || std::ranges::count(all, each) != std::ssize(all)) return tensor;
   const std::vector<at::Tensor> copies((*loop->filled_size + examples - 1) / examples, tensor);
   return at::cat(copies).narrow(0, 0, static_cast<std::int64_t>(*loop->filled_size * each));
@@ -46,14 +46,14 @@ at::Tensor gather_part(Job& job, const at::Tensor& given, const std::string& pat
   sizes.insert(sizes.begin(), job.membership.size);
   const at::Tensor all = at::empty(sizes, tensor.options());
   all[job.membership.rank].copy_(tensor.detach());
-  job.communicator->run(core::all_gather("gather()" + path, all));
+  job.world->run(core::all_gather("gather()" + path, all));
   return tensor.dim() == 0 ? all : all.flatten(0, 1);
 }
 
 at::Tensor reduce_part(Job& job, const at::Tensor& tensor, Reduction reduction,
                        const std::string& path) {
   at::Tensor result = tensor.detach().to_dense().clone(at::MemoryFormat::Contiguous);
-  job.communicator->run(core::all_reduce("reduce()" + path, result, reduction));
+  job.world->run(core::all_reduce("reduce()" + path, result, reduction));
   return result;
 }
 
@@ -61,7 +61,7 @@ at::Tensor pad_part(Job& job, const at::Tensor& tensor, const PadOptions& option
                     const std::string& path) {
   const bool is_padded = has_dimension(tensor, options.dim);
   const std::int64_t own = is_padded ? tensor.size(options.dim) : 0;
-  const auto all = core::gather_numbers(*job.communicator, "pad_across_processes()" + path,
+  const auto all = core::gather_numbers(*job.world, "pad_across_processes()" + path,
                                         {static_cast<std::size_t>(own)});
   const auto largest = static_cast<std::int64_t>(std::ranges::max(all.front()));
   if (!is_padded || own == largest) return tensor;
@@ -77,11 +77,11 @@ Parcel broadcast_object(Job& job, const Parcel& parcel, int source) {
     fail("broadcast() is to send from rank {}, but the ranks are 0 to {}", source,
          job.membership.size - 1);
   }
-  return send_parcel(*job.communicator, "broadcast()", parcel, source);
+  return send_parcel(*job.world, "broadcast()", parcel, source);
 }
 
 std::vector<Parcel> gather_objects(Job& job, const Parcel& parcel, const std::string& purpose) {
-  return gather_parcels(*job.communicator, purpose, parcel);
+  return gather_parcels(*job.world, purpose, parcel);
 }
 
 std::vector<RowRange> own_rows(const Job& job, std::size_t rows, bool apply_padding) {

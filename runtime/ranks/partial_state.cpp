@@ -12,7 +12,7 @@ namespace muster {
 namespace detail {
 
 void run_in_turn(Job& job, bool goes_first, const std::function<void()>& body) {
-  core::SharedFailure failure(*job.communicator, "main_process_first()");
+  core::SharedFailure failure(*job.world, "main_process_first()");
   if (goes_first) failure.attempt(body);
   failure.raise_own_or_any();
   if (!goes_first) body();
@@ -34,7 +34,7 @@ std::string with_rank(const Job& job, const std::string& text) {
 }
 
 void print_all_lines(Job& job, const std::string& text) {
-  const auto lines = core::gather_text(*job.communicator, "print_in_order()", with_rank(job, text));
+  const auto lines = core::gather_text(*job.world, "print_in_order()", with_rank(job, text));
   if (job.membership.rank == 0) print_line(fmt::format("{}", fmt::join(lines, "\n")));
 }
 
@@ -46,17 +46,15 @@ int PartialState::process_index() const { return job_->membership.rank; }
 int PartialState::local_process_index() const { return job_->membership.local_rank; }
 int PartialState::num_processes() const { return job_->membership.size; }
 
-c10::Device PartialState::device() const { return job_->communicator->device(); }
+c10::Device PartialState::device() const { return job_->world->device(); }
 
-void PartialState::wait_for_everyone() {
-  job_->communicator->run(core::barrier("wait_for_everyone()"));
-}
+void PartialState::wait_for_everyone() { job_->world->run(core::barrier("wait_for_everyone()")); }
 
 void PartialState::set_trigger() { job_->trigger = true; }
 
 bool PartialState::check_trigger() {
   std::vector<std::uint8_t> flags = {static_cast<std::uint8_t>(job_->trigger.exchange(false))};
-  core::any_rank(*job_->communicator, "check_trigger()", flags);
+  core::any_rank(*job_->world, "check_trigger()", flags);
   return flags.front() != 0;
 }
 

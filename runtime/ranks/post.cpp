@@ -24,21 +24,21 @@ std::string waybill_of(const Parcel& parcel) {
   return parcel_of(std::tie(forms, parcel.bytes)).bytes;
 }
 
-Parcel deliver(core::Communicator& communicator, const std::string& purpose, std::string waybill,
+Parcel deliver(core::ProcessGroup& process_group, const std::string& purpose, std::string waybill,
                const Parcel& own, int source, std::optional<int> destination) {
   Parcel listing;
   listing.bytes = std::move(waybill);
   Parcel parcel;
   for (const auto& [dtype, sizes, is_on_cpu] : listing.take<std::vector<TensorForm>>()) {
     const at::Tensor tensor =
-        at::empty(sizes, at::device(is_on_cpu ? c10::kCPU : communicator.device()).dtype(dtype));
-    if (communicator.rank() == source) tensor.copy_(own.tensors[parcel.tensors.size()].detach());
-    communicator.run(destination ? core::transfer(purpose, tensor, source, *destination)
-                                 : core::broadcast(purpose, tensor, source));
+        at::empty(sizes, at::device(is_on_cpu ? c10::kCPU : process_group.device()).dtype(dtype));
+    if (process_group.rank() == source) tensor.copy_(own.tensors[parcel.tensors.size()].detach());
+    process_group.run(destination ? core::transfer(purpose, tensor, source, *destination)
+                                  : core::broadcast(purpose, tensor, source));
     parcel.tensors.push_back(tensor);
   }
   parcel.bytes = listing.take<std::string>();
-  return destination.value_or(communicator.rank()) == communicator.rank() ? parcel : Parcel();
+  return destination.value_or(process_group.rank()) == process_group.rank() ? parcel : Parcel();
 }
 
 [[noreturn]] void fail_taking() {
@@ -57,19 +57,19 @@ at::Tensor Parcel::take_tensor() {
   return tensors[tensors_taken_++];
 }
 
-Parcel send_parcel(core::Communicator& communicator, const std::string& purpose,
+Parcel send_parcel(core::ProcessGroup& process_group, const std::string& purpose,
                    const Parcel& parcel, int source, std::optional<int> destination) {
   std::string waybill = core::broadcast_text(
-      communicator, purpose, communicator.rank() == source ? waybill_of(parcel) : "", source);
-  return deliver(communicator, purpose, std::move(waybill), parcel, source, destination);
+      process_group, purpose, process_group.rank() == source ? waybill_of(parcel) : "", source);
+  return deliver(process_group, purpose, std::move(waybill), parcel, source, destination);
 }
 
-std::vector<Parcel> gather_parcels(core::Communicator& communicator, const std::string& purpose,
+std::vector<Parcel> gather_parcels(core::ProcessGroup& process_group, const std::string& purpose,
                                    const Parcel& parcel) {
   std::vector<Parcel> all;
-  for (std::string& waybill : core::gather_text(communicator, purpose, waybill_of(parcel))) {
+  for (std::string& waybill : core::gather_text(process_group, purpose, waybill_of(parcel))) {
     const int source = static_cast<int>(all.size());
-    all.push_back(deliver(communicator, purpose, std::move(waybill), parcel, source, {}));
+    all.push_back(deliver(process_group, purpose, std::move(waybill), parcel, source, {}));
   }
   return all;
 }

@@ -26,7 +26,7 @@ namespace {
 using Seeds = std::array<std::uint64_t, 2>;
 using States = std::vector<at::Tensor>;
 
-core::Communicator& ranks() { return *Job::of_this_process().communicator; }
+core::ProcessGroup& ranks() { return *Job::of_this_process().world; }
 
 /// Calls `visit(generator, index)` with the generator locked.
 template <typename Visit>

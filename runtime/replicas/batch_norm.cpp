@@ -28,7 +28,7 @@ struct HeldPeers : torch::CustomClassHolder {
 /// Collective. In place.
 at::Tensor sum_over_ranks(const BatchNormPeers& peers, const char* what, at::Tensor own) {
   if (!peers.rows_count) own.zero_();
-  peers.communicator->run_in_stream(core::all_reduce(
+  peers.process_group->run_in_stream(core::all_reduce(
       fmt::format("sharing the {} of the batch norm with '{}' (all ranks must run it, unless "
                   "sync_batch_norm is off)",
                   what, peers.name),

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::detail {
 
@@ -19,7 +19,7 @@ struct BatchNormCall {
 
 /// How the ranks meet for one batch norm.
 struct BatchNormPeers {
-  core::Communicator* communicator = nullptr;
+  core::ProcessGroup* process_group = nullptr;
   /// One of its tensors, for messages.
   std::string name;
   /// Whether this rank's rows are part of the whole batch. Those that only fill a gap are not.

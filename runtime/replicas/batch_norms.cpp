@@ -36,7 +36,7 @@ struct KnownTensor {
   /// It keeps the address from being used again.
   at::Tensor tensor;
   std::string name;
-  core::Communicator* communicator = nullptr;
+  core::ProcessGroup* process_group = nullptr;
   std::shared_ptr<BatchNorms::State> owner;
   /// Set for a stock module with no running statistics, whose calls look alike in `eval()`.
   std::weak_ptr<torch::nn::Module> module{};
@@ -139,7 +139,7 @@ at::Tensor batch_norm_kernel(const at::Tensor& input, const OptionalTensor& weig
   known->owner->is_in_use = true;
   const std::optional<LoopPosition> loop = training_loop();
   const bool only_fills = loop && loop->share && loop->share->own_examples == 0;
-  return synchronised_batch_norm(call, {known->communicator, known->name, !only_fills});
+  return synchronised_batch_norm(call, {known->process_group, known->name, !only_fills});
 }
 
 void register_batch_norm_kernel() {
@@ -164,7 +164,7 @@ void note_if_untracked(const std::shared_ptr<torch::nn::Module>& module, KnownTe
   if (norm->weight.defined()) {
     known.tensor = norm->weight;
   } else {
-    known.tensor = norm->running_mean = at::empty({0}, at::device(known.communicator->device()));
+    known.tensor = norm->running_mean = at::empty({0}, at::device(known.process_group->device()));
     known.marked = &norm->running_mean;
   }
   const void* address = known.tensor.unsafeGetTensorImpl();
@@ -176,18 +176,18 @@ void note_if_untracked(const std::shared_ptr<torch::nn::Module>& module, KnownTe
 BatchNorms::BatchNorms() : state_(std::make_shared<State>()) {}
 BatchNorms::~BatchNorms() { clear(); }
 
-void BatchNorms::add(core::Communicator& communicator, const torch::nn::Module& model,
+void BatchNorms::add(core::ProcessGroup& process_group, const torch::nn::Module& model,
                      const core::Inventory& inventory) {
   register_batch_norm_kernel();
   const std::scoped_lock lock(known_tensors().mutex);
   for (const core::ModelTensor& entry : inventory.tensors) {
     if (entry.tensor.dim() != 1) continue;
     known_tensors().by_address[entry.tensor.unsafeGetTensorImpl()] = {entry.tensor, entry.name(),
-                                                                      &communicator, state_};
+                                                                      &process_group, state_};
   }
   const bool is_owned = !model.weak_from_this().expired();
   for (const auto& item : model.named_modules("", /*include_self=*/is_owned)) {
-    const KnownTensor known{{}, item.key(), &communicator, state_};
+    const KnownTensor known{{}, item.key(), &process_group, state_};
     note_if_untracked<torch::nn::BatchNorm1dImpl>(item.value(), known);
     note_if_untracked<torch::nn::BatchNorm2dImpl>(item.value(), known);
     note_if_untracked<torch::nn::BatchNorm3dImpl>(item.value(), known);

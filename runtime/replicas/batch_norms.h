@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 #include "core/model/inventory.h"
 
 // Note [Finding batch norms]
@@ -22,7 +22,7 @@ class BatchNorms {
   BatchNorms& operator=(const BatchNorms&) = delete;
   ~BatchNorms();
 
-  void add(core::Communicator& communicator, const torch::nn::Module& model,
+  void add(core::ProcessGroup& process_group, const torch::nn::Module& model,
            const core::Inventory& inventory);
   void clear();
 

@@ -32,7 +32,7 @@ double rounding_of(at::ScalarType dtype) {
 
 }  // namespace
 
-std::vector<std::size_t> find_different(core::Communicator& communicator, core::Groups groups,
+std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::Groups groups,
                                         const std::vector<Replicated>& tensors) {
   std::vector<core::Fingerprint> fingerprints;
   fingerprints.reserve(tensors.size());
@@ -40,7 +40,7 @@ std::vector<std::size_t> find_different(core::Communicator& communicator, core::
   std::vector<std::uint64_t> numbers;
   numbers.reserve(tensors.size());
   for (const core::Fingerprint& fingerprint : fingerprints) numbers.push_back(fingerprint.get());
-  const auto unequal = core::find_unequal(communicator, "comparing the replicas", groups, numbers);
+  const auto unequal = core::find_unequal(process_group, "comparing the replicas", groups, numbers);
   std::vector<std::size_t> different;
   for (std::size_t i = 0; i < unequal.size(); ++i) {
     if (unequal[i] != 0) different.push_back(i);
@@ -48,20 +48,20 @@ std::vector<std::size_t> find_different(core::Communicator& communicator, core::
   return different;
 }
 
-bool remove_rounding(core::Communicator& communicator, core::Groups groups,
+bool remove_rounding(core::ProcessGroup& process_group, core::Groups groups,
                      const Replicated& replicated) {
   const std::string purpose = "comparing the replicas of " + replicated.name;
   at::Tensor own = replicated.tensor.defined() ? replicated.tensor.detach() : at::zeros({0});
   if (own.is_complex()) own = at::view_as_real(own);
   // Shards differ in length between the groups.
   const at::Tensor longest = at::scalar_tensor(own.numel(), at::kLong);
-  communicator.run(core::all_reduce(purpose, longest, Reduction::kMax).between_hosts());
+  process_group.run(core::all_reduce(purpose, longest, Reduction::kMax).between_hosts());
   // The largest of each element, and of its negative.
   const at::Tensor bounds = at::zeros({2, longest.item<std::int64_t>()},
-                                      at::device(communicator.device()).dtype(at::kDouble));
+                                      at::device(process_group.device()).dtype(at::kDouble));
   bounds[0].narrow(0, 0, own.numel()).copy_(own.to_dense().reshape(-1));
   bounds[1].sub_(bounds[0]);
-  communicator.run(core::all_reduce(purpose, bounds, Reduction::kMax).within(groups));
+  process_group.run(core::all_reduce(purpose, bounds, Reduction::kMax).within(groups));
 
   const double limit = rounding_of(own.scalar_type()) * bounds.max().item<double>();
   const at::Tensor gaps = bounds[0] + bounds[1];
@@ -71,7 +71,7 @@ bool remove_rounding(core::Communicator& communicator, core::Groups groups,
                        gaps.count_nonzero().item<std::int64_t>() <= gaps.numel() / 100;
   const bool is_close = is_rare && gaps.max().item<double>() <= limit;
   std::vector<std::uint8_t> is_fault = {!is_close || own.layout() != at::kStrided};
-  core::any_rank(communicator, purpose, is_fault);
+  core::any_rank(process_group, purpose, is_fault);
   if (is_fault.front() != 0) return false;
   core::overwrite(own, bounds[0].narrow(0, 0, own.numel()).view(own.sizes()));
   return true;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::detail {
 
@@ -16,12 +16,12 @@ struct Replicated {
 };
 
 /// Collective. The indices of those whose bits differ within any group. It waits for the device.
-std::vector<std::size_t> find_different(core::Communicator& communicator, core::Groups groups,
+std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::Groups groups,
                                         const std::vector<Replicated>& tensors);
 
 /// Collective. Unlike processors and thread counts round differently, which is no fault. If that is
 /// all that the copies differ by, makes them equal and returns true. It waits for the device.
-bool remove_rounding(core::Communicator& communicator, core::Groups groups,
+bool remove_rounding(core::ProcessGroup& process_group, core::Groups groups,
                      const Replicated& replicated);
 
 }  // namespace muster::detail

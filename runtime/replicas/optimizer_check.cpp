@@ -54,15 +54,16 @@ std::vector<std::string> describe_options(const Optimizers& optimizers) {
   return lines;
 }
 
-void require_same_options(core::Communicator& communicator, const std::vector<std::string>& lines) {
+void require_same_options(core::ProcessGroup& process_group,
+                          const std::vector<std::string>& lines) {
   try {
-    core::require_same(communicator, "the optimizers' options", lines);
+    core::require_same(process_group, "the optimizers' options", lines);
   } catch (const Error& error) {
     fail("{}; change them on all ranks alike, from a metric only after reducing it", error.what());
   }
 }
 
-void require_same_state(core::Communicator& communicator, core::Groups groups,
+void require_same_state(core::ProcessGroup& process_group, core::Groups groups,
                         const Optimizers& optimizers, const std::vector<Replicated>& trained) {
   std::vector<Replicated> tensors;
   for (torch::optim::Optimizer* optimizer : optimizers) {
@@ -72,8 +73,8 @@ void require_same_state(core::Communicator& communicator, core::Groups groups,
       }
     }
   }
-  for (const std::size_t index : find_different(communicator, groups, tensors)) {
-    if (remove_rounding(communicator, groups, tensors[index])) continue;
+  for (const std::size_t index : find_different(process_group, groups, tensors)) {
+    if (remove_rounding(process_group, groups, tensors[index])) continue;
     fail(
         "the replicas have drifted apart: {} differs between the ranks, so nothing was saved. "
         "Load, "

@@ -40,9 +40,9 @@ void add_turn(const std::vector<at::Tensor>& tensors, std::int64_t turn, std::in
 
 }  // namespace
 
-ParameterCheck::ParameterCheck(core::Communicator& communicator, core::Groups replicas,
+ParameterCheck::ParameterCheck(core::ProcessGroup& process_group, core::Groups replicas,
                                std::vector<Replicated> parameters, bool are_shards)
-    : communicator_(communicator), replicas_(replicas), parameters_(std::move(parameters)) {
+    : process_group_(process_group), replicas_(replicas), parameters_(std::move(parameters)) {
   if (are_shards) return;
   for (const Replicated& parameter : parameters_) {
     states_.push_back({.agreed = core::Stamp(parameter.tensor)});
@@ -73,7 +73,7 @@ void ParameterCheck::report(core::Rider& rider) const {
   const auto oldest = fingerprints_.empty() ? std::nullopt : fingerprints_.front().value();
   rider.add_flag(!oldest);
   for (int group = 0; group < replicas_.stride; ++group) {
-    rider.add_number(group == communicator_.rank() % replicas_.stride ? oldest : std::nullopt);
+    rider.add_number(group == process_group_.rank() % replicas_.stride ? oldest : std::nullopt);
   }
 }
 
@@ -89,7 +89,7 @@ ParameterCheck::Changes ParameterCheck::read_changes(core::Rider& rider) const {
 
 bool ParameterCheck::settle(core::Rider& rider, bool is_before_save) {
   const Changes changes = read_changes(rider);
-  if (rider.next_differs()) core::require_same(communicator_, "the parameters", layout());
+  if (rider.next_differs()) core::require_same(process_group_, "the parameters", layout());
   const bool all_have_fingerprint = !rider.next_flag();
   bool fingerprints_differ = false;
   for (int group = 0; group < replicas_.stride; ++group) {
@@ -133,7 +133,7 @@ std::vector<std::size_t> ParameterCheck::compare(const std::vector<std::size_t>&
     }
     states_[i].turn_of_change = turn_;
   }
-  for (const std::size_t found : find_different(communicator_, replicas_, tensors)) {
+  for (const std::size_t found : find_different(process_group_, replicas_, tensors)) {
     different.push_back(compared[found]);
     states_[compared[found]].changes_alike = 0;
   }
@@ -148,7 +148,7 @@ void ParameterCheck::refuse_training_apart(const std::vector<std::size_t>& diffe
   for (const std::size_t i : different) {
     was_trained.push_back(states_[i].agreed.writes_to(parameters_[i].tensor) > 1);
   }
-  core::any_rank(communicator_, "comparing the replicas", was_trained);
+  core::any_rank(process_group_, "comparing the replicas", was_trained);
   for (std::size_t k = 0; k < different.size(); ++k) {
     if (was_trained[k] == 0) continue;
     fail(
@@ -164,7 +164,7 @@ void ParameterCheck::unify(const std::vector<std::size_t>& changed) {
     const at::Tensor& tensor = parameters_[i].tensor;
     offers.push_back({tensor, states_[i].agreed.matches(tensor) ? at::Tensor() : tensor});
   }
-  core::take_lowest_offers(communicator_, "sharing changed parameters", replicas_, offers,
+  core::take_lowest_offers(process_group_, "sharing changed parameters", replicas_, offers,
                            [&](std::size_t index, const at::Tensor& values) {
                              core::overwrite(offers[index].like, values);
                            });
@@ -172,9 +172,9 @@ void ParameterCheck::unify(const std::vector<std::size_t>& changed) {
 
 bool ParameterCheck::compare_all() {
   fingerprints_.clear();
-  const std::vector<std::size_t> different = find_different(communicator_, replicas_, parameters_);
+  const std::vector<std::size_t> different = find_different(process_group_, replicas_, parameters_);
   for (const std::size_t i : different) {
-    if (remove_rounding(communicator_, replicas_, parameters_[i])) continue;
+    if (remove_rounding(process_group_, replicas_, parameters_[i])) continue;
     fail(
         "the replicas have drifted apart: {} differs between the ranks. An optimizer, an update by "
         "hand or a write through a raw pointer has changed it differently on each; make that the "

@@ -21,7 +21,7 @@ namespace muster::detail {
 class ParameterCheck {
  public:
   /// Those of a strategy that shards are its shards, whose changes are its own concern.
-  ParameterCheck(core::Communicator& communicator, core::Groups replicas,
+  ParameterCheck(core::ProcessGroup& process_group, core::Groups replicas,
                  std::vector<Replicated> parameters, bool are_shards);
 
   void report(core::Rider& rider) const;
@@ -60,7 +60,7 @@ class ParameterCheck {
   /// Collective.
   bool compare_all();
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   core::Groups replicas_;
   std::vector<Replicated> parameters_;
   /// Empty for shards.

@@ -12,8 +12,8 @@
 
 namespace muster::detail {
 
-SharedBuffers::SharedBuffers(core::Communicator& communicator, const torch::nn::Module& model)
-    : communicator_(communicator) {
+SharedBuffers::SharedBuffers(core::ProcessGroup& process_group, const torch::nn::Module& model)
+    : process_group_(process_group) {
   if (const auto owned = model.weak_from_this(); !owned.expired()) {
     modules_.emplace_back("", owned);
   } else {
@@ -68,7 +68,7 @@ void SharedBuffers::report(core::Rider& rider, bool is_due) {
 void SharedBuffers::leave_unlike_ones() {
   const std::vector<std::string> lines = layout();
   const std::vector<std::string> all =
-      core::gather_text(communicator_, "comparing the buffers' shapes",
+      core::gather_text(process_group_, "comparing the buffers' shapes",
                         fmt::format("\n{}\n", fmt::join(lines, "\n")));
   for (std::size_t i = 0; i < lines.size(); ++i) {
     const auto lacks_it = [line = "\n" + lines[i] + "\n"](const std::string& text) {
@@ -87,7 +87,7 @@ void SharedBuffers::settle(core::Rider& rider) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(buffers_.size());
   for (const Replicated& buffer : buffers_) tensors.push_back(buffer.tensor);
-  core::copy_from_rank_0(communicator_, "sharing rank 0's buffers", tensors);
+  core::copy_from_rank_0(process_group_, "sharing rank 0's buffers", tensors);
   stamps_ = std::vector<core::Stamp>(tensors.begin(), tensors.end());
 }
 

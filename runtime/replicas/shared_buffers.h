@@ -14,7 +14,7 @@ namespace muster::detail {
 /// or type, or that only some have had, is each rank's own from then on.
 class SharedBuffers {
  public:
-  SharedBuffers(core::Communicator& communicator, const torch::nn::Module& model);
+  SharedBuffers(core::ProcessGroup& process_group, const torch::nn::Module& model);
 
   /// Unless `is_due`, they are shared only if a rank has changed one since the last time.
   void report(core::Rider& rider, bool is_due);
@@ -28,7 +28,7 @@ class SharedBuffers {
   /// Collective.
   void leave_unlike_ones();
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   /// The model by its path, which is empty. If no `shared_ptr` owns it, nothing tells how long it
   /// lives, so then these are its children, and its own buffers are those of `fixed_`.
   std::vector<std::pair<std::string, std::weak_ptr<const torch::nn::Module>>> modules_;

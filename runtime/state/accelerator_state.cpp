@@ -38,7 +38,7 @@ bool Accelerator::preempted() {
   state::catch_preemption();
   if (training_->has_unused_gradients()) return false;
   std::vector<std::uint8_t> flags = {state::take_preemption()};
-  core::any_rank(training_->models().communicator(), "preempted()", flags);
+  core::any_rank(training_->models().process_group(), "preempted()", flags);
   return flags.front() != 0;
 }
 

@@ -44,14 +44,15 @@ void restore_common(const core::ModelTensor& buffer, const std::string& part, bo
 
 }  // namespace
 
-json capture_buffers(core::Communicator& communicator, const detail::PreparedModels::Listing& model,
-                     const std::string& part, Part& own) {
+json capture_buffers(core::ProcessGroup& process_group,
+                     const detail::PreparedModels::Listing& model, const std::string& part,
+                     Part& own) {
   json shapes = json::object();
   for (const core::ModelTensor& entry : model.inventory.tensors) {
     if (was_resized(entry)) shapes[std::to_string(entry.index)] = entry.tensor.sizes().vec();
   }
   std::vector<json> by_rank;
-  for (const auto& text : core::gather_text(communicator, "saving buffers", shapes.dump())) {
+  for (const auto& text : core::gather_text(process_group, "saving buffers", shapes.dump())) {
     by_rank.push_back(json::parse(text));
   }
   json resized = json::array();
@@ -63,18 +64,18 @@ json capture_buffers(core::Communicator& communicator, const detail::PreparedMod
     }
     const bool is_like_first =
         entry.tensor.sizes().equals(by_rank.front().value(key, entry.first_shape));
-    if (communicator.rank() > 0 && (!model.shares_buffers || !is_like_first)) {
-      add_whole(own, own_buffer_name(part, communicator.rank(), entry.name()), entry.tensor);
+    if (process_group.rank() > 0 && (!model.shares_buffers || !is_like_first)) {
+      add_whole(own, own_buffer_name(part, process_group.rank(), entry.name()), entry.tensor);
     }
   }
   return {{"own_buffers", !model.shares_buffers}, {"resized", resized}};
 }
 
-void restore_buffers(const core::Communicator& communicator,
+void restore_buffers(const core::ProcessGroup& process_group,
                      const detail::PreparedModels::Listing& model, const std::string& part,
                      const json& saved, Restoration& restoration) {
   const Manifest& manifest = restoration.manifest();
-  const int owners = manifest.ranks == communicator.size() ? manifest.ranks : 1;
+  const int owners = manifest.ranks == process_group.size() ? manifest.ranks : 1;
   const bool are_own = saved.at("own_buffers") == true;
   const auto resized = saved.value("resized", std::set<std::string>());
   for (const core::ModelTensor& buffer : model.inventory.tensors) {

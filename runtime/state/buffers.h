@@ -9,10 +9,10 @@ namespace muster::state {
 
 /// Collective. Adds this rank's buffers to `own` where rank 0's cannot stand for them. Returns the
 /// model's entry in the manifest. `part` is the name of its part.
-nlohmann::json capture_buffers(core::Communicator& communicator,
+nlohmann::json capture_buffers(core::ProcessGroup& process_group,
                                const detail::PreparedModels::Listing& model,
                                const std::string& part, Part& own);
-void restore_buffers(const core::Communicator& communicator,
+void restore_buffers(const core::ProcessGroup& process_group,
                      const detail::PreparedModels::Listing& model, const std::string& part,
                      const nlohmann::json& saved, Restoration& restoration);
 

@@ -35,7 +35,7 @@ std::string identity_of(const struct stat& status) {
 }
 
 bool is_named(const std::filesystem::path& path, const std::string& identity) {
-  struct stat status {};
+  struct stat status{};
   return ::stat(path.c_str(), &status) == 0 && identity_of(status) == identity;
 }
 
@@ -142,7 +142,7 @@ LockAttempt lock_by_link(const std::filesystem::path& link) {
 bool has_local_locks(const std::filesystem::path& folder) {
   const std::unique_ptr<FILE, int (*)(FILE*)> mounts(::setmntent("/proc/self/mounts", "re"),
                                                      &::endmntent);
-  struct stat own {};
+  struct stat own{};
   if (!mounts || ::stat(folder.c_str(), &own) != 0) return false;
   mntent mount{};
   std::vector<char> text(std::size_t{1} << 16);
@@ -150,7 +150,7 @@ bool has_local_locks(const std::filesystem::path& folder) {
          nullptr) {
     for (const char* option :
          {"localflock", "nolock", "nobrl", "local_lock=all", "local_lock=flock"}) {
-      struct stat its {};
+      struct stat its{};
       if (::hasmntopt(&mount, option) != nullptr && ::stat(mount.mnt_dir, &its) == 0 &&
           its.st_dev == own.st_dev) {
         return true;
@@ -163,7 +163,7 @@ bool has_local_locks(const std::filesystem::path& folder) {
 /// Whoever may write to the folder may lock it, also after a crash has left the file.
 Descriptor open_lock_file(const std::filesystem::path& path) {
   constexpr int kFlags = O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
-  struct stat folder {};
+  struct stat folder{};
   if (::stat(path.parent_path().c_str(), &folder) != 0) return {};
   Descriptor file(::open(path.c_str(), kFlags | O_CREAT, 0600));
   const mode_t writers = folder.st_mode & 0222;
@@ -181,7 +181,7 @@ LockAttempt try_to_lock(const std::filesystem::path& folder) {
   // A job that ends removes the file, perhaps just after this one has opened it.
   for (int round = 0; round < 100; ++round) {
     Descriptor file = open_lock_file(path);
-    struct stat status {};
+    struct stat status{};
     if (!file || ::fstat(file.get(), &status) != 0) return {};
     const std::string identity = identity_of(status);
     std::weak_ptr<HeldLock>& own = held[{status.st_dev, status.st_ino}];
@@ -207,18 +207,18 @@ bool can_hold_checkpoints(const std::filesystem::path& folder, bool makes_folder
 
 }  // namespace
 
-std::shared_ptr<void> lock_folder(core::Communicator& communicator,
+std::shared_ptr<void> lock_folder(core::ProcessGroup& process_group,
                                   const std::filesystem::path& folder, bool makes_folder) {
   // So that all ranks have let go of the locks that they are done with.
-  communicator.run(core::barrier(kLocking));
+  process_group.run(core::barrier(kLocking));
   LockAttempt own;
-  core::SharedFailure failure(communicator, kLocking);
+  core::SharedFailure failure(process_group, kLocking);
   failure.attempt([&] {
     if (!can_hold_checkpoints(folder, makes_folder)) return;
     own = try_to_lock(std::filesystem::absolute(folder));
   });
   const auto locked = core::gather_text(
-      communicator, kLocking, fmt::format("|{}|{}|", own.held ? own.identity : "", own.replaced));
+      process_group, kLocking, fmt::format("|{}|{}|", own.held ? own.identity : "", own.replaced));
   const auto is_its = [&](const std::string& text) {
     return text.find("|" + own.identity + "|") != std::string::npos;
   };

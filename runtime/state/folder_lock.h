@@ -3,14 +3,14 @@
 #include <filesystem>
 #include <memory>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::state {
 
 /// Collective. Keeps other jobs from locking a folder of checkpoints, on each disk that has one,
 /// while the ranks' results live. Throws if another job has. A folder that is absent, cannot be
 /// written or is one checkpoint gets no lock, since nothing can be saved there.
-std::shared_ptr<void> lock_folder(core::Communicator& communicator,
+std::shared_ptr<void> lock_folder(core::ProcessGroup& process_group,
                                   const std::filesystem::path& folder, bool makes_folder);
 
 }  // namespace muster::state

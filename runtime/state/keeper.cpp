@@ -36,8 +36,8 @@ std::string object_prefix(std::size_t index, int rank) {
 
 StateKeeper::StateKeeper(std::shared_ptr<Training> training)
     : training_(std::move(training)),
-      loaders_(training_->models().communicator()),
-      saver_(training_->models().communicator()) {
+      loaders_(training_->models().process_group()),
+      saver_(training_->models().process_group()) {
   training_->call_after_steps([this] { saver_.poll(); });
 }
 
@@ -94,7 +94,7 @@ void StateKeeper::capture_models(state::Saver::Order& order, state::Part& own) c
   for (const PreparedModels::Listing& model : models.catalogue()) {
     const std::string name = state::part_name("model", order.state["models"].size());
     order.state["models"].push_back(
-        state::capture_buffers(models.communicator(), model, name, own));
+        state::capture_buffers(models.process_group(), model, name, own));
     state::Part weights{name};
     for (const core::ModelTensor& entry : model.inventory.tensors) {
       const core::Shard* shard = models.shard_of(entry.tensor);
@@ -109,7 +109,7 @@ void StateKeeper::capture_models(state::Saver::Order& order, state::Part& own) c
 }
 
 void StateKeeper::capture_objects(json& state, state::Part& own) const {
-  const int rank = training_->models().communicator().rank();
+  const int rank = training_->models().process_group().rank();
   state["objects"] = json::array();
   for (const auto& [name, object] : objects_) {
     const std::string prefix = object_prefix(state["objects"].size(), rank);
@@ -131,7 +131,7 @@ std::optional<std::uint64_t> StateKeeper::load(const std::filesystem::path& give
   // A folder that this job is going to save to is locked before it has a checkpoint.
   saver_.lock(path, may_start_afresh && !state::Shelf::Item::named(path.filename().string()));
   std::optional<std::uint64_t> step;
-  state::load_newest(training_->models().communicator(), path, saver_.damaged(),
+  state::load_newest(training_->models().process_group(), path, saver_.damaged(),
                      [&](state::Reader& reader, const std::filesystem::path& found) {
                        restore(reader, found, options);
                        step = reader.manifest().step;
@@ -149,7 +149,7 @@ void StateKeeper::restore(state::Reader& reader, const std::filesystem::path& pa
                           const LoadStateOptions& options) {
   const OrdinaryTensors ordinary;
   PreparedModels& models = training_->models();
-  state::Restoration restoration(reader.manifest(), models.communicator().rank());
+  state::Restoration restoration(reader.manifest(), models.process_group().rank());
   const auto optimizers = training_->optimizers();
   try {
     if (state::list_of(restoration, "models", models.catalogue().size()) != nullptr) {
@@ -169,7 +169,7 @@ void StateKeeper::restore(state::Reader& reader, const std::filesystem::path& pa
     throw state::Damaged(
         fmt::format("{} is not a valid manifest: {}", state::kManifestName, error.what()));
   }
-  restoration.carry_out(models.communicator(), reader, path);
+  restoration.carry_out(models.process_group(), reader, path);
 }
 
 void StateKeeper::restore_model(std::size_t index, state::Restoration& restoration) const {
@@ -177,7 +177,7 @@ void StateKeeper::restore_model(std::size_t index, state::Restoration& restorati
   const PreparedModels::Listing& model = models.catalogue()[index];
   const state::Manifest& manifest = restoration.manifest();
   const std::string name = state::part_name("model", index);
-  state::restore_buffers(models.communicator(), model, name, manifest.state.at("models").at(index),
+  state::restore_buffers(models.process_group(), model, name, manifest.state.at("models").at(index),
                          restoration);
   std::set<std::string> used;
   for (const core::ModelTensor& entry : model.inventory.tensors) {
@@ -196,7 +196,7 @@ void StateKeeper::restore_model(std::size_t index, state::Restoration& restorati
 
 void StateKeeper::restore_objects(state::Restoration& restoration) const {
   const state::Manifest& manifest = restoration.manifest();
-  const int ranks = training_->models().communicator().size();
+  const int ranks = training_->models().process_group().size();
   const json& list = manifest.state.at("objects");
   for (const auto& [name, object] : objects_) {
     if (std::ranges::none_of(list, [&](const json& saved) { return saved.at("name") == name; })) {

@@ -127,7 +127,7 @@ bool restore_place(const std::shared_ptr<detail::Loader>& loader, std::size_t in
     loader->move_to(place);
     loader->serial = serial;
   });
-  const int ranks = loader->communicator.size();
+  const int ranks = loader->process_group.size();
   const int saved_parts =
       manifest.part(kRanksPart).contains(place_name(0, index)) ? manifest.ranks : 1;
   const int parts = loader->options.shard ? 1 : ranks;
@@ -138,7 +138,7 @@ bool restore_place(const std::shared_ptr<detail::Loader>& loader, std::size_t in
 }  // namespace
 
 void LoaderPlaces::take_samples(const json& saved) {
-  if (communicator_.rank() != 0) return;
+  if (process_group_.rank() != 0) return;
   std::erase_if(samples_, [](const auto& entry) { return entry.first.expired(); });
   const auto loaders = detail::Loader::all_alive();
   for (const auto& loader : loaders) {
@@ -187,7 +187,7 @@ json LoaderPlaces::capture(bool counts_steps, Part& own) {
     all[i].update(json{{"seed", place.seed}, {"epoch", place.epoch}, {"examples", place.examples}});
     all[i]["serial"] = loaders[i]->serial;
     if (loaders[i]->options.shard) continue;
-    add_whole(own, place_name(communicator_.rank(), i),
+    add_whole(own, place_name(process_group_.rank(), i),
               at::from_blob(&place, {3}, at::kLong).clone());
   }
   return all;
@@ -197,11 +197,11 @@ void LoaderPlaces::restore(const LoadStateOptions& options, Restoration& restora
   const json& saved = restoration.manifest().state.at("loaders");
   take_samples(saved);
   const json here =
-      json::parse(core::broadcast_text(communicator_, "pairing data loaders", describe().dump()));
+      json::parse(core::broadcast_text(process_group_, "pairing data loaders", describe().dump()));
   const auto loaders = detail::Loader::all_alive();
   if (here.size() != loaders.size()) {
     restoration.object(fmt::format("rank 0 has {} data loaders, and rank {} has {}", here.size(),
-                                   communicator_.rank(), loaders.size()));
+                                   process_group_.rank(), loaders.size()));
     return;
   }
   const auto object = [&](std::size_t index, const std::string& misfit) {

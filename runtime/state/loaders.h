@@ -12,7 +12,7 @@ namespace muster::state {
 /// dataset's size, its options and, among several that are alike, a few of its examples.
 class LoaderPlaces {
  public:
-  explicit LoaderPlaces(core::Communicator& communicator) : communicator_(communicator) {}
+  explicit LoaderPlaces(core::ProcessGroup& process_group) : process_group_(process_group) {}
 
   /// Reads those examples now, before any workers do. `saved` are the loaders of a checkpoint.
   void take_samples(const nlohmann::json& saved = nlohmann::json::array());
@@ -25,7 +25,7 @@ class LoaderPlaces {
   /// All that tells each from the others.
   nlohmann::json describe() const;
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   /// On rank 0.
   std::map<std::weak_ptr<detail::Loader>, std::string, std::owner_less<>> samples_;
 };

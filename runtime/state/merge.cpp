@@ -112,7 +112,7 @@ void copy_model_files(const std::filesystem::path& source, const std::filesystem
 void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
                    const SaveModelOptions& options, std::size_t model) {
   state::require_no_checkpoint(folder, "merged weights");
-  const auto alone = core::make_lone_communicator(c10::kCPU);
+  const auto alone = core::make_local_transport(c10::kCPU);
   std::set<std::filesystem::path> damaged;
   const auto merge = [&](state::Reader& reader, const std::filesystem::path& path) {
     const state::SavedPart& tensors = reader.manifest().part(state::part_name("model", model));

@@ -144,12 +144,12 @@ json rates_of(const optim::Optimizer& optimizer) {
 }
 
 /// Collective. Returns what tells whether the archive fits.
-json capture_archive(core::Communicator& communicator, const optim::Optimizer& optimizer,
+json capture_archive(core::ProcessGroup& process_group, const optim::Optimizer& optimizer,
                      const std::vector<std::vector<Stepped>>& groups, const std::string& name,
                      Part& own) {
   const auto layout = layout_of(groups);
-  const int rank = communicator.rank();
-  core::SharedFailure failure(communicator, "saving an optimizer");
+  const int rank = process_group.rank();
+  core::SharedFailure failure(process_group, "saving an optimizer");
   failure.attempt([&] {
     if (rank >= layout.second) return;
     add_whole(own, fmt::format("{}/{}", name, rank), archive_of(optimizer));
@@ -257,7 +257,7 @@ json capture_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
   const std::string_view kind = kind_of_options(optimizer);
   json saved = {{"kind", std::string(kind)}, {"steps", record.steps}};
   if (!detail::is_stock(typeid(optimizer))) {
-    const json archive = capture_archive(models.communicator(), optimizer, groups, name, own);
+    const json archive = capture_archive(models.process_group(), optimizer, groups, name, own);
     if (!has_stock_state(optimizer, groups, kind)) {
       saved["kind"] = "archive";
       saved.update(archive);

@@ -13,9 +13,9 @@ namespace {
 
 class PartWriter {
  public:
-  PartWriter(core::Communicator& communicator, bool whole_tensors, Sink& sink,
+  PartWriter(core::ProcessGroup& process_group, bool whole_tensors, Sink& sink,
              core::SharedFailure& failure)
-      : communicator_(communicator),
+      : process_group_(process_group),
         whole_tensors_(whole_tensors),
         sink_(sink),
         failure_(failure) {}
@@ -34,7 +34,7 @@ class PartWriter {
     for (std::size_t i = 0; i < ranges.size(); ++i) {
       const Entry& entry = part.entries[i];
       if (whole_tensors_ && entry.shard != nullptr) {
-        core::collect_on_rank_0(communicator_, entry.name, *entry.shard, entry.values, append);
+        core::collect_on_rank_0(process_group_, entry.name, *entry.shard, entry.values, append);
       } else if (ranges[i]) {
         append(entry.values.detach());
       }
@@ -45,7 +45,7 @@ class PartWriter {
 
  private:
   std::optional<core::Range> range_to_write(const Part& part, const Entry& entry) {
-    const int rank = communicator_.rank();
+    const int rank = process_group_.rank();
     const core::Range all{0, c10::multiply_integers(entry.shape)};
     if (part.is_own()) return all;
     if (whole_tensors_) return rank == 0 ? std::optional(all) : std::nullopt;
@@ -53,7 +53,7 @@ class PartWriter {
     // The replica that has written least takes it. All ranks come to the same choice.
     const int per_replica = entry.shard != nullptr ? entry.shard->parts : 1;
     std::vector<std::int64_t>& loads = loads_[per_replica];
-    loads.resize(static_cast<std::size_t>(communicator_.size() / per_replica));
+    loads.resize(static_cast<std::size_t>(process_group_.size() / per_replica));
     const auto chosen =
         entry.is_from_first_replica ? loads.begin() : std::ranges::min_element(loads);
     if (!entry.is_from_first_replica) *chosen += all.count * entry.values.element_size();
@@ -64,9 +64,9 @@ class PartWriter {
   }
 
   void start_file(const Part& part, const std::vector<std::optional<core::Range>>& ranges) {
-    const bool is_whole = !part.is_own() && (whole_tensors_ || communicator_.size() == 1);
+    const bool is_whole = !part.is_own() && (whole_tensors_ || process_group_.size() == 1);
     const std::string file =
-        is_whole ? part.name + ".safetensors" : file_of_rank(part.name, communicator_.rank());
+        is_whole ? part.name + ".safetensors" : file_of_rank(part.name, process_group_.rank());
     std::vector<core::TensorSpec> specs;
     std::vector<Piece*> pieces;
     for (std::size_t i = 0; i < ranges.size(); ++i) {
@@ -90,7 +90,7 @@ class PartWriter {
     sink_.append(at::from_blob(header.data(), {std::ssize(header)}, at::kByte));
   }
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   bool whole_tensors_;
   Sink& sink_;
   core::SharedFailure& failure_;
@@ -101,9 +101,9 @@ class PartWriter {
 
 }  // namespace
 
-Manifest write_parts(core::Communicator& communicator, std::vector<Part> parts, bool whole_tensors,
+Manifest write_parts(core::ProcessGroup& process_group, std::vector<Part> parts, bool whole_tensors,
                      Sink& sink, core::SharedFailure& failure) {
-  PartWriter writer(communicator, whole_tensors, sink, failure);
+  PartWriter writer(process_group, whole_tensors, sink, failure);
   for (Part& part : parts) writer.write(part);
   return std::move(writer.written());
 }

@@ -40,7 +40,7 @@ inline void add_whole(Part& part, std::string name, const at::Tensor& values) {
 /// Collective. Gives the sink this rank's files, one for each part, and returns what they hold.
 /// With `whole_tensors`, rank 0 gets all that is not a rank's own. The sink's errors go to
 /// `failure`.
-Manifest write_parts(core::Communicator& communicator, std::vector<Part> parts, bool whole_tensors,
+Manifest write_parts(core::ProcessGroup& process_group, std::vector<Part> parts, bool whole_tensors,
                      Sink& sink, core::SharedFailure& failure);
 
 }  // namespace muster::state

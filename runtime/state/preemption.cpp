@@ -44,7 +44,7 @@ void note_warning(int signal, siginfo_t* info, void* context) {
 void catch_preemption() {
   static std::once_flag once;
   std::call_once(once, [] {
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_sigaction = &note_warning;
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     for (std::size_t i = 0; i < kWarnings.size(); ++i) {

@@ -83,25 +83,25 @@ void set_random_state(at::Generator generator, const at::Tensor& bytes) try {
   fail("cannot use the checkpoint's random state: {}", core::plain_message(error));
 }
 
-void restore_random(const core::Communicator& communicator, Restoration& restoration) {
+void restore_random(const core::ProcessGroup& process_group, Restoration& restoration) {
   const Manifest& manifest = restoration.manifest();
-  const auto generators = generators_of(communicator.device());
+  const auto generators = generators_of(process_group.device());
   const auto is_saved = [&](const auto& entry) {
     return manifest.part(kRanksPart).contains(random_name(0, entry.first));
   };
-  if (manifest.ranks != communicator.size() || !std::ranges::all_of(generators, is_saved)) {
+  if (manifest.ranks != process_group.size() || !std::ranges::all_of(generators, is_saved)) {
     restoration.afterwards([&, generators] {
       reseed(generators, manifest.step);
-      if (communicator.rank() != 0) return;
+      if (process_group.rank() != 0) return;
       core::notice(fmt::format(
           "the checkpoint is from {}, so the random generators were reseeded",
-          manifest.ranks != communicator.size()
-              ? fmt::format("{} ranks and this job has {}", manifest.ranks, communicator.size())
+          manifest.ranks != process_group.size()
+              ? fmt::format("{} ranks and this job has {}", manifest.ranks, process_group.size())
               : "another kind of device"));
     });
     return;
   }
-  for (int owner = 0; owner < communicator.size(); ++owner) {
+  for (int owner = 0; owner < process_group.size(); ++owner) {
     for (const auto& [device, generator] : generators) {
       const at::Tensor bytes = restoration.fetch(random_name(owner, device),
                                                  [owner](int rank) { return rank == owner; });
@@ -111,7 +111,7 @@ void restore_random(const core::Communicator& communicator, Restoration& restora
     }
   }
   at::Tensor stream;
-  for (int owner = 0; owner < communicator.size(); ++owner) {
+  for (int owner = 0; owner < process_group.size(); ++owner) {
     const std::string name = random_name(owner, "stream");
     if (!manifest.part(kRanksPart).contains(name)) continue;
     const at::Tensor bytes = restoration.fetch(name, [owner](int rank) { return rank == owner; });
@@ -138,12 +138,12 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
   if (const detail::LossScaler* scaler = training.scaler()) {
     state["loss_scale"] = {{"scale", scaler->scale()}, {"good_steps", scaler->good_steps()}};
   }
-  const core::Communicator& communicator = training.models().communicator();
-  for (auto [device, generator] : generators_of(communicator.device())) {
+  const core::ProcessGroup& process_group = training.models().process_group();
+  for (auto [device, generator] : generators_of(process_group.device())) {
     const std::scoped_lock lock(generator.mutex());
-    add_whole(own, random_name(communicator.rank(), device), generator.get_state());
+    add_whole(own, random_name(process_group.rank(), device), generator.get_state());
   }
-  add_whole(own, random_name(communicator.rank(), "stream"), detail::random_streams::state());
+  add_whole(own, random_name(process_group.rank(), "stream"), detail::random_streams::state());
 }
 
 void restore_progress(detail::Training& training, Restoration& restoration) {
@@ -155,7 +155,7 @@ void restore_progress(detail::Training& training, Restoration& restoration) {
         [scaler = training.scaler(), scale = saved->at("scale").get<double>(),
          steps = value_as<int>(saved->at("good_steps"))] { scaler->resume(scale, steps); });
   }
-  restore_random(training.models().communicator(), restoration);
+  restore_random(training.models().process_group(), restoration);
 }
 
 }  // namespace muster::state

@@ -20,18 +20,18 @@ core::Range range_of(const Piece& piece) { return {piece.first, piece.count}; }
 
 }  // namespace
 
-Reader::Reader(core::Communicator& communicator, Manifest manifest, std::filesystem::path folder)
-    : communicator_(communicator), manifest_(std::move(manifest)), folder_(std::move(folder)) {
+Reader::Reader(core::ProcessGroup& process_group, Manifest manifest, std::filesystem::path folder)
+    : process_group_(process_group), manifest_(std::move(manifest)), folder_(std::move(folder)) {
   std::string own;
   for (const auto& [name, file] : manifest_.files) {
     std::error_code absent;
     own += !folder_.empty() && std::filesystem::exists(folder_ / name, absent) ? '1' : '0';
   }
-  const std::vector<std::string> all = core::gather_text(communicator, kLoading, own);
+  const std::vector<std::string> all = core::gather_text(process_group, kLoading, own);
   std::size_t index = 0;
   for (const auto& [name, file] : manifest_.files) {
     std::set<int>& ranks = seen_by_[name];
-    for (int rank = 0; rank < communicator.size(); ++rank) {
+    for (int rank = 0; rank < process_group.size(); ++rank) {
       if (all[static_cast<std::size_t>(rank)][index] == '1') ranks.insert(rank);
     }
     ++index;
@@ -40,8 +40,8 @@ Reader::Reader(core::Communicator& communicator, Manifest manifest, std::filesys
 
 std::optional<int> Reader::sender_of(const Want& want, const Piece& piece) const {
   const std::set<int>& ranks = seen_by_.at(piece.file);
-  if (std::ssize(ranks) == communicator_.size()) return std::nullopt;
-  for (int rank = 0; rank < communicator_.size(); ++rank) {
+  if (std::ssize(ranks) == process_group_.size()) return std::nullopt;
+  for (int rank = 0; rank < process_group_.size(); ++rank) {
     if (ranks.contains(rank) || overlap(want.range_on(rank), range_of(piece)).count == 0) continue;
     if (!ranks.empty()) return *ranks.begin();
     throw Damaged(
@@ -53,7 +53,7 @@ std::optional<int> Reader::sender_of(const Want& want, const Piece& piece) const
 }
 
 void Reader::verify(const std::vector<Want>& wants) {
-  const int rank = communicator_.rank();
+  const int rank = process_group_.rank();
   std::map<std::string, std::set<std::uint64_t>> blocks;
   for (const Want& want : wants) {
     const std::uint64_t element_bytes = c10::elementSize(want.saved->dtype);
@@ -72,7 +72,7 @@ void Reader::verify(const std::vector<Want>& wants) {
       }
     }
   }
-  core::SharedFailure failure(communicator_, kLoading);
+  core::SharedFailure failure(process_group_, kLoading);
   failure.attempt([&] {
     for (const auto& [name, of_file] : blocks) verify_blocks(name, of_file);
   });
@@ -80,7 +80,7 @@ void Reader::verify(const std::vector<Want>& wants) {
     failure.raise_if_any();
   } catch (const Error& error) {
     // Otherwise the ranks have lost each other, which no older checkpoint would mend.
-    communicator_.run(core::barrier(kLoading));
+    process_group_.run(core::barrier(kLoading));
     throw Damaged(error.what());
   }
 }
@@ -109,8 +109,8 @@ void Reader::read_from(const SavedTensor& saved, const Piece& piece, std::int64_
 }
 
 void Reader::read(const std::vector<Want>& wants) {
-  const int rank = communicator_.rank();
-  core::SharedFailure failure(communicator_, kLoading);
+  const int rank = process_group_.rank();
+  core::SharedFailure failure(process_group_, kLoading);
   for (const Want& want : wants) {
     const core::Range own = want.range_on(rank);
     const auto target = [&](core::Range range) {
@@ -126,11 +126,11 @@ void Reader::read(const std::vector<Want>& wants) {
       core::for_each_piece(
           piece.count, want.saved->dtype, [&](std::int64_t start, std::int64_t count) {
             const core::Range sent{piece.first + start, count};
-            const at::Tensor values = communicator_.allocate(count, want.saved->dtype);
+            const at::Tensor values = process_group_.allocate(count, want.saved->dtype);
             if (rank == *sender) {
               failure.attempt([&] { read_from(*want.saved, piece, sent.first, values); });
             }
-            communicator_.run(core::broadcast("loading from " + piece.file, values, *sender));
+            process_group_.run(core::broadcast("loading from " + piece.file, values, *sender));
             if (const core::Range range = overlap(own, sent);
                 range.count > 0 && !sees(rank, piece)) {
               target(range).copy_(values.narrow(0, range.first - sent.first, range.count));

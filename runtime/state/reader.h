@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 #include "core/model/shard.h"
 #include "runtime/state/manifest.h"
 
@@ -21,7 +21,7 @@ struct Want {
 class Reader {
  public:
   /// `folder` is empty on a rank that sees none of it.
-  Reader(core::Communicator& communicator, Manifest manifest, std::filesystem::path folder);
+  Reader(core::ProcessGroup& process_group, Manifest manifest, std::filesystem::path folder);
 
   const Manifest& manifest() const { return manifest_; }
   /// Checks all bytes that `read` would read. Throws `Damaged` on all ranks.
@@ -36,7 +36,7 @@ class Reader {
                  const at::Tensor& out) const;
   void verify_blocks(const std::string& name, const std::set<std::uint64_t>& blocks) const;
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   Manifest manifest_;
   std::filesystem::path folder_;
   std::map<std::string, std::set<int>> seen_by_;

@@ -52,10 +52,7 @@ at::Tensor Restoration::fetch(const std::string& name, const std::function<bool(
   if (saved == nullptr) return {};
   const at::Tensor values = is_for(rank_) ? at::empty(saved->shape, saved->dtype) : at::Tensor();
   const std::int64_t count = c10::multiply_integers(saved->shape);
-  fetches_.push_back({saved,
-                      [=](int rank) {
-                        return core::Range{0, is_for(rank) ? count : 0};
-                      },
+  fetches_.push_back({saved, [=](int rank) { return core::Range{0, is_for(rank) ? count : 0}; },
                       values.defined() ? values.view(-1) : values});
   return values;
 }
@@ -66,10 +63,10 @@ at::Tensor Restoration::fetch_like(const std::string& name, const at::Tensor& li
   return fits ? fetch(name, is_for) : at::Tensor();
 }
 
-void Restoration::carry_out(core::Communicator& communicator, Reader& reader,
+void Restoration::carry_out(core::ProcessGroup& process_group, Reader& reader,
                             const std::filesystem::path& path) {
   constexpr std::size_t kMostShown = 20;
-  core::SharedFailure failure(communicator, "loading a checkpoint");
+  core::SharedFailure failure(process_group, "loading a checkpoint");
   failure.attempt([&] {
     if (objections_.empty()) return;
     if (const std::size_t count = objections_.size(); count > kMostShown) {

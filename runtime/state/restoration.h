@@ -29,7 +29,7 @@ class Restoration {
   void afterwards(std::function<void()> action) { actions_.push_back(std::move(action)); }
 
   /// Collective. Throws, with nothing changed, if there are objections or the files are damaged.
-  void carry_out(core::Communicator& communicator, Reader& reader,
+  void carry_out(core::ProcessGroup& process_group, Reader& reader,
                  const std::filesystem::path& path);
 
  private:

@@ -78,7 +78,7 @@ void Saver::Save::write_manifest_of(const std::vector<std::string>& all_shares) 
 void Saver::lock(const std::filesystem::path& folder, bool makes_folder) {
   // A program may save each checkpoint to a new folder, and a lock takes a descriptor.
   constexpr std::size_t kMostFolders = 16;
-  std::shared_ptr<void> held = lock_folder(communicator_, folder, makes_folder);
+  std::shared_ptr<void> held = lock_folder(process_group_, folder, makes_folder);
   auto known = std::ranges::find(folders_, folder, &Folder::path);
   if (known == folders_.end()) known = folders_.insert(folders_.end(), Folder{folder});
   folders_.splice(folders_.begin(), folders_, known);
@@ -88,18 +88,18 @@ void Saver::lock(const std::filesystem::path& folder, bool makes_folder) {
 
 Saver::Save Saver::begin(const Order& order) {
   // No file is made unless all ranks have come.
-  communicator_.run(core::barrier(kSaving));
-  core::require_same(communicator_, "a checkpoint's options and contents", describe(order));
+  process_group_.run(core::barrier(kSaving));
+  core::require_same(process_group_, "a checkpoint's options and contents", describe(order));
   lock(order.folder, /*makes_folder=*/true);
   std::random_device random;
-  const std::string id =
-      core::broadcast_text(communicator_, kSaving, fmt::format("{:08x}{:08x}", random(), random()));
+  const std::string id = core::broadcast_text(process_group_, kSaving,
+                                              fmt::format("{:08x}{:08x}", random(), random()));
   Save save{.shelf = Shelf(order.folder), .options = order.options};
   if (run_.empty()) run_ = id;
   if (branch_.empty()) branch_ = id;
   ++line_[branch_];
   save.manifest = {
-      .id = id, .run = run_, .step = order.step, .ranks = communicator_.size(), .line = line_};
+      .id = id, .run = run_, .step = order.step, .ranks = process_group_.size(), .line = line_};
   survey(save);
   // What a crash has left takes room that this save may need.
   if (save.is_keeper) or_notice([&] { save.shelf.sweep(id); });
@@ -111,7 +111,7 @@ void Saver::survey(Save& save) {
   const bool overwrites = save.options.overwrite;
   if (known && known->overwrites != overwrites) known.reset();
   std::string own;
-  core::SharedFailure failure(communicator_, kSaving);
+  core::SharedFailure failure(process_group_, kSaving);
   failure.attempt([&] {
     save.is_keeper = save.shelf.open_staging(save.manifest.id, save.manifest.step);
     if (!save.is_keeper) return;
@@ -122,7 +122,7 @@ void Saver::survey(Save& save) {
 
   save.standing = {.damaged = damaged_, .overwrites = overwrites};
   int disks = 0;
-  for (const std::string& text : core::gather_text(communicator_, kSaving, own)) {
+  for (const std::string& text : core::gather_text(process_group_, kSaving, own)) {
     disks += text.empty() ? 0 : 1;
     std::istringstream steps(text);
     for (std::uint64_t step = 0; steps >> step;) save.standing.strays.insert(step);
@@ -137,11 +137,11 @@ std::filesystem::path Saver::save(Order order) {
   const bool is_asynchronous = order.options.asynchronous;
   DiskSink disk(save.staging());
   snapshot_.rewind();
-  core::SharedFailure failure(communicator_, kSaving);
-  Manifest written = write_parts(communicator_, std::move(order.parts), order.whole_tensors,
+  core::SharedFailure failure(process_group_, kSaving);
+  Manifest written = write_parts(process_group_, std::move(order.parts), order.whole_tensors,
                                  is_asynchronous ? static_cast<Sink&>(snapshot_) : disk, failure);
   // Rank 0's state counts, on every disk.
-  if (communicator_.rank() == 0) written.state = std::move(order.state);
+  if (process_group_.rank() == 0) written.state = std::move(order.state);
   if (is_asynchronous) {
     start_writing(std::move(save), std::move(written), failure);
     return path;
@@ -158,7 +158,7 @@ std::filesystem::path Saver::save(Order order) {
 
 void Saver::start_writing(Save save, Manifest written, core::SharedFailure& failure) {
   Descriptor opened;
-  failure.attempt([&] { opened = save.shares().open(communicator_.rank()); });
+  failure.attempt([&] { opened = save.shares().open(process_group_.rank()); });
   raise_if_any(save, failure);
   if (!save.has_one_disk) share_between_disks(save, written);
   auto write = [this, staging = save.staging(), shares = save.shares()](Manifest own,
@@ -178,12 +178,12 @@ void Saver::start_writing(Save save, Manifest written, core::SharedFailure& fail
 
 void Saver::share_between_disks(const Save& save, Manifest written) const {
   std::string own;
-  core::SharedFailure failure(communicator_, kSaving);
+  core::SharedFailure failure(process_group_, kSaving);
   failure.attempt([&] {
     written.files = snapshot_.files();
     own = written.text();
   });
-  const std::vector<std::string> all = core::gather_text(communicator_, kSaving, own);
+  const std::vector<std::string> all = core::gather_text(process_group_, kSaving, own);
   if (save.is_keeper) failure.attempt([&] { save.shares().add_missing(all); });
   raise_if_any(save, failure);
 }
@@ -192,7 +192,7 @@ void Saver::poll() {
   if (!pending_) return;
   std::vector<std::uint8_t> is_busy = {pending_->share.wait_for(std::chrono::seconds(0)) !=
                                        std::future_status::ready};
-  core::any_rank(communicator_, "asking whether a checkpoint is written", is_busy);
+  core::any_rank(process_group_, "asking whether a checkpoint is written", is_busy);
   if (is_busy.front() == 0) complete(*std::exchange(pending_, std::nullopt));
 }
 
@@ -200,7 +200,7 @@ void Saver::wait() {
   if (pending_) complete(*std::exchange(pending_, std::nullopt));
   if (sweeping_.valid()) sweeping_.get();
   // So that all ranks find the folder as it stays.
-  if (std::exchange(has_cleaned_up_, false)) communicator_.run(core::barrier(kSaving));
+  if (std::exchange(has_cleaned_up_, false)) process_group_.run(core::barrier(kSaving));
 }
 
 // See Note [Finishing without the other ranks]. What `on_complete` refers to may be gone by now.
@@ -220,7 +220,7 @@ void Saver::finish_alone() {
   };
   try {
     save.share.get();
-    save.shares().finish(communicator_.size(),
+    save.shares().finish(process_group_.size(),
                          detail::Job::of_this_process().settings.timeout_seconds, publish_alone);
     if (!is_checkpoint(save.path())) fail("no rank has published it");
   } catch (const std::exception& error) {
@@ -263,25 +263,25 @@ void Saver::raise_if_any(const Save& save, core::SharedFailure& failure) const {
 
 void Saver::require_files_kept(const Save& save, core::SharedFailure& failure) const {
   std::vector<std::uint8_t> is_kept;
-  for (int rank = 0; rank < communicator_.size(); ++rank) {
+  for (int rank = 0; rank < process_group_.size(); ++rank) {
     std::error_code absent;
     is_kept.push_back(
         save.is_keeper &&
         std::filesystem::exists(save.staging() / file_of_rank(kRanksPart, rank), absent));
   }
-  core::any_rank(communicator_, kSaving, is_kept);
+  core::any_rank(process_group_, kSaving, is_kept);
   failure.attempt([&] {
-    if (is_kept[static_cast<std::size_t>(communicator_.rank())] != 0) return;
+    if (is_kept[static_cast<std::size_t>(process_group_.rank())] != 0) return;
     fail(
         "the files of rank {} are gone from {}, or other ranks on that disk cannot see them; does "
         "another job save there?",
-        communicator_.rank(), save.staging().string());
+        process_group_.rank(), save.staging().string());
   });
   raise_if_any(save, failure);
 }
 
 void Saver::publish(const Save& save) const {
-  core::SharedFailure failure(communicator_, kSaving);
+  core::SharedFailure failure(process_group_, kSaving);
   if (save.is_keeper) {
     failure.attempt(
         [&] { save.shelf.publish(save.manifest.id, save.manifest.step, save.standing); });
@@ -298,12 +298,12 @@ void Saver::publish(const Save& save) const {
 }
 
 void Saver::complete(Save save) {
-  core::SharedFailure failure(communicator_, kSaving);
+  core::SharedFailure failure(process_group_, kSaving);
   std::string own;
   failure.attempt([&] { own = save.share.get(); });
   raise_if_any(save, failure);
   require_files_kept(save, failure);
-  const std::vector<std::string> shares = core::gather_text(communicator_, kSaving, own);
+  const std::vector<std::string> shares = core::gather_text(process_group_, kSaving, own);
   if (save.is_keeper) failure.attempt([&] { save.write_manifest_of(shares); });
   raise_if_any(save, failure);
   // No other folder is locked while a save is under way.

@@ -24,7 +24,7 @@ class Saver {
     nlohmann::json state;
   };
 
-  explicit Saver(core::Communicator& communicator) : communicator_(communicator) {}
+  explicit Saver(core::ProcessGroup& process_group) : process_group_(process_group) {}
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
   ~Saver();
@@ -89,7 +89,7 @@ class Saver {
   void complete(Save save);
   void start_branch();
 
-  core::Communicator& communicator_;
+  core::ProcessGroup& process_group_;
   /// Empty before the first save or load.
   std::string run_;
   Line line_;

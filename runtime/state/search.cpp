@@ -34,19 +34,19 @@ fs::path unpublished(const fs::path& place, const std::string& id, const std::st
 }
 
 /// Drops those that any rank's disk lists as abandoned, unless there are no others.
-void drop_abandoned(core::Communicator& communicator, const Shelf& shelf,
+void drop_abandoned(core::ProcessGroup& process_group, const Shelf& shelf,
                     std::set<Shelf::Item>& items) {
   std::vector<std::uint8_t> is_abandoned(items.size());
-  core::SharedFailure failure(communicator, kSearching);
+  core::SharedFailure failure(process_group, kSearching);
   failure.attempt([&] {
     const std::set<std::uint64_t> steps = shelf.abandoned();
     std::ranges::transform(items, is_abandoned.begin(),
                            [&](const Shelf::Item& item) { return steps.contains(item.step); });
   });
   failure.raise_if_any();
-  core::any_rank(communicator, kSearching, is_abandoned);
+  core::any_rank(process_group, kSearching, is_abandoned);
   if (std::ranges::count(is_abandoned, 0) == 0) return;
-  if (is_abandoned.front() != 0 && communicator.rank() == 0) {
+  if (is_abandoned.front() != 0 && process_group.rank() == 0) {
     core::notice(fmt::format("passing over {}, which the run has abandoned; name it to load it",
                              shelf.path_of(*items.begin()).string()));
   }
@@ -57,11 +57,11 @@ void drop_abandoned(core::Communicator& communicator, const Shelf& shelf,
 }
 
 /// Those that any rank sees, the newest first.
-std::vector<Places> candidates(core::Communicator& communicator, const fs::path& path) {
+std::vector<Places> candidates(core::ProcessGroup& process_group, const fs::path& path) {
   constexpr const char* kItself = ".";
   const Shelf shelf(path);
   std::string own;
-  core::SharedFailure failure(communicator, kSearching);
+  core::SharedFailure failure(process_group, kSearching);
   failure.attempt([&] {
     for (fs::path part = path; part.has_relative_path(); part = part.parent_path()) {
       if (is_broken_link(part)) throw Error(broken_link_text(part) + "; is its disk mounted?");
@@ -73,14 +73,14 @@ std::vector<Places> candidates(core::Communicator& communicator, const fs::path&
   failure.raise_if_any();
 
   std::set<Shelf::Item> items;
-  for (const std::string& text : core::gather_text(communicator, kSearching, own)) {
+  for (const std::string& text : core::gather_text(process_group, kSearching, own)) {
     if (text.starts_with(kItself)) return {{path}};
     std::istringstream names(text);
     for (std::string name; names >> name;) {
       if (const auto item = Shelf::Item::named(name)) items.insert(*item);
     }
   }
-  if (!items.empty()) drop_abandoned(communicator, shelf, items);
+  if (!items.empty()) drop_abandoned(process_group, shelf, items);
   std::vector<Places> found;
   found.reserve(items.size());
   for (const Shelf::Item& item : items) {
@@ -89,10 +89,10 @@ std::vector<Places> candidates(core::Communicator& communicator, const fs::path&
   return found;
 }
 
-Reader open_checkpoint(core::Communicator& communicator, const Places& places) {
+Reader open_checkpoint(core::ProcessGroup& process_group, const Places& places) {
   std::vector<std::string> texts(places.size());
   std::string damage;
-  core::SharedFailure failure(communicator, kSearching);
+  core::SharedFailure failure(process_group, kSearching);
   failure.attempt([&] {
     for (std::size_t i = 0; i < places.size(); ++i) {
       try {
@@ -107,27 +107,27 @@ Reader open_checkpoint(core::Communicator& communicator, const Places& places) {
 
   constexpr const char* kFound = "found";
   const auto reports =
-      core::gather_text(communicator, kSearching, texts.front().empty() ? damage : kFound);
+      core::gather_text(process_group, kSearching, texts.front().empty() ? damage : kFound);
   const auto finder = std::ranges::find(reports, kFound);
   if (finder == reports.end()) throw Damaged(std::ranges::max(reports));
-  const std::string text = core::broadcast_text(communicator, kSearching, texts.front(),
+  const std::string text = core::broadcast_text(process_group, kSearching, texts.front(),
                                                 static_cast<int>(finder - reports.begin()));
   const auto same = std::ranges::find(texts, text);
   Manifest manifest = Manifest::parse(text);
   fs::path own = same != texts.end() ? places[static_cast<std::size_t>(same - texts.begin())]
                                      : unpublished(places.front(), manifest.id, text);
-  return {communicator, std::move(manifest), std::move(own)};
+  return {process_group, std::move(manifest), std::move(own)};
 }
 
 }  // namespace
 
-bool load_newest(core::Communicator& communicator, const fs::path& path,
+bool load_newest(core::ProcessGroup& process_group, const fs::path& path,
                  std::set<fs::path>& damaged,
                  const std::function<void(Reader&, const fs::path&)>& load) {
-  const std::vector<Places> all = candidates(communicator, path);
+  const std::vector<Places> all = candidates(process_group, path);
   for (auto places = all.begin(); places != all.end(); ++places) {
     try {
-      Reader reader = open_checkpoint(communicator, *places);
+      Reader reader = open_checkpoint(process_group, *places);
       load(reader, places->front());
       return true;
     } catch (const Damaged& error) {
@@ -140,7 +140,7 @@ bool load_newest(core::Communicator& communicator, const fs::path& path,
                  : "There is no older one; restore it, or move it away to start afresh");
       }
       damaged.insert(places->front());
-      if (communicator.rank() == 0) {
+      if (process_group.rank() == 0) {
         core::notice(
             fmt::format("{}. Falling back to {}", finding, (places + 1)->front().string()));
       }

@@ -60,7 +60,7 @@ LogValue::LogValue(const at::Tensor& value) {
 
 void PartialState::init_trackers(const std::string& project, const TrackerOptions& options) {
   std::vector<std::shared_ptr<Tracker>> started;
-  core::SharedFailure failure(*job_->communicator, "init_trackers()");
+  core::SharedFailure failure(*job_->world, "init_trackers()");
   failure.attempt([&] {
     if (trackers_) fail("the trackers are running already; call end_training() first");
     if (is_main_process()) started = start_trackers(project, options);

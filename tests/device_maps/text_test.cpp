@@ -103,11 +103,8 @@ TEST(MapFile, WithHugePartsIsRefusedInAFewLines) {
                 testing::Throws<Error>(testing::Property(
                     &Error::what, testing::ResultOf(length, testing::Lt(1000U)))));
   }
-  EXPECT_THAT(
-      [&] {
-        describe_plan(language_model(), {{"", 0}, {dotted, 1}});
-      },
-      fails_with("a key of 2000000 characters"));
+  EXPECT_THAT([&] { describe_plan(language_model(), {{"", 0}, {dotted, 1}}); },
+              fails_with("a key of 2000000 characters"));
 }
 
 TEST(MapFile, MayLeaveOutATiedLayerAndNameOneThatOnlyPythonHas) {
@@ -116,9 +113,7 @@ TEST(MapFile, MayLeaveOutATiedLayerAndNameOneThatOnlyPythonHas) {
 }
 
 TEST(MapFile, OverItsBudgetIsUsedWithAWarning) {
-  EXPECT_THAT(notices_of([] {
-                map_from(R"({"": "cpu"})", {.max_memory = {{"cpu", 4000}}});
-              }),
+  EXPECT_THAT(notices_of([] { map_from(R"({"": "cpu"})", {.max_memory = {{"cpu", 4000}}}); }),
               mentions("used as it is", "800 B over its budget"));
 }
 

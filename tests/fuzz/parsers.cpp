@@ -81,11 +81,7 @@ void read_index(const std::string& text) {
 struct SavedRun {
   SavedRun() {
     accelerator.register_for_checkpointing(
-        "object",
-        [] {
-          return TensorMap{{"a", torch::ones({2})}};
-        },
-        [](const TensorMap&) {});
+        "object", [] { return TensorMap{{"a", torch::ones({2})}}; }, [](const TensorMap&) {});
     step();
     folder = accelerator.save_state(scratch("checkpoints"));
     manifest = read_file(folder / state::kManifestName);
@@ -261,9 +257,7 @@ const std::map<std::string, Parser>& parsers() {
         },
         read_index}},
       {"state_dict",
-       {[] {
-          return files_in({"tests/fixtures/pytorch"}, {".bin", ".pt", ".pth"});
-        },
+       {[] { return files_in({"tests/fixtures/pytorch"}, {".bin", ".pt", ".pth"}); },
         [](const std::string& bytes) { read_weights(as_file("model.bin", bytes)); }}},
       {"manifest", {manifests, read_manifest}},
       {"model_config", {model_configs, read_model_config}},

@@ -2,8 +2,8 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "core/comm/device/device_communicator.h"
-#include "core/comm/shm/shm_communicator.h"
+#include "core/comm/device/device_transport.h"
+#include "core/comm/shm/shm_transport.h"
 #include "muster/error.h"
 #include "tests/mock/counts.h"
 #include "tests/mock/device.h"
@@ -16,7 +16,7 @@ using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 /// Takes only what NCCL takes, and moves it through shared memory.
 class Backend final : public c10d::Backend {
  public:
-  explicit Backend(std::unique_ptr<core::Communicator> host)
+  explicit Backend(std::unique_ptr<core::ProcessGroup> host)
       : c10d::Backend(host->rank(), host->size()), host_(std::move(host)) {}
 
   WorkPointer broadcast(std::vector<at::Tensor>& tensors,
@@ -110,15 +110,15 @@ class Backend final : public c10d::Backend {
     return nullptr;
   }
 
-  std::unique_ptr<core::Communicator> host_;
+  std::unique_ptr<core::ProcessGroup> host_;
 };
 
 }  // namespace
 
-std::unique_ptr<core::Communicator> connect(const Settings& settings,
+std::unique_ptr<core::ProcessGroup> connect(const Settings& settings,
                                             const core::Membership& membership) {
   register_devices();
-  if (membership.size == 1) return core::make_lone_communicator(kDevice);
+  if (membership.size == 1) return core::make_local_transport(kDevice);
   const Seconds timeout(settings.timeout_seconds);
   auto rendezvous = std::make_unique<core::Rendezvous>(membership, "mock", "", timeout);
   const auto make_backend = [=](const core::Rendezvous& meeting, const std::string& name, int rank,
@@ -134,10 +134,10 @@ std::unique_ptr<core::Communicator> connect(const Settings& settings,
     guest.port = std::stoi(store->get_to_str("port"));
     guest.launcher_serves_store = false;
     guest.run_id += "/" + name;
-    return c10::make_intrusive<Backend>(core::make_shm_communicator(guest, timeout));
+    return c10::make_intrusive<Backend>(core::make_shm_transport(guest, timeout));
   };
-  return core::make_device_communicator(kDevice, membership, make_backend, std::move(rendezvous),
-                                        timeout);
+  return core::make_device_transport(kDevice, membership, make_backend, std::move(rendezvous),
+                                     timeout);
 }
 
 }  // namespace muster::test::mock

@@ -26,7 +26,7 @@ const std::thread::id kMainThread = std::this_thread::get_id();
 std::atomic<bool> used_another_thread = false;
 std::atomic<int> cancelled = 0;
 
-void sum_ranks(muster::core::Communicator& ranks) {
+void sum_ranks(muster::core::ProcessGroup& ranks) {
   const at::Tensor value = at::full({1}, ranks.rank() + 1, at::kInt);
   ranks.start(muster::core::all_reduce("a sum", value, muster::Reduction::kSum)).wait();
   int level = 0;
@@ -38,7 +38,7 @@ void sum_ranks(muster::core::Communicator& ranks) {
 }
 
 /// Rank 0 waits in vain, and goes on.
-void outlast_a_stall(muster::core::Communicator& ranks) {
+void outlast_a_stall(muster::core::ProcessGroup& ranks) {
   try {
     if (ranks.rank() == 0) ranks.run(muster::core::barrier("a lonely barrier"));
   } catch (const std::exception& error) {
@@ -76,7 +76,7 @@ int main(int argc, char** argv) {
     const bool starts_mpi = words.at(0) != "none";
     int level = 0;
     if (starts_mpi) MPI_Init_thread(nullptr, nullptr, kLevels.at(words[0]), &level);
-    muster::core::Communicator& ranks = *muster::detail::Job::of_this_process().communicator;
+    muster::core::ProcessGroup& ranks = *muster::detail::Job::of_this_process().world;
     if (words.back() == "stalls") {
       outlast_a_stall(ranks);
     } else if (words.back() == "other-thread") {

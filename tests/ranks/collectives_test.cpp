@@ -28,14 +28,15 @@ class Collectives : public RankTest {
   }
 
   /// Calls `check(count, place)` for sizes from nothing to several staging areas. `place` puts a
-  /// tensor in private memory, in the communicator's, or in one or the other according to the rank.
+  /// tensor in private memory, in the process group's, or in one or the other according to the
+  /// rank.
   void for_each_layout(
       const std::function<void(std::int64_t, const std::function<Tensor(const Tensor&)>&)>& check) {
     for (const std::int64_t count : {0, 1, 7, 1000, 600'001}) {
       for (const bool shared : {false, true, rank % 2 == 0}) {
         SCOPED_TRACE(testing::Message() << count << (shared ? " shared" : " private"));
         check(count, [&](const Tensor& tensor) {
-          return shared ? communicator.allocate(tensor.numel(), tensor.scalar_type()).copy_(tensor)
+          return shared ? process_group.allocate(tensor.numel(), tensor.scalar_type()).copy_(tensor)
                         : tensor.clone();
         });
       }
@@ -46,7 +47,7 @@ class Collectives : public RankTest {
 TEST_F(Collectives, AllReduce) {
   for_each_layout([&](std::int64_t count, const auto& place) {
     const Tensor data = place(values(rank, count));
-    communicator.run(core::all_reduce("test", data, Reduction::kSum));
+    process_group.run(core::all_reduce("test", data, Reduction::kSum));
     EXPECT_TRUE(same(data, everyones(count).sum(0)));
   });
 }
@@ -57,7 +58,7 @@ TEST_F(Collectives, AllReduceBetweenHostsInAnyGroups) {
        {core::Groups{.size = ranks}, neighbours, neighbours.across(ranks)}) {
     for (const std::int64_t count : {0, 1, 1001}) {
       const Tensor data = values(rank, count);
-      communicator.run(
+      process_group.run(
           core::all_reduce("test", data, Reduction::kSum).within(groups).between_hosts());
       Tensor expected = torch::zeros({count});
       for (int i = 0; i < groups.size; ++i) expected += values(groups.member(rank, i), count);
@@ -71,9 +72,9 @@ TEST_F(Collectives, ReduceScatterStoresOrAdds) {
     const Tensor data = place(values(rank, count * ranks));
     const Tensor expected = everyones(count * ranks).sum(0).narrow(0, rank * count, count);
     const Tensor result = torch::full({count}, NAN, data.device());
-    communicator.run(core::reduce_scatter("test", data, result, Reduction::kSum));
+    process_group.run(core::reduce_scatter("test", data, result, Reduction::kSum));
     EXPECT_TRUE(same(result, expected));
-    communicator.run(
+    process_group.run(
         core::reduce_scatter("test", data, result, Reduction::kSum, /*accumulate=*/true));
     EXPECT_TRUE(same(result, 2 * expected));
   });
@@ -83,7 +84,7 @@ TEST_F(Collectives, AllGather) {
   for_each_layout([&](std::int64_t count, const auto& place) {
     const Tensor data = place(torch::full({count * ranks}, NAN));
     data.narrow(0, rank * count, count).copy_(values(rank, count));
-    communicator.run(core::all_gather("test", data));
+    process_group.run(core::all_gather("test", data));
     EXPECT_TRUE(same(data, everyones(count).flatten()));
   });
 }
@@ -91,9 +92,9 @@ TEST_F(Collectives, AllGather) {
 TEST_F(Collectives, BroadcastAndTransfer) {
   for_each_layout([&](std::int64_t count, const auto& place) {
     const Tensor data = place(values(rank, count));
-    communicator.run(core::transfer("test", data, ranks - 1, 0));
+    process_group.run(core::transfer("test", data, ranks - 1, 0));
     EXPECT_TRUE(same(data, values(rank == 0 ? ranks - 1 : rank, count)));
-    communicator.run(core::broadcast("test", data, ranks - 1));
+    process_group.run(core::broadcast("test", data, ranks - 1));
     EXPECT_TRUE(same(data, values(ranks - 1, count)));
   });
 }
@@ -119,7 +120,7 @@ TEST_F(Collectives, EveryTypeWithEveryReductionThatItHas) {
 TEST_F(Collectives, ReduceScatterTakesNarrowTypesToo) {
   for (const c10::ScalarType dtype : {BFloat16, Short, ComplexFloat}) {
     const Tensor result = torch::ones({50}, dtype).to(device());
-    communicator.run(
+    process_group.run(
         core::reduce_scatter("test", values(rank, std::int64_t{50} * ranks).to(dtype).to(device()),
                              result, Reduction::kSum, /*accumulate=*/true));
     EXPECT_TRUE(same(
@@ -131,8 +132,8 @@ TEST_F(Collectives, ProgressWhileTheRankComputes) {
   if (device() == mock::kDevice) {
     GTEST_SKIP() << "looks at a tensor in flight, which the mock takes for a race";
   }
-  const Tensor data = communicator.allocate(3'000'000, Float).fill_(1);
-  core::Work work = communicator.start(core::all_reduce("test", data, Reduction::kSum));
+  const Tensor data = process_group.allocate(3'000'000, Float).fill_(1);
+  core::Work work = process_group.start(core::all_reduce("test", data, Reduction::kSum));
   EXPECT_TRUE(eventually([&] { return data.eq(ranks).all().item<bool>(); }));
   work.wait();
 }
@@ -155,9 +156,9 @@ TEST_F(Collectives, ANanOnAnyRankWinsAComparison) {
 TEST_F(Collectives, StartedOnesRunInOrderAmongBlockingOnes) {
   const Tensor data = torch::ones({3}, Double).to(device());
   for (int round = 0; round < 200; ++round) {
-    communicator.start(core::all_reduce("dropped", torch::ones({9}), Reduction::kSum));
-    core::Work work = communicator.start(core::all_reduce("first", data, Reduction::kSum));
-    communicator.run(core::all_reduce("second", data, Reduction::kSum));
+    process_group.start(core::all_reduce("dropped", torch::ones({9}), Reduction::kSum));
+    core::Work work = process_group.start(core::all_reduce("first", data, Reduction::kSum));
+    process_group.run(core::all_reduce("second", data, Reduction::kSum));
     work.wait();
     data.div_(ranks * ranks).add_(1);
   }
@@ -185,12 +186,12 @@ TEST_F(Collectives, MeaninglessReductionsAreRefusedAndDoNoHarm) {
 TEST_F(Collectives, PastTwoBillionElements) {
   constexpr std::int64_t kCount = (std::int64_t{1} << 31) + 12;
   const Tensor data = torch::full({kCount}, rank + 1, torch::dtype(Byte).device(device()));
-  communicator.run(core::all_reduce("test", data, Reduction::kSum));
+  process_group.run(core::all_reduce("test", data, Reduction::kSum));
   for (const Tensor& bound : {data.min(), data.max()}) {
     EXPECT_EQ(bound.item<int>(), ranks * (ranks + 1) / 2);
   }
   data.fill_(rank);
-  communicator.run(core::broadcast("test", data, ranks - 1));
+  process_group.run(core::broadcast("test", data, ranks - 1));
   EXPECT_EQ(data.min().item<int>(), ranks - 1);
 }
 

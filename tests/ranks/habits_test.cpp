@@ -234,7 +234,7 @@ class Habits : public RankTest {
       std::vector<Tensor> batches;
       for (int batch = step * program.window; batch < (step + 1) * program.window; ++batch) {
         std::vector<Tensor> parts(static_cast<std::size_t>(ranks));
-        for (int r = 0; Tensor & part : parts) part = rows_of(program, r++, batch);
+        for (int r = 0; Tensor& part : parts) part = rows_of(program, r++, batch);
         batches.push_back(torch::cat(parts));
       }
       run.plain_step(batches);

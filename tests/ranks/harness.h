@@ -36,7 +36,7 @@ struct Net : nn::Module {
   }
 };
 
-inline c10::Device device() { return detail::Job::of_this_process().communicator->device(); }
+inline c10::Device device() { return detail::Job::of_this_process().world->device(); }
 
 /// The same on every rank, and different for each pair of arguments.
 inline Tensor input(int rank, int step) {
@@ -99,7 +99,7 @@ class RankTest : public testing::Test {
   /// The same on all ranks.
   std::filesystem::path folder() {
     if (rank == 0 && !folder_) folder_ = std::make_unique<TempDir>();
-    return core::broadcast_text(communicator, "naming a folder",
+    return core::broadcast_text(process_group, "naming a folder",
                                 folder_ ? folder_->path().string() : "");
   }
 
@@ -161,7 +161,7 @@ class RankTest : public testing::Test {
   }
 
   Accelerator accelerator;
-  core::Communicator& communicator = *detail::Job::of_this_process().communicator;
+  core::ProcessGroup& process_group = *detail::Job::of_this_process().world;
   const int rank = accelerator.process_index();
   const int ranks = accelerator.num_processes();
 

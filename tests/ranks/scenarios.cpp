@@ -91,7 +91,7 @@ void play_scenario(const std::string& name, const std::string& argument) {
     read_a_cast_weight_alone();
   } else if (name == "is-stuck-in-the-driver") {
     if (accelerator.is_main_process()) {
-      detail::Job::of_this_process().communicator->start(core::barrier("a lonely barrier"));
+      detail::Job::of_this_process().world->start(core::barrier("a lonely barrier"));
     }
     std::this_thread::sleep_for(std::chrono::hours(1));
   } else if (name.starts_with("saves-and-")) {

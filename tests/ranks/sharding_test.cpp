@@ -41,7 +41,7 @@ TEST_P(ToolkitSharding, UnitsAreGatheredWhenTheSettingsSay) {
     std::vector<std::string> until_block_2;
     std::vector<std::string> until_its_end;
     const auto take = [&](std::vector<std::string>& purposes) {
-      communicator.run(core::barrier("a pause"));
+      process_group.run(core::barrier("a pause"));
       for (const core::Span& span : core::stop_trace()) {
         purposes.push_back(span.name.substr(0, span.name.find(',')));
       }

@@ -60,7 +60,7 @@ class ToolkitTest : public RankTest, public testing::WithParamInterface<std::str
   std::vector<std::string> collectives_of(const std::function<void()>& body) {
     core::start_trace();
     body();
-    communicator.run(core::barrier("the end"));
+    process_group.run(core::barrier("the end"));
     std::vector<std::string> purposes;
     for (const core::Span& span : core::stop_trace()) {
       const bool is_asked_for = span.name != "the end" && !span.name.starts_with("the mock");

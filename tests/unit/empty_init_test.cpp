@@ -63,9 +63,8 @@ TEST(EmptyInit, ConstructionIsOrdinaryAgainAfterAnException) {
 }
 
 TEST(EmptyInit, ReplaysViewsCastsAndChangesInTheirOrder) {
-  expect_like_eager([] {
-    return torch::ones({kSide, kSide}).tril().to(torch::kBool).view({1, kSide, kSide});
-  });
+  expect_like_eager(
+      [] { return torch::ones({kSide, kSide}).tril().to(torch::kBool).view({1, kSide, kSide}); });
   expect_like_eager([] {
     Tensor table = torch::zeros({kSide, kSide});
     const Tensor angles =

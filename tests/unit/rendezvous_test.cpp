@@ -153,7 +153,7 @@ TEST(Rendezvous, AStoreThatIsSuspendedEndsTheWait) {
 TEST(Rendezvous, ACardCannotMakeARankMapAnOrdinaryFile) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::tmpfile(), std::fclose);
   const int number = ::fileno(file.get());
-  struct stat status {};
+  struct stat status{};
   ASSERT_EQ(::fstat(number, &status), 0);
   const std::string card = fmt::format("/proc/self/fd/{} {}", number, status.st_ino);
   EXPECT_THAT([&] { core::shm::Segment::open(card, 1); }, fails_with("it is another file"));

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 namespace muster::core {
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
-#include "core/comm/device/device_communicator.h"
+#include "core/comm/device/device_transport.h"
 #include "core/comm/device/gpus.h"
 #include "core/comm/device/nccl_setup.h"
 #include "core/text.h"
@@ -63,8 +63,7 @@ std::shared_ptr<void> allocate_pinned(c10::Device gpu, std::size_t bytes) {
   return {memory, cudaFreeHost};
 }
 
-std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membership,
-                                                     Seconds timeout) {
+std::unique_ptr<ProcessGroup> make_nccl_transport(const Membership& membership, Seconds timeout) {
   if (usable_gpus() == 0) {
     fail(
         "this job asks for GPUs, but LibTorch sees none; check nvidia-smi, --gpu-ids and "
@@ -75,7 +74,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membershi
                         static_cast<c10::DeviceIndex>(membership.local_rank % usable_gpus()));
   at::globalContext().lazyInitDevice(c10::kCUDA);
   c10::cuda::set_device(gpu.index(), /*force=*/true);
-  if (membership.size == 1) return make_lone_communicator(gpu);
+  if (membership.size == 1) return make_local_transport(gpu);
 
   device::require_same_nccl({NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH}, nccl_of_libtorch());
   auto rendezvous = std::make_unique<Rendezvous>(membership, "nccl", card_of(gpu).text(), timeout);
@@ -85,8 +84,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(const Membership& membershi
   const std::optional<std::string> isolation = device::notice_of_isolation(cards);
   if (isolation && membership.rank == 0) notice(*isolation);
   device::set_nccl_variables(/*are_gpus_isolated=*/isolation.has_value());
-  return make_device_communicator(gpu, membership, make_process_group, std::move(rendezvous),
-                                  timeout);
+  return make_device_transport(gpu, membership, make_process_group, std::move(rendezvous), timeout);
 }
 
 }  // namespace muster::core

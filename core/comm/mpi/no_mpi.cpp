@@ -1,10 +1,10 @@
-#include "core/comm/mpi/mpi_communicator.h"
+#include "core/comm/mpi/mpi_transport.h"
 #include "settings/fail.h"
 
 namespace muster::core {
 
-std::unique_ptr<Communicator> make_mpi_communicator(const Membership& /*membership*/,
-                                                    Seconds /*timeout*/) {
+std::unique_ptr<ProcessGroup> make_mpi_transport(const Membership& /*membership*/,
+                                                 Seconds /*timeout*/) {
   fail(
       "this job needs the mpi back end, but the program was built without MPI; install Open MPI, "
       "and build again with -DMUSTER_MPI=ON");

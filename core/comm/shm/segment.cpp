@@ -45,7 +45,7 @@ std::size_t segment_size(int ranks) {
 }
 
 struct stat status_of(const Descriptor& file) {
-  struct stat status {};
+  struct stat status{};
   ::fstat(file.get(), &status);
   return status;
 }

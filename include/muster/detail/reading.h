@@ -9,9 +9,7 @@
 namespace muster::detail {
 
 template <typename T>
-inline constexpr bool kHasReset = requires(T& dataset) {
-  dataset.reset();
-};
+inline constexpr bool kHasReset = requires(T& dataset) { dataset.reset(); };
 // These two declare `reset` even if what they wrap has none.
 template <typename Inner, typename Transform>
 inline constexpr bool kHasReset<torch::data::datasets::MapDataset<Inner, Transform>> =
@@ -34,7 +32,7 @@ void tell_epoch([[maybe_unused]] T& dataset, [[maybe_unused]] std::uint64_t epoc
 
 template <typename T>
 concept EndsAtSize = StreamDataset<T> && ReadsCount<T> &&
-    !kIs<decltype(std::declval<T&>().get_batch(std::size_t{})), std::optional>;
+                     !kIs<decltype(std::declval<T&>().get_batch(std::size_t{})), std::optional>;
 
 template <IndexedDataset T>
 auto read_examples(T& dataset, const std::vector<std::size_t>& indices) {

@@ -1,4 +1,4 @@
-#include "core/comm/mpi/mpi_communicator.h"
+#include "core/comm/mpi/mpi_transport.h"
 
 #include "core/comm/mpi/exchange.h"
 #include "core/comm/waiting.h"
@@ -34,10 +34,10 @@ bool is_done_within(const std::future<void>& work, Seconds timeout) {
 // Muster's own calls never overlap, so it asks for MPI_THREAD_SERIALIZED: some networks are not
 // used at a higher level. A program that has started MPI makes calls of its own. Unless it has
 // allowed those to overlap with ours, each collective is done on the thread that starts it.
-class MpiCommunicator final : public Communicator {
+class MpiTransport final : public ProcessGroup {
  public:
-  MpiCommunicator(const Membership& membership, Seconds timeout)
-      : Communicator(membership.rank, membership.size, c10::kCPU), timeout_(timeout) {
+  MpiTransport(const Membership& membership, Seconds timeout)
+      : ProcessGroup(membership.rank, membership.size, c10::kCPU), timeout_(timeout) {
     int is_running = 0;
     MPI_Initialized(&is_running);
     owns_mpi_ = is_running == 0;
@@ -112,7 +112,7 @@ class MpiCommunicator final : public Communicator {
       fail("this is rank {} of {}, but to MPI it is rank {} of {}; {}", rank(), size(), mpi_rank,
            mpi_size, kHowToStart);
     }
-    // A communicator of its own keeps Muster's messages from the program's. This cannot be
+    // A process group of its own keeps Muster's messages from the program's. This cannot be
     // cancelled, so MPI may write the result after we have given up.
     static MPI_Comm world = MPI_COMM_NULL;
     MPI_Request request = MPI_REQUEST_NULL;
@@ -167,14 +167,14 @@ class MpiCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_mpi_communicator(const Membership& membership, Seconds timeout) {
+std::unique_ptr<ProcessGroup> make_mpi_transport(const Membership& membership, Seconds timeout) {
   if (!membership.can_use_mpi) {
     fail("the ranks were not started in a way that MPI knows; {}", kHowToStart);
   }
-  auto communicator = std::make_unique<MpiCommunicator>(membership, timeout);
-  if (communicator->connect()) return communicator;
+  auto process_group = std::make_unique<MpiTransport>(membership, timeout);
+  if (process_group->connect()) return process_group;
   // Destroying it would wait for its thread.
-  [[maybe_unused]] const Communicator* abandoned = communicator.release();
+  [[maybe_unused]] const ProcessGroup* abandoned = process_group.release();
   fail_unconnected(timeout);
 }
 

@@ -50,13 +50,13 @@ class Work {
 ///
 /// Collectives run in the order in which they were started, which must be the same on all ranks. A
 /// difference, a rank that ends and a time-out are all errors, after which every call fails.
-class Communicator {
+class ProcessGroup {
  public:
-  Communicator(int rank, int size, c10::Device device)
+  ProcessGroup(int rank, int size, c10::Device device)
       : rank_(rank), size_(size), device_(device) {}
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
-  virtual ~Communicator() = default;
+  ProcessGroup(const ProcessGroup&) = delete;
+  ProcessGroup& operator=(const ProcessGroup&) = delete;
+  virtual ~ProcessGroup() = default;
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -78,7 +78,7 @@ class Communicator {
   virtual void leave() {}
 
  protected:
-  /// Throws unless this communicator can run it.
+  /// Throws unless this process group can run it.
   void check(const Collective& op) const { op.check(size_, device_); }
 
  private:
@@ -88,6 +88,6 @@ class Communicator {
 };
 
 /// For a job of one rank.
-std::unique_ptr<Communicator> make_lone_communicator(c10::Device device);
+std::unique_ptr<ProcessGroup> make_local_transport(c10::Device device);
 
 }  // namespace muster::core

@@ -1,13 +1,13 @@
-#include "core/comm/communicator.h"
+#include "core/comm/process_group.h"
 
 #include <ATen/ops/empty.h>
 
 namespace muster::core {
 namespace {
 
-class LoneCommunicator final : public Communicator {
+class LoneCommunicator final : public ProcessGroup {
  public:
-  explicit LoneCommunicator(c10::Device device) : Communicator(0, 1, device) {}
+  explicit LoneCommunicator(c10::Device device) : ProcessGroup(0, 1, device) {}
 
   Work start(Collective op) override {
     check(op);
@@ -24,11 +24,11 @@ class LoneCommunicator final : public Communicator {
 
 }  // namespace
 
-at::Tensor Communicator::allocate(std::int64_t count, at::ScalarType dtype) {
+at::Tensor ProcessGroup::allocate(std::int64_t count, at::ScalarType dtype) {
   return at::empty({count}, at::device(device_).dtype(dtype));
 }
 
-std::unique_ptr<Communicator> make_lone_communicator(c10::Device device) {
+std::unique_ptr<ProcessGroup> make_local_transport(c10::Device device) {
   return std::make_unique<LoneCommunicator>(device);
 }
 

@@ -1,4 +1,4 @@
-#include "core/comm/device/device_communicator.h"
+#include "core/comm/device/device_transport.h"
 
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
@@ -15,12 +15,12 @@ namespace {
 
 using device::Flight;
 
-class DeviceCommunicator final : public Communicator {
+class DeviceTransport final : public ProcessGroup {
  public:
-  DeviceCommunicator(c10::Device device, const Membership& membership,
-                     device::MakeBackend make_backend, std::unique_ptr<Rendezvous> rendezvous,
-                     Seconds timeout)
-      : Communicator(membership.rank, membership.size, device),
+  DeviceTransport(c10::Device device, const Membership& membership,
+                  device::MakeBackend make_backend, std::unique_ptr<Rendezvous> rendezvous,
+                  Seconds timeout)
+      : ProcessGroup(membership.rank, membership.size, device),
         timeout_(timeout),
         rendezvous_(std::move(rendezvous)),
         backends_(*rendezvous_, rank(), size(), std::move(make_backend)),
@@ -163,21 +163,21 @@ class DeviceCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_device_communicator(c10::Device device,
-                                                       const Membership& membership,
-                                                       device::MakeBackend make_backend,
-                                                       std::unique_ptr<Rendezvous> rendezvous,
-                                                       Seconds timeout) {
-  auto communicator = std::make_unique<DeviceCommunicator>(
+std::unique_ptr<ProcessGroup> make_device_transport(c10::Device device,
+                                                    const Membership& membership,
+                                                    device::MakeBackend make_backend,
+                                                    std::unique_ptr<Rendezvous> rendezvous,
+                                                    Seconds timeout) {
+  auto process_group = std::make_unique<DeviceTransport>(
       device, membership, std::move(make_backend), std::move(rendezvous), timeout);
   try {
-    communicator->run(barrier("connecting the devices"));
+    process_group->run(barrier("connecting the devices"));
   } catch (...) {
     // Its threads may be stuck in the back end, so destroying it could hang.
-    [[maybe_unused]] const Communicator* abandoned = communicator.release();
+    [[maybe_unused]] const ProcessGroup* abandoned = process_group.release();
     throw;
   }
-  return communicator;
+  return process_group;
 }
 
 }  // namespace muster::core

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/comm/communicator.h"
 #include "core/comm/device/backends.h"
+#include "core/comm/process_group.h"
 
 // Note [Streams]
 // Collectives run on a side stream. It waits for an event that `start` records on the caller's
@@ -16,10 +16,10 @@ namespace muster::core {
 
 /// Collective. For a back end that works on a device's streams, as NCCL does. It adds what such a
 /// back end lacks: every type, tensors on the CPU, and errors in place of hangs and wrong data.
-std::unique_ptr<Communicator> make_device_communicator(c10::Device device,
-                                                       const Membership& membership,
-                                                       device::MakeBackend make_backend,
-                                                       std::unique_ptr<Rendezvous> rendezvous,
-                                                       Seconds timeout);
+std::unique_ptr<ProcessGroup> make_device_transport(c10::Device device,
+                                                    const Membership& membership,
+                                                    device::MakeBackend make_backend,
+                                                    std::unique_ptr<Rendezvous> rendezvous,
+                                                    Seconds timeout);
 
 }  // namespace muster::core

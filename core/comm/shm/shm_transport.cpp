@@ -1,4 +1,4 @@
-#include "core/comm/shm/shm_communicator.h"
+#include "core/comm/shm/shm_transport.h"
 
 #include <ATen/ops/from_blob.h>
 
@@ -10,7 +10,7 @@
 namespace muster::core {
 namespace {
 
-/// Tensors keep this alive, so they may outlive the communicator.
+/// Tensors keep this alive, so they may outlive the process group.
 struct Memory {
   static constexpr std::size_t kHeapStart = shm::Group::kHeaderBytes + shm::kStagingBytes;
 
@@ -26,17 +26,17 @@ struct Memory {
   shm::Heap heap;
 };
 
-class ShmCommunicator final : public Communicator {
+class ShmTransport final : public ProcessGroup {
  public:
-  ShmCommunicator(const Membership& membership, Seconds timeout)
-      : Communicator(membership.rank, membership.size, c10::kCPU),
+  ShmTransport(const Membership& membership, Seconds timeout)
+      : ProcessGroup(membership.rank, membership.size, c10::kCPU),
         memory_(std::make_shared<Memory>(membership, timeout)) {}
 
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
     const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(dtype);
     const std::optional<std::size_t> offset = memory_->heap.take(bytes);
     // Such a tensor passes through the staging area, to the same bits.
-    if (!offset && memory_->own.is_limited()) return Communicator::allocate(count, dtype);
+    if (!offset && memory_->own.is_limited()) return ProcessGroup::allocate(count, dtype);
     if (!offset) {
       fail(
           "rank {} is out of memory: {} MiB more do not fit in its {} MiB of shared memory, which "
@@ -67,8 +67,8 @@ class ShmCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_shm_communicator(const Membership& membership, Seconds timeout) {
-  return std::make_unique<ShmCommunicator>(membership, timeout);
+std::unique_ptr<ProcessGroup> make_shm_transport(const Membership& membership, Seconds timeout) {
+  return std::make_unique<ShmTransport>(membership, timeout);
 }
 
 }  // namespace muster::core
