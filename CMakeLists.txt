@@ -35,6 +35,7 @@ add_subdirectory(offload/plan)
 add_subdirectory(offload)
 add_subdirectory(ddp)
 add_subdirectory(fsdp)
+add_subdirectory(parallel/tensor)
 add_subdirectory(runtime)
 add_subdirectory(apps)
 

@@ -14,24 +14,24 @@
 namespace muster {
 namespace {
 
-class Counting final : public core::ProcessGroup {
+class Counting final : public core::Transport {
  public:
-  Counting(std::unique_ptr<ProcessGroup> inner, int& calls)
-      : ProcessGroup(inner->rank(), inner->size(), inner->device()),
+  Counting(std::unique_ptr<Transport> inner, int& calls)
+      : Transport(inner->world().rank(), inner->world().size(), inner->device()),
         inner_(std::move(inner)),
         calls_(calls) {}
 
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
     return inner_->allocate(count, dtype);
   }
-  core::Work start(core::Collective op) override {
+  core::Work start(const core::Members& members, core::Collective op) override {
     ++calls_;
-    return inner_->start(std::move(op));
+    return inner_->start(members, std::move(op));
   }
   void leave() override { inner_->leave(); }
 
  private:
-  std::unique_ptr<ProcessGroup> inner_;
+  std::unique_ptr<Transport> inner_;
   int& calls_;
 };
 

@@ -73,6 +73,8 @@ class Translator {
     const std::string mode = type ? upper_snake(type->text) : "";
     translate_device(type, mode);
     translate_fp16();
+if (const auto size = entries_.take("parallelism_config_tp_size")) entries_.imply("tp_size", size->text, *size);
+
     if (type) translate_type(*type, mode);
 
     std::optional<Zero> zero;
@@ -130,7 +132,7 @@ class Translator {
   void translate_type(const Entry& type, const std::string& mode) {
     if (mode == "FSDP") {
       entries_.imply("use_fsdp", "true", type);
-    } else if (mode == "MULTI_GPU") {
+    } else if (mode == "MULTI_GPU" || mode == "TP") {
       ask_for_nccl(type);
     } else if (mode == "MULTI_CPU") {
       entries_.imply("cpu", "true", type);
@@ -202,8 +204,7 @@ class Translator {
     static const std::map<std::string, std::string> lacking = {
         {"XLA", "does not run on TPUs"},
         {"TPU", "does not run on TPUs"},
-        {"MEGATRON_LM", "has no Megatron-LM"},
-        {"TP", "has no tensor parallelism"}};
+        {"MEGATRON_LM", "has no Megatron-LM"}};
     if (const auto lack = lacking.find(mode); lack != lacking.end()) {
       fail("{}: Muster {}; it supports {}", stated(type), lack->second, supported);
     }
@@ -276,12 +277,13 @@ class Translator {
         (replicas && (copies > 1 ? !outranks(*shards, *replicas) : outranks(*replicas, *shards)));
     const Entry& source = goes_by_replicas ? *replicas : *shards;
 
-    const std::int64_t ranks = std::int64_t{copies} * group;
+    const Entry* slices = entries_.find("tp_size");
+const int tp_size = slices != nullptr ? whole_number(*slices, 1, kMostProcesses) : 1;
+const std::int64_t ranks = std::int64_t{copies} * group * tp_size;
     const Entry* count = entries_.find("num_processes");
     if (count != nullptr && count->origin.level == source.origin.level &&
         whole_number(*count, 1, kMostProcesses) != ranks) {
-      fail("{}, but {} and its mesh of {} replicas and {} shards needs {}; change one of them",
-           stated(*count), stated(source), copies, group, ranks);
+      fail("{}, but {} and its mesh of {} replicas and {} shards{} needs {}; change one of them", stated(*count), stated(source), copies, group, tp_size > 1 ? fmt::format(" of {} tensor-parallel ranks", tp_size) : "", ranks);
     }
     entries_.suggest("num_processes", fmt::to_string(ranks), source);
     if (copies > 1 && group > 1) entries_.imply("fsdp_shard_size", shards->text, *shards);

@@ -24,7 +24,7 @@ std::vector<AccelerateKey> make_accelerate_keys() {
       "fsdp_version fsdp_reshard_after_forward fsdp_activation_checkpointing "
       "fsdp_backward_prefetch_policy");
   add("parallelism_config", kFlag,
-      "parallelism_config_dp_replicate_size parallelism_config_dp_shard_size", "1");
+      "parallelism_config_dp_replicate_size parallelism_config_dp_shard_size parallelism_config_tp_size", "1");
   add("deepspeed_config", kFlag,
       "zero_stage offload_optimizer_device offload_param_device deepspeed_config_file");
 
@@ -57,19 +57,16 @@ std::vector<AccelerateKey> make_accelerate_keys() {
       "deepspeed_hostfile deepspeed_moe_layer_cls_names");
 
   // These would change the computation, or where it runs.
-  const std::string data_parallel_only = "; it has DDP and FSDP";
+  const std::string what_it_has = "; it has DDP, FSDP and tensor parallelism";
   add("", kKey, "compute_environment", "local_machine",
       "Muster runs on your own machines only, which is LOCAL_MACHINE");
   add("", kSwitch, "tpu tpu_cluster", "", "Muster does not run on TPUs");
-  add("", kSwitch, "use_megatron_lm", "", "Muster has no Megatron-LM" + data_parallel_only);
+  add("", kSwitch, "use_megatron_lm", "", "Muster has no Megatron-LM" + what_it_has);
   add("", kSwitch, "module", "", "give the whole command, as in muster launch python -m NAME");
   add("deepspeed_config", kFlag, "deepspeed_exclusion_filter deepspeed_inclusion_filter", "none",
       "choose the machines with --mpirun-hostfile and their GPUs with --gpu-ids, and remove this");
-  const std::string no_tensor_parallelism = "Muster has no tensor parallelism" + data_parallel_only;
-  add("tp_config", kFlag, "tp_size", "1", no_tensor_parallelism);
-  add("parallelism_config", kFlag, "parallelism_config_tp_size", "1", no_tensor_parallelism);
   add("parallelism_config", kFlag, "parallelism_config_cp_size parallelism_config_sp_size", "1",
-      "Muster has no context or sequence parallelism" + data_parallel_only);
+      "Muster has no context or sequence parallelism" + what_it_has);
   return keys;
 }
 
@@ -93,7 +90,7 @@ const AccelerateKey* find_accelerate_key(std::string_view name) {
 
 bool changes_result(std::string_view name) {
   for (const char* known : {"mixed_precision", "fp16", "num_processes", "num_machines",
-                            "distributed_type", "deepspeed_config_file"}) {
+                            "distributed_type", "deepspeed_config_file", "tp_size", "parallelism_config_tp_size"}) {
     if (name == known) return true;
   }
   if (const AccelerateKey* key = find_accelerate_key(name)) return !key->refusal.empty();

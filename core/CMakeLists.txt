@@ -30,22 +30,26 @@ core_group(kernels
   kernels/gemm.cpp kernels/gemm_rule.cpp kernels/linear_cross_entropy.cpp kernels/matmul.cpp
   kernels/parallel_for.cpp kernels/processor.cpp kernels/widening.cpp)
 core_group(comm
-  comm/agreement.cpp comm/collective.cpp comm/process_group.cpp comm/membership.cpp
+  comm/agreement.cpp comm/collective.cpp comm/mesh.cpp comm/membership.cpp
+  comm/process_group.cpp comm/transport.cpp
   comm/copies.cpp comm/memory_file.cpp comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
   comm/store/client.cpp comm/store/protocol.cpp comm/store/server.cpp comm/store/torchrun.cpp
-  comm/shm/exchange.cpp comm/shm/group.cpp comm/shm/segment.cpp comm/shm/shm_transport.cpp)
+  comm/shm/exchange.cpp comm/shm/peers.cpp comm/shm/segment.cpp comm/shm/shm_transport.cpp)
 core_group(weights
   weights/checksum.cpp weights/manifest_checksums.cpp
   weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/mapping.cpp
   weights/safetensors.cpp weights/stored_tensor.cpp weights/tensor_file.cpp weights/writer.cpp
   model/inventory.cpp model/loader.cpp model/match.cpp model/module_tree.cpp
   model/placement.cpp model/saver.cpp)
+core_group(kernels
+  tensor/layout.cpp tensor/operand_check.cpp tensor/partition.cpp tensor/shard.cpp tensor/sliced_storage.cpp
+  tensor/sliced_tensor.cpp)
 core_group(pytorch
   weights/pytorch/byte_reader.cpp weights/pytorch/globals.cpp weights/pytorch/pickle.cpp
   weights/pytorch/state_dict.cpp weights/pytorch/torch_file.cpp weights/pytorch/zip.cpp)
 core_group(backends
   comm/device/backends.cpp comm/device/copy_stream.cpp comm/device/device_transport.cpp
-  comm/device/host_reducer.cpp comm/device/launch.cpp comm/device/ledger.cpp
+  comm/device/host_reducer.cpp comm/device/launch.cpp comm/device/sequence_check.cpp
   comm/device/nccl_setup.cpp comm/device/watchdog.cpp)
 
 if(MUSTER_HAS_MPI)

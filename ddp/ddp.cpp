@@ -186,7 +186,7 @@ class Ddp final : public core::Strategy {
     }
     numbers.push_back(core::Fingerprint(gradients).get());
     const bool differ =
-        core::find_unequal(process_group_, kAssignedPurpose, {.size = process_group_.size()},
+        core::find_unequal(process_group_, kAssignedPurpose, process_group_,
                            {core::fingerprint_of(numbers)})
             .front() != 0;
     if (differ) rounds_unseen_ = kRoundsUnseen;

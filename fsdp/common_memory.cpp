@@ -42,17 +42,17 @@ Descriptor open_file(const FileCard& card) {
 }  // namespace
 
 std::shared_ptr<CommonMemory> CommonMemory::create(core::ProcessGroup& process_group,
-                                                   core::Groups groups, const std::string& unit,
+                                                    const std::string& unit,
                                                    std::int64_t count, at::ScalarType dtype) {
-  if (!process_group.device().is_cpu() || groups.size == 1 || count == 0) return nullptr;
+  if (!process_group.device().is_cpu() || process_group.size() == 1 || count == 0) return nullptr;
   const std::string purpose = "finding memory for the frozen parameters of " + unit;
-  const bool is_first = groups.position_of(process_group.rank()) == 0;
-  std::vector<FileCard> cards(groups.size);
+  const bool is_first = process_group.rank() == 0;
+  std::vector<FileCard> cards(process_group.size());
   Descriptor file;
   if (is_first) file = create_file(count * c10::elementSize(dtype), cards.front());
   const auto card_bytes = static_cast<std::int64_t>(cards.size() * sizeof(FileCard));
   process_group.run(core::all_gather(purpose, at::from_blob(cards.data(), {card_bytes}, at::kByte))
-                        .within(groups));
+                        );
   if (!is_first) file = open_file(cards.front());
   const auto memory = std::make_shared<CommonMemory>(file.get(), count, dtype);
   std::vector<std::uint8_t> has_failed = {!memory->shared_ || !memory->private_};

@@ -11,9 +11,9 @@ namespace muster::fsdp {
 /// read the whole without a copy.
 class CommonMemory : public std::enable_shared_from_this<CommonMemory> {
  public:
-  /// Collective. Null on all ranks unless all groups can have one.
+  /// Collective. Null on all ranks unless all can have it.
   static std::shared_ptr<CommonMemory> create(core::ProcessGroup& process_group,
-                                              core::Groups groups, const std::string& unit,
+                                               const std::string& unit,
                                               std::int64_t count, at::ScalarType dtype);
 
   CommonMemory(int file, std::int64_t count, at::ScalarType dtype);

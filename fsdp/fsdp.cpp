@@ -52,19 +52,19 @@ void refuse_overlaps(const core::Inventory& model) {
 
 class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fsdp> {
  public:
-  Fsdp(core::ProcessGroup& process_group, const core::Inventory& model,
+  Fsdp(const core::DataParallelGroups& groups, const core::Inventory& model,
        const std::vector<UnitPlan>& plan, const Options& options,
        std::shared_ptr<Requests> requests)
-      : process_group_(process_group),
+      : groups_(groups), process_group_(*groups.all),
         options_(options),
-        offload_(options.offloads ? std::make_shared<OffloadStreams>(process_group.device())
+        offload_(options.offloads ? std::make_shared<OffloadStreams>(process_group_.device())
                                   : nullptr),
         units_(plan.size()),
         gradients_(plan.size()),
         awaited_(plan.size()),
         requests_(std::move(requests)),
         residency_(units_, options, requests_),
-        rewrites_(process_group, options.shard_groups) {
+        rewrites_(groups) {
     for (const at::Tensor& parameter : planned_parameters(model, plan)) {
       index_of_.emplace(parameter.unsafeGetTensorImpl(), index_of_.size());
     }
@@ -75,7 +75,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     addresses_.resize(tensors_.size());
   }
 
-  void shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader& loader);
+  void shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadShard& load);
 
   const core::Shard* shard_of(const at::Tensor& parameter) const override {
     const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
@@ -159,15 +159,15 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   bool is_unsynced() const override { return is_unsynced_; }
 
   void average_replicas() override {
-    const core::Groups replicas = options_.shard_groups.across(process_group_.size());
-    if (replicas.size == 1) return;
+    core::ProcessGroup& replicas = *groups_.replicate;
+if (replicas.size() == 1) return;
     finish_uploads();
     for (const Unit& unit : units_) {
       for (const Slab& slab : unit) {
         if (!slab.is_trainable()) continue;
-        process_group_.run_in_stream(core::all_reduce("averaging the replicas of " + slab.unit(),
+        replicas.run_in_stream(core::all_reduce("averaging the replicas of " + slab.unit(),
                                                       slab.local(), Reduction::kMean)
-                                         .within(replicas));
+                                         );
       }
     }
   }
@@ -279,7 +279,8 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     if (offload_) offload_->uploads.synchronize();
   }
 
-  core::ProcessGroup& process_group_;
+  core::DataParallelGroups groups_;
+core::ProcessGroup& process_group_;
   Options options_;
   /// Null unless the shards lie on the CPU.
   std::shared_ptr<OffloadStreams> offload_;
@@ -354,7 +355,7 @@ class Fsdp::Parameter final : public core::Provider {
   std::optional<at::ScalarType> half_type_;
 };
 
-void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader& loader) {
+void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadShard& load) {
   std::map<std::pair<at::ScalarType, bool>, std::vector<const core::ModelTensor*>> kinds;
   for (const at::Tensor& parameter : plan.parameters) {
     kinds[{parameter.scalar_type(), parameter.requires_grad()}].push_back(
@@ -367,9 +368,9 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
   if (unit + 1 == units_.size()) options.compute_dtype.reset();
   for (const auto& [kind, parameters] : kinds) {
     Address address{unit, units_[unit].size(), 0};
-    Slab& slab = units_[unit].emplace_back(process_group_, options, offload_, name, parameters);
+    Slab& slab = units_[unit].emplace_back(*groups_.shard, options, offload_, name, parameters);
     for (Member& member : slab.members()) {
-      loader.load_shard(*member.source, member.shard);
+      load(*member.source, member.shard);
       const at::Tensor& parameter = member.source->tensor;
       parameter.mutable_grad().reset();
       // Where it can, it keeps its storage, so that views which the model made of it keep working.
@@ -387,7 +388,7 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, core::WeightLoader
       ++address.member;
     }
     rewrites_.add(slab);
-    gradients_[unit].emplace_back(process_group_, options_, offload_.get(), slab);
+    gradients_[unit].emplace_back(groups_, options_, offload_.get(), slab);
   }
 }
 
@@ -408,16 +409,16 @@ std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
   return parameters;
 }
 
-std::shared_ptr<core::Strategy> make_strategy(core::ProcessGroup& process_group,
+std::shared_ptr<core::Strategy> make_strategy(const core::DataParallelGroups& groups,
                                               const core::Inventory& model,
                                               const std::vector<UnitPlan>& plan,
                                               const Options& options,
                                               std::shared_ptr<Requests> requests,
-                                              core::WeightLoader& loader) {
+                                              const core::LoadShard& load) {
   refuse_overlaps(model);
   const auto fsdp =
-      std::make_shared<Fsdp>(process_group, model, plan, options, std::move(requests));
-  for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], loader);
+      std::make_shared<Fsdp>(groups, model, plan, options, std::move(requests));
+  for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], load);
   return fsdp;
 }
 

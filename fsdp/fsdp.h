@@ -5,6 +5,7 @@
 #include "fsdp/options.h"
 #include "fsdp/requests.h"
 #include "fsdp/unit_plan.h"
+#include "core/comm/mesh.h"
 
 namespace muster::fsdp {
 
@@ -12,14 +13,14 @@ namespace muster::fsdp {
 std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
                                            const std::vector<UnitPlan>& plan);
 
-/// Collective. Shards the planned parameters, taking their values from `loader`; from then on they
+/// Collective. Shards the planned parameters, taking their values from `load`; from then on they
 /// are hollow, and are gathered a unit at a time as operators use them. Other tensors are not its
 /// concern.
-std::shared_ptr<core::Strategy> make_strategy(core::ProcessGroup& process_group,
+std::shared_ptr<core::Strategy> make_strategy(const core::DataParallelGroups& groups,
                                               const core::Inventory& model,
                                               const std::vector<UnitPlan>& plan,
                                               const Options& options,
                                               std::shared_ptr<Requests> requests,
-                                              core::WeightLoader& loader);
+                                              const core::LoadShard& load);
 
 }  // namespace muster::fsdp

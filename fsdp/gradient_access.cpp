@@ -29,7 +29,7 @@ std::optional<double> norm_asked_for(const core::OperatorCall& call) {
 }
 
 /// Collective. The norm of a tensor of which each rank of a group has a `part`.
-at::Tensor norm_of_parts(core::ProcessGroup& process_group, core::Groups groups,
+at::Tensor norm_of_parts(core::ProcessGroup& process_group, 
                          const at::Tensor& part, double type) {
   const core::NoInterception own_operators;
   const c10::NoGradGuard no_grad;
@@ -42,7 +42,7 @@ at::Tensor norm_of_parts(core::ProcessGroup& process_group, core::Groups groups,
   }
   core::Collective op = core::all_reduce("taking the norm of a gradient", total,
                                          is_largest ? Reduction::kMax : Reduction::kSum)
-                            .within(groups);
+                            ;
   if (total.is_cpu()) {
     process_group.run(std::move(op).between_hosts());
   } else {
@@ -96,10 +96,7 @@ void refuse_outdated_reads(const Member& member) {
       std::make_unique<ShardAutograd>(member));
 }
 
-StandIn::StandIn(core::ProcessGroup& process_group, core::Groups groups, const Member& member)
-    : process_group_(process_group),
-      groups_(groups),
-      shard_(member.shard),
+StandIn::StandIn(const Member& member) : shard_(member.shard),
       name_(member.source->name()) {}
 
 at::Tensor StandIn::make(const Member& member, const std::shared_ptr<StandIn>& provider) {
@@ -137,7 +134,7 @@ bool StandIn::take_over(core::OperatorCall& call) {
   }
   // Clipping needs no more than the shard.
   if (const auto type = norm_asked_for(call)) {
-    call.answer({norm_of_parts(process_group_, groups_, part, *type).to(self.toTensor().device())});
+    call.answer({norm_of_parts(*shard_.holders, part, *type).to(self.toTensor().device())});
     return true;
   }
   if (!rescales_or_clamps(call)) return false;
@@ -160,7 +157,7 @@ void StandIn::keep(const at::Tensor& part) {
 }
 
 at::Tensor StandIn::own_part() const {
-  const auto [first, count] = shard_.range_on(process_group_.rank());
+  const auto [first, count] = shard_.span();
   return whole_.narrow(0, first, count);
 }
 
@@ -168,12 +165,12 @@ void StandIn::acquire(const at::Tensor& tensor) {
   if (users_ == 0) {
     const c10::NoGradGuard no_grad;
     // The ranks have unequal parts, which an all-gather cannot join.
-    whole_ = process_group_.allocate(shard_.place.count, shard_.local.scalar_type()).zero_();
+    whole_ = shard_.holders->allocate(shard_.layout.count, shard_.local.scalar_type()).zero_();
     if (shard_.local.grad().defined()) own_part().copy_(shard_.local.grad());
-    process_group_.run_in_stream(
+    shard_.holders->run_in_stream(
         core::all_reduce(fmt::format("gathering the gradient of '{}'", name_), whole_,
                          Reduction::kSum)
-            .within(groups_));
+            );
     if (unreduced_.defined()) whole_.add_(unreduced_.view(-1));
     storage_ = tensor.storage();
     core::lend(storage_, whole_.mutable_data_ptr());
@@ -192,11 +189,11 @@ void StandIn::release(bool was_written) {
 }
 
 std::shared_ptr<ShardGradients> ShardGradients::watch(core::ProcessGroup& process_group,
-                                                      core::Groups groups,
+                                                      
                                                       const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   auto watcher =
-      std::make_shared<ShardGradients>(process_group, groups, core::take_memory(storage));
+      std::make_shared<ShardGradients>(process_group, core::take_memory(storage));
   core::bind_provider(storage, watcher);
   core::lend(storage, watcher->memory_.get());
   return watcher;
@@ -218,12 +215,12 @@ bool ShardGradients::take_over(core::OperatorCall& call) {
     type = std::numeric_limits<double>::infinity();
   }
   if (type) {
-    call.answer({norm_of_parts(process_group_, groups_, part, *type)});
+    call.answer({norm_of_parts(process_group_, part, *type)});
     return true;
   }
   if (call.name() != "aten::abs" || call.arguments().size() != 1) return false;
   call.run();
-  watch(process_group_, groups_, call.result().toTensor())->holds_magnitudes_ = true;
+  watch(process_group_, call.result().toTensor())->holds_magnitudes_ = true;
   return true;
 }
 

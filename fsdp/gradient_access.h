@@ -15,7 +15,7 @@ namespace muster::fsdp {
 /// Provides the stand-in for one parameter's gradient.
 class StandIn final : public core::Provider {
  public:
-  StandIn(core::ProcessGroup& process_group, core::Groups groups, const Member& member);
+  explicit StandIn(const Member& member);
   static at::Tensor make(const Member& member, const std::shared_ptr<StandIn>& provider);
 
   /// What this rank has collected and not yet reduced. Undefined if there is nothing.
@@ -33,8 +33,6 @@ class StandIn final : public core::Provider {
  private:
   at::Tensor own_part() const;
 
-  core::ProcessGroup& process_group_;
-  core::Groups groups_;
   core::Shard shard_;
   std::string name_;
   at::Tensor unreduced_;
@@ -51,10 +49,10 @@ class StandIn final : public core::Provider {
 /// and reads it through `data()`: such a norm is completed across the ranks.
 class ShardGradients final : public core::Provider {
  public:
-  ShardGradients(core::ProcessGroup& process_group, core::Groups groups, c10::DataPtr memory)
-      : process_group_(process_group), groups_(groups), memory_(std::move(memory)) {}
+  ShardGradients(core::ProcessGroup& process_group,  c10::DataPtr memory)
+      : process_group_(process_group),  memory_(std::move(memory)) {}
   static std::shared_ptr<ShardGradients> watch(core::ProcessGroup& process_group,
-                                               core::Groups groups, const at::Tensor& tensor);
+                                                const at::Tensor& tensor);
 
   /// One that `grad()` returns.
   void add_slot(const at::Tensor& slot) { slots_.insert(slot.unsafeGetTensorImpl()); }
@@ -66,7 +64,7 @@ class ShardGradients final : public core::Provider {
 
  private:
   core::ProcessGroup& process_group_;
-  core::Groups groups_;
+  
   c10::DataPtr memory_;
   std::unordered_set<const void*> slots_;
   /// Whether it holds the absolute values of a gradient, and not the gradient.

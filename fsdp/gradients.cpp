@@ -27,9 +27,9 @@ void download(OffloadStreams& offload, const at::Tensor& gradients, const at::Te
 
 }  // namespace
 
-SlabGradients::SlabGradients(core::ProcessGroup& process_group, const Options& options,
+SlabGradients::SlabGradients(const core::DataParallelGroups& groups, const Options& options,
                              OffloadStreams* offload, const Slab& slab)
-    : process_group_(process_group), options_(options), offload_(offload), slab_(slab) {
+    : process_group_(*groups.shard), replicas_(*groups.replicate), options_(options), offload_(offload), slab_(slab) {
   for (const Member& member : slab.members()) {
     make_stand_in(member, states_.emplace_back());
     refuse_outdated_reads(member);
@@ -37,7 +37,7 @@ SlabGradients::SlabGradients(core::ProcessGroup& process_group, const Options& o
 }
 
 void SlabGradients::make_stand_in(const Member& member, State& state) {
-  state.provider = std::make_shared<StandIn>(process_group_, options_.shard_groups, member);
+  state.provider = std::make_shared<StandIn>(member);
   state.stand_in = StandIn::make(member, state.provider);
 }
 
@@ -90,11 +90,11 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
   const bool may_round = options_.reduce_dtype.has_value();
   const auto scatter = [&](const at::Tensor& result, bool adds) {
     return process_group_.start(core::reduce_scatter(purpose, sent, result, Reduction::kMean, adds)
-                                    .within(options_.shard_groups)
+                                    
                                     .rounding(may_round));
   };
-  const core::Groups replicas = options_.shard_groups.across(process_group_.size());
-  const bool has_second_stage = !sync.replicas_stay_apart && replicas.size > 1;
+  
+  const bool has_second_stage = !sync.replicas_stay_apart && replicas_.size() > 1;
   if (!has_second_stage && !options_.offloads && sent.dtype() == local_.dtype()) {
     return scatter(local_, accumulate);
   }
@@ -102,9 +102,9 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
   const at::Tensor part = process_group_.allocate(local_.numel(), sent.scalar_type());
   core::Work work = scatter(part, /*adds=*/false);
   if (has_second_stage) {
-    // Collectives run in order, so this one finds the result of the first.
-    work = std::move(work).with(process_group_.start(
-        core::all_reduce(purpose, part, Reduction::kMean).within(replicas).rounding(may_round)));
+    
+    work = std::move(work).with(replicas_.start(
+        core::all_reduce(purpose, part, Reduction::kMean).after_previous().rounding(may_round)));
   }
   return std::move(work).then([part, accumulate, travelling, local = local_, offload = offload_] {
     if (offload != nullptr) {
@@ -122,7 +122,7 @@ bool SlabGradients::prepare_slots() {
     local_ = offload_ != nullptr ? core::empty_pinned(process_group_.device(), weights.numel(),
                                                       weights.scalar_type())
                                  : at::empty_like(weights);
-    watcher_ = ShardGradients::watch(process_group_, options_.shard_groups, local_);
+    watcher_ = ShardGradients::watch(process_group_, local_);
     for (std::size_t i = 0; i < members.size(); ++i) {
       // Not a view in autograd's eyes, because zero_grad(false) detaches gradients in place.
       states_[i].slot =
@@ -213,12 +213,12 @@ void SlabGradients::end_sharing() {
 void SlabGradients::allocate_whole() {
   if (whole_.defined()) return;
   const at::Tensor& local = slab_.local();
-  whole_ = process_group_.allocate(local.numel() * options_.shard_groups.size, local.scalar_type());
+  whole_ = process_group_.allocate(local.numel() * process_group_.size(), local.scalar_type());
 }
 
 at::Tensor SlabGradients::whole_part(std::size_t member) const {
   const Member& found = slab_.members()[member];
-  const auto [first, count] = found.shard.place;
+  const auto [first, count] = found.place;
   return whole_.narrow(0, first, count).view(found.source->tensor.sizes());
 }
 

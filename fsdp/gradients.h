@@ -2,6 +2,7 @@
 
 #include "core/model/strategy.h"
 #include "fsdp/gradient_access.h"
+#include "core/comm/mesh.h"
 
 namespace muster::fsdp {
 
@@ -9,7 +10,7 @@ namespace muster::fsdp {
 class SlabGradients {
  public:
   /// `offload` is null unless the shards lie on the CPU.
-  SlabGradients(core::ProcessGroup& process_group, const Options& options, OffloadStreams* offload,
+  SlabGradients(const core::DataParallelGroups& groups, const Options& options, OffloadStreams* offload,
                 const Slab& slab);
 
   /// What an earlier pass has collected and not reduced stays only if it is wanted.
@@ -64,7 +65,9 @@ class SlabGradients {
   /// Returns whether there are earlier gradients to add to.
   bool prepare_slots();
 
-  core::ProcessGroup& process_group_;
+  /// The ranks that divide the slab, and those that have the same part.
+core::ProcessGroup& process_group_;
+core::ProcessGroup& replicas_;
   Options options_;
   OffloadStreams* offload_;
   const Slab& slab_;

@@ -1,13 +1,12 @@
 #pragma once
 
-#include "core/comm/collective.h"
 #include "settings/settings.h"
+#include <c10/core/ScalarType.h>
+#include <optional>
 
 namespace muster::fsdp {
 
 struct Options {
-  /// Each of these groups of neighbours shares one replica of the model.
-  core::Groups shard_groups;
   /// Whether a unit stays whole from the forward pass to its backward pass.
   bool keeps_units_whole = false;
   /// Whether the shards lie on the CPU, while the model computes on another device.

@@ -200,7 +200,7 @@ bool Rewrites::read_report(core::Rider& rider) {
   return any;
 }
 
-void Rewrites::require_same_histories(core::Groups groups) {
+void Rewrites::require_same_histories(core::ProcessGroup& among) {
   std::vector<const Member*> members;
   std::vector<std::uint64_t> numbers;
   for (const Watched& entry : slabs_) {
@@ -214,7 +214,7 @@ void Rewrites::require_same_histories(core::Groups groups) {
       numbers.push_back(core::fingerprint_of(history));
     }
   }
-  const auto unequal = core::find_unequal(process_group_, kWritesPurpose, groups, numbers);
+  const auto unequal = core::find_unequal(*groups_.all, kWritesPurpose, among, numbers);
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (unequal[i] == 0) continue;
     fail(
@@ -227,10 +227,9 @@ void Rewrites::require_same_histories(core::Groups groups) {
 
 void Rewrites::settle(bool replicas_stay_apart) {
   const OwnOperators own;
-  const core::Groups groups =
-      replicas_stay_apart ? shard_groups_ : core::Groups{.size = process_group_.size()};
+  core::ProcessGroup& among = replicas_stay_apart ? *groups_.shard : *groups_.all;
   for (Watched& entry : slabs_) drop_outdated(entry);
-  require_same_histories(groups);
+  require_same_histories(among);
 
   std::vector<core::Offer> offers;
   std::vector<std::pair<Slab*, std::size_t>> places;
@@ -249,7 +248,7 @@ void Rewrites::settle(bool replicas_stay_apart) {
       entry.slab->invalidate();
     }
   }
-  core::take_lowest_offers(process_group_, kWritesPurpose, groups, offers,
+  core::take_lowest_offers(among, kWritesPurpose, offers,
                            [&](std::size_t index, const at::Tensor& values) {
                              places[index].first->store(places[index].second, values);
                            });

@@ -5,6 +5,7 @@
 #include "core/comm/agreement.h"
 #include "core/comm/fingerprint.h"
 #include "fsdp/slab.h"
+#include "core/comm/mesh.h"
 
 // Note [Writes to sharded parameters]
 // Of what a program writes to a gathered parameter, each rank's shard takes its own part. If the
@@ -20,9 +21,8 @@ void require_shardable(const Member& member);
 /// What the program has written to one model's sharded parameters since the ranks last met.
 class Rewrites {
  public:
-  Rewrites(core::ProcessGroup& process_group, core::Groups shard_groups)
-      : process_group_(process_group), shard_groups_(shard_groups) {}
-  Rewrites(const Rewrites&) = delete;
+  explicit Rewrites(const core::DataParallelGroups& groups) : groups_(groups) {}
+Rewrites(const Rewrites&) = delete;
   Rewrites& operator=(const Rewrites&) = delete;
 
   /// All ranks add theirs in the same order.
@@ -73,10 +73,9 @@ class Rewrites {
   void drop_outdated(Watched& entry);
   void on_arrival(Watched& entry);
   void look_at(Watched& entry);
-  void require_same_histories(core::Groups groups);
+  void require_same_histories(core::ProcessGroup& among);
 
-  core::ProcessGroup& process_group_;
-  core::Groups shard_groups_;
+  core::DataParallelGroups groups_;
   std::vector<Watched> slabs_;
   std::unordered_map<const Slab*, std::size_t> index_of_;
   std::size_t kept_bytes_ = 0;

@@ -40,7 +40,7 @@ Slab::Slab(core::ProcessGroup& process_group, const Options& options,
            std::shared_ptr<OffloadStreams> offload, std::string unit,
            const std::vector<const core::ModelTensor*>& parameters)
     : process_group_(process_group),
-      groups_(options.shard_groups),
+      
       offload_(std::move(offload)),
       unit_(std::move(unit)) {
   const at::ScalarType dtype = parameters.front()->tensor.scalar_type();
@@ -49,15 +49,15 @@ Slab::Slab(core::ProcessGroup& process_group, const Options& options,
   for (const core::ModelTensor* parameter : parameters) {
     members_.push_back({.source = parameter,
                         .sizes = parameter->tensor.sizes().vec(),
-                        .shard = {.place = {end, parameter->tensor.numel()}}});
+                        .place = {end, parameter->tensor.numel()}});
     end += counts.emplace_back(core::aligned_count(parameter->tensor.numel(), dtype));
   }
   if (options.compute_dtype && dtype == at::kFloat) plan_ = {*options.compute_dtype, counts};
-  const std::int64_t ranks = groups_.size;
-  const int position = groups_.position_of(process_group.rank());
+  const std::int64_t ranks = process_group.size();
+  const int position = process_group.rank();
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
   if (!is_trainable()) {
-    common_ = CommonMemory::create(process_group, groups_, unit_, per_rank * ranks, dtype);
+    common_ = CommonMemory::create(process_group, unit_, per_rank * ranks, dtype);
   }
   // The padding is never read, so it is never filled.
   const c10::Device device = process_group.device();
@@ -70,15 +70,16 @@ Slab::Slab(core::ProcessGroup& process_group, const Options& options,
   }
   writes_ = WriteCounter::watch(local_.storage(), offload_);
 
-  for (Member& member : members_) {
-    core::Shard& shard = member.shard;
-    shard.elements_per_rank = per_rank;
-    shard.parts = groups_.size;
+  const std::vector<int>& in_job = process_group.members().ranks;
+for (Member& member : members_) {
+core::Shard& shard = member.shard;
+    shard.layout = {.count = member.place.count, .runs = {core::FlatPlace{member.place.first, per_rank}}, .run_count = process_group.size(), .stride = ranks > 1 ? in_job[1] - in_job[0] : 1};
+shard.holders = &process_group;
     member.local_offset =
-        std::clamp<std::int64_t>(shard.place.first - (position * per_rank), 0, per_rank);
+        std::clamp<std::int64_t>(member.place.first - (position * per_rank), 0, per_rank);
     // It shares the version of `local_`, so that a change to it makes a gathered copy stale.
     shard.local =
-        local_.narrow(0, member.local_offset, shard.range_on(process_group.rank()).count).detach();
+        local_.narrow(0, member.local_offset, shard.span().count).detach();
     shard.local.set_requires_grad(member.source->tensor.requires_grad());
   }
 }
@@ -102,7 +103,7 @@ at::Tensor Slab::allocate(std::int64_t count, at::ScalarType dtype) const {
 }
 
 at::Tensor Slab::allocate_whole(at::ScalarType dtype) const {
-  return allocate(local_.numel() * groups_.size, dtype);
+  return allocate(local_.numel() * process_group_.size(), dtype);
 }
 
 core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& exact,
@@ -117,23 +118,23 @@ core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& ex
         whole.dtype() == local_.dtype()
             ? local_
             : local_.to(whole.device(), local_.scalar_type(), /*non_blocking=*/true);
-    whole.narrow(0, groups_.position_of(rank) * per_rank, per_rank)
+    whole.narrow(0, rank * per_rank, per_rank)
         .copy_(own, /*non_blocking=*/true);
-    work = process_group_.start(core::all_gather(purpose, whole).within(groups_));
+    work = process_group_.start(core::all_gather(purpose, whole));
     if (!exact.defined()) return;
 
     // The ranks have unequal parts of the exact members, which an all-gather cannot join. Adding
     // zeros to their bits can.
     exact.zero_();
     for (std::size_t i = 0; i < members_.size(); ++i) {
-      const auto [first, count] = members_[i].shard.range_on(rank);
+      const auto [first, count] = members_[i].shard.span();
       if (const auto offset = plan_.exact_offset(i); offset && count > 0) {
         exact.narrow(0, *offset + first, count)
             .copy_(own.narrow(0, members_[i].local_offset, count));
       }
     }
     work = std::move(work).with(process_group_.start(
-        core::all_reduce(purpose, exact.view(at::kInt), Reduction::kSum).within(groups_)));
+        core::all_reduce(purpose, exact.view(at::kInt), Reduction::kSum)));
   };
   if (!offload_) {
     send();
@@ -197,7 +198,7 @@ void Slab::gather(Gather wanted) {
 
 std::pair<at::Tensor, std::int64_t> Slab::place_of(std::size_t member) const {
   if (is_half()) return {exact_, *plan_.exact_offset(member)};
-  return {whole_, members_[member].shard.place.first};
+  return {whole_, members_[member].place.first};
 }
 
 void Slab::require_exact(std::size_t member) {
@@ -214,7 +215,7 @@ void Slab::require_exact(std::size_t member) {
 at::Tensor Slab::values_for_cast(std::size_t member, const at::Tensor& view) const {
   if (!came_as_half(member)) return view;
   return whole_.as_strided(view.sizes(), view.strides(),
-                           members_[member].shard.place.first + view.storage_offset());
+                           members_[member].place.first + view.storage_offset());
 }
 
 void Slab::release() {
@@ -226,7 +227,7 @@ void Slab::release() {
 }
 
 at::Tensor Slab::gathered(std::size_t member) const {
-  const core::Range place = members_[member].shard.place;
+  const core::Range place = members_[member].place;
   if (came_as_half(member)) return whole_.narrow(0, place.first, place.count);
   const auto [buffer, first] = place_of(member);
   // An empty member may have no buffer.
@@ -240,7 +241,7 @@ void Slab::write_back(std::size_t member) {
 }
 
 void Slab::store(std::size_t member, const at::Tensor& values) {
-  const core::Range own = members_[member].shard.range_on(process_group_.rank());
+  const core::Range own = members_[member].shard.span();
   const std::int64_t before = version();
   local_.narrow(0, members_[member].local_offset, own.count)
       .copy_(values.reshape(-1).narrow(0, own.first, own.count));

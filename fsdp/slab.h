@@ -7,7 +7,7 @@
 
 #include "core/comm/process_group.h"
 #include "core/model/inventory.h"
-#include "core/model/shard.h"
+#include "core/tensor/shard.h"
 #include "fsdp/common_memory.h"
 #include "fsdp/gather_plan.h"
 #include "fsdp/offload_streams.h"
@@ -22,7 +22,9 @@ struct Member {
   std::vector<std::int64_t> sizes;
   /// Hollow except while the slab is gathered. See Note [Hollow tensors].
   c10::Storage storage;
-  core::Shard shard;
+  /// In the whole slab.
+core::Range place;
+core::Shard shard;
   /// Where `shard.local` starts in the rank's part of the slab.
   std::int64_t local_offset = 0;
 };
@@ -40,7 +42,7 @@ enum class Gather : std::uint8_t {
 /// copy.
 class Slab {
  public:
-  /// Collective. The shards have no values yet, and the parameters are left as they are.
+  /// Collective. `process_group` has the ranks that divide it. The shards have no values yet, and the parameters are left as they are.
   /// `offload` is null unless the shards lie on the CPU.
   Slab(core::ProcessGroup& process_group, const Options& options,
        std::shared_ptr<OffloadStreams> offload, std::string unit,
@@ -112,7 +114,7 @@ class Slab {
                                const std::string& purpose) const;
 
   core::ProcessGroup& process_group_;
-  core::Groups groups_;
+  
   std::shared_ptr<OffloadStreams> offload_;
   std::string unit_;
   std::vector<Member> members_;

@@ -5,6 +5,7 @@ add_library(muster-runtime STATIC
   activation_checkpoint.cpp
   chrome_trace.cpp
   clipping.cpp
+  distribute.cpp
   distributed_model.cpp
   fused_step.cpp
   gradient_kernels.cpp
@@ -12,6 +13,7 @@ add_library(muster-runtime STATIC
   loss_scaler.cpp
   master_weights.cpp
   optim/groups.cpp
+  optim/muon.cpp
   optim/own_gradients.cpp
   optim/owners.cpp
   optim/registry.cpp
@@ -56,6 +58,6 @@ set_source_files_properties(${state_sources} PROPERTIES UNITY_GROUP state)
 target_include_directories(muster-runtime PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(muster-runtime
   PUBLIC muster-ranks
-  PRIVATE muster-offload muster-plan muster-ddp muster-fsdp
+  PRIVATE muster-offload muster-plan muster-ddp muster-fsdp muster-tensor-parallel
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 add_library(muster::runtime ALIAS muster-runtime)

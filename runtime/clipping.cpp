@@ -9,6 +9,7 @@
 
 #include "runtime/gradient_kernels.h"
 #include "settings/fail.h"
+#include <map>
 
 namespace muster::detail {
 namespace {
@@ -35,29 +36,29 @@ at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor
                       double norm_type) {
   const bool is_largest = std::isinf(norm_type);
   const c10::Device place = models.optimizer_device();
-  const auto groups = models.shard_groups();
-  std::vector<at::Tensor> sharded;
-  std::vector<at::Tensor> whole;
-  for (const at::Tensor& tensor : trained) {
-    (models.is_shard(tensor) ? sharded : whole).push_back(tensor.grad());
-  }
-  at::Tensor total = norm_power(groups ? sharded : whole, norm_type, place);
-  // Each replica's shards count once, and so does a gradient that every rank has whole.
-  if (groups) {
-    core::Collective sum = core::all_reduce("clipping gradients", total,
-                                            is_largest ? Reduction::kMax : Reduction::kSum)
-                               .within(*groups);
-    if (place.is_cpu()) {
-      models.process_group().run(std::move(sum).between_hosts());
-    } else {
-      models.process_group().run_in_stream(std::move(sum));
-    }
-    if (!whole.empty()) {
-      const at::Tensor rest = norm_power(whole, norm_type, place);
-      total = is_largest ? total.maximum(rest) : total.add(rest);
-    }
-  }
-  return is_largest ? total : total.pow(1 / norm_type);
+  std::map<core::ProcessGroup*, std::vector<at::Tensor>> by_holders;
+for (const at::Tensor& tensor : trained) by_holders[models.holders_of(tensor)].push_back(tensor.grad());
+at::Tensor total;
+const auto add = [&](const at::Tensor& part) {
+if (!total.defined()) {
+total = part;
+} else {
+total = is_largest ? total.maximum(part) : total.add(part);
+}
+};
+// Each replica's shards count once, and so does a gradient that every rank has whole.
+for (core::ProcessGroup* holders : models.holder_groups()) {
+const at::Tensor part = norm_power(by_holders[holders], norm_type, place);
+core::Collective sum = core::all_reduce("clipping gradients", part, is_largest ? Reduction::kMax : Reduction::kSum);
+if (place.is_cpu()) {
+holders->run(std::move(sum).between_hosts());
+} else {
+holders->run_in_stream(std::move(sum));
+}
+add(part);
+}
+if (!total.defined() || by_holders.contains(nullptr)) add(norm_power(by_holders[nullptr], norm_type, place));
+return is_largest ? total : total.pow(1 / norm_type);
 }
 
 }  // namespace

@@ -31,25 +31,20 @@ class MeetingScope {
 
 }  // namespace
 
-DistributedModel::DistributedModel(core::ProcessGroup& process_group,
+DistributedModel::DistributedModel(const core::DataParallelGroups& groups,
                                    std::shared_ptr<core::Strategy> strategy,
-                                   const std::vector<Replicated>& parameters,
+                                   const std::vector<Replicated>& parameters, bool is_fsdp,
                                    std::unique_ptr<SharedBuffers> buffers)
-    : process_group_(process_group),
+    : process_group_(*groups.all),
       strategy_(std::move(strategy)),
       trained_(parameters),
-      replicas_{.size = process_group.size()},
+      replicas_(*groups.replicate),
       buffers_(std::move(buffers)),
       hooks_(tensors_in(parameters), *this) {
-  bool are_shards = false;
   for (Replicated& entry : trained_) {
-    const core::Shard* shard = strategy_->shard_of(entry.tensor);
-    if (shard == nullptr) continue;
-    entry.tensor = shard->local;
-    replicas_ = core::Groups{.size = shard->parts}.across(process_group.size());
-    are_shards = true;
-  }
-  if (replicas_.size > 1) check_.emplace(process_group, replicas_, trained_, are_shards);
+if (const core::Shard* shard = strategy_->shard_of(entry.tensor)) entry.tensor = shard->local;
+}
+if (replicas_.size() > 1) check_.emplace(groups, trained_, is_fsdp);
 }
 
 void DistributedModel::set_sync(core::Sync sync) {

@@ -4,6 +4,7 @@
 #include "runtime/replicas/optimizer_check.h"
 #include "runtime/replicas/parameter_check.h"
 #include "runtime/replicas/shared_buffers.h"
+#include "core/comm/mesh.h"
 
 namespace muster::detail {
 
@@ -13,8 +14,8 @@ class DistributedModel final : public core::BackwardListener {
  public:
   /// `parameters` are the strategy's, and their names are for messages, as in `'head.weight'`.
   /// `buffers` may be null.
-  DistributedModel(core::ProcessGroup& process_group, std::shared_ptr<core::Strategy> strategy,
-                   const std::vector<Replicated>& parameters,
+  DistributedModel(const core::DataParallelGroups& groups, std::shared_ptr<core::Strategy> strategy,
+                   const std::vector<Replicated>& parameters, bool is_fsdp,
                    std::unique_ptr<SharedBuffers> buffers);
 
   core::ProcessGroup& process_group() const { return process_group_; }
@@ -67,7 +68,7 @@ class DistributedModel final : public core::BackwardListener {
   /// The shards of the parameters, or else themselves.
   std::vector<Replicated> trained_;
   /// The ranks that have the same of those.
-  core::Groups replicas_;
+  core::ProcessGroup& replicas_;
   /// Empty if there is one replica.
   std::optional<ParameterCheck> check_;
   std::unique_ptr<SharedBuffers> buffers_;

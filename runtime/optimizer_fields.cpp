@@ -72,7 +72,7 @@ std::optional<StateFields> fields_of(optim::OptimizerParamState& state) {
 std::unique_ptr<optim::OptimizerParamState> make_state(std::string_view optimizer) {
   if (optimizer == "AdamW") return std::make_unique<optim::AdamWParamState>();
   if (optimizer == "Adam") return std::make_unique<optim::AdamParamState>();
-  if (optimizer == "SGD") return std::make_unique<optim::SGDParamState>();
+  if (optimizer == "SGD" || optimizer == "Muon") return std::make_unique<optim::SGDParamState>();
   if (optimizer == "RMSprop") return std::make_unique<optim::RMSpropParamState>();
   return std::make_unique<optim::AdagradParamState>();
 }

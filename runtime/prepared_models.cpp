@@ -6,18 +6,17 @@
 
 #include <algorithm>
 
-#include "core/model/loader.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
 #include "core/torch/storage.h"
 #include "core/torch/tie_weights.h"
-#include "ddp/ddp.h"
-#include "fsdp/fsdp.h"
 #include "runtime/gradient_kernels.h"
 #include "runtime/master_weights.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
+#include "runtime/distribute.h"
+#include "core/tensor/operand_check.h"
 
 // Note [One model goes first]
 // When a bucket is complete depends on what a rank has used, so two models that both sent theirs
@@ -41,24 +40,6 @@ void refuse_max_norm(const torch::nn::Module& module, const std::string& path) {
   for (const auto& child : module.named_children()) {
     refuse_max_norm(*child.value(), path + "." + child.key());
   }
-}
-
-/// Some of the model's parameters, with their names.
-std::vector<Replicated> with_names(const core::Inventory& inventory,
-                                   const std::vector<at::Tensor>& parameters) {
-  std::unordered_map<const void*, std::string> names;
-  for (const core::ModelTensor& entry : inventory.tensors) {
-    names.emplace(entry.tensor.unsafeGetTensorImpl(), entry.name());
-    for (const at::Tensor& twin : entry.twins) {
-      names.emplace(twin.unsafeGetTensorImpl(), entry.names.back());
-    }
-  }
-  std::vector<Replicated> named;
-  named.reserve(parameters.size());
-  for (const at::Tensor& parameter : parameters) {
-    named.push_back({fmt::format("'{}'", names.at(parameter.unsafeGetTensorImpl())), parameter});
-  }
-  return named;
 }
 
 }  // namespace
@@ -114,7 +95,7 @@ void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
                               tensor.requires_grad());
     gradients.push_back(tensor.grad());
   }
-  add(holder, {.broadcast_buffers = false, .sync_batch_norm = false}, /*is_loose=*/true);
+  add(holder, {.broadcast_buffers = false, .sync_batch_norm = false, .plan = {.dp_shard_size = 1, .tensor_styles = std::vector<ModuleStyle>()}}, /*is_loose=*/true);
   // An optimizer may bring them only at its first step.
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (gradients[i].defined()) tensors[i].mutable_grad() = gradients[i].to(tensors[i].device());
@@ -130,8 +111,9 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   }
   // A tie may lead into another model.
   if (is_prepared(core::Inventory(module), options)) return;
-  if (settings_.use_fsdp && c10::InferenceMode::is_enabled()) {
-    fail("under FSDP, call prepare() outside InferenceMode; the model can then be used inside it");
+  const bool shards = fsdp_options(settings_, job_, options.plan).has_value();
+if ((settings_.use_fsdp || shards || settings_.tp_size > 1) && c10::InferenceMode::is_enabled()) {
+fail("under FSDP or tensor parallelism, call prepare() outside InferenceMode; the model can then be used inside it");
   }
   if (process_group().size() > 1) refuse_max_norm(module, "model");
   core::require_same(process_group(), "the settings", describe_training(settings_, job_));
@@ -139,7 +121,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
     core::notice(
         "under mixed precision, the model's trainable half-precision weights become float32");
   }
-  if (shard_groups()) core::intercept_this_thread();
+  if (shards) core::intercept_this_thread();
   const core::NoInterception own_operators;
   const c10::NoGradGuard no_grad;
 
@@ -147,7 +129,14 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   // See Note [One model goes first].
   const bool goes_first =
       !has_first_ && std::ranges::any_of(inventory.parameters, &at::Tensor::requires_grad);
-  auto added = distribute(module, inventory, options, goes_first, /*may_shard=*/!is_loose);
+  std::vector<std::string> description = inventory.describe();
+description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
+std::ranges::move(describe_parallel_plan(options.plan), std::back_inserter(description));
+core::require_same(process_group(), "the model", description);
+const std::string label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";
+auto added = distribute({.job = job_, .settings = settings_, .world = process_group().labelled(label), .module = module, .inventory = inventory, .options = options, .requests = requests_,
+.reduces_last = [this, goes_first] { return !goes_first || batch_norms_.are_in_use(); }});
+if (options.sync_batch_norm && data_parallel().size() > 1) batch_norms_.add(data_parallel().labelled(label), module, inventory);
   has_first_ |= goes_first;
   models_.insert(goes_first ? models_.begin() : models_.end(),
                  std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
@@ -158,66 +147,13 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   for (const at::Tensor& parameter : inventory.parameters) {
     parameters_.push_back(parameter);
     gradient_factor_.add(parameter);
-    known_.emplace(parameter.unsafeGetTensorImpl(), parameter);
-    if (const core::Shard* shard = shard_of(parameter)) {
-      known_.emplace(shard->local.unsafeGetTensorImpl(), parameter);
-    }
-  }
+    const core::Shard* shard = shard_of(parameter);
+const Param param{parameter, shard != nullptr ? &shard->holders->labelled("") : nullptr};
+known_.emplace(parameter.unsafeGetTensorImpl(), param);
+if (shard == nullptr) continue;
+known_.emplace(shard->local.unsafeGetTensorImpl(), param);
+if (std::ranges::count(holder_groups_, param.holders) == 0) holder_groups_.push_back(param.holders);
 }
-
-std::vector<std::unique_ptr<DistributedModel>> PreparedModels::distribute(
-    const torch::nn::Module& module, const core::Inventory& inventory,
-    const PrepareOptions& options, bool goes_first, bool may_shard) {
-  std::vector<std::string> description = inventory.describe();
-  description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
-  core::require_same(process_group(), "the model", description);
-  const std::size_t number = job_.model_process_groups.size() + 1;
-  core::ProcessGroup& own = job_.model_process_groups.emplace_back(
-      process_group(), number > 1 ? fmt::format(", for model {}", number) : "");
-  core::WeightLoader loader(own, inventory, options);
-
-  std::shared_ptr<core::Strategy> sharding;
-  std::vector<at::Tensor> sharded;
-  if (const auto wanted = fsdp_options(settings_, job_); wanted && may_shard) {
-    const std::vector<fsdp::UnitPlan> plan = fsdp::plan_units(module, settings_);
-    sharding = fsdp::make_strategy(own, inventory, plan, *wanted, requests_, loader);
-    sharded = fsdp::planned_parameters(inventory, plan);
-  }
-  const auto is_sharded = [&](const at::Tensor& tensor) {
-    return sharding && sharding->shard_of(tensor) != nullptr;
-  };
-  for (const core::ModelTensor& entry : inventory.tensors) {
-    if (!is_sharded(entry.tensor)) loader.load_whole(entry);
-  }
-  loader.finish();
-  if (!sharding && !own.device().is_cpu()) {
-    // Its tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
-    const_cast<torch::nn::Module&>(module).to(own.device());
-  }
-
-  if (options.sync_batch_norm && own.size() > 1) batch_norms_.add(own, module, inventory);
-  std::unique_ptr<SharedBuffers> buffers;
-  if (options.broadcast_buffers && own.size() > 1) {
-    buffers = std::make_unique<SharedBuffers>(own, module);
-  }
-
-  std::vector<std::unique_ptr<DistributedModel>> models;
-  if (sharding) {
-    models.push_back(std::make_unique<DistributedModel>(
-        own, sharding, with_names(inventory, sharded), std::exchange(buffers, nullptr)));
-  }
-  std::vector<at::Tensor> whole = inventory.parameters;
-  std::erase_if(whole, is_sharded);
-  if (own.size() > 1 && (!sharding || !whole.empty())) {
-    ddp::Options wanted = ddp_options(settings_);
-    wanted.reduces_last = [this, always = sharding != nullptr || !goes_first] {
-      return always || batch_norms_.are_in_use();
-    };
-    models.push_back(std::make_unique<DistributedModel>(own, ddp::make_strategy(own, whole, wanted),
-                                                        with_names(inventory, whole),
-                                                        std::move(buffers)));
-  }
-  return models;
 }
 
 void PreparedModels::clear() {
@@ -228,6 +164,7 @@ void PreparedModels::clear() {
   catalogue_.clear();
   parameters_.clear();
   known_.clear();
+holder_groups_.clear();
   orphans_.clear();
   core::trim_cpu_allocator();
 }
@@ -259,10 +196,11 @@ void PreparedModels::share_unsynced() {
     }
   };
   share_kept_back();
-  // The first model speaks for the optimizers.
-  for (const auto& model : models_) {
-    model->share_assigned(
-        describe_options(model == models_.front() ? optimizers_() : Optimizers()));
+  // The first model in which all ranks meet speaks for the optimizers.
+bool has_spoken = false;
+for (const auto& model : models_) {
+const bool speaks = model->process_group().size() == process_group().size() && !std::exchange(has_spoken, true);
+model->share_assigned(describe_options(speaks ? optimizers_() : Optimizers()));
   }
   // FSDP takes what was assigned for kept back.
   share_kept_back();
@@ -282,14 +220,15 @@ void PreparedModels::before_save(bool with_optimizers) {
 void PreparedModels::run_uneven(const std::function<void()>& body) {
   const bool is_nested = requests_->is_open();
   const std::shared_ptr<void> own_statistics = batch_norms_.pause();
-  requests_->open_for(body);
+  core::start_spot_checks();
+requests_->open_for(body);
   if (is_nested) return;
   for (const auto& model : models_) model->settle_writes();
 }
 
 void PreparedModels::clear_unsynced(const at::Tensor& trained) {
   for (const auto& model : models_) {
-    model->strategy().clear_unsynced(known_.at(trained.unsafeGetTensorImpl()));
+    model->strategy().clear_unsynced(parameter_of(trained));
   }
 }
 
@@ -306,7 +245,7 @@ void PreparedModels::scale_gradients(double factor) {
 
 std::uint64_t PreparedModels::gradients_seen(const at::Tensor& trained) const {
   const auto found = known_.find(trained.unsafeGetTensorImpl());
-  return found == known_.end() ? 0 : gradient_factor_.seen(found->second);
+  return found == known_.end() ? 0 : gradient_factor_.seen(found->second.tensor);
 }
 
 std::vector<at::Tensor> PreparedModels::with_gradients() const {
@@ -351,7 +290,7 @@ core::ProcessGroup& PreparedModels::process_group_for(const core::Inventory& inv
     const auto is_its = [&](const at::Tensor& parameter) {
       return model->strategy().shard_of(parameter) != nullptr;
     };
-    if (std::ranges::any_of(inventory.parameters, is_its)) return model->process_group();
+    if (std::ranges::any_of(inventory.parameters, is_its)) return process_group().labelled(model->process_group().label());
   }
   return process_group();
 }
@@ -376,14 +315,8 @@ std::vector<at::Tensor> PreparedModels::trained_tensors() const {
   return tensors;
 }
 
-std::optional<core::Groups> PreparedModels::shard_groups() const {
-  const auto options = fsdp_options(settings_, job_);
-  return options ? std::optional(options->shard_groups) : std::nullopt;
-}
-
 c10::Device PreparedModels::optimizer_device() const {
-  const auto options = fsdp_options(settings_, job_);
-  return options && options->offloads ? c10::Device(c10::kCPU) : process_group().device();
+return settings_.fsdp_offload_params ? c10::Device(c10::kCPU) : process_group().device();
 }
 
 void PreparedModels::settle_gradients() {
@@ -405,7 +338,7 @@ void PreparedModels::note_new_weights(const std::vector<at::Tensor>& trained) {
   const core::NoInterception own_operators;
   std::unordered_set<const void*> storages;
   for (const at::Tensor& tensor : trained) {
-    const at::Tensor& parameter = known_.at(tensor.unsafeGetTensorImpl());
+    const at::Tensor& parameter = parameter_of(tensor);
     core::mark_changed(tensor);
     core::mark_changed(parameter);
     storages.insert(tensor.storage().unsafeGetStorageImpl());

@@ -87,15 +87,18 @@ class PreparedModels {
     return known_.contains(tensor.unsafeGetTensorImpl());
   }
   const at::Tensor& parameter_of(const at::Tensor& trained) const {
-    return known_.at(trained.unsafeGetTensorImpl());
-  }
+    return param_of(trained).tensor; }
   bool is_shard(const at::Tensor& trained) const {
-    return !known_.at(trained.unsafeGetTensorImpl()).is_same(trained);
+    return !parameter_of(trained).is_same(trained);
   }
   /// Those of all parameters.
   std::vector<at::Tensor> trained_tensors() const;
-  /// The ranks that share a replica. Empty if nothing is sharded.
-  std::optional<core::Groups> shard_groups() const;
+  /// The ranks that have the other shards of the same copy. Null for a whole parameter.
+core::ProcessGroup* holders_of(const at::Tensor& trained) const { return param_of(trained).holders; }
+/// All that the above gives, each once, in an order that is alike on all ranks.
+const std::vector<core::ProcessGroup*>& holder_groups() const { return holder_groups_; }
+/// The ranks that read different data.
+core::ProcessGroup& data_parallel() const { return job_.data_parallel(); }
   /// Where the shards of gradients are: on the device, unless they are offloaded.
   c10::Device optimizer_device() const;
   void settle_gradients();
@@ -116,15 +119,17 @@ class PreparedModels {
     at::Tensor replacement;
   };
 
-  void add(const torch::nn::Module& module, const PrepareOptions& options, bool is_loose);
+  /// One prepared parameter.
+struct Param {
+at::Tensor tensor;
+/// Null if it is whole.
+core::ProcessGroup* holders = nullptr;
+};
+
+const Param& param_of(const at::Tensor& trained) const { return known_.at(trained.unsafeGetTensorImpl()); }
+void add(const torch::nn::Module& module, const PrepareOptions& options, bool is_loose);
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::Inventory& inventory, const PrepareOptions& options) const;
-
-  /// Collective. Gives the tensors their values, and returns the model's strategies.
-  std::vector<std::unique_ptr<DistributedModel>> distribute(const torch::nn::Module& module,
-                                                            const core::Inventory& inventory,
-                                                            const PrepareOptions& options,
-                                                            bool goes_first, bool may_shard);
 
   /// Collective.
   void note_new_weights(const std::vector<at::Tensor>& trained);
@@ -137,12 +142,13 @@ class PreparedModels {
   std::function<Optimizers()> optimizers_ = [] { return Optimizers(); };
   std::vector<Listing> catalogue_;
   std::vector<at::Tensor> parameters_;
-  /// One for each strategy. A lone unsharded model needs none, and one with ignored modules two.
+  /// One for each strategy. See `distribute`.
   std::vector<std::unique_ptr<DistributedModel>> models_;
   /// See Note [One model goes first].
   bool has_first_ = false;
   /// From each prepared parameter, and from its shard, to that parameter.
-  std::unordered_map<const void*, at::Tensor> known_;
+  std::unordered_map<const void*, Param> known_;
+std::vector<core::ProcessGroup*> holder_groups_;
   std::unordered_map<const void*, Orphan> orphans_;
 };
 

@@ -9,6 +9,7 @@
 #include "core/torch/interceptor.h"
 #include "runtime/optimizer_fields.h"
 #include "settings/fail.h"
+#include <set>
 
 namespace muster::detail {
 namespace {
@@ -53,7 +54,7 @@ bool refuse_combining(const std::type_info& optimizer, core::OperatorCall& call)
 }
 
 /// L-BFGS takes dot products, sums, and maxima of absolute values.
-bool complete_across_ranks(core::ProcessGroup& process_group, core::Groups groups,
+bool complete_across_ranks(core::ProcessGroup& process_group, 
                            core::OperatorCall& call) {
   const bool is_max = call.name() == "aten::max";
   const bool is_sum = call.name() == "aten::dot" || call.name() == "aten::sum";
@@ -66,17 +67,17 @@ bool complete_across_ranks(core::ProcessGroup& process_group, core::Groups group
   }
   process_group.run(core::all_reduce("taking an L-BFGS step", call.result().toTensor(),
                                      is_max ? Reduction::kMax : Reduction::kSum)
-                        .within(groups));
+                        );
   return true;
 }
 
 /// Empty for an optimizer that is known to work on shards as it is.
-core::HandlerScope::Handler watcher_for(core::ProcessGroup& process_group, core::Groups groups,
+core::HandlerScope::Handler watcher_for(core::ProcessGroup& process_group, 
                                         const std::type_info& type) {
   if (is_stock(type)) return nullptr;
   if (type == typeid(optim::LBFGS)) {
-    return [&, groups](core::OperatorCall& call) {
-      return complete_across_ranks(process_group, groups, call);
+    return [&](core::OperatorCall& call) {
+      return complete_across_ranks(process_group, call);
     };
   }
   return [&](core::OperatorCall& call) { return refuse_combining(type, call); };
@@ -84,23 +85,23 @@ core::HandlerScope::Handler watcher_for(core::ProcessGroup& process_group, core:
 
 }  // namespace
 
-at::Tensor step_on_shards(const PreparedModels& models, core::Groups shard_groups,
+at::Tensor step_on_shards(const PreparedModels& models, 
                           const optim::Optimizer& optimizer, const Update& update,
                           const optim::Optimizer::LossClosure& closure) {
-  std::size_t shards = 0;
-  std::size_t all = 0;
-  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    all += group.params().size();
-    for (const at::Tensor& tensor : group.params()) shards += models.is_shard(tensor) ? 1 : 0;
-  }
-  if (shards == 0) return update(closure);
-  if (shards < all && typeid(optimizer) == typeid(optim::LBFGS)) {
-    fail(
-        "L-BFGS cannot mix sharded parameters with those of --fsdp-ignored-modules, or with "
-        "tensors of no prepared model; register them all in the model, and ignore none");
+  // Null stands for whole parameters.
+std::set<core::ProcessGroup*> holders;
+for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+for (const at::Tensor& tensor : group.params()) holders.insert(models.is_shard(tensor) ? models.holders_of(tensor) : nullptr);
+}
+const bool mixes = holders.size() > 1;
+holders.erase(nullptr);
+if (holders.empty()) return update(closure);
+if (mixes && typeid(optimizer) == typeid(optim::LBFGS)) {
+fail(
+        "L-BFGS cannot mix sharded parameters with those of --fsdp-ignored-modules or of another plan, or with tensors of no prepared model; register them all in the model, and ignore none");
   }
   const core::HandlerScope watch(
-      watcher_for(models.process_group(), shard_groups, typeid(optimizer)));
+      watcher_for(**holders.begin(), typeid(optimizer)));
   if (!closure) return update(nullptr);
   return update([&] {
     const core::HandlerScope unwatched(nullptr);

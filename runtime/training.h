@@ -122,7 +122,7 @@ class Training : public std::enable_shared_from_this<Training> {
   PreparedModels models_;
   CheckpointingSwitch checkpointing_{models_.settings().activation_checkpointing};
   Window window_;
-  TrainingInput input_{models_.process_group()};
+  TrainingInput input_{models_.data_parallel()};
   std::optional<LossScaler> scaler_;
   Registry registry_;
   std::function<void()> after_step_;

@@ -64,7 +64,9 @@ struct Settings {
   bool activation_checkpointing = false;
   bool fused_optimizer = true;
 
-  bool use_fsdp = false;
+  int tp_size = 1;
+
+bool use_fsdp = false;
   Sharding fsdp_sharding = Sharding::kFullShard;
   std::optional<int> fsdp_shard_size;
   bool fsdp_offload_params = false;

@@ -65,16 +65,16 @@ void any_rank(ProcessGroup& process_group, const std::string& purpose,
 // The largest of some values is the complement of their largest complement only if all are equal.
 
 std::vector<std::uint8_t> find_unequal(ProcessGroup& process_group, const std::string& purpose,
-                                       Groups groups, const std::vector<std::uint64_t>& numbers) {
+                                       ProcessGroup& part, const std::vector<std::uint64_t>& numbers) {
   if (numbers.empty()) return {};
   std::vector<std::uint64_t> both;
   for (const std::uint64_t number : numbers) both.insert(both.end(), {number, ~number});
   const at::Tensor largest = at::from_blob(both.data(), {std::ssize(both)}, at::kLong);
-  process_group.run(all_reduce(purpose, largest, Reduction::kMax).within(groups).between_hosts());
+  part.run(all_reduce(purpose, largest, Reduction::kMax).between_hosts());
   std::vector<std::uint8_t> unequal;
   unequal.reserve(numbers.size());
   for (std::size_t i = 0; i < both.size(); i += 2) unequal.push_back(both[i] != ~both[i + 1]);
-  if (groups.size < process_group.size()) any_rank(process_group, purpose, unequal);
+  if (part.size() < process_group.size()) any_rank(process_group, purpose, unequal);
   return unequal;
 }
 

@@ -4,6 +4,10 @@
 
 #include "core/text.h"
 #include "settings/fail.h"
+#include <algorithm>
+#include <numeric>
+#include <fmt/ranges.h>
+#include "core/comm/fingerprint.h"
 
 namespace muster::core {
 namespace {
@@ -27,8 +31,10 @@ std::string operation_text(const Collective& op) {
       return fmt::format("all-reduce, {}", reduction_text(op.reduction));
     case Kind::kReduceScatter:
       return fmt::format("reduce-scatter, {}", reduction_text(op.reduction));
-    case Kind::kBarrier:
-      break;
+    case Kind::kAllToAll:
+return fmt::format("all-to-all with counts {:x}", fingerprint_of(std::vector{fmt::format("{}", op.counts)}));
+case Kind::kBarrier:
+break;
   }
   return "barrier";
 }
@@ -50,7 +56,7 @@ const char* reduction_fault(at::ScalarType dtype, Reduction reduction) {
 }
 
 /// Null if nothing is wrong.
-const char* fault(const Collective& op, int ranks, c10::Device device) {
+const char* fault(const Collective& op, int rank, int ranks, c10::Device device) {
   for (const at::Tensor& tensor : {op.data, op.result}) {
     if (!tensor.defined()) continue;
     if (tensor.layout() != at::kStrided || tensor.is_quantized() || !tensor.is_contiguous()) {
@@ -64,13 +70,18 @@ const char* fault(const Collective& op, int ranks, c10::Device device) {
   if (std::min(op.source, op.destination) < 0 || std::max(op.source, op.destination) >= ranks) {
     return "there is no such rank";
   }
-  const Groups groups = op.groups_of(ranks);
-  if (ranks % (groups.size * groups.stride) != 0) return "the groups do not divide the ranks";
-  if (op.kind == Kind::kAllGather && op.data.numel() % groups.size != 0) {
+  if (op.kind == Kind::kAllToAll &&
+ (std::ssize(op.counts) != std::int64_t{ranks} * ranks || std::ranges::min(op.counts) < 0 ||
+  op.sent(rank, ranks - 1, ranks).end() != op.data.numel() ||
+  op.received(ranks - 1, rank, ranks).end() != op.result.numel() ||
+  op.result.dtype() != op.data.dtype() || op.result.device() != op.data.device())) {
+return "the tensors do not fit the counts";
+}
+if (op.kind == Kind::kAllGather && op.data.numel() % ranks != 0) {
     return "the tensor does not divide among the ranks";
   }
   if (op.kind == Kind::kReduceScatter &&
-      (op.result.numel() * groups.size != op.data.numel() || op.result.dtype() != op.data.dtype() ||
+      (op.result.numel() * ranks != op.data.numel() || op.result.dtype() != op.data.dtype() ||
        op.result.device() != op.data.device())) {
     return "the result is not one rank's part of the tensor";
   }
@@ -83,8 +94,8 @@ const char* fault(const Collective& op, int ranks, c10::Device device) {
 
 }  // namespace
 
-Collective Collective::within(Groups division) && {
-  groups = division;
+Collective Collective::after_previous() && {
+follows_previous = true;
   return std::move(*this);
 }
 
@@ -100,16 +111,23 @@ Collective Collective::rounding(bool allowed) && {
 
 std::string Collective::describe() const {
   if (!data.defined()) return fmt::format("{} ({})", purpose, operation_text(*this));
-  const std::string division =
-      groups ? fmt::format(" among {} {}", groups->size, groups->stride > 1 ? "replicas" : "ranks")
-             : "";
-  return fmt::format("{} ({}{}{}{}, {} {})", purpose, operation_text(*this), division,
-                     is_between_hosts ? ", between hosts" : "", may_round ? ", rounded" : "",
-                     dtype_text(data.scalar_type()), shape_text(data.sizes()));
+  const std::string shape = kind == Kind::kAllToAll ? "" : " " + shape_text(data.sizes());
+return fmt::format("{} ({}{}{}, {}{})", purpose, operation_text(*this), is_between_hosts ? ", between hosts" : "", may_round ? ", rounded" : "", dtype_text(data.scalar_type()), shape);
 }
 
-void Collective::check(int ranks, c10::Device device) const {
-  if (const char* cause = fault(*this, ranks, device)) fail("{}: {}", describe(), cause);
+Range Collective::sent(int from, int to, int ranks) const {
+const auto row = counts.begin() + (std::int64_t{from} * ranks);
+return {std::accumulate(row, row + to, std::int64_t{0}), row[to]};
+}
+
+Range Collective::received(int from, int to, int ranks) const {
+Range range;
+for (std::int64_t sender = 0; sender <= from; ++sender) range = {range.end(), counts[(sender * ranks) + to]};
+return range;
+}
+
+void Collective::check(int rank, int ranks, c10::Device device) const {
+  if (const char* cause = fault(*this, rank, ranks, device)) fail("{}: {}", describe(), cause);
 }
 
 Collective barrier(std::string purpose) { return {.purpose = std::move(purpose)}; }
@@ -145,7 +163,11 @@ Collective reduce_scatter(std::string purpose, at::Tensor data, at::Tensor resul
   op.kind = Kind::kReduceScatter;
   op.result = std::move(result);
   op.accumulate = accumulate;
-  return op;
+return op;
+}
+
+Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result, std::vector<std::int64_t> counts) {
+return {.kind = Kind::kAllToAll, .purpose = std::move(purpose), .data = std::move(data), .result = std::move(result), .counts = std::move(counts)};
 }
 
 }  // namespace muster::core

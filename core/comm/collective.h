@@ -6,26 +6,12 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
+#include "core/range.h"
 
 namespace muster::core {
 
-/// A division of all ranks into groups of `size`, whose members lie `stride` apart.
-struct Groups {
-  int size = 1;
-  int stride = 1;
-
-  /// Where a rank stands in its group.
-  int position_of(int rank) const { return rank / stride % size; }
-  /// The rank that stands at `position` in the group of `rank`.
-  int member(int rank, int position) const {
-    return rank + ((position - position_of(rank)) * stride);
-  }
-  /// For groups of neighbours: the division that joins those who stand at the same position.
-  Groups across(int ranks) const { return {.size = ranks / size, .stride = size}; }
-  auto operator<=>(const Groups&) const = default;
-};
-
-/// One operation that all ranks take part in. Make it with the functions below.
+/// One operation that all ranks of a group take part in. Make it with the functions below.
 struct Collective {
   enum class Kind : std::uint8_t {
     kBarrier,
@@ -33,8 +19,7 @@ struct Collective {
     kTransfer,
     kAllGather,
     kAllReduce,
-    kReduceScatter
-  };
+    kReduceScatter, kAllToAll };
 
   Kind kind = Kind::kBarrier;
   /// What the caller is doing, as in "saving 'h.0.weight'". Ranks must agree on this too, so that
@@ -46,25 +31,30 @@ struct Collective {
   int source = 0;
   int destination = 0;
   bool accumulate = false;
-  /// Empty: all ranks are one group.
-  std::optional<Groups> groups;
-  bool is_between_hosts = false;
+  /// For an all-to-all: how many elements each rank sends to each, with a row for each sender.
+std::vector<std::int64_t> counts;
+bool is_between_hosts = false;
   bool may_round = false;
+bool follows_previous = false;
 
-  /// For a gather or a reduction that each group does by itself. All ranks still make the call, so
-  /// that there is one order of calls to compare.
-  Collective within(Groups division) &&;
-  /// For an all-reduce of a few values on the CPU. It waits for the other ranks' hosts, and not for
+  /// For one that uses the result of the collective that was started last, in another group, and
+/// has not been waited for. Within a group they run in order anyway.
+Collective after_previous() &&;
+/// For an all-reduce of a few values on the CPU. It waits for the other ranks' hosts, and not for
   /// what their devices or its own have yet to do.
   Collective between_hosts() &&;
   /// If `allowed`, a reduction of halves may round its partial sums to their type, where it would
   /// otherwise send float32. A reduce-scatter may then change `data`.
   Collective rounding(bool allowed) &&;
-  Groups groups_of(int ranks) const { return groups.value_or(Groups{.size = ranks}); }
+  
+// Where an all-to-all's message lies in the sender's `data`, and in the receiver's `result`.
+Range sent(int from, int to, int ranks) const;
+Range received(int from, int to, int ranks) const;
+
   /// Everything that must be equal on all ranks, in words.
   std::string describe() const;
   /// Throws unless a back end can run it on that many ranks, which compute on that device.
-  void check(int ranks, c10::Device device) const;
+  void check(int rank, int ranks, c10::Device device) const;
 };
 
 // Tensors must be contiguous, and have the same shape and type on all ranks.
@@ -81,5 +71,8 @@ Collective all_reduce(std::string purpose, at::Tensor data, Reduction reduction)
 /// `result`.
 Collective reduce_scatter(std::string purpose, at::Tensor data, at::Tensor result,
                           Reduction reduction, bool accumulate = false);
+/// `data` has this rank's messages to all ranks, end to end, and `result` gets theirs to it. The
+/// lengths may differ, and `counts` is the same on all ranks.
+Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result, std::vector<std::int64_t> counts);
 
 }  // namespace muster::core

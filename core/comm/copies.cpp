@@ -55,7 +55,7 @@ void copy_from_rank_0(ProcessGroup& process_group, const std::string& purpose,
   }
 }
 
-void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, Groups groups,
+void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, 
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take) {
   if (offers.empty()) return;
@@ -66,7 +66,7 @@ void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
     sources.push_back(offer.values.defined() ? process_group.rank() : nobody);
   }
   const at::Tensor lowest = at::from_blob(sources.data(), {std::ssize(sources)}, at::kLong);
-  process_group.run(all_reduce(purpose, lowest, Reduction::kMin).within(groups).between_hosts());
+  process_group.run(all_reduce(purpose, lowest, Reduction::kMin).between_hosts());
 
   for (std::size_t first = 0, end = 0; first < offers.size(); first = end) {
     Parcel parcel;
@@ -74,14 +74,14 @@ void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
       parcel.add(offers[end++].like);
     }
     if (parcel.bytes() == 0) continue;
-    // A broadcast has one source. Adding zeros to the bits can have one for each part and group.
+    // A broadcast has one source. Adding zeros to the bits can have one for each part.
     const at::Tensor buffer = process_group.allocate(parcel.bytes(), at::kByte).zero_();
     for (std::size_t i = first; i < end; ++i) {
       if (sources[i] != process_group.rank()) continue;
       parcel.part(buffer, i - first).copy_(offers[i].values.detach());
     }
     process_group.run_in_stream(
-        all_reduce(purpose, buffer.view(at::kInt), Reduction::kSum).within(groups));
+        all_reduce(purpose, buffer.view(at::kInt), Reduction::kSum));
     for (std::size_t i = first; i < end; ++i) {
       if (sources[i] != nobody) take(i, parcel.part(buffer, i - first));
     }

@@ -21,9 +21,9 @@ struct Offer {
   at::Tensor values;
 };
 
-/// For each offer that any rank of this one's group makes, calls `take` with its index and the
+/// For each offer that any rank makes, calls `take` with its index and the
 /// values of the lowest such rank.
-void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, Groups groups,
+void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, 
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take);
 

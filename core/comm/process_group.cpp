@@ -1,35 +1,95 @@
 #include "core/comm/process_group.h"
 
-#include <ATen/ops/empty.h>
+#include <algorithm>
+
+#include "core/comm/agreement.h"
+#include "core/comm/transport.h"
+#include "settings/fail.h"
 
 namespace muster::core {
 namespace {
 
-class LoneCommunicator final : public ProcessGroup {
- public:
-  explicit LoneCommunicator(c10::Device device) : ProcessGroup(0, 1, device) {}
-
-  Work start(Collective op) override {
-    check(op);
-    if (op.kind != Collective::Kind::kReduceScatter) return {};
-    const at::Tensor part = op.data.view(op.result.sizes());
-    if (op.accumulate) {
-      op.result.add_(part);
-    } else {
-      op.result.copy_(part);
-    }
-    return {};
-  }
-};
+void run_in_group_of_one(const Collective& op) {
+  if (!op.result.defined()) return;
+  const at::Tensor part = op.data.view(op.result.sizes());
+  op.accumulate ? op.result.add_(part) : op.result.copy_(part);
+}
 
 }  // namespace
 
-at::Tensor ProcessGroup::allocate(std::int64_t count, at::ScalarType dtype) {
-  return at::empty({count}, at::device(device_).dtype(dtype));
+std::string Members::describe(const Collective& op) const {
+  return name.empty() ? op.describe() : fmt::format("{} in the group of {}", op.describe(), name);
 }
 
-std::unique_ptr<ProcessGroup> make_local_transport(c10::Device device) {
-  return std::make_unique<LoneCommunicator>(device);
+c10::Device ProcessGroup::device() const { return transport_.device(); }
+
+at::Tensor ProcessGroup::allocate(std::int64_t count, at::ScalarType dtype) {
+  return transport_.allocate(count, dtype);
+}
+
+void ProcessGroup::admit(Collective& op) const {
+  op.purpose += label_;
+  op.check(rank(), size(), device());
+}
+
+Work ProcessGroup::start(Collective op) {
+  admit(op);
+  if (size() > 1) return transport_.start(members_, std::move(op));
+  run_in_group_of_one(op);
+  return {};
+}
+
+void ProcessGroup::run(Collective op) {
+  admit(op);
+  size() > 1 ? transport_.run(members_, std::move(op)) : run_in_group_of_one(op);
+}
+
+void ProcessGroup::run_in_stream(Collective op) {
+  device().is_cpu() ? run(std::move(op)) : start(std::move(op)).wait();
+}
+
+Work ProcessGroup::send(std::string purpose, at::Tensor data, int destination) {
+  return start_with_peer(std::move(purpose), std::move(data), destination, /*sends=*/true);
+}
+
+Work ProcessGroup::receive(std::string purpose, at::Tensor data, int source) {
+  return start_with_peer(std::move(purpose), std::move(data), source, /*sends=*/false);
+}
+
+// A broadcast in the group of the two, so it has all checks of a collective.
+Work ProcessGroup::start_with_peer(std::string purpose, at::Tensor data, int peer, bool sends) {
+  if (peer < 0 || peer >= size() || peer == rank()) {
+    fail("{}: rank {} of a group of {} cannot {} rank {}; name another of its ranks", purpose,
+         rank(), size(), sends ? "send to" : "receive from", peer);
+  }
+  // In the job's order, so that the two agree whatever groups they call it on.
+  std::vector<int> both = {rank(), peer};
+  std::ranges::sort(both, {}, [&](int one) { return members_.ranks[one]; });
+  ProcessGroup& pair = subgroup(both);
+  return pair.start(
+      broadcast(std::move(purpose), std::move(data), sends ? pair.rank() : 1 - pair.rank()));
+}
+
+ProcessGroup& ProcessGroup::subgroup(const std::vector<int>& ranks) {
+  std::vector<int> in_job;
+  in_job.reserve(ranks.size());
+  for (const int one : ranks) in_job.push_back(members_.ranks.at(one));
+  return transport_.group_of(in_job, label_);
+}
+
+ProcessGroup& ProcessGroup::split(int color, int key) {
+  const auto all = gather_numbers(*this, "splitting a process group",
+                                  {static_cast<std::size_t>(color), static_cast<std::size_t>(key)});
+  std::vector<int> ranks;
+  for (int other = 0; other < size(); ++other) {
+    if (static_cast<int>(all[0][other]) == color) ranks.push_back(other);
+  }
+  std::ranges::stable_sort(ranks, {}, [&](int one) { return static_cast<int>(all[1][one]); });
+  return subgroup(ranks);
+}
+
+ProcessGroup& ProcessGroup::labelled(std::string label) {
+  return transport_.group_of(members_.ranks, std::move(label));
 }
 
 }  // namespace muster::core

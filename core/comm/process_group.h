@@ -1,93 +1,82 @@
 #pragma once
 
-#include <functional>
-#include <future>
 #include <memory>
-#include <utility>
+#include <string>
+#include <vector>
 
 #include "core/comm/collective.h"
-#include "core/trace.h"
+#include "core/comm/work.h"
 
+// Note [The order of collectives]
+// Only a group's members take part in its collectives. Any two ranks must start those that they
+// both take part in, of whichever groups, in the same order: NCCL demands that, and the other back
+// ends check it too. A difference, a rank that ends and a time-out are all errors, after which
+// every call fails.
 namespace muster::core {
 
-inline constexpr std::string_view kWaitingName = "waiting for a collective";
+class Transport;
 
-/// A collective that is under way. It may be dropped unfinished.
-class Work {
- public:
-  Work() = default;
-  explicit Work(std::function<void()> wait) : wait_(std::move(wait)) {}
-  explicit Work(std::future<void> done) : wait_([shared = done.share()] { shared.get(); }) {}
+/// The ranks of a process group.
+struct Members {
+  /// Their numbers in the job, in the group's order.
+  std::vector<int> ranks;
+  /// This rank's place among them.
+  int own = 0;
+  /// Short, and different for each list of ranks. Empty for the whole job.
+  std::string name;
 
-  /// Throws if the collective failed. Waiting again, or for nothing, returns at once. On a device
-  /// it is the current stream that waits, and not the host.
-  void wait() {
-    if (!wait_) return;
-    const Traced traced(Activity::kWaiting, kWaitingName);
-    std::exchange(wait_, nullptr)();
-  }
-
-  /// Work whose waiter also runs `finish`.
-  Work then(std::function<void()> finish) && {
-    return Work([first = std::move(wait_), finish = std::move(finish)] {
-      if (first) first();
-      finish();
-    });
-  }
-
-  /// Work whose waiter also waits for `other`.
-  Work with(Work other) && {
-    return std::move(*this).then([second = std::move(other.wait_)] {
-      if (second) second();
-    });
-  }
-
- private:
-  std::function<void()> wait_;
+  int size() const { return static_cast<int>(ranks.size()); }
+  /// Everything about a call that must be equal on all members, in words.
+  std::string describe(const Collective& op) const;
 };
 
-/// How the ranks of a job exchange tensors.
-///
-/// Collectives run in the order in which they were started, which must be the same on all ranks. A
-/// difference, a rank that ends and a time-out are all errors, after which every call fails.
+/// Some ranks of the job, this one among them, that exchange tensors. Its transport owns it. Ranks
+/// count within the group. See Note [The order of collectives].
 class ProcessGroup {
  public:
-  ProcessGroup(int rank, int size, c10::Device device)
-      : rank_(rank), size_(size), device_(device) {}
+  ProcessGroup(Transport& transport, Members members, std::string label)
+      : transport_(transport), members_(std::move(members)), label_(std::move(label)) {}
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
-  virtual ~ProcessGroup() = default;
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  int rank() const { return members_.own; }
+  int size() const { return members_.size(); }
+  const Members& members() const { return members_; }
+const std::string& label() const { return label_; }
   /// Where this rank computes.
-  c10::Device device() const { return device_; }
+  c10::Device device() const;
 
   /// A flat tensor that collectives can use without copying it. Any other tensor on the device or
   /// on the CPU works too.
-  virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype);
+  at::Tensor allocate(std::int64_t count, at::ScalarType dtype);
   /// The tensors must be left alone until the work has been waited for.
-  virtual Work start(Collective op) = 0;
+  Work start(Collective op);
   /// Returns when it is done.
-  virtual void run(Collective op) { start(std::move(op)).wait(); }
+  void run(Collective op);
   /// The same, but on a device it is the current stream that waits, and not the host.
-  void run_in_stream(Collective op) {
-    device_.is_cpu() ? run(std::move(op)) : start(std::move(op)).wait();
-  }
-  /// For the normal end of the process, and never after an error. It may wait for the other ranks.
-  virtual void leave() {}
+  void run_in_stream(Collective op);
 
- protected:
-  /// Throws unless this process group can run it.
-  void check(const Collective& op) const { op.check(size_, device_); }
+  // Each is matched by the other on the peer, and involves no third rank. They are to be waited for
+  // as a collective is.
+  Work send(std::string purpose, at::Tensor data, int destination);
+  Work receive(std::string purpose, at::Tensor data, int source);
+
+  /// The group of these ranks, in this order. It takes no communication.
+  ProcessGroup& subgroup(const std::vector<int>& ranks);
+  /// Collective. The group of the ranks that give the same `color`, ordered by `key` and then by
+  /// rank.
+  ProcessGroup& split(int color, int key);
+  /// The same ranks, with `label` added to the purpose of each collective, also in subgroups. Two
+  /// models can have units of one name and size, which ranks must not take for the same.
+  ProcessGroup& labelled(std::string label);
 
  private:
-  int rank_;
-  int size_;
-  c10::Device device_;
-};
+  void admit(Collective& op) const;
+  Work start_with_peer(std::string purpose, at::Tensor data, int peer, bool sends);
 
-/// For a job of one rank.
-std::unique_ptr<ProcessGroup> make_local_transport(c10::Device device);
+  Transport& transport_;
+  Members members_;
+  std::string label_;
+};
 
 }  // namespace muster::core

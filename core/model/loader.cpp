@@ -127,7 +127,7 @@ void WeightLoader::load_whole(const ModelTensor& wanted) {
   if (is_stored && (is_sliced_ || process_group_.size() == 1)) {
     source(0, flat);
   } else {
-    stream(wanted, source, {0, flat.numel()}, std::nullopt, flat);
+    stream(wanted, source, flat.numel(), std::nullopt, flat);
   }
   if (in_place || is_right_already) return;
   drain();
@@ -139,24 +139,27 @@ void WeightLoader::load_shard(const ModelTensor& wanted, const Shard& shard) {
   const at::Tensor local = shard.local.detach();
   const int rank = process_group_.rank();
   const bool each_reads = is_sliced_ && is_stored_[wanted.index] != 0;
-  if (each_reads || rank == 0) source(shard.range_on(rank).first, local);
-  for (int receiver = 1; !each_reads && receiver < process_group_.size(); ++receiver) {
-    stream(wanted, source, shard.range_on(receiver), receiver,
-           receiver == rank ? local : at::Tensor());
-  }
+  const Layout& layout = shard.layout;
+const auto source_for = [&](int receiver) -> Source {
+return [&, part = layout.part_of(receiver)](std::int64_t first, const at::Tensor& out) { layout.read(part, first, out, source); };
+};
+if (each_reads || rank == 0) source_for(rank)(0, local);
+for (int receiver = 1; !each_reads && receiver < process_group_.size(); ++receiver) {
+stream(wanted, source_for(receiver), layout.count_of(layout.part_of(receiver)), receiver, receiver == rank ? local : at::Tensor());
+}
 }
 
-void WeightLoader::stream(const ModelTensor& wanted, const Source& source, Range range,
+void WeightLoader::stream(const ModelTensor& wanted, const Source& source, std::int64_t total,
                           std::optional<int> destination, const at::Tensor& target) {
   const std::string purpose = fmt::format("loading '{}'", wanted.name());
   const at::ScalarType dtype = wanted.tensor.scalar_type();
-  for_each_piece(range.count, dtype, [&](std::int64_t first, std::int64_t count) {
+  for_each_piece(total, dtype, [&](std::int64_t first, std::int64_t count) {
     Lane& lane = lanes_[pieces_sent_++ % lanes_.size()];
     lane.work.wait();
     if (!lane.buffer.defined()) lane.buffer = process_group_.allocate(kPieceBytes, at::kByte);
     at::Tensor piece = lane.buffer.view(dtype).narrow(0, 0, count);
     if (process_group_.rank() == 0) {
-      source(range.first + first, piece);
+      source(first, piece);
       if (target.defined()) target.narrow(0, first, count).copy_(piece);
     } else if (target.defined()) {
       piece = target.narrow(0, first, count);

@@ -6,9 +6,12 @@
 #include "core/comm/agreement.h"
 #include "core/model/match.h"
 #include "core/model/placement.h"
-#include "core/model/shard.h"
+#include "core/tensor/shard.h"
 
 namespace muster::core {
+
+/// Collective. Fills the shard of a tensor with its starting values.
+using LoadShard = std::function<void(const ModelTensor&, const Shard&)>;
 
 /// Gives a model its starting values on every rank: from the checkpoint where that has them, and
 /// else from rank 0's model, by replay if it is empty. Beyond its own part, a rank holds two pieces
@@ -27,10 +30,10 @@ class WeightLoader {
   void finish();
 
  private:
-  /// On a rank that reads, fills a flat tensor with the elements from a position on.
-  using Source = std::function<void(std::int64_t, const at::Tensor&)>;
+  /// Only a rank that reads can call it.
+using Source = Layout::Source;
 
-  struct Lane {
+struct Lane {
     at::Tensor buffer;
     Work work;
   };
@@ -38,8 +41,8 @@ class WeightLoader {
   void open_checkpoint(const Inventory& model, const PrepareOptions& options);
   void verify_checkpoint();
   Source source_of(const ModelTensor& wanted);
-  /// Sends a range from rank 0 to one rank, or to all. `target` is defined on those that receive.
-  void stream(const ModelTensor& wanted, const Source& source, Range range,
+  /// Sends `total` elements from rank 0 to one rank, or to all. `target` is defined on those that receive.
+  void stream(const ModelTensor& wanted, const Source& source, std::int64_t total,
               std::optional<int> destination, const at::Tensor& target);
   void drain();
 

@@ -8,6 +8,7 @@
 #include "core/weights/checkpoint.h"
 #include "core/weights/writer.h"
 #include "settings/fail.h"
+#include "core/tensor/sliced_storage.h"
 
 namespace muster::core {
 
@@ -15,13 +16,14 @@ void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, con
                        const at::Tensor& values,
                        const std::function<void(const at::Tensor&)>& write) {
   const std::string purpose = fmt::format("saving '{}'", name);
-  const at::Tensor local = values.detach();
   const int rank = process_group.rank();
-  if (rank == 0) write(local);
-  for (int sender = 1; sender < shard.parts; ++sender) {
-    for_each_piece(shard.range_on(sender).count, local.scalar_type(),
-                   [&](std::int64_t first, std::int64_t count) {
-                     const at::Tensor piece = process_group.allocate(count, local.scalar_type());
+const Layout layout = shard.flat_layout();
+const at::Tensor local = layout.replica_of(rank) == 0 ? shard.to_flat_layout(purpose, values.detach()) : values;
+if (rank == 0) write(local);
+for (int part = 1; part < layout.parts(); ++part) {
+const int sender = layout.rank_of(part);
+for_each_piece(layout.count_of(part), local.scalar_type(), [&](std::int64_t first, std::int64_t count) {
+const at::Tensor piece = process_group.allocate(count, local.scalar_type());
                      if (rank == sender) piece.copy_(local.narrow(0, first, count));
                      process_group.run(transfer(purpose, piece, sender, 0));
                      if (rank == 0) write(piece);
@@ -51,10 +53,8 @@ void save_model(ProcessGroup& process_group, const Inventory& model,
     specs.push_back({entry.name(), type_of(entry), entry.tensor.sizes().vec()});
     failure.attempt([&] {
       const at::Tensor& tensor = entry.tensor;
-      if (shard_of(tensor) || is_dispatched(tensor) || !provider_of(tensor) ||
-          Deferred::of(tensor)) {
-        return;
-      }
+      const bool is_whole = !provider_of(tensor) && !SlicedStorage::of(tensor);
+if (is_whole || shard_of(tensor) || is_dispatched(tensor) || Deferred::of(tensor)) return;
       fail(
           "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "
           "one that prepared it, before free_memory()",

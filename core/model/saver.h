@@ -6,7 +6,7 @@
 
 #include "core/comm/process_group.h"
 #include "core/model/inventory.h"
-#include "core/model/shard.h"
+#include "core/tensor/shard.h"
 
 namespace muster::core {
 

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "core/comm/agreement.h"
-#include "core/model/shard.h"
+#include "core/tensor/shard.h"
 #include "core/torch/backward_hooks.h"
 
 namespace muster::core {
@@ -75,7 +75,7 @@ class Strategy : public BackwardListener {
 
   /// A strategy exchanges its flags through `Rider::carry`, at the end of a pass and in
   /// `share_assigned`.
-  Rider& rider() { return rider_; }
+  virtual Rider& rider() { return rider_; }
 
  private:
   Rider rider_;

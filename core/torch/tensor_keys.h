@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-// The dispatch keys that Muster puts on tensors or on threads. LibTorch uses none of them itself.
+// The dispatch keys that Muster puts on tensors or on threads. LibTorch has no kernels for them.
 namespace muster::core {
 
 /// The key that LibTorch reserves for libraries such as this one. It is above autograd, and the
@@ -10,6 +10,11 @@ namespace muster::core {
 inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
 /// For a `GradientGuard`, which must see an operator before the interceptor does.
 inline constexpr c10::DispatchKey kGuardKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+
+/// Below autograd, for the rules of tensor parallelism. See Note [Sliced tensors].
+inline constexpr c10::DispatchKey kSlicedKey = c10::DispatchKey::Fake;
+/// Above autograd, for the few operators on a vocabulary whose backward pass must know of slices.
+inline constexpr c10::DispatchKey kVocabularyKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 // See Note [Autocast follows the tensors].
 inline constexpr c10::DispatchKey kBf16Key = c10::DispatchKey::AutocastIPU;

@@ -30,3 +30,6 @@
 #include <muster/tensor_file.h>
 #include <muster/tie_weights.h>
 #include <muster/tracker.h>
+#include <muster/muon.h>
+#include <muster/parallel_plan.h>
+#include <muster/process_group.h>

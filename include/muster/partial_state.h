@@ -51,7 +51,14 @@ class PartialState {
   /// Where prepared models compute.
   c10::Device device() const;
 
-  /// Collective. Shares a dataset among the ranks. `collate` turns its examples into a batch.
+/// All ranks.
+ProcessGroup world_group() const;
+/// The ranks that divide the data among them: all, unless `--tp-size` makes some read the same.
+ProcessGroup data_parallel_group() const;
+/// That of the launcher's settings, with the axes `dp_replicate`, `dp_shard` and `tp`.
+DeviceMesh device_mesh() const;
+
+  /// Collective. Shares a dataset among the data-parallel ranks. `collate` turns its examples into a batch.
   template <Dataset Data, typename Collate = detail::DefaultCollate>
   [[nodiscard]] DataLoader<detail::BatchOf<Data, Collate>> prepare(
       Data dataset, const LoaderOptions& options = {}, Collate collate = {});
@@ -92,7 +99,7 @@ class PartialState {
   /// Collective. The same for each tensor of a nested value.
   template <detail::HoldsTensors T>
   [[nodiscard]] T pad_across_processes(T tensors, const PadOptions& options = {});
-  /// This rank's run of the rows of tensors and vectors. Padding repeats the last of all rows.
+  /// This data-parallel rank's run of the rows of tensors and vectors. Padding repeats the last row.
   template <detail::HasRows T>
   [[nodiscard]] T split_between_processes(T rows, bool apply_padding = false) const;
 
@@ -136,3 +143,4 @@ class PartialState {
 }  // namespace muster
 
 #include <muster/detail/partial_state_templates.h>
+#include <muster/process_group.h>

@@ -49,7 +49,7 @@ std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>&
   });
   failure.raise_if_any();
   const std::uint64_t epoch = loader ? 0 : present_loop()->shared_epoch.value_or(0);
-  const auto all = core::gather_numbers(*job.world, kMetricsPurpose, {info.real_examples, epoch});
+  const auto all = core::gather_numbers(job.data_parallel(), kMetricsPurpose, {info.real_examples, epoch});
   if (const auto [earliest, latest] = std::ranges::minmax(all[1]); earliest != latest) {
     fail(
         "gather_for_metrics() was called in epoch {} on one rank and in epoch {} on another; if "
@@ -63,16 +63,17 @@ at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std
                        const std::string& path) {
   std::vector<std::int64_t> sizes = column.sizes().vec();
   sizes.front() = static_cast<std::int64_t>(std::ranges::max(rows));
-  sizes.insert(sizes.begin(), job.membership.size);
+  core::ProcessGroup& ranks = job.data_parallel();
+sizes.insert(sizes.begin(), ranks.size());
   const at::Tensor all = at::zeros(sizes, column.options());
   std::vector<at::Tensor> real;
   real.reserve(rows.size());
   for (const std::size_t count : rows) {
     real.push_back(all[std::ssize(real)].narrow(0, 0, static_cast<std::int64_t>(count)));
   }
-  const at::Tensor& own = real.at(static_cast<std::size_t>(job.membership.rank));
+  const at::Tensor& own = real.at(static_cast<std::size_t>(ranks.rank()));
   own.copy_(column.detach().narrow(0, 0, own.size(0)));
-  job.world->run(core::all_gather(kMetricsPurpose + path, all));
+  ranks.run(core::all_gather(kMetricsPurpose + path, all));
   return at::cat(real);
 }
 

@@ -36,10 +36,7 @@ void fit_state(optim::OptimizerParamState& state, const PreparedModels& models,
           "saved for this model, or resume with Accelerator::load_state",
           name, core::shape_text(tensor->sizes()), core::shape_text(parameter.sizes()));
     }
-    if (shard != nullptr) {
-      const auto [first, count] = shard->range_on(models.process_group().rank());
-      *tensor = tensor->reshape(-1).narrow(0, first, count).clone();
-    }
+    if (shard != nullptr) *tensor = shard->part_of(*tensor);
     *tensor = tensor->to(stepped.device(), stepped.scalar_type());
   }
 }
@@ -78,18 +75,21 @@ void adopt_loose_tensors(Training& training, const OptimizerRecord& record) {
   if (!loose.empty()) training.add_loose(loose);
 }
 
-}  // namespace
-
-bool steps_on_shards(const optim::Optimizer& optimizer) {
-  return is_stock(typeid(optimizer)) || typeid(optimizer) == typeid(optim::LBFGS) ||
-         dynamic_cast<const ElementWise*>(&optimizer) != nullptr;
+/// Whether the optimizer is known to give the right update on flat shards. Any other is given the
+/// parameters themselves, which are all-gathered for each of its operators that needs that.
+bool steps_on_shards(const optim::Optimizer& optimizer, const Settings& settings) {
+if (is_stock(typeid(optimizer))) return true;
+// A checkpoint has their state as they wrote it, which only flat runs can be cut from.
+return settings.tp_size == 1 && (typeid(optimizer) == typeid(optim::LBFGS) || dynamic_cast<const ElementWise*>(&optimizer) != nullptr);
 }
+
+}  // namespace
 
 void adopt_parameters(Training& training, OptimizerRecord& record) {
   adopt_loose_tensors(training, record);
   const PreparedModels& models = training.models();
   optim::Optimizer& optimizer = record.optimizer;
-  const bool takes_shards = steps_on_shards(optimizer);
+  const bool takes_shards = steps_on_shards(optimizer, models.settings());
   std::unordered_map<const void*, const optim::OptimizerParamGroup*> group_of;
   std::vector<at::Tensor> all_trained;
   for (optim::OptimizerParamGroup& group : optimizer.param_groups()) {

@@ -5,10 +5,6 @@
 // What an optimizer's groups hold once its parameters are prepared.
 namespace muster::detail {
 
-/// Whether the optimizer is known to give the right update on flat shards. Any other is given the
-/// parameters themselves, which FSDP all-gathers for each of its operators.
-bool steps_on_shards(const torch::optim::Optimizer& optimizer);
-
 /// Points the groups at what is really stepped, each tensor once: LibTorch would step a tied weight
 /// as often as it is listed. It runs at each call, for groups that were added later, and is
 /// collective if they have tensors of no prepared model.

@@ -68,10 +68,13 @@ std::uint64_t seed_of_step(const PreparedModels& models, const OptimizerRecord& 
   const at::Tensor first =
       at::scalar_tensor(process_group.rank() == 0 ? static_cast<std::int64_t>(own) : 0, at::kLong);
   process_group.run(core::all_reduce("seeding a step", first, Reduction::kSum).between_hosts());
-  const auto groups = models.shard_groups();
-  const bool steps_shards = groups && dynamic_cast<ElementWise*>(&record.optimizer) != nullptr;
-  const int part = steps_shards ? groups->position_of(process_group.rank()) : 0;
-  return mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
+  int part = 0;
+for (const auto& group : record.optimizer.param_groups()) {
+for (const at::Tensor& stepped : group.params()) {
+if (models.is_shard(stepped)) part = std::max(part, models.holders_of(stepped)->rank());
+}
+}
+return mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
                      record.trained.size(), static_cast<std::uint64_t>(part)});
 }
 
@@ -89,10 +92,8 @@ at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
         models.process_group().size() > 1) {
       common_draws.emplace(generators.emplace(seed_of_step(models, record)));
     }
-    const auto groups = models.shard_groups();
-    loss = groups ? step_on_shards(models, *groups, record.optimizer, update, closure)
-                  : update(closure);
-  }
+    loss = step_on_shards(models, record.optimizer, update, closure);
+}
   // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
   models.note_step(having_gradients(record));
   return loss;

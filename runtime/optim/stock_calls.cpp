@@ -12,6 +12,8 @@
 #include "runtime/optim/owners.h"
 #include "runtime/optim/step.h"
 #include "runtime/optimizer_fields.h"
+#include "runtime/optim/stock_calls.h"
+#include "core/tensor/sliced_storage.h"
 
 namespace muster::detail {
 namespace {
@@ -32,13 +34,6 @@ std::shared_ptr<OptimizerRecord> record_of(Training& training, StockOptimizer& o
   return record;
 }
 
-at::Tensor stock_step(StockOptimizer& optimizer, const Update& update,
-                      const StockOptimizer::LossClosure& closure) {
-  const std::shared_ptr<Training> training = training_of(optimizer);
-  if (!training) return update(closure);
-  return step_optimizer(*training, *record_of(*training, optimizer), update, closure);
-}
-
 /// Returns whether it has done so.
 bool zero_module(const torch::nn::Module& module, bool set_to_none) {
   if (OwnCall::is_active()) return false;
@@ -51,11 +46,32 @@ bool zero_module(const torch::nn::Module& module, bool set_to_none) {
   return false;
 }
 
+/// LibTorch would find out only when it has cut the file short.
+void require_values(const std::string& key, const at::Tensor& tensor) {
+  if (!tensor.defined() || (!core::provider_of(tensor) && !core::SlicedStorage::of(tensor))) return;
+  try {
+    std::ignore = tensor.storage().data();
+  } catch (const c10::Error& error) {
+    fail(
+        "torch::save() cannot write '{}', and has written nothing; use Accelerator::save_model. {}",
+        key, core::plain_message(error));
+  }
+}
+
+}  // namespace
+
+at::Tensor stock_step(StockOptimizer& optimizer, const Update& update,
+                      const StockOptimizer::LossClosure& closure) {
+  const std::shared_ptr<Training> training = training_of(optimizer);
+  if (!training) return update(closure);
+  return step_optimizer(*training, *record_of(*training, optimizer), update, closure);
+}
+
 void refuse_to_save_shards(const StockOptimizer& optimizer) {
   const std::shared_ptr<Training> training = training_of(optimizer);
   if (!training || !holds_shards(training->models(), optimizer)) return;
   fail(
-      "under FSDP each rank's optimizer has only a part of the state, so torch::save() cannot "
+      "under FSDP or tensor parallelism each rank's optimizer has only a part of the state, so torch::save() cannot "
       "write it, and has written nothing; use Accelerator::save_state");
 }
 
@@ -74,19 +90,6 @@ void stock_load(StockOptimizer& optimizer, const std::function<void()>& load) {
   if (is_sharded) shard_loaded_state(training->models(), optimizer);
 }
 
-/// LibTorch would find out only when it has cut the file short.
-void require_values(const std::string& key, const at::Tensor& tensor) {
-  if (!tensor.defined() || !core::provider_of(tensor)) return;
-  try {
-    std::ignore = tensor.storage().data();
-  } catch (const c10::Error& error) {
-    fail(
-        "torch::save() cannot write '{}', and has written nothing; use Accelerator::save_model. {}",
-        key, core::plain_message(error));
-  }
-}
-
-}  // namespace
 }  // namespace muster::detail
 
 // `Mangled` is the class's name with its length in front.

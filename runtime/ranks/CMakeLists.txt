@@ -21,6 +21,7 @@ add_library(muster-ranks STATIC
   partial_state.cpp
   post.cpp
   prepared_parameters.cpp
+  process_groups.cpp
   random_streams.cpp
   run.cpp)
 muster_torch_target(muster-ranks)

@@ -21,6 +21,8 @@
 #include "muster/run.h"
 #include "settings/error_channel.h"
 #include "settings/text.h"
+#include "settings/fail.h"
+#include <algorithm>
 
 namespace muster::detail {
 namespace {
@@ -80,27 +82,31 @@ std::string& late_failure() {
 /// Only a normal end counts. After an error, a rank ends without waiting for anybody.
 void leave_at_exit(Job& job) {
   static const pid_t owner = ::getpid();
-  const auto leave = [](int status, void* process_group) {
+  const auto leave = [](int status, void* transport) {
     if (status != 0 || ::getpid() != owner) return;
     // The last collectives may yet fail, and then the status that the program chose is untrue.
     const int error = run([&] {
-      static_cast<core::ProcessGroup*>(process_group)->leave();
+      static_cast<core::Transport*>(transport)->leave();
       if (!late_failure().empty()) throw Error(late_failure());
     });
     if (error != 0) std::_Exit(error);
   };
-  ::on_exit(leave, job.world.get());
+  ::on_exit(leave, job.transport.get());
 }
 
 Job* join(const Job::Connect& connect) {
   auto job =
       std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
   check_consistent(job->settings);
-  mention_idle_cores(job->membership);
+  if (job->membership.size % job->settings.tp_size != 0) {
+fail("--tp-size is {}, which does not divide the job's {} ranks; start it with muster launch --num-processes {}, or a multiple of that", job->settings.tp_size, job->membership.size, job->settings.tp_size);
+}
+mention_idle_cores(job->membership);
   if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
   core::choose_cpu_kernels(job->settings.cpu_matmul);
   if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});
-  job->world = connect(job->settings, job->membership);
+  job->transport = connect(job->settings, job->membership);
+job->world = &job->transport->world();
   core::autocast_losses_to_float32(job->world->device().type());
   leave_at_exit(*job);
   return job.release();
@@ -108,7 +114,7 @@ Job* join(const Job::Connect& connect) {
 
 }  // namespace
 
-std::unique_ptr<core::ProcessGroup> Job::connect_as_set(const Settings& settings,
+std::unique_ptr<core::Transport> Job::connect_as_set(const Settings& settings,
                                                         const core::Membership& membership) {
   const Seconds timeout(settings.timeout_seconds);
   if (wants_gpus(settings)) return core::make_nccl_transport(membership, timeout);
@@ -121,6 +127,28 @@ std::unique_ptr<core::ProcessGroup> Job::connect_as_set(const Settings& settings
   }
   return core::make_shm_transport(membership, timeout);
 }
+
+int Job::default_shard_size(const Settings& chosen) const {
+if (!chosen.use_fsdp || chosen.fsdp_sharding == Sharding::kNoShard) return 1;
+const int ranks = membership.size / settings.tp_size;
+if (!chosen.is_hybrid()) return ranks;
+const int size = chosen.fsdp_shard_size.value_or(std::max(membership.local_size / settings.tp_size, 1));
+if (ranks % size != 0) {
+fail("{} ranks do not divide into shard groups of {}; give an --fsdp-shard-size that divides {}", ranks, size, ranks);
+}
+return size;
+}
+
+core::Mesh Job::mesh(core::ProcessGroup& all, int dp_shard) const {
+return {all, {{std::string(core::kReplicateAxis), all.size() / settings.tp_size / dp_shard},
+{std::string(core::kShardAxis), dp_shard}, {std::string(core::kTensorAxis), settings.tp_size}}};
+}
+
+core::ProcessGroup& Job::data_parallel() const {
+return settings.tp_size == 1 ? *world : mesh(*world, 1).group({core::kReplicateAxis});
+}
+
+core::ProcessGroup& Job::tensor_parallel() const { return mesh(*world, 1).group({core::kTensorAxis}); }
 
 void Job::fail_at_exit(const std::string& message) {
   if (of_this_process().membership.rank == 0) core::notice(message);

@@ -26,7 +26,7 @@ namespace {
 using Seeds = std::array<std::uint64_t, 2>;
 using States = std::vector<at::Tensor>;
 
-core::ProcessGroup& ranks() { return *Job::of_this_process().world; }
+core::ProcessGroup& ranks() { return Job::of_this_process().data_parallel(); }
 
 /// Calls `visit(generator, index)` with the generator locked.
 template <typename Visit>
@@ -262,8 +262,13 @@ void join() {
   }
 }
 
-void keep(std::uint64_t seed) {
-  if (!core::GeneratorScope::is_open()) Streams::get().keep(seed);
+void tie_tensor_parallel_ranks() {
+core::ProcessGroup& group = Job::of_this_process().tensor_parallel();
+if (group.size() == 1 || core::GeneratorScope::is_open()) return;
+set_states(send_parcel(group, "tying the random streams of tensor-parallel ranks", parcel_of(present_states()), 0).take<States>());
+}
+
+void keep(std::uint64_t seed) { if (!core::GeneratorScope::is_open()) Streams::get().keep(seed);
 }
 
 at::Tensor state() { return Streams::get().state(); }

@@ -32,7 +32,7 @@ double rounding_of(at::ScalarType dtype) {
 
 }  // namespace
 
-std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::Groups groups,
+std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::ProcessGroup& replicas,
                                         const std::vector<Replicated>& tensors) {
   std::vector<core::Fingerprint> fingerprints;
   fingerprints.reserve(tensors.size());
@@ -40,7 +40,7 @@ std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core:
   std::vector<std::uint64_t> numbers;
   numbers.reserve(tensors.size());
   for (const core::Fingerprint& fingerprint : fingerprints) numbers.push_back(fingerprint.get());
-  const auto unequal = core::find_unequal(process_group, "comparing the replicas", groups, numbers);
+  const auto unequal = core::find_unequal(process_group, "comparing the replicas", replicas, numbers);
   std::vector<std::size_t> different;
   for (std::size_t i = 0; i < unequal.size(); ++i) {
     if (unequal[i] != 0) different.push_back(i);
@@ -48,20 +48,20 @@ std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core:
   return different;
 }
 
-bool remove_rounding(core::ProcessGroup& process_group, core::Groups groups,
+bool remove_rounding(core::ProcessGroup& process_group, core::ProcessGroup& replicas,
                      const Replicated& replicated) {
   const std::string purpose = "comparing the replicas of " + replicated.name;
   at::Tensor own = replicated.tensor.defined() ? replicated.tensor.detach() : at::zeros({0});
   if (own.is_complex()) own = at::view_as_real(own);
-  // Shards differ in length between the groups.
+  // A rank may lack what the others have.
   const at::Tensor longest = at::scalar_tensor(own.numel(), at::kLong);
-  process_group.run(core::all_reduce(purpose, longest, Reduction::kMax).between_hosts());
+  replicas.run(core::all_reduce(purpose, longest, Reduction::kMax).between_hosts());
   // The largest of each element, and of its negative.
-  const at::Tensor bounds = at::zeros({2, longest.item<std::int64_t>()},
+  const at::Tensor bounds = at::zeros({2, std::max<std::int64_t>(longest.item<std::int64_t>(), 1)},
                                       at::device(process_group.device()).dtype(at::kDouble));
   bounds[0].narrow(0, 0, own.numel()).copy_(own.to_dense().reshape(-1));
   bounds[1].sub_(bounds[0]);
-  process_group.run(core::all_reduce(purpose, bounds, Reduction::kMax).within(groups));
+  replicas.run(core::all_reduce(purpose, bounds, Reduction::kMax));
 
   const double limit = rounding_of(own.scalar_type()) * bounds.max().item<double>();
   const at::Tensor gaps = bounds[0] + bounds[1];

@@ -15,13 +15,13 @@ struct Replicated {
   at::Tensor tensor;
 };
 
-/// Collective. The indices of those whose bits differ within any group. It waits for the device.
-std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::Groups groups,
+/// Collective. The indices of those whose bits differ among the `replicas` of any rank. It waits for the device.
+std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::ProcessGroup& replicas,
                                         const std::vector<Replicated>& tensors);
 
 /// Collective. Unlike processors and thread counts round differently, which is no fault. If that is
 /// all that the copies differ by, makes them equal and returns true. It waits for the device.
-bool remove_rounding(core::ProcessGroup& process_group, core::Groups groups,
+bool remove_rounding(core::ProcessGroup& process_group, core::ProcessGroup& replicas,
                      const Replicated& replicated);
 
 }  // namespace muster::detail

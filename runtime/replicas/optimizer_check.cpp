@@ -63,7 +63,7 @@ void require_same_options(core::ProcessGroup& process_group,
   }
 }
 
-void require_same_state(core::ProcessGroup& process_group, core::Groups groups,
+void require_same_state(core::ProcessGroup& process_group, core::ProcessGroup& replicas,
                         const Optimizers& optimizers, const std::vector<Replicated>& trained) {
   std::vector<Replicated> tensors;
   for (torch::optim::Optimizer* optimizer : optimizers) {
@@ -73,8 +73,8 @@ void require_same_state(core::ProcessGroup& process_group, core::Groups groups,
       }
     }
   }
-  for (const std::size_t index : find_different(process_group, groups, tensors)) {
-    if (remove_rounding(process_group, groups, tensors[index])) continue;
+  for (const std::size_t index : find_different(process_group, replicas, tensors)) {
+    if (remove_rounding(process_group, replicas, tensors[index])) continue;
     fail(
         "the replicas have drifted apart: {} differs between the ranks, so nothing was saved. "
         "Load, "

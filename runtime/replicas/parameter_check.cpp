@@ -40,9 +40,9 @@ void add_turn(const std::vector<at::Tensor>& tensors, std::int64_t turn, std::in
 
 }  // namespace
 
-ParameterCheck::ParameterCheck(core::ProcessGroup& process_group, core::Groups replicas,
+ParameterCheck::ParameterCheck(const core::DataParallelGroups& groups,
                                std::vector<Replicated> parameters, bool are_shards)
-    : process_group_(process_group), replicas_(replicas), parameters_(std::move(parameters)) {
+    : process_group_(*groups.all), replicas_(*groups.replicate), parts_(*groups.shard), parameters_(std::move(parameters)) {
   if (are_shards) return;
   for (const Replicated& parameter : parameters_) {
     states_.push_back({.agreed = core::Stamp(parameter.tensor)});
@@ -72,8 +72,8 @@ void ParameterCheck::report(core::Rider& rider) const {
   rider.add_number(core::fingerprint_of(shapes));
   const auto oldest = fingerprints_.empty() ? std::nullopt : fingerprints_.front().value();
   rider.add_flag(!oldest);
-  for (int group = 0; group < replicas_.stride; ++group) {
-    rider.add_number(group == process_group_.rank() % replicas_.stride ? oldest : std::nullopt);
+  for (int group = 0; group < parts_.size(); ++group) {
+    rider.add_number(group == parts_.rank() ? oldest : std::nullopt);
   }
 }
 
@@ -92,7 +92,7 @@ bool ParameterCheck::settle(core::Rider& rider, bool is_before_save) {
   if (rider.next_differs()) core::require_same(process_group_, "the parameters", layout());
   const bool all_have_fingerprint = !rider.next_flag();
   bool fingerprints_differ = false;
-  for (int group = 0; group < replicas_.stride; ++group) {
+  for (int group = 0; group < parts_.size(); ++group) {
     fingerprints_differ |= rider.next_differs();
   }
   if (all_have_fingerprint) fingerprints_.pop_front();
@@ -164,7 +164,7 @@ void ParameterCheck::unify(const std::vector<std::size_t>& changed) {
     const at::Tensor& tensor = parameters_[i].tensor;
     offers.push_back({tensor, states_[i].agreed.matches(tensor) ? at::Tensor() : tensor});
   }
-  core::take_lowest_offers(process_group_, "sharing changed parameters", replicas_, offers,
+  core::take_lowest_offers(replicas_, "sharing changed parameters", offers,
                            [&](std::size_t index, const at::Tensor& values) {
                              core::overwrite(offers[index].like, values);
                            });

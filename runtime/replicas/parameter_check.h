@@ -7,6 +7,7 @@
 #include "core/comm/fingerprint.h"
 #include "core/torch/stamp.h"
 #include "runtime/replicas/drift.h"
+#include "core/comm/mesh.h"
 
 // Note [Replicas are checked]
 // A change that the program makes to a whole parameter leaves a trace in its stamp. The ranks
@@ -21,7 +22,7 @@ namespace muster::detail {
 class ParameterCheck {
  public:
   /// Those of a strategy that shards are its shards, whose changes are its own concern.
-  ParameterCheck(core::ProcessGroup& process_group, core::Groups replicas,
+  ParameterCheck(const core::DataParallelGroups& groups,
                  std::vector<Replicated> parameters, bool are_shards);
 
   void report(core::Rider& rider) const;
@@ -61,7 +62,9 @@ class ParameterCheck {
   bool compare_all();
 
   core::ProcessGroup& process_group_;
-  core::Groups replicas_;
+  core::ProcessGroup& replicas_;
+/// Its ranks have different parts, and so different fingerprints.
+core::ProcessGroup& parts_;
   std::vector<Replicated> parameters_;
   /// Empty for shards.
   std::vector<State> states_;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/torch/default_generators.h"
+#include "runtime/ranks/job.h"
 
 namespace muster::state {
 namespace {
@@ -127,7 +128,7 @@ bool restore_place(const std::shared_ptr<detail::Loader>& loader, std::size_t in
     loader->move_to(place);
     loader->serial = serial;
   });
-  const int ranks = loader->process_group.size();
+  const int ranks = detail::Job::of_this_process().membership.size;
   const int saved_parts =
       manifest.part(kRanksPart).contains(place_name(0, index)) ? manifest.ranks : 1;
   const int parts = loader->options.shard ? 1 : ranks;

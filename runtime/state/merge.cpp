@@ -12,6 +12,7 @@
 #include "runtime/state/search.h"
 #include "runtime/state/shelf.h"
 #include "settings/fail.h"
+#include "core/comm/transport.h"
 
 namespace muster {
 namespace {
@@ -121,7 +122,7 @@ void merge_weights(const std::filesystem::path& checkpoint, const std::filesyste
     write_merged(reader, tensors, folder, options);
     if (model == 0) copy_model_files(model_files_beside(path), folder, options);
   };
-  if (!state::load_newest(*alone, checkpoint, damaged, merge)) {
+  if (!state::load_newest(alone->world(), checkpoint, damaged, merge)) {
     state::fail_no_checkpoint(checkpoint);
   }
 }

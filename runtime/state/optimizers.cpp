@@ -92,14 +92,14 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
   int ranks = 1;
   for (const auto& group : groups) {
     for (const Stepped& stepped : group) {
-      if (stepped.shard == nullptr || stepped.shard->parts == 1) {
+      if (stepped.shard == nullptr || stepped.shard->layout.parts() == 1) {
         text += stepped.name + core::shape_text(stepped.trained.sizes());
         continue;
       }
-      ranks = stepped.shard->parts;
-      text += fmt::format("{} {} {} {}", stepped.name, ranks, stepped.shard->place.first,
-                          stepped.shard->elements_per_rank);
-    }
+      const core::Layout& layout = stepped.shard->layout;
+ranks = layout.parts();
+text += fmt::format("{} {} {} {}", stepped.name, ranks, layout.runs.front().first, layout.runs.front().per_rank);
+}
   }
   return {checksum_of(std::as_bytes(std::span(text))), ranks};
 }
@@ -116,14 +116,13 @@ bool is_undivided_layout(const json& layout, const std::vector<std::vector<Stepp
          layout == checksum_of(std::as_bytes(std::span(flat)));
 }
 
-std::vector<std::vector<HeldPart>> parts_held(const std::vector<std::vector<Stepped>>& groups,
-                                              int rank) {
+std::vector<std::vector<HeldPart>> parts_held(const std::vector<std::vector<Stepped>>& groups) {
   std::vector<std::vector<HeldPart>> held(groups.size());
   for (std::size_t i = 0; i < groups.size(); ++i) {
     for (const Stepped& stepped : groups[i]) {
       HeldPart& part = held[i].emplace_back(HeldPart{stepped.parameter.sizes().vec()});
       if (stepped.shard == nullptr) continue;
-      const core::Range range = stepped.shard->range_on(rank);
+      const core::Range range = stepped.shard->span();
       part.shard.emplace(range.first, range.count);
     }
   }
@@ -189,7 +188,7 @@ void restore_archive(optim::Optimizer& optimizer, const std::vector<std::vector<
     return;
   }
   const auto archive = std::make_shared<torch::serialize::InputArchive>();
-  restoration.check([&optimizer, archive, joins, held = parts_held(groups, restoration.rank()),
+  restoration.check([&optimizer, archive, joins, held = parts_held(groups),
                      bytes = fetch_archives(name, ranks, joins, restoration)] {
     *archive =
         joins ? reshard_archives(bytes, optimizer, held) : open_archive(bytes.front(), optimizer);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/comm/agreement.h"
-#include "core/model/shard.h"
+#include "core/tensor/shard.h"
 #include "runtime/state/sink.h"
 
 namespace muster::state {

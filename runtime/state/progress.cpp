@@ -89,15 +89,18 @@ void restore_random(const core::ProcessGroup& process_group, Restoration& restor
   const auto is_saved = [&](const auto& entry) {
     return manifest.part(kRanksPart).contains(random_name(0, entry.first));
   };
-  if (manifest.ranks != process_group.size() || !std::ranges::all_of(generators, is_saved)) {
-    restoration.afterwards([&, generators] {
+  const int tp_size = value_as<int>(manifest.state.value("tp_size", json(1)));
+const bool has_other_mesh = tp_size != detail::Job::of_this_process().settings.tp_size;
+if (manifest.ranks != process_group.size() || has_other_mesh || !std::ranges::all_of(generators, is_saved)) {
+const std::string other = has_other_mesh ? fmt::format("--tp-size {}", tp_size) : "another kind of device";
+restoration.afterwards([&, generators, other] {
       reseed(generators, manifest.step);
       if (process_group.rank() != 0) return;
       core::notice(fmt::format(
           "the checkpoint is from {}, so the random generators were reseeded",
           manifest.ranks != process_group.size()
               ? fmt::format("{} ranks and this job has {}", manifest.ranks, process_group.size())
-              : "another kind of device"));
+              : other));
     });
     return;
   }
@@ -139,7 +142,8 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
     state["loss_scale"] = {{"scale", scaler->scale()}, {"good_steps", scaler->good_steps()}};
   }
   const core::ProcessGroup& process_group = training.models().process_group();
-  for (auto [device, generator] : generators_of(process_group.device())) {
+  if (training.settings().tp_size > 1) state["tp_size"] = training.settings().tp_size;
+for (auto [device, generator] : generators_of(process_group.device())) {
     const std::scoped_lock lock(generator.mutex());
     add_whole(own, random_name(process_group.rank(), device), generator.get_state());
   }

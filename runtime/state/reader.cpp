@@ -11,11 +11,6 @@ namespace {
 
 constexpr const char* kLoading = "loading a checkpoint";
 
-core::Range overlap(core::Range a, core::Range b) {
-  const std::int64_t first = std::max(a.first, b.first);
-  return {first, std::max<std::int64_t>(std::min(a.first + a.count, b.first + b.count) - first, 0)};
-}
-
 core::Range range_of(const Piece& piece) { return {piece.first, piece.count}; }
 
 }  // namespace
@@ -42,7 +37,7 @@ std::optional<int> Reader::sender_of(const Want& want, const Piece& piece) const
   const std::set<int>& ranks = seen_by_.at(piece.file);
   if (std::ssize(ranks) == process_group_.size()) return std::nullopt;
   for (int rank = 0; rank < process_group_.size(); ++rank) {
-    if (ranks.contains(rank) || overlap(want.range_on(rank), range_of(piece)).count == 0) continue;
+    if (ranks.contains(rank) || want.range_on(rank).overlap(range_of(piece)).count == 0) continue;
     if (!ranks.empty()) return *ranks.begin();
     throw Damaged(
         fmt::format("{} is missing. If the machines that saved it had disks of their own, copy "
@@ -60,7 +55,7 @@ void Reader::verify(const std::vector<Want>& wants) {
     for (const Piece& piece : want.saved->pieces) {
       const core::Range range = sender_of(want, piece) == rank
                                     ? range_of(piece)
-                                    : overlap(want.range_on(rank), range_of(piece));
+                                    : want.range_on(rank).overlap(range_of(piece));
       if (range.count == 0 || !sees(rank, piece)) continue;
       const std::uint64_t start =
           piece.offset + (static_cast<std::uint64_t>(range.first - piece.first) * element_bytes);
@@ -113,13 +108,19 @@ void Reader::read(const std::vector<Want>& wants) {
   core::SharedFailure failure(process_group_, kLoading);
   for (const Want& want : wants) {
     const core::Range own = want.range_on(rank);
-    const auto target = [&](core::Range range) {
-      return want.target.narrow(0, range.first - own.first, range.count);
-    };
-    for (const Piece& piece : want.saved->pieces) {
-      if (const core::Range range = overlap(own, range_of(piece));
+    const auto fill = [&](core::Range range, const core::Layout::Source& source) {
+if (want.shard == nullptr) {
+source(range.first, want.target.narrow(0, range.first - own.first, range.count));
+return;
+}
+const core::Layout& layout = want.shard->layout;
+const core::Range local = layout.within(want.shard->part(), range);
+if (local.count > 0) layout.read(want.shard->part(), local.first, want.target.narrow(0, local.first, local.count), source);
+};
+for (const Piece& piece : want.saved->pieces) {
+      if (const core::Range range = own.overlap(range_of(piece));
           range.count > 0 && sees(rank, piece)) {
-        failure.attempt([&] { read_from(*want.saved, piece, range.first, target(range)); });
+        failure.attempt([&] { fill(range, [&](std::int64_t first, const at::Tensor& out) { read_from(*want.saved, piece, first, out); }); });
       }
       const std::optional<int> sender = sender_of(want, piece);
       if (!sender) continue;
@@ -131,9 +132,9 @@ void Reader::read(const std::vector<Want>& wants) {
               failure.attempt([&] { read_from(*want.saved, piece, sent.first, values); });
             }
             process_group_.run(core::broadcast("loading from " + piece.file, values, *sender));
-            if (const core::Range range = overlap(own, sent);
+            if (const core::Range range = own.overlap(sent);
                 range.count > 0 && !sees(rank, piece)) {
-              target(range).copy_(values.narrow(0, range.first - sent.first, range.count));
+              fill(range, [&](std::int64_t first, const at::Tensor& out) { out.copy_(values.narrow(0, first - sent.first, out.numel())); });
             }
           });
     }

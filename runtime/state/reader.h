@@ -3,7 +3,7 @@
 #include <set>
 
 #include "core/comm/process_group.h"
-#include "core/model/shard.h"
+#include "core/tensor/shard.h"
 #include "runtime/state/manifest.h"
 
 namespace muster::state {
@@ -14,6 +14,8 @@ struct Want {
   std::function<core::Range(int rank)> range_on;
   /// Flat and contiguous, for this rank's range. It may be of another type.
   at::Tensor target;
+/// If it is given, `target` has only this rank's part of that range.
+const core::Shard* shard = nullptr;
 };
 
 /// One checkpoint, whose files may lie on the disks of several machines. A rank reads what it can

@@ -16,8 +16,8 @@ using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 /// Takes only what NCCL takes, and moves it through shared memory.
 class Backend final : public c10d::Backend {
  public:
-  explicit Backend(std::unique_ptr<core::ProcessGroup> host)
-      : c10d::Backend(host->rank(), host->size()), host_(std::move(host)) {}
+  explicit Backend(std::unique_ptr<core::Transport> host)
+      : c10d::Backend(host->world().rank(), host->world().size()), host_(std::move(host)) {}
 
   WorkPointer broadcast(std::vector<at::Tensor>& tensors,
                         const c10d::BroadcastOptions& options) override {
@@ -54,7 +54,16 @@ class Backend final : public c10d::Backend {
                options);
   }
 
-  void abort() override {
+  WorkPointer alltoall_base(at::Tensor& result, at::Tensor& data, std::vector<std::int64_t>& received, std::vector<std::int64_t>& sent, const c10d::AllToAllOptions& options) override {
+const at::Tensor counts = at::tensor(sent).repeat({size_, 1});
+run(core::all_gather(kPurpose, counts), options);
+TORCH_CHECK(counts.select(1, rank_).equal(at::tensor(received)), "the counts do not match");
+count_collective(data.nbytes() - sent.at(rank_));
+const auto* first = counts.const_data_ptr<std::int64_t>();
+return run(core::all_to_all(kPurpose, accept(data, false), accept(result, true), {first, first + counts.numel()}), options);
+}
+
+void abort() override {
     if (std::getenv("MOCK_ABORT_HANGS") != nullptr) {
       std::this_thread::sleep_for(std::chrono::hours(1));
     }
@@ -102,7 +111,7 @@ class Backend final : public c10d::Backend {
   WorkPointer run(core::Collective op, const auto& options) {
     TORCH_CHECK(!options.asyncOp, "the call must be on the current stream");
     try {
-      host_->run(std::move(op));
+      host_->world().run(std::move(op));
     } catch (const Error&) {
       // NCCL would not notice that a rank is gone or disagrees. That is for Muster to do.
       std::this_thread::sleep_for(std::chrono::hours(1));
@@ -110,12 +119,12 @@ class Backend final : public c10d::Backend {
     return nullptr;
   }
 
-  std::unique_ptr<core::ProcessGroup> host_;
+  std::unique_ptr<core::Transport> host_;
 };
 
 }  // namespace
 
-std::unique_ptr<core::ProcessGroup> connect(const Settings& settings,
+std::unique_ptr<core::Transport> connect(const Settings& settings,
                                             const core::Membership& membership) {
   register_devices();
   if (membership.size == 1) return core::make_local_transport(kDevice);

@@ -32,7 +32,7 @@ Usage usage(c10::Device device);
 void reset_usage();
 
 /// Registers the device, and meets the other ranks as the nccl back end would.
-std::unique_ptr<core::ProcessGroup> connect(const Settings& settings,
+std::unique_ptr<core::Transport> connect(const Settings& settings,
                                             const core::Membership& membership);
 
 /// The unordered uses of memory that have been seen since the last call.

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <muster/empty_init.h>
 
-#include "core/model/shard.h"
+#include "core/tensor/shard.h"
 #include "fsdp/unit_plan.h"
 #include "runtime/data/batch_plan.h"
 #include "tests/oracle/experiment.h"

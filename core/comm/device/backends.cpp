@@ -1,6 +1,5 @@
 #include "core/comm/device/backends.h"
 
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <thread>
@@ -10,23 +9,15 @@
 
 namespace muster::core::device {
 
-Backends::Backends(const Rendezvous& rendezvous, int rank, int size, MakeBackend make)
-    : rendezvous_(rendezvous),
-      make_(std::move(make)),
-      world_(make_(rendezvous, "world", rank, size)) {}
+Backends::Backends(const Rendezvous& rendezvous, MakeBackend make) : rendezvous_(rendezvous), make_(std::move(make)) {}
 
 Backends::~Backends() = default;
 
-c10d::Backend& Backends::of_own_group(Groups groups) {
-  if (groups.size == world_->getSize()) return *world_;
-  if (const auto found = groups_.find(groups); found != groups_.end()) return *found->second;
-  const int rank = world_->getRank();
-  auto backend =
-      make_(rendezvous_,
-            fmt::format("group-{}-{}-{}", groups.size, groups.stride, groups.member(rank, 0)),
-            groups.position_of(rank), groups.size);
-  const std::scoped_lock lock(mutex_);
-  return *groups_.emplace(groups, std::move(backend)).first->second;
+c10d::Backend& Backends::of(const Members& members) {
+if (const auto found = groups_.find(members.name); found != groups_.end()) return *found->second;
+auto backend = make_(rendezvous_, members.name.empty() ? "world" : members.name, members.own, members.size());
+const std::scoped_lock lock(mutex_);
+return *groups_.emplace(members.name, std::move(backend)).first->second;
 }
 
 bool Backends::has_lost_a_connection() const {
@@ -57,9 +48,9 @@ void Backends::shut_down() const {
 std::vector<c10::intrusive_ptr<c10d::Backend>> Backends::all() const {
   const std::scoped_lock lock(mutex_);
   std::vector<c10::intrusive_ptr<c10d::Backend>> backends;
-  backends.reserve(groups_.size() + 1);
-  for (const auto& [groups, backend] : groups_) backends.push_back(backend);
-  backends.push_back(world_);
+  backends.reserve(groups_.size());
+  for (const auto& [name, backend] : groups_) backends.push_back(backend);
+  
   return backends;
 }
 

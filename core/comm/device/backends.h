@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "core/comm/collective.h"
+#include "core/comm/process_group.h"
 #include "core/comm/rendezvous.h"
 
 namespace c10d {
@@ -17,19 +17,18 @@ namespace muster::core::device {
 using MakeBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
     const Rendezvous& rendezvous, const std::string& name, int rank, int size)>;
 
-/// The back end of all ranks, and one for each smaller group that this rank has been part of.
+/// A back end for each group in which this rank has made a call.
 class Backends {
  public:
-  Backends(const Rendezvous& rendezvous, int rank, int size, MakeBackend make);
+  Backends(const Rendezvous& rendezvous, MakeBackend make);
   Backends(const Backends&) = delete;
   Backends& operator=(const Backends&) = delete;
   ~Backends();
 
-  c10d::Backend& world() const { return *world_; }
-  /// The first call for a division connects its groups. For one thread at a time.
-  c10d::Backend& of_own_group(Groups groups);
+  /// The first call for a group connects its ranks. For one thread at a time.
+c10d::Backend& of(const Members& members);
 
-  // These are for any thread.
+// These are for any thread.
   bool has_lost_a_connection() const;
   void abort() const;
   void shut_down() const;
@@ -39,9 +38,9 @@ class Backends {
 
   const Rendezvous& rendezvous_;
   MakeBackend make_;
-  c10::intrusive_ptr<c10d::Backend> world_;
+  
   mutable std::mutex mutex_;
-  std::map<Groups, c10::intrusive_ptr<c10d::Backend>> groups_;
+  std::map<std::string, c10::intrusive_ptr<c10d::Backend>> groups_;
 };
 
 }  // namespace muster::core::device

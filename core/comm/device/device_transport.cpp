@@ -15,26 +15,21 @@ namespace {
 
 using device::Flight;
 
-class DeviceTransport final : public ProcessGroup {
+class DeviceTransport final : public Transport {
  public:
   DeviceTransport(c10::Device device, const Membership& membership,
                   device::MakeBackend make_backend, std::unique_ptr<Rendezvous> rendezvous,
                   Seconds timeout)
-      : ProcessGroup(membership.rank, membership.size, device),
+      : Transport(membership.rank, membership.size, device),
         timeout_(timeout),
         rendezvous_(std::move(rendezvous)),
-        backends_(*rendezvous_, rank(), size(), std::move(make_backend)),
-        streams_(device.type()),
-        side_stream_(streams_.getStreamFromGlobalPool(device, /*isHighPriority=*/true)),
-        ledger_(*rendezvous_, rank(), size()),
-        hosts_(*rendezvous_, rank(), size()) {
-    watchdog_.emplace(backends_, device, *rendezvous_, timeout);
-    worker_.start([device] { device::move_this_thread_to(device); });
+        backends_(*rendezvous_, std::move(make_backend)), streams_(device.type()), sequence_(*rendezvous_, membership.rank), hosts_(*rendezvous_) {
+watchdog_.emplace(backends_, device, *rendezvous_, membership.rank, timeout);
+worker_.start([device] { device::move_this_thread_to(device); });
   }
 
-  Work start(Collective op) override {
-    check(op);
-    const auto flight = take_off(op);
+  Work start(const Members& members, Collective op) override {
+    const auto flight = take_off(members, op);
     if (op.is_between_hosts) {
       return Work([this, flight, data = op.data] { take_hosts_result(*flight, data); });
     }
@@ -43,38 +38,64 @@ class DeviceTransport final : public ProcessGroup {
   }
 
   // The host waits too, so that the caller never reads what an aborted collective has left.
-  void run(Collective op) override {
-    check(op);
+  void run(const Members& members, Collective op) override {
     const Traced traced(Activity::kWaiting, kWaitingName);
-    const auto flight = take_off(op);
+    const auto flight = take_off(members, op);
     op.is_between_hosts ? take_hosts_result(*flight, op.data) : bring_back(*flight, op);
   }
 
   void leave() override {
     if (!watchdog_ || watchdog_->has_thrown()) return;
-    if (const auto last = last_.lock()) wait_until([&] { return last->has_landed(); });
+    for (const auto& [name, lane] : lanes_) {
+if (const auto last = lane.last.lock()) wait_until([&] { return last->has_landed(); });
+}
     watchdog_->throw_if_failed();
     watchdog_.reset();
     // This thread's own thread-local state is gone by now.
     std::future<void> ended = std::async(std::launch::async, [this] {
       device::move_this_thread_to(device());
-      ledger_.leave(calls_);
-      backends_.shut_down();
+      sequence_.leave(calls_);
+backends_.shut_down();
+keep_store_for_others();
     });
     // It is no failure: another rank may have long work of its own left.
     if (ended.wait_for(timeout_) != std::future_status::ready) {
-      notice(fmt::format("rank {} has ended, and waits for the others to end too", rank()));
+      notice(fmt::format("rank {} has ended, and waits for the others to end too", world().rank()));
     }
     ended.get();
   }
 
  private:
-  std::shared_ptr<Flight> take_off(const Collective& op) {
-    watchdog_->throw_if_failed();
-    const c10::DeviceType type = device().type();
-    const auto flight =
-        std::make_shared<Flight>(++calls_, op.describe(), op, c10::Event(type), c10::Event(type));
-    if (op.is_between_hosts) {
+  /// What one group has for itself.
+struct Lane {
+c10::Stream stream;
+device::CallHistory history{};
+std::weak_ptr<Flight> last{};
+};
+
+Lane& lane_of(const Members& members) {
+if (const auto found = lanes_.find(members.name); found != lanes_.end()) return found->second;
+const c10::Stream stream = streams_.getStreamFromGlobalPool(device(), /*isHighPriority=*/true);
+return lanes_.emplace(members.name, Lane{stream}).first->second;
+}
+
+/// Rank 0 serves the store, which groups without it may still need.
+void keep_store_for_others() {
+if (world().rank() != 0 || world().size() <= 2) return;
+for (Patience patience(timeout_); sequence_.count_left() < world().size() && !patience.has_run_out();) {
+patience.nap(std::chrono::milliseconds(20));
+}
+}
+
+std::shared_ptr<Flight> take_off(const Members& members, const Collective& op) {
+watchdog_->throw_if_failed();
+Lane& lane = lane_of(members);
+++calls_[members.name];
+device::Call call{.members = &members, .description = members.describe(op), .counts = calls_};
+call.match = lane.history.add(call.description);
+const c10::DeviceType type = device().type();
+const auto flight = std::make_shared<Flight>(std::move(call), op, c10::Event(type), c10::Event(type));
+if (op.is_between_hosts) {
       // After an error, the caller's memory may be gone before the worker has noticed.
       flight->op.data = op.data.clone();
     } else {
@@ -83,22 +104,25 @@ class DeviceTransport final : public ProcessGroup {
       }
       flight->ready.record(streams_.getStream(device()));
     }
-    last_ = flight;
-    watchdog_->watch(flight);
-    worker_.start([this, flight] { launch(*flight); });
-    return flight;
-  }
+    const std::shared_ptr<Flight> previous = op.follows_previous ? last_.lock() : nullptr;
+last_ = lane.last = flight;
+watchdog_->watch(flight);
+worker_.start([this, flight, previous, stream = lane.stream] { launch(*flight, previous.get(), stream); });
+return flight;
+}
 
-  void launch(Flight& flight) {
-    try {
+/// `previous` may be null.
+void launch(Flight& flight, const Flight* previous, c10::Stream stream) {
+try {
       // The tensors may be inference tensors, which only this mode can write to.
       const c10::InferenceMode any_tensor;
-      const c10::StreamGuard on_side_stream(side_stream_);
+      const c10::StreamGuard on_side_stream(stream);
       const Traced traced(Activity::kCommunication, flight.op.purpose);
       meet_in_store(flight);
-      flight.ready.block(side_stream_);
-      device::launch(backends_, device(), flight.op.is_between_hosts ? Collective() : flight.op);
-      flight.done.record(side_stream_);
+      flight.ready.block(stream);
+if (previous != nullptr) previous->done.block(stream);
+device::launch(backends_.of(*flight.call.members), device(), flight.op.is_between_hosts ? Collective() : flight.op);
+      flight.done.record(stream);
       flight.is_launched = true;
     } catch (...) {
       watchdog_->raise(std::current_exception());
@@ -108,12 +132,11 @@ class DeviceTransport final : public ProcessGroup {
 
   void meet_in_store(const Flight& flight) {
     try {
-      ledger_.enter(flight.number, flight.description);
-      if (flight.op.is_between_hosts) {
-        hosts_.all_reduce(flight.op, [&] { watchdog_->pass_on_failure(); });
-      }
-    } catch (const c10::Error&) {
-      fail_peer_ended(0, rank(), flight.description);
+      const auto poll = [&] { watchdog_->pass_on_failure(); };
+sequence_.enter(flight.call, poll);
+if (flight.op.is_between_hosts) hosts_.all_reduce(*flight.call.members, flight.op, poll);
+} catch (const c10::Error&) {
+      fail_peer_ended(0, world().rank(), flight.call.description);
     }
   }
 
@@ -152,10 +175,11 @@ class DeviceTransport final : public ProcessGroup {
   std::unique_ptr<Rendezvous> rendezvous_;
   device::Backends backends_;
   c10::impl::VirtualGuardImpl streams_;
-  c10::Stream side_stream_;
-  device::Ledger ledger_;
+  
+  device::SequenceCheck sequence_;
   device::HostReducer hosts_;
-  std::uint64_t calls_ = 0;
+  std::map<std::string, Lane> lanes_;
+device::CallCounts calls_;
   std::weak_ptr<Flight> last_;
   std::optional<device::Watchdog> watchdog_;
   Worker worker_;
@@ -163,21 +187,21 @@ class DeviceTransport final : public ProcessGroup {
 
 }  // namespace
 
-std::unique_ptr<ProcessGroup> make_device_transport(c10::Device device,
+std::unique_ptr<Transport> make_device_transport(c10::Device device,
                                                     const Membership& membership,
                                                     device::MakeBackend make_backend,
                                                     std::unique_ptr<Rendezvous> rendezvous,
                                                     Seconds timeout) {
-  auto process_group = std::make_unique<DeviceTransport>(
+  auto transport = std::make_unique<DeviceTransport>(
       device, membership, std::move(make_backend), std::move(rendezvous), timeout);
   try {
-    process_group->run(barrier("connecting the devices"));
+    transport->world().run(barrier("connecting the devices"));
   } catch (...) {
     // Its threads may be stuck in the back end, so destroying it could hang.
-    [[maybe_unused]] const ProcessGroup* abandoned = process_group.release();
+    [[maybe_unused]] const Transport* abandoned = transport.release();
     throw;
   }
-  return process_group;
+  return transport;
 }
 
 }  // namespace muster::core

@@ -1,10 +1,11 @@
 #pragma once
 
 #include "core/comm/device/backends.h"
-#include "core/comm/process_group.h"
+#include "core/comm/transport.h"
 
 // Note [Streams]
-// Collectives run on a side stream. It waits for an event that `start` records on the caller's
+// Each group's collectives run on a side stream, and one thread launches those of all groups in the
+// order of the program. The stream waits for an event that `start` records on the caller's
 // stream, and `Work::wait` makes the caller's stream wait for the collective, without stopping the
 // host. The allocator hands freed memory straight back to the stream that allocated it. So a
 // collective keeps its tensors until that stream has waited for it, or else until it is done.
@@ -16,7 +17,7 @@ namespace muster::core {
 
 /// Collective. For a back end that works on a device's streams, as NCCL does. It adds what such a
 /// back end lacks: every type, tensors on the CPU, and errors in place of hangs and wrong data.
-std::unique_ptr<ProcessGroup> make_device_transport(c10::Device device,
+std::unique_ptr<Transport> make_device_transport(c10::Device device,
                                                     const Membership& membership,
                                                     device::MakeBackend make_backend,
                                                     std::unique_ptr<Rendezvous> rendezvous,

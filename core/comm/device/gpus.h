@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/comm/membership.h"
-#include "core/comm/process_group.h"
+#include "core/comm/transport.h"
 #include "settings/seconds.h"
 
 namespace muster::core {
@@ -14,6 +14,6 @@ int usable_gpus();
 std::shared_ptr<void> allocate_pinned(c10::Device gpu, std::size_t bytes);
 
 /// Makes this rank's GPU the current one, and meets the other ranks, so all must call it.
-std::unique_ptr<ProcessGroup> make_nccl_transport(const Membership& membership, Seconds timeout);
+std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, Seconds timeout);
 
 }  // namespace muster::core

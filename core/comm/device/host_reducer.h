@@ -2,8 +2,9 @@
 
 #include <functional>
 
-#include "core/comm/collective.h"
+#include "core/comm/process_group.h"
 #include "core/comm/rendezvous.h"
+#include <map>
 
 namespace muster::core::device {
 
@@ -13,22 +14,21 @@ namespace muster::core::device {
 class HostReducer {
  public:
   /// It has a connection of its own, and is for one thread at a time.
-  HostReducer(const Rendezvous& rendezvous, int rank, int size);
+  explicit HostReducer(const Rendezvous& rendezvous);
   HostReducer(const HostReducer&) = delete;
   HostReducer& operator=(const HostReducer&) = delete;
   ~HostReducer();
 
-  /// Returns once all ranks have called it, which must be with the same description. It has no
+  /// Returns once all members have called it, which must be with the same description. It has no
   /// time-out of its own, but calls `check` while it waits, which may throw.
-  void all_reduce(const Collective& op, const std::function<void()>& check);
+  void all_reduce(const Members& members, const Collective& op, const std::function<void()>& check);
 
  private:
-  void publish(const Collective& op);
+  void publish(const Members& members, const Collective& op, std::int64_t round);
 
   c10::intrusive_ptr<c10d::Store> store_;
-  int rank_;
-  int size_;
-  std::int64_t rounds_ = 0;
+  /// By the name of the group.
+std::map<std::string, std::int64_t> rounds_;
 };
 
 }  // namespace muster::core::device

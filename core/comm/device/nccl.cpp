@@ -63,7 +63,7 @@ std::shared_ptr<void> allocate_pinned(c10::Device gpu, std::size_t bytes) {
   return {memory, cudaFreeHost};
 }
 
-std::unique_ptr<ProcessGroup> make_nccl_transport(const Membership& membership, Seconds timeout) {
+std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, Seconds timeout) {
   if (usable_gpus() == 0) {
     fail(
         "this job asks for GPUs, but LibTorch sees none; check nvidia-smi, --gpu-ids and "

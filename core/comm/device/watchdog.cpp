@@ -9,6 +9,7 @@
 #include "core/comm/waiting.h"
 #include "core/text.h"
 #include "settings/fail.h"
+#include <algorithm>
 
 namespace muster::core::device {
 namespace {
@@ -23,12 +24,11 @@ void move_this_thread_to(c10::Device device) {
   c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
 }
 
-Watchdog::Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous,
-                   Seconds timeout)
+Watchdog::Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, int rank, Seconds timeout)
     : backends_(backends),
-      rank_(backends.world().getRank()),
+      rank_(rank),
       timeout_(timeout),
-      ledger_(rendezvous, rank_, backends.world().getSize()),
+      sequence_(rendezvous, rank),
       thread_([this, device](const std::stop_token& stop) {
         move_this_thread_to(device);
         patrol(stop);
@@ -90,12 +90,33 @@ void Watchdog::patrol(const std::stop_token& stop) {
 
 std::shared_ptr<Flight> Watchdog::oldest_in_flight() {
   const std::scoped_lock lock(mutex_);
-  std::uint64_t landed = 0;
   for (; !flights_.empty() && flights_.front()->has_landed(); flights_.pop_front()) {
-    landed = flights_.front()->number;
-  }
-  if (rank_ == 0 && landed > 0) clerk_.start([this, landed] { ledger_.forget_up_to(landed); });
-  return flights_.empty() ? nullptr : flights_.front();
+const Call& call = flights_.front()->call;
+if (call.members->own == 0 && call.match != CallHistory::Match::kExpected) {
+clerk_.start([this, call] { sequence_.forget(call); });
+}
+}
+return flights_.empty() ? nullptr : flights_.front();
+}
+
+std::vector<int> Watchdog::find_absent(const Call& call) const {
+const Members& members = *call.members;
+const SequenceCheck::Position own{.counts = call.counts};
+std::vector<int> absent;
+for (std::size_t i = 0; i < positions_.size(); ++i) {
+const SequenceCheck::Position& theirs = positions_[i];
+const bool has_come = theirs.calls_in(members.name) >= call.number();
+if (theirs.has_left && !has_come) fail_peer_ended(members.ranks[i], rank_, call.description);
+const bool is_in_another_call = !theirs.has_left && theirs.group == members.name && theirs.calls_in(members.name) == call.number() && theirs.description != call.description;
+const bool waits_for_this_rank = !has_come && std::ranges::count(theirs.ranks, rank_) > 0 && own.calls_in(theirs.group) < theirs.calls_in(theirs.group);
+if (is_in_another_call || waits_for_this_rank) {
+// So that it finds this rank's position too, and fails with the same message.
+std::this_thread::sleep_for(2 * kQueryPause);
+fail_out_of_step({{members.ranks[i], theirs.description}, {rank_, call.description}});
+}
+if (!has_come) absent.push_back(members.ranks[i]);
+}
+return absent;
 }
 
 void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
@@ -110,32 +131,26 @@ void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
       } catch (const c10::Error&) {
         let_the_culprit_fail_first();
         if (flight.has_landed()) return;  // Rank 0 had finished it, and with it its work.
-        fail_peer_ended(0, rank_, flight.description);
+        fail_peer_ended(0, rank_, flight.call.description);
       }
-      absent.clear();
-      for (int rank = 0; std::cmp_less(rank, positions_.size()); ++rank) {
-        const Ledger::Position& position = positions_[static_cast<std::size_t>(rank)];
-        if (position.calls >= flight.number) continue;
-        if (position.has_left) fail_peer_ended(rank, rank_, flight.description);
-        absent.push_back(rank);
-      }
-    }
-    if (backends_.has_lost_a_connection()) {
+      absent = find_absent(flight.call);
+}
+if (backends_.has_lost_a_connection()) {
       let_the_culprit_fail_first();
       fail(
           "rank {} lost its connection to another, in: {}. A rank or the network has failed; "
           "NCCL_DEBUG=WARN tells more",
-          rank_, flight.description);
+          rank_, flight.call.description);
     }
     const bool is_answer_due = patience.waited() - asked_at > kQueryPause;
     if (patience.has_run_out()) {
       // The store is silent when rank 0, which serves it, is the one that has stalled.
       fail_timed_out(query.valid() && is_answer_due ? std::vector{0} : absent, rank_, timeout_,
-                     flight.description);
+                     flight.call.description);
     }
     if (!query.valid() && is_answer_due) {
       asked_at = patience.waited();
-      query = clerk_.start([this] { positions_ = ledger_.positions(); });
+      query = clerk_.start([this, call = flight.call] { positions_ = sequence_.compare_positions(call); });
     }
   }
 }

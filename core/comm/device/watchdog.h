@@ -6,7 +6,7 @@
 #include <future>
 
 #include "core/comm/device/backends.h"
-#include "core/comm/device/ledger.h"
+#include "core/comm/device/sequence_check.h"
 #include "core/comm/worker.h"
 
 namespace muster::core::device {
@@ -15,10 +15,9 @@ namespace muster::core::device {
 /// there, which takes hundreds of MiB from that GPU for each rank.
 void move_this_thread_to(c10::Device device);
 
-/// A collective on its way through the side stream. See Note [Streams].
+/// A collective on its way through its group's side stream. See Note [Streams].
 struct Flight {
-  std::uint64_t number;
-  std::string description;
+  Call call;
   /// Holds the tensors.
   Collective op;
   c10::Event ready;
@@ -33,7 +32,7 @@ struct Flight {
 /// because the others may be stuck inside the device's driver by then.
 class Watchdog {
  public:
-  Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, Seconds timeout);
+  Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, int rank, Seconds timeout);
 
   /// Keeps the flight until it has landed.
   void watch(std::shared_ptr<Flight> flight);
@@ -55,6 +54,8 @@ class Watchdog {
   std::shared_ptr<Flight> oldest_in_flight();
   /// Returns when it has landed, and else throws.
   void follow(const Flight& flight, const std::stop_token& stop);
+/// The members that `positions_` does not show in the call. Throws if one will never make it.
+std::vector<int> find_absent(const Call& call) const;
 
   Backends& backends_;
   int rank_;
@@ -67,8 +68,8 @@ class Watchdog {
   std::atomic<bool> has_thrown_ = false;
 
   // The store answers only while its host runs, so yet another thread asks it.
-  Ledger ledger_;
-  std::vector<Ledger::Position> positions_;
+  SequenceCheck sequence_;
+std::vector<SequenceCheck::Position> positions_;
   Worker clerk_;
   std::jthread thread_;
 };

@@ -25,46 +25,55 @@ void check(int code, const std::string& call) {
   fail("MPI failed, in: {}: {}. Another rank or the network may have failed", call, text.data());
 }
 
-void Channel::begin(const std::string& description) {
-  announce(description);
-  const auto require_present = [&] {
-    for (int peer = 0; peer < size_; ++peer) {
-      if (heard_from(peer) == kLeaving) fail_peer_ended(peer, rank_, description_);
-    }
-  };
-  if (!poll(timeout_, require_present)) fail_waiting();
-  for (int peer = 0; peer < size_; ++peer) {
-    if (heard_from(peer) == heard_from(rank_)) continue;
-    std::map<int, std::string> calls;
-    for (int other = 0; other < size_; ++other) calls[other] = heard_from(other);
-    fail_out_of_step(calls);
-  }
+void Channel::begin(const Members& members, const std::string& description) {
+announce(members, description);
+const auto look = [&](bool is_long) {
+for (int peer = 0; peer < size(); ++peer) {
+if (heard_from(peer) == kLeaving) fail_peer_ended(members.ranks[peer], world_->own, description_);
+}
+if (is_long) require_same_operation();
+};
+if (!poll(timeout_, look)) fail_waiting();
+require_same_operation();
+}
+
+void Channel::require_same_operation() const {
+const auto is_heard = [&](int peer) { return !heard_from(peer).empty(); };
+for (int peer = 0; peer < size(); ++peer) {
+if (!is_heard(peer) || heard_from(peer) == heard_from(rank())) continue;
+std::map<int, std::string> calls;
+for (int other = 0; other < size(); ++other) {
+if (is_heard(other)) calls[members_->ranks[other]] = heard_from(other);
+}
+fail_out_of_step(calls);
+}
 }
 
 bool Channel::leave(Seconds timeout) {
-  announce(std::string(kLeaving));
-  bool all_leave = poll(timeout, [] {});
-  cancel();
-  for (int peer = 0; peer < size_; ++peer) all_leave = all_leave && heard_from(peer) == kLeaving;
-  return all_leave;
+announce(*world_, std::string(kLeaving));
+bool all_leave = poll(timeout, [](bool /*is_long*/) {});
+cancel();
+for (int peer = 0; peer < size(); ++peer) all_leave = all_leave && heard_from(peer) == kLeaving;
+return all_leave;
 }
 
-void Channel::announce(const std::string& description) {
-  description_ = description;
-  std::string text = description;
+void Channel::announce(const Members& members, const std::string& description) {
+members_ = &members;
+description_ = description;
+std::string text = description;
   if (text.size() >= kAnnouncementBytes) {
     text = fmt::format("{:.200}... ({:x})", description, std::hash<std::string>{}(description));
   }
-  announcements_.assign(static_cast<std::size_t>(size_) * kAnnouncementBytes, '\0');
+  announcements_.assign(static_cast<std::size_t>(size()) * kAnnouncementBytes, '\0');
   const auto part_of = [&](int peer) {
     return std::span(announcements_)
         .subspan(static_cast<std::size_t>(peer) * kAnnouncementBytes, kAnnouncementBytes);
   };
-  text.copy(part_of(rank_).data(), text.size());
-  for (int peer = 0; peer < size_; ++peer) {
-    if (peer == rank_) continue;
+  text.copy(part_of(rank()).data(), text.size());
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
     receive(peer, std::as_writable_bytes(part_of(peer)));
-    send(peer, std::as_bytes(part_of(rank_).first(text.size())));
+    send(peer, std::as_bytes(part_of(rank()).first(text.size())));
   }
 }
 
@@ -73,15 +82,15 @@ std::string_view Channel::heard_from(int peer) const {
 }
 
 void Channel::send(int peer, std::span<const std::byte> bytes) {
-  purposes_.push_back({peer, false});
-  check(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, kTag, world_,
+  purposes_.push_back({members_->ranks[peer], false});
+  check(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer], kTag, comm_,
                   &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
 }
 
 void Channel::receive(int peer, std::span<std::byte> bytes) {
-  purposes_.push_back({peer, true});
-  check(MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, kTag, world_,
+  purposes_.push_back({members_->ranks[peer], true});
+  check(MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer], kTag, comm_,
                   &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
 }
@@ -97,11 +106,11 @@ void Channel::cancel() {
 }
 
 void Channel::finish_round() {
-  if (!poll(timeout_, [] {})) fail_waiting();
+  if (!poll(timeout_, [](bool /*is_long*/) {})) fail_waiting();
 }
 
 // MPI moves data only inside its calls, so this loop is also what makes a collective progress.
-bool Channel::poll(Seconds timeout, const std::function<void()>& on_progress) {
+bool Channel::poll(Seconds timeout, const std::function<void(bool)>& look) {
   std::vector<int> finished(requests_.size());
   for (Patience patience(timeout); !patience.has_run_out();) {
     int count = MPI_UNDEFINED;
@@ -115,11 +124,9 @@ bool Channel::poll(Seconds timeout, const std::function<void()>& on_progress) {
       purposes_.clear();
       return true;
     }
-    if (count > 0) {
-      on_progress();
-    } else {
-      patience.nap(std::chrono::milliseconds(1));
-    }
+    const bool is_long = patience.waited() > kWaitForAllCalls;
+if (count > 0 || is_long) look(is_long);
+if (count == 0) patience.nap(std::chrono::milliseconds(1));
   }
   return false;
 }
@@ -129,7 +136,7 @@ void Channel::fail_waiting() const {
   for (std::size_t i = 0; i < requests_.size(); ++i) {
     if (requests_[i] != MPI_REQUEST_NULL) absent.insert(purposes_[i].peer);
   }
-  fail_timed_out({absent.begin(), absent.end()}, rank_, timeout_, description_);
+  fail_timed_out({absent.begin(), absent.end()}, world_->own, timeout_, description_);
 }
 
 }  // namespace muster::core::mpi

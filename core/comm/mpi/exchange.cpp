@@ -27,6 +27,11 @@ Bytes clipped(Bytes all, std::size_t start, std::size_t size) {
   return all.subspan(start, std::min(size, all.size() - start));
 }
 
+/// The most that one rank sends another in a round.
+std::size_t message_bytes(const Channel& channel) {
+return std::max(kSmallestMessageBytes, std::bit_floor(kRoundBytes / static_cast<std::size_t>(channel.size())));
+}
+
 /// Each rank owns one part of the data. Reducing sends each part to its owner, and gathering sends
 /// it back, so each byte crosses the network as few times as it can.
 class Parts {
@@ -36,12 +41,11 @@ class Parts {
         op_(op),
         scratch_(scratch),
         data_(bytes_of(op.data)),
-        groups_(op.groups_of(channel.size())),
-        position_(groups_.position_of(channel.rank())),
-        ranks_(static_cast<std::size_t>(groups_.size)),
+        position_(channel.rank()),
+        ranks_(static_cast<std::size_t>(channel.size())),
         part_bytes_((static_cast<std::size_t>(op.data.numel()) + ranks_ - 1) / ranks_ *
                     op.data.itemsize()),
-        piece_bytes_(std::max(kSmallestMessageBytes, std::bit_floor(kRoundBytes / ranks_))) {}
+        piece_bytes_(message_bytes(channel)) {}
 
   void exchange() {
     for (std::size_t start = 0; start < part_bytes_; start += piece_bytes_) {
@@ -65,31 +69,28 @@ class Parts {
   /// Each rank starts at its neighbour, so that they do not all send to one at once.
   template <typename Body>
   void with_each_peer(const Body& body) {
-    for (int step = 1; step < groups_.size; ++step) {
-      const int position = (position_ + step) % groups_.size;
-      body(position, groups_.member(channel_.rank(), position));
-    }
-    channel_.finish_round();
+    for (int step = 1; step < channel_.size(); ++step) body((position_ + step) % channel_.size());
+channel_.finish_round();
   }
 
   void reduce(std::size_t start, std::byte* destination) {
     const Bytes own = piece(position_, start);
     scratch_.resize(std::max(scratch_.size(), ranks_ * own.size()));
     std::vector<std::byte*> sources(ranks_, own.data());
-    with_each_peer([&](int position, int peer) {
+    with_each_peer([&](int peer) {
       const Bytes theirs =
-          Bytes(scratch_).subspan(static_cast<std::size_t>(position) * own.size(), own.size());
-      sources[static_cast<std::size_t>(position)] = theirs.data();
+          Bytes(scratch_).subspan(static_cast<std::size_t>(peer) * own.size(), own.size());
+      sources[static_cast<std::size_t>(peer)] = theirs.data();
       channel_.receive(peer, theirs);
-      channel_.send(peer, piece(position, start));
+      channel_.send(peer, piece(peer, start));
     });
     reduce_buffers({&destination, 1}, sources, own.size(), op_.data.scalar_type(), op_.reduction,
                    op_.accumulate);
   }
 
   void gather(std::size_t start) {
-    with_each_peer([&](int position, int peer) {
-      channel_.receive(peer, piece(position, start));
+    with_each_peer([&](int peer) {
+      channel_.receive(peer, piece(peer, start));
       channel_.send(peer, piece(position_, start));
     });
   }
@@ -98,7 +99,7 @@ class Parts {
   const Collective& op_;
   std::vector<std::byte>& scratch_;
   Bytes data_;
-  Groups groups_;
+  
   int position_;
   std::size_t ranks_;
   std::size_t part_bytes_;
@@ -133,14 +134,36 @@ void copy_from_source(Channel& channel, const Collective& op) {
   }
 }
 
+void exchange_with_all(Channel& channel, const Collective& op) {
+const int own = channel.rank();
+const int ranks = channel.size();
+const std::size_t item = op.data.itemsize();
+const std::size_t step = message_bytes(channel);
+for (std::size_t start = 0; start < std::ranges::max(op.counts) * item; start += step) {
+const auto piece = [&](const at::Tensor& tensor, Range message) {
+return clipped(bytes_of(tensor).subspan(message.first * item, message.count * item), start, step);
+};
+for (int peer = 0; peer < ranks; ++peer) {
+const Bytes out = piece(op.data, op.sent(own, peer, ranks));
+const Bytes in = piece(op.result, op.received(peer, own, ranks));
+if (peer == own) std::ranges::copy(out, in.begin());
+if (peer != own && !in.empty()) channel.receive(peer, in);
+if (peer != own && !out.empty()) channel.send(peer, out);
+}
+channel.finish_round();
+}
+}
+
 }  // namespace
 
-void exchange(Channel& channel, const Collective& op, std::vector<std::byte>& scratch) {
+void exchange(Channel& channel, const Members& members, const Collective& op, std::vector<std::byte>& scratch) {
   const Traced traced(Activity::kCommunication, op.purpose);
-  channel.begin(op.describe());
+  channel.begin(members, members.describe(op));
   if (op.kind == Collective::Kind::kBroadcast || op.kind == Collective::Kind::kTransfer) {
     copy_from_source(channel, op);
-  } else if (op.kind != Collective::Kind::kBarrier) {
+  } else if (op.kind == Collective::Kind::kAllToAll) {
+exchange_with_all(channel, op);
+} else if (op.kind != Collective::Kind::kBarrier) {
     Parts(channel, op, scratch).exchange();
   }
 }

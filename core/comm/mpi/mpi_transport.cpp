@@ -34,10 +34,10 @@ bool is_done_within(const std::future<void>& work, Seconds timeout) {
 // Muster's own calls never overlap, so it asks for MPI_THREAD_SERIALIZED: some networks are not
 // used at a higher level. A program that has started MPI makes calls of its own. Unless it has
 // allowed those to overlap with ours, each collective is done on the thread that starts it.
-class MpiTransport final : public ProcessGroup {
+class MpiTransport final : public Transport {
  public:
   MpiTransport(const Membership& membership, Seconds timeout)
-      : ProcessGroup(membership.rank, membership.size, c10::kCPU), timeout_(timeout) {
+      : Transport(membership.rank, membership.size, c10::kCPU), timeout_(timeout) {
     int is_running = 0;
     MPI_Initialized(&is_running);
     owns_mpi_ = is_running == 0;
@@ -60,14 +60,14 @@ class MpiTransport final : public ProcessGroup {
     return true;
   }
 
-  Work start(Collective op) override {
-    if (may_use_worker()) return Work(worker_.start(task_for(std::move(op))));
-    run(std::move(op));
+  Work start(const Members& members, Collective op) override {
+    if (may_use_worker()) return Work(worker_.start(task_for(members, std::move(op))));
+    run(members, std::move(op));
     return {};
   }
-  void run(Collective op) override {
+  void run(const Members& members, Collective op) override {
     const Traced traced(Activity::kWaiting, kWaitingName);
-    worker_.run(task_for(std::move(op)));
+    worker_.run(task_for(members, std::move(op)));
   }
 
   // mpirun takes a rank that ends without `MPI_Finalize` for a failure, and kills the others.
@@ -108,22 +108,22 @@ class MpiTransport final : public ProcessGroup {
     int mpi_size = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &mpi_rank);
     MPI_Comm_size(MPI_COMM_WORLD, &mpi_size);
-    if (mpi_rank != rank() || mpi_size != size()) {
-      fail("this is rank {} of {}, but to MPI it is rank {} of {}; {}", rank(), size(), mpi_rank,
+    if (mpi_rank != world().rank() || mpi_size != world().size()) {
+      fail("this is rank {} of {}, but to MPI it is rank {} of {}; {}", world().rank(), world().size(), mpi_rank,
            mpi_size, kHowToStart);
     }
-    // A process group of its own keeps Muster's messages from the program's. This cannot be
+    // A communicator of its own keeps Muster's messages from the program's. This cannot be
     // cancelled, so MPI may write the result after we have given up.
-    static MPI_Comm world = MPI_COMM_NULL;
+    static MPI_Comm comm = MPI_COMM_NULL;
     MPI_Request request = MPI_REQUEST_NULL;
-    mpi::check(MPI_Comm_idup(MPI_COMM_WORLD, &world, &request), kMeetingCall);
+    mpi::check(MPI_Comm_idup(MPI_COMM_WORLD, &comm, &request), kMeetingCall);
     int is_done = 0;
     for (Patience patience(timeout_); is_done == 0; patience.nap(std::chrono::milliseconds(1))) {
       if (patience.has_run_out()) fail_unconnected(timeout_);
       mpi::check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), kMeetingCall);
     }
-    MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN);
-    channel_.emplace(world, rank(), size(), timeout_);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    channel_.emplace(comm, world().members(), timeout_);
   }
 
   /// Waits for the other ranks to end too. False if they do not, or if a call has failed before.
@@ -141,12 +141,11 @@ class MpiTransport final : public ProcessGroup {
     return false;
   }
 
-  std::function<void()> task_for(Collective op) {
-    check(op);
-    return [this, op = std::move(op)] {
+  std::function<void()> task_for(const Members& members, Collective op) {
+    return [this, &members, op = std::move(op)] {
       require_permitted_thread();
       try {
-        mpi::exchange(*channel_, op, scratch_);
+        mpi::exchange(*channel_, members, op, scratch_);
       } catch (...) {
         channel_->cancel();
         failed_ = op;
@@ -167,14 +166,14 @@ class MpiTransport final : public ProcessGroup {
 
 }  // namespace
 
-std::unique_ptr<ProcessGroup> make_mpi_transport(const Membership& membership, Seconds timeout) {
+std::unique_ptr<Transport> make_mpi_transport(const Membership& membership, Seconds timeout) {
   if (!membership.can_use_mpi) {
     fail("the ranks were not started in a way that MPI knows; {}", kHowToStart);
   }
-  auto process_group = std::make_unique<MpiTransport>(membership, timeout);
-  if (process_group->connect()) return process_group;
+  auto transport = std::make_unique<MpiTransport>(membership, timeout);
+  if (transport->connect()) return transport;
   // Destroying it would wait for its thread.
-  [[maybe_unused]] const ProcessGroup* abandoned = process_group.release();
+  [[maybe_unused]] const Transport* abandoned = transport.release();
   fail_unconnected(timeout);
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "core/comm/membership.h"
-#include "core/comm/process_group.h"
+#include "core/comm/transport.h"
 #include "settings/seconds.h"
 
 namespace muster::core {
 
 /// For CPU ranks on any machines. Meets the other ranks, so all must call it.
-std::unique_ptr<ProcessGroup> make_mpi_transport(const Membership& membership, Seconds timeout);
+std::unique_ptr<Transport> make_mpi_transport(const Membership& membership, Seconds timeout);
 
 }  // namespace muster::core

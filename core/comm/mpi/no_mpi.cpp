@@ -3,7 +3,7 @@
 
 namespace muster::core {
 
-std::unique_ptr<ProcessGroup> make_mpi_transport(const Membership& /*membership*/,
+std::unique_ptr<Transport> make_mpi_transport(const Membership& /*membership*/,
                                                  Seconds /*timeout*/) {
   fail(
       "this job needs the mpi back end, but the program was built without MPI; install Open MPI, "

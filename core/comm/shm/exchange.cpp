@@ -5,6 +5,7 @@
 
 #include "core/comm/reduce_kernel.h"
 #include "core/trace.h"
+#include <span>
 
 namespace muster::core::shm {
 namespace {
@@ -28,25 +29,18 @@ std::optional<std::size_t> offset_in(const Segment& segment, const std::byte* ad
 /// straight on them. Otherwise those tensors pass through the staging areas, a chunk at a time.
 class Exchange {
  public:
-  Exchange(Group& group, int rank, int ranks, const Collective& op)
-      : group_(group),
-        op_(op),
-        rank_(static_cast<std::size_t>(op.groups_of(ranks).position_of(rank))),
-        ranks_(static_cast<std::size_t>(op.groups_of(ranks).size)),
-        data_(bytes_of(op.data)) {
-    const auto offsets = group.begin(op.describe(), offset_in(group.segment(rank), data_));
-    const bool has_one_source = op.kind == Kind::kBroadcast || op.kind == Kind::kTransfer;
+  Exchange(Peers& peers, const Members& members, const Collective& op)
+ : peers_(peers), op_(op), rank_(static_cast<std::size_t>(members.own)), ranks_(members.ranks.size()), data_(bytes_of(op.data)) {
+const auto offsets = peers.begin(members, members.describe(op), offset_in(peers.segment(members.ranks[rank_]), data_));
+const bool has_one_source = op.kind == Kind::kBroadcast || op.kind == Kind::kTransfer;
     direct_ = has_one_source ? offsets[static_cast<std::size_t>(op.source)].has_value()
                              : std::ranges::all_of(offsets, &std::optional<std::size_t>::has_value);
-    const Groups groups = op.groups_of(ranks);
-    for (int position = 0; position < groups.size; ++position) {
-      const int peer = groups.member(rank, position);
-      const std::size_t offset = offsets[static_cast<std::size_t>(peer)].value_or(0);
-      shared_.push_back(group.segment(peer).data() + (direct_ ? offset : Group::kHeaderBytes));
-    }
-  }
+    for (std::size_t peer = 0; peer < ranks_; ++peer) {
+shared_.push_back(peers.segment(members.ranks[peer]).data() + (direct_ ? offsets[peer].value_or(0) : peers.header_bytes()));
+}
+}
 
-  void copy_from_source() {
+void copy_from_source() {
     const auto source = static_cast<std::size_t>(op_.source);
     const bool receives =
         rank_ != source && (op_.kind == Kind::kBroadcast || std::cmp_equal(rank_, op_.destination));
@@ -55,7 +49,7 @@ class Exchange {
         if (rank_ == source) std::memcpy(shared_[rank_], data_ + start, size);
       });
       if (receives) std::memcpy(data_ + start, shared_[source], size);
-      group_.synchronise();
+      peers_.synchronise();
     });
   }
 
@@ -68,7 +62,7 @@ class Exchange {
         std::memcpy(data_ + (peer * part) + start, shared_[peer] + (direct_ ? peer * part : 0),
                     size);
       }
-      group_.synchronise();
+      peers_.synchronise();
     });
   }
 
@@ -80,7 +74,7 @@ class Exchange {
       const std::size_t first = std::min(size, rank_ * slice);
       const std::vector<std::byte*> slices = shared_from(first);
       reduce(slices, slices, std::min(slice, size - first));
-      group_.synchronise();
+      peers_.synchronise();
       if (!direct_) std::memcpy(data_ + start, shared_[rank_], size);
     });
   }
@@ -95,12 +89,38 @@ class Exchange {
         }
       });
       reduce({bytes_of(op_.result) + start}, shared_from(rank_ * size), size);
-      group_.synchronise();
+      peers_.synchronise();
     });
   }
 
- private:
-  /// Working directly, there is one chunk.
+ void all_to_all() {
+const auto own = static_cast<int>(rank_);
+const auto ranks = static_cast<int>(ranks_);
+const std::size_t item = op_.data.itemsize();
+const std::size_t chunk = kStagingBytes / ranks_ / kGrain * kGrain;
+in_chunks(std::ranges::max(op_.counts) * item, chunk, [&](std::size_t start, std::size_t size) {
+// This chunk's part of a message that lies there in the buffer.
+const auto piece = [&](std::byte* buffer, Range message) {
+const std::span whole(buffer + (message.first * item), message.count * item);
+const auto rest = whole.subspan(std::min(start, whole.size()));
+return rest.first(std::min(size, rest.size()));
+};
+stage([&] {
+for (int peer = 0; peer < ranks; ++peer) {
+std::ranges::copy(piece(data_, op_.sent(own, peer, ranks)), shared_[rank_] + (peer * size));
+}
+});
+for (int peer = 0; peer < ranks; ++peer) {
+const auto target = piece(bytes_of(op_.result), op_.received(peer, own, ranks));
+const std::size_t offset = direct_ ? op_.sent(peer, own, ranks).first * item : rank_ * size;
+std::copy_n(shared_[peer] + offset, target.size(), target.data());
+}
+peers_.synchronise();
+});
+}
+
+private:
+/// Working directly, there is one chunk.
   template <typename Body>
   void in_chunks(std::size_t total, std::size_t staged_chunk, const Body& body) const {
     const std::size_t chunk = direct_ ? total : staged_chunk;
@@ -113,7 +133,7 @@ class Exchange {
   void stage(const Copy& copy) {
     if (direct_) return;
     copy();
-    group_.synchronise();
+    peers_.synchronise();
   }
 
   std::vector<std::byte*> shared_from(std::size_t offset) const {
@@ -128,7 +148,7 @@ class Exchange {
                    op_.accumulate);
   }
 
-  Group& group_;
+  Peers& peers_;
   const Collective& op_;
   /// This and the next count within the rank's group.
   std::size_t rank_;
@@ -141,9 +161,9 @@ class Exchange {
 
 }  // namespace
 
-void exchange(Group& group, int rank, int ranks, const Collective& op) {
+void exchange(Peers& peers, const Members& members, const Collective& op) {
   const Traced traced(Activity::kCommunication, op.purpose);
-  Exchange started(group, rank, ranks, op);
+  Exchange started(peers, members, op);
   switch (op.kind) {
     case Kind::kBarrier:
       break;
@@ -159,7 +179,10 @@ void exchange(Group& group, int rank, int ranks, const Collective& op) {
       break;
     case Kind::kReduceScatter:
       started.reduce_scatter();
-      break;
+break;
+case Kind::kAllToAll:
+started.all_to_all();
+break;
   }
 }
 

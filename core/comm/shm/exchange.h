@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/comm/collective.h"
-#include "core/comm/shm/group.h"
+#include "core/comm/shm/peers.h"
 
 namespace muster::core::shm {
 
@@ -9,6 +9,6 @@ namespace muster::core::shm {
 inline constexpr std::size_t kStagingBytes = std::size_t{1} << 20;
 
 /// Carries out this rank's part of a collective. It calls no LibTorch operator.
-void exchange(Group& group, int rank, int ranks, const Collective& op);
+void exchange(Peers& peers, const Members& members, const Collective& op);
 
 }  // namespace muster::core::shm

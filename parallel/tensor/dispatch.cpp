@@ -1,0 +1,242 @@
+// The fallback that finds an operator's rule, and all-gathers where there is none.
+
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/library.h>
+
+#include <unordered_map>
+
+#include "core/torch/backward_hooks.h"
+#include "core/torch/storage.h"
+#include "core/tensor/operand_check.h"
+#include "parallel/tensor/rules.h"
+#include "parallel/tensor/vocabulary.h"
+
+namespace muster::tp {
+namespace {
+
+using core::OperatorCall;
+using core::SlicedStorage;
+using Role = SlicedStorage::Role;
+
+struct Operand {
+  std::shared_ptr<SlicedStorage> sliced;
+  at::Tensor tensor;
+  bool is_written;
+};
+using Operands = c10::SmallVector<Operand, 4>;
+
+Operands sliced_operands(const OperatorCall& call) {
+  Operands operands;
+  call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
+    if (auto sliced = SlicedStorage::of_hollow(tensor)) {
+      operands.push_back({std::move(sliced), tensor, is_written});
+    }
+  });
+  return operands;
+}
+
+Rule find_rule(const c10::OperatorHandle& op) {
+  static const std::unordered_map<std::string_view, Rule> named = {
+      {"aten::mm", product_rule},
+      {"aten::addmm", product_rule},
+      {"aten::bmm", product_rule},
+      {"aten::baddbmm", product_rule},
+      {"aten::embedding", embedding_rule},
+      {"aten::_softmax", softmax_rule},
+      {"aten::_safe_softmax", softmax_rule},
+      {"aten::_log_softmax", softmax_rule},
+      {"aten::_softmax_backward_data", softmax_rule},
+      {"aten::_log_softmax_backward_data", softmax_rule},
+      {"aten::native_dropout", dropout_rule},
+      {"aten::sum", reduction_rule},
+      {"aten::mean", reduction_rule},
+      {"aten::amax", reduction_rule},
+      {"aten::norm", norm_rule},
+      {"aten::cat", cat_rule},
+      {"aten::stack", cat_rule},
+      {"aten::index_select", index_select_rule},
+      {"aten::slice_backward", unslice_rule},
+      {"aten::select_backward", unslice_rule},
+      // These lack the tag.
+      {"aten::_to_copy", pointwise_rule},
+      {"aten::copy_", pointwise_rule},
+      {"aten::zero_", pointwise_rule},
+      {"aten::fill_", pointwise_rule},
+      {"aten::masked_fill", pointwise_rule},
+      {"aten::masked_fill_", pointwise_rule},
+      {"aten::rsub", pointwise_rule},
+      {"aten::gelu_", pointwise_rule},
+      {"aten::hardswish", pointwise_rule},
+      {"aten::hardswish_backward", pointwise_rule},
+      {"aten::hardtanh_backward", pointwise_rule},
+      {"aten::elu_backward", pointwise_rule},
+      {"aten::leaky_relu_backward", pointwise_rule},
+      {"aten::mish_backward", pointwise_rule},
+      {"aten::softplus_backward", pointwise_rule}};
+  const c10::FunctionSchema& schema = op.schema();
+  if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return nullptr;
+  const std::string_view name = schema.name();
+  if (const auto found = named.find(name); found != named.end()) return found->second;
+  if (name.starts_with("aten::_scaled_dot_product_") && !name.ends_with("_math") &&
+      schema.overload_name().empty()) {
+    return attention_rule;
+  }
+  const bool gives_one_tensor = schema.returns().size() == 1 &&
+                                schema.returns().front().type()->kind() == c10::TypeKind::TensorType;
+  const bool is_pointwise = op.hasTag(at::Tag::pointwise) && gives_one_tensor &&
+                            !op.hasTag(at::Tag::nondeterministic_seeded);
+  return is_pointwise ? pointwise_rule : nullptr;
+}
+
+/// Whether its kernel only calls other operators, which then come here by themselves.
+bool is_composite(const c10::OperatorHandle& op, const at::Tensor& operand) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(operand.options().computeDispatchKey());
+}
+
+/// For an operator that reads no values itself. Not all views inherit their base's keys.
+void pass_on(OperatorCall& call, const c10::Stack& stack) {
+  call.decompose();
+  const auto mark = [](const c10::IValue& value) {
+    if (!value.isTensor() || !value.toTensor().defined()) return;
+    const at::Tensor& result = value.toTensor();
+    if (!result.key_set().has(core::kSlicedKey) && SlicedStorage::of(result)) {
+      core::keys_of(result) = result.key_set().add(core::kSlicedKey);
+    }
+  };
+  for (const c10::IValue& result : std::span(stack).last(call.op().schema().returns().size())) {
+    mark(result);
+    if (result.isTensorList()) std::ranges::for_each(result.toListRef(), mark);
+  }
+}
+
+/// This rank's term of a view of a partial sum.
+at::Tensor term_of(const Operand& operand) {
+  const at::Tensor& terms = operand.sliced->shard.local;
+  const at::Tensor& tensor = operand.tensor;
+  return core::make_view(terms.storage(), tensor.sizes(), tensor.strides(),
+                         terms.storage_offset() + tensor.storage_offset(), tensor.scalar_type());
+}
+
+/// The gradients that several column-wise layers give their common input are added before they are
+/// all-reduced, and not after. Returns whether it has ended the call.
+bool run_on_partial_sums(OperatorCall& call, const Operands& operands) {
+  const bool adds = call.name() == "aten::add" || call.name() == "aten::add_";
+  const bool widens = call.name() == "aten::_to_copy" &&
+                      call.arguments()[1].toOptional<at::ScalarType>() == at::kFloat &&
+                      call.arguments()[3].toOptional<c10::Device>().value_or(
+                          operands.front().tensor.device()) == operands.front().tensor.device();
+  const auto is_term = [&](const Operand& operand) {
+    return operand.sliced->role == Role::kPartialSum &&
+           (!operand.is_written || call.name() == "aten::add_");
+  };
+  std::size_t tensors = 0;
+  call.for_each_tensor([&](const at::Tensor& /*tensor*/, bool /*is_written*/) { ++tensors; });
+  if (!(widens || (adds && tensors == 2)) || operands.size() != tensors ||
+      !std::ranges::all_of(operands, is_term)) {
+    return false;
+  }
+  c10::Stack arguments(call.arguments().begin(), call.arguments().end());
+  for (std::size_t i = 0; i < operands.size(); ++i) arguments[i] = term_of(operands[i]);
+  const at::Tensor term = run_on(call, std::move(arguments)).front().toTensor();
+  const Operand& first = operands.front();
+  call.answer({first.is_written ? first.tensor : sum_over_ranks(term, first.sliced->group())});
+  return true;
+}
+
+void run_on_whole(OperatorCall& call, const Operands& operands) {
+  const std::string purpose = gather_purpose(call);
+  c10::SmallVector<std::pair<const Operand*, c10::Storage>, 4> held;
+  const auto release = c10::make_scope_exit([&] {
+    for (const auto& [operand, storage] : held) operand->sliced->release(storage);
+  });
+  for (const Operand& operand : operands) {
+    if (operand.sliced->is_state()) {
+      operand.sliced->hold(operand.tensor.storage(), purpose);
+      held.emplace_back(&operand, operand.tensor.storage());
+    } else {
+      core::unsliced(operand.tensor, purpose);
+    }
+  }
+  call.decompose();
+  for (const auto& [operand, storage] : held) {
+    if (!operand->is_written) continue;
+    if (operand->sliced->role == Role::kParameter && SlicedStorage::of(operand->tensor)) {
+      const core::LocalOperators local;
+      core::require_same_on_all_ranks(operand->tensor, *operand->sliced);
+    }
+    operand->sliced->write_back();
+  }
+}
+
+void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, core::kSlicedKey);
+  OperatorCall call(op, keys & kBelow, *stack);
+  Operands operands = sliced_operands(call);
+  if (operands.empty() || call.needs() != OperatorCall::Needs::kValues ||
+      is_composite(op, operands.front().tensor)) {
+    pass_on(call, *stack);
+    return;
+  }
+  {
+    const core::LocalOperators local;
+    if (run_on_partial_sums(call, operands)) return;
+    for (const Operand& operand : operands) {
+      if (operand.sliced->role == Role::kPartialSum) core::unsliced(operand.tensor, {});
+    }
+    operands = sliced_operands(call);
+    const Rule rule = operands.empty() ? nullptr : find_rule(op);
+    if (rule != nullptr && rule(call)) return;
+  }
+  run_on_whole(call, sliced_operands(call));
+}
+
+}  // namespace
+
+void install_rules() {
+  // Never destroyed: operators may still run while the process exits.
+  [[maybe_unused]] static const torch::Library* const registration = [] {
+    auto* library =
+        new torch::Library(torch::Library::IMPL, "_", core::kSlicedKey, __FILE__, __LINE__);
+    library->fallback(torch::CppFunction::makeFromBoxedFunction<&dispatch_sliced>());
+    install_vocabulary_kernels();
+    return library;
+  }();
+}
+
+std::string gather_purpose(const OperatorCall& call) {
+  return fmt::format("all-gathering a sliced argument of {}", call.name());
+}
+
+c10::Stack run_on(const OperatorCall& call, c10::Stack arguments) {
+  call.op().callBoxed(arguments);
+  return arguments;
+}
+
+std::optional<core::Slice> activation_slice(const at::Tensor& tensor) {
+  const auto sliced = SlicedStorage::of(tensor);
+  return sliced && !sliced->is_state() ? core::slice_of(tensor) : std::nullopt;
+}
+
+at::Tensor sum_over_ranks(const at::Tensor& term, core::ProcessGroup& group) {
+  const at::Tensor dense = term.is_non_overlapping_and_dense() ? term : term.contiguous();
+  const at::Tensor flat = core::make_view(dense.storage(), {dense.numel()}, {1},
+                                          dense.storage_offset(), dense.scalar_type());
+  at::Tensor sum =
+      core::make_hollow(dense.sizes(), dense.strides(), dense.scalar_type(), dense.device());
+  SlicedStorage::bind(sum, std::make_shared<SlicedStorage>(
+                               core::Shard{{.count = flat.numel()}, flat, &group}, Role::kPartialSum));
+  // A forward pass gives the program ordinary tensors, and so does a backward pass by its end.
+  if (!core::in_backward_pass() || c10::GradMode::is_enabled()) return core::unsliced(sum, {});
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [weak = sum.storage().getWeakStorageImpl()] {
+        const c10::Storage storage(weak.lock());
+        if (storage) core::unsliced(core::make_view(storage, {0}, {1}, 0, at::kByte), {});
+      });
+  return sum;
+}
+
+}  // namespace muster::tp

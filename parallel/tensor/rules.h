@@ -1,0 +1,45 @@
+#pragma once
+
+#include "core/tensor/sliced_tensor.h"
+#include "core/torch/operator_call.h"
+
+// How operators run on slices. See Note [Sliced tensors].
+namespace muster::tp {
+
+/// From now on, operators on sliced tensors come to the rules.
+void install_rules();
+
+/// A call that has a sliced argument, and no partial sum. A rule either ends it and returns true,
+/// or returns false on all ranks, and then the arguments are all-gathered.
+using Rule = bool (*)(core::OperatorCall&);
+
+bool pointwise_rule(core::OperatorCall& call);
+/// Softmax and its like, along a dimension that is not sliced.
+bool softmax_rule(core::OperatorCall& call);
+bool dropout_rule(core::OperatorCall& call);
+
+/// `mm`, `addmm`, `bmm` and `baddbmm`.
+bool product_rule(core::OperatorCall& call);
+bool embedding_rule(core::OperatorCall& call);
+bool attention_rule(core::OperatorCall& call);
+
+bool reduction_rule(core::OperatorCall& call);
+bool norm_rule(core::OperatorCall& call);
+bool cat_rule(core::OperatorCall& call);
+bool index_select_rule(core::OperatorCall& call);
+/// The backward passes of `slice` and `select`.
+bool unslice_rule(core::OperatorCall& call);
+
+// For the rules.
+
+/// The purpose of an all-gather for this call, by which a profile shows it.
+std::string gather_purpose(const core::OperatorCall& call);
+/// Runs the call's operator on other arguments, and leaves the call open.
+c10::Stack run_on(const core::OperatorCall& call, c10::Stack arguments);
+/// Empty unless the tensor is an activation. What is computed from parameters or gradients alone is
+/// the program's to keep, print or save, so it must be whole.
+std::optional<core::Slice> activation_slice(const at::Tensor& tensor);
+/// Collective. The sum of the ranks' terms.
+at::Tensor sum_over_ranks(const at::Tensor& term, core::ProcessGroup& group);
+
+}  // namespace muster::tp

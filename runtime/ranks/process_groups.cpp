@@ -1,0 +1,241 @@
+// The public process groups, with their differentiable collectives, and the device mesh.
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <fmt/ranges.h>
+#include <muster/process_group.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <numeric>
+
+#include "core/comm/agreement.h"
+#include "core/comm/mesh.h"
+#include "core/tensor/sliced_tensor.h"
+#include "core/text.h"
+#include "core/weights/stored_tensor.h"
+#include "settings/fail.h"
+#include <ATen/ops/scalar_tensor.h>
+
+namespace muster {
+namespace {
+
+using TensorFunction = std::function<at::Tensor(const at::Tensor&)>;
+
+/// A collective is linear, and its adjoint is another, which is differentiable in turn.
+struct LinearMap : torch::CustomClassHolder {
+  LinearMap(TensorFunction map, TensorFunction its_adjoint)
+      : forward(std::move(map)), adjoint(std::move(its_adjoint)) {}
+
+  TensorFunction forward;
+  TensorFunction adjoint;
+};
+
+struct CollectiveFunction : torch::autograd::Function<CollectiveFunction> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
+                            const c10::intrusive_ptr<LinearMap>& map) {
+    context->saved_data["map"] = c10::IValue::make_capsule(map);
+    // Autograd would not let the program change a view that is made here.
+    return map->forward(core::unsliced(input, "all-gathering the argument of a collective"))
+        .variable_data();
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& incoming) {
+    const auto& map = static_cast<LinearMap&>(*context->saved_data["map"].toCapsule());
+    return {map.adjoint(incoming.front()), {}};
+  }
+};
+
+at::Tensor run_differentiably(const char* function, const at::Tensor& input, TensorFunction forward,
+                              TensorFunction adjoint) {
+  if (!input.defined()) fail("{}() was given an undefined tensor", function);
+  return CollectiveFunction::apply(
+      input, c10::make_intrusive<LinearMap>(std::move(forward), std::move(adjoint)));
+}
+
+at::Tensor dense_copy(const at::Tensor& tensor) {
+  return tensor.to_dense().clone(at::MemoryFormat::Contiguous);
+}
+
+void refuse_gradient(const at::Tensor& tensor, const char* subject) {
+  if (!tensor.defined() || !tensor.requires_grad() || !c10::GradMode::is_enabled()) return;
+  fail("{} has no gradient, but the tensor needs one; detach() it first", subject);
+}
+
+void require_gradient_of(Reduction reduction, const at::Tensor& tensor) {
+  if (reduction == Reduction::kMin || reduction == Reduction::kMax) {
+    refuse_gradient(tensor, "a minimum or a maximum over ranks");
+  }
+}
+
+std::int64_t dimension_of(const char* function, const at::Tensor& tensor, std::int64_t dim) {
+  if (!tensor.defined()) fail("{}() was given an undefined tensor", function);
+  if (-tensor.dim() <= dim && dim < tensor.dim()) return dim < 0 ? dim + tensor.dim() : dim;
+  fail("{}() works along dimension {}, which a tensor of shape {} lacks", function, dim,
+       core::shape_text(tensor.sizes()));
+}
+
+std::int64_t equal_part(const char* function, const at::Tensor& tensor, std::int64_t dim, int ranks) {
+  if (tensor.size(dim) % ranks == 0) return tensor.size(dim) / ranks;
+  fail("{}() cannot divide dimension {} of the shape {} among {} ranks; pad it to a multiple of {}",
+       function, dim, core::shape_text(tensor.sizes()), ranks, ranks);
+}
+
+core::Mesh mesh_of(core::ProcessGroup& ranks, const std::vector<DeviceMesh::Axis>& axes) {
+  std::vector<core::Mesh::Axis> own;
+  own.reserve(axes.size());
+  for (const auto& [name, size] : axes) own.push_back({name, size});
+  return {ranks, std::move(own)};
+}
+
+/// The type, whether it is on the CPU, the number of dimensions, and the sizes.
+constexpr std::int64_t kSentFacts = 3 + core::kMostDimensions;
+
+}  // namespace
+
+int ProcessGroup::rank() const { return group_->rank(); }
+int ProcessGroup::size() const { return group_->size(); }
+const std::vector<int>& ProcessGroup::ranks() const { return group_->members().ranks; }
+
+ProcessGroup ProcessGroup::split(int color, int key) const {
+  return ProcessGroup(group_->split(color, key));
+}
+
+void ProcessGroup::barrier() const { group_->run(core::barrier("barrier()")); }
+
+at::Tensor ProcessGroup::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
+  require_gradient_of(reduction, tensor);
+  return run_differentiably(
+      "all_reduce", tensor,
+      [group = group_, reduction](const at::Tensor& own) {
+        at::Tensor result = dense_copy(own);
+        group->run_in_stream(core::all_reduce("all_reduce()", result, reduction));
+        return result;
+      },
+      [*this, reduction](const at::Tensor& gradient) { return all_reduce(gradient, reduction); });
+}
+
+at::Tensor ProcessGroup::all_gather(const at::Tensor& tensor, std::int64_t dim) const {
+  dim = dimension_of("all_gather", tensor, dim);
+  return run_differentiably(
+      "all_gather", tensor,
+      [group = group_, dim](const at::Tensor& own) {
+        std::vector<std::int64_t> sizes = own.sizes().vec();
+sizes.insert(sizes.begin(), group->size());
+const at::Tensor all = at::empty(sizes, own.options());
+all[group->rank()].copy_(own);
+group->run_in_stream(core::all_gather(fmt::format("all_gather() along {}", dim), all));
+        return all.movedim(0, dim).flatten(dim, dim + 1);
+      },
+      [*this, dim](const at::Tensor& gradient) { return reduce_scatter(gradient, dim); });
+}
+
+at::Tensor ProcessGroup::reduce_scatter(const at::Tensor& tensor, std::int64_t dim,
+                                        Reduction reduction) const {
+  require_gradient_of(reduction, tensor);
+  dim = dimension_of("reduce_scatter", tensor, dim);
+  const std::int64_t each = equal_part("reduce_scatter", tensor, dim, size());
+  return run_differentiably(
+      "reduce_scatter", tensor,
+      [group = group_, dim, each, reduction](const at::Tensor& own) {
+        const at::Tensor parts = dense_copy(own.unflatten(dim, {group->size(), each}).movedim(dim, 0));
+        at::Tensor result = at::empty(parts.sizes().slice(1), parts.options());
+        group->run_in_stream(core::reduce_scatter(fmt::format("reduce_scatter() along {}", dim),
+                                                  parts, result, reduction));
+        return result;
+      },
+      [*this, dim, reduction](const at::Tensor& gradient) {
+        return all_gather(reduction == Reduction::kMean ? gradient / size() : gradient, dim);
+      });
+}
+
+at::Tensor ProcessGroup::broadcast(const at::Tensor& tensor, int source) const {
+  return run_differentiably(
+      "broadcast", tensor,
+      [group = group_, source](const at::Tensor& own) {
+        at::Tensor result = dense_copy(own);
+        group->run_in_stream(core::broadcast("broadcast()", result, source));
+        return result;
+      },
+      [*this, source](const at::Tensor& gradient) {
+        // The others stay in the graph, since a second derivative is collective too.
+        const at::Tensor sum = all_reduce(gradient);
+        return sum.masked_fill(at::scalar_tensor(rank() != source, sum.options().dtype(at::kBool)), 0);
+      });
+}
+
+at::Tensor ProcessGroup::all_to_all(const at::Tensor& tensor) const {
+  const std::int64_t each =
+      equal_part("all_to_all", tensor, dimension_of("all_to_all", tensor, 0), size());
+  return all_to_all(tensor, std::vector<std::int64_t>(size(), each));
+}
+
+at::Tensor ProcessGroup::all_to_all(const at::Tensor& tensor, const std::vector<std::int64_t>& rows,
+                                    std::vector<std::int64_t>* received) const {
+  dimension_of("all_to_all", tensor, 0);
+  if (std::ssize(rows) != size() || std::ranges::min(rows) < 0 ||
+      std::accumulate(rows.begin(), rows.end(), std::int64_t{0}) != tensor.size(0)) {
+    fail(
+        "all_to_all() was given the row counts {} for {} rows and {} ranks; it needs a count for "
+        "each rank, and they must add up to the rows",
+        rows, tensor.size(0), size());
+  }
+  const std::string purpose =
+      fmt::format("all_to_all() of rows of shape {}", core::shape_text(tensor.sizes().slice(1)));
+  const auto by_receiver = core::gather_numbers(*group_, purpose, {rows.begin(), rows.end()});
+  const std::vector<std::int64_t> incoming(by_receiver[rank()].begin(), by_receiver[rank()].end());
+  if (received != nullptr) *received = incoming;
+  return run_differentiably(
+      "all_to_all", tensor,
+      [group = group_, purpose, by_receiver, incoming](const at::Tensor& own) {
+        std::vector<std::int64_t> sizes = own.sizes().vec();
+        sizes.front() = 1;
+        std::vector<std::int64_t> counts;
+        for (int from = 0; from < group->size(); ++from) {
+          for (const std::vector<std::size_t>& senders : by_receiver) {
+            counts.push_back(static_cast<std::int64_t>(senders[from]) * c10::multiply_integers(sizes));
+          }
+        }
+        sizes.front() = std::accumulate(incoming.begin(), incoming.end(), std::int64_t{0});
+        at::Tensor result = at::empty(sizes, own.options());
+        group->run_in_stream(core::all_to_all(purpose, dense_copy(own), result, std::move(counts)));
+        return result;
+      },
+      [*this, incoming](const at::Tensor& gradient) { return all_to_all(gradient, incoming); });
+}
+
+void ProcessGroup::send(const at::Tensor& tensor, int destination) const {
+  if (!tensor.defined()) fail("send() was given an undefined tensor");
+  refuse_gradient(tensor, "send()");
+  const at::Tensor data = dense_copy(core::unsliced(tensor, "all-gathering a tensor to send").detach());
+  std::vector<std::int64_t> facts = {static_cast<std::int64_t>(data.scalar_type()),
+                                     data.is_cpu() ? 1 : 0, data.dim()};
+  facts.insert(facts.end(), data.sizes().begin(), data.sizes().end());
+  if (std::ssize(facts) > kSentFacts) {
+    fail("send() takes tensors of up to {} dimensions, and not {}", core::kMostDimensions, data.dim());
+  }
+  facts.resize(kSentFacts);
+  group_->send("send()", at::from_blob(facts.data(), {kSentFacts}, at::kLong), destination).wait();
+  group_->send("send()", data, destination).wait();
+}
+
+at::Tensor ProcessGroup::receive(int source) const {
+  std::vector<std::int64_t> facts(kSentFacts);
+  group_->receive("send()", at::from_blob(facts.data(), {kSentFacts}, at::kLong), source).wait();
+  at::Tensor data = at::empty(at::IntArrayRef(facts).slice(3, facts[2]),
+                              at::device(facts[1] != 0 ? c10::Device(c10::kCPU) : group_->device())
+                                  .dtype(static_cast<at::ScalarType>(facts[0])));
+  group_->receive("send()", data, source).wait();
+  return data;
+}
+
+DeviceMesh::DeviceMesh(ProcessGroup ranks, std::vector<Axis> axes)
+    : ranks_(ranks), axes_(std::move(axes)) {
+  mesh_of(*ranks_.group_, axes_);
+}
+
+ProcessGroup DeviceMesh::group_along(const std::vector<std::string>& axes) const {
+  return ProcessGroup(mesh_of(*ranks_.group_, axes_).group({axes.begin(), axes.end()}));
+}
+
+}  // namespace muster
