@@ -19,7 +19,8 @@ target_compile_definitions(muster-inspect PRIVATE
 # Plain LibTorch: the tests' oracle links the models without the runtime.
 add_library(muster-models STATIC
   models/attention.cpp models/config_reader.cpp models/gpt2.cpp models/gpt2_config.cpp
-  models/language_model.cpp models/layers.cpp)
+  models/language_model.cpp models/layers.cpp models/llama.cpp models/rope.cpp models/t5.cpp
+  models/t5_config.cpp)
 muster_torch_target(muster-models)
 target_link_libraries(muster-models PUBLIC nlohmann_json::nlohmann_json)
 
@@ -27,14 +28,14 @@ target_link_libraries(muster-models PUBLIC nlohmann_json::nlohmann_json)
 add_library(muster-hub STATIC
   hub/file_kinds.cpp hub/foreign_keys.cpp hub/input_check.cpp hub/model_files.cpp
   hub/model_folder.cpp hub/outputs.cpp hub/remedies.cpp hub/stored_weights.cpp
-  models/generation.cpp models/generation_config.cpp models/llama.cpp models/logits_processing.cpp
-  models/loss.cpp models/resnet.cpp models/rope.cpp models/t5.cpp models/t5_config.cpp)
+  models/generation.cpp models/generation_config.cpp models/logits_processing.cpp models/loss.cpp
+  models/resnet.cpp)
 muster_torch_target(muster-hub)
 target_link_libraries(muster-hub PUBLIC muster::runtime muster-models PRIVATE muster-core muster-settings)
 
 add_executable(muster-train
-  train/arguments.cpp train/checkpoints.cpp train/fit.cpp train/main.cpp train/progress.cpp
-  train/run_record.cpp train/token_dataset.cpp)
+  train/arguments.cpp train/checkpoints.cpp train/fit.cpp train/main.cpp train/optimizers.cpp
+  train/progress.cpp train/run_record.cpp train/token_dataset.cpp)
 target_link_libraries(muster-train PRIVATE xxHash::headers)
 add_executable(muster-infer
   infer/arguments.cpp infer/execution.cpp infer/main.cpp infer/placement.cpp infer/task.cpp)

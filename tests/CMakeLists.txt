@@ -72,7 +72,7 @@ endif()
 # `place` is a back end for CPUs, the mock of a GPU, or a real one.
 function(add_rank_test place name ranks filter)
   string(APPEND filter ":*PastTwoBillion*")  # Each filter ends in its exclusions.
-  foreach(suite Toolkit Habits)
+  foreach(suite Toolkit Habits TensorParallel)
     if(NOT name MATCHES "^${suite}")
       string(APPEND filter ":${suite}*")
     endif()
@@ -134,6 +134,23 @@ endif()
 add_rank_test(shm Habits 1 "Habits*-")
 add_rank_test(shm HabitsDdp 2 "Habits*-" --ddp-bucket-cap-mb 0.002)
 add_rank_test(shm HabitsFsdp 2 "Habits*-" ${units})
+add_rank_test(shm HabitsSliced 2 "Habits*-" --tp-size 2)
+
+# Tensor parallelism alone, and with each kind of data parallelism.
+set(sliced "TensorParallel*:*Parity*:Plans*-")
+foreach(ranks 2 3 4 6)
+  add_rank_test(shm TensorParallel ${ranks} ${sliced} --tp-size ${ranks})
+endforeach()
+add_rank_test(shm TensorParallelDdp 4 ${sliced} --tp-size 2 --ddp-bucket-cap-mb 0.002)
+add_rank_test(shm TensorParallelFsdp 4 ${sliced} --tp-size 2 ${units})
+add_rank_test(shm TensorParallelFsdp 6 ${sliced} --tp-size 3 --use-fsdp)
+add_rank_test(mock TensorParallel 2 ${sliced} --tp-size 2)
+add_rank_test(mock TensorParallelFsdp 4 ${sliced} --tp-size 2 ${units})
+add_rank_test(gpu TensorParallel 2 ${sliced} --tp-size 2)
+if(MUSTER_HAS_MPI)
+  add_rank_test(mpi TensorParallelFsdp 4 ${sliced} --tp-size 2 ${units})
+endif()
+
 add_rank_test(shm FsdpByClass 3 "*Parity*gpt2*-"
   --use-fsdp --fsdp-transformer-layer-cls-to-wrap GPT2Block)
 add_rank_test(shm FsdpOneUnit 2 "*Parity*-" --use-fsdp --fsdp-auto-wrap-policy NO_WRAP)

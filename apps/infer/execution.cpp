@@ -86,7 +86,9 @@ Outcome execute(Accelerator& accelerator, const Task& task, c10::Device device,
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
   if (is_alone) return {join(parts, task.pad_token), seconds};
 
-  std::vector<Result> all;
+  // The ranks of a tensor-parallel group have the same results.
+if (accelerator.device_mesh().group("tp").rank() > 0) parts.clear();
+std::vector<Result> all;
   for (const std::vector<Result>& theirs : accelerator.gather_object(parts)) {
     all.insert(all.end(), theirs.begin(), theirs.end());
   }

@@ -68,7 +68,11 @@ void run_folder(Accelerator& accelerator, const Arguments& arguments) {
   const Placement placement(accelerator, model, arguments);
   if (arguments.input.empty()) return;
   const Task task = make_task(*model, folder, arguments);
-  placement.load(folder.weight_options(arguments.load_mode));
+  PrepareOptions options = folder.weight_options(arguments.load_mode);
+if (const auto* text_model = dynamic_cast<const models::LanguageModel*>(model.get())) {
+options.plan.head_width = text_model->traits().head_width;
+}
+placement.load(options);
   run_task(accelerator, task, placement.device(), arguments);
 }
 

@@ -150,21 +150,21 @@ struct Reference {
 };
 
 Result check_training(Accelerator& accelerator, const Settings& settings) {
-  const int rank = accelerator.process_index();
-  torch::manual_seed(1);
+  const ProcessGroup readers = accelerator.data_parallel_group();
+torch::manual_seed(1);
   const int window = settings.gradient_accumulation_steps;
   const at::Tensor batches =
-      torch::randn({kSteps, window, kRowsPerRank * accelerator.num_processes(), kWidth});
+      torch::randn({kSteps, window, kRowsPerRank * readers.size(), kWidth});
   // First, because preparing a model switches mixed precision on.
   const Reference reference(batches, settings.gradient_clipping);
 
   // Only rank 0 starts with the reference's weights, so the others must be sent them.
-  const auto net = seeded_net(static_cast<std::uint64_t>(rank));
+  const auto net = seeded_net(static_cast<std::uint64_t>(accelerator.process_index()));
   torch::optim::SGD sgd(net->parameters(), reference.rate);
   Optimizer optimizer = accelerator.prepare(net, sgd);
   for (const at::Tensor& batch : batches.flatten(0, 1).unbind()) {
     const auto accumulating = accelerator.accumulate();
-    const at::Tensor rows = batch.narrow(0, rank * kRowsPerRank, kRowsPerRank);
+    const at::Tensor rows = batch.narrow(0, readers.rank() * kRowsPerRank, kRowsPerRank);
     accelerator.backward(net->loss(rows.to(accelerator.device())));
     optimizer.step();
     optimizer.zero_grad();
@@ -185,7 +185,8 @@ std::string heading(const Settings& settings, int ranks) {
   const auto value = [&](const char* name) { return setting_named(name).print(settings); };
   std::string text = ranks == 1 ? "Testing 1 rank" : fmt::format("Testing {} ranks", ranks);
   if (settings.use_fsdp) text += ", FSDP with " + value("fsdp_sharding_strategy");
-  if (!settings.use_fsdp && ranks > 1) text += ", DDP";
+  if (!settings.use_fsdp && ranks > settings.tp_size) text += ", DDP";
+if (settings.tp_size > 1) text += ", tensor parallelism in groups of " + value("tp_size");
   if (settings.backend != Backend::kAuto) text += ", through " + value("backend");
   if (settings.mixed_precision != Precision::kNo) text += ", in " + value("mixed_precision");
   return text;

@@ -22,7 +22,8 @@ struct Arguments {
   std::optional<std::int64_t> steps;
   std::int64_t batch_size = 8;
   std::optional<std::int64_t> seq_len;
-  double lr = 1e-4;
+  std::string optimizer = "adamw";
+double lr = 1e-4;
   std::string lr_schedule = "constant";
   std::int64_t warmup_steps = 0;
   /// 0: no clipping.

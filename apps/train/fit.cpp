@@ -1,7 +1,6 @@
 #include "apps/train/fit.h"
 
 #include <fmt/format.h>
-#include <torch/optim/adamw.h>
 
 #include <algorithm>
 #include <chrono>
@@ -10,6 +9,7 @@
 #include "apps/models/loss.h"
 #include "apps/train/checkpoints.h"
 #include "apps/train/progress.h"
+#include "apps/train/optimizers.h"
 
 namespace muster::train {
 namespace {
@@ -24,13 +24,6 @@ LoaderOptions loader_options(const Arguments& arguments) {
           .split_batches = arguments.split_batches,
           .dispatch_batches = arguments.dispatch_batches,
           .num_workers = arguments.num_workers};
-}
-
-WarmupOptions schedule_options(const Arguments& arguments, std::int64_t steps) {
-  if (arguments.lr_schedule == "constant") return {.warmup_steps = arguments.warmup_steps};
-  return {.warmup_steps = arguments.warmup_steps,
-          .decay = arguments.lr_schedule == "linear" ? Decay::kLinear : Decay::kCosine,
-          .total_steps = steps};
 }
 
 torch::Tensor loss_of(models::LanguageModel& model, const TokenBatch& batch,
@@ -57,16 +50,13 @@ class Run {
         checkpoints_(checkpoints),
         arguments_(arguments),
         held_out_(std::move(held_out)),
-        adamw_(model.parameters(), arguments.lr),
-        optimizer_(accelerator.prepare(adamw_)),
         loader_(accelerator.prepare(std::move(dataset), loader_options(arguments))),
         steps_(arguments.steps.value_or(
             ((std::ssize(loader_) - 1) / accelerator.gradient_accumulation_steps()) + 1)),
-        schedule_(adamw_, schedule_options(arguments, steps_)),
-        scheduler_(accelerator.prepare(schedule_, optimizer_)) {}
+        optimizers_(accelerator, model, arguments, steps_) {}
 
   bool train() {
-    // Each rank drops out different elements.
+    // Each data-parallel rank drops out different elements.
     set_seed(arguments_.seed + 1, {.device_specific = true});
     resume();
     if (accelerator_.is_main_process()) progress_.emplace(step_, steps_, arguments_.metrics);
@@ -91,9 +81,8 @@ class Run {
       return;
     }
     step_ = static_cast<std::int64_t>(*step);
-    // The checkpoint has brought back the rate of the flags that it was saved under.
-    schedule_.refresh_rates();
-    say(fmt::format("resuming after step {}", step_));
+    optimizers_.refresh_rates();
+say(fmt::format("resuming after step {}", step_));
   }
 
   void start_trackers() {
@@ -152,7 +141,7 @@ class Run {
 
   StepResult take_step() {
     const auto start = Clock::now();
-    StepResult result{.lr = adamw_.param_groups().front().options().get_lr()};
+    StepResult result{.lr = optimizers_.rate()};
     torch::Tensor losses =
         torch::zeros({}, torch::device(accelerator_.device()).dtype(torch::kDouble));
     std::int64_t all_labels = 0;
@@ -165,7 +154,7 @@ class Run {
       accelerator_.backward(loss);
       if (labels > 0) losses.add_(loss.detach(), labels);
       all_labels += labels;
-      result.tokens += batch.ids.numel() * accelerator_.num_processes();
+      result.tokens += batch.ids.numel() * accelerator_.data_parallel_group().size();
     }
     if (arguments_.max_grad_value > 0) {
       accelerator_.clip_grad_value_(model_.parameters(), arguments_.max_grad_value);
@@ -173,14 +162,12 @@ class Run {
     if (arguments_.max_grad_norm > 0) {
       accelerator_.clip_grad_norm_(model_.parameters(), arguments_.max_grad_norm);
     }
-    optimizer_.step();
-    optimizer_.zero_grad();
-    scheduler_.step();
+    optimizers_.step();
 
     const torch::Tensor sums =
         accelerator_.reduce(torch::stack({losses, torch::full_like(losses, all_labels)})).cpu();
     result.loss = sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
-    result.was_skipped = optimizer_.step_was_skipped();
+    result.was_skipped = optimizers_.step_was_skipped();
     result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
     return result;
   }
@@ -194,15 +181,8 @@ class Run {
 
   /// The loss is from before the update, and a save may prune the last good checkpoint.
   void require_finite_weights() {
-    bool is_finite = true;
-    for (const auto& group : optimizer_.unwrap().param_groups()) {
-      for (const torch::Tensor& weights : group.params()) {
-        if (weights.numel() == 0) continue;
-        const auto [lowest, highest] = weights.detach().aminmax();
-        is_finite &= std::isfinite(lowest.item<double>()) && std::isfinite(highest.item<double>());
-      }
-    }
-    if (!std::ranges::all_of(accelerator_.gather_object(is_finite), std::identity())) {
+    const bool is_finite = optimizers_.are_weights_finite();
+if (!std::ranges::all_of(accelerator_.gather_object(is_finite), std::identity())) {
       refuse_divergence("some weights are not finite");
     }
   }
@@ -250,12 +230,10 @@ class Run {
   Checkpoints& checkpoints_;
   const Arguments& arguments_;
   std::optional<TokenDataset> held_out_;
-  torch::optim::AdamW adamw_;
-  Optimizer optimizer_;
+  
   Loader loader_;
   std::int64_t steps_;
-  WarmupLR schedule_;
-  Scheduler scheduler_;
+  Optimizers optimizers_;
   std::int64_t step_ = 0;
   std::optional<Loader::Iterator> batch_;
   /// On rank 0.

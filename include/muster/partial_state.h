@@ -3,6 +3,7 @@
 #include <muster/data_loader.h>
 #include <muster/detail/dataset_source.h>
 #include <muster/options.h>
+#include <muster/process_group.h>
 #include <muster/seed.h>
 #include <muster/tracker.h>
 
@@ -143,4 +144,3 @@ DeviceMesh device_mesh() const;
 }  // namespace muster
 
 #include <muster/detail/partial_state_templates.h>
-#include <muster/process_group.h>

@@ -25,10 +25,10 @@
 namespace muster::test::mock {
 namespace {
 
-/// Stream 0 is the default one. Then comes the one of high priority, and then the pool.
-constexpr std::size_t kUrgentStream = 1;
+/// Stream 0 is the default one. Then come those of high priority, and then the pool.
+constexpr std::size_t kUrgentStreams = 3;
 constexpr std::size_t kPoolStreams = 2;
-constexpr std::size_t kStreams = kUrgentStream + 1 + kPoolStreams;
+constexpr std::size_t kStreams = 1 + kUrgentStreams + kPoolStreams;
 
 /// For each stream: how many of its uses are known to have finished.
 using Ticks = std::array<std::uint64_t, kStreams>;
@@ -68,7 +68,8 @@ struct HostCopy {
 struct State {
   std::mutex mutex;
   std::array<Ticks, kStreams> streams{};
-  std::size_t pool_requests = 0;
+  std::size_t urgent_requests = 0;
+std::size_t pool_requests = 0;
   Ticks host{};
   /// The part of that which the threads that compute have waited for.
   Ticks awaited{};
@@ -157,10 +158,10 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
     return stream_number(device, 0);
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool urgent) const override {
-    if (urgent) return stream_number(device, kUrgentStream);
     const std::scoped_lock lock(state().mutex);
-    return stream_number(device, kUrgentStream + 1 + (state().pool_requests++ % kPoolStreams));
-  }
+if (urgent) return stream_number(device, 1 + (state().urgent_requests++ % kUrgentStreams));
+return stream_number(device, 1 + kUrgentStreams + (state().pool_requests++ % kPoolStreams));
+}
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return stream_number(stream.device(),
                          std::exchange(current_stream, static_cast<std::size_t>(stream.id())));

@@ -84,6 +84,7 @@ class Training:
         self.model, self.batches, self.lr, self.max_norm = model, batches, lr, max_norm
         self.data, self.metrics = folder / "data.safetensors", folder / "metrics.jsonl"
         self.output = folder / "trained"
+        self.optimizer = "adamw"
         save_file(
             {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}, self.data
         )
@@ -92,23 +93,35 @@ class Training:
         return [
             *[BIN / "muster-train", "--model", self.model, "--data", self.data, "--no-shuffle"],
             *["--batch-size", len(self.batches[0]["input_ids"]) // ranks, "--dropout", 0],
-            *["--lr", self.lr, "--max-grad-norm", self.max_norm or 0],
+            *["--optimizer", self.optimizer, "--lr", self.lr, "--max-grad-norm", self.max_norm or 0],
             *["--metrics", self.metrics, "--output", self.output, "--output-dtype", "float32"],
         ]
 
     def losses_of_muster(self):
         return [json.loads(line)["loss"] for line in self.metrics.read_text().splitlines()]
 
+    def optimizers_for(self, model):
+        if self.optimizer == "sgd":
+            return [torch.optim.SGD(model.parameters(), self.lr)]
+        if self.optimizer == "adamw":
+            return [torch.optim.AdamW(model.parameters(), self.lr)]
+        matrices, rest = [], []
+        for name, parameter in model.named_parameters():
+            is_matrix = parameter.dim() == 2 and (".layers." in name or ".h." in name)
+            (matrices if is_matrix else rest).append(parameter)
+        return [torch.optim.Muon(matrices, self.lr), torch.optim.AdamW(rest, self.lr)]
+
     def train_in_pytorch(self, model):
-        optimizer = torch.optim.AdamW(model.parameters(), self.lr)
+        optimizers = self.optimizers_for(model)
         losses = []
         for batch in self.batches:
             loss = loss_of(model, batch)
             loss.backward()
             if self.max_norm:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), self.max_norm)
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers:
+                optimizer.step()
+            model.zero_grad()
             losses.append(loss.item())
         return losses
 

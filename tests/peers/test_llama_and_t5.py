@@ -23,6 +23,24 @@ def test_trains_as_transformers_does(tmp_path, kind, settings, flags):
     run.expect_like_pytorch()
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+def test_and_so_it_does_under_tensor_parallelism(tmp_path, kind):
+    run = SmallRun(tmp_path, random_model(kind), padded=True)
+    launch(4, "--tp-size", 2, *RECOMPUTING, *run.command(2), "--load-mode", "rank0")
+    run.expect_like_pytorch()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "ranks", "flags"),
+    [("muon", 1, []), ("muon", 3, ["--use-fsdp"]), ("muon", 2, ["--tp-size", 2]), ("sgd", 1, [])],
+)
+def test_other_optimizers_are_those_of_pytorch(tmp_path, optimizer, ranks, flags):
+    run = SmallRun(tmp_path, random_model("llama"))
+    run.optimizer, run.lr = optimizer, 10 if optimizer == "sgd" else 3e-4
+    launch(ranks, *flags, *run.command(1 if "--tp-size" in flags else ranks))
+    run.expect_like_pytorch()
+
+
 def test_a_negative_padding_id_counts_from_the_end(tmp_path):
     run = SmallRun(tmp_path, random_model("llama"))
     edit_json(run.model / "config.json", pad_token_id=-1)

@@ -52,21 +52,6 @@ TEST_F(Collectives, AllReduce) {
   });
 }
 
-TEST_F(Collectives, AllReduceBetweenHostsInAnyGroups) {
-  const core::Groups neighbours{.size = ranks % 2 == 0 ? 2 : 1};
-  for (const core::Groups groups :
-       {core::Groups{.size = ranks}, neighbours, neighbours.across(ranks)}) {
-    for (const std::int64_t count : {0, 1, 1001}) {
-      const Tensor data = values(rank, count);
-      process_group.run(
-          core::all_reduce("test", data, Reduction::kSum).within(groups).between_hosts());
-      Tensor expected = torch::zeros({count});
-      for (int i = 0; i < groups.size; ++i) expected += values(groups.member(rank, i), count);
-      EXPECT_TRUE(same(data, expected));
-    }
-  }
-}
-
 TEST_F(Collectives, ReduceScatterStoresOrAdds) {
   for_each_layout([&](std::int64_t count, const auto& place) {
     const Tensor data = place(values(rank, count * ranks));

@@ -99,7 +99,9 @@ class Objects {
       model->eval();
     }
     if (model == first_) model->freeze(program_.frozen);
-    accelerator_ != nullptr ? accelerator_->prepare(model) : model->to(device());
+// They count under --tp-size.
+const std::vector<ModuleStyle> styles = {{"blocks.[02]", TensorStyle::kColumnwise}, {"blocks.1", TensorStyle::kRowwise}};
+    accelerator_ != nullptr ? accelerator_->prepare(model, {.plan = {.tensor_styles = styles}}) : model->to(device());
     // LibTorch would step a tied weight twice.
     const std::vector<Tensor> listed =
         accelerator_ != nullptr ? model->parameters() : model->weights();
@@ -233,7 +235,7 @@ class Habits : public RankTest {
       run.catch_up(step);
       std::vector<Tensor> batches;
       for (int batch = step * program.window; batch < (step + 1) * program.window; ++batch) {
-        std::vector<Tensor> parts(static_cast<std::size_t>(ranks));
+        std::vector<Tensor> parts(static_cast<std::size_t>(data_ranks));
         for (int r = 0; Tensor& part : parts) part = rows_of(program, r++, batch);
         batches.push_back(torch::cat(parts));
       }
@@ -258,7 +260,7 @@ class Habits : public RankTest {
       }
       for (int batch = first * program.window; batch < end * program.window; ++batch) {
         run.catch_up(batch / program.window);
-        run.musters_batch(rows_of(program, rank, batch));
+        run.musters_batch(rows_of(program, data_rank, batch));
       }
       if (end < kSteps) own.save_state(saved, {.step = end});
       return run.values();

@@ -8,6 +8,7 @@
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"
+#include "core/trace.h"
 
 namespace muster::test {
 
@@ -119,7 +120,22 @@ class RankTest : public testing::Test {
     return names;
   }
 
-  /// Runs `train_step` on a prepared model, and on a plain one that sees all ranks' losses. Each
+  /// The purposes of the collectives that `body` has started.
+  std::vector<std::string> collectives_of(const std::function<void()>& body) {
+    core::start_trace();
+    body();
+    process_group.run(core::barrier("the end"));
+    std::vector<std::string> purposes;
+    for (const core::Span& span : core::stop_trace()) {
+      const bool is_asked_for = span.name != "the end" && !span.name.starts_with("the mock");
+      if (span.activity == core::Activity::kCommunication && is_asked_for) {
+        purposes.push_back(span.name.substr(0, span.name.find(", for model")));
+      }
+    }
+    return purposes;
+  }
+
+/// Runs `train_step` on a prepared model, and on a plain one that sees all ranks' losses. Each
   /// rank builds its model from a seed of its own, so rank 0's weights must win.
   template <typename Model>
   void expect_like_plain(const std::function<void(Model&, const Trainer&, int)>& train_step,
@@ -134,7 +150,7 @@ class RankTest : public testing::Test {
     }
     const auto plain_optimizer = make_optimizer(distinct);
     const Trainer plain_trainer{[&](const auto& loss) {
-                                  for (int r = 0; r < ranks; ++r) (loss(r) / ranks).backward();
+                                  for (int r = 0; r < data_ranks; ++r) (loss(r) / data_ranks).backward();
                                 },
                                 [&] { plain_optimizer->step(); },
                                 [&](bool none) { plain_optimizer->zero_grad(none); },
@@ -142,8 +158,8 @@ class RankTest : public testing::Test {
 
     const auto model = seeded<Model>(rank);
     const auto raw = make_optimizer(model->parameters());
-    Optimizer optimizer = accelerator.prepare(model, *raw);
-    const Trainer trainer{[&](const auto& loss) { accelerator.backward(loss(rank)); },
+    Optimizer optimizer = accelerator.prepare(model, *raw, prepare_options);
+    const Trainer trainer{[&](const auto& loss) { accelerator.backward(loss(data_rank)); },
                           [&] { optimizer.step(); }, [&](bool none) { optimizer.zero_grad(none); },
                           *raw};
 
@@ -164,6 +180,11 @@ class RankTest : public testing::Test {
   core::ProcessGroup& process_group = *detail::Job::of_this_process().world;
   const int rank = accelerator.process_index();
   const int ranks = accelerator.num_processes();
+// The same, unless the job is tensor-parallel.
+const int data_rank = accelerator.data_parallel_group().rank();
+const int data_ranks = accelerator.data_parallel_group().size();
+/// For `expect_like_plain`.
+PrepareOptions prepare_options;
 
  private:
   std::unique_ptr<TempDir> folder_;

@@ -14,13 +14,15 @@ TEST_P(Parity, GivesTheLossesAndWeightsOfOnePlainProcess) {
   Optimizer optimizer = accelerator.prepare(
       model.ptr(), *raw,
       {.weights = write_checkpoint(oracle.before),
-       .load_mode = experiment.is_clipped() ? LoadMode::kRank0 : LoadMode::kSliced});
+       .load_mode = experiment.is_clipped() ? LoadMode::kRank0 : LoadMode::kSliced,
+// A wrong guess must give the right result too.
+.plan = {.head_width = experiment.is_clipped() ? LlamaImpl::kHeadWidth : 0}});
 
   std::vector<double> losses;
   std::vector<double> norms;
   const torch::data::datasets::TensorDataset dataset(oracle.run.at("ids"));
   for (auto& batch : accelerator.prepare(
-           dataset, {.batch_size = static_cast<std::size_t>(kGlobalBatch / ranks)})) {
+           dataset, {.batch_size = static_cast<std::size_t>(kGlobalBatch / data_ranks)})) {
     const Tensor loss = Experiment::loss(model, batch.data);
     accelerator.backward(loss);
     if (experiment.is_clipped()) {

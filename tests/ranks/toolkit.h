@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/trace.h"
 #include "tests/ranks/harness.h"
 
 namespace muster::test {
@@ -54,21 +53,6 @@ class ToolkitTest : public RankTest, public testing::WithParamInterface<std::str
   int shard_ranks() const {
     if (GetParam().starts_with("hybrid")) return ranks % 2 == 0 && ranks > 2 ? 2 : 1;
     return is_sharded() ? ranks : 1;
-  }
-
-  /// The purposes of the collectives that `body` has started.
-  std::vector<std::string> collectives_of(const std::function<void()>& body) {
-    core::start_trace();
-    body();
-    process_group.run(core::barrier("the end"));
-    std::vector<std::string> purposes;
-    for (const core::Span& span : core::stop_trace()) {
-      const bool is_asked_for = span.name != "the end" && !span.name.starts_with("the mock");
-      if (span.activity == core::Activity::kCommunication && is_asked_for) {
-        purposes.push_back(span.name.substr(0, span.name.find(", for model")));
-      }
-    }
-    return purposes;
   }
 
   Settings& settings = detail::Job::of_this_process().settings;

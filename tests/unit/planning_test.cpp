@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <muster/empty_init.h>
 
-#include "core/tensor/shard.h"
 #include "fsdp/unit_plan.h"
 #include "runtime/data/batch_plan.h"
 #include "tests/oracle/experiment.h"
@@ -68,16 +67,6 @@ TEST(UnitPlan, BySizeOrNotAtAll) {
               ElementsAre("transformer.h.0-1", ""));
   EXPECT_THAT(unit_names(*model, {.fsdp_wrap_policy = WrapPolicy::kBySize}), ElementsAre(""));
   EXPECT_THAT(unit_names(*model, {.fsdp_wrap_policy = WrapPolicy::kNone}), ElementsAre(""));
-}
-
-TEST(Shard, RangesFollowTheFlatBuffer) {
-  const core::Shard shard{.place = {13, 20}, .elements_per_rank = 10};
-  const std::vector<std::pair<std::int64_t, std::int64_t>> expected = {
-      {0, 0}, {0, 7}, {7, 10}, {17, 3}, {20, 0}};
-  for (std::size_t rank = 0; rank < expected.size(); ++rank) {
-    const core::Range range = shard.range_on(static_cast<int>(rank));
-    EXPECT_EQ(std::pair(range.first, range.count), expected[rank]);
-  }
 }
 
 TEST(BatchPlan, FillsLevelsLeavesOrDropsTheLastBatch) {

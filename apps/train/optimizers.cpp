@@ -1,0 +1,83 @@
+#include "apps/train/optimizers.h"
+
+#include <torch/nn/modules/embedding.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace muster::train {
+namespace {
+
+WarmupOptions schedule_options(const Arguments& arguments, std::int64_t steps) {
+  if (arguments.lr_schedule == "constant") return {.warmup_steps = arguments.warmup_steps};
+  return {.warmup_steps = arguments.warmup_steps,
+          .decay = arguments.lr_schedule == "linear" ? Decay::kLinear : Decay::kCosine,
+          .total_steps = steps};
+}
+
+/// Blocks are numbered. T5's first has an embedding of distances, which is no layer's matrix.
+std::vector<at::Tensor> matrices_of_blocks(const torch::nn::Module& model) {
+  std::vector<at::Tensor> matrices;
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+    const bool is_in_block = item.key().find_first_of("0123456789") != std::string::npos;
+if (!is_in_block || item.value()->as<torch::nn::Embedding>() != nullptr) continue;
+std::ranges::copy_if(item.value()->parameters(/*recurse=*/false), std::back_inserter(matrices), [](const at::Tensor& parameter) { return parameter.dim() == 2; });
+}
+  return matrices;
+}
+
+}  // namespace
+
+Optimizers::Member::Member(Accelerator& accelerator, std::unique_ptr<torch::optim::Optimizer> given, const WarmupOptions& options)
+    : original(std::move(given)), prepared(accelerator.prepare(*original)), schedule(*original, options), scheduler(accelerator.prepare(schedule, prepared)) {}
+
+Optimizers::Optimizers(Accelerator& accelerator, const torch::nn::Module& model, const Arguments& arguments, std::int64_t steps) {
+  const WarmupOptions schedule = schedule_options(arguments, steps);
+  std::vector<at::Tensor> rest = model.parameters();
+  if (arguments.optimizer == "sgd") {
+    members_.emplace_back(accelerator, std::make_unique<torch::optim::SGD>(rest, arguments.lr), schedule);
+    return;
+  }
+  if (arguments.optimizer == "muon") {
+    const std::vector<at::Tensor> matrices = matrices_of_blocks(model);
+    std::erase_if(rest, [&](const at::Tensor& parameter) {
+      return std::ranges::any_of(matrices, [&](const at::Tensor& matrix) { return matrix.is_same(parameter); });
+    });
+    members_.emplace_back(accelerator, std::make_unique<Muon>(matrices, arguments.lr), schedule);
+  }
+  members_.emplace_back(accelerator, std::make_unique<torch::optim::AdamW>(rest, arguments.lr), schedule);
+}
+
+void Optimizers::step() {
+  for (Member& member : members_) member.prepared.step();
+  for (Member& member : members_) {
+    member.prepared.zero_grad();
+    member.scheduler.step();
+  }
+}
+
+bool Optimizers::step_was_skipped() const {
+  return std::ranges::any_of(members_, [](const Member& member) { return member.prepared.step_was_skipped(); });
+}
+
+double Optimizers::rate() const { return members_.front().original->param_groups().front().options().get_lr(); }
+
+void Optimizers::refresh_rates() {
+  for (Member& member : members_) member.schedule.refresh_rates();
+}
+
+bool Optimizers::are_weights_finite() const {
+  bool are_finite = true;
+  for (const Member& member : members_) {
+    for (const at::Tensor& weights : member.original->param_groups().front().params()) {
+      if (weights.numel() == 0) continue;
+      const auto [lowest, highest] = weights.detach().aminmax();
+      are_finite &= std::isfinite(lowest.item<double>()) && std::isfinite(highest.item<double>());
+    }
+  }
+  return are_finite;
+}
+
+}  // namespace muster::train

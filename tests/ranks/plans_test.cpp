@@ -1,0 +1,127 @@
+// Plans that the program gives, and optimizers that go by shapes, whatever the launcher was told.
+
+#include "tests/ranks/harness.h"
+
+namespace muster::test {
+namespace {
+
+class Plans : public RankTest {
+ protected:
+  /// DDP, FSDP, and hybrid sharding where there are ranks enough.
+  std::vector<int> shard_sizes() const {
+    if (data_ranks == 4) return {1, 2, ParallelPlan::kAllRanks};
+    return {1, ParallelPlan::kAllRanks};
+  }
+
+  /// The elements that all ranks step together, in copies of the model.
+  double copies_of(const nn::Module& model, torch::optim::Optimizer& optimizer) {
+    std::int64_t own = 0;
+    for (const Tensor& stepped : optimizer.param_groups().front().params()) own += stepped.numel();
+    std::int64_t whole = 0;
+    for (const Tensor& parameter : model.parameters()) whole += parameter.numel();
+    return accelerator.reduce(torch::tensor(own)).item<double>() / static_cast<double>(whole);
+  }
+};
+
+/// Two models that are trained in turn, each through the other.
+struct Gan {
+  std::shared_ptr<Net> generator = reference<Net>(1);
+  std::shared_ptr<Net> critic = reference<Net>(2);
+  std::unique_ptr<torch::optim::Optimizer> of_generator = decaying_sgd()(generator->parameters());
+  std::unique_ptr<torch::optim::Optimizer> of_critic = decaying_sgd()(critic->parameters());
+
+  /// On the rows of those ranks.
+  void step(int first, int end, int number) const {
+    const auto fake = [&](int reader) { return generator->apply_block(1, generator->apply_block(0, input(reader, number))); };
+    of_critic->zero_grad();
+    for (int reader = first; reader < end; ++reader) {
+      ((critic->loss(input(reader, number + 50)) - (critic->loss(fake(reader).detach()) / 2)) / (end - first)).backward();
+    }
+    of_critic->step();
+    of_generator->zero_grad();
+    for (int reader = first; reader < end; ++reader) (critic->loss(fake(reader)) / (end - first)).backward();
+    of_generator->step();
+  }
+};
+
+TEST_F(Plans, AGanShardsOneModelAndReplicatesTheOther) {
+  const Gan plain;
+  const Gan gan;
+  const Optimizer first = accelerator.prepare(gan.generator, *gan.of_generator, {.plan = {.dp_shard_size = ParallelPlan::kAllRanks}});
+  const Optimizer second = accelerator.prepare(gan.critic, *gan.of_critic, {.plan = {.dp_shard_size = 1}});
+  EXPECT_EQ(copies_of(*gan.generator, *gan.of_generator), ranks / data_ranks);
+  EXPECT_EQ(copies_of(*gan.critic, *gan.of_critic), ranks);
+  for (int step = 0; step < 4; ++step) {
+    plain.step(0, data_ranks, step);
+    gan.step(data_rank, data_rank + 1, step);
+    if (step != 1) continue;
+    accelerator.save_state(folder());
+    gan.step(data_rank, data_rank + 1, 77);
+    accelerator.load_state(folder());
+  }
+  expect_close(state_of(*gan.generator), state_of(*plain.generator), kTolerance);
+  expect_close(state_of(*gan.critic), state_of(*plain.critic), kTolerance);
+}
+
+TEST_F(Plans, AShardSizeThatDoesNotDivideTheRanksIsRefused) {
+  EXPECT_THAT([&] { accelerator.prepare(seeded<Net>(), {.plan = {.dp_shard_size = ranks + 1}}); },
+              fails_with("dp_shard_size", "kAllRanks"));
+}
+
+/// Wide, tall and square. The gradients are small whole numbers, so that no order of adding them
+/// changes a bit, which bfloat16 would magnify.
+struct Matrices : nn::Module {
+  nn::Linear up = register_module("up", nn::Linear(nn::LinearOptions(kWidth, 41).bias(false)));
+  nn::Linear down = register_module("down", nn::Linear(nn::LinearOptions(41, kWidth).bias(false)));
+  nn::Linear other = register_module("other", nn::Linear(nn::LinearOptions(9, 9).bias(false)));
+
+  Tensor loss(int reader, int step) const {
+    const auto generator = at::detail::createCPUGenerator(static_cast<std::uint64_t>((step * 100) + reader) + 1);
+    Tensor sum = torch::zeros({}, device());
+    for (const Tensor& weight : parameters()) {
+      sum = sum + (weight * (12 * torch::randint(-9, 9, weight.sizes(), generator, torch::kFloat)).to(device())).sum();
+    }
+    return sum;
+  }
+};
+
+TEST_F(Plans, MuonTakesTheStepsOfOneProcess) {
+  for (const int size : shard_sizes()) {
+    SCOPED_TRACE(size);
+    prepare_options.plan.dp_shard_size = size;
+    expect_like_plain<Matrices>(
+        [](Matrices& model, const Trainer& trainer, int step) {
+          trainer.update([&](int reader) { return model.loss(reader, step); });
+        },
+        optimizer_with<Muon>(MuonOptions(0.02)));
+  }
+}
+
+TEST_F(Plans, MuonResumesUnderAnotherPlan) {
+  const auto train = [&](int shard_size, int first, int end) {
+    const auto model = seeded<Matrices>();
+    Muon muon(model->parameters(), MuonOptions(0.02).nesterov(false));
+    Optimizer optimizer = accelerator.prepare(model, muon, {.plan = {.dp_shard_size = shard_size}});
+    if (first > 0) accelerator.load_state(folder());
+    for (int step = first; step < end; ++step) {
+      accelerator.backward(model->loss(data_rank, step));
+      optimizer.step();
+      optimizer.zero_grad();
+    }
+    if (end < 6) accelerator.save_state(folder(), {.step = end});
+    TensorMap state = state_of(*model);
+    accelerator.free_memory();
+    return state;
+  };
+  const TensorMap unbroken = train(1, 0, 6);
+  train(ParallelPlan::kAllRanks, 0, 2);
+  train(1, 2, 4);
+  expect_close(train(ParallelPlan::kAllRanks, 4, 6), unbroken, kTolerance);
+}
+
+TEST_F(Plans, MuonRefusesWhatIsNoMatrix) {
+  EXPECT_THAT([] { const Muon muon(seeded<Net>()->parameters()); }, fails_with("[17]", "AdamW"));
+}
+
+}  // namespace
+}  // namespace muster::test
