@@ -73,7 +73,8 @@ class Translator {
     const std::string mode = type ? upper_snake(type->text) : "";
     translate_device(type, mode);
     translate_fp16();
-if (const auto size = entries_.take("parallelism_config_tp_size")) entries_.imply("tp_size", size->text, *size);
+    if (const auto size = entries_.take("parallelism_config_tp_size"))
+      entries_.imply("tp_size", size->text, *size);
 
     if (type) translate_type(*type, mode);
 
@@ -278,12 +279,14 @@ if (const auto size = entries_.take("parallelism_config_tp_size")) entries_.impl
     const Entry& source = goes_by_replicas ? *replicas : *shards;
 
     const Entry* slices = entries_.find("tp_size");
-const int tp_size = slices != nullptr ? whole_number(*slices, 1, kMostProcesses) : 1;
-const std::int64_t ranks = std::int64_t{copies} * group * tp_size;
+    const int tp_size = slices != nullptr ? whole_number(*slices, 1, kMostProcesses) : 1;
+    const std::int64_t ranks = std::int64_t{copies} * group * tp_size;
     const Entry* count = entries_.find("num_processes");
     if (count != nullptr && count->origin.level == source.origin.level &&
         whole_number(*count, 1, kMostProcesses) != ranks) {
-      fail("{}, but {} and its mesh of {} replicas and {} shards{} needs {}; change one of them", stated(*count), stated(source), copies, group, tp_size > 1 ? fmt::format(" of {} tensor-parallel ranks", tp_size) : "", ranks);
+      fail("{}, but {} and its mesh of {} replicas and {} shards{} needs {}; change one of them",
+           stated(*count), stated(source), copies, group,
+           tp_size > 1 ? fmt::format(" of {} tensor-parallel ranks", tp_size) : "", ranks);
     }
     entries_.suggest("num_processes", fmt::to_string(ranks), source);
     if (copies > 1 && group > 1) entries_.imply("fsdp_shard_size", shards->text, *shards);

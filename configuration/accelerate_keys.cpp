@@ -24,7 +24,9 @@ std::vector<AccelerateKey> make_accelerate_keys() {
       "fsdp_version fsdp_reshard_after_forward fsdp_activation_checkpointing "
       "fsdp_backward_prefetch_policy");
   add("parallelism_config", kFlag,
-      "parallelism_config_dp_replicate_size parallelism_config_dp_shard_size parallelism_config_tp_size", "1");
+      "parallelism_config_dp_replicate_size parallelism_config_dp_shard_size "
+      "parallelism_config_tp_size",
+      "1");
   add("deepspeed_config", kFlag,
       "zero_stage offload_optimizer_device offload_param_device deepspeed_config_file");
 
@@ -89,8 +91,9 @@ const AccelerateKey* find_accelerate_key(std::string_view name) {
 }
 
 bool changes_result(std::string_view name) {
-  for (const char* known : {"mixed_precision", "fp16", "num_processes", "num_machines",
-                            "distributed_type", "deepspeed_config_file", "tp_size", "parallelism_config_tp_size"}) {
+  for (const char* known :
+       {"mixed_precision", "fp16", "num_processes", "num_machines", "distributed_type",
+        "deepspeed_config_file", "tp_size", "parallelism_config_tp_size"}) {
     if (name == known) return true;
   }
   if (const AccelerateKey* key = find_accelerate_key(name)) return !key->refusal.empty();

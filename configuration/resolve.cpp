@@ -38,8 +38,8 @@ class Settler {
     while (const auto conflict = first_conflict(settings())) remove(*conflict);
     check_machines();
     check_tp_size();
-check_shard_size();
-return std::move(result_);
+    check_shard_size();
+    return std::move(result_);
   }
 
  private:
@@ -81,17 +81,19 @@ return std::move(result_);
   }
 
   void check_tp_size() const {
-const int ranks = settings().num_processes.value_or(0);
-if (ranks % settings().tp_size == 0) return;
-fail("{} is {}, which does not divide the {} ranks of {}; change one of them", described("tp_size"), settings().tp_size, ranks, described("num_processes"));
-}
+    const int ranks = settings().num_processes.value_or(0);
+    if (ranks % settings().tp_size == 0) return;
+    fail("{} is {}, which does not divide the {} ranks of {}; change one of them",
+         described("tp_size"), settings().tp_size, ranks, described("num_processes"));
+  }
 
-void check_shard_size() {
-const int ranks = settings().num_processes.value_or(0) / settings().tp_size;
+  void check_shard_size() {
+    const int ranks = settings().num_processes.value_or(0) / settings().tp_size;
     const int group = settings().fsdp_shard_size.value_or(1);
     if (ranks % group == 0) return;
-    const std::string problem =
-        fmt::format("{} is {}, which does not divide the {} {}ranks of {}", described("fsdp_shard_size"), group, ranks, settings().tp_size > 1 ? "data-parallel " : "", described("num_processes"));
+    const std::string problem = fmt::format(
+        "{} is {}, which does not divide the {} {}ranks of {}", described("fsdp_shard_size"), group,
+        ranks, settings().tp_size > 1 ? "data-parallel " : "", described("num_processes"));
     if (!is_below("fsdp_shard_size", "num_processes")) fail("{}; change one of them", problem);
     result_.notices.push_back(problem + ", so each machine's ranks are one group");
     drop("fsdp_shard_size");

@@ -185,10 +185,9 @@ class Ddp final : public core::Strategy {
       return true;
     }
     numbers.push_back(core::Fingerprint(gradients).get());
-    const bool differ =
-        core::find_unequal(process_group_, kAssignedPurpose, process_group_,
-                           {core::fingerprint_of(numbers)})
-            .front() != 0;
+    const bool differ = core::find_unequal(process_group_, kAssignedPurpose, process_group_,
+                                           {core::fingerprint_of(numbers)})
+                            .front() != 0;
     if (differ) rounds_unseen_ = kRoundsUnseen;
     return differ;
   }

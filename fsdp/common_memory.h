@@ -13,8 +13,8 @@ class CommonMemory : public std::enable_shared_from_this<CommonMemory> {
  public:
   /// Collective. Null on all ranks unless all can have it.
   static std::shared_ptr<CommonMemory> create(core::ProcessGroup& process_group,
-                                               const std::string& unit,
-                                              std::int64_t count, at::ScalarType dtype);
+                                              const std::string& unit, std::int64_t count,
+                                              at::ScalarType dtype);
 
   CommonMemory(int file, std::int64_t count, at::ScalarType dtype);
 

@@ -55,7 +55,8 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   Fsdp(const core::DataParallelGroups& groups, const core::Inventory& model,
        const std::vector<UnitPlan>& plan, const Options& options,
        std::shared_ptr<Requests> requests)
-      : groups_(groups), process_group_(*groups.all),
+      : groups_(groups),
+        process_group_(*groups.all),
         options_(options),
         offload_(options.offloads ? std::make_shared<OffloadStreams>(process_group_.device())
                                   : nullptr),
@@ -160,14 +161,13 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
 
   void average_replicas() override {
     core::ProcessGroup& replicas = *groups_.replicate;
-if (replicas.size() == 1) return;
+    if (replicas.size() == 1) return;
     finish_uploads();
     for (const Unit& unit : units_) {
       for (const Slab& slab : unit) {
         if (!slab.is_trainable()) continue;
         replicas.run_in_stream(core::all_reduce("averaging the replicas of " + slab.unit(),
-                                                      slab.local(), Reduction::kMean)
-                                         );
+                                                slab.local(), Reduction::kMean));
       }
     }
   }
@@ -280,7 +280,7 @@ if (replicas.size() == 1) return;
   }
 
   core::DataParallelGroups groups_;
-core::ProcessGroup& process_group_;
+  core::ProcessGroup& process_group_;
   Options options_;
   /// Null unless the shards lie on the CPU.
   std::shared_ptr<OffloadStreams> offload_;
@@ -416,8 +416,7 @@ std::shared_ptr<core::Strategy> make_strategy(const core::DataParallelGroups& gr
                                               std::shared_ptr<Requests> requests,
                                               const core::LoadShard& load) {
   refuse_overlaps(model);
-  const auto fsdp =
-      std::make_shared<Fsdp>(groups, model, plan, options, std::move(requests));
+  const auto fsdp = std::make_shared<Fsdp>(groups, model, plan, options, std::move(requests));
   for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], load);
   return fsdp;
 }

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "core/comm/mesh.h"
 #include "core/model/loader.h"
 #include "core/model/strategy.h"
 #include "fsdp/options.h"
 #include "fsdp/requests.h"
 #include "fsdp/unit_plan.h"
-#include "core/comm/mesh.h"
 
 namespace muster::fsdp {
 

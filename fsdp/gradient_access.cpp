@@ -29,8 +29,7 @@ std::optional<double> norm_asked_for(const core::OperatorCall& call) {
 }
 
 /// Collective. The norm of a tensor of which each rank of a group has a `part`.
-at::Tensor norm_of_parts(core::ProcessGroup& process_group, 
-                         const at::Tensor& part, double type) {
+at::Tensor norm_of_parts(core::ProcessGroup& process_group, const at::Tensor& part, double type) {
   const core::NoInterception own_operators;
   const c10::NoGradGuard no_grad;
   const bool is_largest = std::isinf(type);
@@ -41,8 +40,7 @@ at::Tensor norm_of_parts(core::ProcessGroup& process_group,
     if (!is_largest) total.pow_(type);
   }
   core::Collective op = core::all_reduce("taking the norm of a gradient", total,
-                                         is_largest ? Reduction::kMax : Reduction::kSum)
-                            ;
+                                         is_largest ? Reduction::kMax : Reduction::kSum);
   if (total.is_cpu()) {
     process_group.run(std::move(op).between_hosts());
   } else {
@@ -96,8 +94,7 @@ void refuse_outdated_reads(const Member& member) {
       std::make_unique<ShardAutograd>(member));
 }
 
-StandIn::StandIn(const Member& member) : shard_(member.shard),
-      name_(member.source->name()) {}
+StandIn::StandIn(const Member& member) : shard_(member.shard), name_(member.source->name()) {}
 
 at::Tensor StandIn::make(const Member& member, const std::shared_ptr<StandIn>& provider) {
   const at::Tensor& parameter = member.source->tensor;
@@ -167,10 +164,8 @@ void StandIn::acquire(const at::Tensor& tensor) {
     // The ranks have unequal parts, which an all-gather cannot join.
     whole_ = shard_.holders->allocate(shard_.layout.count, shard_.local.scalar_type()).zero_();
     if (shard_.local.grad().defined()) own_part().copy_(shard_.local.grad());
-    shard_.holders->run_in_stream(
-        core::all_reduce(fmt::format("gathering the gradient of '{}'", name_), whole_,
-                         Reduction::kSum)
-            );
+    shard_.holders->run_in_stream(core::all_reduce(
+        fmt::format("gathering the gradient of '{}'", name_), whole_, Reduction::kSum));
     if (unreduced_.defined()) whole_.add_(unreduced_.view(-1));
     storage_ = tensor.storage();
     core::lend(storage_, whole_.mutable_data_ptr());
@@ -189,11 +184,10 @@ void StandIn::release(bool was_written) {
 }
 
 std::shared_ptr<ShardGradients> ShardGradients::watch(core::ProcessGroup& process_group,
-                                                      
+
                                                       const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
-  auto watcher =
-      std::make_shared<ShardGradients>(process_group, core::take_memory(storage));
+  auto watcher = std::make_shared<ShardGradients>(process_group, core::take_memory(storage));
   core::bind_provider(storage, watcher);
   core::lend(storage, watcher->memory_.get());
   return watcher;

@@ -49,10 +49,10 @@ class StandIn final : public core::Provider {
 /// and reads it through `data()`: such a norm is completed across the ranks.
 class ShardGradients final : public core::Provider {
  public:
-  ShardGradients(core::ProcessGroup& process_group,  c10::DataPtr memory)
-      : process_group_(process_group),  memory_(std::move(memory)) {}
+  ShardGradients(core::ProcessGroup& process_group, c10::DataPtr memory)
+      : process_group_(process_group), memory_(std::move(memory)) {}
   static std::shared_ptr<ShardGradients> watch(core::ProcessGroup& process_group,
-                                                const at::Tensor& tensor);
+                                               const at::Tensor& tensor);
 
   /// One that `grad()` returns.
   void add_slot(const at::Tensor& slot) { slots_.insert(slot.unsafeGetTensorImpl()); }
@@ -64,7 +64,7 @@ class ShardGradients final : public core::Provider {
 
  private:
   core::ProcessGroup& process_group_;
-  
+
   c10::DataPtr memory_;
   std::unordered_set<const void*> slots_;
   /// Whether it holds the absolute values of a gradient, and not the gradient.

@@ -29,7 +29,11 @@ void download(OffloadStreams& offload, const at::Tensor& gradients, const at::Te
 
 SlabGradients::SlabGradients(const core::DataParallelGroups& groups, const Options& options,
                              OffloadStreams* offload, const Slab& slab)
-    : process_group_(*groups.shard), replicas_(*groups.replicate), options_(options), offload_(offload), slab_(slab) {
+    : process_group_(*groups.shard),
+      replicas_(*groups.replicate),
+      options_(options),
+      offload_(offload),
+      slab_(slab) {
   for (const Member& member : slab.members()) {
     make_stand_in(member, states_.emplace_back());
     refuse_outdated_reads(member);
@@ -90,10 +94,10 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
   const bool may_round = options_.reduce_dtype.has_value();
   const auto scatter = [&](const at::Tensor& result, bool adds) {
     return process_group_.start(core::reduce_scatter(purpose, sent, result, Reduction::kMean, adds)
-                                    
+
                                     .rounding(may_round));
   };
-  
+
   const bool has_second_stage = !sync.replicas_stay_apart && replicas_.size() > 1;
   if (!has_second_stage && !options_.offloads && sent.dtype() == local_.dtype()) {
     return scatter(local_, accumulate);
@@ -102,7 +106,6 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
   const at::Tensor part = process_group_.allocate(local_.numel(), sent.scalar_type());
   core::Work work = scatter(part, /*adds=*/false);
   if (has_second_stage) {
-    
     work = std::move(work).with(replicas_.start(
         core::all_reduce(purpose, part, Reduction::kMean).after_previous().rounding(may_round)));
   }

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "core/comm/mesh.h"
 #include "core/model/strategy.h"
 #include "fsdp/gradient_access.h"
-#include "core/comm/mesh.h"
 
 namespace muster::fsdp {
 
@@ -10,8 +10,8 @@ namespace muster::fsdp {
 class SlabGradients {
  public:
   /// `offload` is null unless the shards lie on the CPU.
-  SlabGradients(const core::DataParallelGroups& groups, const Options& options, OffloadStreams* offload,
-                const Slab& slab);
+  SlabGradients(const core::DataParallelGroups& groups, const Options& options,
+                OffloadStreams* offload, const Slab& slab);
 
   /// What an earlier pass has collected and not reduced stays only if it is wanted.
   void start_pass(bool keeps_collected);
@@ -66,8 +66,8 @@ class SlabGradients {
   bool prepare_slots();
 
   /// The ranks that divide the slab, and those that have the same part.
-core::ProcessGroup& process_group_;
-core::ProcessGroup& replicas_;
+  core::ProcessGroup& process_group_;
+  core::ProcessGroup& replicas_;
   Options options_;
   OffloadStreams* offload_;
   const Slab& slab_;

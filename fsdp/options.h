@@ -1,8 +1,8 @@
 #pragma once
 
-#include "settings/settings.h"
 #include <c10/core/ScalarType.h>
 #include <optional>
+#include "settings/settings.h"
 
 namespace muster::fsdp {
 

@@ -4,8 +4,8 @@
 
 #include "core/comm/agreement.h"
 #include "core/comm/fingerprint.h"
-#include "fsdp/slab.h"
 #include "core/comm/mesh.h"
+#include "fsdp/slab.h"
 
 // Note [Writes to sharded parameters]
 // Of what a program writes to a gathered parameter, each rank's shard takes its own part. If the
@@ -22,7 +22,7 @@ void require_shardable(const Member& member);
 class Rewrites {
  public:
   explicit Rewrites(const core::DataParallelGroups& groups) : groups_(groups) {}
-Rewrites(const Rewrites&) = delete;
+  Rewrites(const Rewrites&) = delete;
   Rewrites& operator=(const Rewrites&) = delete;
 
   /// All ranks add theirs in the same order.

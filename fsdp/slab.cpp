@@ -40,7 +40,7 @@ Slab::Slab(core::ProcessGroup& process_group, const Options& options,
            std::shared_ptr<OffloadStreams> offload, std::string unit,
            const std::vector<const core::ModelTensor*>& parameters)
     : process_group_(process_group),
-      
+
       offload_(std::move(offload)),
       unit_(std::move(unit)) {
   const at::ScalarType dtype = parameters.front()->tensor.scalar_type();
@@ -71,15 +71,17 @@ Slab::Slab(core::ProcessGroup& process_group, const Options& options,
   writes_ = WriteCounter::watch(local_.storage(), offload_);
 
   const std::vector<int>& in_job = process_group.members().ranks;
-for (Member& member : members_) {
-core::Shard& shard = member.shard;
-    shard.layout = {.count = member.place.count, .runs = {core::FlatPlace{member.place.first, per_rank}}, .run_count = process_group.size(), .stride = ranks > 1 ? in_job[1] - in_job[0] : 1};
-shard.holders = &process_group;
+  for (Member& member : members_) {
+    core::Shard& shard = member.shard;
+    shard.layout = {.count = member.place.count,
+                    .runs = {core::FlatPlace{member.place.first, per_rank}},
+                    .run_count = process_group.size(),
+                    .stride = ranks > 1 ? in_job[1] - in_job[0] : 1};
+    shard.holders = &process_group;
     member.local_offset =
         std::clamp<std::int64_t>(member.place.first - (position * per_rank), 0, per_rank);
     // It shares the version of `local_`, so that a change to it makes a gathered copy stale.
-    shard.local =
-        local_.narrow(0, member.local_offset, shard.span().count).detach();
+    shard.local = local_.narrow(0, member.local_offset, shard.span().count).detach();
     shard.local.set_requires_grad(member.source->tensor.requires_grad());
   }
 }
@@ -118,8 +120,7 @@ core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& ex
         whole.dtype() == local_.dtype()
             ? local_
             : local_.to(whole.device(), local_.scalar_type(), /*non_blocking=*/true);
-    whole.narrow(0, rank * per_rank, per_rank)
-        .copy_(own, /*non_blocking=*/true);
+    whole.narrow(0, rank * per_rank, per_rank).copy_(own, /*non_blocking=*/true);
     work = process_group_.start(core::all_gather(purpose, whole));
     if (!exact.defined()) return;
 
@@ -133,8 +134,8 @@ core::Work Slab::start_gather_into(const at::Tensor& whole, const at::Tensor& ex
             .copy_(own.narrow(0, members_[i].local_offset, count));
       }
     }
-    work = std::move(work).with(process_group_.start(
-        core::all_reduce(purpose, exact.view(at::kInt), Reduction::kSum)));
+    work = std::move(work).with(
+        process_group_.start(core::all_reduce(purpose, exact.view(at::kInt), Reduction::kSum)));
   };
   if (!offload_) {
     send();

@@ -23,8 +23,8 @@ struct Member {
   /// Hollow except while the slab is gathered. See Note [Hollow tensors].
   c10::Storage storage;
   /// In the whole slab.
-core::Range place;
-core::Shard shard;
+  core::Range place;
+  core::Shard shard;
   /// Where `shard.local` starts in the rank's part of the slab.
   std::int64_t local_offset = 0;
 };
@@ -42,8 +42,8 @@ enum class Gather : std::uint8_t {
 /// copy.
 class Slab {
  public:
-  /// Collective. `process_group` has the ranks that divide it. The shards have no values yet, and the parameters are left as they are.
-  /// `offload` is null unless the shards lie on the CPU.
+  /// Collective. `process_group` has the ranks that divide it. The shards have no values yet, and
+  /// the parameters are left as they are. `offload` is null unless the shards lie on the CPU.
   Slab(core::ProcessGroup& process_group, const Options& options,
        std::shared_ptr<OffloadStreams> offload, std::string unit,
        const std::vector<const core::ModelTensor*>& parameters);
@@ -114,7 +114,7 @@ class Slab {
                                const std::string& purpose) const;
 
   core::ProcessGroup& process_group_;
-  
+
   std::shared_ptr<OffloadStreams> offload_;
   std::string unit_;
   std::vector<Member> members_;

@@ -100,7 +100,7 @@ void check_python_settings(const Plan& plan) {
   note("gradient_reduce_dtype", "give the Accelerator a comm_hook or an FSDP plugin");
   note("ddp_bucket_cap_mb", "give the Accelerator DistributedDataParallelKwargs");
   note("fsdp_shard_size", "give the Accelerator a ParallelismConfig");
-note("tp_size", "give the Accelerator a ParallelismConfig");
+  note("tp_size", "give the Accelerator a ParallelismConfig");
   if (!settings.use_fsdp) note("activation_checkpointing", "Accelerate has it only under FSDP");
   if (plan.hosts.empty() ? runs_on_cpus(settings) : !settings.may_use_gpus()) {
     note("use_fsdp", "Accelerate does not shard on CPUs");

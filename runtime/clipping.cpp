@@ -7,9 +7,9 @@
 #include <cmath>
 #include <unordered_set>
 
+#include <map>
 #include "runtime/gradient_kernels.h"
 #include "settings/fail.h"
-#include <map>
 
 namespace muster::detail {
 namespace {
@@ -37,28 +37,31 @@ at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor
   const bool is_largest = std::isinf(norm_type);
   const c10::Device place = models.optimizer_device();
   std::map<core::ProcessGroup*, std::vector<at::Tensor>> by_holders;
-for (const at::Tensor& tensor : trained) by_holders[models.holders_of(tensor)].push_back(tensor.grad());
-at::Tensor total;
-const auto add = [&](const at::Tensor& part) {
-if (!total.defined()) {
-total = part;
-} else {
-total = is_largest ? total.maximum(part) : total.add(part);
-}
-};
-// Each replica's shards count once, and so does a gradient that every rank has whole.
-for (core::ProcessGroup* holders : models.holder_groups()) {
-const at::Tensor part = norm_power(by_holders[holders], norm_type, place);
-core::Collective sum = core::all_reduce("clipping gradients", part, is_largest ? Reduction::kMax : Reduction::kSum);
-if (place.is_cpu()) {
-holders->run(std::move(sum).between_hosts());
-} else {
-holders->run_in_stream(std::move(sum));
-}
-add(part);
-}
-if (!total.defined() || by_holders.contains(nullptr)) add(norm_power(by_holders[nullptr], norm_type, place));
-return is_largest ? total : total.pow(1 / norm_type);
+  for (const at::Tensor& tensor : trained)
+    by_holders[models.holders_of(tensor)].push_back(tensor.grad());
+  at::Tensor total;
+  const auto add = [&](const at::Tensor& part) {
+    if (!total.defined()) {
+      total = part;
+    } else {
+      total = is_largest ? total.maximum(part) : total.add(part);
+    }
+  };
+  // Each replica's shards count once, and so does a gradient that every rank has whole.
+  for (core::ProcessGroup* holders : models.holder_groups()) {
+    const at::Tensor part = norm_power(by_holders[holders], norm_type, place);
+    core::Collective sum = core::all_reduce("clipping gradients", part,
+                                            is_largest ? Reduction::kMax : Reduction::kSum);
+    if (place.is_cpu()) {
+      holders->run(std::move(sum).between_hosts());
+    } else {
+      holders->run_in_stream(std::move(sum));
+    }
+    add(part);
+  }
+  if (!total.defined() || by_holders.contains(nullptr))
+    add(norm_power(by_holders[nullptr], norm_type, place));
+  return is_largest ? total : total.pow(1 / norm_type);
 }
 
 }  // namespace

@@ -61,7 +61,8 @@ class Distributor {
       : order_(order),
         inventory_(order.inventory),
         sharding_(fsdp_options(order.settings, order.job, order.options.plan)),
-        mesh_(order.job.mesh(order.world, shard_size(order.settings, order.job, order.options.plan))),
+        mesh_(
+            order.job.mesh(order.world, shard_size(order.settings, order.job, order.options.plan))),
         loader_(order.world, order.inventory, order.options) {
     if (sharding_) units_ = fsdp::plan_units(order.module, order.settings);
   }
@@ -69,14 +70,13 @@ class Distributor {
   std::vector<std::unique_ptr<DistributedModel>> run() && {
     core::ProcessGroup& world = order_.world;
     if (order_.job.settings.tp_size > 1) slice();
-    
+
     std::shared_ptr<core::Strategy> sharding;
     std::vector<at::Tensor> sharded;
     if (sharding_ && (models_.empty() || is_rest_worth_sharding())) {
-      sharding = fsdp::make_strategy(groups(/*of_slices=*/false), inventory_, units_, *sharding_,
-                                     order_.requests, [&](const auto& entry, const auto& shard) {
-                                       loader_.load_shard(entry, shard);
-                                     });
+      sharding = fsdp::make_strategy(
+          groups(/*of_slices=*/false), inventory_, units_, *sharding_, order_.requests,
+          [&](const auto& entry, const auto& shard) { loader_.load_shard(entry, shard); });
       sharded = fsdp::planned_parameters(inventory_, units_);
       for (const at::Tensor& parameter : sharded) divided_.insert(parameter.unsafeGetTensorImpl());
     }
@@ -85,7 +85,8 @@ class Distributor {
     }
     loader_.finish();
     if (!sharding && models_.empty() && !world.device().is_cpu()) {
-      // Its tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
+      // Its tensors are there already, but a module may do more: an RNN packs its weights for
+      // cuDNN.
       const_cast<torch::nn::Module&>(order_.module).to(world.device());
     }
 
@@ -94,13 +95,17 @@ class Distributor {
       buffers = std::make_unique<SharedBuffers>(world, order_.module);
     }
     // The buffers go with a strategy in which all ranks meet.
- if (sharding) { add(groups(/*of_slices=*/false), sharding, sharded, /*is_fsdp=*/true, std::exchange(buffers, nullptr)); }
+    if (sharding) {
+      add(groups(/*of_slices=*/false), sharding, sharded, /*is_fsdp=*/true,
+          std::exchange(buffers, nullptr));
+    }
     std::vector<at::Tensor> whole = inventory_.parameters;
     std::erase_if(whole, [&](const at::Tensor& tensor) { return is_divided(tensor); });
     if (world.size() > 1 && (!sharding || !whole.empty())) {
       ddp::Options options = ddp_options(order_.settings);
       options.reduces_last = models_.empty() ? order_.reduces_last : [] { return true; };
-      add(core::DataParallelGroups::replicas(world), ddp::make_strategy(world, whole, options), whole,
+      add(core::DataParallelGroups::replicas(world), ddp::make_strategy(world, whole, options),
+          whole,
           /*is_fsdp=*/false, std::move(buffers));
     }
     return std::move(models_);
@@ -111,8 +116,8 @@ class Distributor {
     return divided_.contains(tensor.unsafeGetTensorImpl());
   }
 
-  /// A parameter that is not sliced has its replicas along the tensor axis too. Averaging over those
-  /// keeps them alike where kernels are not deterministic.
+  /// A parameter that is not sliced has its replicas along the tensor axis too. Averaging over
+  /// those keeps them alike where kernels are not deterministic.
   core::DataParallelGroups groups(bool of_slices) const {
     std::vector<std::string_view> replicas = {core::kReplicateAxis};
     if (!of_slices) replicas.push_back(core::kTensorAxis);
@@ -124,21 +129,23 @@ class Distributor {
   void add(const core::DataParallelGroups& ranks, std::shared_ptr<core::Strategy> strategy,
            const std::vector<at::Tensor>& parameters, bool is_fsdp,
            std::unique_ptr<SharedBuffers> buffers) {
-    models_.push_back(std::make_unique<DistributedModel>(
-        ranks, std::move(strategy), with_names(inventory_, parameters), is_fsdp, std::move(buffers)));
+    models_.push_back(std::make_unique<DistributedModel>(ranks, std::move(strategy),
+                                                         with_names(inventory_, parameters),
+                                                         is_fsdp, std::move(buffers)));
   }
 
   std::vector<tp::SlicedParameter> choose_slices() const {
     const ParallelPlan& plan = order_.options.plan;
     const int ranks = order_.job.settings.tp_size;
     const std::vector<ModuleStyle> styles =
-        plan.tensor_styles ? *plan.tensor_styles : tp::find_styles(order_.module, ranks, plan.head_width);
+        plan.tensor_styles ? *plan.tensor_styles
+                           : tp::find_styles(order_.module, ranks, plan.head_width);
     if (!plan.tensor_styles && order_.world.rank() == 0) {
       core::notice(styles.empty()
                        ? "tensor parallelism knows no layer of this model, so each rank of a group "
                          "computes all of it; name its layers in ParallelPlan::tensor_styles"
-                       : fmt::format("the tensor-parallel plan, on the mesh {}:\n  {}", mesh_.text(),
-                                     fmt::join(tp::describe_styles(styles), "\n  ")));
+                       : fmt::format("the tensor-parallel plan, on the mesh {}:\n  {}",
+                                     mesh_.text(), fmt::join(tp::describe_styles(styles), "\n  ")));
     }
     std::vector<tp::SlicedParameter> sliced =
         tp::slice_parameters(order_.module, inventory_, styles, ranks);
@@ -182,12 +189,13 @@ class Distributor {
         load(entry, {{.count = entry.tensor.numel()}, entry.tensor, ranks.shard});
       }
       ddp::Options options = ddp_options(order_.settings);
-      // Uneven slices make other buckets on each rank of a tensor-parallel group, which would not be
-      // complete at the same points between its all-reduces.
+      // Uneven slices make other buckets on each rank of a tensor-parallel group, which would not
+      // be complete at the same points between its all-reduces.
       options.reduces_last = are_even ? order_.reduces_last : [] { return true; };
       return ddp::make_strategy(*ranks.all, slices.parameters, options);
     };
-    add(ranks, tp::make_strategy(mesh_, inventory_, sliced, loader_, sharding_.has_value(), make_inner),
+    add(ranks,
+        tp::make_strategy(mesh_, inventory_, sliced, loader_, sharding_.has_value(), make_inner),
         parameters, sharding_.has_value(), nullptr);
     units_ = map_units(units_, [&](const at::Tensor& parameter) {
       return is_divided(parameter) ? at::Tensor() : parameter;
@@ -216,7 +224,8 @@ class Distributor {
 
 std::vector<std::string> describe_parallel_plan(const ParallelPlan& plan) {
   std::vector<std::string> lines = {
-      plan.dp_shard_size ? fmt::format("dp_shard_size = {}", *plan.dp_shard_size) : "no dp_shard_size",
+      plan.dp_shard_size ? fmt::format("dp_shard_size = {}", *plan.dp_shard_size)
+                         : "no dp_shard_size",
       fmt::format("head_width = {}", plan.head_width),
       plan.tensor_styles ? "tensor styles of its own" : "no tensor styles"};
   for (const ModuleStyle& style : plan.tensor_styles.value_or(std::vector<ModuleStyle>())) {

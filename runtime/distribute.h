@@ -27,7 +27,8 @@ struct Distribution {
 std::vector<std::string> describe_parallel_plan(const ParallelPlan& plan);
 
 /// Collective. Carries out the model's plan and gives its tensors their values. Returns a strategy
-/// for each kind of parameter that it has: sliced, sharded or whole. A job of one rank may need none.
+/// for each kind of parameter that it has: sliced, sharded or whole. A job of one rank may need
+/// none.
 std::vector<std::unique_ptr<DistributedModel>> distribute(const Distribution& order);
 
 }  // namespace muster::detail

@@ -42,9 +42,9 @@ DistributedModel::DistributedModel(const core::DataParallelGroups& groups,
       buffers_(std::move(buffers)),
       hooks_(tensors_in(parameters), *this) {
   for (Replicated& entry : trained_) {
-if (const core::Shard* shard = strategy_->shard_of(entry.tensor)) entry.tensor = shard->local;
-}
-if (replicas_.size() > 1) check_.emplace(groups, trained_, is_fsdp);
+    if (const core::Shard* shard = strategy_->shard_of(entry.tensor)) entry.tensor = shard->local;
+  }
+  if (replicas_.size() > 1) check_.emplace(groups, trained_, is_fsdp);
 }
 
 void DistributedModel::set_sync(core::Sync sync) {

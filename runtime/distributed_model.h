@@ -1,10 +1,10 @@
 #pragma once
 
+#include "core/comm/mesh.h"
 #include "core/model/strategy.h"
 #include "runtime/replicas/optimizer_check.h"
 #include "runtime/replicas/parameter_check.h"
 #include "runtime/replicas/shared_buffers.h"
-#include "core/comm/mesh.h"
 
 namespace muster::detail {
 

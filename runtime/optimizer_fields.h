@@ -2,11 +2,12 @@
 
 #include <torch/optim.h>
 
+#include <muster/muon.h>
 #include <memory>
 #include <string_view>
-#include <muster/muon.h>
 
-// The fields of LibTorch's optimizers and of Muon by name, for those whose state has its parameter's shape.
+// The fields of LibTorch's optimizers and of Muon by name, for those whose state has its
+// parameter's shape.
 namespace muster::detail {
 
 template <typename Derived, typename Base>
@@ -64,15 +65,15 @@ std::string_view visit_options(torch::optim::OptimizerOptions& any, const Visit&
     visit("lr_decay", options->lr_decay());
     visit("initial_accumulator_value", options->initial_accumulator_value());
     return "Adagrad";
-}
-if (auto* options = exactly<MuonOptions>(any)) {
-common(*options);
-visit("nesterov", options->nesterov());
-visit("ns_coefficients", options->ns_coefficients());
-visit("ns_steps", options->ns_steps());
-visit("match_rms_adamw", options->match_rms_adamw());
-return "Muon";
-}
+  }
+  if (auto* options = exactly<MuonOptions>(any)) {
+    common(*options);
+    visit("nesterov", options->nesterov());
+    visit("ns_coefficients", options->ns_coefficients());
+    visit("ns_steps", options->ns_steps());
+    visit("match_rms_adamw", options->match_rms_adamw());
+    return "Muon";
+  }
   return {};
 }
 

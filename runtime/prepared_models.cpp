@@ -6,17 +6,17 @@
 
 #include <algorithm>
 
+#include "core/tensor/operand_check.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
 #include "core/torch/storage.h"
 #include "core/torch/tie_weights.h"
+#include "runtime/distribute.h"
 #include "runtime/gradient_kernels.h"
 #include "runtime/master_weights.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
-#include "runtime/distribute.h"
-#include "core/tensor/operand_check.h"
 
 // Note [One model goes first]
 // When a bucket is complete depends on what a rank has used, so two models that both sent theirs
@@ -95,7 +95,11 @@ void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
                               tensor.requires_grad());
     gradients.push_back(tensor.grad());
   }
-  add(holder, {.broadcast_buffers = false, .sync_batch_norm = false, .plan = {.dp_shard_size = 1, .tensor_styles = std::vector<ModuleStyle>()}}, /*is_loose=*/true);
+  add(holder,
+      {.broadcast_buffers = false,
+       .sync_batch_norm = false,
+       .plan = {.dp_shard_size = 1, .tensor_styles = std::vector<ModuleStyle>()}},
+      /*is_loose=*/true);
   // An optimizer may bring them only at its first step.
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (gradients[i].defined()) tensors[i].mutable_grad() = gradients[i].to(tensors[i].device());
@@ -112,8 +116,10 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   // A tie may lead into another model.
   if (is_prepared(core::Inventory(module), options)) return;
   const bool shards = fsdp_options(settings_, job_, options.plan).has_value();
-if ((settings_.use_fsdp || shards || settings_.tp_size > 1) && c10::InferenceMode::is_enabled()) {
-fail("under FSDP or tensor parallelism, call prepare() outside InferenceMode; the model can then be used inside it");
+  if ((settings_.use_fsdp || shards || settings_.tp_size > 1) && c10::InferenceMode::is_enabled()) {
+    fail(
+        "under FSDP or tensor parallelism, call prepare() outside InferenceMode; the model can "
+        "then be used inside it");
   }
   if (process_group().size() > 1) refuse_max_norm(module, "model");
   core::require_same(process_group(), "the settings", describe_training(settings_, job_));
@@ -130,13 +136,21 @@ fail("under FSDP or tensor parallelism, call prepare() outside InferenceMode; th
   const bool goes_first =
       !has_first_ && std::ranges::any_of(inventory.parameters, &at::Tensor::requires_grad);
   std::vector<std::string> description = inventory.describe();
-description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
-std::ranges::move(describe_parallel_plan(options.plan), std::back_inserter(description));
-core::require_same(process_group(), "the model", description);
-const std::string label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";
-auto added = distribute({.job = job_, .settings = settings_, .world = process_group().labelled(label), .module = module, .inventory = inventory, .options = options, .requests = requests_,
-.reduces_last = [this, goes_first] { return !goes_first || batch_norms_.are_in_use(); }});
-if (options.sync_batch_norm && data_parallel().size() > 1) batch_norms_.add(data_parallel().labelled(label), module, inventory);
+  description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
+  std::ranges::move(describe_parallel_plan(options.plan), std::back_inserter(description));
+  core::require_same(process_group(), "the model", description);
+  const std::string label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";
+  auto added = distribute(
+      {.job = job_,
+       .settings = settings_,
+       .world = process_group().labelled(label),
+       .module = module,
+       .inventory = inventory,
+       .options = options,
+       .requests = requests_,
+       .reduces_last = [this, goes_first] { return !goes_first || batch_norms_.are_in_use(); }});
+  if (options.sync_batch_norm && data_parallel().size() > 1)
+    batch_norms_.add(data_parallel().labelled(label), module, inventory);
   has_first_ |= goes_first;
   models_.insert(goes_first ? models_.begin() : models_.end(),
                  std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
@@ -148,12 +162,13 @@ if (options.sync_batch_norm && data_parallel().size() > 1) batch_norms_.add(data
     parameters_.push_back(parameter);
     gradient_factor_.add(parameter);
     const core::Shard* shard = shard_of(parameter);
-const Param param{parameter, shard != nullptr ? &shard->holders->labelled("") : nullptr};
-known_.emplace(parameter.unsafeGetTensorImpl(), param);
-if (shard == nullptr) continue;
-known_.emplace(shard->local.unsafeGetTensorImpl(), param);
-if (std::ranges::count(holder_groups_, param.holders) == 0) holder_groups_.push_back(param.holders);
-}
+    const Param param{parameter, shard != nullptr ? &shard->holders->labelled("") : nullptr};
+    known_.emplace(parameter.unsafeGetTensorImpl(), param);
+    if (shard == nullptr) continue;
+    known_.emplace(shard->local.unsafeGetTensorImpl(), param);
+    if (std::ranges::count(holder_groups_, param.holders) == 0)
+      holder_groups_.push_back(param.holders);
+  }
 }
 
 void PreparedModels::clear() {
@@ -164,7 +179,7 @@ void PreparedModels::clear() {
   catalogue_.clear();
   parameters_.clear();
   known_.clear();
-holder_groups_.clear();
+  holder_groups_.clear();
   orphans_.clear();
   core::trim_cpu_allocator();
 }
@@ -197,10 +212,11 @@ void PreparedModels::share_unsynced() {
   };
   share_kept_back();
   // The first model in which all ranks meet speaks for the optimizers.
-bool has_spoken = false;
-for (const auto& model : models_) {
-const bool speaks = model->process_group().size() == process_group().size() && !std::exchange(has_spoken, true);
-model->share_assigned(describe_options(speaks ? optimizers_() : Optimizers()));
+  bool has_spoken = false;
+  for (const auto& model : models_) {
+    const bool speaks =
+        model->process_group().size() == process_group().size() && !std::exchange(has_spoken, true);
+    model->share_assigned(describe_options(speaks ? optimizers_() : Optimizers()));
   }
   // FSDP takes what was assigned for kept back.
   share_kept_back();
@@ -221,7 +237,7 @@ void PreparedModels::run_uneven(const std::function<void()>& body) {
   const bool is_nested = requests_->is_open();
   const std::shared_ptr<void> own_statistics = batch_norms_.pause();
   core::start_spot_checks();
-requests_->open_for(body);
+  requests_->open_for(body);
   if (is_nested) return;
   for (const auto& model : models_) model->settle_writes();
 }
@@ -290,7 +306,8 @@ core::ProcessGroup& PreparedModels::process_group_for(const core::Inventory& inv
     const auto is_its = [&](const at::Tensor& parameter) {
       return model->strategy().shard_of(parameter) != nullptr;
     };
-    if (std::ranges::any_of(inventory.parameters, is_its)) return process_group().labelled(model->process_group().label());
+    if (std::ranges::any_of(inventory.parameters, is_its))
+      return process_group().labelled(model->process_group().label());
   }
   return process_group();
 }
@@ -316,7 +333,7 @@ std::vector<at::Tensor> PreparedModels::trained_tensors() const {
 }
 
 c10::Device PreparedModels::optimizer_device() const {
-return settings_.fsdp_offload_params ? c10::Device(c10::kCPU) : process_group().device();
+  return settings_.fsdp_offload_params ? c10::Device(c10::kCPU) : process_group().device();
 }
 
 void PreparedModels::settle_gradients() {

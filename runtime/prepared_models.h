@@ -87,18 +87,19 @@ class PreparedModels {
     return known_.contains(tensor.unsafeGetTensorImpl());
   }
   const at::Tensor& parameter_of(const at::Tensor& trained) const {
-    return param_of(trained).tensor; }
-  bool is_shard(const at::Tensor& trained) const {
-    return !parameter_of(trained).is_same(trained);
+    return param_of(trained).tensor;
   }
+  bool is_shard(const at::Tensor& trained) const { return !parameter_of(trained).is_same(trained); }
   /// Those of all parameters.
   std::vector<at::Tensor> trained_tensors() const;
   /// The ranks that have the other shards of the same copy. Null for a whole parameter.
-core::ProcessGroup* holders_of(const at::Tensor& trained) const { return param_of(trained).holders; }
-/// All that the above gives, each once, in an order that is alike on all ranks.
-const std::vector<core::ProcessGroup*>& holder_groups() const { return holder_groups_; }
-/// The ranks that read different data.
-core::ProcessGroup& data_parallel() const { return job_.data_parallel(); }
+  core::ProcessGroup* holders_of(const at::Tensor& trained) const {
+    return param_of(trained).holders;
+  }
+  /// All that the above gives, each once, in an order that is alike on all ranks.
+  const std::vector<core::ProcessGroup*>& holder_groups() const { return holder_groups_; }
+  /// The ranks that read different data.
+  core::ProcessGroup& data_parallel() const { return job_.data_parallel(); }
   /// Where the shards of gradients are: on the device, unless they are offloaded.
   c10::Device optimizer_device() const;
   void settle_gradients();
@@ -120,14 +121,16 @@ core::ProcessGroup& data_parallel() const { return job_.data_parallel(); }
   };
 
   /// One prepared parameter.
-struct Param {
-at::Tensor tensor;
-/// Null if it is whole.
-core::ProcessGroup* holders = nullptr;
-};
+  struct Param {
+    at::Tensor tensor;
+    /// Null if it is whole.
+    core::ProcessGroup* holders = nullptr;
+  };
 
-const Param& param_of(const at::Tensor& trained) const { return known_.at(trained.unsafeGetTensorImpl()); }
-void add(const torch::nn::Module& module, const PrepareOptions& options, bool is_loose);
+  const Param& param_of(const at::Tensor& trained) const {
+    return known_.at(trained.unsafeGetTensorImpl());
+  }
+  void add(const torch::nn::Module& module, const PrepareOptions& options, bool is_loose);
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::Inventory& inventory, const PrepareOptions& options) const;
 
@@ -148,7 +151,7 @@ void add(const torch::nn::Module& module, const PrepareOptions& options, bool is
   bool has_first_ = false;
   /// From each prepared parameter, and from its shard, to that parameter.
   std::unordered_map<const void*, Param> known_;
-std::vector<core::ProcessGroup*> holder_groups_;
+  std::vector<core::ProcessGroup*> holder_groups_;
   std::unordered_map<const void*, Orphan> orphans_;
 };
 

@@ -6,10 +6,10 @@
 
 #include <unordered_set>
 
+#include <set>
 #include "core/torch/interceptor.h"
 #include "runtime/optimizer_fields.h"
 #include "settings/fail.h"
-#include <set>
 
 namespace muster::detail {
 namespace {
@@ -54,8 +54,7 @@ bool refuse_combining(const std::type_info& optimizer, core::OperatorCall& call)
 }
 
 /// L-BFGS takes dot products, sums, and maxima of absolute values.
-bool complete_across_ranks(core::ProcessGroup& process_group, 
-                           core::OperatorCall& call) {
+bool complete_across_ranks(core::ProcessGroup& process_group, core::OperatorCall& call) {
   const bool is_max = call.name() == "aten::max";
   const bool is_sum = call.name() == "aten::dot" || call.name() == "aten::sum";
   if ((!is_max && !is_sum) || !has_vector(call)) return false;
@@ -66,42 +65,40 @@ bool complete_across_ranks(core::ProcessGroup& process_group,
     call.run();
   }
   process_group.run(core::all_reduce("taking an L-BFGS step", call.result().toTensor(),
-                                     is_max ? Reduction::kMax : Reduction::kSum)
-                        );
+                                     is_max ? Reduction::kMax : Reduction::kSum));
   return true;
 }
 
 /// Empty for an optimizer that is known to work on shards as it is.
-core::HandlerScope::Handler watcher_for(core::ProcessGroup& process_group, 
+core::HandlerScope::Handler watcher_for(core::ProcessGroup& process_group,
                                         const std::type_info& type) {
   if (is_stock(type)) return nullptr;
   if (type == typeid(optim::LBFGS)) {
-    return [&](core::OperatorCall& call) {
-      return complete_across_ranks(process_group, call);
-    };
+    return [&](core::OperatorCall& call) { return complete_across_ranks(process_group, call); };
   }
   return [&](core::OperatorCall& call) { return refuse_combining(type, call); };
 }
 
 }  // namespace
 
-at::Tensor step_on_shards(const PreparedModels& models, 
-                          const optim::Optimizer& optimizer, const Update& update,
-                          const optim::Optimizer::LossClosure& closure) {
+at::Tensor step_on_shards(const PreparedModels& models, const optim::Optimizer& optimizer,
+                          const Update& update, const optim::Optimizer::LossClosure& closure) {
   // Null stands for whole parameters.
-std::set<core::ProcessGroup*> holders;
-for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-for (const at::Tensor& tensor : group.params()) holders.insert(models.is_shard(tensor) ? models.holders_of(tensor) : nullptr);
-}
-const bool mixes = holders.size() > 1;
-holders.erase(nullptr);
-if (holders.empty()) return update(closure);
-if (mixes && typeid(optimizer) == typeid(optim::LBFGS)) {
-fail(
-        "L-BFGS cannot mix sharded parameters with those of --fsdp-ignored-modules or of another plan, or with tensors of no prepared model; register them all in the model, and ignore none");
+  std::set<core::ProcessGroup*> holders;
+  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& tensor : group.params())
+      holders.insert(models.is_shard(tensor) ? models.holders_of(tensor) : nullptr);
   }
-  const core::HandlerScope watch(
-      watcher_for(**holders.begin(), typeid(optimizer)));
+  const bool mixes = holders.size() > 1;
+  holders.erase(nullptr);
+  if (holders.empty()) return update(closure);
+  if (mixes && typeid(optimizer) == typeid(optim::LBFGS)) {
+    fail(
+        "L-BFGS cannot mix sharded parameters with those of --fsdp-ignored-modules or of another "
+        "plan, or with tensors of no prepared model; register them all in the model, and ignore "
+        "none");
+  }
+  const core::HandlerScope watch(watcher_for(**holders.begin(), typeid(optimizer)));
   if (!closure) return update(nullptr);
   return update([&] {
     const core::HandlerScope unwatched(nullptr);

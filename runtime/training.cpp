@@ -8,9 +8,9 @@
 #include "runtime/data/loop_position.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/owners.h"
+#include "runtime/ranks/random_streams.h"
 #include "runtime/training_settings.h"
 #include "settings/fail.h"
-#include "runtime/ranks/random_streams.h"
 
 namespace muster::detail {
 namespace {
@@ -56,7 +56,7 @@ void Training::add_model(const torch::nn::Module& module, const PrepareOptions& 
   checkpointing_.add(module.parameters());
   late_buffers_.add(module);
   random_streams::tie_tensor_parallel_ranks();
-input_.add_model(module.parameters());
+  input_.add_model(module.parameters());
   take_in_last_model();
   if (compute_type(settings()) && options_.autocast_after_prepare) core::heed_model_autocast();
 }
@@ -225,8 +225,8 @@ void Training::local_sgd(int steps, const std::function<void()>& body) {
   if (steps < 1) fail("local_sgd() was given {} steps; it needs 1 or more", steps);
   if (local_sgd_steps_ > 0) fail("local_sgd() was called inside local_sgd()");
   const int ranks = models_.process_group().size();
-const auto has_all = [&](const core::ProcessGroup* holders) { return holders->size() == ranks; };
-if (ranks > 1 && std::ranges::any_of(models_.holder_groups(), has_all) &&
+  const auto has_all = [&](const core::ProcessGroup* holders) { return holders->size() == ranks; };
+  if (ranks > 1 && std::ranges::any_of(models_.holder_groups(), has_all) &&
       !std::exchange(has_mentioned_local_sgd_, true) && models_.process_group().rank() == 0) {
     core::notice(
         "all ranks share one replica of the model, so Local SGD has no effect; it needs DDP or "

@@ -60,7 +60,8 @@ std::vector<std::string> describe_training(const Settings& settings, const Job& 
           "reduction in " + type_text(reduce_type(settings)),
           fmt::format("{} accumulation steps", settings.gradient_accumulation_steps),
           fmt::format("clipping to {}", settings.gradient_clipping),
-          fmt::format("shard groups of {}", job.default_shard_size(settings)), fmt::format("tp_size = {}", settings.tp_size)};
+          fmt::format("shard groups of {}", job.default_shard_size(settings)),
+          fmt::format("tp_size = {}", settings.tp_size)};
 }
 
 std::optional<at::ScalarType> compute_type(const Settings& settings) {
@@ -74,21 +75,27 @@ ddp::Options ddp_options(const Settings& settings) {
 }
 
 int shard_size(const Settings& settings, const Job& job, const ParallelPlan& plan) {
-if (!plan.dp_shard_size) return job.default_shard_size(settings);
-const int ranks = job.data_parallel().size();
-const int size = *plan.dp_shard_size == ParallelPlan::kAllRanks ? ranks : *plan.dp_shard_size;
-if (size < 1 || ranks % size != 0) {
-fail("the plan's dp_shard_size is {}, which does not divide the {} data-parallel ranks; give 1 for DDP, or ParallelPlan::kAllRanks for FSDP", size, ranks);
-}
-return size;
+  if (!plan.dp_shard_size) return job.default_shard_size(settings);
+  const int ranks = job.data_parallel().size();
+  const int size = *plan.dp_shard_size == ParallelPlan::kAllRanks ? ranks : *plan.dp_shard_size;
+  if (size < 1 || ranks % size != 0) {
+    fail(
+        "the plan's dp_shard_size is {}, which does not divide the {} data-parallel ranks; give 1 "
+        "for DDP, or ParallelPlan::kAllRanks for FSDP",
+        size, ranks);
+  }
+  return size;
 }
 
-std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& job, const ParallelPlan& plan) {
-const bool offloads = settings.fsdp_offload_params && !job.world->device().is_cpu();
-const Sharding sharding = settings.fsdp_sharding;
-const bool shards = plan.dp_shard_size ? *plan.dp_shard_size != 1 : settings.use_fsdp && (sharding != Sharding::kNoShard || offloads);
-if (!shards) return std::nullopt;
-return fsdp::Options{.keeps_units_whole = sharding == Sharding::kShardGradOp ||
+std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& job,
+                                          const ParallelPlan& plan) {
+  const bool offloads = settings.fsdp_offload_params && !job.world->device().is_cpu();
+  const Sharding sharding = settings.fsdp_sharding;
+  const bool shards = plan.dp_shard_size
+                          ? *plan.dp_shard_size != 1
+                          : settings.use_fsdp && (sharding != Sharding::kNoShard || offloads);
+  if (!shards) return std::nullopt;
+  return fsdp::Options{.keeps_units_whole = sharding == Sharding::kShardGradOp ||
                                             sharding == Sharding::kHybridShardZero2,
                        .offloads = offloads,
                        .forward_prefetch = settings.fsdp_forward_prefetch,

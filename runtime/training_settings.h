@@ -2,10 +2,10 @@
 
 #include <muster/accelerator_options.h>
 
+#include <muster/parallel_plan.h>
 #include "ddp/ddp.h"
 #include "fsdp/options.h"
 #include "runtime/ranks/job.h"
-#include <muster/parallel_plan.h>
 
 // What the settings and an Accelerator's options mean for the parts of the runtime.
 namespace muster::detail {
@@ -20,6 +20,7 @@ ddp::Options ddp_options(const Settings& settings);
 /// How many data-parallel ranks share one copy of the model.
 int shard_size(const Settings& settings, const Job& job, const ParallelPlan& plan);
 /// Empty if nothing is sharded or offloaded, which leaves the work to DDP.
-std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& job, const ParallelPlan& plan);
+std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& job,
+                                          const ParallelPlan& plan);
 
 }  // namespace muster::detail

@@ -66,7 +66,7 @@ struct Settings {
 
   int tp_size = 1;
 
-bool use_fsdp = false;
+  bool use_fsdp = false;
   Sharding fsdp_sharding = Sharding::kFullShard;
   std::optional<int> fsdp_shard_size;
   bool fsdp_offload_params = false;

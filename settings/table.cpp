@@ -137,7 +137,9 @@ void add_training(Group group) {
 }
 
 void add_tensor_parallelism(Group group) {
-group.add("tp_size", codec::integer(&Settings::tp_size, "N", 1, kMostProcesses), "How many neighbouring ranks divide each layer among them, and read the same data. What is left of the ranks is data-parallel.");
+  group.add("tp_size", codec::integer(&Settings::tp_size, "N", 1, kMostProcesses),
+            "How many neighbouring ranks divide each layer among them, and read the same data. "
+            "What is left of the ranks is data-parallel.");
 }
 
 // The numbers among the aliases are those of PyTorch's enumerations, which Accelerate once wrote.
@@ -211,7 +213,7 @@ std::vector<Setting> make_table() {
   add_communication({table, "Communication"});
   add_training({table, "Training"});
   add_fsdp({table, "FSDP"});
-add_tensor_parallelism({table, "Tensor parallelism"});
+  add_tensor_parallelism({table, "Tensor parallelism"});
   return table;
 }
 

@@ -87,8 +87,8 @@ Outcome execute(Accelerator& accelerator, const Task& task, c10::Device device,
   if (is_alone) return {join(parts, task.pad_token), seconds};
 
   // The ranks of a tensor-parallel group have the same results.
-if (accelerator.device_mesh().group("tp").rank() > 0) parts.clear();
-std::vector<Result> all;
+  if (accelerator.device_mesh().group("tp").rank() > 0) parts.clear();
+  std::vector<Result> all;
   for (const std::vector<Result>& theirs : accelerator.gather_object(parts)) {
     all.insert(all.end(), theirs.begin(), theirs.end());
   }

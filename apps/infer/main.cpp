@@ -69,10 +69,10 @@ void run_folder(Accelerator& accelerator, const Arguments& arguments) {
   if (arguments.input.empty()) return;
   const Task task = make_task(*model, folder, arguments);
   PrepareOptions options = folder.weight_options(arguments.load_mode);
-if (const auto* text_model = dynamic_cast<const models::LanguageModel*>(model.get())) {
-options.plan.head_width = text_model->traits().head_width;
-}
-placement.load(options);
+  if (const auto* text_model = dynamic_cast<const models::LanguageModel*>(model.get())) {
+    options.plan.head_width = text_model->traits().head_width;
+  }
+  placement.load(options);
   run_task(accelerator, task, placement.device(), arguments);
 }
 

@@ -17,9 +17,10 @@ void refuse_launcher_settings(const Accelerator& accelerator, const char* subjec
     throw Error(fmt::format("{} does not go with FSDP; launch without it", subject));
   }
   if (accelerator.data_parallel_group().size() < accelerator.num_processes()) {
-throw Error(fmt::format("{} does not go with tensor parallelism; launch without --tp-size", subject));
-}
-if (accelerator.mixed_precision() != MixedPrecision::kNo) {
+    throw Error(
+        fmt::format("{} does not go with tensor parallelism; launch without --tp-size", subject));
+  }
+  if (accelerator.mixed_precision() != MixedPrecision::kNo) {
     throw Error(fmt::format("{} does not go with mixed precision; launch with --mixed-precision no",
                             subject));
   }

@@ -151,10 +151,9 @@ struct Reference {
 
 Result check_training(Accelerator& accelerator, const Settings& settings) {
   const ProcessGroup readers = accelerator.data_parallel_group();
-torch::manual_seed(1);
+  torch::manual_seed(1);
   const int window = settings.gradient_accumulation_steps;
-  const at::Tensor batches =
-      torch::randn({kSteps, window, kRowsPerRank * readers.size(), kWidth});
+  const at::Tensor batches = torch::randn({kSteps, window, kRowsPerRank * readers.size(), kWidth});
   // First, because preparing a model switches mixed precision on.
   const Reference reference(batches, settings.gradient_clipping);
 
@@ -186,7 +185,7 @@ std::string heading(const Settings& settings, int ranks) {
   std::string text = ranks == 1 ? "Testing 1 rank" : fmt::format("Testing {} ranks", ranks);
   if (settings.use_fsdp) text += ", FSDP with " + value("fsdp_sharding_strategy");
   if (!settings.use_fsdp && ranks > settings.tp_size) text += ", DDP";
-if (settings.tp_size > 1) text += ", tensor parallelism in groups of " + value("tp_size");
+  if (settings.tp_size > 1) text += ", tensor parallelism in groups of " + value("tp_size");
   if (settings.backend != Backend::kAuto) text += ", through " + value("backend");
   if (settings.mixed_precision != Precision::kNo) text += ", in " + value("mixed_precision");
   return text;

@@ -160,8 +160,9 @@ class Gpt2Impl::GPT2Model : public nn::Module {
 };
 
 Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
-    : LanguageModel("GPT2LMHeadModel",
-                    {.vocab_size = config.vocab_size, .max_positions = config.n_positions, .head_width = config.n_embd / config.n_head}),
+    : LanguageModel("GPT2LMHeadModel", {.vocab_size = config.vocab_size,
+                                        .max_positions = config.n_positions,
+                                        .head_width = config.n_embd / config.n_head}),
       transformer_(add_child<GPT2Model>(*this, "transformer", config)),
       lm_head_(add_child<Head>(*this, "lm_head",
                                config.tie_word_embeddings

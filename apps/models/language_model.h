@@ -60,8 +60,8 @@ struct TextTraits {
   std::optional<std::int64_t> decoder_start_token;
   /// What such a decoder reads in place of a label that is ignored.
   std::int64_t pad_token = 0;
-/// Of an attention head, which tensor parallelism keeps on one rank.
-std::int64_t head_width = 0;
+  /// Of an attention head, which tensor parallelism keeps on one rank.
+  std::int64_t head_width = 0;
 
   bool has_encoder() const { return decoder_start_token.has_value(); }
 };

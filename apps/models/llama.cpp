@@ -51,7 +51,8 @@ struct LlamaConfig {
     return {.vocab_size = vocab_size,
             .max_positions = window > 0 ? std::optional(window) : std::nullopt,
             .positions_key = "sliding_window",
-            .context_length = std::max(positions, rope.stretched_positions()), .head_width = head_dim};
+            .context_length = std::max(positions, rope.stretched_positions()),
+            .head_width = head_dim};
   }
 
   RopeConfig rope;

@@ -268,7 +268,8 @@ class T5ForConditionalGeneration : public LanguageModel {
       : LanguageModel("T5ForConditionalGeneration",
                       {.vocab_size = config.vocab_size,
                        .decoder_start_token = config.decoder_start_token,
-                       .pad_token = config.pad_token, .head_width = config.d_kv}),
+                       .pad_token = config.pad_token,
+                       .head_width = config.d_kv}),
         scale_(config.scale_decoder_outputs ? 1 / std::sqrt(config.d_model) : 1) {
     const auto make_table = [&] {
       return normal_weight(config.vocab_size, config.d_model, config.initializer_factor);

@@ -26,8 +26,11 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
          "--seq-len", parsed.seq_len,
          "Bytes per row of a text file; by default 128, or the model's limit if that is less.")
       ->check(between(2, kLarge));
-  app.add_option("--optimizer", parsed.optimizer, "sgd is plain. muon steps the blocks' matrices, and AdamW the rest.")->check(CLI::IsMember({"adamw", "sgd", "muon"}))->capture_default_str();
-app.add_option("--lr", parsed.lr, "The learning rate.")
+  app.add_option("--optimizer", parsed.optimizer,
+                 "sgd is plain. muon steps the blocks' matrices, and AdamW the rest.")
+      ->check(CLI::IsMember({"adamw", "sgd", "muon"}))
+      ->capture_default_str();
+  app.add_option("--lr", parsed.lr, "The learning rate.")
       ->check(between(0, kLarge))
       ->capture_default_str();
   app.add_option("--max-grad-norm", parsed.max_grad_norm,

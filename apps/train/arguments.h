@@ -23,7 +23,7 @@ struct Arguments {
   std::int64_t batch_size = 8;
   std::optional<std::int64_t> seq_len;
   std::string optimizer = "adamw";
-double lr = 1e-4;
+  double lr = 1e-4;
   std::string lr_schedule = "constant";
   std::int64_t warmup_steps = 0;
   /// 0: no clipping.

@@ -90,9 +90,9 @@ Checkpoints::Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folde
       arguments_(arguments),
       model_{.class_name = std::move(class_name), .is_byte_level = dataset.is_bytes()} {
   if (arguments.checkpoint_dir.empty() && arguments.resume_from.empty()) return;
-  const std::int64_t rows_per_step = arguments.batch_size *
-                                     accelerator.gradient_accumulation_steps() *
-                                     (arguments.split_batches ? 1 : accelerator.data_parallel_group().size());
+  const std::int64_t rows_per_step =
+      arguments.batch_size * accelerator.gradient_accumulation_steps() *
+      (arguments.split_batches ? 1 : accelerator.data_parallel_group().size());
   if (accelerator.broadcast(accelerator.is_main_process() && resumes_unrecorded_run(arguments))) {
     // Its order and its place are those of a dataset that was filled in this way.
     dataset.repeat_to_multiple_of(static_cast<std::size_t>(rows_per_step));

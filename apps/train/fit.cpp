@@ -8,8 +8,8 @@
 
 #include "apps/models/loss.h"
 #include "apps/train/checkpoints.h"
-#include "apps/train/progress.h"
 #include "apps/train/optimizers.h"
+#include "apps/train/progress.h"
 
 namespace muster::train {
 namespace {
@@ -82,7 +82,7 @@ class Run {
     }
     step_ = static_cast<std::int64_t>(*step);
     optimizers_.refresh_rates();
-say(fmt::format("resuming after step {}", step_));
+    say(fmt::format("resuming after step {}", step_));
   }
 
   void start_trackers() {
@@ -182,7 +182,7 @@ say(fmt::format("resuming after step {}", step_));
   /// The loss is from before the update, and a save may prune the last good checkpoint.
   void require_finite_weights() {
     const bool is_finite = optimizers_.are_weights_finite();
-if (!std::ranges::all_of(accelerator_.gather_object(is_finite), std::identity())) {
+    if (!std::ranges::all_of(accelerator_.gather_object(is_finite), std::identity())) {
       refuse_divergence("some weights are not finite");
     }
   }
@@ -230,7 +230,7 @@ if (!std::ranges::all_of(accelerator_.gather_object(is_finite), std::identity())
   Checkpoints& checkpoints_;
   const Arguments& arguments_;
   std::optional<TokenDataset> held_out_;
-  
+
   Loader loader_;
   std::int64_t steps_;
   Optimizers optimizers_;

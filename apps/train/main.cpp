@@ -22,14 +22,14 @@ namespace muster::train {
 namespace {
 
 std::string parallelism_text(const Accelerator& accelerator) {
-if (accelerator.distributed_type() == DistributedType::kSingle) return "one process";
-const int ranks = accelerator.data_parallel_group().size();
-const int tp_size = accelerator.num_processes() / ranks;
-std::string sliced = fmt::format("tensor parallelism on {} ranks", tp_size);
-if (tp_size > 1 && ranks == 1) return sliced;
-const char* strategy = accelerator.distributed_type() == DistributedType::kFsdp ? "FSDP" : "DDP";
-if (tp_size > 1) return fmt::format("{}, and {} over {} such groups", sliced, strategy, ranks);
-return fmt::format("{} on {} rank{}", strategy, ranks, ranks > 1 ? "s" : "");
+  if (accelerator.distributed_type() == DistributedType::kSingle) return "one process";
+  const int ranks = accelerator.data_parallel_group().size();
+  const int tp_size = accelerator.num_processes() / ranks;
+  std::string sliced = fmt::format("tensor parallelism on {} ranks", tp_size);
+  if (tp_size > 1 && ranks == 1) return sliced;
+  const char* strategy = accelerator.distributed_type() == DistributedType::kFsdp ? "FSDP" : "DDP";
+  if (tp_size > 1) return fmt::format("{}, and {} over {} such groups", sliced, strategy, ranks);
+  return fmt::format("{} on {} rank{}", strategy, ranks, ranks > 1 ? "s" : "");
 }
 
 void print_summary(const Accelerator& accelerator, const std::string& title,
@@ -39,12 +39,12 @@ void print_summary(const Accelerator& accelerator, const std::string& title,
   for (const torch::Tensor& parameter : model.parameters()) {
     if (seen.insert(parameter.unsafeGetTensorImpl()).second) count += parameter.numel();
   }
-  std::cout << fmt::format(
-                   "{}, {:.1f}M parameters, {}; {}, on the {}\n", title,
-                   static_cast<double>(count) / 1e6,
-                   options.weights.empty() ? "new weights"
-                                           : "weights from " + options.weights.string(),
-                   parallelism_text(accelerator), accelerator.device().is_cpu() ? "CPU" : "GPU")
+  std::cout << fmt::format("{}, {:.1f}M parameters, {}; {}, on the {}\n", title,
+                           static_cast<double>(count) / 1e6,
+                           options.weights.empty() ? "new weights"
+                                                   : "weights from " + options.weights.string(),
+                           parallelism_text(accelerator),
+                           accelerator.device().is_cpu() ? "CPU" : "GPU")
             << std::flush;
 }
 
@@ -108,8 +108,9 @@ void train(const Arguments& arguments) {
     }
   }
   const bool is_byte_level = dataset ? dataset->is_bytes() : folder.is_byte_level();
-  PrepareOptions options = folder.weights().exist ? folder.weight_options(arguments.load_mode) : PrepareOptions{};
-options.plan.head_width = model->traits().head_width;
+  PrepareOptions options =
+      folder.weights().exist ? folder.weight_options(arguments.load_mode) : PrepareOptions{};
+  options.plan.head_width = model->traits().head_width;
   if (accelerator.is_main_process()) require_writable_outputs(arguments);
   if (!arguments.checkpoint_dir.empty()) require_fit_for_checkpoints(arguments);
 

@@ -22,32 +22,41 @@ std::vector<at::Tensor> matrices_of_blocks(const torch::nn::Module& model) {
   std::vector<at::Tensor> matrices;
   for (const auto& item : model.named_modules("", /*include_self=*/false)) {
     const bool is_in_block = item.key().find_first_of("0123456789") != std::string::npos;
-if (!is_in_block || item.value()->as<torch::nn::Embedding>() != nullptr) continue;
-std::ranges::copy_if(item.value()->parameters(/*recurse=*/false), std::back_inserter(matrices), [](const at::Tensor& parameter) { return parameter.dim() == 2; });
-}
+    if (!is_in_block || item.value()->as<torch::nn::Embedding>() != nullptr) continue;
+    std::ranges::copy_if(item.value()->parameters(/*recurse=*/false), std::back_inserter(matrices),
+                         [](const at::Tensor& parameter) { return parameter.dim() == 2; });
+  }
   return matrices;
 }
 
 }  // namespace
 
-Optimizers::Member::Member(Accelerator& accelerator, std::unique_ptr<torch::optim::Optimizer> given, const WarmupOptions& options)
-    : original(std::move(given)), prepared(accelerator.prepare(*original)), schedule(*original, options), scheduler(accelerator.prepare(schedule, prepared)) {}
+Optimizers::Member::Member(Accelerator& accelerator, std::unique_ptr<torch::optim::Optimizer> given,
+                           const WarmupOptions& options)
+    : original(std::move(given)),
+      prepared(accelerator.prepare(*original)),
+      schedule(*original, options),
+      scheduler(accelerator.prepare(schedule, prepared)) {}
 
-Optimizers::Optimizers(Accelerator& accelerator, const torch::nn::Module& model, const Arguments& arguments, std::int64_t steps) {
+Optimizers::Optimizers(Accelerator& accelerator, const torch::nn::Module& model,
+                       const Arguments& arguments, std::int64_t steps) {
   const WarmupOptions schedule = schedule_options(arguments, steps);
   std::vector<at::Tensor> rest = model.parameters();
   if (arguments.optimizer == "sgd") {
-    members_.emplace_back(accelerator, std::make_unique<torch::optim::SGD>(rest, arguments.lr), schedule);
+    members_.emplace_back(accelerator, std::make_unique<torch::optim::SGD>(rest, arguments.lr),
+                          schedule);
     return;
   }
   if (arguments.optimizer == "muon") {
     const std::vector<at::Tensor> matrices = matrices_of_blocks(model);
     std::erase_if(rest, [&](const at::Tensor& parameter) {
-      return std::ranges::any_of(matrices, [&](const at::Tensor& matrix) { return matrix.is_same(parameter); });
+      return std::ranges::any_of(
+          matrices, [&](const at::Tensor& matrix) { return matrix.is_same(parameter); });
     });
     members_.emplace_back(accelerator, std::make_unique<Muon>(matrices, arguments.lr), schedule);
   }
-  members_.emplace_back(accelerator, std::make_unique<torch::optim::AdamW>(rest, arguments.lr), schedule);
+  members_.emplace_back(accelerator, std::make_unique<torch::optim::AdamW>(rest, arguments.lr),
+                        schedule);
 }
 
 void Optimizers::step() {
@@ -59,10 +68,13 @@ void Optimizers::step() {
 }
 
 bool Optimizers::step_was_skipped() const {
-  return std::ranges::any_of(members_, [](const Member& member) { return member.prepared.step_was_skipped(); });
+  return std::ranges::any_of(
+      members_, [](const Member& member) { return member.prepared.step_was_skipped(); });
 }
 
-double Optimizers::rate() const { return members_.front().original->param_groups().front().options().get_lr(); }
+double Optimizers::rate() const {
+  return members_.front().original->param_groups().front().options().get_lr();
+}
 
 void Optimizers::refresh_rates() {
   for (Member& member : members_) member.schedule.refresh_rates();

@@ -11,7 +11,8 @@ namespace muster::train {
 /// What --optimizer names, prepared: one optimizer or two, each under the run's schedule.
 class Optimizers {
  public:
-  Optimizers(Accelerator& accelerator, const torch::nn::Module& model, const Arguments& arguments, std::int64_t steps);
+  Optimizers(Accelerator& accelerator, const torch::nn::Module& model, const Arguments& arguments,
+             std::int64_t steps);
 
   /// Collective. Steps, clears the gradients and advances the schedule.
   void step();
@@ -24,7 +25,8 @@ class Optimizers {
 
  private:
   struct Member {
-    Member(Accelerator& accelerator, std::unique_ptr<torch::optim::Optimizer> given, const WarmupOptions& options);
+    Member(Accelerator& accelerator, std::unique_ptr<torch::optim::Optimizer> given,
+           const WarmupOptions& options);
 
     std::unique_ptr<torch::optim::Optimizer> original;
     Optimizer prepared;

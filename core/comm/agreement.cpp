@@ -65,7 +65,8 @@ void any_rank(ProcessGroup& process_group, const std::string& purpose,
 // The largest of some values is the complement of their largest complement only if all are equal.
 
 std::vector<std::uint8_t> find_unequal(ProcessGroup& process_group, const std::string& purpose,
-                                       ProcessGroup& part, const std::vector<std::uint64_t>& numbers) {
+                                       ProcessGroup& part,
+                                       const std::vector<std::uint64_t>& numbers) {
   if (numbers.empty()) return {};
   std::vector<std::uint64_t> both;
   for (const std::uint64_t number : numbers) both.insert(both.end(), {number, ~number});

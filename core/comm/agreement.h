@@ -32,7 +32,8 @@ void any_rank(ProcessGroup& process_group, const std::string& purpose,
 /// For each number: whether it differs within `part`, or within that of any other rank of the whole
 /// group. It waits for no device.
 std::vector<std::uint8_t> find_unequal(ProcessGroup& process_group, const std::string& purpose,
-                                       ProcessGroup& part, const std::vector<std::uint64_t>& numbers);
+                                       ProcessGroup& part,
+                                       const std::vector<std::uint64_t>& numbers);
 
 /// Flags and numbers that the ranks compare at no cost, by adding them to an `any_rank` that is
 /// made anyway. They are read in the order in which they were added, which is alike on all ranks.

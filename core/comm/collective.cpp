@@ -2,12 +2,12 @@
 
 #include <array>
 
-#include "core/text.h"
-#include "settings/fail.h"
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <numeric>
-#include <fmt/ranges.h>
 #include "core/comm/fingerprint.h"
+#include "core/text.h"
+#include "settings/fail.h"
 
 namespace muster::core {
 namespace {
@@ -32,9 +32,10 @@ std::string operation_text(const Collective& op) {
     case Kind::kReduceScatter:
       return fmt::format("reduce-scatter, {}", reduction_text(op.reduction));
     case Kind::kAllToAll:
-return fmt::format("all-to-all with counts {:x}", fingerprint_of(std::vector{fmt::format("{}", op.counts)}));
-case Kind::kBarrier:
-break;
+      return fmt::format("all-to-all with counts {:x}",
+                         fingerprint_of(std::vector{fmt::format("{}", op.counts)}));
+    case Kind::kBarrier:
+      break;
   }
   return "barrier";
 }
@@ -71,13 +72,13 @@ const char* fault(const Collective& op, int rank, int ranks, c10::Device device)
     return "there is no such rank";
   }
   if (op.kind == Kind::kAllToAll &&
- (std::ssize(op.counts) != std::int64_t{ranks} * ranks || std::ranges::min(op.counts) < 0 ||
-  op.sent(rank, ranks - 1, ranks).end() != op.data.numel() ||
-  op.received(ranks - 1, rank, ranks).end() != op.result.numel() ||
-  op.result.dtype() != op.data.dtype() || op.result.device() != op.data.device())) {
-return "the tensors do not fit the counts";
-}
-if (op.kind == Kind::kAllGather && op.data.numel() % ranks != 0) {
+      (std::ssize(op.counts) != std::int64_t{ranks} * ranks || std::ranges::min(op.counts) < 0 ||
+       op.sent(rank, ranks - 1, ranks).end() != op.data.numel() ||
+       op.received(ranks - 1, rank, ranks).end() != op.result.numel() ||
+       op.result.dtype() != op.data.dtype() || op.result.device() != op.data.device())) {
+    return "the tensors do not fit the counts";
+  }
+  if (op.kind == Kind::kAllGather && op.data.numel() % ranks != 0) {
     return "the tensor does not divide among the ranks";
   }
   if (op.kind == Kind::kReduceScatter &&
@@ -95,7 +96,7 @@ if (op.kind == Kind::kAllGather && op.data.numel() % ranks != 0) {
 }  // namespace
 
 Collective Collective::after_previous() && {
-follows_previous = true;
+  follows_previous = true;
   return std::move(*this);
 }
 
@@ -112,18 +113,21 @@ Collective Collective::rounding(bool allowed) && {
 std::string Collective::describe() const {
   if (!data.defined()) return fmt::format("{} ({})", purpose, operation_text(*this));
   const std::string shape = kind == Kind::kAllToAll ? "" : " " + shape_text(data.sizes());
-return fmt::format("{} ({}{}{}, {}{})", purpose, operation_text(*this), is_between_hosts ? ", between hosts" : "", may_round ? ", rounded" : "", dtype_text(data.scalar_type()), shape);
+  return fmt::format("{} ({}{}{}, {}{})", purpose, operation_text(*this),
+                     is_between_hosts ? ", between hosts" : "", may_round ? ", rounded" : "",
+                     dtype_text(data.scalar_type()), shape);
 }
 
 Range Collective::sent(int from, int to, int ranks) const {
-const auto row = counts.begin() + (std::int64_t{from} * ranks);
-return {std::accumulate(row, row + to, std::int64_t{0}), row[to]};
+  const auto row = counts.begin() + (std::int64_t{from} * ranks);
+  return {std::accumulate(row, row + to, std::int64_t{0}), row[to]};
 }
 
 Range Collective::received(int from, int to, int ranks) const {
-Range range;
-for (std::int64_t sender = 0; sender <= from; ++sender) range = {range.end(), counts[(sender * ranks) + to]};
-return range;
+  Range range;
+  for (std::int64_t sender = 0; sender <= from; ++sender)
+    range = {range.end(), counts[(sender * ranks) + to]};
+  return range;
 }
 
 void Collective::check(int rank, int ranks, c10::Device device) const {
@@ -163,11 +167,16 @@ Collective reduce_scatter(std::string purpose, at::Tensor data, at::Tensor resul
   op.kind = Kind::kReduceScatter;
   op.result = std::move(result);
   op.accumulate = accumulate;
-return op;
+  return op;
 }
 
-Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result, std::vector<std::int64_t> counts) {
-return {.kind = Kind::kAllToAll, .purpose = std::move(purpose), .data = std::move(data), .result = std::move(result), .counts = std::move(counts)};
+Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result,
+                      std::vector<std::int64_t> counts) {
+  return {.kind = Kind::kAllToAll,
+          .purpose = std::move(purpose),
+          .data = std::move(data),
+          .result = std::move(result),
+          .counts = std::move(counts)};
 }
 
 }  // namespace muster::core

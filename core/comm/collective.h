@@ -19,7 +19,9 @@ struct Collective {
     kTransfer,
     kAllGather,
     kAllReduce,
-    kReduceScatter, kAllToAll };
+    kReduceScatter,
+    kAllToAll
+  };
 
   Kind kind = Kind::kBarrier;
   /// What the caller is doing, as in "saving 'h.0.weight'". Ranks must agree on this too, so that
@@ -32,24 +34,24 @@ struct Collective {
   int destination = 0;
   bool accumulate = false;
   /// For an all-to-all: how many elements each rank sends to each, with a row for each sender.
-std::vector<std::int64_t> counts;
-bool is_between_hosts = false;
+  std::vector<std::int64_t> counts;
+  bool is_between_hosts = false;
   bool may_round = false;
-bool follows_previous = false;
+  bool follows_previous = false;
 
   /// For one that uses the result of the collective that was started last, in another group, and
-/// has not been waited for. Within a group they run in order anyway.
-Collective after_previous() &&;
-/// For an all-reduce of a few values on the CPU. It waits for the other ranks' hosts, and not for
+  /// has not been waited for. Within a group they run in order anyway.
+  Collective after_previous() &&;
+  /// For an all-reduce of a few values on the CPU. It waits for the other ranks' hosts, and not for
   /// what their devices or its own have yet to do.
   Collective between_hosts() &&;
   /// If `allowed`, a reduction of halves may round its partial sums to their type, where it would
   /// otherwise send float32. A reduce-scatter may then change `data`.
   Collective rounding(bool allowed) &&;
-  
-// Where an all-to-all's message lies in the sender's `data`, and in the receiver's `result`.
-Range sent(int from, int to, int ranks) const;
-Range received(int from, int to, int ranks) const;
+
+  // Where an all-to-all's message lies in the sender's `data`, and in the receiver's `result`.
+  Range sent(int from, int to, int ranks) const;
+  Range received(int from, int to, int ranks) const;
 
   /// Everything that must be equal on all ranks, in words.
   std::string describe() const;
@@ -73,6 +75,7 @@ Collective reduce_scatter(std::string purpose, at::Tensor data, at::Tensor resul
                           Reduction reduction, bool accumulate = false);
 /// `data` has this rank's messages to all ranks, end to end, and `result` gets theirs to it. The
 /// lengths may differ, and `counts` is the same on all ranks.
-Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result, std::vector<std::int64_t> counts);
+Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result,
+                      std::vector<std::int64_t> counts);
 
 }  // namespace muster::core

@@ -55,7 +55,7 @@ void copy_from_rank_0(ProcessGroup& process_group, const std::string& purpose,
   }
 }
 
-void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, 
+void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take) {
   if (offers.empty()) return;
@@ -80,8 +80,7 @@ void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
       if (sources[i] != process_group.rank()) continue;
       parcel.part(buffer, i - first).copy_(offers[i].values.detach());
     }
-    process_group.run_in_stream(
-        all_reduce(purpose, buffer.view(at::kInt), Reduction::kSum));
+    process_group.run_in_stream(all_reduce(purpose, buffer.view(at::kInt), Reduction::kSum));
     for (std::size_t i = first; i < end; ++i) {
       if (sources[i] != nobody) take(i, parcel.part(buffer, i - first));
     }

@@ -23,7 +23,7 @@ struct Offer {
 
 /// For each offer that any rank makes, calls `take` with its index and the
 /// values of the lowest such rank.
-void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose, 
+void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take);
 

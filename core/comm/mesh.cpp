@@ -12,7 +12,8 @@ Mesh::Mesh(ProcessGroup& all, std::vector<Axis> axes) : all_(&all), axes_(std::m
   int left = all.size();
   for (const Axis& axis : axes_) {
     if (std::ranges::count(axes_, axis.name, &Axis::name) > 1) {
-      fail("the device mesh {} has two axes called '{}'; give each its own name", text(), axis.name);
+      fail("the device mesh {} has two axes called '{}'; give each its own name", text(),
+           axis.name);
     }
     left = axis.size > 0 && left % axis.size == 0 ? left / axis.size : 0;
   }

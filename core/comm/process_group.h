@@ -42,7 +42,7 @@ class ProcessGroup {
   int rank() const { return members_.own; }
   int size() const { return members_.size(); }
   const Members& members() const { return members_; }
-const std::string& label() const { return label_; }
+  const std::string& label() const { return label_; }
   /// Where this rank computes.
   c10::Device device() const;
 

@@ -27,8 +27,8 @@ class Patience {
   std::chrono::steady_clock::time_point checked_ = std::chrono::steady_clock::now();
 };
 
-/// Ranks that are out of step wait this long for the others' calls, so as to show them all. One that
-/// has made a call of another group may never come.
+/// Ranks that are out of step wait this long for the others' calls, so as to show them all. One
+/// that has made a call of another group may never come.
 inline constexpr Seconds kWaitForAllCalls{2};
 
 /// Call it before failing because another rank has. That leaves no doubt for the launcher about

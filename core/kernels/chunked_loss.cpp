@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include <ATen/ops/zeros.h>
 #include "core/kernels/loops.h"
 #include "core/kernels/parallel_for.h"
-#include "settings/fail.h"
-#include "core/tensor/sliced_tensor.h"
 #include "core/tensor/operand_check.h"
-#include <ATen/ops/zeros.h>
+#include "core/tensor/sliced_tensor.h"
+#include "settings/fail.h"
 
 namespace muster::core {
 namespace {
@@ -70,31 +70,34 @@ at::Tensor score_by_operators(at::Tensor logits, const at::Tensor& labels,
 }
 
 /// The same where this rank has the logits of only the classes in `rows`. Collective.
-at::Tensor score_across_ranks(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& factors, double smoothing, const Slicing& slicing, Range rows) {
-ProcessGroup& group = *slicing.group;
-const at::Tensor wide = logits.to(at::promoteTypes(logits.scalar_type(), at::kFloat));
-const at::Tensor is_foreign = labels.lt(rows.first).logical_or_(labels.ge(rows.end())).unsqueeze(1);
-const at::Tensor columns = labels.sub(rows.first).unsqueeze(1).masked_fill_(is_foreign, 0);
-const double spread = smoothing / static_cast<double>(slicing.owners.size());
+at::Tensor score_across_ranks(const at::Tensor& logits, const at::Tensor& labels,
+                              const at::Tensor& factors, double smoothing, const Slicing& slicing,
+                              Range rows) {
+  ProcessGroup& group = *slicing.group;
+  const at::Tensor wide = logits.to(at::promoteTypes(logits.scalar_type(), at::kFloat));
+  const at::Tensor is_foreign =
+      labels.lt(rows.first).logical_or_(labels.ge(rows.end())).unsqueeze(1);
+  const at::Tensor columns = labels.sub(rows.first).unsqueeze(1).masked_fill_(is_foreign, 0);
+  const double spread = smoothing / static_cast<double>(slicing.owners.size());
 
-// Of each rank: the log-sum-exp of its logits, and its share of the expected logit.
-const at::Tensor all = at::empty({group.size(), 2, wide.size(0), 1}, wide.options());
-const at::Tensor own = all[group.rank()];
-own[1].copy_(wide.gather(1, columns).masked_fill_(is_foreign, 0).mul_(1 - smoothing));
-if (smoothing > 0) own[1].add_(wide.sum(1, /*keepdim=*/true), spread);
-const at::Tensor largest = wide.amax(1, /*keepdim=*/true).nan_to_num_(0, 0, 0);
-own[0].copy_(wide.sub_(largest).exp_().sum(1, /*keepdim=*/true).log_().add_(largest));
-group.run_in_stream(all_gather("joining the softmax of a sliced vocabulary", all));
-const at::Tensor log_total = all.select(1, 0).logsumexp(0);
-at::Tensor losses = log_total.sub(all.select(1, 1).sum(0)).squeeze(1);
-if (!factors.defined()) return losses;
+  // Of each rank: the log-sum-exp of its logits, and its share of the expected logit.
+  const at::Tensor all = at::empty({group.size(), 2, wide.size(0), 1}, wide.options());
+  const at::Tensor own = all[group.rank()];
+  own[1].copy_(wide.gather(1, columns).masked_fill_(is_foreign, 0).mul_(1 - smoothing));
+  if (smoothing > 0) own[1].add_(wide.sum(1, /*keepdim=*/true), spread);
+  const at::Tensor largest = wide.amax(1, /*keepdim=*/true).nan_to_num_(0, 0, 0);
+  own[0].copy_(wide.sub_(largest).exp_().sum(1, /*keepdim=*/true).log_().add_(largest));
+  group.run_in_stream(all_gather("joining the softmax of a sliced vocabulary", all));
+  const at::Tensor log_total = all.select(1, 0).logsumexp(0);
+  at::Tensor losses = log_total.sub(all.select(1, 1).sum(0)).squeeze(1);
+  if (!factors.defined()) return losses;
 
-const at::Tensor factor = factors.unsqueeze(1);
-wide.mul_(largest.sub_(log_total).exp_().mul_(factor));
-if (smoothing > 0) wide.sub_(factor, spread);
-wide.scatter_add_(1, columns, factor.mul(smoothing - 1).masked_fill_(is_foreign, 0));
-if (!wide.is_same(logits)) logits.copy_(wide);
-return losses;
+  const at::Tensor factor = factors.unsqueeze(1);
+  wide.mul_(largest.sub_(log_total).exp_().mul_(factor));
+  if (smoothing > 0) wide.sub_(factor, spread);
+  wide.scatter_add_(1, columns, factor.mul(smoothing - 1).masked_fill_(is_foreign, 0));
+  if (!wide.is_same(logits)) logits.copy_(wide);
+  return losses;
 }
 
 /// `sum` is undefined at first.
@@ -111,16 +114,16 @@ void add_product(at::Tensor& sum, const at::Tensor& left, const at::Tensor& righ
 
 /// Under tensor parallelism: which classes this rank has.
 struct Vocabulary {
-Slicing slicing;
-Range rows;
+  Slicing slicing;
+  Range rows;
 };
 
 /// For rows that all count. It uses the weight even if there are none, as other ranks may. With a
 /// `slice`, the weight and the bias are this rank's part, and the input's gradient is its term.
 ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factors,
                                ChunkedLoss::Wanted wanted, const Vocabulary* slice) {
-const std::int64_t classes = loss.weight.size(0);
-const bool is_on_cpu = loss.input.is_cpu();
+  const std::int64_t classes = loss.weight.size(0);
+  const bool is_on_cpu = loss.input.is_cpu();
   const bool is_padded = !is_on_cpu && loss.dtype != loss.sum_type() && classes % 8 != 0;
   const std::int64_t padding = is_padded ? kClassAlignment - (classes % kClassAlignment) : 0;
   // A copy, so that under FSDP no chunk needs a second unit: ranks have different numbers of them.
@@ -133,7 +136,10 @@ const bool is_on_cpu = loss.input.is_cpu();
   }
   const std::int64_t rows = loss.input.size(0);
   const std::int64_t max_rows =
-      std::max((is_on_cpu ? kMaxLogitsOnCpu : kMaxLogitsOnDevice) / (slice != nullptr ? slice->slicing.owners.size() / slice->slicing.group->size() : classes), kMinChunkRows);
+      std::max((is_on_cpu ? kMaxLogitsOnCpu : kMaxLogitsOnDevice) /
+                   (slice != nullptr ? slice->slicing.owners.size() / slice->slicing.group->size()
+                                     : classes),
+               kMinChunkRows);
   const std::int64_t chunks = std::max<std::int64_t>((rows + max_rows - 1) / max_rows, 1);
 
   std::vector<at::Tensor> losses;
@@ -151,13 +157,15 @@ const bool is_on_cpu = loss.input.is_cpu();
     const at::Tensor labels = part_of(loss.labels).to(logits.device());
     const at::Tensor own = factors.defined() ? part_of(factors).to(logits.device()) : factors;
     if (slice != nullptr) {
-losses.push_back(score_across_ranks(logits, labels, own, loss.label_smoothing, slice->slicing, slice->rows));
-} else if (logits.is_cpu() && loss.sum_type() == at::kFloat) {
-losses.push_back(score_by_loops(logits, labels, own, static_cast<float>(loss.label_smoothing)));
-} else {
-losses.push_back(score_by_operators(logits, labels, own, loss.label_smoothing));
-}
-if (wanted[0]) d_inputs.push_back(at::mm(padded, weight));
+      losses.push_back(score_across_ranks(logits, labels, own, loss.label_smoothing, slice->slicing,
+                                          slice->rows));
+    } else if (logits.is_cpu() && loss.sum_type() == at::kFloat) {
+      losses.push_back(
+          score_by_loops(logits, labels, own, static_cast<float>(loss.label_smoothing)));
+    } else {
+      losses.push_back(score_by_operators(logits, labels, own, loss.label_smoothing));
+    }
+    if (wanted[0]) d_inputs.push_back(at::mm(padded, weight));
     if (wanted[1]) add_product(d_weight, padded.t(), input, loss.sum_type());
     if (wanted[2]) {
       const at::Tensor sums = logits.sum(0, false, loss.sum_type());
@@ -176,29 +184,33 @@ if (wanted[0]) d_inputs.push_back(at::mm(padded, weight));
 }
 
 /// The same for tensors that tensor parallelism may have sliced.
-ChunkedLoss::Result run_counted(ChunkedLoss loss, const at::Tensor& factors, ChunkedLoss::Wanted wanted) {
-const std::string purpose = "all-gathering an argument of linear_cross_entropy()";
-loss.input = unsliced(loss.input, purpose);
-const std::optional<Range> rows = vocabulary_rows(loss.weight);
-if (!rows) {
-loss.weight = unsliced(loss.weight, purpose);
-loss.bias = unsliced(loss.bias, purpose);
-return run_chunks(loss, factors, wanted, nullptr);
-}
-const LocalOperators local;
-const auto [slicing, weight] = slice_of(loss.weight).value();
-// No rank would have a label that is out of range, so this gives the device's error for it.
-if (!loss.labels.is_cpu()) at::zeros({1}, loss.input.options()).expand({loss.weight.size(0)}).gather(0, loss.labels);
-spot_check_operand(loss.labels, *SlicedStorage::of(loss.weight));
-loss.weight = weight;
-if (loss.bias.defined()) loss.bias = local_part(loss.bias, slicing, purpose);
-const Vocabulary own{slicing, *rows};
-ChunkedLoss::Result result = run_chunks(loss, factors, wanted, &own);
-auto& [d_input, d_weight, d_bias] = result.gradients;
-if (wanted[0]) slicing.group->run_in_stream(all_reduce("adding up the gradient of a sliced head", d_input, Reduction::kSum));
-if (wanted[1]) d_weight = make_sliced(d_weight, slicing);
-if (wanted[2]) d_bias = make_sliced(d_bias, slicing);
-return result;
+ChunkedLoss::Result run_counted(ChunkedLoss loss, const at::Tensor& factors,
+                                ChunkedLoss::Wanted wanted) {
+  const std::string purpose = "all-gathering an argument of linear_cross_entropy()";
+  loss.input = unsliced(loss.input, purpose);
+  const std::optional<Range> rows = vocabulary_rows(loss.weight);
+  if (!rows) {
+    loss.weight = unsliced(loss.weight, purpose);
+    loss.bias = unsliced(loss.bias, purpose);
+    return run_chunks(loss, factors, wanted, nullptr);
+  }
+  const LocalOperators local;
+  const auto [slicing, weight] = slice_of(loss.weight).value();
+  // No rank would have a label that is out of range, so this gives the device's error for it.
+  if (!loss.labels.is_cpu())
+    at::zeros({1}, loss.input.options()).expand({loss.weight.size(0)}).gather(0, loss.labels);
+  spot_check_operand(loss.labels, *SlicedStorage::of(loss.weight));
+  loss.weight = weight;
+  if (loss.bias.defined()) loss.bias = local_part(loss.bias, slicing, purpose);
+  const Vocabulary own{slicing, *rows};
+  ChunkedLoss::Result result = run_chunks(loss, factors, wanted, &own);
+  auto& [d_input, d_weight, d_bias] = result.gradients;
+  if (wanted[0])
+    slicing.group->run_in_stream(
+        all_reduce("adding up the gradient of a sliced head", d_input, Reduction::kSum));
+  if (wanted[1]) d_weight = make_sliced(d_weight, slicing);
+  if (wanted[2]) d_bias = make_sliced(d_bias, slicing);
+  return result;
 }
 
 void require_labels_in_range(const ChunkedLoss& loss) {

@@ -140,13 +140,16 @@ void WeightLoader::load_shard(const ModelTensor& wanted, const Shard& shard) {
   const int rank = process_group_.rank();
   const bool each_reads = is_sliced_ && is_stored_[wanted.index] != 0;
   const Layout& layout = shard.layout;
-const auto source_for = [&](int receiver) -> Source {
-return [&, part = layout.part_of(receiver)](std::int64_t first, const at::Tensor& out) { layout.read(part, first, out, source); };
-};
-if (each_reads || rank == 0) source_for(rank)(0, local);
-for (int receiver = 1; !each_reads && receiver < process_group_.size(); ++receiver) {
-stream(wanted, source_for(receiver), layout.count_of(layout.part_of(receiver)), receiver, receiver == rank ? local : at::Tensor());
-}
+  const auto source_for = [&](int receiver) -> Source {
+    return [&, part = layout.part_of(receiver)](std::int64_t first, const at::Tensor& out) {
+      layout.read(part, first, out, source);
+    };
+  };
+  if (each_reads || rank == 0) source_for(rank)(0, local);
+  for (int receiver = 1; !each_reads && receiver < process_group_.size(); ++receiver) {
+    stream(wanted, source_for(receiver), layout.count_of(layout.part_of(receiver)), receiver,
+           receiver == rank ? local : at::Tensor());
+  }
 }
 
 void WeightLoader::stream(const ModelTensor& wanted, const Source& source, std::int64_t total,

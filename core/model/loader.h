@@ -31,9 +31,9 @@ class WeightLoader {
 
  private:
   /// Only a rank that reads can call it.
-using Source = Layout::Source;
+  using Source = Layout::Source;
 
-struct Lane {
+  struct Lane {
     at::Tensor buffer;
     Work work;
   };
@@ -41,7 +41,8 @@ struct Lane {
   void open_checkpoint(const Inventory& model, const PrepareOptions& options);
   void verify_checkpoint();
   Source source_of(const ModelTensor& wanted);
-  /// Sends `total` elements from rank 0 to one rank, or to all. `target` is defined on those that receive.
+  /// Sends `total` elements from rank 0 to one rank, or to all. `target` is defined on those that
+  /// receive.
   void stream(const ModelTensor& wanted, const Source& source, std::int64_t total,
               std::optional<int> destination, const at::Tensor& target);
   void drain();

@@ -4,11 +4,11 @@
 
 #include "core/comm/agreement.h"
 #include "core/init/deferred.h"
+#include "core/tensor/sliced_storage.h"
 #include "core/text.h"
 #include "core/weights/checkpoint.h"
 #include "core/weights/writer.h"
 #include "settings/fail.h"
-#include "core/tensor/sliced_storage.h"
 
 namespace muster::core {
 
@@ -17,13 +17,15 @@ void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, con
                        const std::function<void(const at::Tensor&)>& write) {
   const std::string purpose = fmt::format("saving '{}'", name);
   const int rank = process_group.rank();
-const Layout layout = shard.flat_layout();
-const at::Tensor local = layout.replica_of(rank) == 0 ? shard.to_flat_layout(purpose, values.detach()) : values;
-if (rank == 0) write(local);
-for (int part = 1; part < layout.parts(); ++part) {
-const int sender = layout.rank_of(part);
-for_each_piece(layout.count_of(part), local.scalar_type(), [&](std::int64_t first, std::int64_t count) {
-const at::Tensor piece = process_group.allocate(count, local.scalar_type());
+  const Layout layout = shard.flat_layout();
+  const at::Tensor local =
+      layout.replica_of(rank) == 0 ? shard.to_flat_layout(purpose, values.detach()) : values;
+  if (rank == 0) write(local);
+  for (int part = 1; part < layout.parts(); ++part) {
+    const int sender = layout.rank_of(part);
+    for_each_piece(layout.count_of(part), local.scalar_type(),
+                   [&](std::int64_t first, std::int64_t count) {
+                     const at::Tensor piece = process_group.allocate(count, local.scalar_type());
                      if (rank == sender) piece.copy_(local.narrow(0, first, count));
                      process_group.run(transfer(purpose, piece, sender, 0));
                      if (rank == 0) write(piece);
@@ -54,7 +56,7 @@ void save_model(ProcessGroup& process_group, const Inventory& model,
     failure.attempt([&] {
       const at::Tensor& tensor = entry.tensor;
       const bool is_whole = !provider_of(tensor) && !SlicedStorage::of(tensor);
-if (is_whole || shard_of(tensor) || is_dispatched(tensor) || Deferred::of(tensor)) return;
+      if (is_whole || shard_of(tensor) || is_dispatched(tensor) || Deferred::of(tensor)) return;
       fail(
           "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "
           "one that prepared it, before free_memory()",

@@ -22,7 +22,8 @@ Range Layout::span_of(int part) const { return span_in_slice(part % slice_count,
 Range Layout::within(int part, Range range) const {
   const Range run = run_of(part);
   const auto position_of = [&](std::int64_t index) {
-    const std::int64_t in_slice = is_sliced() ? slices.count_before(part % slice_count, index) : index;
+    const std::int64_t in_slice =
+        is_sliced() ? slices.count_before(part % slice_count, index) : index;
     return std::clamp(in_slice, run.first, run.end()) - run.first;
   };
   return {position_of(range.first), position_of(range.end()) - position_of(range.first)};

@@ -59,7 +59,8 @@ struct Layout {
 
   /// Fills `out` with the part's elements from `first` on. It takes a few MiB beside that.
   void read(int part, std::int64_t first, const at::Tensor& out, const Source& source) const;
-  /// `whole` has the elements from `first` on, and takes `values`, which are the part's `within` it.
+  /// `whole` has the elements from `first` on, and takes `values`, which are the part's `within`
+  /// it.
   void write(int part, const at::Tensor& values, std::int64_t first, const at::Tensor& whole) const;
 
  private:

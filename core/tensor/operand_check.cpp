@@ -25,16 +25,17 @@ void require_same_on_all_ranks(const at::Tensor& whole, const SlicedStorage& use
   // Unlike processors may round differently, so it compares sums and not bits.
   const bool is_exact = !whole.is_floating_point();
   const at::Tensor table = whole.reshape({-1, whole.dim() > 0 ? whole.size(-1) : 1});
-  const at::ScalarType wide = is_exact ? at::kDouble : at::promoteTypes(whole.scalar_type(), at::kFloat);
+  const at::ScalarType wide =
+      is_exact ? at::kDouble : at::promoteTypes(whole.scalar_type(), at::kFloat);
   const at::Tensor sums =
       at::cat({table.sum(0, false, wide), table.sum(1, false, wide)}).nan_to_num(0, 0, 0);
   const at::Tensor bounds = at::stack({sums, sums.neg()});
-  user.group().run(all_reduce("comparing the operands of tensor-parallel ranks", bounds,
-                                    Reduction::kMax));
+  user.group().run(
+      all_reduce("comparing the operands of tensor-parallel ranks", bounds, Reduction::kMax));
   // Sums can cancel, so the scale is that of the elements.
   const at::Tensor scale = table.abs().max().to(wide).nan_to_num(0, 0, 0);
-  user.group().run(all_reduce("comparing the operands of tensor-parallel ranks", scale,
-                                    Reduction::kMax));
+  user.group().run(
+      all_reduce("comparing the operands of tensor-parallel ranks", scale, Reduction::kMax));
   const double share = at::isReducedFloatingType(whole.scalar_type()) ? 0.1 : 1e-2;
   if ((bounds[0] + bounds[1]).max().le(scale * (is_exact ? 0 : share)).item<bool>()) return;
   fail(

@@ -53,8 +53,8 @@ class Partition {
  private:
   /// Calls `visit` with pairs of views that have the same elements, of `whole` and of `part`.
   template <typename Visit>
-  void for_each_block(int owner, std::int64_t first, const at::Tensor& whole, const at::Tensor& part,
-                      const Visit& visit) const;
+  void for_each_block(int owner, std::int64_t first, const at::Tensor& whole,
+                      const at::Tensor& part, const Visit& visit) const;
 
   /// Neighbours have different owners.
   std::vector<Run> runs_;

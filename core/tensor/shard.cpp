@@ -27,10 +27,12 @@ at::Tensor Shard::unshard(const std::string& purpose, const at::Tensor& values) 
     return whole;
   }
   const at::Tensor all = buffer_like(*holders, values, longest * layout.parts());
-  const auto row = [&](int index) { return all.narrow(0, index * longest, layout.count_of(index)); };
+  const auto row = [&](int index) {
+    return all.narrow(0, index * longest, layout.count_of(index));
+  };
   row(part()).copy_(values);
   holders->run_in_stream(all_gather(purpose, all));
-at::Tensor whole = at::empty({layout.count}, values.options());
+  at::Tensor whole = at::empty({layout.count}, values.options());
   for (int other = 0; other < layout.parts(); ++other) layout.write(other, row(other), 0, whole);
   return whole;
 }

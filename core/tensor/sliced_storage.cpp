@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include "core/comm/copies.h"
+#include "core/comm/fingerprint.h"
 #include "core/torch/storage.h"
 #include "core/torch/tensor_keys.h"
-#include "core/comm/fingerprint.h"
 
 namespace muster::core {
 namespace {
@@ -71,7 +71,8 @@ at::Tensor SlicedStorage::all_gather(const c10::Storage& storage, const std::str
   const LocalOperators local;
   at::Tensor whole = shard.local;
   if (role == Role::kPartialSum) {
-    group().run_in_stream(all_reduce("adding up a tensor-parallel product", whole, Reduction::kSum));
+    group().run_in_stream(
+        all_reduce("adding up a tensor-parallel product", whole, Reduction::kSum));
   } else {
     whole = shard.unshard(name.empty() ? purpose : fmt::format("{}, '{}'", purpose, name), whole);
   }
@@ -95,33 +96,33 @@ void SlicedStorage::release(const c10::Storage& storage) {
   // Resizing gives a storage other memory.
   if (sliced_context(storage) != nullptr) hollow(storage);
   held_.reset();
-seen_.reset();
+  seen_.reset();
 }
 
 void SlicedStorage::refresh(const std::string& purpose) {
   if (holds_ == 0) return;
   const LocalOperators local;
   overwrite(held_, shard.unshard(purpose, shard.local));
-seen_.reset();
-watch();
+  seen_.reset();
+  watch();
 }
 
 void SlicedStorage::write_back() {
-const LocalOperators local;
-shard.local.copy_(shard.part_of(held_));
-note_write();
+  const LocalOperators local;
+  shard.local.copy_(shard.part_of(held_));
+  note_write();
 }
 
 void SlicedStorage::watch() {
-if (!seen_) seen_ = Fingerprint({held_}).get();
+  if (!seen_) seen_ = Fingerprint({held_}).get();
 }
 
 void SlicedStorage::write_back_changes() {
-if (!seen_) return;
-const std::uint64_t now = Fingerprint({held_}).get();
-if (std::exchange(*seen_, now) == now) return;
-write_back();
-writes += now;
+  if (!seen_) return;
+  const std::uint64_t now = Fingerprint({held_}).get();
+  if (std::exchange(*seen_, now) == now) return;
+  write_back();
+  writes += now;
 }
 
 void SlicedStorage::note_write() {

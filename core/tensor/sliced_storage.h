@@ -54,10 +54,10 @@ class SlicedStorage {
   void refresh(const std::string& purpose);
 
   /// While it is held: gives the shard what an operator has written to the storage.
-void write_back();
-/// While it is held: from now on `write_back_changes` finds what has been written by any means.
-void watch();
-void write_back_changes();
+  void write_back();
+  /// While it is held: from now on `write_back_changes` finds what has been written by any means.
+  void watch();
+  void write_back_changes();
   /// An operator has changed the shard.
   void note_write();
 
@@ -73,8 +73,8 @@ void write_back_changes();
 
   int holds_ = 0;
   at::Tensor held_;
-/// The fingerprint of `held_`, while it is watched.
-std::optional<std::uint64_t> seen_;
+  /// The fingerprint of `held_`, while it is watched.
+  std::optional<std::uint64_t> seen_;
 };
 
 /// While it lives, this thread's operators are those of one rank on its parts. Neither autograd nor

@@ -13,7 +13,8 @@ namespace {
 /// A view that changes its owner more often is not worth following.
 constexpr int kMaxOwnerChanges = 4096;
 
-/// Where a rank keeps its indices of the sliced dimension, as long as one stride leads through them.
+/// Where a rank keeps its indices of the sliced dimension, as long as one stride leads through
+/// them.
 class LocalSteps {
  public:
   /// Takes the next `count` indices, which lie `stride` apart. Returns whether they fit.
@@ -87,13 +88,13 @@ std::optional<Slice> slice_of(const at::Tensor& tensor) {
 }
 
 std::optional<Range> vocabulary_rows(const at::Tensor& weight) {
-const auto slice = weight.dim() == 2 ? slice_of(weight) : std::nullopt;
-if (!slice || slice->slicing.dim != 0) return std::nullopt;
-const auto& [group, dim, owners] = slice->slicing;
-for (int rank = 0; rank < group->size(); ++rank) {
-if (owners.ranges_of(rank).size() != 1) return std::nullopt;
-}
-return owners.ranges_of(group->rank()).front();
+  const auto slice = weight.dim() == 2 ? slice_of(weight) : std::nullopt;
+  if (!slice || slice->slicing.dim != 0) return std::nullopt;
+  const auto& [group, dim, owners] = slice->slicing;
+  for (int rank = 0; rank < group->size(); ++rank) {
+    if (owners.ranges_of(rank).size() != 1) return std::nullopt;
+  }
+  return owners.ranges_of(group->rank()).front();
 }
 
 at::Tensor unsliced(const at::Tensor& tensor, const std::string& purpose) {

@@ -36,7 +36,8 @@ at::Tensor local_part(const at::Tensor& tensor, const Slicing& slicing, const st
 
 /// The sliced tensor of which this rank has `local`, which it takes over. `strides` are those of
 /// the whole, which must be dense; by default it is contiguous.
-at::Tensor make_sliced(const at::Tensor& local, const Slicing& slicing, at::IntArrayRef strides = {},
+at::Tensor make_sliced(const at::Tensor& local, const Slicing& slicing,
+                       at::IntArrayRef strides = {},
                        SlicedStorage::Role role = SlicedStorage::Role::kActivation);
 
 }  // namespace muster::core

@@ -18,7 +18,7 @@ struct MuonOptions : torch::optim::OptimizerCloneableOptions<MuonOptions> {
   TORCH_ARG(double, weight_decay) = 0.1;
   TORCH_ARG(double, momentum) = 0.95;
   TORCH_ARG(bool, nesterov) = true;
-  TORCH_ARG(Coefficients, ns_coefficients) = {3.4445, -4.775, 2.0315};
+  TORCH_ARG(Coefficients, ns_coefficients) = { 3.4445, -4.775, 2.0315 };
   TORCH_ARG(double, eps) = 1e-7;
   TORCH_ARG(std::int64_t, ns_steps) = 5;
   /// Scales each update to the size of AdamW's, so that its rate and decay carry over.
@@ -31,9 +31,9 @@ struct MuonOptions : torch::optim::OptimizerCloneableOptions<MuonOptions> {
   void set_lr(double rate) override { lr_ = rate; }
 };
 
-/// Momentum whose update is orthogonalised, for the matrices of hidden layers. Give embeddings, heads
-/// and vectors to AdamW. Its state is sharded as its parameters are, and the ranks that share a
-/// copy of the model divide the matrices' Newton-Schulz steps among them.
+/// Momentum whose update is orthogonalised, for the matrices of hidden layers. Give embeddings,
+/// heads and vectors to AdamW. Its state is sharded as its parameters are, and the ranks that share
+/// a copy of the model divide the matrices' Newton-Schulz steps among them.
 class Muon final : public torch::optim::Optimizer {
  public:
   /// Each parameter must be a real matrix.

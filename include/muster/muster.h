@@ -19,9 +19,12 @@
 #include <muster/loader_options.h>
 #include <muster/loss.h>
 #include <muster/module_or_script.h>
+#include <muster/muon.h>
 #include <muster/optimizer.h>
 #include <muster/options.h>
+#include <muster/parallel_plan.h>
 #include <muster/partial_state.h>
+#include <muster/process_group.h>
 #include <muster/run.h>
 #include <muster/scheduler.h>
 #include <muster/scope.h>
@@ -30,6 +33,3 @@
 #include <muster/tensor_file.h>
 #include <muster/tie_weights.h>
 #include <muster/tracker.h>
-#include <muster/muon.h>
-#include <muster/parallel_plan.h>
-#include <muster/process_group.h>

@@ -2,6 +2,7 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <muster/parallel_plan.h>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -9,7 +10,6 @@
 #include <optional>
 #include <string>
 #include <vector>
-#include <muster/parallel_plan.h>
 
 // Fill these structs by field name, as in `{.batch_size = 8}`. Releases may add fields.
 namespace muster {
@@ -44,8 +44,8 @@ struct PrepareOptions {
   /// Whether batch norms train on the statistics of all ranks' batches, as one process would on the
   /// whole batch. All ranks must then run the same batch norms. Otherwise each uses its own batch.
   bool sync_batch_norm = true;
-/// How the model is spread over the ranks.
-ParallelPlan plan{};
+  /// How the model is spread over the ranks.
+  ParallelPlan plan{};
 };
 
 /// How a model is written as safetensors.

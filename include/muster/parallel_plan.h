@@ -26,8 +26,8 @@ struct ModuleStyle {
   std::string modules;
   /// How they are divided.
   TensorStyle style = TensorStyle::kReplicated;
-  /// For a layer that is several in one: their relative sizes, as `{1, 1, 1}` for a fused query, key
-  /// and value. Each is divided by itself.
+  /// For a layer that is several in one: their relative sizes, as `{1, 1, 1}` for a fused query,
+  /// key and value. Each is divided by itself.
   std::vector<std::int64_t> segments{};
   /// Each segment is this many equal blocks, which stay whole. For the four layers of an attention,
   /// give its number of key heads. 0: it may be cut anywhere.

@@ -52,14 +52,15 @@ class PartialState {
   /// Where prepared models compute.
   c10::Device device() const;
 
-/// All ranks.
-ProcessGroup world_group() const;
-/// The ranks that divide the data among them: all, unless `--tp-size` makes some read the same.
-ProcessGroup data_parallel_group() const;
-/// That of the launcher's settings, with the axes `dp_replicate`, `dp_shard` and `tp`.
-DeviceMesh device_mesh() const;
+  /// All ranks.
+  ProcessGroup world_group() const;
+  /// The ranks that divide the data among them: all, unless `--tp-size` makes some read the same.
+  ProcessGroup data_parallel_group() const;
+  /// That of the launcher's settings, with the axes `dp_replicate`, `dp_shard` and `tp`.
+  DeviceMesh device_mesh() const;
 
-  /// Collective. Shares a dataset among the data-parallel ranks. `collate` turns its examples into a batch.
+  /// Collective. Shares a dataset among the data-parallel ranks. `collate` turns its examples into
+  /// a batch.
   template <Dataset Data, typename Collate = detail::DefaultCollate>
   [[nodiscard]] DataLoader<detail::BatchOf<Data, Collate>> prepare(
       Data dataset, const LoaderOptions& options = {}, Collate collate = {});
@@ -100,7 +101,8 @@ DeviceMesh device_mesh() const;
   /// Collective. The same for each tensor of a nested value.
   template <detail::HoldsTensors T>
   [[nodiscard]] T pad_across_processes(T tensors, const PadOptions& options = {});
-  /// This data-parallel rank's run of the rows of tensors and vectors. Padding repeats the last row.
+  /// This data-parallel rank's run of the rows of tensors and vectors. Padding repeats the last
+  /// row.
   template <detail::HasRows T>
   [[nodiscard]] T split_between_processes(T rows, bool apply_padding = false) const;
 

@@ -16,8 +16,8 @@ class ProcessGroup;
 /// A collective involves the group's ranks alone, and ranks count within the group. Any two ranks
 /// must make the calls that they share, in whichever groups, in the same order.
 ///
-/// Collectives return new tensors, and are differentiable. Their backward passes are collective too,
-/// and give the gradients of the sum of all ranks' losses.
+/// Collectives return new tensors, and are differentiable. Their backward passes are collective
+/// too, and give the gradients of the sum of all ranks' losses.
 class ProcessGroup {
  public:
   /// For Muster's own use. See `PartialState::world_group`.
@@ -46,13 +46,13 @@ class ProcessGroup {
   at::Tensor broadcast(const at::Tensor& tensor, int source) const;
   /// Collective. Sends each rank its equal run of the rows, and joins what all have sent here.
   at::Tensor all_to_all(const at::Tensor& tensor) const;
-  /// Collective. The same, but rank `r` is sent the next `rows[r]` rows. `received`, if it is given,
-  /// gets the number that came from each.
+  /// Collective. The same, but rank `r` is sent the next `rows[r]` rows. `received`, if it is
+  /// given, gets the number that came from each.
   at::Tensor all_to_all(const at::Tensor& tensor, const std::vector<std::int64_t>& rows,
                         std::vector<std::int64_t>* received = nullptr) const;
 
-  /// Returns once `destination` has called `receive`. No gradient comes back, so the tensor must not
-  /// need one.
+  /// Returns once `destination` has called `receive`. No gradient comes back, so the tensor must
+  /// not need one.
   void send(const at::Tensor& tensor, int destination) const;
   /// What `source` sends next, on the CPU if it was there, and else on this rank's device.
   at::Tensor receive(int source) const;

@@ -4,8 +4,8 @@
 
 #include <set>
 
-#include "parallel/tensor/plan.h"
 #include <map>
+#include "parallel/tensor/plan.h"
 
 namespace muster::tp {
 namespace {
@@ -101,7 +101,8 @@ class StyleFinder {
     const std::int64_t inner = out->inputs();
     const auto stock = Layer::of(module);
     const bool is_stock = stock && stock_heads_.contains(module.path);
-    const Layer* fused = is_stock ? &*stock : find({"c_attn", "qkv", "qkv_proj", "Wqkv", "in_proj"});
+    const Layer* fused =
+        is_stock ? &*stock : find({"c_attn", "qkv", "qkv_proj", "Wqkv", "in_proj"});
     const Layer* query = find({"q_proj", "q", "wq", "query", "to_q"});
     const Layer* key = find({"k_proj", "k", "wk", "key", "to_k"});
     const Layer* value = find({"v_proj", "v", "wv", "value", "to_v"});
@@ -135,7 +136,7 @@ class StyleFinder {
                !taken_.contains(layer.module);
       };
       const auto end = up + std::min<std::ptrdiff_t>(3, layers.end() - up);
-const auto down = std::find_if(up + 1, end, narrows);
+      const auto down = std::find_if(up + 1, end, narrows);
       if (taken_.contains(up->module) || down == end) continue;
       const bool is_fused = up->outputs() != down->inputs();
       add(*up, TensorStyle::kColumnwise, 0,

@@ -8,9 +8,9 @@
 
 #include <unordered_map>
 
+#include "core/tensor/operand_check.h"
 #include "core/torch/backward_hooks.h"
 #include "core/torch/storage.h"
-#include "core/tensor/operand_check.h"
 #include "parallel/tensor/rules.h"
 #include "parallel/tensor/vocabulary.h"
 
@@ -84,8 +84,9 @@ Rule find_rule(const c10::OperatorHandle& op) {
       schema.overload_name().empty()) {
     return attention_rule;
   }
-  const bool gives_one_tensor = schema.returns().size() == 1 &&
-                                schema.returns().front().type()->kind() == c10::TypeKind::TensorType;
+  const bool gives_one_tensor =
+      schema.returns().size() == 1 &&
+      schema.returns().front().type()->kind() == c10::TypeKind::TensorType;
   const bool is_pointwise = op.hasTag(at::Tag::pointwise) && gives_one_tensor &&
                             !op.hasTag(at::Tag::nondeterministic_seeded);
   return is_pointwise ? pointwise_rule : nullptr;
@@ -227,8 +228,9 @@ at::Tensor sum_over_ranks(const at::Tensor& term, core::ProcessGroup& group) {
                                           dense.storage_offset(), dense.scalar_type());
   at::Tensor sum =
       core::make_hollow(dense.sizes(), dense.strides(), dense.scalar_type(), dense.device());
-  SlicedStorage::bind(sum, std::make_shared<SlicedStorage>(
-                               core::Shard{{.count = flat.numel()}, flat, &group}, Role::kPartialSum));
+  SlicedStorage::bind(
+      sum, std::make_shared<SlicedStorage>(core::Shard{{.count = flat.numel()}, flat, &group},
+                                           Role::kPartialSum));
   // A forward pass gives the program ordinary tensors, and so does a backward pass by its end.
   if (!core::in_backward_pass() || c10::GradMode::is_enabled()) return core::unsliced(sum, {});
   torch::autograd::Engine::get_default_engine().queue_callback(

@@ -24,7 +24,8 @@ bool has_path(const core::ModuleTree& module, const ModuleStyle& style) {
          ::fnmatch(style.modules.c_str(), module.path.c_str(), 0) == 0;
 }
 
-void require_modules(const std::vector<const core::ModuleTree*>& modules, const ModuleStyle& style) {
+void require_modules(const std::vector<const core::ModuleTree*>& modules,
+                     const ModuleStyle& style) {
   std::vector<std::string> layers;
   for (const core::ModuleTree* module : modules) {
     const bool is_layer = Layer::of(*module).has_value();
@@ -38,14 +39,15 @@ void require_modules(const std::vector<const core::ModuleTree*>& modules, const 
 }
 
 /// `first_with_extra` is the first rank to get one of the blocks that are left over.
-core::Partition owners_for(const Layer& layer, std::int64_t size, const ModuleStyle& style, int ranks,
-                           int first_with_extra) {
+core::Partition owners_for(const Layer& layer, std::int64_t size, const ModuleStyle& style,
+                           int ranks, int first_with_extra) {
   const std::vector<std::int64_t> segments =
       style.segments.empty() ? std::vector<std::int64_t>{1} : style.segments;
   const std::int64_t total = std::accumulate(segments.begin(), segments.end(), std::int64_t{0});
   const auto refuse = [&] {
     fail(
-        "the plan cuts the {} features of '{}' into the segments {} of {} blocks each, which do not "
+        "the plan cuts the {} features of '{}' into the segments {} of {} blocks each, which do "
+        "not "
         "divide them; correct its segments or its blocks",
         size, layer.module->path, segments, style.blocks);
   };
@@ -115,8 +117,8 @@ std::vector<SlicedParameter> slice_parameters(const torch::nn::Module& model,
   std::map<std::string, int> first_with_extra;
   std::int64_t extras = 0;
   for (const core::ModuleTree* module : modules) {
-    const auto style =
-        std::ranges::find_if(styles, [&](const ModuleStyle& one) { return has_path(*module, one); });
+    const auto style = std::ranges::find_if(
+        styles, [&](const ModuleStyle& one) { return has_path(*module, one); });
     const auto layer = Layer::of(*module);
     if (!layer || style == styles.end() || style->style == TensorStyle::kReplicated) continue;
     const bool is_vocabulary = style->style == TensorStyle::kVocabulary;
@@ -137,7 +139,8 @@ std::vector<SlicedParameter> slice_parameters(const torch::nn::Module& model,
   std::vector<SlicedParameter> sliced;
   for (const core::ModelTensor& entry : inventory.tensors) {
     const auto found = chosen.find(entry.tensor.unsafeGetTensorImpl());
-    if (found == chosen.end() || found->second.owners.size() < 2 || shares_memory(entry, inventory)) {
+    if (found == chosen.end() || found->second.owners.size() < 2 ||
+        shares_memory(entry, inventory)) {
       continue;
     }
     sliced.emplace_back(std::move(found->second)).source = entry;

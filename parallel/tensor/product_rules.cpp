@@ -1,4 +1,5 @@
-// Matrix products and embeddings, where column-wise, row-wise and vocabulary-parallel layers differ.
+// Matrix products and embeddings, where column-wise, row-wise and vocabulary-parallel layers
+// differ.
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/embedding.h>
@@ -92,7 +93,8 @@ bool embedding_rule(core::OperatorCall& call) {
   at::embedding(at::zeros({1, 1}, weight.options()).expand({weight.size(0), 1}), ids);
   const OwnIds own(ids, *rows);
   const at::Tensor found = at::embedding(core::slice_of(weight)->local, own.ids);
-  call.answer({sum_over_ranks(found.masked_fill_(own.is_foreign.unsqueeze(-1), 0), sliced->group())});
+  call.answer(
+      {sum_over_ranks(found.masked_fill_(own.is_foreign.unsqueeze(-1), 0), sliced->group())});
   return true;
 }
 

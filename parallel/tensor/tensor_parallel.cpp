@@ -6,10 +6,10 @@
 
 #include <unordered_map>
 
+#include "core/tensor/operand_check.h"
 #include "core/tensor/sliced_tensor.h"
 #include "core/text.h"
 #include "core/torch/storage.h"
-#include "core/tensor/operand_check.h"
 #include "parallel/tensor/rules.h"
 #include "settings/fail.h"
 
@@ -39,7 +39,8 @@ struct SlicedMember {
   at::Tensor flat_part_of(const at::Tensor& whole) const {
     const core::LocalOperators local;
     const std::string purpose = fmt::format("all-gathering the gradient of '{}'", source.name());
-    return core::local_part(whole.is_sparse() ? whole.to_dense() : whole, slicing, purpose).reshape(-1);
+    return core::local_part(whole.is_sparse() ? whole.to_dense() : whole, slicing, purpose)
+        .reshape(-1);
   }
 };
 
@@ -55,7 +56,8 @@ core::Layout layout_of_slices(const SlicedMember& member) {
 void require_still_sliced(const SlicedMember& member) {
   if (core::SlicedStorage::of(member.parameter()) == member.weights) return;
   fail(
-      "'{}' was given other memory after prepare(), by to(), set_data() or torch::load(), and is no "
+      "'{}' was given other memory after prepare(), by to(), set_data() or torch::load(), and is "
+      "no "
       "longer sliced; do that before prepare(), or copy_() the values into it",
       member.source.name());
 }
@@ -76,12 +78,12 @@ class TensorParallel final : public core::Strategy,
       const at::Tensor& parameter = sliced.source.tensor;
       index_of_.emplace(parameter.unsafeGetTensorImpl(), members_.size());
       by_index.emplace(sliced.source.index, members_.size());
-      SlicedMember& member =
-          members_.emplace_back(SlicedMember{sliced.source, {&group_, sliced.dim, sliced.owners}, {}});
+      SlicedMember& member = members_.emplace_back(
+          SlicedMember{sliced.source, {&group_, sliced.dim, sliced.owners}, {}});
       const std::int64_t count = layout_of_slices(member).count_of(group_.rank());
-      member.inner =
-          are_sharded ? core::make_hollow({count}, {1}, parameter.scalar_type(), group_.device())
-                      : at::empty({count}, parameter.options().device(group_.device()));
+      member.inner = are_sharded
+                         ? core::make_hollow({count}, {1}, parameter.scalar_type(), group_.device())
+                         : at::empty({count}, parameter.options().device(group_.device()));
       member.inner.set_requires_grad(parameter.requires_grad());
       slices.tensors.emplace_back(sliced.source).tensor = member.inner;
       slices.parameters.push_back(member.inner);
@@ -168,7 +170,8 @@ class TensorParallel final : public core::Strategy,
   void gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) override {
     const at::Tensor& whole = gradient.values;
     inner_->gradient_arrived(
-        parameter, {whole.defined() ? members_[parameter].flat_part_of(whole) : whole, gradient.factor});
+        parameter,
+        {whole.defined() ? members_[parameter].flat_part_of(whole) : whole, gradient.factor});
   }
   void backward_finished() override {
     inner_->backward_finished();
@@ -268,7 +271,8 @@ class TensorParallel final : public core::Strategy,
     std::vector<std::uint64_t> numbers;
     numbers.reserve(members_.size());
     for (const SlicedMember& member : members_) {
-      numbers.push_back(member.weights->writes ^ (member.gradient ? member.gradient->writes << 32 : 0));
+      numbers.push_back(member.weights->writes ^
+                        (member.gradient ? member.gradient->writes << 32 : 0));
     }
     const auto unequal =
         core::find_unequal(group_, "comparing writes to sliced parameters", group_, numbers);

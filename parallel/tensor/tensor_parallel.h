@@ -9,8 +9,8 @@ namespace muster::tp {
 
 /// Makes the strategy that trains each rank's slices along the data-parallel axes. It is given them
 /// as the flat parameters of a model, and must call `load` for each with the part that it keeps.
-using MakeDataParallel = std::function<std::shared_ptr<core::Strategy>(const core::Inventory& slices,
-                                                                       const core::LoadShard& load)>;
+using MakeDataParallel = std::function<std::shared_ptr<core::Strategy>(
+    const core::Inventory& slices, const core::LoadShard& load)>;
 
 /// Collective. Slices the parameters along the mesh's tensor axis, taking their values from
 /// `loader`. They keep their shapes; see Note [Sliced tensors]. `are_sharded` tells whether

@@ -105,7 +105,8 @@ OwnIds::OwnIds(const at::Tensor& all, core::Range rows)
 void install_vocabulary_kernels() {
   // Never destroyed: operators may still run while the process exits.
   const auto library = [](const char* space) {
-    return new torch::Library(torch::Library::IMPL, space, core::kVocabularyKey, __FILE__, __LINE__);
+    return new torch::Library(torch::Library::IMPL, space, core::kVocabularyKey, __FILE__,
+                              __LINE__);
   };
   static torch::Library* const others = library("_");
   static torch::Library* const aten = library("aten");

@@ -2,9 +2,10 @@
 
 #include "core/tensor/sliced_tensor.h"
 
-// Embeddings and heads whose rows are divided among the ranks. Their results are whole, and so would
-// their gradients be, since no rule sees an operator that has no sliced argument. So these few
-// operators are also seen above autograd, where their backward passes can be told of the slices.
+// Embeddings and heads whose rows are divided among the ranks. Their results are whole, and so
+// would their gradients be, since no rule sees an operator that has no sliced argument. So these
+// few operators are also seen above autograd, where their backward passes can be told of the
+// slices.
 namespace muster::tp {
 
 void install_vocabulary_kernels();

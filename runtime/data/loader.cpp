@@ -169,12 +169,13 @@ void Loader::stop_loop() {
 std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> source,
                                     const LoaderOptions& options) {
   auto loader = std::make_shared<Loader>(job.data_parallel(), std::move(source), options);
-if (core::ProcessGroup& twins = job.tensor_parallel(); twins.size() > 1) {
-// They must read the same rows, however each was seeded.
-const auto all = core::gather_numbers(twins, "preparing a dataset", {loader->next.seed, loader->serial});
-loader->move_to({.seed = all[0].front()});
-loader->serial = all[1].front();
-}
+  if (core::ProcessGroup& twins = job.tensor_parallel(); twins.size() > 1) {
+    // They must read the same rows, however each was seeded.
+    const auto all =
+        core::gather_numbers(twins, "preparing a dataset", {loader->next.seed, loader->serial});
+    loader->move_to({.seed = all[0].front()});
+    loader->serial = all[1].front();
+  }
   prepared_loaders().push_back(loader);
   return loader;
 }

@@ -49,7 +49,8 @@ std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>&
   });
   failure.raise_if_any();
   const std::uint64_t epoch = loader ? 0 : present_loop()->shared_epoch.value_or(0);
-  const auto all = core::gather_numbers(job.data_parallel(), kMetricsPurpose, {info.real_examples, epoch});
+  const auto all =
+      core::gather_numbers(job.data_parallel(), kMetricsPurpose, {info.real_examples, epoch});
   if (const auto [earliest, latest] = std::ranges::minmax(all[1]); earliest != latest) {
     fail(
         "gather_for_metrics() was called in epoch {} on one rank and in epoch {} on another; if "
@@ -64,7 +65,7 @@ at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std
   std::vector<std::int64_t> sizes = column.sizes().vec();
   sizes.front() = static_cast<std::int64_t>(std::ranges::max(rows));
   core::ProcessGroup& ranks = job.data_parallel();
-sizes.insert(sizes.begin(), ranks.size());
+  sizes.insert(sizes.begin(), ranks.size());
   const at::Tensor all = at::zeros(sizes, column.options());
   std::vector<at::Tensor> real;
   real.reserve(rows.size());

@@ -78,9 +78,10 @@ void adopt_loose_tensors(Training& training, const OptimizerRecord& record) {
 /// Whether the optimizer is known to give the right update on flat shards. Any other is given the
 /// parameters themselves, which are all-gathered for each of its operators that needs that.
 bool steps_on_shards(const optim::Optimizer& optimizer, const Settings& settings) {
-if (is_stock(typeid(optimizer))) return true;
-// A checkpoint has their state as they wrote it, which only flat runs can be cut from.
-return settings.tp_size == 1 && (typeid(optimizer) == typeid(optim::LBFGS) || dynamic_cast<const ElementWise*>(&optimizer) != nullptr);
+  if (is_stock(typeid(optimizer))) return true;
+  // A checkpoint has their state as they wrote it, which only flat runs can be cut from.
+  return settings.tp_size == 1 && (typeid(optimizer) == typeid(optim::LBFGS) ||
+                                   dynamic_cast<const ElementWise*>(&optimizer) != nullptr);
 }
 
 }  // namespace

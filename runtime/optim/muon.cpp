@@ -119,9 +119,8 @@ void take_muon_step(Muon& muon) {
 
 void MuonOptions::serialize(torch::serialize::OutputArchive& archive) const {
   MuonOptions copy = *this;
-  detail::visit_options(copy, [&](const char* name, const auto& field) {
-    archive.write(name, c10::IValue(field));
-  });
+  detail::visit_options(
+      copy, [&](const char* name, const auto& field) { archive.write(name, c10::IValue(field)); });
 }
 
 void MuonOptions::serialize(torch::serialize::InputArchive& archive) {
@@ -140,7 +139,8 @@ void MuonOptions::serialize(torch::serialize::InputArchive& archive) {
   match_rms_adamw(read("match_rms_adamw").toBool());
 }
 
-Muon::Muon(const std::vector<torch::optim::OptimizerParamGroup>& groups, const MuonOptions& defaults)
+Muon::Muon(const std::vector<torch::optim::OptimizerParamGroup>& groups,
+           const MuonOptions& defaults)
     : torch::optim::Optimizer(groups, std::make_unique<MuonOptions>(defaults)) {
   for (const torch::optim::OptimizerParamGroup& group : param_groups()) {
     std::ranges::for_each(group.params(), require_matrix);

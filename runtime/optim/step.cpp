@@ -69,12 +69,12 @@ std::uint64_t seed_of_step(const PreparedModels& models, const OptimizerRecord& 
       at::scalar_tensor(process_group.rank() == 0 ? static_cast<std::int64_t>(own) : 0, at::kLong);
   process_group.run(core::all_reduce("seeding a step", first, Reduction::kSum).between_hosts());
   int part = 0;
-for (const auto& group : record.optimizer.param_groups()) {
-for (const at::Tensor& stepped : group.params()) {
-if (models.is_shard(stepped)) part = std::max(part, models.holders_of(stepped)->rank());
-}
-}
-return mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
+  for (const auto& group : record.optimizer.param_groups()) {
+    for (const at::Tensor& stepped : group.params()) {
+      if (models.is_shard(stepped)) part = std::max(part, models.holders_of(stepped)->rank());
+    }
+  }
+  return mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
                      record.trained.size(), static_cast<std::uint64_t>(part)});
 }
 
@@ -93,7 +93,7 @@ at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
       common_draws.emplace(generators.emplace(seed_of_step(models, record)));
     }
     loss = step_on_shards(models, record.optimizer, update, closure);
-}
+  }
   // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
   models.note_step(having_gradients(record));
   return loss;

@@ -4,6 +4,7 @@
 #include <torch/optim.h>
 #include <torch/serialize/archive.h>
 
+#include "core/tensor/sliced_storage.h"
 #include "core/text.h"
 #include "core/torch/interposed.h"
 #include "core/torch/storage.h"
@@ -11,9 +12,8 @@
 #include "runtime/optim/own_call.h"
 #include "runtime/optim/owners.h"
 #include "runtime/optim/step.h"
-#include "runtime/optimizer_fields.h"
 #include "runtime/optim/stock_calls.h"
-#include "core/tensor/sliced_storage.h"
+#include "runtime/optimizer_fields.h"
 
 namespace muster::detail {
 namespace {
@@ -71,7 +71,8 @@ void refuse_to_save_shards(const StockOptimizer& optimizer) {
   const std::shared_ptr<Training> training = training_of(optimizer);
   if (!training || !holds_shards(training->models(), optimizer)) return;
   fail(
-      "under FSDP or tensor parallelism each rank's optimizer has only a part of the state, so torch::save() cannot "
+      "under FSDP or tensor parallelism each rank's optimizer has only a part of the state, so "
+      "torch::save() cannot "
       "write it, and has written nothing; use Accelerator::save_state");
 }
 

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <future>
 
+#include <algorithm>
 #include "core/comm/device/gpus.h"
 #include "core/comm/mpi/mpi_transport.h"
 #include "core/comm/shm/shm_transport.h"
@@ -20,9 +21,8 @@
 #include "muster/error.h"
 #include "muster/run.h"
 #include "settings/error_channel.h"
-#include "settings/text.h"
 #include "settings/fail.h"
-#include <algorithm>
+#include "settings/text.h"
 
 namespace muster::detail {
 namespace {
@@ -99,14 +99,17 @@ Job* join(const Job::Connect& connect) {
       std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
   check_consistent(job->settings);
   if (job->membership.size % job->settings.tp_size != 0) {
-fail("--tp-size is {}, which does not divide the job's {} ranks; start it with muster launch --num-processes {}, or a multiple of that", job->settings.tp_size, job->membership.size, job->settings.tp_size);
-}
-mention_idle_cores(job->membership);
+    fail(
+        "--tp-size is {}, which does not divide the job's {} ranks; start it with muster launch "
+        "--num-processes {}, or a multiple of that",
+        job->settings.tp_size, job->membership.size, job->settings.tp_size);
+  }
+  mention_idle_cores(job->membership);
   if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
   core::choose_cpu_kernels(job->settings.cpu_matmul);
   if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});
   job->transport = connect(job->settings, job->membership);
-job->world = &job->transport->world();
+  job->world = &job->transport->world();
   core::autocast_losses_to_float32(job->world->device().type());
   leave_at_exit(*job);
   return job.release();
@@ -115,7 +118,7 @@ job->world = &job->transport->world();
 }  // namespace
 
 std::unique_ptr<core::Transport> Job::connect_as_set(const Settings& settings,
-                                                        const core::Membership& membership) {
+                                                     const core::Membership& membership) {
   const Seconds timeout(settings.timeout_seconds);
   if (wants_gpus(settings)) return core::make_nccl_transport(membership, timeout);
   if (membership.rank == 0) mention_idle_gpus(settings);
@@ -129,26 +132,33 @@ std::unique_ptr<core::Transport> Job::connect_as_set(const Settings& settings,
 }
 
 int Job::default_shard_size(const Settings& chosen) const {
-if (!chosen.use_fsdp || chosen.fsdp_sharding == Sharding::kNoShard) return 1;
-const int ranks = membership.size / settings.tp_size;
-if (!chosen.is_hybrid()) return ranks;
-const int size = chosen.fsdp_shard_size.value_or(std::max(membership.local_size / settings.tp_size, 1));
-if (ranks % size != 0) {
-fail("{} ranks do not divide into shard groups of {}; give an --fsdp-shard-size that divides {}", ranks, size, ranks);
-}
-return size;
+  if (!chosen.use_fsdp || chosen.fsdp_sharding == Sharding::kNoShard) return 1;
+  const int ranks = membership.size / settings.tp_size;
+  if (!chosen.is_hybrid()) return ranks;
+  const int size =
+      chosen.fsdp_shard_size.value_or(std::max(membership.local_size / settings.tp_size, 1));
+  if (ranks % size != 0) {
+    fail(
+        "{} ranks do not divide into shard groups of {}; give an --fsdp-shard-size that divides {}",
+        ranks, size, ranks);
+  }
+  return size;
 }
 
 core::Mesh Job::mesh(core::ProcessGroup& all, int dp_shard) const {
-return {all, {{std::string(core::kReplicateAxis), all.size() / settings.tp_size / dp_shard},
-{std::string(core::kShardAxis), dp_shard}, {std::string(core::kTensorAxis), settings.tp_size}}};
+  return {all,
+          {{std::string(core::kReplicateAxis), all.size() / settings.tp_size / dp_shard},
+           {std::string(core::kShardAxis), dp_shard},
+           {std::string(core::kTensorAxis), settings.tp_size}}};
 }
 
 core::ProcessGroup& Job::data_parallel() const {
-return settings.tp_size == 1 ? *world : mesh(*world, 1).group({core::kReplicateAxis});
+  return settings.tp_size == 1 ? *world : mesh(*world, 1).group({core::kReplicateAxis});
 }
 
-core::ProcessGroup& Job::tensor_parallel() const { return mesh(*world, 1).group({core::kTensorAxis}); }
+core::ProcessGroup& Job::tensor_parallel() const {
+  return mesh(*world, 1).group({core::kTensorAxis});
+}
 
 void Job::fail_at_exit(const std::string& message) {
   if (of_this_process().membership.rank == 0) core::notice(message);

@@ -3,10 +3,10 @@
 #include <atomic>
 #include <memory>
 
-#include "core/comm/transport.h"
 #include "core/comm/membership.h"
-#include "settings/settings.h"
 #include "core/comm/mesh.h"
+#include "core/comm/transport.h"
+#include "settings/settings.h"
 
 namespace muster::detail {
 
@@ -15,28 +15,28 @@ struct Job {
   Settings settings;
   core::Membership membership;
   std::unique_ptr<core::Transport> transport;
-/// All ranks.
-core::ProcessGroup* world = nullptr;
-/// How many models have been prepared.
-std::size_t models = 0;
-/// See `PartialState::set_trigger`.
+  /// All ranks.
+  core::ProcessGroup* world = nullptr;
+  /// How many models have been prepared.
+  std::size_t models = 0;
+  /// See `PartialState::set_trigger`.
   std::atomic<bool> trigger = false;
 
   /// How many data-parallel ranks share one copy of a model under those settings.
-int default_shard_size(const Settings& chosen) const;
-/// The mesh of a model of which `dp_shard` data-parallel ranks share one copy. `all` is `world`, or
-/// a labelled form of it.
-core::Mesh mesh(core::ProcessGroup& all, int dp_shard) const;
-/// The ranks that divide the data among them. Tensor-parallel ranks read the same.
-core::ProcessGroup& data_parallel() const;
-core::ProcessGroup& tensor_parallel() const;
+  int default_shard_size(const Settings& chosen) const;
+  /// The mesh of a model of which `dp_shard` data-parallel ranks share one copy. `all` is `world`,
+  /// or a labelled form of it.
+  core::Mesh mesh(core::ProcessGroup& all, int dp_shard) const;
+  /// The ranks that divide the data among them. Tensor-parallel ranks read the same.
+  core::ProcessGroup& data_parallel() const;
+  core::ProcessGroup& tensor_parallel() const;
 
-using Connect =
+  using Connect =
       std::function<std::unique_ptr<core::Transport>(const Settings&, const core::Membership&)>;
 
   /// Chooses the device and the back end.
   static std::unique_ptr<core::Transport> connect_as_set(const Settings& settings,
-                                                            const core::Membership& membership);
+                                                         const core::Membership& membership);
   /// For a loss that a destructor finds: says so now, and turns an exit status of 0 into 1.
   static void fail_at_exit(const std::string& message);
   /// The first call meets the other ranks.

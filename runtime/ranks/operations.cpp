@@ -86,7 +86,7 @@ std::vector<Parcel> gather_objects(Job& job, const Parcel& parcel, const std::st
 
 std::vector<RowRange> own_rows(const Job& job, std::size_t rows, bool apply_padding) {
   const auto rank = static_cast<std::size_t>(job.data_parallel().rank());
-const auto ranks = static_cast<std::size_t>(job.data_parallel().size());
+  const auto ranks = static_cast<std::size_t>(job.data_parallel().size());
   const std::size_t each = rows / ranks;
   const std::size_t extra = rows % ranks;
   std::vector<RowRange> ranges = {

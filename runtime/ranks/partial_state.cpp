@@ -49,13 +49,15 @@ int PartialState::num_processes() const { return job_->membership.size; }
 c10::Device PartialState::device() const { return job_->world->device(); }
 
 ProcessGroup PartialState::world_group() const { return ProcessGroup(*job_->world); }
-ProcessGroup PartialState::data_parallel_group() const { return ProcessGroup(job_->data_parallel()); }
+ProcessGroup PartialState::data_parallel_group() const {
+  return ProcessGroup(job_->data_parallel());
+}
 
 DeviceMesh PartialState::device_mesh() const {
-const core::Mesh mesh = job_->mesh(*job_->world, job_->default_shard_size(job_->settings));
-std::vector<DeviceMesh::Axis> axes;
-for (const auto& [name, size] : mesh.axes()) axes.push_back({name, size});
-return {world_group(), std::move(axes)};
+  const core::Mesh mesh = job_->mesh(*job_->world, job_->default_shard_size(job_->settings));
+  std::vector<DeviceMesh::Axis> axes;
+  for (const auto& [name, size] : mesh.axes()) axes.push_back({name, size});
+  return {world_group(), std::move(axes)};
 }
 
 void PartialState::wait_for_everyone() { job_->world->run(core::barrier("wait_for_everyone()")); }
@@ -71,7 +73,8 @@ bool PartialState::check_trigger() {
 void set_seed(std::uint64_t seed, const SeedOptions& options) {
   if (options.device_specific) {
     // Tensor-parallel ranks must draw the same.
-seed += static_cast<std::uint64_t>(core::Membership::from_environment().rank / settings_from_environment().tp_size);
+    seed += static_cast<std::uint64_t>(core::Membership::from_environment().rank /
+                                       settings_from_environment().tp_size);
   }
   at::manual_seed(seed);
   if (options.device_specific) detail::random_streams::keep(seed);

@@ -8,13 +8,13 @@
 
 #include <numeric>
 
+#include <ATen/ops/scalar_tensor.h>
 #include "core/comm/agreement.h"
 #include "core/comm/mesh.h"
 #include "core/tensor/sliced_tensor.h"
 #include "core/text.h"
 #include "core/weights/stored_tensor.h"
 #include "settings/fail.h"
-#include <ATen/ops/scalar_tensor.h>
 
 namespace muster {
 namespace {
@@ -75,7 +75,8 @@ std::int64_t dimension_of(const char* function, const at::Tensor& tensor, std::i
        core::shape_text(tensor.sizes()));
 }
 
-std::int64_t equal_part(const char* function, const at::Tensor& tensor, std::int64_t dim, int ranks) {
+std::int64_t equal_part(const char* function, const at::Tensor& tensor, std::int64_t dim,
+                        int ranks) {
   if (tensor.size(dim) % ranks == 0) return tensor.size(dim) / ranks;
   fail("{}() cannot divide dimension {} of the shape {} among {} ranks; pad it to a multiple of {}",
        function, dim, core::shape_text(tensor.sizes()), ranks, ranks);
@@ -121,10 +122,10 @@ at::Tensor ProcessGroup::all_gather(const at::Tensor& tensor, std::int64_t dim) 
       "all_gather", tensor,
       [group = group_, dim](const at::Tensor& own) {
         std::vector<std::int64_t> sizes = own.sizes().vec();
-sizes.insert(sizes.begin(), group->size());
-const at::Tensor all = at::empty(sizes, own.options());
-all[group->rank()].copy_(own);
-group->run_in_stream(core::all_gather(fmt::format("all_gather() along {}", dim), all));
+        sizes.insert(sizes.begin(), group->size());
+        const at::Tensor all = at::empty(sizes, own.options());
+        all[group->rank()].copy_(own);
+        group->run_in_stream(core::all_gather(fmt::format("all_gather() along {}", dim), all));
         return all.movedim(0, dim).flatten(dim, dim + 1);
       },
       [*this, dim](const at::Tensor& gradient) { return reduce_scatter(gradient, dim); });
@@ -138,7 +139,8 @@ at::Tensor ProcessGroup::reduce_scatter(const at::Tensor& tensor, std::int64_t d
   return run_differentiably(
       "reduce_scatter", tensor,
       [group = group_, dim, each, reduction](const at::Tensor& own) {
-        const at::Tensor parts = dense_copy(own.unflatten(dim, {group->size(), each}).movedim(dim, 0));
+        const at::Tensor parts =
+            dense_copy(own.unflatten(dim, {group->size(), each}).movedim(dim, 0));
         at::Tensor result = at::empty(parts.sizes().slice(1), parts.options());
         group->run_in_stream(core::reduce_scatter(fmt::format("reduce_scatter() along {}", dim),
                                                   parts, result, reduction));
@@ -160,7 +162,8 @@ at::Tensor ProcessGroup::broadcast(const at::Tensor& tensor, int source) const {
       [*this, source](const at::Tensor& gradient) {
         // The others stay in the graph, since a second derivative is collective too.
         const at::Tensor sum = all_reduce(gradient);
-        return sum.masked_fill(at::scalar_tensor(rank() != source, sum.options().dtype(at::kBool)), 0);
+        return sum.masked_fill(at::scalar_tensor(rank() != source, sum.options().dtype(at::kBool)),
+                               0);
       });
 }
 
@@ -193,7 +196,8 @@ at::Tensor ProcessGroup::all_to_all(const at::Tensor& tensor, const std::vector<
         std::vector<std::int64_t> counts;
         for (int from = 0; from < group->size(); ++from) {
           for (const std::vector<std::size_t>& senders : by_receiver) {
-            counts.push_back(static_cast<std::int64_t>(senders[from]) * c10::multiply_integers(sizes));
+            counts.push_back(static_cast<std::int64_t>(senders[from]) *
+                             c10::multiply_integers(sizes));
           }
         }
         sizes.front() = std::accumulate(incoming.begin(), incoming.end(), std::int64_t{0});
@@ -207,12 +211,14 @@ at::Tensor ProcessGroup::all_to_all(const at::Tensor& tensor, const std::vector<
 void ProcessGroup::send(const at::Tensor& tensor, int destination) const {
   if (!tensor.defined()) fail("send() was given an undefined tensor");
   refuse_gradient(tensor, "send()");
-  const at::Tensor data = dense_copy(core::unsliced(tensor, "all-gathering a tensor to send").detach());
+  const at::Tensor data =
+      dense_copy(core::unsliced(tensor, "all-gathering a tensor to send").detach());
   std::vector<std::int64_t> facts = {static_cast<std::int64_t>(data.scalar_type()),
                                      data.is_cpu() ? 1 : 0, data.dim()};
   facts.insert(facts.end(), data.sizes().begin(), data.sizes().end());
   if (std::ssize(facts) > kSentFacts) {
-    fail("send() takes tensors of up to {} dimensions, and not {}", core::kMostDimensions, data.dim());
+    fail("send() takes tensors of up to {} dimensions, and not {}", core::kMostDimensions,
+         data.dim());
   }
   facts.resize(kSentFacts);
   group_->send("send()", at::from_blob(facts.data(), {kSentFacts}, at::kLong), destination).wait();

@@ -263,12 +263,15 @@ void join() {
 }
 
 void tie_tensor_parallel_ranks() {
-core::ProcessGroup& group = Job::of_this_process().tensor_parallel();
-if (group.size() == 1 || core::GeneratorScope::is_open()) return;
-set_states(send_parcel(group, "tying the random streams of tensor-parallel ranks", parcel_of(present_states()), 0).take<States>());
+  core::ProcessGroup& group = Job::of_this_process().tensor_parallel();
+  if (group.size() == 1 || core::GeneratorScope::is_open()) return;
+  set_states(send_parcel(group, "tying the random streams of tensor-parallel ranks",
+                         parcel_of(present_states()), 0)
+                 .take<States>());
 }
 
-void keep(std::uint64_t seed) { if (!core::GeneratorScope::is_open()) Streams::get().keep(seed);
+void keep(std::uint64_t seed) {
+  if (!core::GeneratorScope::is_open()) Streams::get().keep(seed);
 }
 
 at::Tensor state() { return Streams::get().state(); }

@@ -32,7 +32,8 @@ double rounding_of(at::ScalarType dtype) {
 
 }  // namespace
 
-std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::ProcessGroup& replicas,
+std::vector<std::size_t> find_different(core::ProcessGroup& process_group,
+                                        core::ProcessGroup& replicas,
                                         const std::vector<Replicated>& tensors) {
   std::vector<core::Fingerprint> fingerprints;
   fingerprints.reserve(tensors.size());
@@ -40,7 +41,8 @@ std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core:
   std::vector<std::uint64_t> numbers;
   numbers.reserve(tensors.size());
   for (const core::Fingerprint& fingerprint : fingerprints) numbers.push_back(fingerprint.get());
-  const auto unequal = core::find_unequal(process_group, "comparing the replicas", replicas, numbers);
+  const auto unequal =
+      core::find_unequal(process_group, "comparing the replicas", replicas, numbers);
   std::vector<std::size_t> different;
   for (std::size_t i = 0; i < unequal.size(); ++i) {
     if (unequal[i] != 0) different.push_back(i);

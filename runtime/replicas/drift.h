@@ -15,8 +15,10 @@ struct Replicated {
   at::Tensor tensor;
 };
 
-/// Collective. The indices of those whose bits differ among the `replicas` of any rank. It waits for the device.
-std::vector<std::size_t> find_different(core::ProcessGroup& process_group, core::ProcessGroup& replicas,
+/// Collective. The indices of those whose bits differ among the `replicas` of any rank. It waits
+/// for the device.
+std::vector<std::size_t> find_different(core::ProcessGroup& process_group,
+                                        core::ProcessGroup& replicas,
                                         const std::vector<Replicated>& tensors);
 
 /// Collective. Unlike processors and thread counts round differently, which is no fault. If that is

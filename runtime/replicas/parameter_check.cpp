@@ -42,7 +42,10 @@ void add_turn(const std::vector<at::Tensor>& tensors, std::int64_t turn, std::in
 
 ParameterCheck::ParameterCheck(const core::DataParallelGroups& groups,
                                std::vector<Replicated> parameters, bool are_shards)
-    : process_group_(*groups.all), replicas_(*groups.replicate), parts_(*groups.shard), parameters_(std::move(parameters)) {
+    : process_group_(*groups.all),
+      replicas_(*groups.replicate),
+      parts_(*groups.shard),
+      parameters_(std::move(parameters)) {
   if (are_shards) return;
   for (const Replicated& parameter : parameters_) {
     states_.push_back({.agreed = core::Stamp(parameter.tensor)});

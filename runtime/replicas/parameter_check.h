@@ -5,9 +5,9 @@
 
 #include "core/comm/agreement.h"
 #include "core/comm/fingerprint.h"
+#include "core/comm/mesh.h"
 #include "core/torch/stamp.h"
 #include "runtime/replicas/drift.h"
-#include "core/comm/mesh.h"
 
 // Note [Replicas are checked]
 // A change that the program makes to a whole parameter leaves a trace in its stamp. The ranks
@@ -22,8 +22,8 @@ namespace muster::detail {
 class ParameterCheck {
  public:
   /// Those of a strategy that shards are its shards, whose changes are its own concern.
-  ParameterCheck(const core::DataParallelGroups& groups,
-                 std::vector<Replicated> parameters, bool are_shards);
+  ParameterCheck(const core::DataParallelGroups& groups, std::vector<Replicated> parameters,
+                 bool are_shards);
 
   void report(core::Rider& rider) const;
   /// Collective. Returns whether it has written to a shard. Before a save it compares everything.
@@ -63,8 +63,8 @@ class ParameterCheck {
 
   core::ProcessGroup& process_group_;
   core::ProcessGroup& replicas_;
-/// Its ranks have different parts, and so different fingerprints.
-core::ProcessGroup& parts_;
+  /// Its ranks have different parts, and so different fingerprints.
+  core::ProcessGroup& parts_;
   std::vector<Replicated> parameters_;
   /// Empty for shards.
   std::vector<State> states_;

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "core/tensor/sliced_tensor.h"
 #include "core/torch/operator_call.h"
 #include "core/torch/storage.h"
 #include "runtime/state/buffers.h"
@@ -10,7 +11,6 @@
 #include "runtime/state/progress.h"
 #include "runtime/state/search.h"
 #include "settings/fail.h"
-#include "core/tensor/sliced_tensor.h"
 
 namespace muster::detail {
 namespace {
@@ -118,7 +118,10 @@ void StateKeeper::capture_objects(json& state, state::Part& own) const {
     // All ranks ask, in case the answer takes a collective.
     for (const auto& [key, tensor] : object.get()) {
       if (!tensor.defined()) fail("cannot save '{}' of '{}': the tensor is undefined", key, name);
-      const at::Tensor values = core::provider_of(tensor) ? tensor.clone() : core::unsliced(tensor, "saving a registered object").to_dense();
+      const at::Tensor values =
+          core::provider_of(tensor)
+              ? tensor.clone()
+              : core::unsliced(tensor, "saving a registered object").to_dense();
       if (rank == 0 || object.is_per_rank) state::add_whole(own, prefix + key, values);
     }
   }

@@ -5,6 +5,7 @@
 
 #include <regex>
 
+#include "core/comm/transport.h"
 #include "core/model/saver.h"
 #include "core/text.h"
 #include "core/weights/checkpoint.h"
@@ -12,7 +13,6 @@
 #include "runtime/state/search.h"
 #include "runtime/state/shelf.h"
 #include "settings/fail.h"
-#include "core/comm/transport.h"
 
 namespace muster {
 namespace {

@@ -97,9 +97,10 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
         continue;
       }
       const core::Layout& layout = stepped.shard->layout;
-ranks = layout.parts();
-text += fmt::format("{} {} {} {}", stepped.name, ranks, layout.runs.front().first, layout.runs.front().per_rank);
-}
+      ranks = layout.parts();
+      text += fmt::format("{} {} {} {}", stepped.name, ranks, layout.runs.front().first,
+                          layout.runs.front().per_rank);
+    }
   }
   return {checksum_of(std::as_bytes(std::span(text))), ranks};
 }

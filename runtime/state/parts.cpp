@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
 #include "core/model/saver.h"
 #include "core/weights/writer.h"
-#include <fmt/format.h>
 
 namespace muster::state {
 namespace {
@@ -27,10 +27,10 @@ class PartWriter {
     std::vector<std::optional<core::Range>> ranges;
     ranges.reserve(part.entries.size());
     std::vector<bool> is_chosen;
-for (const Entry& entry : part.entries) {
-is_chosen.push_back(choose_replica(part, entry));
-ranges.push_back(is_chosen.back() ? range_to_write(entry) : std::nullopt);
-}
+    for (const Entry& entry : part.entries) {
+      is_chosen.push_back(choose_replica(part, entry));
+      ranges.push_back(is_chosen.back() ? range_to_write(entry) : std::nullopt);
+    }
     failure_.attempt([&] { start_file(part, ranges); });
 
     const auto append = [&](const at::Tensor& values) {
@@ -41,11 +41,12 @@ ranges.push_back(is_chosen.back() ? range_to_write(entry) : std::nullopt);
       if (whole_tensors_ && entry.shard != nullptr) {
         core::collect_on_rank_0(process_group_, entry.name, *entry.shard, entry.values, append);
       } else if (entry.shard != nullptr && is_chosen[i]) {
-const at::Tensor run = entry.shard->to_flat_layout(fmt::format("saving '{}'", entry.name), entry.values.detach());
-if (ranges[i]) append(run);
-} else if (ranges[i]) {
-append(entry.values.detach());
-}
+        const at::Tensor run = entry.shard->to_flat_layout(fmt::format("saving '{}'", entry.name),
+                                                           entry.values.detach());
+        if (ranges[i]) append(run);
+      } else if (ranges[i]) {
+        append(entry.values.detach());
+      }
     }
   }
 
@@ -53,29 +54,32 @@ append(entry.values.detach());
 
  private:
   /// Whether this rank is in the replica that writes the entry. All ranks come to the same choice.
-bool choose_replica(const Part& part, const Entry& entry) {
-const int rank = process_group_.rank();
-if (part.is_own()) return true;
-if (whole_tensors_) return rank == 0;
-// The one that has written least takes it.
-const core::Layout layout = entry.shard != nullptr ? entry.shard->flat_layout() : core::Layout();
-std::vector<std::int64_t>& loads = loads_[layout.parts()];
-loads.resize(static_cast<std::size_t>(process_group_.size() / layout.parts()));
-const auto chosen = entry.is_from_first_replica ? loads.begin() : std::ranges::min_element(loads);
-if (!entry.is_from_first_replica) *chosen += c10::multiply_integers(entry.shape) * entry.values.element_size();
-return chosen - loads.begin() == layout.replica_of(rank);
-}
+  bool choose_replica(const Part& part, const Entry& entry) {
+    const int rank = process_group_.rank();
+    if (part.is_own()) return true;
+    if (whole_tensors_) return rank == 0;
+    // The one that has written least takes it.
+    const core::Layout layout =
+        entry.shard != nullptr ? entry.shard->flat_layout() : core::Layout();
+    std::vector<std::int64_t>& loads = loads_[layout.parts()];
+    loads.resize(static_cast<std::size_t>(process_group_.size() / layout.parts()));
+    const auto chosen =
+        entry.is_from_first_replica ? loads.begin() : std::ranges::min_element(loads);
+    if (!entry.is_from_first_replica)
+      *chosen += c10::multiply_integers(entry.shape) * entry.values.element_size();
+    return chosen - loads.begin() == layout.replica_of(rank);
+  }
 
-/// For a rank of the chosen replica.
-std::optional<core::Range> range_to_write(const Entry& entry) const {
-const core::Range all{0, c10::multiply_integers(entry.shape)};
-if (whole_tensors_ || entry.shard == nullptr) return all;
-const core::Range own = entry.shard->flat_layout().span_of(entry.shard->part());
-const bool stands_for_empty_tensor = all.count == 0 && entry.shard->part() == 0;
-return own.count > 0 || stands_for_empty_tensor ? std::optional(own) : std::nullopt;
-}
+  /// For a rank of the chosen replica.
+  std::optional<core::Range> range_to_write(const Entry& entry) const {
+    const core::Range all{0, c10::multiply_integers(entry.shape)};
+    if (whole_tensors_ || entry.shard == nullptr) return all;
+    const core::Range own = entry.shard->flat_layout().span_of(entry.shard->part());
+    const bool stands_for_empty_tensor = all.count == 0 && entry.shard->part() == 0;
+    return own.count > 0 || stands_for_empty_tensor ? std::optional(own) : std::nullopt;
+  }
 
-void start_file(const Part& part, const std::vector<std::optional<core::Range>>& ranges) {
+  void start_file(const Part& part, const std::vector<std::optional<core::Range>>& ranges) {
     const bool is_whole = !part.is_own() && (whole_tensors_ || process_group_.size() == 1);
     const std::string file =
         is_whole ? part.name + ".safetensors" : file_of_rank(part.name, process_group_.rank());

@@ -90,10 +90,12 @@ void restore_random(const core::ProcessGroup& process_group, Restoration& restor
     return manifest.part(kRanksPart).contains(random_name(0, entry.first));
   };
   const int tp_size = value_as<int>(manifest.state.value("tp_size", json(1)));
-const bool has_other_mesh = tp_size != detail::Job::of_this_process().settings.tp_size;
-if (manifest.ranks != process_group.size() || has_other_mesh || !std::ranges::all_of(generators, is_saved)) {
-const std::string other = has_other_mesh ? fmt::format("--tp-size {}", tp_size) : "another kind of device";
-restoration.afterwards([&, generators, other] {
+  const bool has_other_mesh = tp_size != detail::Job::of_this_process().settings.tp_size;
+  if (manifest.ranks != process_group.size() || has_other_mesh ||
+      !std::ranges::all_of(generators, is_saved)) {
+    const std::string other =
+        has_other_mesh ? fmt::format("--tp-size {}", tp_size) : "another kind of device";
+    restoration.afterwards([&, generators, other] {
       reseed(generators, manifest.step);
       if (process_group.rank() != 0) return;
       core::notice(fmt::format(
@@ -143,7 +145,7 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
   }
   const core::ProcessGroup& process_group = training.models().process_group();
   if (training.settings().tp_size > 1) state["tp_size"] = training.settings().tp_size;
-for (auto [device, generator] : generators_of(process_group.device())) {
+  for (auto [device, generator] : generators_of(process_group.device())) {
     const std::scoped_lock lock(generator.mutex());
     add_whole(own, random_name(process_group.rank(), device), generator.get_state());
   }

@@ -109,18 +109,24 @@ void Reader::read(const std::vector<Want>& wants) {
   for (const Want& want : wants) {
     const core::Range own = want.range_on(rank);
     const auto fill = [&](core::Range range, const core::Layout::Source& source) {
-if (want.shard == nullptr) {
-source(range.first, want.target.narrow(0, range.first - own.first, range.count));
-return;
-}
-const core::Layout& layout = want.shard->layout;
-const core::Range local = layout.within(want.shard->part(), range);
-if (local.count > 0) layout.read(want.shard->part(), local.first, want.target.narrow(0, local.first, local.count), source);
-};
-for (const Piece& piece : want.saved->pieces) {
+      if (want.shard == nullptr) {
+        source(range.first, want.target.narrow(0, range.first - own.first, range.count));
+        return;
+      }
+      const core::Layout& layout = want.shard->layout;
+      const core::Range local = layout.within(want.shard->part(), range);
+      if (local.count > 0)
+        layout.read(want.shard->part(), local.first,
+                    want.target.narrow(0, local.first, local.count), source);
+    };
+    for (const Piece& piece : want.saved->pieces) {
       if (const core::Range range = own.overlap(range_of(piece));
           range.count > 0 && sees(rank, piece)) {
-        failure.attempt([&] { fill(range, [&](std::int64_t first, const at::Tensor& out) { read_from(*want.saved, piece, first, out); }); });
+        failure.attempt([&] {
+          fill(range, [&](std::int64_t first, const at::Tensor& out) {
+            read_from(*want.saved, piece, first, out);
+          });
+        });
       }
       const std::optional<int> sender = sender_of(want, piece);
       if (!sender) continue;
@@ -134,7 +140,9 @@ for (const Piece& piece : want.saved->pieces) {
             process_group_.run(core::broadcast("loading from " + piece.file, values, *sender));
             if (const core::Range range = own.overlap(sent);
                 range.count > 0 && !sees(rank, piece)) {
-              fill(range, [&](std::int64_t first, const at::Tensor& out) { out.copy_(values.narrow(0, first - sent.first, out.numel())); });
+              fill(range, [&](std::int64_t first, const at::Tensor& out) {
+                out.copy_(values.narrow(0, first - sent.first, out.numel()));
+              });
             }
           });
     }

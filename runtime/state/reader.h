@@ -14,8 +14,8 @@ struct Want {
   std::function<core::Range(int rank)> range_on;
   /// Flat and contiguous, for this rank's range. It may be of another type.
   at::Tensor target;
-/// If it is given, `target` has only this rank's part of that range.
-const core::Shard* shard = nullptr;
+  /// If it is given, `target` has only this rank's part of that range.
+  const core::Shard* shard = nullptr;
 };
 
 /// One checkpoint, whose files may lie on the disks of several machines. A rank reads what it can

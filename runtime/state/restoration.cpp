@@ -43,7 +43,12 @@ void Restoration::fill(const std::string& part, const std::string& name, at::Int
     afterwards([=] { core::copy_into(values.detach(), dense); });
   }
   const core::Range all{0, c10::multiply_integers(shape)};
-  fills_.push_back({saved, [=](int rank) { return shard != nullptr ? shard->layout.span_of(shard->layout.part_of(rank)) : all; }, dense.view(-1), shard});
+  fills_.push_back({saved,
+                    [=](int rank) {
+                      return shard != nullptr ? shard->layout.span_of(shard->layout.part_of(rank))
+                                              : all;
+                    },
+                    dense.view(-1), shard});
 }
 
 at::Tensor Restoration::fetch(const std::string& name, const std::function<bool(int)>& is_for) {

@@ -152,9 +152,14 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
 }
 
 TEST_P(Faults, AGroupHasTheSameChecks) {
-EXPECT_THAT(run(launch(3) + scenario("disturbs-a-group", "differs")).err, mentions("out of step", "rank 1: all_reduce()", "rank 2: all_gather()", "in the group of"));
-EXPECT_THAT(run(launch(3) + scenario("disturbs-a-group", "leaves")).err, mentions("out of step", "rank 1: all_reduce()", "wait_for_everyone()"));
-EXPECT_THAT(run(launch(3) + Command{"--timeout", timeout()} + scenario("disturbs-a-group", "stalls")).err, mentions("s for rank 2,", "all_reduce()"));
+  EXPECT_THAT(
+      run(launch(3) + scenario("disturbs-a-group", "differs")).err,
+      mentions("out of step", "rank 1: all_reduce()", "rank 2: all_gather()", "in the group of"));
+  EXPECT_THAT(run(launch(3) + scenario("disturbs-a-group", "leaves")).err,
+              mentions("out of step", "rank 1: all_reduce()", "wait_for_everyone()"));
+  EXPECT_THAT(
+      run(launch(3) + Command{"--timeout", timeout()} + scenario("disturbs-a-group", "stalls")).err,
+      mentions("s for rank 2,", "all_reduce()"));
 }
 
 INSTANTIATE_TEST_SUITE_P(With, Faults, testing::ValuesIn(cpu_backends() + Command{"mock", "gpu"}),

@@ -23,30 +23,37 @@ TEST_F(Train, MatchesThePlainProcessFromAFolderAsPublished) {
 }
 
 TEST_F(Train, ARunGoesOnFromMeshToMesh) {
-save_tensors(oracle.before, weights);
-const Command flags = {"--no-shuffle", "--max-grad-norm", std::to_string(kMaxNorm), "--checkpoint-dir", folder / "checkpoints", "--resume"};
-const auto sliced = [](int ranks) { return Command{"--tp-size", std::to_string(ranks)}; };
-const std::vector<std::pair<Command, int>> meshes = {{launch(2) + sliced(2), 1}, {fsdp(3), 3}, {fsdp(6) + sliced(3), 2}, {launch(4) + sliced(2), 2}, {{}, 1}, {fsdp(4) + sliced(2), 2}};
-for (int steps = 0; const auto& [start, data_ranks] : meshes) {
-const Outcome job = run(start + train(flags + share(data_ranks) + Command{"--steps", std::to_string(++steps)}));
-ASSERT_EQ(job.status, 0) << job.err;
-if (steps == 1) {
-EXPECT_THAT(job.err, mentions("transformer.h.*.attn.c_attn: column-wise, segments [1, 1, 1], 3 blocks"));
-}
-}
-EXPECT_TRUE(close(logged_losses(), oracle.run.at("losses"), kParityTolerance));
-expect_close(load_tensors(folder / "out"), oracle.after, kParityTolerance);
+  save_tensors(oracle.before, weights);
+  const Command flags = {"--no-shuffle",     "--max-grad-norm",      std::to_string(kMaxNorm),
+                         "--checkpoint-dir", folder / "checkpoints", "--resume"};
+  const auto sliced = [](int ranks) { return Command{"--tp-size", std::to_string(ranks)}; };
+  const std::vector<std::pair<Command, int>> meshes = {
+      {launch(2) + sliced(2), 1}, {fsdp(3), 3}, {fsdp(6) + sliced(3), 2},
+      {launch(4) + sliced(2), 2}, {{}, 1},      {fsdp(4) + sliced(2), 2}};
+  for (int steps = 0; const auto& [start, data_ranks] : meshes) {
+    const Outcome job =
+        run(start + train(flags + share(data_ranks) + Command{"--steps", std::to_string(++steps)}));
+    ASSERT_EQ(job.status, 0) << job.err;
+    if (steps == 1) {
+      EXPECT_THAT(
+          job.err,
+          mentions("transformer.h.*.attn.c_attn: column-wise, segments [1, 1, 1], 3 blocks"));
+    }
+  }
+  EXPECT_TRUE(close(logged_losses(), oracle.run.at("losses"), kParityTolerance));
+  expect_close(load_tensors(folder / "out"), oracle.after, kParityTolerance);
 
-const Outcome other = run(train(flags + share(1) + Command{"--steps", "7", "--optimizer", "sgd"}));
-EXPECT_EQ(other.status, 1);
-EXPECT_THAT(other.err, mentions("AdamW", "SGD"));
+  const Outcome other =
+      run(train(flags + share(1) + Command{"--steps", "7", "--optimizer", "sgd"}));
+  EXPECT_EQ(other.status, 1);
+  EXPECT_THAT(other.err, mentions("AdamW", "SGD"));
 }
 
 TEST_F(Train, NewWeightsDoNotDependOnTheMesh) {
-ASSERT_EQ(run(train({"--steps", "0"})).status, 0);
-const TensorMap alone = load_tensors(folder / "out");
-ASSERT_EQ(run(fsdp(4) + Command{"--tp-size", "2"} + train({"--steps", "0"})).status, 0);
-expect_close(load_tensors(folder / "out"), alone, 0);
+  ASSERT_EQ(run(train({"--steps", "0"})).status, 0);
+  const TensorMap alone = load_tensors(folder / "out");
+  ASSERT_EQ(run(fsdp(4) + Command{"--tp-size", "2"} + train({"--steps", "0"})).status, 0);
+  expect_close(load_tensors(folder / "out"), alone, 0);
 }
 
 TEST_F(Train, AndSoDoTwoLaunchers) {

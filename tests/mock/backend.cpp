@@ -54,16 +54,20 @@ class Backend final : public c10d::Backend {
                options);
   }
 
-  WorkPointer alltoall_base(at::Tensor& result, at::Tensor& data, std::vector<std::int64_t>& received, std::vector<std::int64_t>& sent, const c10d::AllToAllOptions& options) override {
-const at::Tensor counts = at::tensor(sent).repeat({size_, 1});
-run(core::all_gather(kPurpose, counts), options);
-TORCH_CHECK(counts.select(1, rank_).equal(at::tensor(received)), "the counts do not match");
-count_collective(data.nbytes() - sent.at(rank_));
-const auto* first = counts.const_data_ptr<std::int64_t>();
-return run(core::all_to_all(kPurpose, accept(data, false), accept(result, true), {first, first + counts.numel()}), options);
-}
+  WorkPointer alltoall_base(at::Tensor& result, at::Tensor& data,
+                            std::vector<std::int64_t>& received, std::vector<std::int64_t>& sent,
+                            const c10d::AllToAllOptions& options) override {
+    const at::Tensor counts = at::tensor(sent).repeat({size_, 1});
+    run(core::all_gather(kPurpose, counts), options);
+    TORCH_CHECK(counts.select(1, rank_).equal(at::tensor(received)), "the counts do not match");
+    count_collective(data.nbytes() - sent.at(rank_));
+    const auto* first = counts.const_data_ptr<std::int64_t>();
+    return run(core::all_to_all(kPurpose, accept(data, false), accept(result, true),
+                                {first, first + counts.numel()}),
+               options);
+  }
 
-void abort() override {
+  void abort() override {
     if (std::getenv("MOCK_ABORT_HANGS") != nullptr) {
       std::this_thread::sleep_for(std::chrono::hours(1));
     }
@@ -125,7 +129,7 @@ void abort() override {
 }  // namespace
 
 std::unique_ptr<core::Transport> connect(const Settings& settings,
-                                            const core::Membership& membership) {
+                                         const core::Membership& membership) {
   register_devices();
   if (membership.size == 1) return core::make_local_transport(kDevice);
   const Seconds timeout(settings.timeout_seconds);

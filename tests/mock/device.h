@@ -33,7 +33,7 @@ void reset_usage();
 
 /// Registers the device, and meets the other ranks as the nccl back end would.
 std::unique_ptr<core::Transport> connect(const Settings& settings,
-                                            const core::Membership& membership);
+                                         const core::Membership& membership);
 
 /// The unordered uses of memory that have been seen since the last call.
 std::vector<std::string> take_races();

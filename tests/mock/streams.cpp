@@ -69,7 +69,7 @@ struct State {
   std::mutex mutex;
   std::array<Ticks, kStreams> streams{};
   std::size_t urgent_requests = 0;
-std::size_t pool_requests = 0;
+  std::size_t pool_requests = 0;
   Ticks host{};
   /// The part of that which the threads that compute have waited for.
   Ticks awaited{};
@@ -159,9 +159,9 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool urgent) const override {
     const std::scoped_lock lock(state().mutex);
-if (urgent) return stream_number(device, 1 + (state().urgent_requests++ % kUrgentStreams));
-return stream_number(device, 1 + kUrgentStreams + (state().pool_requests++ % kPoolStreams));
-}
+    if (urgent) return stream_number(device, 1 + (state().urgent_requests++ % kUrgentStreams));
+    return stream_number(device, 1 + kUrgentStreams + (state().pool_requests++ % kPoolStreams));
+  }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return stream_number(stream.device(),
                          std::exchange(current_stream, static_cast<std::size_t>(stream.id())));

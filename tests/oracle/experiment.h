@@ -63,22 +63,27 @@ struct StockImpl : torch::nn::Module {
 
 /// Nine heads in three groups, as SmolLM2 has, and a tied head.
 struct LlamaImpl : torch::nn::Module {
-static constexpr std::int64_t kHeadWidth = 8;
-static constexpr std::size_t kLayers = 2;
+  static constexpr std::int64_t kHeadWidth = 8;
+  static constexpr std::size_t kLayers = 2;
 
-std::shared_ptr<models::LanguageModel> model = register_module("lm", models::make_llama(nlohmann::json::parse(R"({"vocab_size": 101, "hidden_size": 72,
+  std::shared_ptr<models::LanguageModel> model = register_module(
+      "lm", models::make_llama(nlohmann::json::parse(R"({"vocab_size": 101, "hidden_size": 72,
           "intermediate_size": 157, "num_hidden_layers": 2, "num_attention_heads": 9,
           "num_key_value_heads": 3, "tie_word_embeddings": true, "pad_token_id": 7})")));
 
-torch::Tensor forward(const torch::Tensor& ids) { return model->logits({ids}); }
+  torch::Tensor forward(const torch::Tensor& ids) { return model->logits({ids}); }
 };
 
 struct T5Impl : torch::nn::Module {
-std::shared_ptr<models::LanguageModel> model = register_module("lm", models::make_t5(nlohmann::json::parse(R"({"vocab_size": 101, "d_model": 34, "d_kv": 8,
+  std::shared_ptr<models::LanguageModel> model = register_module(
+      "lm", models::make_t5(nlohmann::json::parse(R"({"vocab_size": 101, "d_model": 34, "d_kv": 8,
           "d_ff": 77, "num_layers": 2, "num_heads": 5, "dropout_rate": 0,
-          "feed_forward_proj": "gated-gelu"})"), models::StoredHead::kNone));
+          "feed_forward_proj": "gated-gelu"})"),
+                            models::StoredHead::kNone));
 
-torch::Tensor forward(const torch::Tensor& ids) { return model->logits({ids.slice(1, 2)}, {ids}); }
+  torch::Tensor forward(const torch::Tensor& ids) {
+    return model->logits({ids.slice(1, 2)}, {ids});
+  }
 };
 
 /// Its name is the model's, an underscore, and the optimizer's.
@@ -86,13 +91,14 @@ struct Experiment {
   std::string name;
 
   static std::vector<std::string> names() {
-    return {"gpt2_adamw", "gpt2_sgd", "stock_adamw", "stock_sgd", "llama_adamw", "llama_sgd", "t5_adamw", "t5_sgd"};
+    return {"gpt2_adamw",  "gpt2_sgd",  "stock_adamw", "stock_sgd",
+            "llama_adamw", "llama_sgd", "t5_adamw",    "t5_sgd"};
   }
 
   torch::nn::AnyModule make_model() const {
     if (name.starts_with("llama")) return torch::nn::AnyModule(std::make_shared<LlamaImpl>());
-if (name.starts_with("t5")) return torch::nn::AnyModule(std::make_shared<T5Impl>());
-return name.starts_with("gpt2") ? torch::nn::AnyModule(models::Gpt2(kGpt2Config))
+    if (name.starts_with("t5")) return torch::nn::AnyModule(std::make_shared<T5Impl>());
+    return name.starts_with("gpt2") ? torch::nn::AnyModule(models::Gpt2(kGpt2Config))
                                     : torch::nn::AnyModule(std::make_shared<StockImpl>());
   }
 

@@ -99,9 +99,11 @@ class Objects {
       model->eval();
     }
     if (model == first_) model->freeze(program_.frozen);
-// They count under --tp-size.
-const std::vector<ModuleStyle> styles = {{"blocks.[02]", TensorStyle::kColumnwise}, {"blocks.1", TensorStyle::kRowwise}};
-    accelerator_ != nullptr ? accelerator_->prepare(model, {.plan = {.tensor_styles = styles}}) : model->to(device());
+    // They count under --tp-size.
+    const std::vector<ModuleStyle> styles = {{"blocks.[02]", TensorStyle::kColumnwise},
+                                             {"blocks.1", TensorStyle::kRowwise}};
+    accelerator_ != nullptr ? accelerator_->prepare(model, {.plan = {.tensor_styles = styles}})
+                            : model->to(device());
     // LibTorch would step a tied weight twice.
     const std::vector<Tensor> listed =
         accelerator_ != nullptr ? model->parameters() : model->weights();

@@ -3,12 +3,12 @@
 #include <muster/muster.h>
 
 #include "core/comm/agreement.h"
+#include "core/trace.h"
 #include "runtime/ranks/job.h"
 #include "tests/mock/device.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"
-#include "core/trace.h"
 
 namespace muster::test {
 
@@ -135,7 +135,7 @@ class RankTest : public testing::Test {
     return purposes;
   }
 
-/// Runs `train_step` on a prepared model, and on a plain one that sees all ranks' losses. Each
+  /// Runs `train_step` on a prepared model, and on a plain one that sees all ranks' losses. Each
   /// rank builds its model from a seed of its own, so rank 0's weights must win.
   template <typename Model>
   void expect_like_plain(const std::function<void(Model&, const Trainer&, int)>& train_step,
@@ -150,7 +150,8 @@ class RankTest : public testing::Test {
     }
     const auto plain_optimizer = make_optimizer(distinct);
     const Trainer plain_trainer{[&](const auto& loss) {
-                                  for (int r = 0; r < data_ranks; ++r) (loss(r) / data_ranks).backward();
+                                  for (int r = 0; r < data_ranks; ++r)
+                                    (loss(r) / data_ranks).backward();
                                 },
                                 [&] { plain_optimizer->step(); },
                                 [&](bool none) { plain_optimizer->zero_grad(none); },
@@ -180,11 +181,11 @@ class RankTest : public testing::Test {
   core::ProcessGroup& process_group = *detail::Job::of_this_process().world;
   const int rank = accelerator.process_index();
   const int ranks = accelerator.num_processes();
-// The same, unless the job is tensor-parallel.
-const int data_rank = accelerator.data_parallel_group().rank();
-const int data_ranks = accelerator.data_parallel_group().size();
-/// For `expect_like_plain`.
-PrepareOptions prepare_options;
+  // The same, unless the job is tensor-parallel.
+  const int data_rank = accelerator.data_parallel_group().rank();
+  const int data_ranks = accelerator.data_parallel_group().size();
+  /// For `expect_like_plain`.
+  PrepareOptions prepare_options;
 
  private:
   std::unique_ptr<TempDir> folder_;

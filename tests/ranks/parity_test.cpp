@@ -15,8 +15,8 @@ TEST_P(Parity, GivesTheLossesAndWeightsOfOnePlainProcess) {
       model.ptr(), *raw,
       {.weights = write_checkpoint(oracle.before),
        .load_mode = experiment.is_clipped() ? LoadMode::kRank0 : LoadMode::kSliced,
-// A wrong guess must give the right result too.
-.plan = {.head_width = experiment.is_clipped() ? LlamaImpl::kHeadWidth : 0}});
+       // A wrong guess must give the right result too.
+       .plan = {.head_width = experiment.is_clipped() ? LlamaImpl::kHeadWidth : 0}});
 
   std::vector<double> losses;
   std::vector<double> norms;

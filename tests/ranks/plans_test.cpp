@@ -32,14 +32,19 @@ struct Gan {
 
   /// On the rows of those ranks.
   void step(int first, int end, int number) const {
-    const auto fake = [&](int reader) { return generator->apply_block(1, generator->apply_block(0, input(reader, number))); };
+    const auto fake = [&](int reader) {
+      return generator->apply_block(1, generator->apply_block(0, input(reader, number)));
+    };
     of_critic->zero_grad();
     for (int reader = first; reader < end; ++reader) {
-      ((critic->loss(input(reader, number + 50)) - (critic->loss(fake(reader).detach()) / 2)) / (end - first)).backward();
+      ((critic->loss(input(reader, number + 50)) - (critic->loss(fake(reader).detach()) / 2)) /
+       (end - first))
+          .backward();
     }
     of_critic->step();
     of_generator->zero_grad();
-    for (int reader = first; reader < end; ++reader) (critic->loss(fake(reader)) / (end - first)).backward();
+    for (int reader = first; reader < end; ++reader)
+      (critic->loss(fake(reader)) / (end - first)).backward();
     of_generator->step();
   }
 };
@@ -47,8 +52,10 @@ struct Gan {
 TEST_F(Plans, AGanShardsOneModelAndReplicatesTheOther) {
   const Gan plain;
   const Gan gan;
-  const Optimizer first = accelerator.prepare(gan.generator, *gan.of_generator, {.plan = {.dp_shard_size = ParallelPlan::kAllRanks}});
-  const Optimizer second = accelerator.prepare(gan.critic, *gan.of_critic, {.plan = {.dp_shard_size = 1}});
+  const Optimizer first = accelerator.prepare(gan.generator, *gan.of_generator,
+                                              {.plan = {.dp_shard_size = ParallelPlan::kAllRanks}});
+  const Optimizer second =
+      accelerator.prepare(gan.critic, *gan.of_critic, {.plan = {.dp_shard_size = 1}});
   EXPECT_EQ(copies_of(*gan.generator, *gan.of_generator), ranks / data_ranks);
   EXPECT_EQ(copies_of(*gan.critic, *gan.of_critic), ranks);
   for (int step = 0; step < 4; ++step) {
@@ -76,10 +83,14 @@ struct Matrices : nn::Module {
   nn::Linear other = register_module("other", nn::Linear(nn::LinearOptions(9, 9).bias(false)));
 
   Tensor loss(int reader, int step) const {
-    const auto generator = at::detail::createCPUGenerator(static_cast<std::uint64_t>((step * 100) + reader) + 1);
+    const auto generator =
+        at::detail::createCPUGenerator(static_cast<std::uint64_t>((step * 100) + reader) + 1);
     Tensor sum = torch::zeros({}, device());
     for (const Tensor& weight : parameters()) {
-      sum = sum + (weight * (12 * torch::randint(-9, 9, weight.sizes(), generator, torch::kFloat)).to(device())).sum();
+      sum = sum +
+            (weight *
+             (12 * torch::randint(-9, 9, weight.sizes(), generator, torch::kFloat)).to(device()))
+                .sum();
     }
     return sum;
   }

@@ -34,7 +34,8 @@ class CollectivesInGroups : public RankTest {
     const Tensor result = collective(own);
     loss_on(group.rank(), result).backward();
     EXPECT_TRUE(close(result, plain(all, group.rank()), kTolerance));
-    EXPECT_TRUE(close(own.grad(), twin.grad().defined() ? twin.grad() : torch::zeros_like(own), kTolerance));
+    EXPECT_TRUE(close(own.grad(), twin.grad().defined() ? twin.grad() : torch::zeros_like(own),
+                      kTolerance));
     EXPECT_TRUE(same(own, twin));
   }
 
@@ -56,16 +57,23 @@ TEST_F(CollectivesInGroups, GiveTheValuesAndGradientsOfOneProcess) {
   for (const ProcessGroup& group : {world, half()}) {
     const std::int64_t size = group.size();
     const auto sum = [](const std::vector<Tensor>& all) { return torch::stack(all).sum(0); };
-    expect_like(group, {3, 5}, [&](const Tensor& own) { return group.all_reduce(own, Reduction::kMean); },
+    expect_like(
+        group, {3, 5}, [&](const Tensor& own) { return group.all_reduce(own, Reduction::kMean); },
         [&](const auto& all, int /*member*/) { return sum(all) / size; });
-    expect_like(group, {3, 5}, [&](const Tensor& own) { return group.all_gather(own, -1); },
+    expect_like(
+        group, {3, 5}, [&](const Tensor& own) { return group.all_gather(own, -1); },
         [](const auto& all, int /*member*/) { return torch::cat(all, 1); });
-    expect_like(group, {3, 2 * size}, [&](const Tensor& own) { return group.reduce_scatter(own, 1); },
-        [&](const auto& all, int member) { return sum(all).narrow(1, std::int64_t{2} * member, 2); });
-    expect_like(group, {4}, [&](const Tensor& own) { return group.broadcast(own, group.size() - 1); },
+    expect_like(
+        group, {3, 2 * size}, [&](const Tensor& own) { return group.reduce_scatter(own, 1); },
+        [&](const auto& all, int member) {
+          return sum(all).narrow(1, std::int64_t{2} * member, 2);
+        });
+    expect_like(
+        group, {4}, [&](const Tensor& own) { return group.broadcast(own, group.size() - 1); },
         [](const auto& all, int /*member*/) { return all.back(); });
     for (const std::int64_t each : {2, 100'003}) {
-      expect_like(group, {each * size, 3}, [&](const Tensor& own) { return group.all_to_all(own); },
+      expect_like(
+          group, {each * size, 3}, [&](const Tensor& own) { return group.all_to_all(own); },
           [&](std::vector<Tensor> all, int member) {
             for (Tensor& one : all) one = one.narrow(0, each * member, each);
             return torch::cat(all);
@@ -75,7 +83,9 @@ TEST_F(CollectivesInGroups, GiveTheValuesAndGradientsOfOneProcess) {
 }
 
 TEST_F(CollectivesInGroups, AllToAllTakesUnequalParts) {
-  const auto rows_between = [](int from, int to) -> std::int64_t { return std::int64_t{(from + (2 * to)) % 3} * 70'001; };
+  const auto rows_between = [](int from, int to) -> std::int64_t {
+    return std::int64_t{(from + (2 * to)) % 3} * 70'001;
+  };
   std::vector<std::int64_t> rows;
   std::vector<std::int64_t> incoming;
   std::vector<Tensor> sent;
@@ -105,7 +115,8 @@ TEST_F(CollectivesInGroups, InvolveOnlyTheirMembers) {
 }
 
 TEST_F(CollectivesInGroups, ReduceBetweenHostsToo) {
-  for (core::ProcessGroup* group : {&process_group, &process_group.split(rank / 2, 0), &process_group.split(rank % 2, 0)}) {
+  for (core::ProcessGroup* group :
+       {&process_group, &process_group.split(rank / 2, 0), &process_group.split(rank % 2, 0)}) {
     for (const std::int64_t count : {0, 1, 1001}) {
       const Tensor data = numbers(rank, {count}).cpu();
       group->run(core::all_reduce("test", data, Reduction::kSum).between_hosts());
@@ -133,18 +144,21 @@ TEST_F(CollectivesInGroups, AMeshHasItsNeighboursAlongTheLastAxis) {
   EXPECT_EQ(mesh.group("outer").ranks().back(), ranks - inner + (rank % inner));
   EXPECT_EQ(mesh.group_along({"inner", "outer"}).ranks(), world.ranks());
   const Tensor own = numbers(rank, {2});
-  EXPECT_TRUE(same(mesh.group("outer").all_reduce(mesh.group("inner").all_reduce(own)), accelerator.reduce(own)));
+  EXPECT_TRUE(same(mesh.group("outer").all_reduce(mesh.group("inner").all_reduce(own)),
+                   accelerator.reduce(own)));
   EXPECT_EQ(accelerator.device_mesh().group_along({"dp_replicate", "dp_shard"}).size(), ranks);
 }
 
 TEST_F(CollectivesInGroups, BadArgumentsAreRefusedAndDoNoHarm) {
   const Tensor own = numbers(rank, {ranks + 1});
-  EXPECT_THAT([&] { const DeviceMesh mesh(world, {{"dp", ranks}, {"tp", 2}}); }, fails_with("tp 2", "multiply"));
+  EXPECT_THAT([&] { const DeviceMesh mesh(world, {{"dp", ranks}, {"tp", 2}}); },
+              fails_with("tp 2", "multiply"));
   EXPECT_THAT([&] { accelerator.device_mesh().group("pp"); }, fails_with("'pp'", "dp_shard"));
   EXPECT_THAT([&] { world.send(own, rank); }, fails_with("cannot send to"));
   EXPECT_THAT([&] { world.all_gather(own, 1); }, fails_with("dimension 1"));
   EXPECT_THAT([&] { world.all_to_all(own, {}); }, fails_with("a count for each rank"));
-  EXPECT_THAT([&] { world.all_reduce(own.clone().requires_grad_(), Reduction::kMax); }, fails_with("no gradient"));
+  EXPECT_THAT([&] { world.all_reduce(own.clone().requires_grad_(), Reduction::kMax); },
+              fails_with("no gradient"));
   if (ranks > 1) {
     EXPECT_THAT([&] { world.reduce_scatter(own); }, fails_with("pad it"));
   }

@@ -65,15 +65,15 @@ void read_a_cast_weight_alone() {
 
 /// After calls that repeat, ranks 1 and 2 go wrong in their own group, while rank 0 waits for them.
 void disturb_a_group(Accelerator& accelerator, const std::string& how) {
-const int rank = accelerator.process_index();
-const ProcessGroup group = accelerator.world_group().split(rank == 0 ? 0 : 1);
-const Tensor values = torch::ones({2}, device());
-for (int round = 0; round < 20; ++round) group.all_reduce(values).cpu();
-if (rank == 2 && how == "stalls") std::raise(SIGSTOP);
-if (rank == 2 && how == "leaves") accelerator.wait_for_everyone();
-(rank == 2 ? group.all_gather(values) : group.all_reduce(values)).cpu();
-if (rank == 0 && how == "stalls") std::this_thread::sleep_for(std::chrono::hours(1));
-accelerator.wait_for_everyone();
+  const int rank = accelerator.process_index();
+  const ProcessGroup group = accelerator.world_group().split(rank == 0 ? 0 : 1);
+  const Tensor values = torch::ones({2}, device());
+  for (int round = 0; round < 20; ++round) group.all_reduce(values).cpu();
+  if (rank == 2 && how == "stalls") std::raise(SIGSTOP);
+  if (rank == 2 && how == "leaves") accelerator.wait_for_everyone();
+  (rank == 2 ? group.all_gather(values) : group.all_reduce(values)).cpu();
+  if (rank == 0 && how == "stalls") std::this_thread::sleep_for(std::chrono::hours(1));
+  accelerator.wait_for_everyone();
 }
 
 }  // namespace
@@ -101,8 +101,8 @@ void play_scenario(const std::string& name, const std::string& argument) {
     const Scope scope = accelerator.accumulate();
     accelerator.backward(model->loss(input(0, 0)));
   } else if (name == "disturbs-a-group") {
-disturb_a_group(accelerator, argument);
-} else if (name == "reads-a-cast-weight-alone") {
+    disturb_a_group(accelerator, argument);
+  } else if (name == "reads-a-cast-weight-alone") {
     read_a_cast_weight_alone();
   } else if (name == "is-stuck-in-the-driver") {
     if (accelerator.is_main_process()) {

@@ -1,6 +1,5 @@
 // Under --tp-size, alone or with DDP or FSDP.
 
-
 #include "tests/oracle/experiment.h"
 #include "tests/ranks/harness.h"
 
@@ -21,7 +20,9 @@ struct Perceptron : nn::Module {
   nn::Linear down = register_module("down", nn::Linear(kInner, kWidth));
   nn::Linear head = register_module("head", nn::Linear(kWidth, 3));
 
-  Tensor loss(const Tensor& x, const std::function<Tensor(const Tensor&)>& between = [](const Tensor& inner) { return inner.tanh(); }) {
+  Tensor loss(
+      const Tensor& x, const std::function<Tensor(const Tensor&)>& between =
+                           [](const Tensor& inner) { return inner.tanh(); }) {
     return (head(down(between(up(x)))).to(torch::kFloat) - 1).square().mean();
   }
 };
@@ -29,7 +30,9 @@ struct Perceptron : nn::Module {
 struct SmallLlama : LlamaImpl {
   Tensor loss(int reader, int step) {
     const auto seed = (static_cast<std::uint64_t>(step) * 100) + static_cast<std::uint64_t>(reader);
-    const Tensor ids = torch::randint(kVocabulary, {2, 9}, at::detail::createCPUGenerator(seed), torch::kLong).to(device());
+    const Tensor ids =
+        torch::randint(kVocabulary, {2, 9}, at::detail::createCPUGenerator(seed), torch::kLong)
+            .to(device());
     const auto [states, weight] = model->head_operands(model->last_states({ids.slice(1, 0, -1)}));
     return linear_cross_entropy(states, weight, ids.slice(1, 1));
   }
@@ -71,8 +74,12 @@ TEST_F(TensorParallel, ALlamaBlockTakesTwoAllReducesEachWay) {
 TEST_F(TensorParallel, EachRankHasItsShareOfWeightsGradientsAndState) {
   const std::size_t before = device() == mock::kDevice ? mock::usage(device()).bytes : 0;
   const auto llama = init_empty_weights([] {
-    return models::make_llama({{"vocab_size", 1001}, {"hidden_size", 192}, {"intermediate_size", 513},
-                               {"num_hidden_layers", 2}, {"num_attention_heads", 24}, {"num_key_value_heads", 12}});
+    return models::make_llama({{"vocab_size", 1001},
+                               {"hidden_size", 192},
+                               {"intermediate_size", 513},
+                               {"num_hidden_layers", 2},
+                               {"num_attention_heads", 24},
+                               {"num_key_value_heads", 12}});
   });
   torch::optim::AdamW adamw(llama->parameters());
   Optimizer optimizer = accelerator.prepare(llama, adamw, prepare_options);
@@ -80,11 +87,14 @@ TEST_F(TensorParallel, EachRankHasItsShareOfWeightsGradientsAndState) {
   optimizer.step();
 
   double whole = 0;
-  for (const Tensor& parameter : llama->parameters()) whole += 4.0 * static_cast<double>(parameter.nbytes());
+  for (const Tensor& parameter : llama->parameters())
+    whole += 4.0 * static_cast<double>(parameter.nbytes());
   std::size_t own = 0;
   for (const Tensor& stepped : adamw.param_groups().front().params()) {
-    const auto& state = static_cast<torch::optim::AdamWParamState&>(*adamw.state().at(stepped.unsafeGetTensorImpl()));
-    own += stepped.nbytes() + stepped.grad().nbytes() + state.exp_avg().nbytes() + state.exp_avg_sq().nbytes();
+    const auto& state = static_cast<torch::optim::AdamWParamState&>(
+        *adamw.state().at(stepped.unsafeGetTensorImpl()));
+    own += stepped.nbytes() + stepped.grad().nbytes() + state.exp_avg().nbytes() +
+           state.exp_avg_sq().nbytes();
   }
   const int holders = accelerator.device_mesh().group_along({"dp_shard", "tp"}).size();
   EXPECT_LE(static_cast<double>(own), 1.15 * whole / holders);
@@ -96,7 +106,8 @@ TEST_F(TensorParallel, EachRankHasItsShareOfWeightsGradientsAndState) {
 TEST_F(TensorParallel, TheFusedLossAndRecomputedBlocksTrainAsInOneProcess) {
   for (const bool recomputes : {false, true}) {
     expect_like_plain<SmallLlama>([&](SmallLlama& llama, const Trainer& trainer, int step) {
-      if (recomputes) llama.model->call_blocks_through(&checkpoint<models::Block, std::vector<Tensor>>);
+      if (recomputes)
+        llama.model->call_blocks_through(&checkpoint<models::Block, std::vector<Tensor>>);
       trainer.update([&](int reader) { return llama.loss(reader, step); });
     });
   }
@@ -115,7 +126,9 @@ TEST_F(TensorParallel, AnyOperatorGivesTheRightResult) {
       [](const Tensor& x) { return x.flatten().roll(3).view_as(x); },
       [](const Tensor& x) { return x.matmul(x.t()).tanh().matmul(x); },
       [](const Tensor& x) { return x * x[0][1].item<double>(); },
-      [](const Tensor& x) { return torch::where(x > 0, x, x.to(torch::kDouble).exp().to(torch::kFloat)); },
+      [](const Tensor& x) {
+        return torch::where(x > 0, x, x.to(torch::kDouble).exp().to(torch::kFloat));
+      },
       [](const Tensor& x) { return x.index_select(1, std::get<1>(x[0].sort())); },
       [](const Tensor& x) {
         Tensor copy = x.clone();
@@ -125,10 +138,9 @@ TEST_F(TensorParallel, AnyOperatorGivesTheRightResult) {
       }};
   for (std::size_t i = 0; i < operators.size(); ++i) {
     SCOPED_TRACE(i);
-    expect_like_plain<Perceptron>(
-        [&](Perceptron& model, const Trainer& trainer, int step) {
-          trainer.update([&](int reader) { return model.loss(input(reader, step), operators[i]) / 4; });
-        });
+    expect_like_plain<Perceptron>([&](Perceptron& model, const Trainer& trainer, int step) {
+      trainer.update([&](int reader) { return model.loss(input(reader, step), operators[i]) / 4; });
+    });
   }
 }
 
@@ -137,7 +149,8 @@ TEST_F(TensorParallel, AProfileShowsWhereAnOperatorHadNoRule) {
   accelerator.prepare(model);
   const torch::NoGradGuard no_grad;
   EXPECT_THAT(collectives_in([&] { model->loss(input(0, 0)); }), testing::ElementsAre(kProductSum));
-  EXPECT_THAT(collectives_in([&] { model->loss(input(0, 0), [](const Tensor& x) { return x.cumsum(1); }); }),
+  EXPECT_THAT(collectives_in(
+                  [&] { model->loss(input(0, 0), [](const Tensor& x) { return x.cumsum(1); }); }),
               Contains(HasSubstr("a sliced argument of aten::cumsum")));
 }
 
@@ -156,15 +169,21 @@ TEST_F(TensorParallel, AnyPlanGivesTheRightResult) {
 
 TEST_F(TensorParallel, APlanThatDoesNotFitIsRefused) {
   const auto prepare_with = [&](const ModuleStyle& style) {
-    return [this, style] { accelerator.prepare(seeded<Perceptron>(), {.plan = {.tensor_styles = std::vector{style}}}); };
+    return [this, style] {
+      accelerator.prepare(seeded<Perceptron>(), {.plan = {.tensor_styles = std::vector{style}}});
+    };
   };
-  EXPECT_THAT(prepare_with({"upp", TensorStyle::kColumnwise}), fails_with("'upp'", "up, down, head"));
-  EXPECT_THAT(prepare_with({"up", TensorStyle::kColumnwise, {1, 1}}), fails_with("53 features of 'up'"));
+  EXPECT_THAT(prepare_with({"upp", TensorStyle::kColumnwise}),
+              fails_with("'upp'", "up, down, head"));
+  EXPECT_THAT(prepare_with({"up", TensorStyle::kColumnwise, {1, 1}}),
+              fails_with("53 features of 'up'"));
 }
 
 TEST_F(TensorParallel, GradientsAccumulateAndWeightsCanBeReadAndWritten) {
   expect_like_plain<Perceptron>([&](Perceptron& model, const Trainer& trainer, int step) {
-    trainer.backward([&](int reader) { return model.loss(input(reader, step)) + (model.up->weight.square().sum() / 100); });
+    trainer.backward([&](int reader) {
+      return model.loss(input(reader, step)) + (model.up->weight.square().sum() / 100);
+    });
     trainer.backward([&](int reader) { return model.loss(input(reader, step + 9)); });
     nn::utils::clip_grad_norm_(model.parameters(), 0.5);
     trainer.step();
@@ -179,7 +198,8 @@ TEST_F(TensorParallel, DropoutDrawsTheMasksOfOneProcess) {
   expect_like_plain<Perceptron>([&](Perceptron& model, const Trainer& trainer, int step) {
     trainer.update([&](int reader) {
       set_seed(static_cast<std::uint64_t>((step * 100) + reader));
-      return model.loss(input(reader, step), [](const Tensor& x) { return torch::dropout(x, 0.5, /*train=*/true); });
+      return model.loss(input(reader, step),
+                        [](const Tensor& x) { return torch::dropout(x, 0.5, /*train=*/true); });
     });
   });
 }
@@ -187,7 +207,8 @@ TEST_F(TensorParallel, DropoutDrawsTheMasksOfOneProcess) {
 TEST_F(TensorParallel, MixedPrecisionIsThatOfOneProcessButForRounding) {
   for (const MixedPrecision precision : {MixedPrecision::kBf16, MixedPrecision::kFp16}) {
     const auto plain = reference<SmallLlama>();
-    for (int reader = 0; reader < data_ranks; ++reader) (plain->loss(reader, 0) / data_ranks).backward();
+    for (int reader = 0; reader < data_ranks; ++reader)
+      (plain->loss(reader, 0) / data_ranks).backward();
 
     Accelerator mixed({.mixed_precision = precision, .loss_scale = {.initial = 256}});
     const auto llama = seeded<SmallLlama>();
@@ -201,7 +222,9 @@ TEST_F(TensorParallel, MixedPrecisionIsThatOfOneProcessButForRounding) {
     for (const auto& item : plain->named_parameters()) {
       const Tensor& expected = item.value().grad();
       const Tensor error = before.at(item.key()) - after.at(item.key()) - expected;
-      EXPECT_LT((error.norm() / expected.norm()).item<double>(), precision == MixedPrecision::kBf16 ? 3e-2 : 4e-3) << item.key();
+      EXPECT_LT((error.norm() / expected.norm()).item<double>(),
+                precision == MixedPrecision::kBf16 ? 3e-2 : 4e-3)
+          << item.key();
     }
   }
 }
@@ -210,7 +233,8 @@ TEST_F(TensorParallel, RanksThatReadDifferentRowsAreFoundOut) {
   const auto model = seeded<Perceptron>();
   accelerator.prepare(model);
   const torch::NoGradGuard no_grad;
-  EXPECT_THAT([&] { model->loss(input(rank, 0)); }, fails_with("different values", "'up.weight'", "prepared loader"));
+  EXPECT_THAT([&] { model->loss(input(rank, 0)); },
+              fails_with("different values", "'up.weight'", "prepared loader"));
 }
 
 TEST_F(TensorParallel, AGroupReadsTheSameRowsAndMetricsCountThemOnce) {

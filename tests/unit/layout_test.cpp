@@ -13,7 +13,8 @@ namespace {
 
 TEST(Layout, RunsFollowTheFlatBuffer) {
   const core::FlatPlace place{.first = 13, .per_rank = 10};
-  const std::vector<std::pair<std::int64_t, std::int64_t>> expected = {{0, 0}, {0, 7}, {7, 10}, {17, 3}, {20, 0}};
+  const std::vector<std::pair<std::int64_t, std::int64_t>> expected = {
+      {0, 0}, {0, 7}, {7, 10}, {17, 3}, {20, 0}};
   for (std::size_t rank = 0; rank < expected.size(); ++rank) {
     const core::Range range = place.range_at(static_cast<int>(rank), 20);
     EXPECT_EQ(std::pair(range.first, range.count), expected[rank]);
@@ -23,7 +24,9 @@ TEST(Layout, RunsFollowTheFlatBuffer) {
 /// A random layout, with the elements of each part written out.
 struct ListedLayout {
   explicit ListedLayout(std::mt19937& random) {
-    const auto below = [&](std::int64_t limit) { return static_cast<int>(random() % static_cast<std::uint64_t>(limit)); };
+    const auto below = [&](std::int64_t limit) {
+      return static_cast<int>(random() % static_cast<std::uint64_t>(limit));
+    };
     layout.slice_count = 1 + below(4);
     layout.run_count = 1 + below(3);
     std::vector<int> owners;
@@ -60,7 +63,8 @@ TEST(Layout, ReadsAndWritesTheElementsOfEachPart) {
     const ListedLayout listed(random);
     const core::Layout& layout = listed.layout;
     const torch::Tensor whole = torch::arange(layout.count);
-    const auto first = static_cast<std::int64_t>(random() % static_cast<std::uint64_t>(layout.count));
+    const auto first =
+        static_cast<std::int64_t>(random() % static_cast<std::uint64_t>(layout.count));
     const core::Range window{first, (layout.count - first + 1) / 2};
     const torch::Tensor joined = torch::full({window.count}, -1, torch::kLong);
     for (int part = 0; part < layout.parts(); ++part) {

@@ -1,6 +1,5 @@
 #include "core/comm/device/backends.h"
 
-
 #include <algorithm>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -9,15 +8,17 @@
 
 namespace muster::core::device {
 
-Backends::Backends(const Rendezvous& rendezvous, MakeBackend make) : rendezvous_(rendezvous), make_(std::move(make)) {}
+Backends::Backends(const Rendezvous& rendezvous, MakeBackend make)
+    : rendezvous_(rendezvous), make_(std::move(make)) {}
 
 Backends::~Backends() = default;
 
 c10d::Backend& Backends::of(const Members& members) {
-if (const auto found = groups_.find(members.name); found != groups_.end()) return *found->second;
-auto backend = make_(rendezvous_, members.name.empty() ? "world" : members.name, members.own, members.size());
-const std::scoped_lock lock(mutex_);
-return *groups_.emplace(members.name, std::move(backend)).first->second;
+  if (const auto found = groups_.find(members.name); found != groups_.end()) return *found->second;
+  auto backend = make_(rendezvous_, members.name.empty() ? "world" : members.name, members.own,
+                       members.size());
+  const std::scoped_lock lock(mutex_);
+  return *groups_.emplace(members.name, std::move(backend)).first->second;
 }
 
 bool Backends::has_lost_a_connection() const {
@@ -50,7 +51,7 @@ std::vector<c10::intrusive_ptr<c10d::Backend>> Backends::all() const {
   std::vector<c10::intrusive_ptr<c10d::Backend>> backends;
   backends.reserve(groups_.size());
   for (const auto& [name, backend] : groups_) backends.push_back(backend);
-  
+
   return backends;
 }
 

@@ -26,9 +26,9 @@ class Backends {
   ~Backends();
 
   /// The first call for a group connects its ranks. For one thread at a time.
-c10d::Backend& of(const Members& members);
+  c10d::Backend& of(const Members& members);
 
-// These are for any thread.
+  // These are for any thread.
   bool has_lost_a_connection() const;
   void abort() const;
   void shut_down() const;
@@ -38,7 +38,7 @@ c10d::Backend& of(const Members& members);
 
   const Rendezvous& rendezvous_;
   MakeBackend make_;
-  
+
   mutable std::mutex mutex_;
   std::map<std::string, c10::intrusive_ptr<c10d::Backend>> groups_;
 };

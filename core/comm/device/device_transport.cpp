@@ -23,9 +23,12 @@ class DeviceTransport final : public Transport {
       : Transport(membership.rank, membership.size, device),
         timeout_(timeout),
         rendezvous_(std::move(rendezvous)),
-        backends_(*rendezvous_, std::move(make_backend)), streams_(device.type()), sequence_(*rendezvous_, membership.rank), hosts_(*rendezvous_) {
-watchdog_.emplace(backends_, device, *rendezvous_, membership.rank, timeout);
-worker_.start([device] { device::move_this_thread_to(device); });
+        backends_(*rendezvous_, std::move(make_backend)),
+        streams_(device.type()),
+        sequence_(*rendezvous_, membership.rank),
+        hosts_(*rendezvous_) {
+    watchdog_.emplace(backends_, device, *rendezvous_, membership.rank, timeout);
+    worker_.start([device] { device::move_this_thread_to(device); });
   }
 
   Work start(const Members& members, Collective op) override {
@@ -47,16 +50,16 @@ worker_.start([device] { device::move_this_thread_to(device); });
   void leave() override {
     if (!watchdog_ || watchdog_->has_thrown()) return;
     for (const auto& [name, lane] : lanes_) {
-if (const auto last = lane.last.lock()) wait_until([&] { return last->has_landed(); });
-}
+      if (const auto last = lane.last.lock()) wait_until([&] { return last->has_landed(); });
+    }
     watchdog_->throw_if_failed();
     watchdog_.reset();
     // This thread's own thread-local state is gone by now.
     std::future<void> ended = std::async(std::launch::async, [this] {
       device::move_this_thread_to(device());
       sequence_.leave(calls_);
-backends_.shut_down();
-keep_store_for_others();
+      backends_.shut_down();
+      keep_store_for_others();
     });
     // It is no failure: another rank may have long work of its own left.
     if (ended.wait_for(timeout_) != std::future_status::ready) {
@@ -67,35 +70,37 @@ keep_store_for_others();
 
  private:
   /// What one group has for itself.
-struct Lane {
-c10::Stream stream;
-device::CallHistory history{};
-std::weak_ptr<Flight> last{};
-};
+  struct Lane {
+    c10::Stream stream;
+    device::CallHistory history{};
+    std::weak_ptr<Flight> last{};
+  };
 
-Lane& lane_of(const Members& members) {
-if (const auto found = lanes_.find(members.name); found != lanes_.end()) return found->second;
-const c10::Stream stream = streams_.getStreamFromGlobalPool(device(), /*isHighPriority=*/true);
-return lanes_.emplace(members.name, Lane{stream}).first->second;
-}
+  Lane& lane_of(const Members& members) {
+    if (const auto found = lanes_.find(members.name); found != lanes_.end()) return found->second;
+    const c10::Stream stream = streams_.getStreamFromGlobalPool(device(), /*isHighPriority=*/true);
+    return lanes_.emplace(members.name, Lane{stream}).first->second;
+  }
 
-/// Rank 0 serves the store, which groups without it may still need.
-void keep_store_for_others() {
-if (world().rank() != 0 || world().size() <= 2) return;
-for (Patience patience(timeout_); sequence_.count_left() < world().size() && !patience.has_run_out();) {
-patience.nap(std::chrono::milliseconds(20));
-}
-}
+  /// Rank 0 serves the store, which groups without it may still need.
+  void keep_store_for_others() {
+    if (world().rank() != 0 || world().size() <= 2) return;
+    for (Patience patience(timeout_);
+         sequence_.count_left() < world().size() && !patience.has_run_out();) {
+      patience.nap(std::chrono::milliseconds(20));
+    }
+  }
 
-std::shared_ptr<Flight> take_off(const Members& members, const Collective& op) {
-watchdog_->throw_if_failed();
-Lane& lane = lane_of(members);
-++calls_[members.name];
-device::Call call{.members = &members, .description = members.describe(op), .counts = calls_};
-call.match = lane.history.add(call.description);
-const c10::DeviceType type = device().type();
-const auto flight = std::make_shared<Flight>(std::move(call), op, c10::Event(type), c10::Event(type));
-if (op.is_between_hosts) {
+  std::shared_ptr<Flight> take_off(const Members& members, const Collective& op) {
+    watchdog_->throw_if_failed();
+    Lane& lane = lane_of(members);
+    ++calls_[members.name];
+    device::Call call{.members = &members, .description = members.describe(op), .counts = calls_};
+    call.match = lane.history.add(call.description);
+    const c10::DeviceType type = device().type();
+    const auto flight =
+        std::make_shared<Flight>(std::move(call), op, c10::Event(type), c10::Event(type));
+    if (op.is_between_hosts) {
       // After an error, the caller's memory may be gone before the worker has noticed.
       flight->op.data = op.data.clone();
     } else {
@@ -105,23 +110,26 @@ if (op.is_between_hosts) {
       flight->ready.record(streams_.getStream(device()));
     }
     const std::shared_ptr<Flight> previous = op.follows_previous ? last_.lock() : nullptr;
-last_ = lane.last = flight;
-watchdog_->watch(flight);
-worker_.start([this, flight, previous, stream = lane.stream] { launch(*flight, previous.get(), stream); });
-return flight;
-}
+    last_ = lane.last = flight;
+    watchdog_->watch(flight);
+    worker_.start([this, flight, previous, stream = lane.stream] {
+      launch(*flight, previous.get(), stream);
+    });
+    return flight;
+  }
 
-/// `previous` may be null.
-void launch(Flight& flight, const Flight* previous, c10::Stream stream) {
-try {
+  /// `previous` may be null.
+  void launch(Flight& flight, const Flight* previous, c10::Stream stream) {
+    try {
       // The tensors may be inference tensors, which only this mode can write to.
       const c10::InferenceMode any_tensor;
       const c10::StreamGuard on_side_stream(stream);
       const Traced traced(Activity::kCommunication, flight.op.purpose);
       meet_in_store(flight);
       flight.ready.block(stream);
-if (previous != nullptr) previous->done.block(stream);
-device::launch(backends_.of(*flight.call.members), device(), flight.op.is_between_hosts ? Collective() : flight.op);
+      if (previous != nullptr) previous->done.block(stream);
+      device::launch(backends_.of(*flight.call.members), device(),
+                     flight.op.is_between_hosts ? Collective() : flight.op);
       flight.done.record(stream);
       flight.is_launched = true;
     } catch (...) {
@@ -133,9 +141,9 @@ device::launch(backends_.of(*flight.call.members), device(), flight.op.is_betwee
   void meet_in_store(const Flight& flight) {
     try {
       const auto poll = [&] { watchdog_->pass_on_failure(); };
-sequence_.enter(flight.call, poll);
-if (flight.op.is_between_hosts) hosts_.all_reduce(*flight.call.members, flight.op, poll);
-} catch (const c10::Error&) {
+      sequence_.enter(flight.call, poll);
+      if (flight.op.is_between_hosts) hosts_.all_reduce(*flight.call.members, flight.op, poll);
+    } catch (const c10::Error&) {
       fail_peer_ended(0, world().rank(), flight.call.description);
     }
   }
@@ -175,11 +183,11 @@ if (flight.op.is_between_hosts) hosts_.all_reduce(*flight.call.members, flight.o
   std::unique_ptr<Rendezvous> rendezvous_;
   device::Backends backends_;
   c10::impl::VirtualGuardImpl streams_;
-  
+
   device::SequenceCheck sequence_;
   device::HostReducer hosts_;
   std::map<std::string, Lane> lanes_;
-device::CallCounts calls_;
+  device::CallCounts calls_;
   std::weak_ptr<Flight> last_;
   std::optional<device::Watchdog> watchdog_;
   Worker worker_;
@@ -187,13 +195,12 @@ device::CallCounts calls_;
 
 }  // namespace
 
-std::unique_ptr<Transport> make_device_transport(c10::Device device,
-                                                    const Membership& membership,
-                                                    device::MakeBackend make_backend,
-                                                    std::unique_ptr<Rendezvous> rendezvous,
-                                                    Seconds timeout) {
-  auto transport = std::make_unique<DeviceTransport>(
-      device, membership, std::move(make_backend), std::move(rendezvous), timeout);
+std::unique_ptr<Transport> make_device_transport(c10::Device device, const Membership& membership,
+                                                 device::MakeBackend make_backend,
+                                                 std::unique_ptr<Rendezvous> rendezvous,
+                                                 Seconds timeout) {
+  auto transport = std::make_unique<DeviceTransport>(device, membership, std::move(make_backend),
+                                                     std::move(rendezvous), timeout);
   try {
     transport->world().run(barrier("connecting the devices"));
   } catch (...) {

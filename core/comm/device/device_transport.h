@@ -17,10 +17,9 @@ namespace muster::core {
 
 /// Collective. For a back end that works on a device's streams, as NCCL does. It adds what such a
 /// back end lacks: every type, tensors on the CPU, and errors in place of hangs and wrong data.
-std::unique_ptr<Transport> make_device_transport(c10::Device device,
-                                                    const Membership& membership,
-                                                    device::MakeBackend make_backend,
-                                                    std::unique_ptr<Rendezvous> rendezvous,
-                                                    Seconds timeout);
+std::unique_ptr<Transport> make_device_transport(c10::Device device, const Membership& membership,
+                                                 device::MakeBackend make_backend,
+                                                 std::unique_ptr<Rendezvous> rendezvous,
+                                                 Seconds timeout);
 
 }  // namespace muster::core

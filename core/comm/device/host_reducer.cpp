@@ -50,32 +50,38 @@ HostReducer::HostReducer(const Rendezvous& rendezvous) : store_(rendezvous.open_
 
 HostReducer::~HostReducer() = default;
 
-void HostReducer::all_reduce(const Members& members, const Collective& op, const std::function<void()>& check) {
-const std::int64_t round = ++rounds_[members.name];
-store_->append(kPartsKey + members.name, record_of(members.own, op.data));
-if (store_->add(kArrivalsKey + members.name, 1) == round * members.size()) publish(members, op, round);
-for (Patience patience(Seconds::max()); !patience.has_run_out(); patience.nap(std::chrono::milliseconds(20))) {
-check();
-const Record result = read_key(*store_, kResultKey + members.name);
-if (label_of(result.data()) != round) continue;
-std::copy_n(result.data() + kLabelBytes, op.data.nbytes(), static_cast<std::uint8_t*>(op.data.mutable_data_ptr()));
-return;
-}
+void HostReducer::all_reduce(const Members& members, const Collective& op,
+                             const std::function<void()>& check) {
+  const std::int64_t round = ++rounds_[members.name];
+  store_->append(kPartsKey + members.name, record_of(members.own, op.data));
+  if (store_->add(kArrivalsKey + members.name, 1) == round * members.size())
+    publish(members, op, round);
+  for (Patience patience(Seconds::max()); !patience.has_run_out();
+       patience.nap(std::chrono::milliseconds(20))) {
+    check();
+    const Record result = read_key(*store_, kResultKey + members.name);
+    if (label_of(result.data()) != round) continue;
+    std::copy_n(result.data() + kLabelBytes, op.data.nbytes(),
+                static_cast<std::uint8_t*>(op.data.mutable_data_ptr()));
+    return;
+  }
 }
 
 void HostReducer::publish(const Members& members, const Collective& op, std::int64_t round) {
-Record parts = read_key(*store_, kPartsKey + members.name);
-store_->set(kPartsKey + members.name, Record());
-const std::size_t bytes = op.data.nbytes();
-// In the order of the ranks and not of their arrival, so that sums have the same bits each time.
-std::vector<std::byte*> sources(members.ranks.size());
-for (std::size_t start = 0; start < parts.size(); start += kLabelBytes + bytes) {
-sources.at(static_cast<std::size_t>(label_of(&parts[start]))) = reinterpret_cast<std::byte*>(parts.data() + start + kLabelBytes);
-}
-const at::Tensor result = at::empty({op.data.numel()}, op.data.options());
-auto* destination = static_cast<std::byte*>(result.mutable_data_ptr());
-reduce_buffers({&destination, 1}, sources, bytes, op.data.scalar_type(), op.reduction, /*accumulate=*/false);
-store_->set(kResultKey + members.name, record_of(round, result));
+  Record parts = read_key(*store_, kPartsKey + members.name);
+  store_->set(kPartsKey + members.name, Record());
+  const std::size_t bytes = op.data.nbytes();
+  // In the order of the ranks and not of their arrival, so that sums have the same bits each time.
+  std::vector<std::byte*> sources(members.ranks.size());
+  for (std::size_t start = 0; start < parts.size(); start += kLabelBytes + bytes) {
+    sources.at(static_cast<std::size_t>(label_of(&parts[start]))) =
+        reinterpret_cast<std::byte*>(parts.data() + start + kLabelBytes);
+  }
+  const at::Tensor result = at::empty({op.data.numel()}, op.data.options());
+  auto* destination = static_cast<std::byte*>(result.mutable_data_ptr());
+  reduce_buffers({&destination, 1}, sources, bytes, op.data.scalar_type(), op.reduction,
+                 /*accumulate=*/false);
+  store_->set(kResultKey + members.name, record_of(round, result));
 }
 
 }  // namespace muster::core::device

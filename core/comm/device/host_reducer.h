@@ -2,9 +2,9 @@
 
 #include <functional>
 
+#include <map>
 #include "core/comm/process_group.h"
 #include "core/comm/rendezvous.h"
-#include <map>
 
 namespace muster::core::device {
 
@@ -28,7 +28,7 @@ class HostReducer {
 
   c10::intrusive_ptr<c10d::Store> store_;
   /// By the name of the group.
-std::map<std::string, std::int64_t> rounds_;
+  std::map<std::string, std::int64_t> rounds_;
 };
 
 }  // namespace muster::core::device

@@ -152,28 +152,29 @@ void reduce(c10d::Backend& backend, const Collective& op) {
 }
 
 void exchange_with_all(c10d::Backend& backend, const Collective& op) {
-const int own = backend.getRank();
-const int ranks = backend.getSize();
-std::vector<std::int64_t> sent;
-std::vector<std::int64_t> received;
-for (int peer = 0; peer < ranks; ++peer) {
-sent.push_back(op.sent(own, peer, ranks).count * op.data.element_size());
-received.push_back(op.received(peer, own, ranks).count * op.data.element_size());
-}
-at::Tensor data = as_bytes(op.data);
-at::Tensor result = as_bytes(op.result);
-order_after(backend.alltoall_base(result, data, received, sent, on_this_stream<c10d::AllToAllOptions>()));
+  const int own = backend.getRank();
+  const int ranks = backend.getSize();
+  std::vector<std::int64_t> sent;
+  std::vector<std::int64_t> received;
+  for (int peer = 0; peer < ranks; ++peer) {
+    sent.push_back(op.sent(own, peer, ranks).count * op.data.element_size());
+    received.push_back(op.received(peer, own, ranks).count * op.data.element_size());
+  }
+  at::Tensor data = as_bytes(op.data);
+  at::Tensor result = as_bytes(op.result);
+  order_after(
+      backend.alltoall_base(result, data, received, sent, on_this_stream<c10d::AllToAllOptions>()));
 }
 
 }  // namespace
 
 void launch(c10d::Backend& backend, c10::Device device, const Collective& op) {
-using enum Collective::Kind;
-const bool has_data = op.data.defined() && op.data.numel() > 0;
+  using enum Collective::Kind;
+  const bool has_data = op.data.defined() && op.data.numel() > 0;
   const bool has_one_source = op.kind == kBroadcast || op.kind == kTransfer;
   if (op.kind == kAllToAll) {
-exchange_with_all(backend, op);
-} else if (has_data && has_one_source) {
+    exchange_with_all(backend, op);
+  } else if (has_data && has_one_source) {
     copy_from_source(backend, op);
   } else if (has_data && op.kind == kAllGather) {
     const at::Tensor all = as_bytes(op.data);
@@ -183,8 +184,7 @@ exchange_with_all(backend, op);
   }
   // A barrier. Without one, a rank that only sends could finish before the others had begun.
   if (!has_data || has_one_source || op.kind == kAllToAll) {
-    reduce_in_place(backend, at::zeros({1}, at::device(device).dtype(at::kByte)),
-                    Reduction::kMax);
+    reduce_in_place(backend, at::zeros({1}, at::device(device).dtype(at::kByte)), Reduction::kMax);
   }
 }
 

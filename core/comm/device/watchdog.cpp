@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include <algorithm>
 #include "core/comm/waiting.h"
 #include "core/text.h"
 #include "settings/fail.h"
-#include <algorithm>
 
 namespace muster::core::device {
 namespace {
@@ -24,7 +24,8 @@ void move_this_thread_to(c10::Device device) {
   c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
 }
 
-Watchdog::Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, int rank, Seconds timeout)
+Watchdog::Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, int rank,
+                   Seconds timeout)
     : backends_(backends),
       rank_(rank),
       timeout_(timeout),
@@ -91,32 +92,35 @@ void Watchdog::patrol(const std::stop_token& stop) {
 std::shared_ptr<Flight> Watchdog::oldest_in_flight() {
   const std::scoped_lock lock(mutex_);
   for (; !flights_.empty() && flights_.front()->has_landed(); flights_.pop_front()) {
-const Call& call = flights_.front()->call;
-if (call.members->own == 0 && call.match != CallHistory::Match::kExpected) {
-clerk_.start([this, call] { sequence_.forget(call); });
-}
-}
-return flights_.empty() ? nullptr : flights_.front();
+    const Call& call = flights_.front()->call;
+    if (call.members->own == 0 && call.match != CallHistory::Match::kExpected) {
+      clerk_.start([this, call] { sequence_.forget(call); });
+    }
+  }
+  return flights_.empty() ? nullptr : flights_.front();
 }
 
 std::vector<int> Watchdog::find_absent(const Call& call) const {
-const Members& members = *call.members;
-const SequenceCheck::Position own{.counts = call.counts};
-std::vector<int> absent;
-for (std::size_t i = 0; i < positions_.size(); ++i) {
-const SequenceCheck::Position& theirs = positions_[i];
-const bool has_come = theirs.calls_in(members.name) >= call.number();
-if (theirs.has_left && !has_come) fail_peer_ended(members.ranks[i], rank_, call.description);
-const bool is_in_another_call = !theirs.has_left && theirs.group == members.name && theirs.calls_in(members.name) == call.number() && theirs.description != call.description;
-const bool waits_for_this_rank = !has_come && std::ranges::count(theirs.ranks, rank_) > 0 && own.calls_in(theirs.group) < theirs.calls_in(theirs.group);
-if (is_in_another_call || waits_for_this_rank) {
-// So that it finds this rank's position too, and fails with the same message.
-std::this_thread::sleep_for(2 * kQueryPause);
-fail_out_of_step({{members.ranks[i], theirs.description}, {rank_, call.description}});
-}
-if (!has_come) absent.push_back(members.ranks[i]);
-}
-return absent;
+  const Members& members = *call.members;
+  const SequenceCheck::Position own{.counts = call.counts};
+  std::vector<int> absent;
+  for (std::size_t i = 0; i < positions_.size(); ++i) {
+    const SequenceCheck::Position& theirs = positions_[i];
+    const bool has_come = theirs.calls_in(members.name) >= call.number();
+    if (theirs.has_left && !has_come) fail_peer_ended(members.ranks[i], rank_, call.description);
+    const bool is_in_another_call = !theirs.has_left && theirs.group == members.name &&
+                                    theirs.calls_in(members.name) == call.number() &&
+                                    theirs.description != call.description;
+    const bool waits_for_this_rank = !has_come && std::ranges::count(theirs.ranks, rank_) > 0 &&
+                                     own.calls_in(theirs.group) < theirs.calls_in(theirs.group);
+    if (is_in_another_call || waits_for_this_rank) {
+      // So that it finds this rank's position too, and fails with the same message.
+      std::this_thread::sleep_for(2 * kQueryPause);
+      fail_out_of_step({{members.ranks[i], theirs.description}, {rank_, call.description}});
+    }
+    if (!has_come) absent.push_back(members.ranks[i]);
+  }
+  return absent;
 }
 
 void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
@@ -134,8 +138,8 @@ void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
         fail_peer_ended(0, rank_, flight.call.description);
       }
       absent = find_absent(flight.call);
-}
-if (backends_.has_lost_a_connection()) {
+    }
+    if (backends_.has_lost_a_connection()) {
       let_the_culprit_fail_first();
       fail(
           "rank {} lost its connection to another, in: {}. A rank or the network has failed; "
@@ -150,7 +154,8 @@ if (backends_.has_lost_a_connection()) {
     }
     if (!query.valid() && is_answer_due) {
       asked_at = patience.waited();
-      query = clerk_.start([this, call = flight.call] { positions_ = sequence_.compare_positions(call); });
+      query = clerk_.start(
+          [this, call = flight.call] { positions_ = sequence_.compare_positions(call); });
     }
   }
 }

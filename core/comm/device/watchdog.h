@@ -32,7 +32,8 @@ struct Flight {
 /// because the others may be stuck inside the device's driver by then.
 class Watchdog {
  public:
-  Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, int rank, Seconds timeout);
+  Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, int rank,
+           Seconds timeout);
 
   /// Keeps the flight until it has landed.
   void watch(std::shared_ptr<Flight> flight);
@@ -54,8 +55,8 @@ class Watchdog {
   std::shared_ptr<Flight> oldest_in_flight();
   /// Returns when it has landed, and else throws.
   void follow(const Flight& flight, const std::stop_token& stop);
-/// The members that `positions_` does not show in the call. Throws if one will never make it.
-std::vector<int> find_absent(const Call& call) const;
+  /// The members that `positions_` does not show in the call. Throws if one will never make it.
+  std::vector<int> find_absent(const Call& call) const;
 
   Backends& backends_;
   int rank_;
@@ -69,7 +70,7 @@ std::vector<int> find_absent(const Call& call) const;
 
   // The store answers only while its host runs, so yet another thread asks it.
   SequenceCheck sequence_;
-std::vector<SequenceCheck::Position> positions_;
+  std::vector<SequenceCheck::Position> positions_;
   Worker clerk_;
   std::jthread thread_;
 };

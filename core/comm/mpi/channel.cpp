@@ -26,41 +26,42 @@ void check(int code, const std::string& call) {
 }
 
 void Channel::begin(const Members& members, const std::string& description) {
-announce(members, description);
-const auto look = [&](bool is_long) {
-for (int peer = 0; peer < size(); ++peer) {
-if (heard_from(peer) == kLeaving) fail_peer_ended(members.ranks[peer], world_->own, description_);
-}
-if (is_long) require_same_operation();
-};
-if (!poll(timeout_, look)) fail_waiting();
-require_same_operation();
+  announce(members, description);
+  const auto look = [&](bool is_long) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (heard_from(peer) == kLeaving)
+        fail_peer_ended(members.ranks[peer], world_->own, description_);
+    }
+    if (is_long) require_same_operation();
+  };
+  if (!poll(timeout_, look)) fail_waiting();
+  require_same_operation();
 }
 
 void Channel::require_same_operation() const {
-const auto is_heard = [&](int peer) { return !heard_from(peer).empty(); };
-for (int peer = 0; peer < size(); ++peer) {
-if (!is_heard(peer) || heard_from(peer) == heard_from(rank())) continue;
-std::map<int, std::string> calls;
-for (int other = 0; other < size(); ++other) {
-if (is_heard(other)) calls[members_->ranks[other]] = heard_from(other);
-}
-fail_out_of_step(calls);
-}
+  const auto is_heard = [&](int peer) { return !heard_from(peer).empty(); };
+  for (int peer = 0; peer < size(); ++peer) {
+    if (!is_heard(peer) || heard_from(peer) == heard_from(rank())) continue;
+    std::map<int, std::string> calls;
+    for (int other = 0; other < size(); ++other) {
+      if (is_heard(other)) calls[members_->ranks[other]] = heard_from(other);
+    }
+    fail_out_of_step(calls);
+  }
 }
 
 bool Channel::leave(Seconds timeout) {
-announce(*world_, std::string(kLeaving));
-bool all_leave = poll(timeout, [](bool /*is_long*/) {});
-cancel();
-for (int peer = 0; peer < size(); ++peer) all_leave = all_leave && heard_from(peer) == kLeaving;
-return all_leave;
+  announce(*world_, std::string(kLeaving));
+  bool all_leave = poll(timeout, [](bool /*is_long*/) {});
+  cancel();
+  for (int peer = 0; peer < size(); ++peer) all_leave = all_leave && heard_from(peer) == kLeaving;
+  return all_leave;
 }
 
 void Channel::announce(const Members& members, const std::string& description) {
-members_ = &members;
-description_ = description;
-std::string text = description;
+  members_ = &members;
+  description_ = description;
+  std::string text = description;
   if (text.size() >= kAnnouncementBytes) {
     text = fmt::format("{:.200}... ({:x})", description, std::hash<std::string>{}(description));
   }
@@ -83,15 +84,15 @@ std::string_view Channel::heard_from(int peer) const {
 
 void Channel::send(int peer, std::span<const std::byte> bytes) {
   purposes_.push_back({members_->ranks[peer], false});
-  check(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer], kTag, comm_,
-                  &requests_.emplace_back(MPI_REQUEST_NULL)),
+  check(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer],
+                  kTag, comm_, &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
 }
 
 void Channel::receive(int peer, std::span<std::byte> bytes) {
   purposes_.push_back({members_->ranks[peer], true});
-  check(MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer], kTag, comm_,
-                  &requests_.emplace_back(MPI_REQUEST_NULL)),
+  check(MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer],
+                  kTag, comm_, &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
 }
 
@@ -125,8 +126,8 @@ bool Channel::poll(Seconds timeout, const std::function<void(bool)>& look) {
       return true;
     }
     const bool is_long = patience.waited() > kWaitForAllCalls;
-if (count > 0 || is_long) look(is_long);
-if (count == 0) patience.nap(std::chrono::milliseconds(1));
+    if (count > 0 || is_long) look(is_long);
+    if (count == 0) patience.nap(std::chrono::milliseconds(1));
   }
   return false;
 }

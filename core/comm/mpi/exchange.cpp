@@ -29,7 +29,8 @@ Bytes clipped(Bytes all, std::size_t start, std::size_t size) {
 
 /// The most that one rank sends another in a round.
 std::size_t message_bytes(const Channel& channel) {
-return std::max(kSmallestMessageBytes, std::bit_floor(kRoundBytes / static_cast<std::size_t>(channel.size())));
+  return std::max(kSmallestMessageBytes,
+                  std::bit_floor(kRoundBytes / static_cast<std::size_t>(channel.size())));
 }
 
 /// Each rank owns one part of the data. Reducing sends each part to its owner, and gathering sends
@@ -70,7 +71,7 @@ class Parts {
   template <typename Body>
   void with_each_peer(const Body& body) {
     for (int step = 1; step < channel_.size(); ++step) body((position_ + step) % channel_.size());
-channel_.finish_round();
+    channel_.finish_round();
   }
 
   void reduce(std::size_t start, std::byte* destination) {
@@ -99,7 +100,7 @@ channel_.finish_round();
   const Collective& op_;
   std::vector<std::byte>& scratch_;
   Bytes data_;
-  
+
   int position_;
   std::size_t ranks_;
   std::size_t part_bytes_;
@@ -135,35 +136,37 @@ void copy_from_source(Channel& channel, const Collective& op) {
 }
 
 void exchange_with_all(Channel& channel, const Collective& op) {
-const int own = channel.rank();
-const int ranks = channel.size();
-const std::size_t item = op.data.itemsize();
-const std::size_t step = message_bytes(channel);
-for (std::size_t start = 0; start < std::ranges::max(op.counts) * item; start += step) {
-const auto piece = [&](const at::Tensor& tensor, Range message) {
-return clipped(bytes_of(tensor).subspan(message.first * item, message.count * item), start, step);
-};
-for (int peer = 0; peer < ranks; ++peer) {
-const Bytes out = piece(op.data, op.sent(own, peer, ranks));
-const Bytes in = piece(op.result, op.received(peer, own, ranks));
-if (peer == own) std::ranges::copy(out, in.begin());
-if (peer != own && !in.empty()) channel.receive(peer, in);
-if (peer != own && !out.empty()) channel.send(peer, out);
-}
-channel.finish_round();
-}
+  const int own = channel.rank();
+  const int ranks = channel.size();
+  const std::size_t item = op.data.itemsize();
+  const std::size_t step = message_bytes(channel);
+  for (std::size_t start = 0; start < std::ranges::max(op.counts) * item; start += step) {
+    const auto piece = [&](const at::Tensor& tensor, Range message) {
+      return clipped(bytes_of(tensor).subspan(message.first * item, message.count * item), start,
+                     step);
+    };
+    for (int peer = 0; peer < ranks; ++peer) {
+      const Bytes out = piece(op.data, op.sent(own, peer, ranks));
+      const Bytes in = piece(op.result, op.received(peer, own, ranks));
+      if (peer == own) std::ranges::copy(out, in.begin());
+      if (peer != own && !in.empty()) channel.receive(peer, in);
+      if (peer != own && !out.empty()) channel.send(peer, out);
+    }
+    channel.finish_round();
+  }
 }
 
 }  // namespace
 
-void exchange(Channel& channel, const Members& members, const Collective& op, std::vector<std::byte>& scratch) {
+void exchange(Channel& channel, const Members& members, const Collective& op,
+              std::vector<std::byte>& scratch) {
   const Traced traced(Activity::kCommunication, op.purpose);
   channel.begin(members, members.describe(op));
   if (op.kind == Collective::Kind::kBroadcast || op.kind == Collective::Kind::kTransfer) {
     copy_from_source(channel, op);
   } else if (op.kind == Collective::Kind::kAllToAll) {
-exchange_with_all(channel, op);
-} else if (op.kind != Collective::Kind::kBarrier) {
+    exchange_with_all(channel, op);
+  } else if (op.kind != Collective::Kind::kBarrier) {
     Parts(channel, op, scratch).exchange();
   }
 }

@@ -109,8 +109,8 @@ class MpiTransport final : public Transport {
     MPI_Comm_rank(MPI_COMM_WORLD, &mpi_rank);
     MPI_Comm_size(MPI_COMM_WORLD, &mpi_size);
     if (mpi_rank != world().rank() || mpi_size != world().size()) {
-      fail("this is rank {} of {}, but to MPI it is rank {} of {}; {}", world().rank(), world().size(), mpi_rank,
-           mpi_size, kHowToStart);
+      fail("this is rank {} of {}, but to MPI it is rank {} of {}; {}", world().rank(),
+           world().size(), mpi_rank, mpi_size, kHowToStart);
     }
     // A communicator of its own keeps Muster's messages from the program's. This cannot be
     // cancelled, so MPI may write the result after we have given up.

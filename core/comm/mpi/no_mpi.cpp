@@ -4,7 +4,7 @@
 namespace muster::core {
 
 std::unique_ptr<Transport> make_mpi_transport(const Membership& /*membership*/,
-                                                 Seconds /*timeout*/) {
+                                              Seconds /*timeout*/) {
   fail(
       "this job needs the mpi back end, but the program was built without MPI; install Open MPI, "
       "and build again with -DMUSTER_MPI=ON");

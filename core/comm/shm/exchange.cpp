@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include <span>
 #include "core/comm/reduce_kernel.h"
 #include "core/trace.h"
-#include <span>
 
 namespace muster::core::shm {
 namespace {
@@ -30,17 +30,23 @@ std::optional<std::size_t> offset_in(const Segment& segment, const std::byte* ad
 class Exchange {
  public:
   Exchange(Peers& peers, const Members& members, const Collective& op)
- : peers_(peers), op_(op), rank_(static_cast<std::size_t>(members.own)), ranks_(members.ranks.size()), data_(bytes_of(op.data)) {
-const auto offsets = peers.begin(members, members.describe(op), offset_in(peers.segment(members.ranks[rank_]), data_));
-const bool has_one_source = op.kind == Kind::kBroadcast || op.kind == Kind::kTransfer;
+      : peers_(peers),
+        op_(op),
+        rank_(static_cast<std::size_t>(members.own)),
+        ranks_(members.ranks.size()),
+        data_(bytes_of(op.data)) {
+    const auto offsets = peers.begin(members, members.describe(op),
+                                     offset_in(peers.segment(members.ranks[rank_]), data_));
+    const bool has_one_source = op.kind == Kind::kBroadcast || op.kind == Kind::kTransfer;
     direct_ = has_one_source ? offsets[static_cast<std::size_t>(op.source)].has_value()
                              : std::ranges::all_of(offsets, &std::optional<std::size_t>::has_value);
     for (std::size_t peer = 0; peer < ranks_; ++peer) {
-shared_.push_back(peers.segment(members.ranks[peer]).data() + (direct_ ? offsets[peer].value_or(0) : peers.header_bytes()));
-}
-}
+      shared_.push_back(peers.segment(members.ranks[peer]).data() +
+                        (direct_ ? offsets[peer].value_or(0) : peers.header_bytes()));
+    }
+  }
 
-void copy_from_source() {
+  void copy_from_source() {
     const auto source = static_cast<std::size_t>(op_.source);
     const bool receives =
         rank_ != source && (op_.kind == Kind::kBroadcast || std::cmp_equal(rank_, op_.destination));
@@ -93,34 +99,35 @@ void copy_from_source() {
     });
   }
 
- void all_to_all() {
-const auto own = static_cast<int>(rank_);
-const auto ranks = static_cast<int>(ranks_);
-const std::size_t item = op_.data.itemsize();
-const std::size_t chunk = kStagingBytes / ranks_ / kGrain * kGrain;
-in_chunks(std::ranges::max(op_.counts) * item, chunk, [&](std::size_t start, std::size_t size) {
-// This chunk's part of a message that lies there in the buffer.
-const auto piece = [&](std::byte* buffer, Range message) {
-const std::span whole(buffer + (message.first * item), message.count * item);
-const auto rest = whole.subspan(std::min(start, whole.size()));
-return rest.first(std::min(size, rest.size()));
-};
-stage([&] {
-for (int peer = 0; peer < ranks; ++peer) {
-std::ranges::copy(piece(data_, op_.sent(own, peer, ranks)), shared_[rank_] + (peer * size));
-}
-});
-for (int peer = 0; peer < ranks; ++peer) {
-const auto target = piece(bytes_of(op_.result), op_.received(peer, own, ranks));
-const std::size_t offset = direct_ ? op_.sent(peer, own, ranks).first * item : rank_ * size;
-std::copy_n(shared_[peer] + offset, target.size(), target.data());
-}
-peers_.synchronise();
-});
-}
+  void all_to_all() {
+    const auto own = static_cast<int>(rank_);
+    const auto ranks = static_cast<int>(ranks_);
+    const std::size_t item = op_.data.itemsize();
+    const std::size_t chunk = kStagingBytes / ranks_ / kGrain * kGrain;
+    in_chunks(std::ranges::max(op_.counts) * item, chunk, [&](std::size_t start, std::size_t size) {
+      // This chunk's part of a message that lies there in the buffer.
+      const auto piece = [&](std::byte* buffer, Range message) {
+        const std::span whole(buffer + (message.first * item), message.count * item);
+        const auto rest = whole.subspan(std::min(start, whole.size()));
+        return rest.first(std::min(size, rest.size()));
+      };
+      stage([&] {
+        for (int peer = 0; peer < ranks; ++peer) {
+          std::ranges::copy(piece(data_, op_.sent(own, peer, ranks)),
+                            shared_[rank_] + (peer * size));
+        }
+      });
+      for (int peer = 0; peer < ranks; ++peer) {
+        const auto target = piece(bytes_of(op_.result), op_.received(peer, own, ranks));
+        const std::size_t offset = direct_ ? op_.sent(peer, own, ranks).first * item : rank_ * size;
+        std::copy_n(shared_[peer] + offset, target.size(), target.data());
+      }
+      peers_.synchronise();
+    });
+  }
 
-private:
-/// Working directly, there is one chunk.
+ private:
+  /// Working directly, there is one chunk.
   template <typename Body>
   void in_chunks(std::size_t total, std::size_t staged_chunk, const Body& body) const {
     const std::size_t chunk = direct_ ? total : staged_chunk;
@@ -179,10 +186,10 @@ void exchange(Peers& peers, const Members& members, const Collective& op) {
       break;
     case Kind::kReduceScatter:
       started.reduce_scatter();
-break;
-case Kind::kAllToAll:
-started.all_to_all();
-break;
+      break;
+    case Kind::kAllToAll:
+      started.all_to_all();
+      break;
   }
 }
 

@@ -56,24 +56,27 @@ void require_one_machine(const std::vector<std::string>& cards) {
 }  // namespace
 
 struct Peers::Announcement {
-std::size_t hash;
-std::optional<std::size_t> offset;
-std::array<char, 1000> description;
+  std::size_t hash;
+  std::optional<std::size_t> offset;
+  std::array<char, 1000> description;
 };
 
 /// Fresh shared memory is zeros, which is this struct's starting state.
 struct Peers::Link {
-alignas(64) std::atomic<std::uint32_t> arrivals;
-std::atomic<std::uint32_t> sleepers;
-/// Used in turn: a rank can be one operation ahead of a rank that is still reading.
-alignas(64) std::array<Announcement, 2> announcements;
+  alignas(64) std::atomic<std::uint32_t> arrivals;
+  std::atomic<std::uint32_t> sleepers;
+  /// Used in turn: a rank can be one operation ahead of a rank that is still reading.
+  alignas(64) std::array<Announcement, 2> announcements;
 };
 
 Peers::Peers(const Membership& membership, const Members& world, Seconds timeout)
- : rank_(membership.rank), size_(membership.size), timeout_(timeout), operations_(static_cast<std::size_t>(size_)) {
-Segment own = Segment::create(size_);
+    : rank_(membership.rank),
+      size_(membership.size),
+      timeout_(timeout),
+      operations_(static_cast<std::size_t>(size_)) {
+  Segment own = Segment::create(size_);
   if (own.size() <= header_bytes()) fail("`ulimit -f` leaves no room for shared memory; raise it");
-const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.card(), timeout);
+  const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.card(), timeout);
   require_one_machine(rendezvous.cards());
   const auto open_peers = [&](int first, int end) {
     for (int rank = first; rank < end; ++rank) {
@@ -87,78 +90,86 @@ const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.c
   begin(world, "meeting the other ranks", std::nullopt);
 }
 
-std::size_t Peers::header_bytes() const { return whole_pages(static_cast<std::size_t>(size_) * sizeof(Link)); }
-
-std::vector<std::optional<std::size_t>> Peers::begin(const Members& members, std::string description, std::optional<std::size_t> offset) {
-members_ = &members;
-description_ = std::move(description);
-const std::size_t hash = std::hash<std::string>{}(description_);
-for (const int peer : members.ranks) {
-++operations_[peer];
-Announcement& own = announcement(rank_, peer);
-own.hash = hash;
-own.offset = offset;
-own.description[description_.copy(own.description.data(), own.description.size() - 1)] = '\0';
+std::size_t Peers::header_bytes() const {
+  return whole_pages(static_cast<std::size_t>(size_) * sizeof(Link));
 }
-synchronise();
-require_same_operation();
 
-std::vector<std::optional<std::size_t>> offsets;
-offsets.reserve(members.ranks.size());
-for (const int peer : members.ranks) offsets.push_back(announcement(peer, rank_).offset);
-return offsets;
+std::vector<std::optional<std::size_t>> Peers::begin(const Members& members,
+                                                     std::string description,
+                                                     std::optional<std::size_t> offset) {
+  members_ = &members;
+  description_ = std::move(description);
+  const std::size_t hash = std::hash<std::string>{}(description_);
+  for (const int peer : members.ranks) {
+    ++operations_[peer];
+    Announcement& own = announcement(rank_, peer);
+    own.hash = hash;
+    own.offset = offset;
+    own.description[description_.copy(own.description.data(), own.description.size() - 1)] = '\0';
+  }
+  synchronise();
+  require_same_operation();
+
+  std::vector<std::optional<std::size_t>> offsets;
+  offsets.reserve(members.ranks.size());
+  for (const int peer : members.ranks) offsets.push_back(announcement(peer, rank_).offset);
+  return offsets;
 }
 
 void Peers::synchronise() {
-for (const int peer : members_->ranks) {
-Link& own = link(rank_, peer);
-++own.arrivals;
-if (own.sleepers > 0) futex(own.arrivals, FUTEX_WAKE, INT_MAX);
-}
-for (const int peer : members_->ranks) {
-if (!has_arrived(peer)) wait_for(peer);
-}
+  for (const int peer : members_->ranks) {
+    Link& own = link(rank_, peer);
+    ++own.arrivals;
+    if (own.sleepers > 0) futex(own.arrivals, FUTEX_WAKE, INT_MAX);
+  }
+  for (const int peer : members_->ranks) {
+    if (!has_arrived(peer)) wait_for(peer);
+  }
 }
 
-Peers::Link& Peers::link(int from, int to) const { return reinterpret_cast<Link*>(segment(from).data())[to]; }
+Peers::Link& Peers::link(int from, int to) const {
+  return reinterpret_cast<Link*>(segment(from).data())[to];
+}
 
 Peers::Announcement& Peers::announcement(int from, int to) const {
-return link(from, to).announcements[operations_[from == rank_ ? to : from] % 2];
+  return link(from, to).announcements[operations_[from == rank_ ? to : from] % 2];
 }
 
 // A rank is at most one arrival behind, or one ahead.
-bool Peers::has_arrived(int peer) const { return link(peer, rank_).arrivals != link(rank_, peer).arrivals - 1; }
+bool Peers::has_arrived(int peer) const {
+  return link(peer, rank_).arrivals != link(rank_, peer).arrivals - 1;
+}
 
 void Peers::wait_for(int peer) const {
-for (const auto start = Clock::now(); Clock::now() - start < kSpin;) {
-if (has_arrived(peer)) return;
-}
-Link& theirs = link(peer, rank_);
-constexpr timespec kNapLength{0, std::chrono::nanoseconds(kNap).count()};
-for (Patience patience(timeout_); !patience.has_run_out();) {
-++theirs.sleepers;
-futex(theirs.arrivals, FUTEX_WAIT, link(rank_, peer).arrivals - 1, &kNapLength);
---theirs.sleepers;
-if (has_arrived(peer)) return;
-const bool has_ended = !segment(peer).owner_is_alive() && !has_arrived(peer);
-if (has_ended || patience.waited() > kWaitForAllCalls) require_same_operation();
-if (has_ended) fail_peer_ended(peer, rank_, description_);
-}
-std::vector<int> absent = members_->ranks;
-std::erase_if(absent, [&](int other) { return has_arrived(other); });
-fail_timed_out(absent, rank_, timeout_, description_);
+  for (const auto start = Clock::now(); Clock::now() - start < kSpin;) {
+    if (has_arrived(peer)) return;
+  }
+  Link& theirs = link(peer, rank_);
+  constexpr timespec kNapLength{0, std::chrono::nanoseconds(kNap).count()};
+  for (Patience patience(timeout_); !patience.has_run_out();) {
+    ++theirs.sleepers;
+    futex(theirs.arrivals, FUTEX_WAIT, link(rank_, peer).arrivals - 1, &kNapLength);
+    --theirs.sleepers;
+    if (has_arrived(peer)) return;
+    const bool has_ended = !segment(peer).owner_is_alive() && !has_arrived(peer);
+    if (has_ended || patience.waited() > kWaitForAllCalls) require_same_operation();
+    if (has_ended) fail_peer_ended(peer, rank_, description_);
+  }
+  std::vector<int> absent = members_->ranks;
+  std::erase_if(absent, [&](int other) { return has_arrived(other); });
+  fail_timed_out(absent, rank_, timeout_, description_);
 }
 
 void Peers::require_same_operation() const {
-const auto differs = [&](int peer) {
-return has_arrived(peer) && announcement(peer, rank_).hash != announcement(rank_, rank_).hash;
-};
-if (std::ranges::none_of(members_->ranks, differs)) return;
-std::map<int, std::string> calls;
-for (const int peer : members_->ranks) {
-if (has_arrived(peer)) calls[peer] = announcement(peer, rank_).description.data();
-}
-fail_out_of_step(calls);
+  const auto differs = [&](int peer) {
+    return has_arrived(peer) && announcement(peer, rank_).hash != announcement(rank_, rank_).hash;
+  };
+  if (std::ranges::none_of(members_->ranks, differs)) return;
+  std::map<int, std::string> calls;
+  for (const int peer : members_->ranks) {
+    if (has_arrived(peer)) calls[peer] = announcement(peer, rank_).description.data();
+  }
+  fail_out_of_step(calls);
 }
 
 }  // namespace muster::core::shm

@@ -13,14 +13,16 @@ namespace {
 /// Tensors keep this alive, so they may outlive the process group.
 struct Memory {
   Memory(const Membership& membership, const Members& world, Seconds timeout)
- : peers(membership, world, timeout), own(peers.segment(membership.rank)), heap(heap_start(), own.size()) {
-if (own.size() <= heap_start()) fail("`ulimit -f` leaves no room for shared memory; raise it");
-}
+      : peers(membership, world, timeout),
+        own(peers.segment(membership.rank)),
+        heap(heap_start(), own.size()) {
+    if (own.size() <= heap_start()) fail("`ulimit -f` leaves no room for shared memory; raise it");
+  }
 
-std::size_t heap_start() const { return peers.header_bytes() + shm::kStagingBytes; }
+  std::size_t heap_start() const { return peers.header_bytes() + shm::kStagingBytes; }
 
-shm::Peers peers;
-const shm::Segment& own;
+  shm::Peers peers;
+  const shm::Segment& own;
   shm::Heap heap;
 };
 
@@ -47,18 +49,20 @@ class ShmTransport final : public Transport {
     return at::from_blob(memory_->own.data() + *offset, {count}, give_back, dtype);
   }
 
-  Work start(const Members& members, Collective op) override { return Work(worker_.start(task_for(members, std::move(op)))); }
-void run(const Members& members, Collective op) override {
-const Traced traced(Activity::kWaiting, kWaitingName);
-worker_.run(task_for(members, std::move(op)));
-}
+  Work start(const Members& members, Collective op) override {
+    return Work(worker_.start(task_for(members, std::move(op))));
+  }
+  void run(const Members& members, Collective op) override {
+    const Traced traced(Activity::kWaiting, kWaitingName);
+    worker_.run(task_for(members, std::move(op)));
+  }
 
-private:
-std::function<void()> task_for(const Members& members, Collective op) {
-return [this, &members, op = std::move(op)] { shm::exchange(memory_->peers, members, op); };
-}
+ private:
+  std::function<void()> task_for(const Members& members, Collective op) {
+    return [this, &members, op = std::move(op)] { shm::exchange(memory_->peers, members, op); };
+  }
 
-std::shared_ptr<Memory> memory_;
+  std::shared_ptr<Memory> memory_;
   Worker worker_;
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/comm/transport.h"
 #include "core/comm/rendezvous.h"
+#include "core/comm/transport.h"
 
 namespace muster::core {
 
