@@ -40,7 +40,7 @@ core_group(weights
   weights/bad_file.cpp weights/checkpoint.cpp weights/file.cpp weights/mapping.cpp
   weights/safetensors.cpp weights/stored_tensor.cpp weights/tensor_file.cpp weights/writer.cpp
   model/inventory.cpp model/loader.cpp model/match.cpp model/module_tree.cpp
-  model/placement.cpp model/saver.cpp)
+  model/placer.cpp model/saver.cpp)
 core_group(kernels
   tensor/layout.cpp tensor/operand_check.cpp tensor/partition.cpp tensor/shard.cpp tensor/sliced_storage.cpp
   tensor/sliced_tensor.cpp)

@@ -222,10 +222,10 @@ class Leader {
   }
 
   void end_mpirun(Finish& finish) {
-    Seconds patience = plan_.timeout();
-    if (verdict_.is_bad()) patience = std::min(patience / 2, kReportingTime);
-    if (has_lost_someone_ || !has_started_) patience = {};
-    if (const std::string loss = mpirun_->finish(events_, patience);
+    Seconds time_limit = plan_.timeout();
+    if (verdict_.is_bad()) time_limit = std::min(time_limit / 2, kReportingTime);
+    if (has_lost_someone_ || !has_started_) time_limit = {};
+    if (const std::string loss = mpirun_->finish(events_, time_limit);
         has_started_ && !loss.empty()) {
       finish.report += fmt::format("muster: {}\n", loss);
       if (finish.status == 0) finish.status = 1;

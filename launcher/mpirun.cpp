@@ -236,37 +236,37 @@ void Mpirun::hear(int rank, const Message& message, Verdict& verdict) const {
                   rank, kWhyMpirunSticks));
 }
 
-std::string Mpirun::finish(Events& events, Seconds patience) {
-  const std::string trouble = bring_to_an_end(events, patience);
+std::string Mpirun::finish(Events& events, Seconds time_limit) {
+  const std::string trouble = bring_to_an_end(events, time_limit);
   process_.reset();
   output_.finish();
   while (!output_.update()) wait(events);
   return output_.loss().empty() ? trouble : output_.loss();
 }
 
-std::string Mpirun::bring_to_an_end(Events& events, Seconds patience) {
-  if (!ends_within(events, patience)) {
+std::string Mpirun::bring_to_an_end(Events& events, Seconds time_limit) {
+  if (!ends_within(events, time_limit)) {
     const bool was_suspended = process_->is_suspended();
     ::kill(process_->pid(), SIGCONT);
     if (was_suspended && ends_within(events, kCleanUpTime)) return kSuspendedMpirun;
     ::kill(process_->pid(), SIGTERM);
     ends_within(events, kCleanUpTime);
-    if (patience == Seconds(0) || output_.is_hurried()) {
+    if (time_limit == Seconds(0) || output_.is_hurried()) {
       return "mpirun had to be stopped, so the ranks' last output may be lost";
     }
     return fmt::format(
         "mpirun was stuck for {} s after the ranks had ended, and had to be stopped, so their "
         "last output may be lost. {}",
-        patience.count(), kWhyMpirunSticks);
+        time_limit.count(), kWhyMpirunSticks);
   }
   const int status = process_->ending()->status();
   if (status == 0) return {};
   return fmt::format("mpirun ended with status {}, so the ranks' last output may be lost", status);
 }
 
-bool Mpirun::ends_within(Events& events, Seconds patience) {
-  StallTimer idle(patience);
-  StallTimer hurried(std::min(patience, kCleanUpTime));
+bool Mpirun::ends_within(Events& events, Seconds time_limit) {
+  StallTimer idle(time_limit);
+  StallTimer hurried(std::min(time_limit, kCleanUpTime));
   while (!process_->ending()) {
     // A slow reader is no fault of mpirun's.
     if (idle.has_run_out(!output_.is_busy()) || hurried.has_run_out(output_.is_hurried())) {

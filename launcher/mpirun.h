@@ -42,12 +42,12 @@ class Mpirun {
   /// See `Output::hurry`.
   void hurry() { output_.hurry(); }
   /// Waits for it to pass on the last output and to clean up. It is ended once it has been idle
-  /// for `patience`. Returns what went wrong, if anything.
-  std::string finish(Events& events, Seconds patience);
+  /// for `time_limit`. Returns what went wrong, if anything.
+  std::string finish(Events& events, Seconds time_limit);
 
  private:
-  std::string bring_to_an_end(Events& events, Seconds patience);
-  bool ends_within(Events& events, Seconds patience);
+  std::string bring_to_an_end(Events& events, Seconds time_limit);
+  bool ends_within(Events& events, Seconds time_limit);
   /// Returns the signal, as `Events::wait` does.
   int wait(Events& events);
 

@@ -8,7 +8,7 @@
 
 #include "core/init/deferred.h"
 #include "core/model/match.h"
-#include "core/model/placement.h"
+#include "core/model/placer.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interceptor.h"
 #include "core/torch/tie_weights.h"
@@ -97,14 +97,14 @@ class Dispatch {
   }
 
   void place_residents() {
-    std::unordered_map<c10::Device, core::Placement> placements;
+    std::unordered_map<c10::Device, core::TensorPlacer> placers;
     for (const ModelTensor& entry : inventory_.tensors) {
       const Fate& fate = fates_[entry.index];
       if (fate.is_fetched()) continue;
       const c10::InferenceMode as_it_was_made(entry.tensor.is_inference());
       const bool is_plain = !shares_storage_[entry.index] && entry.tensor.is_contiguous();
       if (keeps_sharing_[entry.index] && !(is_plain && stored_[entry.index])) {
-        move_as_it_is(entry, placements.try_emplace(fate.device, fate.device).first->second);
+        move_as_it_is(entry, placers.try_emplace(fate.device, fate.device).first->second);
         continue;
       }
       const at::Tensor values = origin_of(entry).whole(fate.device, fate.dtype);
@@ -250,9 +250,9 @@ class Dispatch {
   }
 
   /// Keeps the tensor's strides, and the memory that it shares with others.
-  void move_as_it_is(const ModelTensor& entry, core::Placement& placement) const {
+  void move_as_it_is(const ModelTensor& entry, core::TensorPlacer& placer) const {
     if (const auto archived = Archived::of(entry.tensor)) archived->acquire(entry.tensor);
-    placement.place(entry, /*keep_values=*/true);
+    placer.place(entry, /*keep_values=*/true);
     if (!stored_[entry.index]) return;
     const at::Tensor values = origin_of(entry).whole(c10::kCPU, entry.tensor.scalar_type());
     core::copy_into(entry.tensor.detach(), values.view(entry.tensor.sizes()));

@@ -5,7 +5,7 @@
 
 #include "core/comm/agreement.h"
 #include "core/model/match.h"
-#include "core/model/placement.h"
+#include "core/model/placer.h"
 #include "core/tensor/shard.h"
 
 namespace muster::core {
@@ -49,7 +49,7 @@ class WeightLoader {
 
   ProcessGroup& process_group_;
   SharedFailure failure_;
-  Placement placement_;
+  TensorPlacer placer_;
   /// On the ranks that read.
   std::optional<Checkpoint> checkpoint_;
   Match match_;

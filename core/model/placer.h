@@ -8,9 +8,9 @@ namespace muster::core {
 
 /// Gives a model's tensors memory on a device, in place. Tensors that share a storage still do
 /// afterwards. An empty one never takes memory on the host unless its values are wanted.
-class Placement {
+class TensorPlacer {
  public:
-  explicit Placement(c10::Device device) : device_(device) {}
+  explicit TensorPlacer(c10::Device device) : device_(device) {}
 
   /// Without `keep_values`, the caller is about to overwrite it.
   void place(const ModelTensor& entry, bool keep_values);

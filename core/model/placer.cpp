@@ -1,4 +1,4 @@
-#include "core/model/placement.h"
+#include "core/model/placer.h"
 
 #include <ATen/ops/empty.h>
 
@@ -6,7 +6,7 @@
 
 namespace muster::core {
 
-void Placement::place(const ModelTensor& entry, bool keep_values) {
+void TensorPlacer::place(const ModelTensor& entry, bool keep_values) {
   const at::Tensor& tensor = entry.tensor;
   if (tensor.device() == device_) {
     materialise(tensor, keep_values);
