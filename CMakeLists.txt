@@ -27,8 +27,7 @@ include(MusterBackends)
 include(MusterTargets)
 
 # Each folder uses only those above it.
-add_subdirectory(settings)
-add_subdirectory(configuration)
+add_subdirectory(base)
 add_subdirectory(launcher)
 add_subdirectory(core)
 add_subdirectory(offload/plan)
@@ -37,6 +36,7 @@ add_subdirectory(ddp)
 add_subdirectory(fsdp)
 add_subdirectory(parallel/tensor)
 add_subdirectory(runtime)
+add_subdirectory(models)
 add_subdirectory(apps)
 
 if(MUSTER_INSTALL)

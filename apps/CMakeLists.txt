@@ -4,7 +4,7 @@ add_executable(muster
   muster/report.cpp muster/surroundings.cpp muster/terminal.cpp muster/wizard.cpp)
 muster_target(muster)
 target_link_libraries(muster PRIVATE
-  muster-configuration muster-launcher CLI11::CLI11 nlohmann_json::nlohmann_json)
+  muster-config muster-launcher CLI11::CLI11 nlohmann_json::nlohmann_json)
 add_executable(muster::launcher ALIAS muster)
 
 # What `muster` needs LibTorch for.
@@ -16,22 +16,12 @@ target_compile_definitions(muster-inspect PRIVATE
   MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
   MUSTER_HAS_NCCL=$<IF:$<BOOL:${MUSTER_HAS_NCCL}>,true,false>)
 
-# Plain LibTorch: the tests' oracle links the models without the runtime.
-add_library(muster-models STATIC
-  models/attention.cpp models/config_reader.cpp models/gpt2.cpp models/gpt2_config.cpp
-  models/language_model.cpp models/layers.cpp models/llama.cpp models/rope.cpp models/t5.cpp
-  models/t5_config.cpp)
-muster_torch_target(muster-models)
-target_link_libraries(muster-models PUBLIC nlohmann_json::nlohmann_json)
-
-# Hugging Face folders, with the models that only the programs below need.
+# Hugging Face folders.
 add_library(muster-hub STATIC
   hub/file_kinds.cpp hub/foreign_keys.cpp hub/input_check.cpp hub/model_files.cpp
-  hub/model_folder.cpp hub/outputs.cpp hub/remedies.cpp hub/stored_weights.cpp
-  models/generation.cpp models/generation_config.cpp models/logits_processing.cpp models/loss.cpp
-  models/resnet.cpp)
+  hub/model_folder.cpp hub/outputs.cpp hub/remedies.cpp hub/stored_weights.cpp)
 muster_torch_target(muster-hub)
-target_link_libraries(muster-hub PUBLIC muster::runtime muster-models PRIVATE muster-core muster-settings)
+target_link_libraries(muster-hub PUBLIC muster-label-loss PRIVATE muster-core muster-base)
 
 add_executable(muster-train
   train/arguments.cpp train/checkpoints.cpp train/fit.cpp train/main.cpp train/optimizers.cpp

@@ -7,7 +7,7 @@
 #include <chrono>
 #include <thread>
 
-#include "apps/models/gpt2.h"
+#include "models/gpt2.h"
 
 namespace muster {
 namespace {

@@ -28,7 +28,7 @@ set_target_properties(${programs} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
 set_target_properties(muster PROPERTIES EXPORT_NAME launcher)
 set_target_properties(muster-runtime PROPERTIES EXPORT_NAME runtime)
 install(TARGETS muster muster-runtime EXPORT muster INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-set(parts settings core plan offload ddp fsdp tensor-parallel ranks)
+set(parts base core plan offload ddp fsdp tensor-parallel ranks)
 if(MUSTER_OFFLINE_DIR)
   list(APPEND parts sodium)
 else()

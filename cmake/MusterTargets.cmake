@@ -25,6 +25,13 @@ function(muster_target target)
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 endfunction()
 
+# Adds sources to a target that is too large to compile at once. Those of a group go together.
+function(muster_source_group target group)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+
 # For targets that include LibTorch: they all share one precompiled header.
 function(muster_torch_target target)
   muster_target(${target})

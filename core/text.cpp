@@ -6,8 +6,8 @@
 
 #include <iostream>
 
-#include "settings/abridged.h"
-#include "settings/text.h"
+#include "base/abridged.h"
+#include "base/text.h"
 
 namespace muster::core {
 
@@ -30,7 +30,7 @@ std::string plain_message(const std::exception& error) {
   return abridged(message);
 }
 
-void notice(std::string_view message) {
+void warn(std::string_view message) {
   std::cerr << fmt::format("muster: {}\n", printable_message(message));
 }
 

@@ -18,6 +18,6 @@ std::string dtype_text(c10::ScalarType dtype);
 std::string plain_message(const std::exception& error);
 
 /// Tells the user of something that is no error, but that they should not learn by surprise.
-void notice(std::string_view message);
+void warn(std::string_view message);
 
 }  // namespace muster::core

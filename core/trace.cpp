@@ -4,7 +4,7 @@
 #include <mutex>
 #include <utility>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::core {
 namespace {

@@ -8,7 +8,7 @@
 #include "core/comm/agreement.h"
 #include "core/comm/fingerprint.h"
 #include "core/model/flat_gradients.h"
-#include "core/torch/stamp.h"
+#include "core/tensor/stamp.h"
 #include "ddp/gradient_slot.h"
 
 // Note [Averaging twice]
@@ -127,7 +127,7 @@ class Ddp final : public core::Strategy {
     for (const Slot& slot : slots_)
       flags.push_back(slot.is_used || slot.parameter.grad().defined());
     for (const Bucket& bucket : buckets_) flags.push_back(bucket.has_late_gradient);
-    rider().carry(process_group_, sync_.purpose_of_ending(), flags);
+    rider().carry(process_group_, sync_.tag_of_ending(), flags);
 
     for (std::size_t i = 0; i < buckets_.size(); ++i) {
       buckets_[i].work.wait();
@@ -150,7 +150,7 @@ class Ddp final : public core::Strategy {
       const at::Tensor& gradient = slot.parameter.grad();
       flags.insert(flags.end(), {!slot.agreed.matches(gradient), gradient.defined()});
     }
-    rider().carry(process_group_, kAssignedPurpose, flags);
+    rider().carry(process_group_, kAssignedTag, flags);
     std::vector<std::size_t> changed;
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       if (flags[2 * i] != 0 && flags[(2 * i) + 1] != 0) changed.push_back(i);
@@ -167,7 +167,7 @@ class Ddp final : public core::Strategy {
   }
 
  private:
-  static constexpr const char* kAssignedPurpose = "looking for changed gradients";
+  static constexpr const char* kAssignedTag = "looking for changed gradients";
 
   /// Collective.
   bool may_differ(const std::vector<std::size_t>& changed) {
@@ -185,7 +185,7 @@ class Ddp final : public core::Strategy {
       return true;
     }
     numbers.push_back(core::Fingerprint(gradients).get());
-    const bool differ = core::find_unequal(process_group_, kAssignedPurpose, process_group_,
+    const bool differ = core::find_unequal(process_group_, kAssignedTag, process_group_,
                                            {core::fingerprint_of(numbers)})
                             .front() != 0;
     if (differ) rounds_unseen_ = kRoundsUnseen;

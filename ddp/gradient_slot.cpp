@@ -2,7 +2,7 @@
 
 #include <c10/util/strides.h>
 
-#include "core/torch/storage.h"
+#include "core/tensor/storage.h"
 
 namespace muster::ddp {
 

@@ -6,9 +6,9 @@
 
 #include <random>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/comm/memory_file.h"
-#include "settings/fail.h"
 
 namespace muster::fsdp {
 namespace {
@@ -45,18 +45,17 @@ std::shared_ptr<CommonMemory> CommonMemory::create(core::ProcessGroup& process_g
                                                    const std::string& unit, std::int64_t count,
                                                    at::ScalarType dtype) {
   if (!process_group.device().is_cpu() || process_group.size() == 1 || count == 0) return nullptr;
-  const std::string purpose = "finding memory for the frozen parameters of " + unit;
+  const std::string tag = "finding memory for the frozen parameters of " + unit;
   const bool is_first = process_group.rank() == 0;
   std::vector<FileCard> cards(process_group.size());
   Descriptor file;
   if (is_first) file = create_file(count * c10::elementSize(dtype), cards.front());
   const auto card_bytes = static_cast<std::int64_t>(cards.size() * sizeof(FileCard));
-  process_group.run(
-      core::all_gather(purpose, at::from_blob(cards.data(), {card_bytes}, at::kByte)));
+  process_group.run(core::all_gather(tag, at::from_blob(cards.data(), {card_bytes}, at::kByte)));
   if (!is_first) file = open_file(cards.front());
   const auto memory = std::make_shared<CommonMemory>(file.get(), count, dtype);
   std::vector<std::uint8_t> has_failed = {!memory->shared_ || !memory->private_};
-  core::any_rank(process_group, purpose, has_failed);
+  core::any_rank(process_group, tag, has_failed);
   return has_failed.front() != 0 ? nullptr : memory;
 }
 

@@ -7,27 +7,27 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "core/torch/storage.h"
-#include "core/torch/views.h"
+#include "base/fail.h"
+#include "core/tensor/storage.h"
+#include "core/tensor/views.h"
 #include "fsdp/gradients.h"
 #include "fsdp/residency.h"
 #include "fsdp/rewrites.h"
-#include "settings/fail.h"
 
 namespace muster::fsdp {
 namespace {
 
 /// More than this many units' whole gradients never wait to be reduced.
-constexpr std::size_t kMostReductionsUnderWay = 1;
+constexpr std::size_t kMaxReductionsUnderWay = 1;
 
 struct Address {
   std::size_t unit = 0;
-  std::size_t slab = 0;
+  std::size_t flat_param = 0;
   std::size_t member = 0;
 };
 
 /// Sharding gives each parameter memory of its own, which would silently part overlapping ones.
-void refuse_overlaps(const core::Inventory& model) {
+void refuse_overlaps(const core::NamedTensors& model) {
   std::unordered_map<const void*, std::vector<const core::ModelTensor*>> by_storage;
   const auto refuse = [](const std::string& first, const std::string& second) {
     fail(
@@ -50,11 +50,12 @@ void refuse_overlaps(const core::Inventory& model) {
   }
 }
 
-class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fsdp> {
+class Fsdp final : public core::Strategy,
+                   private Requests::Server,
+                   public std::enable_shared_from_this<Fsdp> {
  public:
-  Fsdp(const core::DataParallelGroups& groups, const core::Inventory& model,
-       const std::vector<UnitPlan>& plan, const Options& options,
-       std::shared_ptr<Requests> requests)
+  Fsdp(const core::DataParallelGroups& groups, const core::NamedTensors& model,
+       const std::vector<UnitPlan>& plan, const Options& options, Requests& requests)
       : groups_(groups),
         process_group_(*groups.all),
         options_(options),
@@ -63,18 +64,21 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
         units_(plan.size()),
         gradients_(plan.size()),
         awaited_(plan.size()),
-        requests_(std::move(requests)),
-        residency_(units_, options, requests_),
+        requests_(requests),
+        server_(requests.add(*this)),
+        residency_(units_, options, requests, server_),
         rewrites_(groups) {
     for (const at::Tensor& parameter : planned_parameters(model, plan)) {
       index_of_.emplace(parameter.unsafeGetTensorImpl(), index_of_.size());
     }
-    // With no overlaps, the inventory has its parameters in the same order.
+    // With no overlaps, `NamedTensors` has its parameters in the same order.
     std::ranges::copy_if(model.tensors, std::back_inserter(tensors_), [&](const auto& entry) {
       return index_of_.contains(entry.tensor.unsafeGetTensorImpl());
     });
     addresses_.resize(tensors_.size());
   }
+
+  ~Fsdp() override { requests_.remove(server_); }
 
   void shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadShard& load);
 
@@ -88,7 +92,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   }
 
   void settle_gradients() override {
-    for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::settle);
+    for (auto& unit : gradients_) std::ranges::for_each(unit, &FlatParameterGradients::settle);
   }
 
   void share_assigned() override {
@@ -96,18 +100,18 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     std::vector<std::uint8_t> flags;
     double factors = 0;
     for (auto& unit : gradients_) {
-      for (SlabGradients& slab : unit) {
-        slab.add_assignment_flags(flags);
-        factors += slab.take_factors();
+      for (FlatParameterGradients& flat_param : unit) {
+        flat_param.add_assignment_flags(flags);
+        factors += flat_param.take_factors();
       }
     }
     flags.push_back(factors != 0);
     rider().carry(process_group_, "looking for gradients that the program has changed", flags);
     std::span<const std::uint8_t> rest = flags;
     for (auto& unit : gradients_) {
-      for (SlabGradients& slab : unit) {
-        rest = slab.agree_on_assignments(rest);
-        is_unsynced_ |= slab.has_assigned();
+      for (FlatParameterGradients& flat_param : unit) {
+        rest = flat_param.agree_on_assignments(rest);
+        is_unsynced_ |= flat_param.has_assigned();
       }
     }
     if (flags.back() != 0 && !sync_.replicas_stay_apart)
@@ -140,7 +144,7 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
     if (found == index_of_.end()) return;
     const Address& address = addresses_[found->second];
-    rewrites_.forget(units_[address.unit][address.slab], address.member);
+    rewrites_.forget(units_[address.unit][address.flat_param], address.member);
   }
 
   std::shared_ptr<void> hold(const at::Tensor& parameter) override {
@@ -148,9 +152,10 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     if (found == index_of_.end()) return nullptr;
     const std::size_t unit = addresses_[found->second].unit;
     residency_.hold(unit);
-    for (const Slab& slab : units_[unit]) rewrites_.hold(slab);
+    for (const FlatParameter& flat_param : units_[unit]) rewrites_.hold(flat_param);
     return {this, [self = shared_from_this(), unit](void* /*unused*/) {
-              for (const Slab& slab : self->units_[unit]) self->rewrites_.unhold(slab);
+              for (const FlatParameter& flat_param : self->units_[unit])
+                self->rewrites_.unhold(flat_param);
               self->residency_.unhold(unit);
             }};
   }
@@ -164,17 +169,17 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     if (replicas.size() == 1) return;
     finish_uploads();
     for (const Unit& unit : units_) {
-      for (const Slab& slab : unit) {
-        if (!slab.is_trainable()) continue;
-        replicas.run_in_stream(core::all_reduce("averaging the replicas of " + slab.unit(),
-                                                slab.local(), Reduction::kMean));
+      for (const FlatParameter& flat_param : unit) {
+        if (!flat_param.is_trainable()) continue;
+        replicas.run_in_stream(core::all_reduce("averaging the replicas of " + flat_param.unit(),
+                                                flat_param.local(), Reduction::kMean));
       }
     }
   }
 
   void scale_unsynced(double factor) override {
     for (auto& unit : gradients_) {
-      for (SlabGradients& slab : unit) slab.scale_collected(factor);
+      for (FlatParameterGradients& flat_param : unit) flat_param.scale_collected(factor);
     }
   }
 
@@ -190,8 +195,10 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (const Address& address : addresses_) require_shardable(member_at(address));
     std::ranges::fill(awaited_, 0);
     for (auto& unit : gradients_) {
-      for (SlabGradients& slab : unit) slab.start_pass(is_unsynced_);
+      for (FlatParameterGradients& flat_param : unit) flat_param.start_pass(is_unsynced_);
     }
+    // No rank is asked for its gradients before its pass has begun.
+    if (may_skip_units()) requests_.let_others_catch_up();
   }
 
   void gradients_expected(const std::vector<std::size_t>& parameters) override {
@@ -204,10 +211,16 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     // The root waits for the end, so that ranks may use different parts of it at different times.
     if (--awaited_[address.unit] > 0 || address.unit + 1 == units_.size()) return;
     residency_.note_gradients_done(address.unit);
-    if (shares()) reduce(address.unit);
+    if (!shares()) return;
+    if (may_skip_units()) {
+      requests_.ask(server_, Requests::Kind::kReduceScatter, address.unit);
+    } else {
+      reduce(address.unit);
+    }
   }
 
   void backward_finished() override {
+    if (may_skip_units()) requests_.let_others_catch_up();
     residency_.end_step();
     is_unsynced_ = !shares();
     if (is_unsynced_) {
@@ -220,16 +233,16 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
       flags.push_back(gradients_at(address).is_used(address.member));
     }
     for (const auto& unit : gradients_) {
-      flags.push_back(std::ranges::any_of(unit, &SlabGradients::has_unreduced));
+      flags.push_back(std::ranges::any_of(unit, &FlatParameterGradients::has_unreduced));
     }
     const std::size_t gradient_flags = flags.size();
     for (Unit& unit : units_) {
-      for (Slab& slab : unit) slab.plan().add_flags(flags);
+      for (FlatParameter& flat_param : unit) flat_param.plan().add_flags(flags);
     }
-    rider().carry(process_group_, sync_.purpose_of_ending(), flags);
+    rider().carry(process_group_, sync_.tag_of_ending(), flags);
     auto reads = std::span<const std::uint8_t>(flags).subspan(gradient_flags);
     for (Unit& unit : units_) {
-      for (Slab& slab : unit) reads = slab.agree_on_plan(reads);
+      for (FlatParameter& flat_param : unit) reads = flat_param.agree_on_plan(reads);
     }
 
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
@@ -240,27 +253,37 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
     for (std::size_t i = 0; i < addresses_.size(); ++i) {
       if (flags[i] != 0) gradients_at(addresses_[i]).publish(addresses_[i].member);
     }
-    for (auto& unit : gradients_) std::ranges::for_each(unit, &SlabGradients::end_sharing);
+    for (auto& unit : gradients_) std::ranges::for_each(unit, &FlatParameterGradients::end_sharing);
     settle_gradients();
   }
 
  private:
   class Parameter;
 
-  const Member& member_at(const Address& address) const {
-    return units_[address.unit][address.slab].members()[address.member];
+  bool may_skip_units() const override { return options_.may_skip_units; }
+  void start_afresh() override { residency_.start_afresh(); }
+  void serve(Requests::Kind kind, std::size_t unit, bool is_wanted_here) override {
+    if (kind == Requests::Kind::kReduceScatter) {
+      reduce(unit);
+      return;
+    }
+    for (FlatParameter& flat_param : units_[unit]) flat_param.serve_gather(is_wanted_here);
   }
 
-  SlabGradients& gradients_at(const Address& address) {
-    return gradients_[address.unit][address.slab];
+  const Member& member_at(const Address& address) const {
+    return units_[address.unit][address.flat_param].members()[address.member];
+  }
+
+  FlatParameterGradients& gradients_at(const Address& address) {
+    return gradients_[address.unit][address.flat_param];
   }
 
   void reduce(std::size_t unit) {
     std::vector<core::Work>& works = reductions_.emplace_back();
-    for (SlabGradients& slab : gradients_[unit]) {
-      works.push_back(slab.reduce(sync_));
+    for (FlatParameterGradients& flat_param : gradients_[unit]) {
+      works.push_back(flat_param.reduce(sync_));
     }
-    wait_for_reductions(kMostReductionsUnderWay);
+    wait_for_reductions(kMaxReductionsUnderWay);
   }
 
   void wait_for_reductions(std::size_t leave) {
@@ -289,12 +312,13 @@ class Fsdp final : public core::Strategy, public std::enable_shared_from_this<Fs
   std::vector<core::ModelTensor> tensors_;
   std::unordered_map<const void*, std::size_t> index_of_;
   std::deque<Unit> units_;
-  std::vector<std::deque<SlabGradients>> gradients_;
+  std::vector<std::deque<FlatParameterGradients>> gradients_;
   /// By unit: how many of its gradients the running graphs have yet to give.
   std::vector<std::size_t> awaited_;
   /// By parameter.
   std::vector<Address> addresses_;
-  std::shared_ptr<Requests> requests_;
+  Requests& requests_;
+  std::int64_t server_;
   Residency residency_;
   Rewrites rewrites_;
   std::deque<std::vector<core::Work>> reductions_;
@@ -316,26 +340,26 @@ class Fsdp::Parameter final : public core::Provider {
     reserve(tensor);
     auto undo = c10::make_scope_exit([&] { release(/*was_written=*/false); });
     const std::shared_ptr<Fsdp> fsdp = owner();
-    Slab& slab = slab_in(*fsdp);
+    FlatParameter& flat_param = flat_param_in(*fsdp);
     if (!fsdp->residency_.is_kept_exact(address_.unit)) {
-      slab.plan().note_exact_read(address_.member);
+      flat_param.plan().note_exact_read(address_.member);
     }
-    slab.require_exact(address_.member);
+    flat_param.require_exact(address_.member);
     undo.release();
   }
 
   at::Tensor acquire_for_cast(const at::Tensor& tensor) override {
     reserve(tensor);
-    Slab& slab = slab_in(*owner());
-    slab.plan().note_cast(address_.member);
-    return slab.values_for_cast(address_.member, tensor);
+    FlatParameter& flat_param = flat_param_in(*owner());
+    flat_param.plan().note_cast(address_.member);
+    return flat_param.values_for_cast(address_.member, tensor);
   }
 
   void release(bool was_written) override {
     const std::shared_ptr<Fsdp> fsdp = owner_.lock();
     if (was_written) {
-      fsdp->rewrites_.note_write(slab_in(*fsdp), address_.member,
-                                 /*others_may_gather=*/fsdp->requests_->is_open());
+      fsdp->rewrites_.note_write(flat_param_in(*fsdp), address_.member,
+                                 /*others_may_gather=*/fsdp->residency_.is_on_request());
     }
     fsdp->residency_.release(address_.unit);
   }
@@ -348,7 +372,9 @@ class Fsdp::Parameter final : public core::Provider {
         "or prepare() failed. Keep the Accelerator for as long as the model is used");
   }
 
-  Slab& slab_in(Fsdp& fsdp) const { return fsdp.units_[address_.unit][address_.slab]; }
+  FlatParameter& flat_param_in(Fsdp& fsdp) const {
+    return fsdp.units_[address_.unit][address_.flat_param];
+  }
 
   std::weak_ptr<Fsdp> owner_;
   Address address_;
@@ -365,11 +391,12 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadSh
       plan.name.empty() ? "the root unit" : fmt::format("unit '{}'", plan.name);
   Options options = options_;
   // Ranks may use the root at different times, so they could not all-gather it again together.
-  if (unit + 1 == units_.size()) options.compute_dtype.reset();
+  if (unit + 1 == units_.size() || may_skip_units()) options.compute_dtype.reset();
   for (const auto& [kind, parameters] : kinds) {
     Address address{unit, units_[unit].size(), 0};
-    Slab& slab = units_[unit].emplace_back(*groups_.shard, options, offload_, name, parameters);
-    for (Member& member : slab.members()) {
+    FlatParameter& flat_param =
+        units_[unit].emplace_back(*groups_.shard, options, offload_, name, parameters);
+    for (Member& member : flat_param.members()) {
       load(*member.source, member.shard);
       const at::Tensor& parameter = member.source->tensor;
       parameter.mutable_grad().reset();
@@ -381,20 +408,21 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadSh
                                              parameter.scalar_type(), process_group_.device()));
       }
       member.storage = parameter.storage();
-      core::bind_provider(member.storage, std::make_shared<Parameter>(weak_from_this(), address,
-                                                                      slab.plan().half_type()));
-      Slab::hollow_out(member);
+      core::bind_provider(
+          member.storage,
+          std::make_shared<Parameter>(weak_from_this(), address, flat_param.plan().half_type()));
+      FlatParameter::hollow_out(member);
       addresses_[index_of_.at(parameter.unsafeGetTensorImpl())] = address;
       ++address.member;
     }
-    rewrites_.add(slab);
-    gradients_[unit].emplace_back(groups_, options_, offload_.get(), slab);
+    rewrites_.add(flat_param);
+    gradients_[unit].emplace_back(groups_, options_, offload_.get(), flat_param);
   }
 }
 
 }  // namespace
 
-std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
+std::vector<at::Tensor> planned_parameters(const core::NamedTensors& model,
                                            const std::vector<UnitPlan>& plan) {
   std::unordered_set<const void*> planned;
   for (const UnitPlan& unit : plan) {
@@ -410,13 +438,12 @@ std::vector<at::Tensor> planned_parameters(const core::Inventory& model,
 }
 
 std::shared_ptr<core::Strategy> make_strategy(const core::DataParallelGroups& groups,
-                                              const core::Inventory& model,
+                                              const core::NamedTensors& model,
                                               const std::vector<UnitPlan>& plan,
-                                              const Options& options,
-                                              std::shared_ptr<Requests> requests,
+                                              const Options& options, Requests& requests,
                                               const core::LoadShard& load) {
   refuse_overlaps(model);
-  const auto fsdp = std::make_shared<Fsdp>(groups, model, plan, options, std::move(requests));
+  const auto fsdp = std::make_shared<Fsdp>(groups, model, plan, options, requests);
   for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], load);
   return fsdp;
 }

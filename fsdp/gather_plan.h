@@ -13,21 +13,22 @@
 // Which weights those are cannot be seen in a module, so it is learnt from how operators read them,
 // and the ranks agree on it at the end of each backward pass. Until then, all travel in float32.
 // - A weight that any rank has ever read another way, or that none has read yet, is *exact*. The
-//   exact weights of a slab follow in float32, in a small buffer of their own.
-// - If a weight that came in the half type is read another way after all, its slab is all-gathered
+//   exact weights of a flat parameter follow in float32, in a small buffer of their own.
+// - If a weight that came in the half type is read another way after all, its flat parameter is
+// all-gathered
 //   again in float32. All ranks must do that, and those that do not are out of step.
 namespace muster::fsdp {
 
-/// In which type each member of a slab is all-gathered.
+/// In which type each member of a flat parameter is all-gathered.
 class GatherPlan {
  public:
   GatherPlan() = default;
   /// `counts` are the members' elements, with their padding.
   GatherPlan(at::ScalarType half_type, const std::vector<std::int64_t>& counts);
 
-  /// Autocast's type. Empty if the slab always travels in its own.
+  /// Autocast's type. Empty if the flat parameter always travels in its own.
   std::optional<at::ScalarType> half_type() const { return half_type_; }
-  /// Whether the slab travels in that type at present.
+  /// Whether the flat parameter travels in that type at present.
   bool is_on() const { return is_on_; }
   /// Where the member starts in the buffer of exact ones. Empty if it is not exact.
   std::optional<std::int64_t> exact_offset(std::size_t member) const {

@@ -10,9 +10,9 @@
 #include <cmath>
 #include <limits>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
-#include "core/torch/operator_call.h"
-#include "settings/fail.h"
+#include "core/tensor/operator_call.h"
 
 namespace muster::fsdp {
 namespace {

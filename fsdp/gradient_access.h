@@ -2,8 +2,8 @@
 
 #include <unordered_set>
 
-#include "core/torch/storage.h"
-#include "fsdp/slab.h"
+#include "core/tensor/storage.h"
+#include "fsdp/flat_parameter.h"
 
 // Note [Stand-in gradients]
 // The real gradient of a parameter belongs to its shard. The parameter itself shows a hollow

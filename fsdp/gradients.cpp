@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "core/model/flat_gradients.h"
 #include "core/text.h"
-#include "settings/fail.h"
 
 namespace muster::fsdp {
 namespace {
@@ -27,35 +27,36 @@ void download(OffloadStreams& offload, const at::Tensor& gradients, const at::Te
 
 }  // namespace
 
-SlabGradients::SlabGradients(const core::DataParallelGroups& groups, const Options& options,
-                             OffloadStreams* offload, const Slab& slab)
+FlatParameterGradients::FlatParameterGradients(const core::DataParallelGroups& groups,
+                                               const Options& options, OffloadStreams* offload,
+                                               const FlatParameter& flat_param)
     : process_group_(*groups.shard),
       replicas_(*groups.replicate),
       options_(options),
       offload_(offload),
-      slab_(slab) {
-  for (const Member& member : slab.members()) {
+      flat_param_(flat_param) {
+  for (const Member& member : flat_param.members()) {
     make_stand_in(member, states_.emplace_back());
     refuse_outdated_reads(member);
   }
 }
 
-void SlabGradients::make_stand_in(const Member& member, State& state) {
+void FlatParameterGradients::make_stand_in(const Member& member, State& state) {
   state.provider = std::make_shared<StandIn>(member);
   state.stand_in = StandIn::make(member, state.provider);
 }
 
-void SlabGradients::leave_kept_stand_in(const Member& member, State& state) {
+void FlatParameterGradients::leave_kept_stand_in(const Member& member, State& state) {
   if (state.stand_in.use_count() == 1 && state.stand_in.storage().use_count() == 1) return;
   // Clearing the shard's gradient has left its values in the slot.
   state.provider->keep(state.had_shard ? state.slot : at::Tensor());
   make_stand_in(member, state);
 }
 
-void SlabGradients::start_pass(bool keeps_collected) {
+void FlatParameterGradients::start_pass(bool keeps_collected) {
   settle();
   is_reduced_in_this_pass_ = false;
-  is_trainable_ = slab_.is_trainable() || (keeps_collected && is_trainable_);
+  is_trainable_ = flat_param_.is_trainable() || (keeps_collected && is_trainable_);
   for (State& state : states_) {
     state.is_used = state.is_collected &= keeps_collected || state.was_assigned;
     is_trainable_ |= state.was_assigned;
@@ -64,36 +65,36 @@ void SlabGradients::start_pass(bool keeps_collected) {
   if (!has_unreduced()) whole_.reset();
 }
 
-bool SlabGradients::has_unreduced() const {
+bool FlatParameterGradients::has_unreduced() const {
   return std::ranges::any_of(states_, &State::is_collected);
 }
 
-void SlabGradients::scale_collected(double factor) {
+void FlatParameterGradients::scale_collected(double factor) {
   if (has_unreduced()) whole_.mul_(factor);
 }
 
-void SlabGradients::add(std::size_t member, const core::NewGradient& gradient) {
+void FlatParameterGradients::add(std::size_t member, const core::NewGradient& gradient) {
   allocate_whole();
   State& state = states_[member];
   core::store_gradient(whole_part(member), gradient, state.is_collected);
   state.is_used = state.is_collected = true;
 }
 
-core::Work SlabGradients::reduce(const core::Sync& sync) {
+core::Work FlatParameterGradients::reduce(const core::Sync& sync) {
   if (!is_trainable_) return {};
   allocate_whole();
   for (std::size_t i = 0; i < states_.size(); ++i) {
     if (!std::exchange(states_[i].is_collected, false)) whole_part(i).zero_();
   }
   const bool accumulate = std::exchange(is_reduced_in_this_pass_, true) || prepare_slots();
-  const std::string purpose = "averaging the gradients of " + slab_.unit();
+  const std::string tag = "averaging the gradients of " + flat_param_.unit();
   core::Travelling travelling = core::for_travel(process_group_, std::exchange(whole_, {}),
                                                  options_.reduce_dtype, sync.loss_scale);
   // The whole gradients must be freed as soon as they have been sent.
   const at::Tensor sent = std::exchange(travelling.sent, {});
   const bool may_round = options_.reduce_dtype.has_value();
   const auto scatter = [&](const at::Tensor& result, bool adds) {
-    return process_group_.start(core::reduce_scatter(purpose, sent, result, Reduction::kMean, adds)
+    return process_group_.start(core::reduce_scatter(tag, sent, result, Reduction::kMean, adds)
 
                                     .rounding(may_round));
   };
@@ -107,7 +108,7 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
   core::Work work = scatter(part, /*adds=*/false);
   if (has_second_stage) {
     work = std::move(work).with(replicas_.start(
-        core::all_reduce(purpose, part, Reduction::kMean).after_previous().rounding(may_round)));
+        core::all_reduce(tag, part, Reduction::kMean).after_previous().rounding(may_round)));
   }
   return std::move(work).then([part, accumulate, travelling, local = local_, offload = offload_] {
     if (offload != nullptr) {
@@ -118,10 +119,10 @@ core::Work SlabGradients::reduce(const core::Sync& sync) {
   });
 }
 
-bool SlabGradients::prepare_slots() {
-  const std::vector<Member>& members = slab_.members();
+bool FlatParameterGradients::prepare_slots() {
+  const std::vector<Member>& members = flat_param_.members();
   if (!local_.defined()) {
-    const at::Tensor& weights = slab_.local();
+    const at::Tensor& weights = flat_param_.local();
     local_ = offload_ != nullptr ? core::empty_pinned(process_group_.device(), weights.numel(),
                                                       weights.scalar_type())
                                  : at::empty_like(weights);
@@ -144,13 +145,13 @@ bool SlabGradients::prepare_slots() {
   return true;
 }
 
-void SlabGradients::publish(std::size_t member) {
-  slab_.members()[member].shard.local.mutable_grad() = states_[member].slot;
+void FlatParameterGradients::publish(std::size_t member) {
+  flat_param_.members()[member].shard.local.mutable_grad() = states_[member].slot;
 }
 
-void SlabGradients::settle() {
+void FlatParameterGradients::settle() {
   for (std::size_t i = 0; i < states_.size(); ++i) {
-    const Member& member = slab_.members()[i];
+    const Member& member = flat_param_.members()[i];
     State& state = states_[i];
     at::Tensor& shown = member.source->tensor.mutable_grad();
     at::Tensor& real = member.shard.local.mutable_grad();
@@ -172,8 +173,8 @@ void SlabGradients::settle() {
   }
 }
 
-void SlabGradients::collect_assigned(std::size_t member, const at::Tensor& gradient) {
-  const core::ModelTensor& source = *slab_.members()[member].source;
+void FlatParameterGradients::collect_assigned(std::size_t member, const at::Tensor& gradient) {
+  const core::ModelTensor& source = *flat_param_.members()[member].source;
   if (gradient.sizes() != source.tensor.sizes()) {
     fail("'{}' has the shape {}, but was assigned a gradient of shape {}", source.name(),
          core::shape_text(source.tensor.sizes()), core::shape_text(gradient.sizes()));
@@ -184,15 +185,15 @@ void SlabGradients::collect_assigned(std::size_t member, const at::Tensor& gradi
   states_[member].was_assigned = true;
 }
 
-void SlabGradients::add_assignment_flags(std::vector<std::uint8_t>& flags) {
+void FlatParameterGradients::add_assignment_flags(std::vector<std::uint8_t>& flags) {
   for (std::size_t i = 0; i < states_.size(); ++i) {
-    const bool keeps_earlier = slab_.members()[i].shard.local.grad().defined();
+    const bool keeps_earlier = flat_param_.members()[i].shard.local.grad().defined();
     flags.push_back(states_[i].was_assigned);
     flags.push_back(!states_[i].was_assigned && keeps_earlier);
   }
 }
 
-std::span<const std::uint8_t> SlabGradients::agree_on_assignments(
+std::span<const std::uint8_t> FlatParameterGradients::agree_on_assignments(
     std::span<const std::uint8_t> flags) {
   for (std::size_t i = 0; i < states_.size(); ++i, flags = flags.subspan(2)) {
     states_[i].was_assigned = flags[0] != 0;
@@ -200,27 +201,27 @@ std::span<const std::uint8_t> SlabGradients::agree_on_assignments(
     fail(
         "under FSDP the gradient of '{}' was replaced on some ranks only, which have thrown away "
         "their shards of it; assign it on all ranks, or clear it on all first",
-        slab_.members()[i].source->name());
+        flat_param_.members()[i].source->name());
   }
   return flags;
 }
 
-bool SlabGradients::has_assigned() const {
+bool FlatParameterGradients::has_assigned() const {
   return std::ranges::any_of(states_, &State::was_assigned);
 }
 
-void SlabGradients::end_sharing() {
+void FlatParameterGradients::end_sharing() {
   for (State& state : states_) state.was_assigned = false;
 }
 
-void SlabGradients::allocate_whole() {
+void FlatParameterGradients::allocate_whole() {
   if (whole_.defined()) return;
-  const at::Tensor& local = slab_.local();
+  const at::Tensor& local = flat_param_.local();
   whole_ = process_group_.allocate(local.numel() * process_group_.size(), local.scalar_type());
 }
 
-at::Tensor SlabGradients::whole_part(std::size_t member) const {
-  const Member& found = slab_.members()[member];
+at::Tensor FlatParameterGradients::whole_part(std::size_t member) const {
+  const Member& found = flat_param_.members()[member];
   const auto [first, count] = found.place;
   return whole_.narrow(0, first, count).view(found.source->tensor.sizes());
 }

@@ -6,12 +6,12 @@
 
 namespace muster::fsdp {
 
-/// The gradients of one slab: whole while the backward pass is in its unit, then sharded.
-class SlabGradients {
+/// The gradients of one flat parameter: whole while the backward pass is in its unit, then sharded.
+class FlatParameterGradients {
  public:
   /// `offload` is null unless the shards lie on the CPU.
-  SlabGradients(const core::DataParallelGroups& groups, const Options& options,
-                OffloadStreams* offload, const Slab& slab);
+  FlatParameterGradients(const core::DataParallelGroups& groups, const Options& options,
+                         OffloadStreams* offload, const FlatParameter& flat_param);
 
   /// What an earlier pass has collected and not reduced stays only if it is wanted.
   void start_pass(bool keeps_collected);
@@ -65,12 +65,12 @@ class SlabGradients {
   /// Returns whether there are earlier gradients to add to.
   bool prepare_slots();
 
-  /// The ranks that divide the slab, and those that have the same part.
+  /// The ranks that divide the flat parameter, and those that have the same part.
   core::ProcessGroup& process_group_;
   core::ProcessGroup& replicas_;
   Options options_;
   OffloadStreams* offload_;
-  const Slab& slab_;
+  const FlatParameter& flat_param_;
   std::vector<State> states_;
   at::Tensor whole_;
   at::Tensor local_;

@@ -2,7 +2,7 @@
 
 #include <c10/core/ScalarType.h>
 #include <optional>
-#include "settings/settings.h"
+#include "base/settings.h"
 
 namespace muster::fsdp {
 
@@ -11,6 +11,8 @@ struct Options {
   bool keeps_units_whole = false;
   /// Whether the shards lie on the CPU, while the model computes on another device.
   bool offloads = false;
+  /// See Note [Units on request].
+  bool may_skip_units = false;
   bool forward_prefetch = true;
   BackwardPrefetch backward_prefetch = BackwardPrefetch::kPre;
   /// Autocast's type, under mixed precision. See Note [All-gathering in the half type].

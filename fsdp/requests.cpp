@@ -1,11 +1,13 @@
 #include "fsdp/requests.h"
 
 #include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include <set>
+#include <algorithm>
 
-#include "core/torch/operator_call.h"
+#include "core/autograd/backward_hooks.h"
+#include "core/tensor/operator_call.h"
 
 namespace muster::fsdp {
 
@@ -25,30 +27,53 @@ void Requests::open_for(const std::function<void()>& body) {
     for (const auto& [number, server] : servers_) server->start_afresh();
   });
   body();
+  serve_until_all_are_done();
+}
+
+void Requests::ask(std::int64_t server, Kind kind, std::size_t unit) {
+  Request own{.server = server,
+              .kind = static_cast<std::int64_t>(kind),
+              .unit = static_cast<std::int64_t>(unit)};
+  // Inside `run_uneven`, ranks have no common order to fall back into.
+  if (!is_open_) own.turn = core::in_backward_pass() ? own.kind - (2 * own.unit) : own.unit;
+  while (std::ranges::count(play_round(own), own) == 0) {
+  }
+}
+
+void Requests::let_others_catch_up() {
+  const auto may_skip = [](const auto& entry) { return entry.second->may_skip_units(); };
+  if (!is_in_round_ && std::ranges::any_of(servers_, may_skip)) serve_until_all_are_done();
+}
+
+void Requests::serve_until_all_are_done() {
+  const c10::InferenceMode ordinary_tensors(false);
+  const c10::NoGradGuard no_grad;
   const core::NoInterception own_operators;
-  while (play_round(kFinished)) {
+  while (!play_round({}).empty()) {
   }
 }
 
-void Requests::ask(std::int64_t server, std::size_t unit) {
-  play_round({server, static_cast<std::int64_t>(unit)});
-}
-
-bool Requests::play_round(Request own) {
-  std::vector<std::int64_t> numbers;
-  for (int rank = 0; rank < process_group_.size(); ++rank) {
-    numbers.insert(numbers.end(), {own.first, own.second});
-  }
-  process_group_.run(
-      core::all_gather("asking for weights in run_uneven()",
-                       at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong)));
-  std::set<Request> requests;
-  for (std::size_t i = 0; i < numbers.size(); i += 2) requests.emplace(numbers[i], numbers[i + 1]);
-  requests.erase(kFinished);
+std::vector<Requests::Request> Requests::play_round(const Request& own) {
+  is_in_round_ = true;
+  const auto end = c10::make_scope_exit([&] { is_in_round_ = false; });
+  std::vector<Request> requests(static_cast<std::size_t>(world_.size()), own);
+  const auto bytes = static_cast<std::int64_t>(requests.size() * sizeof(Request));
+  world_.run(
+      core::all_gather(is_open_ ? "asking for weights in run_uneven()" : "asking for FSDP units",
+                       at::from_blob(requests.data(), {bytes}, at::kByte)));
+  std::erase_if(requests, [](const Request& request) { return request.server < 0; });
+  std::ranges::sort(requests);
+  const auto is_later = [&](const Request& request) {
+    return request.turn > requests.front().turn;
+  };
+  requests.erase(std::ranges::find_if(requests, is_later), requests.end());
+  requests.erase(std::ranges::unique(requests).begin(), requests.end());
   for (const Request& request : requests) {
-    servers_.at(request.first)->serve(static_cast<std::size_t>(request.second), request == own);
+    servers_.at(request.server)
+        ->serve(static_cast<Kind>(request.kind), static_cast<std::size_t>(request.unit),
+                request == own);
   }
-  return !requests.empty();
+  return requests;
 }
 
 }  // namespace muster::fsdp

@@ -5,12 +5,19 @@
 
 #include "core/comm/process_group.h"
 
+// Note [Units on request]
+// Ranks that use different units cannot tell which collective comes next, so they meet in rounds.
+// Each names the unit that it wants all-gathered or reduce-scattered, or none, and all take part in
+// what was named. A rank that has something else to do first serves the others until they have too.
+// That is so inside `run_uneven`, and always for a model whose units may be skipped: while there is
+// one, every other collective begins with such rounds.
 namespace muster::fsdp {
 
-/// Lets ranks use sharded models each in its own way. They meet in rounds: each names the unit that
-/// it needs, or none if it has finished, and all take part in gathering each unit that was named.
+/// The rounds of one job. See Note [Units on request].
 class Requests {
  public:
+  enum class Kind : std::uint8_t { kAllGather, kReduceScatter };
+
   /// One sharded model.
   class Server {
    public:
@@ -19,13 +26,14 @@ class Requests {
     Server& operator=(const Server&) = delete;
     virtual ~Server() = default;
 
+    virtual bool may_skip_units() const = 0;
     /// Collective.
-    virtual void serve(std::size_t unit, bool is_wanted_here) = 0;
+    virtual void serve(Kind kind, std::size_t unit, bool is_wanted_here) = 0;
     /// Forgets what this rank has used, so that all ranks are alike again.
     virtual void start_afresh() = 0;
   };
 
-  explicit Requests(core::ProcessGroup& process_group) : process_group_(process_group) {}
+  explicit Requests(core::ProcessGroup& world) : world_(world) {}
 
   /// Returns its number. All ranks must add theirs in the same order.
   std::int64_t add(Server& server);
@@ -34,21 +42,33 @@ class Requests {
   /// Collective. Runs `body`, and then serves the other ranks until all have finished theirs.
   void open_for(const std::function<void()>& body);
   bool is_open() const { return is_open_; }
-  /// Returns once the unit has been served to this rank.
-  void ask(std::int64_t server, std::size_t unit);
+  /// Returns once the request has been served.
+  void ask(std::int64_t server, Kind kind, std::size_t unit);
+  /// Collective if a model may skip units. Serves the other ranks until all have called it.
+  void let_others_catch_up();
 
  private:
-  /// A server's number and a unit.
-  using Request = std::pair<std::int64_t, std::int64_t>;
-  static constexpr Request kFinished = {-1, -1};
+  struct Request {
+    /// Only the lowest of a round are served. So a rank that has skipped a unit waits for the
+    /// others, and the next is all-gathered once for all.
+    std::int64_t turn = 0;
+    /// Negative: nothing is asked for.
+    std::int64_t server = -1;
+    std::int64_t kind = 0;
+    std::int64_t unit = 0;
 
-  /// Returns whether any rank asked for something.
-  bool play_round(Request own);
+    auto operator<=>(const Request&) const = default;
+  };
 
-  core::ProcessGroup& process_group_;
+  void serve_until_all_are_done();
+  /// Returns the requests that were served.
+  std::vector<Request> play_round(const Request& own);
+
+  core::ProcessGroup& world_;
   std::map<std::int64_t, Server*> servers_;
   std::int64_t added_ = 0;
   bool is_open_ = false;
+  bool is_in_round_ = false;
 };
 
 }  // namespace muster::fsdp

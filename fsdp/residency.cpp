@@ -2,24 +2,24 @@
 
 #include <algorithm>
 
-#include "core/torch/backward_hooks.h"
+#include "core/autograd/backward_hooks.h"
 
 namespace muster::fsdp {
 
-Residency::Residency(std::deque<Unit>& units, const Options& options,
-                     std::shared_ptr<Requests> requests)
+Residency::Residency(std::deque<Unit>& units, const Options& options, Requests& requests,
+                     std::int64_t server)
     : units_(units),
       options_(options),
-      requests_(std::move(requests)),
-      number_(requests_->add(*this)),
+      requests_(requests),
+      server_(server),
       states_(units.size()) {}
 
 void Residency::acquire(std::size_t unit) {
   const bool takes_turns = unit != root() && states_[unit].holds == 0;
-  if (takes_turns && requests_->is_open()) {
+  if (takes_turns && is_on_request()) {
     if (std::exchange(current_, unit) != unit) drop_all_but(unit, kNone);
   } else if (takes_turns &&
-             (unit != current_ || !std::ranges::all_of(units_[unit], &Slab::is_fresh))) {
+             (unit != current_ || !std::ranges::all_of(units_[unit], &FlatParameter::is_fresh))) {
     enter(unit);
   }
   make_whole(unit, wanted_of(unit));
@@ -27,11 +27,13 @@ void Residency::acquire(std::size_t unit) {
 }
 
 void Residency::make_whole(std::size_t unit, Gather wanted) {
-  const auto is_current = [&](const Slab& slab) { return slab.is_current(wanted); };
-  if (requests_->is_open() && !std::ranges::all_of(units_[unit], is_current)) {
-    requests_->ask(number_, unit);
+  const auto is_current = [&](const FlatParameter& flat_param) {
+    return flat_param.is_current(wanted);
+  };
+  if (is_on_request() && !std::ranges::all_of(units_[unit], is_current)) {
+    requests_.ask(server_, Requests::Kind::kAllGather, unit);
   }
-  for (Slab& slab : units_[unit]) slab.gather(wanted);
+  for (FlatParameter& flat_param : units_[unit]) flat_param.gather(wanted);
 }
 
 void Residency::enter(std::size_t unit) {
@@ -48,7 +50,8 @@ void Residency::enter(std::size_t unit) {
 
 void Residency::note_gradients_done(std::size_t unit) {
   states_[unit].has_its_gradients = true;
-  if (options_.backward_prefetch != BackwardPrefetch::kPost || unit != current_) return;
+  if (options_.backward_prefetch != BackwardPrefetch::kPost || unit != current_ || is_on_request())
+    return;
   start_gather(expected_next());
 }
 
@@ -59,7 +62,7 @@ std::size_t Residency::expected_next() const {
 
 void Residency::start_gather(std::size_t unit) {
   if (unit == kNone) return;
-  for (Slab& slab : units_[unit]) slab.start_gather(wanted_of(unit));
+  for (FlatParameter& flat_param : units_[unit]) flat_param.start_gather(wanted_of(unit));
 }
 
 void Residency::drop_all_but(std::size_t unit, std::size_t next) {
@@ -67,10 +70,6 @@ void Residency::drop_all_but(std::size_t unit, std::size_t next) {
     const bool is_kept = options_.keeps_units_whole && !states_[other].has_its_gradients;
     if (other != unit && other != next && !is_kept) drop_if_idle(other);
   }
-}
-
-void Residency::serve(std::size_t unit, bool is_wanted_here) {
-  for (Slab& slab : units_[unit]) slab.serve_gather(is_wanted_here);
 }
 
 void Residency::start_afresh() {
@@ -104,19 +103,19 @@ void Residency::write_back_held() {
 }
 
 void Residency::write_back(std::size_t unit) {
-  for (Slab& slab : units_[unit]) {
+  for (FlatParameter& flat_param : units_[unit]) {
     // Writes through a raw pointer leave no trace, so any member may have changed.
-    for (std::size_t i = 0; i < slab.members().size(); ++i) slab.write_back(i);
+    for (std::size_t i = 0; i < flat_param.members().size(); ++i) flat_param.write_back(i);
   }
 }
 
 void Residency::replace_stale() {
   for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-    for (Slab& slab : units_[unit]) {
+    for (FlatParameter& flat_param : units_[unit]) {
       if (states_[unit].holds > 0) {
-        slab.gather(Gather::kExact);
-      } else if (!slab.is_current()) {
-        slab.release();
+        flat_param.gather(Gather::kExact);
+      } else if (!flat_param.is_current()) {
+        flat_param.release();
       }
     }
   }
@@ -129,7 +128,7 @@ void Residency::end_step() {
 
 void Residency::drop_if_idle(std::size_t unit) {
   if (states_[unit].operators > 0 || states_[unit].holds > 0) return;
-  for (Slab& slab : units_[unit]) slab.release();
+  for (FlatParameter& flat_param : units_[unit]) flat_param.release();
 }
 
 }  // namespace muster::fsdp

@@ -3,8 +3,8 @@
 #include <limits>
 #include <map>
 
+#include "fsdp/flat_parameter.h"
 #include "fsdp/requests.h"
-#include "fsdp/slab.h"
 
 namespace muster::fsdp {
 
@@ -15,20 +15,21 @@ namespace muster::fsdp {
 ///
 /// Every decision follows from the order in which units are used, so ranks that use them in the
 /// same order start the same collectives.
-class Residency final : private Requests::Server {
+class Residency {
  public:
-  Residency(std::deque<Unit>& units, const Options& options, std::shared_ptr<Requests> requests);
-  ~Residency() override { requests_->remove(number_); }
+  /// `server` is the model's number in `requests`.
+  Residency(std::deque<Unit>& units, const Options& options, Requests& requests,
+            std::int64_t server);
 
+  /// See Note [Units on request].
+  bool is_on_request() const { return options_.may_skip_units || requests_.is_open(); }
   /// Collective. Makes a unit whole for one operator.
   void acquire(std::size_t unit);
   void release(std::size_t unit) { --states_[unit].operators; }
 
   /// Whether the unit is whole in its own types, whatever its plans say. A rank may use it in a way
   /// of its own then.
-  bool is_kept_exact(std::size_t unit) const {
-    return states_[unit].holds > 0 || requests_->is_open();
-  }
+  bool is_kept_exact(std::size_t unit) const { return states_[unit].holds > 0 || is_on_request(); }
 
   /// Collective. Makes a unit whole until `unhold`. Using it meanwhile involves no other rank.
   void hold(std::size_t unit);
@@ -43,6 +44,8 @@ class Residency final : private Requests::Server {
   void replace_stale();
   /// Releases all that is not held.
   void end_step();
+  /// The same, and the next use follows no other.
+  void start_afresh();
 
  private:
   static constexpr std::size_t kNone = std::numeric_limits<std::size_t>::max();
@@ -54,8 +57,6 @@ class Residency final : private Requests::Server {
   };
 
   std::size_t root() const { return units_.size() - 1; }
-  void serve(std::size_t unit, bool is_wanted_here) override;
-  void start_afresh() override;
 
   Gather wanted_of(std::size_t unit) const {
     return is_kept_exact(unit) ? Gather::kExact : Gather::kAsPlanned;
@@ -71,8 +72,8 @@ class Residency final : private Requests::Server {
 
   std::deque<Unit>& units_;
   Options options_;
-  std::shared_ptr<Requests> requests_;
-  std::int64_t number_;
+  Requests& requests_;
+  std::int64_t server_;
   std::vector<State> states_;
   std::size_t previous_ = kNone;
   std::size_t current_ = kNone;

@@ -6,16 +6,16 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "core/comm/copies.h"
-#include "core/torch/operator_call.h"
-#include "core/torch/storage.h"
-#include "settings/fail.h"
+#include "core/tensor/operator_call.h"
+#include "core/tensor/storage.h"
 
 namespace muster::fsdp {
 namespace {
 
-constexpr std::size_t kMostKeptBytes = std::size_t{64} << 20;
-constexpr const char* kWritesPurpose = "sharing what was written to sharded parameters";
+constexpr std::size_t kMaxKeptBytes = std::size_t{64} << 20;
+constexpr const char* kWritesTag = "sharing what was written to sharded parameters";
 
 /// Whatever mode the program is in.
 class OwnOperators {
@@ -55,10 +55,12 @@ void require_shardable(const Member& member) {
   }
 }
 
-void Rewrites::add(Slab& slab) {
-  index_of_.emplace(&slab, slabs_.size());
-  slabs_.push_back({&slab, std::vector<Writes>(slab.members().size()), slab.outside_changes()});
-  slab.call_on_arrival([this, index = slabs_.size() - 1] { on_arrival(slabs_[index]); });
+void Rewrites::add(FlatParameter& flat_param) {
+  index_of_.emplace(&flat_param, flat_params_.size());
+  flat_params_.push_back({&flat_param, std::vector<Writes>(flat_param.members().size()),
+                          flat_param.outside_changes()});
+  flat_param.call_on_arrival(
+      [this, index = flat_params_.size() - 1] { on_arrival(flat_params_[index]); });
 }
 
 void Rewrites::record(Watched& entry, std::size_t member, const at::Tensor& values) {
@@ -66,7 +68,7 @@ void Rewrites::record(Watched& entry, std::size_t member, const at::Tensor& valu
   Writes& writes = entry.members[member];
   if (writes.kept.defined()) {
     writes.kept.copy_(values);
-  } else if (writes.history.empty() && kept_bytes_ + values.nbytes() <= kMostKeptBytes) {
+  } else if (writes.history.empty() && kept_bytes_ + values.nbytes() <= kMaxKeptBytes) {
     writes.kept = values.clone();
     kept_bytes_ += values.nbytes();
   } else {
@@ -79,7 +81,7 @@ void Rewrites::drop_values(Writes& writes) {
 }
 
 void Rewrites::drop_outdated(Watched& entry) {
-  const std::int64_t changes = entry.slab->outside_changes();
+  const std::int64_t changes = entry.flat_param->outside_changes();
   if (std::exchange(entry.outside_changes, changes) == changes) return;
   for (Writes& writes : entry.members) {
     if (writes.kept.defined()) writes.history.emplace_back(std::vector{writes.kept});
@@ -92,67 +94,68 @@ void Rewrites::on_arrival(Watched& entry) {
   drop_outdated(entry);
   for (std::size_t i = 0; i < entry.members.size(); ++i) {
     Writes& writes = entry.members[i];
-    if (writes.kept.defined()) entry.slab->gathered(i).copy_(writes.kept);
-    if (entry.holds > 0) writes.last_seen.emplace(std::vector{entry.slab->gathered(i)});
+    if (writes.kept.defined()) entry.flat_param->gathered(i).copy_(writes.kept);
+    if (entry.holds > 0) writes.last_seen.emplace(std::vector{entry.flat_param->gathered(i)});
   }
 }
 
-void Rewrites::note_write(const Slab& slab, std::size_t member, bool others_may_gather) {
-  if (!slab.is_fresh()) return;
+void Rewrites::note_write(const FlatParameter& flat_param, std::size_t member,
+                          bool others_may_gather) {
+  if (!flat_param.is_fresh()) return;
   const OwnOperators own;
-  Watched& entry = watched(slab);
+  Watched& entry = watched(flat_param);
   Writes& writes = entry.members[member];
-  record(entry, member, slab.gathered(member));
-  if (entry.holds > 0) writes.last_seen.emplace(std::vector{slab.gathered(member)});
+  record(entry, member, flat_param.gathered(member));
+  if (entry.holds > 0) writes.last_seen.emplace(std::vector{flat_param.gathered(member)});
   // A rank that gathers it later must not find a part of this write, and then make its own.
-  if (!others_may_gather || !writes.kept.defined()) entry.slab->write_back(member);
+  if (!others_may_gather || !writes.kept.defined()) entry.flat_param->write_back(member);
 }
 
-void Rewrites::hold(const Slab& slab) {
-  Watched& entry = watched(slab);
+void Rewrites::hold(const FlatParameter& flat_param) {
+  Watched& entry = watched(flat_param);
   if (entry.holds++ > 0) return;
   const OwnOperators own;
   for (std::size_t i = 0; i < entry.members.size(); ++i) {
-    entry.members[i].last_seen.emplace(std::vector{slab.gathered(i)});
+    entry.members[i].last_seen.emplace(std::vector{flat_param.gathered(i)});
   }
 }
 
-void Rewrites::unhold(const Slab& slab) {
-  Watched& entry = watched(slab);
+void Rewrites::unhold(const FlatParameter& flat_param) {
+  Watched& entry = watched(flat_param);
   if (--entry.holds == 0) look_at(entry);
 }
 
 void Rewrites::look_at_held() {
-  for (Watched& entry : slabs_) {
+  for (Watched& entry : flat_params_) {
     if (entry.holds > 0) look_at(entry);
   }
 }
 
 void Rewrites::look_at(Watched& entry) {
-  if (!entry.slab->is_fresh()) return;
+  if (!entry.flat_param->is_fresh()) return;
   const OwnOperators own;
   std::vector<core::Fingerprint> now;
   now.reserve(entry.members.size());
   for (std::size_t i = 0; i < entry.members.size(); ++i) {
-    now.emplace_back(std::vector{entry.slab->gathered(i)});
+    now.emplace_back(std::vector{entry.flat_param->gathered(i)});
   }
   for (std::size_t i = 0; i < now.size(); ++i) {
     const auto before = std::exchange(entry.members[i].last_seen, now[i]);
-    if (before && before->get() != now[i].get()) record(entry, i, entry.slab->gathered(i));
+    if (before && before->get() != now[i].get()) record(entry, i, entry.flat_param->gathered(i));
   }
 }
 
 bool Rewrites::any_has_other_memory() const {
-  return std::ranges::any_of(slabs_, [](const Watched& entry) {
-    return std::ranges::any_of(entry.slab->members(), has_other_memory);
+  return std::ranges::any_of(flat_params_, [](const Watched& entry) {
+    return std::ranges::any_of(entry.flat_param->members(), has_other_memory);
   });
 }
 
 void Rewrites::take_other_memory() {
   const OwnOperators own;
-  for (Watched& entry : slabs_) {
+  for (Watched& entry : flat_params_) {
     for (std::size_t i = 0; i < entry.members.size(); ++i) {
-      const Member& member = entry.slab->members()[i];
+      const Member& member = entry.flat_param->members()[i];
       if (!has_other_memory(member)) continue;
       require_shardable(member);
       if (member.storage.use_count() > 1) {
@@ -163,24 +166,24 @@ void Rewrites::take_other_memory() {
       }
       const at::Tensor values = member.source->tensor.detach().reshape(-1);
       record(entry, i, values);
-      entry.slab->store(i, values);
+      entry.flat_param->store(i, values);
       return_to_shards(member);
     }
   }
 }
 
-void Rewrites::forget(const Slab& slab, std::size_t member) {
-  Writes& writes = watched(slab).members[member];
+void Rewrites::forget(const FlatParameter& flat_param, std::size_t member) {
+  Writes& writes = watched(flat_param).members[member];
   drop_values(writes);
   writes.history.clear();
-  if (!has_other_memory(slab.members()[member])) return;
-  require_shardable(slab.members()[member]);
-  return_to_shards(slab.members()[member]);
+  if (!has_other_memory(flat_param.members()[member])) return;
+  require_shardable(flat_param.members()[member]);
+  return_to_shards(flat_param.members()[member]);
 }
 
 void Rewrites::report(core::Rider& rider) const {
-  for (const Watched& entry : slabs_) {
-    const bool is_outdated = entry.outside_changes != entry.slab->outside_changes();
+  for (const Watched& entry : flat_params_) {
+    const bool is_outdated = entry.outside_changes != entry.flat_param->outside_changes();
     for (const Writes& writes : entry.members) {
       const bool has_written = writes.kept.defined() || !writes.history.empty();
       rider.add_flag(has_written);
@@ -191,7 +194,7 @@ void Rewrites::report(core::Rider& rider) const {
 
 bool Rewrites::read_report(core::Rider& rider) {
   bool any = false;
-  for (Watched& entry : slabs_) {
+  for (Watched& entry : flat_params_) {
     for (Writes& writes : entry.members) {
       any |= writes.any_wrote = rider.next_flag();
       writes.any_lacks_values = rider.next_flag();
@@ -203,52 +206,52 @@ bool Rewrites::read_report(core::Rider& rider) {
 void Rewrites::require_same_histories(core::ProcessGroup& among) {
   std::vector<const Member*> members;
   std::vector<std::uint64_t> numbers;
-  for (const Watched& entry : slabs_) {
+  for (const Watched& entry : flat_params_) {
     for (std::size_t i = 0; i < entry.members.size(); ++i) {
       const Writes& writes = entry.members[i];
       if (!writes.any_lacks_values) continue;
       std::vector<std::uint64_t> history;
       for (const core::Fingerprint& write : writes.history) history.push_back(write.get());
       if (writes.kept.defined()) history.push_back(core::Fingerprint({writes.kept}).get());
-      members.push_back(&entry.slab->members()[i]);
+      members.push_back(&entry.flat_param->members()[i]);
       numbers.push_back(core::fingerprint_of(history));
     }
   }
-  const auto unequal = core::find_unequal(*groups_.all, kWritesPurpose, among, numbers);
+  const auto unequal = core::find_unequal(*groups_.all, kWritesTag, among, numbers);
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (unequal[i] == 0) continue;
     fail(
         "the ranks have changed '{}' in different ways. Under FSDP a rank keeps {} MiB of changed "
         "parameters whole, which this is beyond; make the same change on all ranks, outside "
         "run_uneven()",
-        members[i]->source->name(), kMostKeptBytes >> 20);
+        members[i]->source->name(), kMaxKeptBytes >> 20);
   }
 }
 
 void Rewrites::settle(bool replicas_stay_apart) {
   const OwnOperators own;
   core::ProcessGroup& among = replicas_stay_apart ? *groups_.shard : *groups_.all;
-  for (Watched& entry : slabs_) drop_outdated(entry);
+  for (Watched& entry : flat_params_) drop_outdated(entry);
   require_same_histories(among);
 
   std::vector<core::Offer> offers;
-  std::vector<std::pair<Slab*, std::size_t>> places;
-  for (Watched& entry : slabs_) {
+  std::vector<std::pair<FlatParameter*, std::size_t>> places;
+  for (Watched& entry : flat_params_) {
     for (std::size_t i = 0; i < entry.members.size(); ++i) {
       Writes& writes = entry.members[i];
       if (!writes.any_wrote) continue;
-      const Member& member = entry.slab->members()[i];
+      const Member& member = entry.flat_param->members()[i];
       if (!writes.any_lacks_values) {
         offers.push_back({member.source->tensor,
                           writes.kept.defined() ? writes.kept.view(member.sizes) : at::Tensor()});
-        places.emplace_back(entry.slab, i);
+        places.emplace_back(entry.flat_param, i);
       }
       drop_values(writes);
       writes.history.clear();
-      entry.slab->invalidate();
+      entry.flat_param->invalidate();
     }
   }
-  core::take_lowest_offers(among, kWritesPurpose, offers,
+  core::take_lowest_offers(among, kWritesTag, offers,
                            [&](std::size_t index, const at::Tensor& values) {
                              places[index].first->store(places[index].second, values);
                            });

@@ -5,7 +5,7 @@
 #include "core/comm/agreement.h"
 #include "core/comm/fingerprint.h"
 #include "core/comm/mesh.h"
-#include "fsdp/slab.h"
+#include "fsdp/flat_parameter.h"
 
 // Note [Writes to sharded parameters]
 // Of what a program writes to a gathered parameter, each rank's shard takes its own part. If the
@@ -26,25 +26,25 @@ class Rewrites {
   Rewrites& operator=(const Rewrites&) = delete;
 
   /// All ranks add theirs in the same order.
-  void add(Slab& slab);
+  void add(FlatParameter& flat_param);
 
   /// An operator has written to the gathered member.
-  void note_write(const Slab& slab, std::size_t member, bool others_may_gather);
-  // While a slab is held, raw pointers and other threads may write to it, which only its values
-  // tell. Call each of the last two before it is written back.
-  void hold(const Slab& slab);
-  void unhold(const Slab& slab);
+  void note_write(const FlatParameter& flat_param, std::size_t member, bool others_may_gather);
+  // While a flat parameter is held, raw pointers and other threads may write to it, which only its
+  // values tell. Call each of the last two before it is written back.
+  void hold(const FlatParameter& flat_param);
+  void unhold(const FlatParameter& flat_param);
   void look_at_held();
   /// Whether `set_data` has taken a parameter from its shards.
   bool any_has_other_memory() const;
   /// Makes those sharded again, as if their new values had been written to them.
   void take_other_memory();
-  void forget(const Slab& slab, std::size_t member);
+  void forget(const FlatParameter& flat_param, std::size_t member);
 
   void report(core::Rider& rider) const;
   /// Whether any rank has written anything.
   bool read_report(core::Rider& rider);
-  /// Collective. The slabs that were written are stale afterwards.
+  /// Collective. The flat parameters that were written are stale afterwards.
   void settle(bool replicas_stay_apart);
 
  private:
@@ -60,13 +60,15 @@ class Rewrites {
   };
 
   struct Watched {
-    Slab* slab;
+    FlatParameter* flat_param;
     std::vector<Writes> members;
     std::int64_t outside_changes;
     int holds = 0;
   };
 
-  Watched& watched(const Slab& slab) { return slabs_[index_of_.at(&slab)]; }
+  Watched& watched(const FlatParameter& flat_param) {
+    return flat_params_[index_of_.at(&flat_param)];
+  }
   void record(Watched& entry, std::size_t member, const at::Tensor& values);
   void drop_values(Writes& writes);
   /// What has been kept must not take the place of newer shards.
@@ -76,8 +78,8 @@ class Rewrites {
   void require_same_histories(core::ProcessGroup& among);
 
   core::DataParallelGroups groups_;
-  std::vector<Watched> slabs_;
-  std::unordered_map<const Slab*, std::size_t> index_of_;
+  std::vector<Watched> flat_params_;
+  std::unordered_map<const FlatParameter*, std::size_t> index_of_;
   std::size_t kept_bytes_ = 0;
 };
 

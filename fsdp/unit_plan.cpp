@@ -7,8 +7,8 @@
 #include <regex>
 #include <set>
 
+#include "base/fail.h"
 #include "core/model/module_tree.h"
-#include "settings/fail.h"
 
 namespace muster::fsdp {
 namespace {
@@ -145,6 +145,11 @@ std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) 
   Planner planner(rules_for(model, settings));
   if (!settings.fsdp_ignored_modules.empty()) planner.ignore(model, settings.fsdp_ignored_modules);
   return planner.plan(model);
+}
+
+bool has_experts(const std::vector<UnitPlan>& units) {
+  return std::ranges::any_of(
+      units, [](const UnitPlan& unit) { return unit.name.find("expert") != std::string::npos; });
 }
 
 }  // namespace muster::fsdp

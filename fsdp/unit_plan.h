@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "settings/settings.h"
+#include "base/settings.h"
 
 namespace muster::fsdp {
 
@@ -19,5 +19,8 @@ struct UnitPlan {
 /// Puts each parameter, but those of ignored modules, in exactly one unit; a tied one goes with its
 /// first name. The root unit comes last, and may be empty.
 std::vector<UnitPlan> plan_units(const torch::nn::Module& model, const Settings& settings);
+
+/// Whether a unit is one of the experts of a mixture, to go by its path.
+bool has_experts(const std::vector<UnitPlan>& units);
 
 }  // namespace muster::fsdp

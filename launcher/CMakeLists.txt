@@ -1,11 +1,18 @@
+add_subdirectory(config)
+
 add_library(muster-launcher STATIC
-  capture.cpp cores.cpp crew.cpp dry_run.cpp environment.cpp events.cpp follower.cpp gpus.cpp
-  guardian.cpp hardware.cpp hostfile.cpp job.cpp leader.cpp link.cpp mpirun.cpp output.cpp plan.cpp
-  process.cpp pulse.cpp python_ranks.cpp reception.cpp report.cpp seats.cpp
-  secrets.cpp session.cpp verdict.cpp)
+  platform/capture.cpp platform/cores.cpp platform/events.cpp platform/gpus.cpp platform/process.cpp
+  platform/reaper.cpp platform/session.cpp
+  plan/hostfile.cpp plan/plan.cpp plan/python_ranks.cpp
+  rendezvous/heartbeat.cpp rendezvous/link.cpp rendezvous/reception.cpp rendezvous/report.cpp
+  rendezvous/secrets.cpp
+  agent/environment.cpp agent/node_agent.cpp agent/output.cpp agent/worker_group.cpp
+  coordinator/coordinator.cpp coordinator/mpirun.cpp coordinator/participants.cpp
+  coordinator/run_result.cpp
+  dry_run.cpp hardware.cpp job.cpp)
 muster_target(muster-launcher)
 target_link_libraries(muster-launcher
-  PUBLIC muster-settings
+  PUBLIC muster-base
   PRIVATE Threads::Threads nlohmann_json::nlohmann_json)
 target_compile_definitions(muster-launcher
   PUBLIC MUSTER_VERSION="${PROJECT_VERSION}"

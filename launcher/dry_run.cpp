@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "launcher/cores.h"
-#include "launcher/environment.h"
-#include "launcher/messages.h"
-#include "launcher/mpirun.h"
-#include "settings/text.h"
+#include "base/text.h"
+#include "launcher/agent/environment.h"
+#include "launcher/coordinator/mpirun.h"
+#include "launcher/platform/cores.h"
+#include "launcher/rendezvous/messages.h"
 
 namespace muster::launcher {
 namespace {

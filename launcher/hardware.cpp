@@ -4,12 +4,12 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "launcher/capture.h"
-#include "launcher/cores.h"
-#include "launcher/gpus.h"
-#include "launcher/mpirun.h"
-#include "settings/memory.h"
-#include "settings/text.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "launcher/coordinator/mpirun.h"
+#include "launcher/platform/capture.h"
+#include "launcher/platform/cores.h"
+#include "launcher/platform/gpus.h"
 
 namespace muster::launcher {
 namespace {

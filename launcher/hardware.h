@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "settings/slurm.h"
+#include "base/slurm.h"
 
 namespace muster::launcher {
 

@@ -3,14 +3,14 @@
 #include <climits>
 #include <iostream>
 
-#include "launcher/follower.h"
-#include "launcher/leader.h"
-#include "launcher/mpirun.h"
-#include "launcher/seats.h"
-#include "launcher/secrets.h"
-#include "settings/fail.h"
-#include "settings/secret_file.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/secret_file.h"
+#include "base/text.h"
+#include "launcher/agent/node_agent.h"
+#include "launcher/coordinator/coordinator.h"
+#include "launcher/coordinator/mpirun.h"
+#include "launcher/coordinator/participants.h"
+#include "launcher/rendezvous/secrets.h"
 
 namespace muster::launcher {
 namespace {
@@ -61,14 +61,14 @@ int run_agent(const std::string& host, int port, const std::string& job) {
     }
     return *value;
   };
-  // The leader sends the settings. Other variables may be ones that its flags have overridden.
+  // The coordinator sends the settings. Other variables may be ones that its flags have overridden.
   Settings settings;
   setting_named("timeout").assign_from_environment(settings);
   Events events;
   return follow(events, Address::resolve(host, port),
                 {.version = MUSTER_VERSION,
                  .job = job,
-                 .seat = from_mpirun("RANK"),
+                 .participant = from_mpirun("RANK"),
                  .host = host_name(),
                  .local_rank = from_mpirun("LOCAL_RANK"),
                  .local_size = from_mpirun("LOCAL_SIZE")},

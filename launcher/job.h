@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "settings/settings.h"
+#include "base/settings.h"
 
 namespace muster::launcher {
 

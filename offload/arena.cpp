@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "settings/fail.h"
-#include "settings/memory.h"
+#include "base/fail.h"
+#include "base/memory.h"
 
 namespace muster::offload {
 namespace {

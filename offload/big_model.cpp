@@ -1,11 +1,11 @@
 #include <muster/big_model.h>
 
-#include "core/model/inventory.h"
-#include "core/torch/operator_call.h"
+#include "base/fail.h"
+#include "core/model/named_tensors.h"
+#include "core/tensor/operator_call.h"
 #include "offload/dispatch.h"
 #include "offload/providers.h"
 #include "offload/torchscript.h"
-#include "settings/fail.h"
 
 namespace muster {
 namespace {
@@ -69,16 +69,17 @@ void disk_offload(const ModuleOrScript& model, const std::filesystem::path& offl
          offload_folder.string(), options.offload_folder.string());
   }
   options.offload_folder = offload_folder;
-  if (const core::Inventory inventory(model); !options.main_device && !inventory.tensors.empty()) {
-    options.main_device = inventory.tensors.front().tensor.device();
+  if (const core::NamedTensors named_tensors(model);
+      !options.main_device && !named_tensors.tensors.empty()) {
+    options.main_device = named_tensors.tensors.front().tensor.device();
   }
   dispatch_model(model, {{"", Place::disk()}}, options);
 }
 
 Scope hold_weights(const ModuleOrScript& module) {
   auto holds = std::make_shared<Holds>();
-  const core::Inventory inventory(module);
-  for (const core::ModelTensor& entry : inventory.tensors) holds->add(entry.tensor);
+  const core::NamedTensors named_tensors(module);
+  for (const core::ModelTensor& entry : named_tensors.tensors) holds->add(entry.tensor);
   return Scope(detail::Held{std::move(holds)});
 }
 

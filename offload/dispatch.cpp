@@ -6,19 +6,19 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "core/init/deferred.h"
+#include "base/fail.h"
 #include "core/model/match.h"
 #include "core/model/placer.h"
+#include "core/tensor/init/deferred.h"
+#include "core/tensor/interceptor.h"
+#include "core/tensor/tie_weights.h"
+#include "core/tensor/views.h"
 #include "core/torch/cpu_allocator.h"
-#include "core/torch/interceptor.h"
-#include "core/torch/tie_weights.h"
-#include "core/torch/views.h"
-#include "offload/fate.h"
+#include "offload/placement.h"
 #include "offload/providers.h"
 #include "offload/scratch_file.h"
 #include "offload/shared_storage.h"
 #include "offload/torchscript.h"
-#include "settings/fail.h"
 
 namespace muster::offload {
 namespace {
@@ -37,12 +37,12 @@ class Dispatch {
   Dispatch(const ModuleOrScript& model, const DeviceMap& map, const DispatchOptions& options)
       : model_(model),
         options_(options),
-        inventory_(model),
-        fates_(decide_fates(model, inventory_, map, options)),
-        stored_(fates_.size()),
-        shares_storage_(fates_.size()),
-        keeps_sharing_(fates_.size()) {
-    for (const ModelTensor& entry : inventory_.tensors) {
+        named_tensors_(model),
+        placements_(decide_placements(model, named_tensors_, map, options)),
+        stored_(placements_.size()),
+        shares_storage_(placements_.size()),
+        keeps_sharing_(placements_.size()) {
+    for (const ModelTensor& entry : named_tensors_.tensors) {
       if (const auto archived = Archived::of(entry.tensor)) {
         stored_[entry.index] = archived->locate(entry.name(), entry.tensor);
       } else if (core::provider_of(entry.tensor) && !core::Deferred::of(entry.tensor)) {
@@ -55,7 +55,7 @@ class Dispatch {
 
   void match(const PrepareOptions& weights) {
     const core::Checkpoint checkpoint = core::Checkpoint::open(weights.weights);
-    const core::Match match = core::match_checkpoint(checkpoint, inventory_, weights);
+    const core::Match match = core::match_checkpoint(checkpoint, named_tensors_, weights);
     checkpoint.verify();
     for (std::size_t i = 0; i < stored_.size(); ++i) {
       if (match.sources[i] != nullptr) stored_[i] = *match.sources[i];
@@ -73,8 +73,8 @@ class Dispatch {
   /// Writes the weights that go to disk and are in no file yet.
   void spill() {
     std::vector<const ModelTensor*> homeless;
-    for (const ModelTensor& entry : inventory_.tensors) {
-      if (fates_[entry.index].rest == Fate::Rest::kOnDisk && !stored_[entry.index]) {
+    for (const ModelTensor& entry : named_tensors_.tensors) {
+      if (placements_[entry.index].rest == Placement::Rest::kOnDisk && !stored_[entry.index]) {
         homeless.push_back(&entry);
       }
     }
@@ -87,10 +87,10 @@ class Dispatch {
     }
     ScratchFile file(options_.offload_folder);
     for (const ModelTensor* entry : homeless) {
-      const Fate& fate = fates_[entry->index];
-      file.append(
-          {entry->name(), fate.storage_dtype.value_or(fate.dtype), entry->tensor.sizes().vec()},
-          origin_of(*entry));
+      const Placement& placement = placements_[entry->index];
+      file.append({entry->name(), placement.storage_dtype.value_or(placement.dtype),
+                   entry->tensor.sizes().vec()},
+                  origin_of(*entry));
     }
     const std::vector<core::StoredTensor> written = std::move(file).finish();
     for (std::size_t i = 0; i < written.size(); ++i) stored_[homeless[i]->index] = written[i];
@@ -98,16 +98,16 @@ class Dispatch {
 
   void place_residents() {
     std::unordered_map<c10::Device, core::TensorPlacer> placers;
-    for (const ModelTensor& entry : inventory_.tensors) {
-      const Fate& fate = fates_[entry.index];
-      if (fate.is_fetched()) continue;
+    for (const ModelTensor& entry : named_tensors_.tensors) {
+      const Placement& placement = placements_[entry.index];
+      if (placement.is_fetched()) continue;
       const c10::InferenceMode as_it_was_made(entry.tensor.is_inference());
       const bool is_plain = !shares_storage_[entry.index] && entry.tensor.is_contiguous();
       if (keeps_sharing_[entry.index] && !(is_plain && stored_[entry.index])) {
-        move_as_it_is(entry, placers.try_emplace(fate.device, fate.device).first->second);
+        move_as_it_is(entry, placers.try_emplace(placement.device, placement.device).first->second);
         continue;
       }
-      const at::Tensor values = origin_of(entry).whole(fate.device, fate.dtype);
+      const at::Tensor values = origin_of(entry).whole(placement.device, placement.dtype);
       if (stored_[entry.index] && can_keep_storage(entry)) {
         core::unbind(entry.tensor.storage(), core::take_memory(values.storage()));
       } else {
@@ -119,26 +119,26 @@ class Dispatch {
   void place_fetched(c10::Device device) {
     std::vector<const ModelTensor*> entries;
     std::vector<Fetcher::Weight> weights;
-    for (const ModelTensor& entry : inventory_.tensors) {
-      const Fate& fate = fates_[entry.index];
-      if (fate.is_fetched() && fate.device == device) entries.push_back(&entry);
+    for (const ModelTensor& entry : named_tensors_.tensors) {
+      const Placement& placement = placements_[entry.index];
+      if (placement.is_fetched() && placement.device == device) entries.push_back(&entry);
     }
     if (entries.empty()) return;
     weights.reserve(entries.size());
     for (const ModelTensor* entry : entries) {
       weights.push_back({.source = resting_place_of(*entry),
                          .count = entry->tensor.numel(),
-                         .dtype = fates_[entry->index].dtype,
+                         .dtype = placements_[entry->index].dtype,
                          .names = entry->names.size()});
     }
-    const auto fetcher =
-        std::make_shared<Fetcher>(device, room_on(device, model_, inventory_, fates_, options_),
-                                  options_.prefetch, std::move(weights));
+    const auto fetcher = std::make_shared<Fetcher>(
+        device, room_on(device, model_, named_tensors_, placements_, options_), options_.prefetch,
+        std::move(weights));
     for (std::size_t i = 0; i < entries.size(); ++i) {
       const ModelTensor& entry = *entries[i];
       if (!can_keep_storage(entry)) {
-        rebind(entry,
-               core::make_hollow({entry.tensor.numel()}, {1}, fates_[entry.index].dtype, device));
+        rebind(entry, core::make_hollow({entry.tensor.numel()}, {1}, placements_[entry.index].dtype,
+                                        device));
       }
       Offloaded::bind(entry.tensor.storage(), entry.name(), fetcher, i);
     }
@@ -147,7 +147,7 @@ class Dispatch {
   }
 
   void forget_old_memory() const {
-    for (const ModelTensor& entry : inventory_.tensors) for_each_twin(entry, core::forget_base);
+    for (const ModelTensor& entry : named_tensors_.tensors) for_each_twin(entry, core::forget_base);
     for (const auto& [old, sharers] : replaced_) {
       const ModelTensor& entry = *sharers->front();
       const c10::Storage storage(old.lock());
@@ -157,23 +157,24 @@ class Dispatch {
 
   std::vector<c10::Device> devices() const {
     std::vector<c10::Device> all;
-    for (const Fate& fate : fates_) {
-      if (std::ranges::find(all, fate.device) == all.end()) all.push_back(fate.device);
+    for (const Placement& placement : placements_) {
+      if (std::ranges::find(all, placement.device) == all.end()) all.push_back(placement.device);
     }
     return all;
   }
 
-  bool fetches() const { return std::ranges::any_of(fates_, &Fate::is_fetched); }
+  bool fetches() const { return std::ranges::any_of(placements_, &Placement::is_fetched); }
 
   /// The tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
   void finish_plain_move() const {
-    if (model_.module() == nullptr || fates_.empty() || fates_.front().device.is_cpu()) return;
-    const_cast<torch::nn::Module*>(model_.module())->to(fates_.front().device);
+    if (model_.module() == nullptr || placements_.empty() || placements_.front().device.is_cpu())
+      return;
+    const_cast<torch::nn::Module*>(model_.module())->to(placements_.front().device);
   }
 
   void intercept() const {
     const bool may_move = !fetches();
-    for (const ModelTensor& entry : inventory_.tensors) {
+    for (const ModelTensor& entry : named_tensors_.tensors) {
       if (!core::provider_of(entry.tensor)) Resident::bind(entry.tensor.storage(), may_move);
       for_each_twin(entry, core::intercept_wherever_used);
     }
@@ -202,18 +203,18 @@ class Dispatch {
 
   void find_shared_storages() {
     std::unordered_map<const void*, std::size_t> places;
-    for (const ModelTensor& entry : inventory_.tensors) {
+    for (const ModelTensor& entry : named_tensors_.tensors) {
       const auto [place, is_new] =
           places.emplace(entry.tensor.storage().unsafeGetStorageImpl(), storages_.size());
       if (is_new) storages_.emplace_back();
       storages_[place->second].push_back(&entry);
     }
     for (const Sharers& entries : storages_) {
-      const c10::Device device = fates_[entries.front()->index].device;
+      const c10::Device device = placements_[entries.front()->index].device;
       const bool moves_whole = std::ranges::all_of(entries, [&](const ModelTensor* entry) {
-        const Fate& fate = fates_[entry->index];
-        return !fate.is_fetched() && fate.device == device &&
-               fate.dtype == entry->tensor.scalar_type();
+        const Placement& placement = placements_[entry->index];
+        return !placement.is_fetched() && placement.device == device &&
+               placement.dtype == entry->tensor.scalar_type();
       });
       for (const ModelTensor* entry : entries) {
         shares_storage_[entry->index] = entries.size() > 1;
@@ -223,29 +224,29 @@ class Dispatch {
   }
 
   Source origin_of(const ModelTensor& entry) const {
-    const auto& rounded_to = fates_[entry.index].storage_dtype;
+    const auto& rounded_to = placements_[entry.index].storage_dtype;
     if (const auto& stored = stored_[entry.index]) return Source(*stored, rounded_to);
     return Source(core::values_of(entry.tensor), rounded_to);
   }
 
   Source resting_place_of(const ModelTensor& entry) const {
-    const Fate& fate = fates_[entry.index];
-    if (fate.rest == Fate::Rest::kOnDisk) return origin_of(entry);
+    const Placement& placement = placements_[entry.index];
+    if (placement.rest == Placement::Rest::kOnDisk) return origin_of(entry);
     // A type that is narrower in the file loses nothing by staying so.
     const auto& stored = stored_[entry.index];
     const bool is_narrower =
-        stored && c10::elementSize(stored->spec.dtype) < c10::elementSize(fate.dtype);
+        stored && c10::elementSize(stored->spec.dtype) < c10::elementSize(placement.dtype);
     return Source(origin_of(entry).whole(
-        fate.rest == Fate::Rest::kOnHost ? c10::Device(c10::kCPU) : fate.device,
-        fate.storage_dtype.value_or(is_narrower ? stored->spec.dtype : fate.dtype)));
+        placement.rest == Placement::Rest::kOnHost ? c10::Device(c10::kCPU) : placement.device,
+        placement.storage_dtype.value_or(is_narrower ? stored->spec.dtype : placement.dtype)));
   }
 
   /// Where it can, a tensor keeps its storage, so that views which the model made of it follow.
   bool can_keep_storage(const ModelTensor& entry) const {
-    const Fate& fate = fates_[entry.index];
+    const Placement& placement = placements_[entry.index];
     const at::Tensor& tensor = entry.tensor;
-    return !shares_storage_[entry.index] && tensor.device() == fate.device &&
-           tensor.scalar_type() == fate.dtype && tensor.is_contiguous() &&
+    return !shares_storage_[entry.index] && tensor.device() == placement.device &&
+           tensor.scalar_type() == placement.dtype && tensor.is_contiguous() &&
            core::fills_its_storage(tensor);
   }
 
@@ -271,8 +272,8 @@ class Dispatch {
 
   const ModuleOrScript& model_;
   const DispatchOptions& options_;
-  core::Inventory inventory_;
-  std::vector<Fate> fates_;
+  core::NamedTensors named_tensors_;
+  std::vector<Placement> placements_;
   std::vector<std::optional<core::StoredTensor>> stored_;
   /// Whether other tensors of the model are different views of its storage.
   std::vector<bool> shares_storage_;

@@ -9,10 +9,10 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/fail.h"
+#include "core/tensor/interceptor.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
-#include "core/torch/interceptor.h"
-#include "settings/fail.h"
 
 namespace muster::offload {
 namespace {
@@ -40,7 +40,7 @@ Fetcher::Fetcher(c10::Device device, std::size_t room_bytes, bool prefetches,
       prefetches_(prefetches),
       side_stream_(side_stream_of(device)),
       arena_(room_bytes),
-      forecast_(weights.size()) {
+      prefetch_order_(weights.size()) {
   const Lock lock(mutex_);
   entries_.reserve(weights.size());
   for (Weight& weight : weights) entries_.push_back({.weight = std::move(weight)});
@@ -54,7 +54,7 @@ void Fetcher::announce(std::size_t weight) {
 void* Fetcher::acquire(std::size_t weight) {
   Lock lock(mutex_);
   Entry& entry = entries_[weight];
-  entry.is_used_in_a_row |= forecast_.note_use(weight) && entry.weight.names == 1;
+  entry.is_used_in_a_row |= prefetch_order_.note_use(weight) && entry.weight.names == 1;
   ++entry.uses;
   entry.is_read_ahead = false;
   has_looked_ahead_ = false;
@@ -128,7 +128,7 @@ void Fetcher::pin_sources() {
     const bool is_done = entry.weight.source.pin(device_);
     core::trim_cpu_allocator();  // It would keep the old memory of all of them.
     if (is_done) continue;
-    core::notice(
+    core::warn(
         "no more memory can be pinned, so some offloaded weights will reach the GPU more slowly");
     return;
   }
@@ -258,9 +258,9 @@ void Fetcher::look_ahead() {
 }
 
 std::vector<std::size_t> Fetcher::expected() const {
-  std::vector<std::size_t> next = forecast_.next(kLookAhead);
+  std::vector<std::size_t> next = prefetch_order_.next(kLookAhead);
   const auto next_pass = std::ranges::find_if(next, [&](std::size_t weight) {
-    return side_stream_ && forecast_.is_first(weight) && !entries_[weight].has_uses_left();
+    return side_stream_ && prefetch_order_.is_first(weight) && !entries_[weight].has_uses_left();
   });
   next.erase(next_pass, next.end());
   return next;

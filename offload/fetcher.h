@@ -7,9 +7,9 @@
 #include <mutex>
 #include <thread>
 
-#include "core/weights/mapping.h"
+#include "core/io/mapping.h"
 #include "offload/arena.h"
-#include "offload/forecast.h"
+#include "offload/prefetch_order.h"
 #include "offload/source.h"
 
 // Note [Room for fetched weights]
@@ -104,7 +104,7 @@ class Fetcher {
   std::mutex mutex_;
   Arena arena_;
   std::vector<Entry> entries_;
-  Forecast forecast_;
+  PrefetchOrder prefetch_order_;
   /// The weights that have memory, oldest first, and its size.
   std::vector<std::size_t> present_;
   std::size_t present_bytes_ = 0;

@@ -2,8 +2,8 @@
 
 #include <string_view>
 
-#include "core/torch/operator_call.h"
-#include "settings/fail.h"
+#include "base/fail.h"
+#include "core/tensor/operator_call.h"
 
 namespace muster::offload {
 namespace {

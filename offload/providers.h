@@ -2,8 +2,8 @@
 
 #include <mutex>
 
-#include "core/torch/routing.h"
-#include "core/torch/storage.h"
+#include "core/tensor/routing.h"
+#include "core/tensor/storage.h"
 #include "offload/fetcher.h"
 
 // What stands behind the tensors of a dispatched model. See Note [Hollow tensors].

@@ -5,8 +5,8 @@
 
 #include <cstdlib>
 
-#include "core/weights/checkpoint.h"
-#include "settings/fail.h"
+#include "base/fail.h"
+#include "core/io/checkpoint.h"
 
 namespace muster::offload {
 namespace {

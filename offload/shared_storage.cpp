@@ -1,8 +1,8 @@
 #include "offload/shared_storage.h"
 
-#include "core/torch/storage.h"
-#include "core/torch/views.h"
-#include "settings/fail.h"
+#include "base/fail.h"
+#include "core/tensor/storage.h"
+#include "core/tensor/views.h"
 
 namespace muster::offload {
 

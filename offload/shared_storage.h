@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "core/model/inventory.h"
-#include "core/weights/stored_tensor.h"
+#include "core/io/stored_tensor.h"
+#include "core/model/named_tensors.h"
 
 // Tensors that are different views of one storage, once a device map has parted them.
 namespace muster::offload {

@@ -4,9 +4,9 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 
+#include "base/fail.h"
 #include "core/comm/device/gpus.h"
-#include "core/weights/checkpoint.h"
-#include "settings/fail.h"
+#include "core/io/checkpoint.h"
 
 namespace muster::offload {
 

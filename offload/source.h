@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/weights/stored_tensor.h"
+#include "core/io/stored_tensor.h"
 
 namespace muster::offload {
 

@@ -11,17 +11,17 @@
 #include <mutex>
 #include <set>
 
+#include "base/fail.h"
+#include "core/io/bad_file.h"
+#include "core/io/pytorch/torch_file.h"
+#include "core/io/pytorch/zip.h"
+#include "core/tensor/interceptor.h"
+#include "core/tensor/views.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
-#include "core/torch/interceptor.h"
 #include "core/torch/interposed.h"
-#include "core/torch/views.h"
-#include "core/weights/bad_file.h"
-#include "core/weights/pytorch/torch_file.h"
-#include "core/weights/pytorch/zip.h"
 #include "offload/plan/budgets.h"
 #include "offload/source.h"
-#include "settings/fail.h"
 
 // LibTorch's loader reads each storage into new memory, and at once puts a tensor on it with
 // `set_`. Here the reading is left out, and at the `set_` that untouched memory is exchanged for a
@@ -159,7 +159,7 @@ std::uint64_t read_attributes(const torch::jit::Module& module,
 void mention_unplaced(const std::filesystem::path& file, std::uint64_t weight_bytes) {
   const std::uint64_t others = tensor_bytes(core::InputFile(file)) - weight_bytes;
   if (others < std::max<std::uint64_t>(weight_bytes / 10, 1 << 20)) return;
-  core::notice(
+  core::warn(
       fmt::format("{} of {} are neither parameters nor buffers, so they stay in memory whatever "
                   "the device map. "
                   "To offload them, export the model without freezing or quantising it",

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "core/torch/storage.h"
-#include "core/weights/stored_tensor.h"
+#include "core/io/stored_tensor.h"
+#include "core/tensor/storage.h"
 
 namespace muster::offload {
 

@@ -1,19 +1,19 @@
 #include <muster/accelerator.h>
 
+#include "base/fail.h"
 #include "core/model/saver.h"
 #include "core/torch/autocast.h"
-#include "runtime/clipping.h"
-#include "runtime/profile.h"
-#include "runtime/state/keeper.h"
-#include "runtime/training.h"
-#include "runtime/training_settings.h"
-#include "settings/fail.h"
+#include "runtime/checkpoint/manager.h"
+#include "runtime/profile/profile.h"
+#include "runtime/step/clipping.h"
+#include "runtime/step/training.h"
+#include "runtime/step/training_settings.h"
 
 namespace muster {
 
 Accelerator::Accelerator(const AcceleratorOptions& options)
     : training_(std::make_shared<detail::Training>(detail::Job::of_this_process(), options)),
-      keeper_(std::make_unique<detail::StateKeeper>(training_)) {}
+      checkpoints_(std::make_unique<detail::CheckpointManager>(training_)) {}
 Accelerator::Accelerator(Accelerator&&) noexcept = default;
 Accelerator& Accelerator::operator=(Accelerator&&) noexcept = default;
 Accelerator::~Accelerator() = default;
@@ -117,20 +117,20 @@ void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folde
                              const SaveModelOptions& options) {
   detail::PreparedModels& models = training_->models();
   models.before_save(/*with_optimizers=*/false);
-  const core::Inventory inventory(model.get());
-  core::ProcessGroup& process_group = models.process_group_for(inventory);
+  const core::NamedTensors named_tensors(model.get());
+  core::ProcessGroup& process_group = models.process_group_for(named_tensors);
   core::SharedFailure failure(process_group, "saving a model");
   if (process_group.rank() == 0) {
     failure.attempt([&] { state::require_no_checkpoint(folder, "a model"); });
   }
   failure.raise_if_any();
   core::save_model(
-      process_group, inventory, [&](const at::Tensor& tensor) { return models.shard_of(tensor); },
-      folder, options);
+      process_group, named_tensors,
+      [&](const at::Tensor& tensor) { return models.shard_of(tensor); }, folder, options);
 }
 
 void Accelerator::free_memory() {
-  keeper_->clear();
+  checkpoints_->clear();
   training_->clear();
 }
 

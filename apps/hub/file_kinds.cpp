@@ -6,9 +6,9 @@
 #include <map>
 #include <regex>
 
-#include "core/weights/pytorch/zip.h"
-#include "core/weights/safetensors.h"
-#include "settings/fail.h"
+#include "base/fail.h"
+#include "core/io/pytorch/zip.h"
+#include "core/io/safetensors.h"
 
 namespace muster::hub {
 

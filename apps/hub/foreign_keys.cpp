@@ -7,7 +7,7 @@
 #include <regex>
 #include <set>
 
-#include "apps/models/config_reader.h"
+#include "models/config_reader.h"
 
 namespace muster::hub {
 namespace {

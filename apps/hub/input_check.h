@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "apps/models/language_model.h"
+#include "models/language_model.h"
 
 namespace muster::hub {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <regex>
 
-#include "core/weights/file.h"
-#include "settings/fail.h"
+#include "base/fail.h"
+#include "core/io/file.h"
 
 namespace muster::hub {
 

@@ -10,13 +10,13 @@
 #include "apps/hub/file_kinds.h"
 #include "apps/hub/foreign_keys.h"
 #include "apps/hub/model_files.h"
-#include "apps/models/gpt2.h"
-#include "apps/models/llama.h"
-#include "apps/models/resnet.h"
-#include "apps/models/t5.h"
+#include "base/json_limits.h"
+#include "core/io/file.h"
 #include "core/text.h"
-#include "core/weights/file.h"
-#include "settings/json_limits.h"
+#include "models/gpt2.h"
+#include "models/llama.h"
+#include "models/resnet.h"
+#include "models/t5.h"
 
 namespace muster::hub {
 

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "apps/hub/stored_weights.h"
-#include "apps/models/generation_config.h"
+#include "models/generation_config.h"
 
 namespace muster::hub {
 

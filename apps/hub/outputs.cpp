@@ -7,7 +7,7 @@
 
 #include <cstdlib>
 
-#include "settings/descriptor.h"
+#include "base/descriptor.h"
 
 namespace muster::hub {
 

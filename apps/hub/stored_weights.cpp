@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/weights/checkpoint.h"
+#include "core/io/checkpoint.h"
 
 namespace muster::hub {
 

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <tuple>
 
-#include "apps/models/language_model.h"
+#include "models/language_model.h"
 
 namespace muster::hub {
 

@@ -7,8 +7,8 @@
 
 #include "apps/hub/file_kinds.h"
 #include "apps/hub/input_check.h"
-#include "apps/models/generation.h"
-#include "apps/models/resnet.h"
+#include "models/generation.h"
+#include "models/resnet.h"
 
 namespace muster::infer {
 namespace {

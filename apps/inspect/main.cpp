@@ -7,8 +7,8 @@
 
 #include "apps/inspect/self_test.h"
 #include "apps/inspect/units.h"
+#include "base/fail.h"
 #include "core/comm/device/gpus.h"
-#include "settings/fail.h"
 
 namespace {
 

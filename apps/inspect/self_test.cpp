@@ -8,11 +8,11 @@
 #include <iostream>
 
 #include "apps/inspect/self_test_model.h"
+#include "base/fail.h"
+#include "base/network.h"
+#include "base/table.h"
 #include "core/comm/agreement.h"
 #include "runtime/ranks/job.h"
-#include "settings/fail.h"
-#include "settings/network.h"
-#include "settings/table.h"
 
 namespace muster::inspect {
 namespace {
@@ -38,16 +38,16 @@ class Collectives {
   static constexpr std::array kNames = {"all-reduce", "reduce-scatter", "all-gather", "broadcast"};
 
   std::vector<Result> check() {
-    const std::string purpose = "the self-test";
+    const std::string tag = "the self-test";
     const at::Tensor sum = (pattern_ * ranks_) + (ranks_ * (ranks_ - 1) / 2);
     const at::Tensor reduced = at::empty({part_}, data_.options());
     const at::Tensor owners = at::arange(ranks_, data_.options()).repeat_interleave(part_);
     const auto last = static_cast<int>(ranks_ - 1);
-    return {measure(core::all_reduce(purpose, data_, Reduction::kSum), data_, sum),
-            measure(core::reduce_scatter(purpose, data_, reduced, Reduction::kSum), reduced,
+    return {measure(core::all_reduce(tag, data_, Reduction::kSum), data_, sum),
+            measure(core::reduce_scatter(tag, data_, reduced, Reduction::kSum), reduced,
                     sum.narrow(0, rank_ * part_, part_)),
-            measure(core::all_gather(purpose, data_), data_, pattern_ + owners),
-            measure(core::broadcast(purpose, data_, last), data_, pattern_ + last)};
+            measure(core::all_gather(tag, data_), data_, pattern_ + owners),
+            measure(core::broadcast(tag, data_, last), data_, pattern_ + last)};
   }
 
  private:

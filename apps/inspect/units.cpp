@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "core/weights/checkpoint.h"
+#include "base/fail.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "core/io/checkpoint.h"
 #include "fsdp/unit_plan.h"
-#include "settings/fail.h"
-#include "settings/memory.h"
-#include "settings/text.h"
 
 namespace muster::inspect {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "apps/flags.h"
 #include "apps/muster/completion.h"
-#include "configuration/accelerate_keys.h"
-#include "settings/fail.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "launcher/config/accelerate_keys.h"
 
 namespace muster::cli {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <fmt/ranges.h>
 
-#include "settings/fail.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/text.h"
 
 namespace muster::cli {
 namespace {

@@ -5,11 +5,11 @@
 
 #include "apps/muster/display.h"
 #include "apps/muster/wizard.h"
-#include "configuration/accelerate.h"
-#include "configuration/toml_file.h"
-#include "launcher/plan.h"
-#include "settings/fail.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "launcher/config/accelerate.h"
+#include "launcher/config/toml_file.h"
+#include "launcher/plan/plan.h"
 
 namespace muster::cli {
 namespace {
@@ -19,8 +19,8 @@ using configuration::Layer;
 using configuration::Resolution;
 using nlohmann::ordered_json;
 
-Resolution with_notices_told(Resolution resolution) {
-  for (const std::string& notice : resolution.notices) tell(notice);
+Resolution with_warnings_shown(Resolution resolution) {
+  for (const std::string& warning : resolution.warnings) tell(warning);
   return resolution;
 }
 
@@ -106,7 +106,7 @@ ordered_json json_of(const Resolution& resolution, const std::optional<fs::path>
 int planned_ranks(const Settings& settings) { return launcher::make_plan(settings, {}).ranks(); }
 
 Resolution resolve_request(const Request& request, const std::optional<fs::path>& file) {
-  return with_notices_told(configuration::resolve(
+  return with_warnings_shown(configuration::resolve(
       {file, configuration::environment_layer(), request.flags, planned_ranks}));
 }
 
@@ -121,8 +121,8 @@ void config_by_wizard(const Request& request) {
 
 void config_by_default(const Request& request) {
   const fs::path file = new_file(request);
-  configuration::Notices notices;
-  const auto [flags, batch_sizes] = configuration::translate({.flags = request.flags}, notices);
+  configuration::Warnings warnings;
+  const auto [flags, batch_sizes] = configuration::translate({.flags = request.flags}, warnings);
   Layer proposed = propose_settings(launcher::detect_hardware());
   for (const char* name : {"cpu", "backend", "gpu_ids", "num_machines", "mpirun_hostfile"}) {
     // The proposal was made for other hardware than these ask for.
@@ -130,8 +130,8 @@ void config_by_default(const Request& request) {
                          (!proposed.contains(name) || proposed[name].text != flags.at(name).text);
     if (differs) proposed.erase("num_processes");
   }
-  const Resolution result = with_notices_told(configuration::settle(
-      {configuration::laid_over(flags, proposed), batch_sizes}, std::move(notices)));
+  const Resolution result = with_warnings_shown(configuration::settle(
+      {configuration::laid_over(flags, proposed), batch_sizes}, std::move(warnings)));
   save(request, file, result.given);
 }
 
@@ -140,7 +140,8 @@ void config_by_import(const Request& request) {
       request.input.empty() ? configuration::accelerates_own_file() : fs::path(request.input);
   const fs::path file = new_file(request);
   tell("reading " + source.string());
-  save(request, file, with_notices_told(configuration::resolve({source, {}, request.flags})).given);
+  save(request, file,
+       with_warnings_shown(configuration::resolve({source, {}, request.flags})).given);
 }
 
 void show_config(const Request& request) {

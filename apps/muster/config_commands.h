@@ -1,7 +1,7 @@
 #pragma once
 
 #include "apps/muster/request.h"
-#include "configuration/resolve.h"
+#include "launcher/config/resolve.h"
 
 // `muster config` and the commands under it.
 namespace muster::cli {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <iostream>
 
-#include "settings/abridged.h"
-#include "settings/text.h"
+#include "base/abridged.h"
+#include "base/text.h"
 
 namespace muster::cli {
 namespace {

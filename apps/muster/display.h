@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "configuration/resolve.h"
+#include "base/text.h"
+#include "launcher/config/resolve.h"
 #include "launcher/hardware.h"
-#include "settings/text.h"
 
 // How the commands show things.
 namespace muster::cli {

@@ -6,8 +6,8 @@
 #include "apps/muster/display.h"
 #include "apps/muster/footprint.h"
 #include "apps/muster/inspector.h"
-#include "settings/fail.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/text.h"
 
 namespace muster::cli {
 namespace {

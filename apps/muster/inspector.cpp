@@ -4,8 +4,8 @@
 
 #include <filesystem>
 
-#include "launcher/capture.h"
-#include "settings/fail.h"
+#include "base/fail.h"
+#include "launcher/platform/capture.h"
 
 namespace muster::cli {
 
@@ -20,9 +20,9 @@ std::string inspector_path() {
 
 nlohmann::json ask_inspector(std::vector<std::string> arguments) {
   // Loading LibTorch from a cluster's file system can take minutes.
-  constexpr Seconds kPatience{600};
+  constexpr Seconds kTimeout{600};
   arguments.insert(arguments.begin(), inspector_path());
-  return nlohmann::json::parse(launcher::capture(arguments, kPatience));
+  return nlohmann::json::parse(launcher::capture(arguments, kTimeout));
 }
 
 void become_inspector(std::vector<std::string> arguments) {

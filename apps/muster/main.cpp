@@ -9,11 +9,11 @@
 #include "apps/muster/inspector.h"
 #include "apps/muster/report.h"
 #include "apps/muster/surroundings.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "launcher/coordinator/mpirun.h"
 #include "launcher/dry_run.h"
 #include "launcher/job.h"
-#include "launcher/mpirun.h"
-#include "settings/fail.h"
-#include "settings/text.h"
 
 namespace muster::cli {
 namespace {

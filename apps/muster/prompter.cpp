@@ -6,8 +6,8 @@
 #include <iostream>
 
 #include "apps/muster/display.h"
-#include "settings/fail.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/text.h"
 
 namespace muster::cli {
 namespace {
@@ -133,7 +133,7 @@ std::size_t Prompter::choose_by_keys(const std::string& question,
 std::string Prompter::ask(const std::string& question, const std::string& proposal,
                           const std::function<void(const std::string&)>& check) {
   // A program that gives the same wrong answer for ever must not keep us for ever.
-  constexpr int kMostTriesFromAPipe = 10;
+  constexpr int kMaxTriesFromAPipe = 10;
   for (int tries = 1;; ++tries) {
     std::cout << styled(Style::kBold, "? " + question)
               << (proposal.empty() ? "" : styled(Style::kDim, " [" + printable(proposal) + "]"))
@@ -146,7 +146,7 @@ std::string Prompter::ask(const std::string& question, const std::string& propos
     } catch (const Error& error) {
       std::cout << styled(Style::kRed, "  " + printable(error.what())) << '\n';
     }
-    if (tries == kMostTriesFromAPipe && ::isatty(STDIN_FILENO) != 1) {
+    if (tries == kMaxTriesFromAPipe && ::isatty(STDIN_FILENO) != 1) {
       fail("{} answers in a row were not valid, so nothing was saved", tries);
     }
   }

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "apps/muster/terminal.h"
-#include "settings/codec.h"
+#include "base/codec.h"
 
 namespace muster::cli {
 

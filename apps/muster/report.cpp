@@ -10,8 +10,8 @@
 #include "apps/muster/config_commands.h"
 #include "apps/muster/display.h"
 #include "apps/muster/inspector.h"
-#include "launcher/capture.h"
-#include "settings/text.h"
+#include "base/text.h"
+#include "launcher/platform/capture.h"
 
 namespace muster::cli {
 namespace {
@@ -97,7 +97,7 @@ void report_environment(const Request& request) {
     rows.push_back({"File", file ? file->string() : "none"});
     resolution =
         configuration::resolve({file, configuration::environment_layer(), {}, planned_ranks});
-    for (const std::string& notice : resolution.notices) rows.push_back({"Notice", notice});
+    for (const std::string& warning : resolution.warnings) rows.push_back({"Notice", warning});
   });
   print_section("Settings that are given",
                 [&](TextRows& rows) { rows = setting_rows(resolution, false); });

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "configuration/document.h"
+#include "launcher/config/document.h"
 
 namespace muster::cli {
 

@@ -1,9 +1,9 @@
 #include "apps/muster/surroundings.h"
 
 #include "apps/muster/display.h"
-#include "launcher/gpus.h"
-#include "settings/fail.h"
-#include "settings/slurm.h"
+#include "base/fail.h"
+#include "base/slurm.h"
+#include "launcher/platform/gpus.h"
 
 namespace muster::cli {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "configuration/resolve.h"
+#include "launcher/config/resolve.h"
 
 namespace muster::cli {
 

@@ -9,7 +9,7 @@
 #include <csignal>
 #include <iostream>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::cli {
 namespace {

@@ -5,10 +5,10 @@
 
 #include "apps/muster/display.h"
 #include "apps/muster/prompter.h"
-#include "launcher/hostfile.h"
-#include "settings/conflict.h"
-#include "settings/fail.h"
-#include "settings/text.h"
+#include "base/conflict.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "launcher/plan/hostfile.h"
 
 namespace muster::cli {
 namespace {
@@ -28,9 +28,9 @@ configuration::Given given_as(const std::string& name, std::string text) {
 /// Past a few ranks, more threads for each serve as well and need no further copies of the model.
 int ranks_for_cpus(const Hardware& hardware) {
   constexpr std::uint64_t kBytesForARank = std::uint64_t{2} << 30;
-  constexpr int kMostRanks = 8;
+  constexpr int kMaxRanks = 8;
   const auto by_memory = static_cast<int>(hardware.memory_bytes / kBytesForARank);
-  return std::clamp(std::min(hardware.cores, by_memory), 1, kMostRanks);
+  return std::clamp(std::min(hardware.cores, by_memory), 1, kMaxRanks);
 }
 
 class Wizard {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "configuration/layer.h"
+#include "launcher/config/layer.h"
 #include "launcher/hardware.h"
 
 namespace muster::cli {

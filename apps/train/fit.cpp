@@ -6,10 +6,10 @@
 #include <chrono>
 #include <iostream>
 
-#include "apps/models/loss.h"
 #include "apps/train/checkpoints.h"
 #include "apps/train/optimizers.h"
 #include "apps/train/progress.h"
+#include "models/label_loss.h"
 
 namespace muster::train {
 namespace {

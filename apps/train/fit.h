@@ -2,9 +2,9 @@
 
 #include <muster/muster.h>
 
-#include "apps/models/language_model.h"
 #include "apps/train/arguments.h"
 #include "apps/train/token_dataset.h"
+#include "models/language_model.h"
 
 namespace muster::train {
 

@@ -13,25 +13,25 @@
 namespace muster::core {
 
 /// Returns the text that rank `source` gave.
-std::string broadcast_text(ProcessGroup& process_group, const std::string& purpose,
-                           std::string text, int source = 0);
+std::string broadcast_text(ProcessGroup& process_group, const std::string& tag, std::string text,
+                           int source = 0);
 
 /// Every rank's text, in rank order.
-std::vector<std::string> gather_text(ProcessGroup& process_group, const std::string& purpose,
+std::vector<std::string> gather_text(ProcessGroup& process_group, const std::string& tag,
                                      const std::string& text);
 
 /// For each of the numbers, what every rank gave.
 std::vector<std::vector<std::size_t>> gather_numbers(ProcessGroup& process_group,
-                                                     const std::string& purpose,
+                                                     const std::string& tag,
                                                      const std::vector<std::size_t>& numbers);
 
 /// Each flag becomes true if it is true on any rank. It waits for no device.
-void any_rank(ProcessGroup& process_group, const std::string& purpose,
+void any_rank(ProcessGroup& process_group, const std::string& tag,
               std::vector<std::uint8_t>& flags);
 
 /// For each number: whether it differs within `part`, or within that of any other rank of the whole
 /// group. It waits for no device.
-std::vector<std::uint8_t> find_unequal(ProcessGroup& process_group, const std::string& purpose,
+std::vector<std::uint8_t> find_unequal(ProcessGroup& process_group, const std::string& tag,
                                        ProcessGroup& part,
                                        const std::vector<std::uint64_t>& numbers);
 
@@ -46,10 +46,9 @@ class Rider {
   void add_number(std::optional<std::uint64_t> number);
 
   /// Collective. An `any_rank` of `flags`, which takes along what has been added.
-  void carry(ProcessGroup& process_group, const std::string& purpose,
-             std::vector<std::uint8_t>& flags);
+  void carry(ProcessGroup& process_group, const std::string& tag, std::vector<std::uint8_t>& flags);
   /// Collective. Goes alone, unless it has been carried.
-  void arrive(ProcessGroup& process_group, const std::string& purpose);
+  void arrive(ProcessGroup& process_group, const std::string& tag);
 
   /// Whether the next flag is true on any rank.
   bool next_flag() { return bytes_.at(read_++) != 0; }
@@ -69,8 +68,8 @@ void require_same(ProcessGroup& process_group, const std::string& subject,
 /// Turns an error on one rank into the same error on all, so that none is left waiting.
 class SharedFailure {
  public:
-  SharedFailure(ProcessGroup& process_group, std::string purpose)
-      : process_group_(process_group), purpose_(std::move(purpose)) {}
+  SharedFailure(ProcessGroup& process_group, std::string tag)
+      : process_group_(process_group), tag_(std::move(tag)) {}
 
   /// Runs `body`, which must not communicate, unless an earlier one failed. Keeps what it throws.
   void attempt(const std::function<void()>& body);
@@ -87,7 +86,7 @@ class SharedFailure {
   std::optional<std::string> agreed_message();
 
   ProcessGroup& process_group_;
-  std::string purpose_;
+  std::string tag_;
   std::optional<std::string> message_;
   std::exception_ptr exception_;
 };

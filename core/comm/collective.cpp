@@ -5,9 +5,9 @@
 #include <fmt/ranges.h>
 #include <algorithm>
 #include <numeric>
+#include "base/fail.h"
 #include "core/comm/fingerprint.h"
 #include "core/text.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 namespace {
@@ -111,9 +111,9 @@ Collective Collective::rounding(bool allowed) && {
 }
 
 std::string Collective::describe() const {
-  if (!data.defined()) return fmt::format("{} ({})", purpose, operation_text(*this));
+  if (!data.defined()) return fmt::format("{} ({})", tag, operation_text(*this));
   const std::string shape = kind == Kind::kAllToAll ? "" : " " + shape_text(data.sizes());
-  return fmt::format("{} ({}{}{}, {}{})", purpose, operation_text(*this),
+  return fmt::format("{} ({}{}{}, {}{})", tag, operation_text(*this),
                      is_between_hosts ? ", between hosts" : "", may_round ? ", rounded" : "",
                      dtype_text(data.scalar_type()), shape);
 }
@@ -134,46 +134,44 @@ void Collective::check(int rank, int ranks, c10::Device device) const {
   if (const char* cause = fault(*this, rank, ranks, device)) fail("{}: {}", describe(), cause);
 }
 
-Collective barrier(std::string purpose) { return {.purpose = std::move(purpose)}; }
+Collective barrier(std::string tag) { return {.tag = std::move(tag)}; }
 
-Collective broadcast(std::string purpose, at::Tensor data, int source) {
-  return {.kind = Kind::kBroadcast,
-          .purpose = std::move(purpose),
-          .data = std::move(data),
-          .source = source};
+Collective broadcast(std::string tag, at::Tensor data, int source) {
+  return {
+      .kind = Kind::kBroadcast, .tag = std::move(tag), .data = std::move(data), .source = source};
 }
 
-Collective transfer(std::string purpose, at::Tensor data, int source, int destination) {
-  Collective op = broadcast(std::move(purpose), std::move(data), source);
+Collective transfer(std::string tag, at::Tensor data, int source, int destination) {
+  Collective op = broadcast(std::move(tag), std::move(data), source);
   op.kind = Kind::kTransfer;
   op.destination = destination;
   return op;
 }
 
-Collective all_gather(std::string purpose, at::Tensor data) {
-  return {.kind = Kind::kAllGather, .purpose = std::move(purpose), .data = std::move(data)};
+Collective all_gather(std::string tag, at::Tensor data) {
+  return {.kind = Kind::kAllGather, .tag = std::move(tag), .data = std::move(data)};
 }
 
-Collective all_reduce(std::string purpose, at::Tensor data, Reduction reduction) {
+Collective all_reduce(std::string tag, at::Tensor data, Reduction reduction) {
   return {.kind = Kind::kAllReduce,
-          .purpose = std::move(purpose),
+          .tag = std::move(tag),
           .data = std::move(data),
           .reduction = reduction};
 }
 
-Collective reduce_scatter(std::string purpose, at::Tensor data, at::Tensor result,
-                          Reduction reduction, bool accumulate) {
-  Collective op = all_reduce(std::move(purpose), std::move(data), reduction);
+Collective reduce_scatter(std::string tag, at::Tensor data, at::Tensor result, Reduction reduction,
+                          bool accumulate) {
+  Collective op = all_reduce(std::move(tag), std::move(data), reduction);
   op.kind = Kind::kReduceScatter;
   op.result = std::move(result);
   op.accumulate = accumulate;
   return op;
 }
 
-Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result,
+Collective all_to_all(std::string tag, at::Tensor data, at::Tensor result,
                       std::vector<std::int64_t> counts) {
   return {.kind = Kind::kAllToAll,
-          .purpose = std::move(purpose),
+          .tag = std::move(tag),
           .data = std::move(data),
           .result = std::move(result),
           .counts = std::move(counts)};

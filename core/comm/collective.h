@@ -26,7 +26,7 @@ struct Collective {
   Kind kind = Kind::kBarrier;
   /// What the caller is doing, as in "saving 'h.0.weight'". Ranks must agree on this too, so that
   /// two operations of the same size cannot be mistaken for each other.
-  std::string purpose;
+  std::string tag;
   at::Tensor data;
   at::Tensor result;
   Reduction reduction = Reduction::kSum;
@@ -45,8 +45,8 @@ struct Collective {
   /// For an all-reduce of a few values on the CPU. It waits for the other ranks' hosts, and not for
   /// what their devices or its own have yet to do.
   Collective between_hosts() &&;
-  /// If `allowed`, a reduction of halves may round its partial sums to their type, where it would
-  /// otherwise send float32. A reduce-scatter may then change `data`.
+  /// If `allowed`, a reduction of fp16 or bf16 may round its partial sums to their type, where it
+  /// would otherwise send float32. A reduce-scatter may then change `data`.
   Collective rounding(bool allowed) &&;
 
   // Where an all-to-all's message lies in the sender's `data`, and in the receiver's `result`.
@@ -61,21 +61,21 @@ struct Collective {
 
 // Tensors must be contiguous, and have the same shape and type on all ranks.
 
-Collective barrier(std::string purpose);
-Collective broadcast(std::string purpose, at::Tensor data, int source);
+Collective barrier(std::string tag);
+Collective broadcast(std::string tag, at::Tensor data, int source);
 /// Copies one rank's `data` to one other's. The rest leave theirs untouched.
-Collective transfer(std::string purpose, at::Tensor data, int source, int destination);
+Collective transfer(std::string tag, at::Tensor data, int source, int destination);
 /// `data` is one equal part per rank. Each fills its own beforehand, and gets the others.
-Collective all_gather(std::string purpose, at::Tensor data);
+Collective all_gather(std::string tag, at::Tensor data);
 /// In place. All ranks get the same bits.
-Collective all_reduce(std::string purpose, at::Tensor data, Reduction reduction);
+Collective all_reduce(std::string tag, at::Tensor data, Reduction reduction);
 /// `data` is one equal part per rank. Each gets the reduction of its part in, or added to,
 /// `result`.
-Collective reduce_scatter(std::string purpose, at::Tensor data, at::Tensor result,
-                          Reduction reduction, bool accumulate = false);
+Collective reduce_scatter(std::string tag, at::Tensor data, at::Tensor result, Reduction reduction,
+                          bool accumulate = false);
 /// `data` has this rank's messages to all ranks, end to end, and `result` gets theirs to it. The
 /// lengths may differ, and `counts` is the same on all ranks.
-Collective all_to_all(std::string purpose, at::Tensor data, at::Tensor result,
+Collective all_to_all(std::string tag, at::Tensor data, at::Tensor result,
                       std::vector<std::int64_t> counts);
 
 }  // namespace muster::core

@@ -3,13 +3,13 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 
-#include "core/torch/views.h"
+#include "core/tensor/views.h"
 
 namespace muster::core {
 namespace {
 
 /// Tensors of any types, end to end in one buffer.
-class Parcel {
+class PackedObject {
  public:
   /// One that is this full takes no more.
   static constexpr std::int64_t kFullBytes = std::int64_t{64} << 20;
@@ -39,23 +39,23 @@ void overwrite(const at::Tensor& tensor, const at::Tensor& values) {
   copy_into(tensor.variable_data(), values);
 }
 
-void copy_from_rank_0(ProcessGroup& process_group, const std::string& purpose,
+void copy_from_rank_0(ProcessGroup& process_group, const std::string& tag,
                       const std::vector<at::Tensor>& tensors) {
-  Parcel parcel;
-  for (const at::Tensor& tensor : tensors) parcel.add(tensor);
-  if (parcel.bytes() == 0) return;
-  const at::Tensor buffer = process_group.allocate(parcel.bytes(), at::kByte);
+  PackedObject packed;
+  for (const at::Tensor& tensor : tensors) packed.add(tensor);
+  if (packed.bytes() == 0) return;
+  const at::Tensor buffer = process_group.allocate(packed.bytes(), at::kByte);
   const bool sends = process_group.rank() == 0;
   for (std::size_t i = 0; sends && i < tensors.size(); ++i) {
-    parcel.part(buffer, i).copy_(tensors[i].detach());
+    packed.part(buffer, i).copy_(tensors[i].detach());
   }
-  process_group.run_in_stream(broadcast(purpose, buffer, 0));
+  process_group.run_in_stream(broadcast(tag, buffer, 0));
   for (std::size_t i = 0; !sends && i < tensors.size(); ++i) {
-    overwrite(tensors[i], parcel.part(buffer, i));
+    overwrite(tensors[i], packed.part(buffer, i));
   }
 }
 
-void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
+void take_lowest_offers(ProcessGroup& process_group, const std::string& tag,
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take) {
   if (offers.empty()) return;
@@ -66,23 +66,23 @@ void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
     sources.push_back(offer.values.defined() ? process_group.rank() : nobody);
   }
   const at::Tensor lowest = at::from_blob(sources.data(), {std::ssize(sources)}, at::kLong);
-  process_group.run(all_reduce(purpose, lowest, Reduction::kMin).between_hosts());
+  process_group.run(all_reduce(tag, lowest, Reduction::kMin).between_hosts());
 
   for (std::size_t first = 0, end = 0; first < offers.size(); first = end) {
-    Parcel parcel;
-    while (end < offers.size() && parcel.bytes() < Parcel::kFullBytes) {
-      parcel.add(offers[end++].like);
+    PackedObject packed;
+    while (end < offers.size() && packed.bytes() < PackedObject::kFullBytes) {
+      packed.add(offers[end++].like);
     }
-    if (parcel.bytes() == 0) continue;
+    if (packed.bytes() == 0) continue;
     // A broadcast has one source. Adding zeros to the bits can have one for each part.
-    const at::Tensor buffer = process_group.allocate(parcel.bytes(), at::kByte).zero_();
+    const at::Tensor buffer = process_group.allocate(packed.bytes(), at::kByte).zero_();
     for (std::size_t i = first; i < end; ++i) {
       if (sources[i] != process_group.rank()) continue;
-      parcel.part(buffer, i - first).copy_(offers[i].values.detach());
+      packed.part(buffer, i - first).copy_(offers[i].values.detach());
     }
-    process_group.run_in_stream(all_reduce(purpose, buffer.view(at::kInt), Reduction::kSum));
+    process_group.run_in_stream(all_reduce(tag, buffer.view(at::kInt), Reduction::kSum));
     for (std::size_t i = first; i < end; ++i) {
-      if (sources[i] != nobody) take(i, parcel.part(buffer, i - first));
+      if (sources[i] != nobody) take(i, packed.part(buffer, i - first));
     }
   }
 }

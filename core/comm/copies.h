@@ -11,7 +11,7 @@ namespace muster::core {
 
 /// Gives all ranks the values that rank 0 has. Autograd does not notice, since a graph that is
 /// still to be run may have saved the tensors.
-void copy_from_rank_0(ProcessGroup& process_group, const std::string& purpose,
+void copy_from_rank_0(ProcessGroup& process_group, const std::string& tag,
                       const std::vector<at::Tensor>& tensors);
 
 struct Offer {
@@ -23,7 +23,7 @@ struct Offer {
 
 /// For each offer that any rank makes, calls `take` with its index and the
 /// values of the lowest such rank.
-void take_lowest_offers(ProcessGroup& process_group, const std::string& purpose,
+void take_lowest_offers(ProcessGroup& process_group, const std::string& tag,
                         const std::vector<Offer>& offers,
                         const std::function<void(std::size_t, const at::Tensor&)>& take);
 

@@ -14,8 +14,8 @@
 #include "core/comm/device/copy_stream.h"
 #include "core/comm/device/watchdog.h"
 #include "core/kernels/parallel_for.h"
+#include "core/tensor/operator_call.h"
 #include "core/torch/autocast.h"
-#include "core/torch/operator_call.h"
 
 namespace muster::core {
 namespace {

@@ -2,15 +2,15 @@
 
 #include <limits>
 
-#include "settings/fail.h"
-#include "settings/network.h"
-#include "settings/slurm.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/network.h"
+#include "base/slurm.h"
+#include "base/text.h"
 
 namespace muster::core {
 namespace {
 
-constexpr int kMost = std::numeric_limits<int>::max();
+constexpr int kLimit = std::numeric_limits<int>::max();
 
 /// What one launcher calls its variables.
 struct Names {
@@ -27,7 +27,7 @@ constexpr Names kOpenMpi{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
 constexpr Names kHydra{"PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"};
 
 Membership read_place(const Names& names, std::string run_id) {
-  const int size = integer_variable(names.size, 1, kMost).value_or(1);
+  const int size = integer_variable(names.size, 1, kLimit).value_or(1);
   if (size == 1) return {};
   const auto rank = integer_variable(names.rank, 0, size - 1);
   if (!rank) {
@@ -49,7 +49,7 @@ Membership find_place() {
   // Batch scripts often export WORLD_SIZE, and leave the rank to the launcher that they call.
   const bool has_other =
       step || environment_variable(kOpenMpi.size) || environment_variable(kHydra.size);
-  const auto size = integer_variable(kTorchrun.size, 1, kMost);
+  const auto size = integer_variable(kTorchrun.size, 1, kLimit);
   if (size && (*size == 1 || environment_variable(kTorchrun.rank) || !has_other)) {
     Membership place = read_place(kTorchrun, text_of("TORCHELASTIC_RUN_ID"));
     if (place.size > 1 && !environment_variable("MASTER_PORT")) {

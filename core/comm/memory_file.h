@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <string>
 
-#include "settings/descriptor.h"
+#include "base/descriptor.h"
 
 // Files that are only in memory, and that the processes of one user share through /proc.
 namespace muster::core {

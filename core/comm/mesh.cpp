@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::core {
 

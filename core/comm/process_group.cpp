@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/comm/transport.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 namespace {
@@ -28,12 +28,13 @@ at::Tensor ProcessGroup::allocate(std::int64_t count, at::ScalarType dtype) {
 }
 
 void ProcessGroup::admit(Collective& op) const {
-  op.purpose += label_;
+  op.tag += label_;
   op.check(rank(), size(), device());
 }
 
 Work ProcessGroup::start(Collective op) {
   admit(op);
+  transport_.announce_collective(members_);
   if (size() > 1) return transport_.start(members_, std::move(op));
   run_in_group_of_one(op);
   return {};
@@ -41,6 +42,7 @@ Work ProcessGroup::start(Collective op) {
 
 void ProcessGroup::run(Collective op) {
   admit(op);
+  transport_.announce_collective(members_);
   size() > 1 ? transport_.run(members_, std::move(op)) : run_in_group_of_one(op);
 }
 
@@ -48,26 +50,27 @@ void ProcessGroup::run_in_stream(Collective op) {
   device().is_cpu() ? run(std::move(op)) : start(std::move(op)).wait();
 }
 
-Work ProcessGroup::send(std::string purpose, at::Tensor data, int destination) {
-  return start_with_peer(std::move(purpose), std::move(data), destination, /*sends=*/true);
+Work ProcessGroup::send(std::string tag, at::Tensor data, int destination) {
+  return start_with_peer(std::move(tag), std::move(data), destination, /*sends=*/true);
 }
 
-Work ProcessGroup::receive(std::string purpose, at::Tensor data, int source) {
-  return start_with_peer(std::move(purpose), std::move(data), source, /*sends=*/false);
+Work ProcessGroup::receive(std::string tag, at::Tensor data, int source) {
+  return start_with_peer(std::move(tag), std::move(data), source, /*sends=*/false);
 }
 
 // A broadcast in the group of the two, so it has all checks of a collective.
-Work ProcessGroup::start_with_peer(std::string purpose, at::Tensor data, int peer, bool sends) {
+Work ProcessGroup::start_with_peer(std::string tag, at::Tensor data, int peer, bool sends) {
   if (peer < 0 || peer >= size() || peer == rank()) {
-    fail("{}: rank {} of a group of {} cannot {} rank {}; name another of its ranks", purpose,
-         rank(), size(), sends ? "send to" : "receive from", peer);
+    fail("{}: rank {} of a group of {} cannot {} rank {}; name another of its ranks", tag, rank(),
+         size(), sends ? "send to" : "receive from", peer);
   }
   // In the job's order, so that the two agree whatever groups they call it on.
   std::vector<int> both = {rank(), peer};
   std::ranges::sort(both, {}, [&](int one) { return members_.ranks[one]; });
-  ProcessGroup& pair = subgroup(both);
-  return pair.start(
-      broadcast(std::move(purpose), std::move(data), sends ? pair.rank() : 1 - pair.rank()));
+  const ProcessGroup& pair = subgroup(both);
+  Collective op = broadcast(std::move(tag), std::move(data), sends ? pair.rank() : 1 - pair.rank());
+  pair.admit(op);
+  return transport_.start(pair.members_, std::move(op));
 }
 
 ProcessGroup& ProcessGroup::subgroup(const std::vector<int>& ranks) {

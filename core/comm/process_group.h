@@ -58,21 +58,21 @@ class ProcessGroup {
 
   // Each is matched by the other on the peer, and involves no third rank. They are to be waited for
   // as a collective is.
-  Work send(std::string purpose, at::Tensor data, int destination);
-  Work receive(std::string purpose, at::Tensor data, int source);
+  Work send(std::string tag, at::Tensor data, int destination);
+  Work receive(std::string tag, at::Tensor data, int source);
 
   /// The group of these ranks, in this order. It takes no communication.
   ProcessGroup& subgroup(const std::vector<int>& ranks);
   /// Collective. The group of the ranks that give the same `color`, ordered by `key` and then by
   /// rank.
   ProcessGroup& split(int color, int key);
-  /// The same ranks, with `label` added to the purpose of each collective, also in subgroups. Two
+  /// The same ranks, with `label` added to the tag of each collective, also in subgroups. Two
   /// models can have units of one name and size, which ranks must not take for the same.
   ProcessGroup& labelled(std::string label);
 
  private:
   void admit(Collective& op) const;
-  Work start_with_peer(std::string purpose, at::Tensor data, int peer, bool sends);
+  Work start_with_peer(std::string tag, at::Tensor data, int peer, bool sends);
 
   Transport& transport_;
   Members members_;

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <type_traits>
 
+#include "base/fail.h"
 #include "core/text.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 namespace {

@@ -5,13 +5,13 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "base/fail.h"
+#include "base/secret_file.h"
 #include "core/comm/store/client.h"
 #include "core/comm/store/server.h"
 #include "core/comm/store/torchrun.h"
 #include "core/comm/waiting.h"
 #include "core/text.h"
-#include "settings/fail.h"
-#include "settings/secret_file.h"
 
 namespace muster::core {
 namespace {
@@ -19,16 +19,16 @@ namespace {
 /// Polls until `find_absent` finds nobody.
 void await_arrivals(const std::function<std::vector<int>()>& find_absent, bool speaks,
                     Seconds timeout) {
-  Patience patience(timeout);
-  for (std::vector<int> absent; !(absent = find_absent()).empty(); patience.nap(Seconds(0.1))) {
-    if (patience.has_run_out()) {
+  Deadline deadline(timeout);
+  for (std::vector<int> absent; !(absent = find_absent()).empty(); deadline.nap(Seconds(0.1))) {
+    if (deadline.has_run_out()) {
       fail(
           "rank {} did not arrive within {} s; every rank must make a muster::Accelerator. If it "
           "is only slow, raise --timeout",
           fmt::join(absent, ", "), timeout.count());
     }
-    if (patience.waited() > Seconds(30) && std::exchange(speaks, false)) {
-      notice(fmt::format("waiting for rank {} to arrive", fmt::join(absent, ", ")));
+    if (deadline.waited() > Seconds(30) && std::exchange(speaks, false)) {
+      warn(fmt::format("waiting for rank {} to arrive", fmt::join(absent, ", ")));
     }
   }
 }

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "base/network.h"
+#include "base/secret.h"
 #include "core/comm/membership.h"
-#include "settings/network.h"
-#include "settings/secret.h"
 
 namespace c10d {
 class Store;

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::core {
 namespace {

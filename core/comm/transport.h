@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -22,6 +23,14 @@ class Transport {
   /// Always the same object for the same arguments. `ranks` count in the job.
   ProcessGroup& group_of(const std::vector<int>& ranks, std::string label);
 
+  /// `function` may run collectives of its own. It is not called for a send or a receive.
+  void call_before_collectives(std::function<void(const Members&)> function) {
+    before_collective_ = std::move(function);
+  }
+  void announce_collective(const Members& members) const {
+    if (before_collective_) before_collective_(members);
+  }
+
   // As in `ProcessGroup`, which has checked the call. A group has two ranks or more, and outlives
   // its calls.
   virtual at::Tensor allocate(std::int64_t count, at::ScalarType dtype);
@@ -38,6 +47,7 @@ class Transport {
   std::mutex mutex_;
   std::map<std::pair<std::vector<int>, std::string>, ProcessGroup> groups_;
   ProcessGroup* world_;
+  std::function<void(const Members&)> before_collective_;
 };
 
 /// For a job of one rank.

@@ -6,17 +6,17 @@
 #include <thread>
 #include <utility>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::core {
 
-bool Patience::has_run_out() {
+bool Deadline::has_run_out() {
   const auto now = std::chrono::steady_clock::now();
   waited_ += std::min<Seconds>(now - std::exchange(checked_, now), Seconds(0.5));
   return waited_ > timeout_;
 }
 
-void Patience::nap(Seconds longest) const {
+void Deadline::nap(Seconds longest) const {
   if (waited_ < std::chrono::microseconds(100)) {
     std::this_thread::yield();
   } else {
@@ -58,7 +58,8 @@ void fail_out_of_step(const std::map<int, std::string>& calls) {
   }
   fail(
       "the ranks are out of step:\n{}All ranks must make the same collective calls, in the same "
-      "order and with the same shapes. Under FSDP that includes using the same units.",
+      "order and with the same shapes. Under FSDP that includes using the same units, unless the "
+      "model's ParallelPlan has may_skip_units.",
       table);
 }
 

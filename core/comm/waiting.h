@@ -5,16 +5,16 @@
 #include <string>
 #include <vector>
 
-#include "settings/seconds.h"
+#include "base/seconds.h"
 
 // Waiting for other ranks, and how that can go wrong, alike for all back ends.
 namespace muster::core {
 
 /// Counts waiting time against a time-out. Check it several times a second: a longer gap means that
 /// this process was suspended, which is not the fault of those it waits for.
-class Patience {
+class Deadline {
  public:
-  explicit Patience(Seconds timeout) : timeout_(timeout) {}
+  explicit Deadline(Seconds timeout) : timeout_(timeout) {}
 
   bool has_run_out();
   Seconds waited() const { return waited_; }

@@ -7,11 +7,11 @@
 #include <cmath>
 
 #include <ATen/ops/zeros.h>
+#include "base/fail.h"
 #include "core/kernels/loops.h"
 #include "core/kernels/parallel_for.h"
-#include "core/tensor/operand_check.h"
-#include "core/tensor/sliced_tensor.h"
-#include "settings/fail.h"
+#include "core/layout/operand_check.h"
+#include "core/layout/sliced_tensor.h"
 
 namespace muster::core {
 namespace {
@@ -186,12 +186,12 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
 /// The same for tensors that tensor parallelism may have sliced.
 ChunkedLoss::Result run_counted(ChunkedLoss loss, const at::Tensor& factors,
                                 ChunkedLoss::Wanted wanted) {
-  const std::string purpose = "all-gathering an argument of linear_cross_entropy()";
-  loss.input = unsliced(loss.input, purpose);
+  const std::string tag = "all-gathering an argument of linear_cross_entropy()";
+  loss.input = unsliced(loss.input, tag);
   const std::optional<Range> rows = vocabulary_rows(loss.weight);
   if (!rows) {
-    loss.weight = unsliced(loss.weight, purpose);
-    loss.bias = unsliced(loss.bias, purpose);
+    loss.weight = unsliced(loss.weight, tag);
+    loss.bias = unsliced(loss.bias, tag);
     return run_chunks(loss, factors, wanted, nullptr);
   }
   const LocalOperators local;
@@ -201,7 +201,7 @@ ChunkedLoss::Result run_counted(ChunkedLoss loss, const at::Tensor& factors,
     at::zeros({1}, loss.input.options()).expand({loss.weight.size(0)}).gather(0, loss.labels);
   spot_check_operand(loss.labels, *SlicedStorage::of(loss.weight));
   loss.weight = weight;
-  if (loss.bias.defined()) loss.bias = local_part(loss.bias, slicing, purpose);
+  if (loss.bias.defined()) loss.bias = local_part(loss.bias, slicing, tag);
   const Vocabulary own{slicing, *rows};
   ChunkedLoss::Result result = run_chunks(loss, factors, wanted, &own);
   auto& [d_input, d_weight, d_bias] = result.gradients;

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "base/settings.h"
 #include "core/kernels/processor.h"
-#include "settings/settings.h"
 
 // Kernels that take the place of some of LibTorch's, for all threads and below autograd, so that
 // every model and its backward pass gain from them. Which one runs follows from the processor, the

@@ -3,11 +3,11 @@
 
 #include <cmath>
 
+#include "base/fail.h"
 #include "core/kernels/chunked_loss.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
 #include "core/torch/model_autocast.h"
-#include "settings/fail.h"
 
 // Note [Gradients ahead of the backward pass]
 // The gradients of a mean or a sum are known, but for one factor, as soon as a chunk's logits are.

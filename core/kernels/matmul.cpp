@@ -8,8 +8,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 
+#include "base/fail.h"
 #include "core/kernels/gemm.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 namespace {

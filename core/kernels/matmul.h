@@ -2,8 +2,8 @@
 
 #include <torch/library.h>
 
+#include "base/settings.h"
 #include "core/kernels/processor.h"
-#include "settings/settings.h"
 
 namespace muster::core {
 

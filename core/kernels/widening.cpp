@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "core/torch/operator_call.h"
+#include "core/tensor/operator_call.h"
 
 namespace muster::core {
 namespace {

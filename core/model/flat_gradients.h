@@ -3,10 +3,10 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/mul.h>
 
+#include "core/autograd/backward_hooks.h"
 #include "core/comm/process_group.h"
-#include "core/torch/backward_hooks.h"
 
-// Gradients that lie end to end in a buffer, as those of a bucket or a slab do.
+// Gradients that lie end to end in a buffer, as those of a bucket or a flat parameter do.
 namespace muster::core {
 
 /// `destination` may be of another type.

@@ -5,19 +5,19 @@
 
 #include <algorithm>
 
-#include "core/init/deferred.h"
-#include "core/torch/views.h"
-#include "settings/fail.h"
+#include "base/fail.h"
+#include "core/tensor/init/deferred.h"
+#include "core/tensor/views.h"
 
 namespace muster::core {
 namespace {
 
-constexpr const char* kPurpose = "loading weights";
+constexpr const char* kTag = "loading weights";
 
 /// Collective. Opens the checkpoint on each rank that is going to read it. Returns whether all are.
 bool open_on_readers(ProcessGroup& process_group, const PrepareOptions& options,
                      std::optional<Checkpoint>& checkpoint) {
-  SharedFailure failure(process_group, kPurpose);
+  SharedFailure failure(process_group, kTag);
   if (process_group.rank() == 0 || options.load_mode == LoadMode::kSliced) {
     failure.attempt([&] { checkpoint = Checkpoint::open(options.weights); });
   } else if (options.load_mode == LoadMode::kAuto) {
@@ -40,18 +40,18 @@ bool open_on_readers(ProcessGroup& process_group, const PrepareOptions& options,
     require_same(process_group, "the checkpoint", {own});
     return true;
   }
-  std::vector<std::uint8_t> differs = {own != broadcast_text(process_group, kPurpose, own)};
-  any_rank(process_group, kPurpose, differs);
+  std::vector<std::uint8_t> differs = {own != broadcast_text(process_group, kTag, own)};
+  any_rank(process_group, kTag, differs);
   if (differs.front() != 0 && process_group.rank() != 0) checkpoint.reset();
   return differs.front() == 0;
 }
 
 }  // namespace
 
-WeightLoader::WeightLoader(ProcessGroup& process_group, const Inventory& model,
+WeightLoader::WeightLoader(ProcessGroup& process_group, const NamedTensors& model,
                            const PrepareOptions& options)
     : process_group_(process_group),
-      failure_(process_group, kPurpose),
+      failure_(process_group, kTag),
       placement_(process_group.device()),
       is_stored_(model.tensors.size()) {
   for (const ModelTensor& entry : model.tensors) {
@@ -66,7 +66,7 @@ WeightLoader::WeightLoader(ProcessGroup& process_group, const Inventory& model,
   if (!options.weights.empty()) open_checkpoint(model, options);
 }
 
-void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions& options) {
+void WeightLoader::open_checkpoint(const NamedTensors& model, const PrepareOptions& options) {
   is_sliced_ = open_on_readers(process_group_, options, checkpoint_);
   if (checkpoint_) {
     failure_.attempt([&] { match_ = match_checkpoint(*checkpoint_, model, options); });
@@ -79,14 +79,14 @@ void WeightLoader::open_checkpoint(const Inventory& model, const PrepareOptions&
   if (is_sliced_) {
     require_same(process_group_, "the choice of tensors to load", {fmt::format("{}", is_stored_)});
   }
-  any_rank(process_group_, kPurpose, is_stored_);
+  any_rank(process_group_, kTag, is_stored_);
   verify_checkpoint();
 }
 
 void WeightLoader::verify_checkpoint() {
   // Each copy of the files is read once, by the ranks that have opened it.
   const std::size_t own = checkpoint_ ? checkpoint_->identity() : 0;
-  const std::vector<std::size_t> all = gather_numbers(process_group_, kPurpose, {own}).front();
+  const std::vector<std::size_t> all = gather_numbers(process_group_, kTag, {own}).front();
   const auto before = std::count(all.begin(), all.begin() + process_group_.rank(), own);
   failure_.attempt([&] {
     if (!checkpoint_) return;
@@ -154,7 +154,7 @@ void WeightLoader::load_shard(const ModelTensor& wanted, const Shard& shard) {
 
 void WeightLoader::stream(const ModelTensor& wanted, const Source& source, std::int64_t total,
                           std::optional<int> destination, const at::Tensor& target) {
-  const std::string purpose = fmt::format("loading '{}'", wanted.name());
+  const std::string tag = fmt::format("loading '{}'", wanted.name());
   const at::ScalarType dtype = wanted.tensor.scalar_type();
   for_each_piece(total, dtype, [&](std::int64_t first, std::int64_t count) {
     Lane& lane = lanes_[pieces_sent_++ % lanes_.size()];
@@ -167,8 +167,8 @@ void WeightLoader::stream(const ModelTensor& wanted, const Source& source, std::
     } else if (target.defined()) {
       piece = target.narrow(0, first, count);
     }
-    lane.work = process_group_.start(destination ? transfer(purpose, piece, 0, *destination)
-                                                 : broadcast(purpose, piece, 0));
+    lane.work = process_group_.start(destination ? transfer(tag, piece, 0, *destination)
+                                                 : broadcast(tag, piece, 0));
   });
 }
 

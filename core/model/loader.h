@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "core/comm/agreement.h"
+#include "core/layout/shard.h"
 #include "core/model/match.h"
 #include "core/model/placer.h"
-#include "core/tensor/shard.h"
 
 namespace muster::core {
 
@@ -20,7 +20,8 @@ using LoadShard = std::function<void(const ModelTensor&, const Shard&)>;
 class WeightLoader {
  public:
   /// Checks the checkpoint against the model and against its checksums, and changes nothing.
-  WeightLoader(ProcessGroup& process_group, const Inventory& model, const PrepareOptions& options);
+  WeightLoader(ProcessGroup& process_group, const NamedTensors& model,
+               const PrepareOptions& options);
 
   /// Also moves the tensor to the process group's device.
   void load_whole(const ModelTensor& wanted);
@@ -38,7 +39,7 @@ class WeightLoader {
     Work work;
   };
 
-  void open_checkpoint(const Inventory& model, const PrepareOptions& options);
+  void open_checkpoint(const NamedTensors& model, const PrepareOptions& options);
   void verify_checkpoint();
   Source source_of(const ModelTensor& wanted);
   /// Sends `total` elements from rank 0 to one rank, or to all. `target` is defined on those that

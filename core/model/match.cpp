@@ -8,10 +8,10 @@
 #include <cstring>
 #include <map>
 
+#include "base/fail.h"
+#include "core/tensor/storage.h"
+#include "core/tensor/views.h"
 #include "core/text.h"
-#include "core/torch/storage.h"
-#include "core/torch/views.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 namespace {
@@ -87,7 +87,7 @@ bool is_usually_unsaved(const std::string& name) {
 }
 
 /// Whether it gets its values as a part of a tensor that is loaded.
-bool views_a_loaded_one(const ModelTensor& view, const Inventory& model, const Match& match) {
+bool views_a_loaded_one(const ModelTensor& view, const NamedTensors& model, const Match& match) {
   return std::ranges::any_of(model.tensors, [&](const ModelTensor& owner) {
     if (match.sources[owner.index] == nullptr || !is_on(owner.tensor, view.tensor.storage())) {
       return false;
@@ -98,7 +98,7 @@ bool views_a_loaded_one(const ModelTensor& view, const Inventory& model, const M
   });
 }
 
-bool may_be_missing(const ModelTensor& wanted, const Inventory& model, const Match& match,
+bool may_be_missing(const ModelTensor& wanted, const NamedTensors& model, const Match& match,
                     const PrepareOptions& options) {
   if (has_name_like(options.allow_missing, wanted)) return true;
   return !wanted.is_parameter &&
@@ -109,17 +109,17 @@ bool may_be_missing(const ModelTensor& wanted, const Inventory& model, const Mat
 
 /// The first few, and how many more there are.
 std::string excerpt_of(const Names& all, std::string_view separator) {
-  constexpr std::size_t kMostShown = 6;
-  const auto shown = std::span(all).first(std::min(all.size(), kMostShown));
+  constexpr std::size_t kMaxShown = 6;
+  const auto shown = std::span(all).first(std::min(all.size(), kMaxShown));
   std::string text = fmt::format("{:.300}", fmt::join(shown, separator));
-  if (all.size() > kMostShown) {
-    text += fmt::format("{}and {} more", separator, all.size() - kMostShown);
+  if (all.size() > kMaxShown) {
+    text += fmt::format("{}and {} more", separator, all.size() - kMaxShown);
   }
   return text;
 }
 
 /// See Note [Assigned ties].
-void refuse_orphans(const Checkpoint& checkpoint, const Inventory& model, const Match& match) {
+void refuse_orphans(const Checkpoint& checkpoint, const NamedTensors& model, const Match& match) {
   for (const ModelTensor& wanted : model.tensors) {
     const StoredTensor* own = match.sources[wanted.index];
     const auto has_its_values = [&](std::size_t other) {
@@ -160,7 +160,7 @@ struct Problems {
 
 }  // namespace
 
-Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
+Match match_checkpoint(const Checkpoint& checkpoint, const NamedTensors& model,
                        const PrepareOptions& options) {
   auto offered = by_model_name(checkpoint, options);
   Match match;

@@ -2,8 +2,8 @@
 
 #include <muster/options.h>
 
-#include "core/model/inventory.h"
-#include "core/weights/checkpoint.h"
+#include "core/io/checkpoint.h"
+#include "core/model/named_tensors.h"
 
 namespace muster::core {
 
@@ -14,7 +14,7 @@ struct Match {
 
 /// Pairs the checkpoint's tensors with the model's. Throws one error for the tensors which
 /// are missing, unexpected, or of the wrong shape or kind.
-Match match_checkpoint(const Checkpoint& checkpoint, const Inventory& model,
+Match match_checkpoint(const Checkpoint& checkpoint, const NamedTensors& model,
                        const PrepareOptions& options);
 
 /// Whether any of the tensor's names matches any of the shell patterns.

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include "core/init/deferred.h"
+#include "core/tensor/init/deferred.h"
 
 namespace muster::core {
 

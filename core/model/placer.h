@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "core/model/inventory.h"
+#include "core/model/named_tensors.h"
 
 namespace muster::core {
 

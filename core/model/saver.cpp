@@ -2,24 +2,24 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
-#include "core/init/deferred.h"
-#include "core/tensor/sliced_storage.h"
+#include "core/io/checkpoint.h"
+#include "core/io/writer.h"
+#include "core/layout/sliced_storage.h"
+#include "core/tensor/init/deferred.h"
 #include "core/text.h"
-#include "core/weights/checkpoint.h"
-#include "core/weights/writer.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 
 void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, const Shard& shard,
                        const at::Tensor& values,
                        const std::function<void(const at::Tensor&)>& write) {
-  const std::string purpose = fmt::format("saving '{}'", name);
+  const std::string tag = fmt::format("saving '{}'", name);
   const int rank = process_group.rank();
   const Layout layout = shard.flat_layout();
   const at::Tensor local =
-      layout.replica_of(rank) == 0 ? shard.to_flat_layout(purpose, values.detach()) : values;
+      layout.replica_of(rank) == 0 ? shard.to_flat_layout(tag, values.detach()) : values;
   if (rank == 0) write(local);
   for (int part = 1; part < layout.parts(); ++part) {
     const int sender = layout.rank_of(part);
@@ -27,7 +27,7 @@ void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, con
                    [&](std::int64_t first, std::int64_t count) {
                      const at::Tensor piece = process_group.allocate(count, local.scalar_type());
                      if (rank == sender) piece.copy_(local.narrow(0, first, count));
-                     process_group.run(transfer(purpose, piece, sender, 0));
+                     process_group.run(transfer(tag, piece, sender, 0));
                      if (rank == 0) write(piece);
                    });
   }
@@ -40,7 +40,7 @@ at::ScalarType stored_type(at::ScalarType own, const SaveModelOptions& options) 
   return at::isFloatingType(own) ? options.dtype.value_or(own) : own;
 }
 
-void save_model(ProcessGroup& process_group, const Inventory& model,
+void save_model(ProcessGroup& process_group, const NamedTensors& model,
                 const std::function<const Shard*(const at::Tensor&)>& shard_of,
                 const std::filesystem::path& folder, const SaveModelOptions& options) {
   const auto type_of = [&](const ModelTensor& entry) {

@@ -5,8 +5,8 @@
 #include <functional>
 
 #include "core/comm/process_group.h"
-#include "core/model/inventory.h"
-#include "core/tensor/shard.h"
+#include "core/layout/shard.h"
+#include "core/model/named_tensors.h"
 
 namespace muster::core {
 
@@ -21,7 +21,7 @@ at::ScalarType stored_type(at::ScalarType own, const SaveModelOptions& options);
 
 /// Collective. Streams a model to rank 0, which writes it. A tied tensor is stored under its first
 /// name. `shard_of` gives null for a tensor that is whole.
-void save_model(ProcessGroup& process_group, const Inventory& model,
+void save_model(ProcessGroup& process_group, const NamedTensors& model,
                 const std::function<const Shard*(const at::Tensor&)>& shard_of,
                 const std::filesystem::path& folder, const SaveModelOptions& options);
 

@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "core/autograd/backward_hooks.h"
 #include "core/comm/agreement.h"
-#include "core/tensor/shard.h"
-#include "core/torch/backward_hooks.h"
+#include "core/layout/shard.h"
 
 namespace muster::core {
 
@@ -25,7 +25,7 @@ struct Sync {
   double loss_scale = 1;
 
   /// It differs, so that ranks which would step at different times are found out.
-  const char* purpose_of_ending() const {
+  const char* tag_of_ending() const {
     return is_inside_window ? "ending a backward pass that leaves its accumulation window open"
                             : "ending a backward pass";
   }

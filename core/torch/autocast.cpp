@@ -3,7 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
-#include "core/torch/operator_call.h"
+#include "core/tensor/operator_call.h"
 #include "core/torch/quiet_override.h"
 
 namespace muster::core {

@@ -15,7 +15,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "settings/memory.h"
+#include "base/memory.h"
 
 namespace muster::core {
 namespace {

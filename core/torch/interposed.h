@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 // Note [Interposing LibTorch]
 // A compiler turns `sgd.step()` into a direct call, so no wrapper or subclass can see it. Muster

@@ -3,8 +3,8 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
+#include "core/tensor/tensor_keys.h"
 #include "core/torch/autocast.h"
-#include "core/torch/tensor_keys.h"
 
 namespace muster::core {
 namespace {

@@ -15,7 +15,7 @@
 namespace muster {
 namespace detail {
 class Profile;
-class StateKeeper;
+class CheckpointManager;
 }  // namespace detail
 
 /// How prepared models are spread: not at all, as replicas, or by one of FSDP's strategies.
@@ -143,7 +143,7 @@ class Accelerator : public PartialState {
 
  private:
   std::shared_ptr<detail::Training> training_;
-  std::unique_ptr<detail::StateKeeper> keeper_;
+  std::unique_ptr<detail::CheckpointManager> checkpoints_;
   std::unique_ptr<detail::Profile> profile_;
 };
 

@@ -14,7 +14,7 @@
 
 namespace muster {
 
-/// A truth value, a number or a text. A tensor must have one element.
+/// A bool, a number or a text. A tensor must have one element.
 class LogValue {
  public:
   /// The kinds that a tracker has to handle.

@@ -15,7 +15,7 @@ namespace {
 class NominalSizes {
  public:
   explicit NominalSizes(const Survey& survey) {
-    for (const core::ModelTensor& entry : survey.inventory().tensors) {
+    for (const core::ModelTensor& entry : survey.named_tensors().tensors) {
       const at::Tensor& tensor = entry.tensor;
       std::size_t width = tensor.itemsize();
       if (survey.dtype() && !c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true)) {
@@ -45,7 +45,7 @@ class NominalSizes {
 class Proposer {
  public:
   Proposer(const Survey& survey, const ClassNames& whole) : whole_(whole), sizes_(survey) {
-    for (const core::ModelTensor& entry : survey.inventory().tensors) {
+    for (const core::ModelTensor& entry : survey.named_tensors().tensors) {
       if (!entry.is_parameter || entry.names.size() < 2) continue;
       std::ranges::sort(ties_.emplace_back(entry.names));
     }

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
+#include "base/text.h"
 #include "offload/plan/footprint.h"
-#include "settings/fail.h"
-#include "settings/text.h"
 
 namespace muster::offload {
 namespace {

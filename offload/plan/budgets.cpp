@@ -9,10 +9,10 @@
 #include <array>
 #include <limits>
 
+#include "base/fail.h"
+#include "base/memory.h"
+#include "base/text.h"
 #include "core/text.h"
-#include "settings/fail.h"
-#include "settings/memory.h"
-#include "settings/text.h"
 
 namespace muster::offload {
 namespace {
@@ -43,8 +43,8 @@ MaxMemory free_memory() {
                          ->getMemoryInfo(static_cast<c10::DeviceIndex>(gpu))
                          .first;
     } catch (const c10::Error& error) {
-      core::notice(fmt::format("the plan leaves out cuda:{}, whose free memory cannot be read: {}",
-                               gpu, core::plain_message(error)));
+      core::warn(fmt::format("the plan leaves out cuda:{}, whose free memory cannot be read: {}",
+                             gpu, core::plain_message(error)));
     }
   }
   return budgets;

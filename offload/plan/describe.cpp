@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
 #include "offload/plan/blocks.h"
 #include "offload/plan/budgets.h"
 #include "offload/plan/footprint.h"
 #include "offload/plan/places.h"
-#include "settings/text.h"
 
 namespace muster::offload {
 namespace {
@@ -55,7 +55,7 @@ class PlanDescription {
         whole_(classes_under(survey_, map, options, budgets_)),
         footprint_(survey_, map, whole_, options.offload_buffers),
         rows_(rows_of(survey_, map)) {
-    check_map(survey_.tree(), survey_.inventory(), map);
+    check_map(survey_.tree(), survey_.named_tensors(), map);
     for (const auto& [place, budget] : budgets_) footprint_.loads.try_emplace(place);
     for (const PlanRow& row : rows_) footprint_.loads.try_emplace(row.place);
   }

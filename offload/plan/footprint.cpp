@@ -18,7 +18,7 @@ Footprint::Footprint(const Survey& survey, const DeviceMap& map, const ClassName
       const auto* entry = inner.tensor ? entry_for(map, inner.path) : nullptr;
       if (entry == nullptr) return;
       const bool stays = is_offloaded(entry->second) && !offload_buffers &&
-                         !survey.inventory().tensors[*inner.tensor].is_parameter;
+                         !survey.named_tensors().tensors[*inner.tensor].is_parameter;
       visit(survey.storage_of(*inner.tensor), entry->second, stays);
     });
   };

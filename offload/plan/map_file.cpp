@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "settings/fail.h"
-#include "settings/json_limits.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/json_limits.h"
+#include "base/text.h"
 
 namespace muster::offload {
 namespace {

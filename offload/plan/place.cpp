@@ -5,8 +5,8 @@
 #include <ostream>
 #include <tuple>
 
-#include "settings/fail.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/text.h"
 
 namespace muster {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <set>
 
+#include "base/fail.h"
+#include "base/text.h"
 #include "core/text.h"
-#include "settings/fail.h"
-#include "settings/text.h"
 
 namespace muster::offload {
 namespace {
@@ -49,10 +49,10 @@ std::string likeliest_path(const std::string& key, const std::set<std::string>& 
   return longer != names.end() ? *longer : likeness.name;
 }
 
-constexpr std::size_t kMostNamed = 8;
+constexpr std::size_t kMaxNamed = 8;
 
 std::string and_the_rest(std::size_t count) {
-  return count > kMostNamed ? fmt::format(" and {} more", count - kMostNamed) : "";
+  return count > kMaxNamed ? fmt::format(" and {} more", count - kMaxNamed) : "";
 }
 
 /// Before anything that takes time for each part of a key.
@@ -70,7 +70,7 @@ void refuse_long_keys(const DeviceMap& map, const std::set<std::string>& paths) 
 [[noreturn]] void refuse_keys(const std::vector<std::string>& keys,
                               const std::set<std::string>& paths) {
   std::vector<std::string> parts;
-  for (std::size_t i = 0; i < std::min(keys.size(), kMostNamed); ++i) {
+  for (std::size_t i = 0; i < std::min(keys.size(), kMaxNamed); ++i) {
     parts.push_back(
         fmt::format("'{:.200}' (the nearest is '{}')", keys[i], likeliest_path(keys[i], paths)));
   }
@@ -92,7 +92,7 @@ void refuse_long_keys(const DeviceMap& map, const std::set<std::string>& paths) 
     if (seen.insert(path).second) gaps.push_back(path);
   }
   const std::size_t count = gaps.size();
-  gaps.resize(std::min(count, kMostNamed));
+  gaps.resize(std::min(count, kMaxNamed));
   fail(
       "the device map gives no place to '{}'{}. Add {}, or add the key \"\" for all that the map "
       "does not name",
@@ -109,10 +109,11 @@ const DeviceMap::value_type* entry_for(const DeviceMap& map, std::string_view pa
 }
 
 std::vector<std::vector<Place>> check_map(const core::ModuleTree& tree,
-                                          const core::Inventory& inventory, const DeviceMap& map) {
+                                          const core::NamedTensors& named_tensors,
+                                          const DeviceMap& map) {
   std::vector<std::vector<Place>> places;
   std::vector<std::string> unplaced;
-  for (const core::ModelTensor& tensor : inventory.tensors) {
+  for (const core::ModelTensor& tensor : named_tensors.tensors) {
     std::set<Place> found;
     for (const std::string& name : tensor.names) {
       if (const auto* entry = entry_for(map, name)) found.insert(entry->second);
@@ -134,13 +135,14 @@ std::vector<std::vector<Place>> check_map(const core::ModuleTree& tree,
 }
 
 std::vector<std::vector<Place>> places_of(const ModuleOrScript& model,
-                                          const core::Inventory& inventory, const DeviceMap& map) {
+                                          const core::NamedTensors& named_tensors,
+                                          const DeviceMap& map) {
   const core::ModuleTree tree(model);
-  std::vector<std::vector<Place>> places = check_map(tree, inventory, map);
+  std::vector<std::vector<Place>> places = check_map(tree, named_tensors, map);
   if (auto keys = unknown_keys(map, paths_in(tree)); !keys.empty()) {
     const std::size_t count = keys.size();
-    keys.resize(std::min(count, kMostNamed));
-    core::notice(
+    keys.resize(std::min(count, kMaxNamed));
+    core::warn(
         fmt::format("the device map names '{}'{}, which the model does not have; the "
                     "other keys place all of it",
                     fmt::join(keys, "', '"), and_the_rest(count)));

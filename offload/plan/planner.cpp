@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <utility>
 
+#include "base/fail.h"
+#include "base/text.h"
 #include "core/text.h"
 #include "offload/plan/accelerate_rules.h"
 #include "offload/plan/blocks.h"
@@ -13,8 +15,6 @@
 #include "offload/plan/footprint.h"
 #include "offload/plan/map_file.h"
 #include "offload/plan/places.h"
-#include "settings/fail.h"
-#include "settings/text.h"
 
 namespace muster::offload {
 namespace {
@@ -43,14 +43,14 @@ class MapPlanner {
       const ClassNames blocks = std::exchange(whole_, {});
       map = attempt(options_.offload_buffers);
       if (map) {
-        core::notice(fmt::format("the budgets have no room for a whole {}, so the plan splits them",
-                                 fmt::join(blocks, " or ")));
+        core::warn(fmt::format("the budgets have no room for a whole {}, so the plan splits them",
+                               fmt::join(blocks, " or ")));
       }
     }
     if (!map) refuse();
     const Place first = first_gpu();
     if (first.is_gpu() && !main_place(*map).is_gpu()) {
-      core::notice(fmt::format(
+      core::warn(fmt::format(
           "the plan uses no GPU: {} on {} does not hold the model's first layer together with "
           "room for the largest one",
           bytes_text(budgets_.at(first)), first.str()));
@@ -72,12 +72,13 @@ class MapPlanner {
 
   /// Accelerate does not see that views of one storage are tied.
   bool parts_views(const DeviceMap& map) const {
-    const auto places = check_map(survey_.tree(), survey_.inventory(), map);
+    const auto places = check_map(survey_.tree(), survey_.named_tensors(), map);
     std::map<std::size_t, std::vector<Place>> of_storage;
-    return std::ranges::any_of(survey_.inventory().tensors, [&](const core::ModelTensor& entry) {
-      const std::vector<Place>& own = places[entry.index];
-      return of_storage.emplace(survey_.storage_of(entry.index), own).first->second != own;
-    });
+    return std::ranges::any_of(
+        survey_.named_tensors().tensors, [&](const core::ModelTensor& entry) {
+          const std::vector<Place>& own = places[entry.index];
+          return of_storage.emplace(survey_.storage_of(entry.index), own).first->second != own;
+        });
   }
 
   std::optional<DeviceMap> attempt(bool offload_buffers) const {
@@ -178,14 +179,14 @@ DeviceMap make_device_map(const ModuleOrScript& model, std::string_view choice,
   }
   DeviceMap map = offload::given_map(choice);
   const offload::Survey survey(model, options.dtype);
-  offload::check_map(survey.tree(), survey.inventory(), map);
+  offload::check_map(survey.tree(), survey.named_tensors(), map);
   const offload::Footprint footprint(
       survey, map, offload::classes_under(survey, map, options, options.max_memory),
       options.offload_buffers);
   if (options.max_memory.empty()) return map;
   for (const Place& place : footprint.overruns(options.max_memory)) {
-    core::notice(fmt::format("the device map is used as it is, though {}",
-                             footprint.explain_overrun(place, options.max_memory)));
+    core::warn(fmt::format("the device map is used as it is, though {}",
+                           footprint.explain_overrun(place, options.max_memory)));
   }
   return map;
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "base/fail.h"
 #include "core/text.h"
-#include "settings/fail.h"
 
 namespace muster::offload {
 namespace {
@@ -57,14 +57,14 @@ std::vector<std::string> prefixes_of(const std::string& path) {
 }
 
 Survey::Survey(const ModuleOrScript& model, std::optional<c10::ScalarType> dtype)
-    : tree_(model), inventory_(tree_), dtype_(dtype) {
+    : tree_(model), named_tensors_(tree_), dtype_(dtype) {
   if (dtype && !c10::isFloatingType(*dtype)) {
     fail("cannot plan for weights stored as {}; give a floating-point dtype, or none",
          core::dtype_text(*dtype));
   }
   TensorIndex index_of;
   std::map<const void*, std::size_t> number_of;
-  for (const core::ModelTensor& entry : inventory_.tensors) {
+  for (const core::ModelTensor& entry : named_tensors_.tensors) {
     for (const std::string& name : entry.names) index_of[name] = entry.index;
     const c10::Storage& storage = entry.tensor.storage();
     const auto [known, is_new] = number_of.emplace(storage.unsafeGetStorageImpl(), storage_count());
@@ -99,7 +99,7 @@ std::map<std::string, std::uint64_t> compute_module_sizes(const ModuleOrScript& 
   std::map<std::string, std::uint64_t> sizes;
   offload::walk(survey.root(), [&](const offload::Part& part) { sizes[part.path] = 0; });
   std::set<std::size_t> seen;
-  for (const core::ModelTensor& entry : survey.inventory().tensors) {
+  for (const core::ModelTensor& entry : survey.named_tensors().tensors) {
     const std::size_t storage = survey.storage_of(entry.index);
     if (!seen.insert(storage).second) continue;
     for (const std::string& path : offload::prefixes_of(entry.name())) {
@@ -112,7 +112,7 @@ std::map<std::string, std::uint64_t> compute_module_sizes(const ModuleOrScript& 
 std::vector<std::vector<std::string>> find_tied_parameters(const ModuleOrScript& model) {
   const offload::Survey survey(model, std::nullopt);
   std::vector<std::vector<std::string>> groups(survey.storage_count());
-  for (const core::ModelTensor& entry : survey.inventory().tensors) {
+  for (const core::ModelTensor& entry : survey.named_tensors().tensors) {
     if (!entry.is_parameter) continue;
     std::ranges::copy(entry.names, std::back_inserter(groups[survey.storage_of(entry.index)]));
   }

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "core/model/inventory.h"
 #include "core/model/module_tree.h"
+#include "core/model/named_tensors.h"
 
 // A model as the planner sees it.
 namespace muster::offload {
@@ -23,7 +23,7 @@ struct Part {
   std::string path;
   /// Empty for a tensor.
   std::string class_name;
-  /// Its index in the inventory, if it is a tensor.
+  /// Its index in `NamedTensors`, if it is a tensor.
   std::optional<std::size_t> tensor;
   /// A module's own parameters, its children and its own buffers, in that order.
   std::vector<Part> parts;
@@ -55,11 +55,11 @@ class Survey {
   Survey(const ModuleOrScript& model, std::optional<c10::ScalarType> dtype);
 
   const core::ModuleTree& tree() const { return tree_; }
-  const core::Inventory& inventory() const { return inventory_; }
+  const core::NamedTensors& named_tensors() const { return named_tensors_; }
   const Part& root() const { return root_; }
   std::optional<c10::ScalarType> dtype() const { return dtype_; }
 
-  /// Storages are numbered in the order of the inventory.
+  /// Storages are numbered in the order of `NamedTensors`.
   std::size_t storage_count() const { return storage_bytes_.size(); }
   std::size_t storage_of(std::size_t tensor) const { return storage_of_[tensor]; }
   std::uint64_t storage_bytes(std::size_t storage) const { return storage_bytes_[storage]; }
@@ -69,7 +69,7 @@ class Survey {
 
  private:
   core::ModuleTree tree_;
-  core::Inventory inventory_;
+  core::NamedTensors named_tensors_;
   std::optional<c10::ScalarType> dtype_;
   Part root_;
   std::vector<std::size_t> storage_of_;

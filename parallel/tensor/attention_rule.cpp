@@ -29,7 +29,7 @@ void mention_cut_heads(const core::ProcessGroup& group, const at::Tensor& query)
   static std::once_flag once;
   if (group.members().ranks[group.rank()] != 0) return;
   std::call_once(once, [&] {
-    core::notice(fmt::format(
+    core::warn(fmt::format(
         "the tensor-parallel plan cuts through attention heads, so they are all-gathered, which is "
         "slower; set head_width = {} in the model's ParallelPlan",
         query.size(-1)));
@@ -79,7 +79,7 @@ bool attention_rule(core::OperatorCall& call) {
 
   // The kernels divide by the number of heads, so a rank that has none computes one for nothing.
   const bool has_no_heads = queries.own_count() == 0;
-  const std::string purpose = gather_purpose(call);
+  const std::string tag = gather_tag(call);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!arguments[i].isTensor() || !arguments[i].toTensor().defined()) continue;
     const at::Tensor tensor = arguments[i].toTensor();
@@ -88,10 +88,10 @@ bool attention_rule(core::OperatorCall& call) {
     // A mask may leave out leading dimensions.
     const std::int64_t dim = name.starts_with("attn_") ? tensor.dim() - 3 : kHeadsDim;
     if (tensor.dim() < 3 || (!is_key && tensor.size(dim) != query.size(kHeadsDim))) {
-      arguments[i] = core::unsliced(tensor, purpose);
+      arguments[i] = core::unsliced(tensor, tag);
       continue;
     }
-    at::Tensor part = core::local_part(tensor, (is_key ? *keys : queries).along(dim), purpose);
+    at::Tensor part = core::local_part(tensor, (is_key ? *keys : queries).along(dim), tag);
     if (has_no_heads) {
       std::vector<std::int64_t> sizes = part.sizes().vec();
       sizes[dim] = 1;

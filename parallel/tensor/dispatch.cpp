@@ -8,9 +8,9 @@
 
 #include <unordered_map>
 
-#include "core/tensor/operand_check.h"
-#include "core/torch/backward_hooks.h"
-#include "core/torch/storage.h"
+#include "core/autograd/backward_hooks.h"
+#include "core/layout/operand_check.h"
+#include "core/tensor/storage.h"
 #include "parallel/tensor/rules.h"
 #include "parallel/tensor/vocabulary.h"
 
@@ -149,17 +149,17 @@ bool run_on_partial_sums(OperatorCall& call, const Operands& operands) {
 }
 
 void run_on_whole(OperatorCall& call, const Operands& operands) {
-  const std::string purpose = gather_purpose(call);
+  const std::string tag = gather_tag(call);
   c10::SmallVector<std::pair<const Operand*, c10::Storage>, 4> held;
   const auto release = c10::make_scope_exit([&] {
     for (const auto& [operand, storage] : held) operand->sliced->release(storage);
   });
   for (const Operand& operand : operands) {
     if (operand.sliced->is_state()) {
-      operand.sliced->hold(operand.tensor.storage(), purpose);
+      operand.sliced->hold(operand.tensor.storage(), tag);
       held.emplace_back(&operand, operand.tensor.storage());
     } else {
-      core::unsliced(operand.tensor, purpose);
+      core::unsliced(operand.tensor, tag);
     }
   }
   call.decompose();
@@ -208,7 +208,7 @@ void install_rules() {
   }();
 }
 
-std::string gather_purpose(const OperatorCall& call) {
+std::string gather_tag(const OperatorCall& call) {
   return fmt::format("all-gathering a sliced argument of {}", call.name());
 }
 

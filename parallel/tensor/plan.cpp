@@ -7,9 +7,9 @@
 #include <map>
 #include <numeric>
 
+#include "base/fail.h"
+#include "base/text.h"
 #include "core/text.h"
-#include "settings/fail.h"
-#include "settings/text.h"
 
 namespace muster::tp {
 namespace {
@@ -71,12 +71,12 @@ std::string block_of(const Layer& layer) {
 }
 
 /// Slicing gives a parameter memory of its own, which would part it from others on the same.
-bool shares_memory(const core::ModelTensor& entry, const core::Inventory& inventory) {
+bool shares_memory(const core::ModelTensor& entry, const core::NamedTensors& named_tensors) {
   const auto is_neighbour = [&](const core::ModelTensor& other) {
     return other.tensor.storage().unsafeGetStorageImpl() ==
            entry.tensor.storage().unsafeGetStorageImpl();
   };
-  return !entry.twins.empty() || std::ranges::count_if(inventory.tensors, is_neighbour) > 1;
+  return !entry.twins.empty() || std::ranges::count_if(named_tensors.tensors, is_neighbour) > 1;
 }
 
 }  // namespace
@@ -106,7 +106,7 @@ std::optional<Layer> Layer::of(const core::ModuleTree& module) {
 }
 
 std::vector<SlicedParameter> slice_parameters(const torch::nn::Module& model,
-                                              const core::Inventory& inventory,
+                                              const core::NamedTensors& named_tensors,
                                               const std::vector<ModuleStyle>& styles, int ranks) {
   const core::ModuleTree tree(model);
   const std::vector<const core::ModuleTree*> modules = tree.modules();
@@ -137,10 +137,10 @@ std::vector<SlicedParameter> slice_parameters(const torch::nn::Module& model,
   }
 
   std::vector<SlicedParameter> sliced;
-  for (const core::ModelTensor& entry : inventory.tensors) {
+  for (const core::ModelTensor& entry : named_tensors.tensors) {
     const auto found = chosen.find(entry.tensor.unsafeGetTensorImpl());
     if (found == chosen.end() || found->second.owners.size() < 2 ||
-        shares_memory(entry, inventory)) {
+        shares_memory(entry, named_tensors)) {
       continue;
     }
     sliced.emplace_back(std::move(found->second)).source = entry;

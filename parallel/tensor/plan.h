@@ -3,9 +3,9 @@
 #include <muster/parallel_plan.h>
 #include <torch/nn/module.h>
 
-#include "core/model/inventory.h"
+#include "core/layout/partition.h"
 #include "core/model/module_tree.h"
-#include "core/tensor/partition.h"
+#include "core/model/named_tensors.h"
 
 // From the styles of modules to the slices of their parameters. None of it communicates.
 namespace muster::tp {
@@ -39,10 +39,10 @@ struct SlicedParameter {
 std::vector<ModuleStyle> find_styles(const torch::nn::Module& model, int ranks,
                                      std::int64_t head_width);
 
-/// In the order of the inventory. A tied parameter goes by its first module that has a style.
+/// In the order of `NamedTensors`. A tied parameter goes by its first module that has a style.
 /// Throws if a style does not fit the model.
 std::vector<SlicedParameter> slice_parameters(const torch::nn::Module& model,
-                                              const core::Inventory& inventory,
+                                              const core::NamedTensors& named_tensors,
                                               const std::vector<ModuleStyle>& styles, int ranks);
 
 /// A line for each style, with those of repeated blocks as one.

@@ -6,7 +6,7 @@
 #include <ATen/ops/ones_like.h>
 #include <c10/util/strides.h>
 
-#include "core/tensor/operand_check.h"
+#include "core/layout/operand_check.h"
 #include "parallel/tensor/rules.h"
 
 namespace muster::tp {
@@ -24,13 +24,13 @@ std::vector<at::Tensor> tensors_of(const core::OperatorCall& call) {
 /// The call's arguments on this rank, for a result of that many dimensions that is sliced so.
 c10::Stack broadcast_parts(const core::OperatorCall& call, std::int64_t dims,
                            const core::Slicing& slicing) {
-  const std::string purpose = gather_purpose(call);
+  const std::string tag = gather_tag(call);
   const auto given = call.arguments();
   return core::map_tensors({given.data(), given.size()}, [&](const at::Tensor& tensor) {
     const std::int64_t dim = slicing.dim - (dims - tensor.dim());
     const bool is_broadcast = dim < 0 || tensor.size(dim) == 1;
-    return is_broadcast ? core::unsliced(tensor, purpose)
-                        : core::local_part(tensor, slicing.along(dim), purpose);
+    return is_broadcast ? core::unsliced(tensor, tag)
+                        : core::local_part(tensor, slicing.along(dim), tag);
   });
 }
 

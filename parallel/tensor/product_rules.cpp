@@ -5,7 +5,7 @@
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/zeros.h>
 
-#include "core/tensor/operand_check.h"
+#include "core/layout/operand_check.h"
 #include "parallel/tensor/rules.h"
 #include "parallel/tensor/vocabulary.h"
 
@@ -65,9 +65,9 @@ bool product_rule(core::OperatorCall& call) {
     core::spot_check_operand(other, *core::SlicedStorage::of(left_leads ? left : right));
   }
 
-  const std::string purpose = gather_purpose(call);
+  const std::string tag = gather_tag(call);
   const auto part = [&](const at::Tensor& tensor, const std::optional<core::Slicing>& slicing) {
-    return slicing ? core::local_part(tensor, *slicing, purpose) : core::unsliced(tensor, purpose);
+    return slicing ? core::local_part(tensor, *slicing, tag) : core::unsliced(tensor, tag);
   };
   arguments[first] = part(left, slicings.left);
   arguments[first + 1] = part(right, slicings.right);
@@ -86,7 +86,7 @@ bool embedding_rule(core::OperatorCall& call) {
   const at::Tensor weight = call.arguments()[0].toTensor();
   const auto rows = core::vocabulary_rows(weight);
   if (!rows) return false;
-  const at::Tensor ids = core::unsliced(call.arguments()[1].toTensor(), gather_purpose(call));
+  const at::Tensor ids = core::unsliced(call.arguments()[1].toTensor(), gather_tag(call));
   const auto sliced = core::SlicedStorage::of(weight);
   core::spot_check_operand(ids, *sliced);
   // No rank would have an id that is out of range, so this gives LibTorch's error for it.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/tensor/sliced_tensor.h"
-#include "core/torch/operator_call.h"
+#include "core/layout/sliced_tensor.h"
+#include "core/tensor/operator_call.h"
 
 // How operators run on slices. See Note [Sliced tensors].
 namespace muster::tp {
@@ -32,8 +32,8 @@ bool unslice_rule(core::OperatorCall& call);
 
 // For the rules.
 
-/// The purpose of an all-gather for this call, by which a profile shows it.
-std::string gather_purpose(const core::OperatorCall& call);
+/// The tag of an all-gather for this call, by which a profile shows it.
+std::string gather_tag(const core::OperatorCall& call);
 /// Runs the call's operator on other arguments, and leaves the call open.
 c10::Stack run_on(const core::OperatorCall& call, c10::Stack arguments);
 /// Empty unless the tensor is an activation. What is computed from parameters or gradients alone is

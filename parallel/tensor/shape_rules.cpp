@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "core/torch/storage.h"
+#include "core/tensor/storage.h"
 #include "parallel/tensor/rules.h"
 
 namespace muster::tp {
@@ -75,7 +75,7 @@ bool cat_rule(core::OperatorCall& call) {
   for (const at::Tensor& tensor : tensors) {
     if (lead->dim != dim) {
       if (tensor.size(lead->dim) != lead->owners.size()) return false;
-      parts.push_back(core::local_part(tensor, *lead, gather_purpose(call)));
+      parts.push_back(core::local_part(tensor, *lead, gather_tag(call)));
       continue;
     }
     const auto slice = activation_slice(tensor);
@@ -94,7 +94,7 @@ bool index_select_rule(core::OperatorCall& call) {
   if (!slice || !arguments[1].isInt()) return false;
   const std::int64_t dim = c10::maybe_wrap_dim(arguments[1].toInt(), input.dim());
   if (dim == slice->slicing.dim) return false;
-  const at::Tensor index = core::unsliced(arguments[2].toTensor(), gather_purpose(call));
+  const at::Tensor index = core::unsliced(arguments[2].toTensor(), gather_tag(call));
   call.answer({core::make_sliced(slice->local.index_select(dim, index), slice->slicing)});
   return true;
 }

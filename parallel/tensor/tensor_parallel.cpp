@@ -6,12 +6,12 @@
 
 #include <unordered_map>
 
-#include "core/tensor/operand_check.h"
-#include "core/tensor/sliced_tensor.h"
+#include "base/fail.h"
+#include "core/layout/operand_check.h"
+#include "core/layout/sliced_tensor.h"
+#include "core/tensor/storage.h"
 #include "core/text.h"
-#include "core/torch/storage.h"
 #include "parallel/tensor/rules.h"
-#include "settings/fail.h"
 
 // Note [Slices are parameters too]
 // Each rank's slice of a parameter is a flat parameter of an inner model, which DDP or FSDP trains
@@ -38,9 +38,8 @@ struct SlicedMember {
   /// Collective if `whole` is sliced in another way.
   at::Tensor flat_part_of(const at::Tensor& whole) const {
     const core::LocalOperators local;
-    const std::string purpose = fmt::format("all-gathering the gradient of '{}'", source.name());
-    return core::local_part(whole.is_sparse() ? whole.to_dense() : whole, slicing, purpose)
-        .reshape(-1);
+    const std::string tag = fmt::format("all-gathering the gradient of '{}'", source.name());
+    return core::local_part(whole.is_sparse() ? whole.to_dense() : whole, slicing, tag).reshape(-1);
   }
 };
 
@@ -65,12 +64,12 @@ void require_still_sliced(const SlicedMember& member) {
 class TensorParallel final : public core::Strategy,
                              public std::enable_shared_from_this<TensorParallel> {
  public:
-  TensorParallel(const core::Mesh& mesh, const core::Inventory& model,
+  TensorParallel(const core::Mesh& mesh, const core::NamedTensors& model,
                  const std::vector<SlicedParameter>& parameters, core::WeightLoader& loader,
                  bool are_sharded, const MakeDataParallel& make_inner)
       : group_(mesh.group({core::kTensorAxis})),
         holders_(are_sharded ? mesh.group({core::kShardAxis, core::kTensorAxis}) : group_) {
-    core::Inventory slices = model;
+    core::NamedTensors slices = model;
     slices.tensors.clear();
     slices.parameters.clear();
     std::unordered_map<std::size_t, std::size_t> by_index;
@@ -119,14 +118,14 @@ class TensorParallel final : public core::Strategy,
   }
   void settle_weights() override {
     inner_->settle_weights();
-    for (const SlicedMember& member : members_) member.weights->refresh(kHoldPurpose);
+    for (const SlicedMember& member : members_) member.weights->refresh(kHoldTag);
   }
   std::shared_ptr<void> hold(const at::Tensor& parameter) override {
     const SlicedMember* member = find(parameter);
     if (member == nullptr) return nullptr;
     // So that the end of the scope takes no collective.
     std::shared_ptr<void> inner = inner_->hold(member->inner);
-    member->weights->hold(member->storage, kHoldPurpose);
+    member->weights->hold(member->storage, kHoldTag);
     member->weights->watch();
     return {this, [self = shared_from_this(), member, inner](void* /*unused*/) {
               member->weights->write_back_changes();
@@ -179,7 +178,7 @@ class TensorParallel final : public core::Strategy,
   }
 
  private:
-  static constexpr const char* kHoldPurpose = "all-gathering for full_weights()";
+  static constexpr const char* kHoldTag = "all-gathering for full_weights()";
 
   const SlicedMember* find(const at::Tensor& parameter) const {
     const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
@@ -295,7 +294,8 @@ class TensorParallel final : public core::Strategy,
 
 }  // namespace
 
-std::shared_ptr<core::Strategy> make_strategy(const core::Mesh& mesh, const core::Inventory& model,
+std::shared_ptr<core::Strategy> make_strategy(const core::Mesh& mesh,
+                                              const core::NamedTensors& model,
                                               const std::vector<SlicedParameter>& parameters,
                                               core::WeightLoader& loader, bool are_sharded,
                                               const MakeDataParallel& make_inner) {

@@ -7,7 +7,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "core/torch/tensor_keys.h"
+#include "core/tensor/tensor_keys.h"
 
 namespace muster::tp {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/tensor/sliced_tensor.h"
+#include "core/layout/sliced_tensor.h"
 
 // Embeddings and heads whose rows are divided among the ranks. Their results are whole, and so
 // would their gradients be, since no rule sees an operator that has no sliced argument. So these

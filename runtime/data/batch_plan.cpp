@@ -11,7 +11,7 @@ std::size_t BatchPlan::next_size(std::size_t left) const {
   return tail == Tail::kDrop ? 0 : left;
 }
 
-Portion BatchPlan::portion(std::size_t global_size, std::size_t rank) const {
+RankBatch BatchPlan::rank_batch(std::size_t global_size, std::size_t rank) const {
   if (global_size == 0) return {};
   const std::size_t each = tail == Tail::kLevel ? (global_size + ranks - 1) / ranks : batch_size;
   const std::size_t first = rank * each;
@@ -20,12 +20,12 @@ Portion BatchPlan::portion(std::size_t global_size, std::size_t rank) const {
 }
 
 bool BatchPlan::repeats(std::size_t global_size) const {
-  const Portion last = portion(global_size, ranks - 1);
+  const RankBatch last = rank_batch(global_size, ranks - 1);
   return last.real < last.count;
 }
 
 std::size_t BatchPlan::batch_count(std::size_t examples, std::size_t rank) const {
-  const bool has_tail = portion(next_size(examples % global_batch()), rank).count > 0;
+  const bool has_tail = rank_batch(next_size(examples % global_batch()), rank).count > 0;
   return (examples / global_batch()) + (has_tail ? 1 : 0);
 }
 

@@ -7,13 +7,13 @@
 namespace muster::detail {
 
 /// One rank's positions in a global batch. Those past the batch's end repeat the epoch's start.
-struct Portion {
+struct RankBatch {
   std::size_t first = 0;
   std::size_t count = 0;
   std::size_t real = 0;
 
   /// Without the repeats, unless they are all that it has.
-  Portion shortened() const { return {first, real > 0 ? real : count, real}; }
+  RankBatch shortened() const { return {first, real > 0 ? real : count, real}; }
 };
 
 /// How an epoch is cut into global batches, and those among the ranks.
@@ -36,8 +36,8 @@ struct BatchPlan {
   std::size_t global_batch() const { return batch_size * ranks; }
   /// The size of the next global batch, when that many examples are left. 0 ends the epoch.
   std::size_t next_size(std::size_t left) const;
-  Portion portion(std::size_t global_size, std::size_t rank) const;
-  /// Whether any rank's portion repeats examples.
+  RankBatch rank_batch(std::size_t global_size, std::size_t rank) const;
+  /// Whether any rank's batch repeats examples.
   bool repeats(std::size_t global_size) const;
   std::size_t batch_count(std::size_t examples, std::size_t rank) const;
 };

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::detail {
 namespace {
@@ -21,10 +21,10 @@ class IndexedEpoch final : public Epoch {
   GlobalBatch next() override {
     const std::size_t size = plan_.next_size(examples_ - position_);
     const std::size_t start = std::exchange(position_, position_ + size);
-    return {size, [this, start](const Portion& portion) {
-              std::vector<std::size_t> indices(portion.count);
-              for (std::size_t i = 0; i < portion.count; ++i) {
-                const std::size_t position = (start + portion.first + i) % examples_;
+    return {size, [this, start](const RankBatch& rank_batch) {
+              std::vector<std::size_t> indices(rank_batch.count);
+              for (std::size_t i = 0; i < rank_batch.count; ++i) {
+                const std::size_t position = (start + rank_batch.first + i) % examples_;
                 indices[i] = order_.empty() ? position : order_[position];
               }
               return source_.read(indices);
@@ -75,12 +75,13 @@ class StreamEpoch final : public Epoch {
     ExampleRun batch = take(plan_.global_batch());
     const std::size_t size = plan_.next_size(batch.size);
     ExampleRun head = size < plan_.global_batch() ? head_ : ExampleRun();
-    return {size, [this, batch = std::move(batch), head = std::move(head)](const Portion& portion) {
+    return {size,
+            [this, batch = std::move(batch), head = std::move(head)](const RankBatch& rank_batch) {
               ExampleRun own;
-              own.append(batch, {portion.first, portion.real});
-              while (own.size < portion.count) {
-                const std::size_t past_the_end = portion.first + own.size - batch.size;
-                own.append(head, {past_the_end % head.size, portion.count - own.size});
+              own.append(batch, {rank_batch.first, rank_batch.real});
+              while (own.size < rank_batch.count) {
+                const std::size_t past_the_end = rank_batch.first + own.size - batch.size;
+                own.append(head, {past_the_end % head.size, rank_batch.count - own.size});
               }
               return source_.join(own.pieces);
             }};

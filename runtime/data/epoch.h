@@ -10,8 +10,8 @@ namespace muster::detail {
 struct GlobalBatch {
   /// 0 at the end of the epoch.
   std::size_t size = 0;
-  /// Gives a portion's examples. Any thread may call it, while the epoch goes on.
-  std::function<Erased(const Portion&)> read;
+  /// Gives a batch's examples. Any thread may call it, while the epoch goes on.
+  std::function<Erased(const RankBatch&)> read;
 };
 
 /// One pass over a dataset, from a given place.

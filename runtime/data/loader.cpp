@@ -3,14 +3,14 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <muster/detail/across_ranks.h>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/torch/default_generators.h"
 #include "runtime/data/loop.h"
 #include "runtime/ranks/job.h"
 #include "runtime/ranks/mixed_seed.h"
-#include "runtime/ranks/post.h"
+#include "runtime/ranks/object_collectives.h"
 #include "runtime/ranks/those_alive.h"
-#include "settings/fail.h"
 
 namespace muster {
 namespace detail {
@@ -86,9 +86,9 @@ Loader::Loader(core::ProcessGroup& ranks, std::unique_ptr<BatchSource> data,
       options(chosen),
       is_dispatched(ranks.size() > 1 && options.shard &&
                     options.dispatch_batches.value_or(source->traits().is_stream)) {
-  const std::string purpose = "preparing a dataset";
+  const std::string tag = "preparing a dataset";
   std::optional<std::size_t> size;
-  core::SharedFailure failure(process_group, purpose);
+  core::SharedFailure failure(process_group, tag);
   failure.attempt([&] {
     check_options(*this);
     if (is_dispatched && process_group.rank() != 0) return;
@@ -104,8 +104,8 @@ Loader::Loader(core::ProcessGroup& ranks, std::unique_ptr<BatchSource> data,
       options.seed.value_or(at::detail::getDefaultCPUGenerator().current_seed());
   using Facts = std::tuple<std::uint64_t, std::uint64_t, std::optional<std::size_t>>;
   const Facts own(seed, options.seed ? 0 : next_serial(), size);
-  for (Parcel& parcel : gather_parcels(process_group, purpose, parcel_of(own))) {
-    const auto [its_seed, its_serial, its_size] = parcel.take<Facts>();
+  for (PackedObject& packed : gather_packed(process_group, tag, pack_object(own))) {
+    const auto [its_seed, its_serial, its_size] = packed.take<Facts>();
     if (sizes.empty()) {
       move_to({.seed = its_seed});
       serial = its_serial;
@@ -138,9 +138,9 @@ std::size_t Loader::rank() const {
 }
 
 std::uint64_t Loader::examples_in(std::size_t batches) const {
-  constexpr std::uint64_t kMost = std::uint64_t{1} << 62;
+  constexpr std::uint64_t kLimit = std::uint64_t{1} << 62;
   const std::size_t each = plan(false).global_batch();
-  if (batches > kMost / each) {
+  if (batches > kLimit / each) {
     fail("skip_first_batches() was given {} batches, which is more than any epoch has", batches);
   }
   return batches * each;

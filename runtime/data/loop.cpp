@@ -2,10 +2,10 @@
 
 #include <c10/core/GradMode.h>
 
+#include "base/fail.h"
 #include "core/trace.h"
 #include "runtime/ranks/prepared_parameters.h"
 #include "runtime/ranks/random_streams.h"
-#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
@@ -18,8 +18,8 @@ Loop::Loop(std::shared_ptr<Loader> loader, const LoaderState& start, bool is_joi
     : loader_(std::move(loader)),
       place_(start),
       is_joined_(is_joined),
-      feed_(make_feed(*loader_, loader_->plan(is_joined), start)) {
-  if (is_joined) feed_ = join_feed(*loader_, std::move(feed_));
+      iterator_(make_iterator(*loader_, loader_->plan(is_joined), start)) {
+  if (is_joined) iterator_ = join_iterator(*loader_, std::move(iterator_));
 }
 
 Erased Loop::next() {
@@ -28,28 +28,28 @@ Erased Loop::next() {
         "a loop over a data loader cannot go on after a newer one has started over the same "
         "loader; prepare a second loader for the inner loop");
   }
-  if (!feed_) return nullptr;
+  if (!iterator_) return nullptr;
   const core::Traced traced(core::Activity::kData, "next batch");
   // These are put back only if the loop goes on.
   const std::shared_ptr<void> own_noise = std::move(own_noise_);
   std::shared_ptr<LoopPosition> position = std::move(position_);
-  std::unique_ptr<Feed> feed = std::move(feed_);
+  std::unique_ptr<BatchIterator> iterator = std::move(iterator_);
   const bool is_for_training = note_request();
-  const Delivery delivery = feed->next(is_for_training);
-  if (!delivery.batch) {
+  const LoadedBatch loaded = iterator->next(is_for_training);
+  if (!loaded.batch) {
     loader_->move_to(loader_->next);
     return nullptr;
   }
   const c10::Device device = loader_->process_group.device();
-  loader_->source->for_each_tensor(delivery.batch, [&](at::Tensor& tensor) {
+  loader_->source->for_each_tensor(loaded.batch, [&](at::Tensor& tensor) {
     const bool need_not_wait = loader_->options.pin_memory && !device.is_cpu();
     tensor = tensor.to(device, tensor.scalar_type(), need_not_wait);
   });
   position_ = position ? std::move(position) : start_loop();
-  feed_ = std::move(feed);
+  iterator_ = std::move(iterator);
   own_noise_ = random_streams::part_for_batch();
-  record(delivery, is_for_training);
-  return delivery.batch;
+  record(loaded, is_for_training);
+  return loaded.batch;
 }
 
 bool Loop::note_request() {
@@ -59,13 +59,13 @@ bool Loop::note_request() {
   return can_train_now() && (requests_ == 1 || has_trained);
 }
 
-void Loop::record(const Delivery& delivery, bool is_for_training) {
-  const BatchInfo& info = delivery.info;
+void Loop::record(const LoadedBatch& loaded, bool is_for_training) {
+  const BatchInfo& info = loaded.info;
   *position_ = {.is_last = info.is_last,
                 .is_joined = is_joined_,
-                .share = delivery.share,
+                .share = loaded.share,
                 .is_in_step = is_for_training && !looks_ahead_,
-                .filled_size = delivery.filled_size,
+                .filled_size = loaded.filled_size,
                 .batch = info};
   if (can_train_now()) position_->passes_before = passes_;
   if (loader_->options.shard) position_->shared_epoch = place_.epoch;
@@ -76,10 +76,10 @@ void Loop::record(const Delivery& delivery, bool is_for_training) {
 }
 
 void Loop::abandon() {
-  is_abandoned_ = feed_ != nullptr;
+  is_abandoned_ = iterator_ != nullptr;
   own_noise_.reset();
   position_.reset();
-  feed_.reset();
+  iterator_.reset();
 }
 
 std::shared_ptr<void> next_batch(Loop& loop) { return loop.next(); }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/data/feed.h"
+#include "runtime/data/batch_iterator.h"
 #include "runtime/data/loop_position.h"
 
 namespace muster::detail {
@@ -22,7 +22,7 @@ class Loop {
  private:
   /// Notes that a batch is asked for. Returns whether it may be the next to be trained on.
   bool note_request();
-  void record(const Delivery& delivery, bool is_for_training);
+  void record(const LoadedBatch& loaded, bool is_for_training);
 
   std::shared_ptr<Loader> loader_;
   LoaderState place_;
@@ -36,7 +36,7 @@ class Loop {
   bool looks_ahead_ = false;
   std::shared_ptr<void> own_noise_;
   std::shared_ptr<LoopPosition> position_;
-  std::unique_ptr<Feed> feed_;
+  std::unique_ptr<BatchIterator> iterator_;
 };
 
 }  // namespace muster::detail

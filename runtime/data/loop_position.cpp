@@ -5,7 +5,7 @@
 #include <ranges>
 #include <vector>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::detail {
 namespace {

@@ -4,16 +4,16 @@
 #include <ATen/ops/zeros.h>
 #include <muster/detail/across_ranks.h>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "runtime/data/loader.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/ranks/job.h"
-#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {
 
-constexpr const char* kMetricsPurpose = "gather_for_metrics()";
+constexpr const char* kMetricsTag = "gather_for_metrics()";
 
 BatchInfo examples_behind(const Loader* loader) {
   if (loader != nullptr) return loader->handed_out;
@@ -40,7 +40,7 @@ void require_row_for_each_example(const std::vector<RowCount>& counts, std::size
 
 std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>& counts,
                                           const Loader* loader) {
-  core::SharedFailure failure(*job.world, kMetricsPurpose);
+  core::SharedFailure failure(*job.world, kMetricsTag);
   BatchInfo info;
   failure.attempt([&] {
     info = examples_behind(loader);
@@ -50,7 +50,7 @@ std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>&
   failure.raise_if_any();
   const std::uint64_t epoch = loader ? 0 : present_loop()->shared_epoch.value_or(0);
   const auto all =
-      core::gather_numbers(job.data_parallel(), kMetricsPurpose, {info.real_examples, epoch});
+      core::gather_numbers(job.data_parallel(), kMetricsTag, {info.real_examples, epoch});
   if (const auto [earliest, latest] = std::ranges::minmax(all[1]); earliest != latest) {
     fail(
         "gather_for_metrics() was called in epoch {} on one rank and in epoch {} on another; if "
@@ -74,7 +74,7 @@ at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std
   }
   const at::Tensor& own = real.at(static_cast<std::size_t>(ranks.rank()));
   own.copy_(column.detach().narrow(0, 0, own.size(0)));
-  ranks.run(core::all_gather(kMetricsPurpose + path, all));
+  ranks.run(core::all_gather(kMetricsTag + path, all));
   return at::cat(real);
 }
 

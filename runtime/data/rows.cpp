@@ -2,8 +2,8 @@
 #include <ATen/ops/stack.h>
 #include <muster/detail/batch_source.h>
 
+#include "base/fail.h"
 #include "core/text.h"
-#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {

@@ -7,14 +7,14 @@
 #include <bit>
 #include <unordered_map>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
+#include "core/tensor/observer.h"
+#include "core/tensor/storage.h"
 #include "core/torch/default_generators.h"
-#include "core/torch/observer.h"
 #include "core/torch/samplers.h"
-#include "core/torch/storage.h"
 #include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/prepared_parameters.h"
-#include "settings/fail.h"
 
 namespace muster::detail::stock_loaders {
 namespace {

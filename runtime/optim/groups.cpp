@@ -5,10 +5,10 @@
 
 #include <unordered_map>
 
+#include "base/fail.h"
 #include "core/text.h"
+#include "runtime/optim/optimizer_fields.h"
 #include "runtime/optim/owners.h"
-#include "runtime/optimizer_fields.h"
-#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {

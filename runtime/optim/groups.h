@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/training.h"
+#include "runtime/step/training.h"
 
 // What an optimizer's groups hold once its parameters are prepared.
 namespace muster::detail {

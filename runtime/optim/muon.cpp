@@ -4,13 +4,13 @@
 
 #include <cmath>
 
+#include "base/fail.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
+#include "runtime/optim/optimizer_fields.h"
 #include "runtime/optim/owners.h"
 #include "runtime/optim/stock_calls.h"
-#include "runtime/optimizer_fields.h"
-#include "runtime/training.h"
-#include "settings/fail.h"
+#include "runtime/step/training.h"
 
 namespace muster {
 namespace {

@@ -13,7 +13,7 @@ void OwnGradients::note_shared(bool by_pass) {
   if (models_.process_group().size() == 1) return;
   std::vector<core::Stamp> stamps;
   for (const PreparedModels::Listing& model : models_.catalogue()) {
-    for (const at::Tensor& parameter : model.inventory.parameters) {
+    for (const at::Tensor& parameter : model.named_tensors.parameters) {
       stamps.emplace_back(parameter.grad());
     }
   }
@@ -32,7 +32,7 @@ void OwnGradients::note_used() {
 bool OwnGradients::has_own() const {
   std::size_t index = 0;
   for (const PreparedModels::Listing& model : models_.catalogue()) {
-    for (const at::Tensor& parameter : model.inventory.parameters) {
+    for (const at::Tensor& parameter : model.named_tensors.parameters) {
       const at::Tensor& gradient = parameter.grad();
       const core::Stamp stamp = index < shared_.size() ? shared_[index] : core::Stamp();
       ++index;
@@ -46,7 +46,7 @@ bool OwnGradients::has_own() const {
 void OwnGradients::before_data(const at::TensorBase& tensor) {
   if (!is_waiting_ || models_.process_group().size() == 1 || OwnCall::is_active()) return;
   const bool is_gradient = std::ranges::any_of(models_.catalogue(), [&](const auto& model) {
-    return std::ranges::any_of(model.inventory.parameters, [&](const at::Tensor& parameter) {
+    return std::ranges::any_of(model.named_tensors.parameters, [&](const at::Tensor& parameter) {
       return parameter.grad().is_same(tensor);
     });
   });

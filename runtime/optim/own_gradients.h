@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/torch/data_calls.h"
-#include "core/torch/stamp.h"
-#include "runtime/prepared_models.h"
+#include "core/tensor/data_calls.h"
+#include "core/tensor/stamp.h"
+#include "runtime/models/prepared_models.h"
 
 namespace muster::detail {
 

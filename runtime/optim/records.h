@@ -3,7 +3,7 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
-#include "runtime/zeroing.h"
+#include "runtime/step/zeroing.h"
 
 namespace muster::detail {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "runtime/optim/owners.h"
 #include "runtime/ranks/those_alive.h"
-#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {

@@ -4,16 +4,16 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <muster/optimizer.h>
 
+#include "base/fail.h"
 #include "core/torch/autocast.h"
 #include "core/torch/default_generators.h"
-#include "runtime/clipping.h"
 #include "runtime/data/loader.h"
-#include "runtime/fused_step.h"
-#include "runtime/gradient_kernels.h"
+#include "runtime/optim/fused_step.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/own_call.h"
 #include "runtime/ranks/mixed_seed.h"
-#include "settings/fail.h"
+#include "runtime/step/clipping.h"
+#include "runtime/step/gradient_kernels.h"
 
 namespace muster::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/sharded_step.h"
-#include "runtime/training.h"
+#include "runtime/optim/sharded_step.h"
+#include "runtime/step/training.h"
 
 // What a call of an optimizer or a scheduler does, be it made on a handle or on the object itself.
 namespace muster::detail {

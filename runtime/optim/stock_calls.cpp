@@ -4,16 +4,16 @@
 #include <torch/optim.h>
 #include <torch/serialize/archive.h>
 
-#include "core/tensor/sliced_storage.h"
+#include "core/layout/sliced_storage.h"
+#include "core/tensor/storage.h"
 #include "core/text.h"
 #include "core/torch/interposed.h"
-#include "core/torch/storage.h"
 #include "runtime/optim/groups.h"
+#include "runtime/optim/optimizer_fields.h"
 #include "runtime/optim/own_call.h"
 #include "runtime/optim/owners.h"
 #include "runtime/optim/step.h"
 #include "runtime/optim/stock_calls.h"
-#include "runtime/optimizer_fields.h"
 
 namespace muster::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "runtime/sharded_step.h"
+#include "runtime/optim/sharded_step.h"
 
 // For the methods of an optimizer that Muster knows, which do what its prepared handle does.
 namespace muster::detail {

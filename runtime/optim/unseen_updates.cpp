@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "core/comm/agreement.h"
-#include "runtime/gradient_kernels.h"
+#include "runtime/step/gradient_kernels.h"
 
 namespace muster::detail {
 namespace {

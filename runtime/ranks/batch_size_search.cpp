@@ -1,10 +1,10 @@
 #include <muster/partial_state.h>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "runtime/ranks/job.h"
-#include "settings/fail.h"
 
 namespace muster {
 namespace {
@@ -37,11 +37,11 @@ std::optional<std::string> try_size(const std::function<void(std::size_t)>& body
 /// Collective. The message of the lowest rank that ran out, if any did.
 std::optional<std::string> first_shortage(core::ProcessGroup& process_group, std::size_t size,
                                           const std::optional<std::string>& own) {
-  const std::string purpose =
+  const std::string tag =
       fmt::format("find_executable_batch_size(), having ended or given up its try of {}", size);
   const std::string text = own ? fmt::format("rank {}: {}", process_group.rank(), *own) : "";
   try {
-    for (std::string& message : core::gather_text(process_group, purpose, text)) {
+    for (std::string& message : core::gather_text(process_group, tag, text)) {
       if (!message.empty()) return std::move(message);
     }
     return std::nullopt;

@@ -11,6 +11,9 @@
 #include <future>
 
 #include <algorithm>
+#include "base/error_channel.h"
+#include "base/fail.h"
+#include "base/text.h"
 #include "core/comm/device/gpus.h"
 #include "core/comm/mpi/mpi_transport.h"
 #include "core/comm/shm/shm_transport.h"
@@ -20,9 +23,6 @@
 #include "core/torch/cpu_allocator.h"
 #include "muster/error.h"
 #include "muster/run.h"
-#include "settings/error_channel.h"
-#include "settings/fail.h"
-#include "settings/text.h"
 
 namespace muster::detail {
 namespace {
@@ -34,10 +34,10 @@ bool wants_gpus(const Settings& settings) {
 
 void mention_idle_gpus(const Settings& settings) {
   if (settings.cpu || !std::filesystem::exists("/dev/nvidiactl")) return;
-  core::notice(settings.may_use_gpus()
-                   ? "training on the CPU: this machine has a GPU driver, but the program sees no "
-                     "GPU or was built without CUDA; --cpu silences this"
-                   : "training on the CPU, as this --backend does; --cpu silences this");
+  core::warn(settings.may_use_gpus()
+                 ? "training on the CPU: this machine has a GPU driver, but the program sees no "
+                   "GPU or was built without CUDA; --cpu silences this"
+                 : "training on the CPU, as this --backend does; --cpu silences this");
 }
 
 /// Each holds 1024 processors.
@@ -67,7 +67,7 @@ void mention_idle_cores(const core::Membership& membership) {
   const int own = processors_of_this_thread();
   const int all = processors_if_unbound();
   if (own >= all / membership.local_size) return;
-  core::notice(fmt::format(
+  core::warn(fmt::format(
       "each rank is bound to only {} of this machine's {} processors, as mpirun does by default, "
       "and the rest stay idle. Give mpirun --bind-to none, or use muster launch --backend mpi",
       own, all));
@@ -161,7 +161,7 @@ core::ProcessGroup& Job::tensor_parallel() const {
 }
 
 void Job::fail_at_exit(const std::string& message) {
-  if (of_this_process().membership.rank == 0) core::notice(message);
+  if (of_this_process().membership.rank == 0) core::warn(message);
   // A program that catches the exception has had its failure, and may well recover.
   if (std::uncaught_exceptions() == 0) late_failure() = message;
 }

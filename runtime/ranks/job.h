@@ -3,10 +3,10 @@
 #include <atomic>
 #include <memory>
 
+#include "base/settings.h"
 #include "core/comm/membership.h"
 #include "core/comm/mesh.h"
 #include "core/comm/transport.h"
-#include "settings/settings.h"
 
 namespace muster::detail {
 

@@ -5,12 +5,12 @@
 #include <ATen/ops/full.h>
 #include <muster/partial_state.h>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/text.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/ranks/job.h"
-#include "runtime/ranks/post.h"
-#include "settings/fail.h"
+#include "runtime/ranks/object_collectives.h"
 
 namespace muster {
 namespace {
@@ -72,16 +72,17 @@ at::Tensor pad_part(Job& job, const at::Tensor& tensor, const PadOptions& option
   return padded;
 }
 
-Parcel broadcast_object(Job& job, const Parcel& parcel, int source) {
+PackedObject broadcast_object(Job& job, const PackedObject& packed, int source) {
   if (source < 0 || source >= job.membership.size) {
     fail("broadcast() is to send from rank {}, but the ranks are 0 to {}", source,
          job.membership.size - 1);
   }
-  return send_parcel(*job.world, "broadcast()", parcel, source);
+  return send_packed(*job.world, "broadcast()", packed, source);
 }
 
-std::vector<Parcel> gather_objects(Job& job, const Parcel& parcel, const std::string& purpose) {
-  return gather_parcels(*job.world, purpose, parcel);
+std::vector<PackedObject> gather_objects(Job& job, const PackedObject& packed,
+                                         const std::string& tag) {
+  return gather_packed(*job.world, tag, packed);
 }
 
 std::vector<RowRange> own_rows(const Job& job, std::size_t rows, bool apply_padding) {

@@ -9,12 +9,12 @@
 #include <numeric>
 
 #include <ATen/ops/scalar_tensor.h>
+#include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/comm/mesh.h"
-#include "core/tensor/sliced_tensor.h"
+#include "core/io/stored_tensor.h"
+#include "core/layout/sliced_tensor.h"
 #include "core/text.h"
-#include "core/weights/stored_tensor.h"
-#include "settings/fail.h"
 
 namespace muster {
 namespace {
@@ -90,7 +90,7 @@ core::Mesh mesh_of(core::ProcessGroup& ranks, const std::vector<DeviceMesh::Axis
 }
 
 /// The type, whether it is on the CPU, the number of dimensions, and the sizes.
-constexpr std::int64_t kSentFacts = 3 + core::kMostDimensions;
+constexpr std::int64_t kSentFacts = 3 + core::kMaxDimensions;
 
 }  // namespace
 
@@ -183,14 +183,14 @@ at::Tensor ProcessGroup::all_to_all(const at::Tensor& tensor, const std::vector<
         "each rank, and they must add up to the rows",
         rows, tensor.size(0), size());
   }
-  const std::string purpose =
+  const std::string tag =
       fmt::format("all_to_all() of rows of shape {}", core::shape_text(tensor.sizes().slice(1)));
-  const auto by_receiver = core::gather_numbers(*group_, purpose, {rows.begin(), rows.end()});
+  const auto by_receiver = core::gather_numbers(*group_, tag, {rows.begin(), rows.end()});
   const std::vector<std::int64_t> incoming(by_receiver[rank()].begin(), by_receiver[rank()].end());
   if (received != nullptr) *received = incoming;
   return run_differentiably(
       "all_to_all", tensor,
-      [group = group_, purpose, by_receiver, incoming](const at::Tensor& own) {
+      [group = group_, tag, by_receiver, incoming](const at::Tensor& own) {
         std::vector<std::int64_t> sizes = own.sizes().vec();
         sizes.front() = 1;
         std::vector<std::int64_t> counts;
@@ -202,7 +202,7 @@ at::Tensor ProcessGroup::all_to_all(const at::Tensor& tensor, const std::vector<
         }
         sizes.front() = std::accumulate(incoming.begin(), incoming.end(), std::int64_t{0});
         at::Tensor result = at::empty(sizes, own.options());
-        group->run_in_stream(core::all_to_all(purpose, dense_copy(own), result, std::move(counts)));
+        group->run_in_stream(core::all_to_all(tag, dense_copy(own), result, std::move(counts)));
         return result;
       },
       [*this, incoming](const at::Tensor& gradient) { return all_to_all(gradient, incoming); });
@@ -217,7 +217,7 @@ void ProcessGroup::send(const at::Tensor& tensor, int destination) const {
                                      data.is_cpu() ? 1 : 0, data.dim()};
   facts.insert(facts.end(), data.sizes().begin(), data.sizes().end());
   if (std::ssize(facts) > kSentFacts) {
-    fail("send() takes tensors of up to {} dimensions, and not {}", core::kMostDimensions,
+    fail("send() takes tensors of up to {} dimensions, and not {}", core::kMaxDimensions,
          data.dim());
   }
   facts.resize(kSentFacts);

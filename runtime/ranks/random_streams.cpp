@@ -9,14 +9,14 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/autograd/backward_hooks.h"
 #include "core/comm/agreement.h"
-#include "core/torch/backward_hooks.h"
+#include "core/tensor/observer.h"
 #include "core/torch/default_generators.h"
-#include "core/torch/observer.h"
 #include "core/torch/samplers.h"
 #include "runtime/ranks/job.h"
 #include "runtime/ranks/mixed_seed.h"
-#include "runtime/ranks/post.h"
+#include "runtime/ranks/object_collectives.h"
 #include "runtime/ranks/prepared_parameters.h"
 
 namespace muster::detail::random_streams {
@@ -115,15 +115,15 @@ class Streams final : public core::Observer {
   }
 
   void join() {
-    constexpr const char* kPurpose = "joining the ranks' random streams";
+    constexpr const char* kTag = "joining the ranks' random streams";
     const std::scoped_lock lock(mutex_);
     const Seeds seeds = present_seeds();
     const Kind before = kind();
-    const auto all = core::gather_numbers(ranks(), kPurpose,
+    const auto all = core::gather_numbers(ranks(), kTag,
                                           {before == Kind::kParted ? 1U : 0U, seeds[0], seeds[1]});
     States first;
     if (std::ranges::max(all[0]) > 0) {
-      first = send_parcel(ranks(), kPurpose, parcel_of(present_states()), 0).take<States>();
+      first = send_packed(ranks(), kTag, pack_object(present_states()), 0).take<States>();
     }
     if (before == Kind::kParted) {
       set_states(first);
@@ -265,8 +265,8 @@ void join() {
 void tie_tensor_parallel_ranks() {
   core::ProcessGroup& group = Job::of_this_process().tensor_parallel();
   if (group.size() == 1 || core::GeneratorScope::is_open()) return;
-  set_states(send_parcel(group, "tying the random streams of tensor-parallel ranks",
-                         parcel_of(present_states()), 0)
+  set_states(send_packed(group, "tying the random streams of tensor-parallel ranks",
+                         pack_object(present_states()), 0)
                  .take<States>());
 }
 

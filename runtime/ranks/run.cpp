@@ -3,9 +3,9 @@
 #include <cstdio>
 #include <new>
 
+#include "base/error_channel.h"
+#include "base/text.h"
 #include "core/text.h"
-#include "settings/error_channel.h"
-#include "settings/text.h"
 
 namespace muster {
 namespace {

@@ -9,11 +9,11 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/torch/backward_hooks.h"
+#include "base/fail.h"
+#include "core/autograd/backward_hooks.h"
 #include "core/torch/interposed.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/replicas/batch_norm.h"
-#include "settings/fail.h"
 
 // Note [One value for each channel]
 // A stock module refuses that in training before it calls the operator, though the other ranks have
@@ -177,10 +177,10 @@ BatchNorms::BatchNorms() : state_(std::make_shared<State>()) {}
 BatchNorms::~BatchNorms() { clear(); }
 
 void BatchNorms::add(core::ProcessGroup& process_group, const torch::nn::Module& model,
-                     const core::Inventory& inventory) {
+                     const core::NamedTensors& named_tensors) {
   register_batch_norm_kernel();
   const std::scoped_lock lock(known_tensors().mutex);
-  for (const core::ModelTensor& entry : inventory.tensors) {
+  for (const core::ModelTensor& entry : named_tensors.tensors) {
     if (entry.tensor.dim() != 1) continue;
     known_tensors().by_address[entry.tensor.unsafeGetTensorImpl()] = {entry.tensor, entry.name(),
                                                                       &process_group, state_};

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "core/comm/process_group.h"
-#include "core/model/inventory.h"
+#include "core/model/named_tensors.h"
 
 // Note [Finding batch norms]
 // A module's `forward` cannot be replaced, but every batch norm calls `aten::batch_norm`, which has
@@ -23,7 +23,7 @@ class BatchNorms {
   ~BatchNorms();
 
   void add(core::ProcessGroup& process_group, const torch::nn::Module& model,
-           const core::Inventory& inventory);
+           const core::NamedTensors& named_tensors);
   void clear();
 
   /// Under Local SGD, each rank goes by its own batch.

@@ -3,9 +3,9 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/ranges.h>
 
+#include "base/fail.h"
 #include "core/comm/agreement.h"
-#include "runtime/optimizer_fields.h"
-#include "settings/fail.h"
+#include "runtime/optim/optimizer_fields.h"
 
 namespace muster::detail {
 namespace {

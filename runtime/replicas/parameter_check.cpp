@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "core/comm/copies.h"
 #include "core/text.h"
-#include "settings/fail.h"
 
 namespace muster::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include "core/comm/agreement.h"
 #include "core/comm/fingerprint.h"
 #include "core/comm/mesh.h"
-#include "core/torch/stamp.h"
+#include "core/tensor/stamp.h"
 #include "runtime/replicas/drift.h"
 
 // Note [Replicas are checked]

@@ -7,8 +7,8 @@
 
 #include "core/comm/copies.h"
 #include "core/comm/fingerprint.h"
+#include "core/tensor/storage.h"
 #include "core/text.h"
-#include "core/torch/storage.h"
 
 namespace muster::detail {
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/comm/agreement.h"
-#include "core/torch/stamp.h"
+#include "core/tensor/stamp.h"
 #include "runtime/replicas/drift.h"
 
 namespace muster::detail {

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCE_FOLDERS = ("apps", "configuration", "core", "ddp", "fsdp", "launcher", "offload", "parallel", "runtime")
+SOURCE_FOLDERS = "apps base core ddp fsdp launcher models offload parallel runtime".split()
 
 
 def squeezed(code: str) -> str:

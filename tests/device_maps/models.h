@@ -62,7 +62,7 @@ inline ModulePtr language_model() {
 
 /// What the function tells the user.
 template <typename Function>
-std::string notices_of(const Function& function) {
+std::string warnings_of(const Function& function) {
   testing::internal::CaptureStderr();
   EXPECT_NO_THROW(function());
   return testing::internal::GetCapturedStderr();

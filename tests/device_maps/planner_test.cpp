@@ -90,7 +90,7 @@ TEST(Planner, DoesNotTakeAnEncoderAndADecoderForBlocks) {
 TEST(Planner, SplitsBlocksThatFitNowhereOnlyIfNobodyNamedThem) {
   const ModulePtr model = list_of(3, block);
   PlanOptions options{.max_memory = {{"cpu", 700}}};
-  EXPECT_THAT(notices_of([&] {
+  EXPECT_THAT(warnings_of([&] {
                 EXPECT_EQ(infer_auto_device_map(model, options), (DeviceMap{{"", "disk"}}));
               }),
               mentions("no room for a whole Block"));
@@ -166,7 +166,7 @@ TEST(Planner, SaysWhatATinyBudgetLacks) {
       },
       fails_with("disk needs", "more in another place"));
   EXPECT_THAT(
-      notices_of([] {
+      warnings_of([] {
         EXPECT_EQ(infer_auto_device_map(language_model(), {.max_memory = {{0, 1}, {"cpu", 9000}}}),
                   (DeviceMap{{"", "cpu"}}));
       }),
@@ -240,7 +240,7 @@ TEST(NamedMaps, SpreadAModelThatWouldFitOneGpu) {
   EXPECT_THAT(counts("auto"), ElementsAre(4, 5, 3));
   EXPECT_THAT(counts(" Balanced "), ElementsAre(4, 5, 3));
   EXPECT_THAT(counts("balanced-low-0"), ElementsAre(0, 7, 5));
-  EXPECT_THAT(notices_of([&] { counts("balanced_low_0"); }), IsEmpty());
+  EXPECT_THAT(warnings_of([&] { counts("balanced_low_0"); }), IsEmpty());
 }
 
 }  // namespace

@@ -173,7 +173,7 @@ void check_plan(unsigned seed, std::map<std::string, int>& seen) {
 TEST(RandomPlans, AreCompleteAndWithinBudget) {
   std::map<std::string, int> seen;
   unsigned seed = 0;
-  notices_of([&] {
+  warnings_of([&] {
     for (; seed < 3000; ++seed) check_plan(seed, seen);
   });
   ASSERT_EQ(seed, 3000U);

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "settings/memory.h"
+#include "base/memory.h"
 #include "tests/device_maps/models.h"
 #include "tests/support/subprocess.h"
 
@@ -113,7 +113,7 @@ TEST(MapFile, MayLeaveOutATiedLayerAndNameOneThatOnlyPythonHas) {
 }
 
 TEST(MapFile, OverItsBudgetIsUsedWithAWarning) {
-  EXPECT_THAT(notices_of([] { map_from(R"({"": "cpu"})", {.max_memory = {{"cpu", 4000}}}); }),
+  EXPECT_THAT(warnings_of([] { map_from(R"({"": "cpu"})", {.max_memory = {{"cpu", 4000}}}); }),
               mentions("used as it is", "800 B over its budget"));
 }
 

@@ -1,7 +1,7 @@
 add_library(muster-fuzz-parsers STATIC parsers.cpp)
 muster_torch_target(muster-fuzz-parsers)
 target_link_libraries(muster-fuzz-parsers PRIVATE
-  muster::runtime muster-configuration muster-core muster-hub muster-launcher muster-test-support
+  muster::runtime muster-config muster-core muster-hub muster-launcher muster-test-support
   nlohmann_json::nlohmann_json)
 
 add_executable(parser-tests seeded_test.cpp)
@@ -19,7 +19,7 @@ endif()
 
 foreach(target parser-tests fuzzer)
   muster_target(${target})
-  target_link_libraries(${target} PRIVATE muster-fuzz-parsers muster-settings)
+  target_link_libraries(${target} PRIVATE muster-fuzz-parsers muster-base)
   set_target_properties(${target} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
   add_dependencies(muster-tests ${target})

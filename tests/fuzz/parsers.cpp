@@ -4,19 +4,19 @@
 #include <torch/torch.h>
 
 #include "apps/hub/model_folder.h"
-#include "apps/models/config_reader.h"
-#include "configuration/resolve.h"
-#include "configuration/toml_file.h"
-#include "core/weights/checkpoint.h"
-#include "core/weights/checksum.h"
-#include "launcher/environment.h"
-#include "launcher/hostfile.h"
-#include "launcher/reception.h"
-#include "launcher/verdict.h"
-#include "runtime/state/manifest.h"
-#include "settings/fail.h"
-#include "settings/slurm.h"
-#include "settings/text.h"
+#include "base/fail.h"
+#include "base/slurm.h"
+#include "base/text.h"
+#include "core/io/checkpoint.h"
+#include "core/io/checksum.h"
+#include "launcher/agent/environment.h"
+#include "launcher/config/resolve.h"
+#include "launcher/config/toml_file.h"
+#include "launcher/coordinator/run_result.h"
+#include "launcher/plan/hostfile.h"
+#include "launcher/rendezvous/reception.h"
+#include "models/config_reader.h"
+#include "runtime/checkpoint/manifest.h"
 #include "tests/support/source_tree.h"
 
 namespace muster::test {
@@ -136,7 +136,7 @@ void read_model_config(const std::string& text) {
   for (const auto& [key, value] :
        nlohmann::json::parse(text).flatten().get<nlohmann::json::object_t>()) {
     const bool counts_layers = key.find("layer") != key.npos || key.starts_with("/depths");
-    if (counts_layers && value.is_number() && value > 32 && value <= models::kMostLayers) return;
+    if (counts_layers && value.is_number() && value > 32 && value <= models::kMaxLayers) return;
   }
   const auto model = folder.make_model({});
   if (const auto* language = dynamic_cast<const models::LanguageModel*>(model.get())) {
@@ -234,9 +234,9 @@ void read_frames(const std::string& bytes) {
   if (const auto* start = std::get_if<launcher::Start>(&*message)) {
     launcher::rank_variables({.num_processes = 2}, *start, start->ranks - 1, 8);
   }
-  launcher::Verdict verdict;
-  verdict.note(0, *message);
-  verdict.conclusion();
+  launcher::RunResult run_result;
+  run_result.note(0, *message);
+  run_result.conclusion();
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 #include <sstream>
 #include <thread>
 
-#include "settings/settings.h"
-#include "settings/text.h"
+#include "base/settings.h"
+#include "base/text.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 

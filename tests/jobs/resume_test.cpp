@@ -5,8 +5,8 @@
 #include <regex>
 #include <thread>
 
-#include "settings/network.h"
-#include "settings/text.h"
+#include "base/network.h"
+#include "base/text.h"
 #include "tests/jobs/train.h"
 #include "tests/support/source_tree.h"
 
@@ -18,8 +18,8 @@ namespace fs = std::filesystem;
 class Resume : public Train {
  protected:
   Command resuming(std::int64_t steps, const Command& flags = {}) const {
-    return train(Command{"--checkpoint-dir", shelf, "--resume", "--steps", std::to_string(steps),
-                         "--warmup-steps", "5"} +
+    return train(Command{"--checkpoint-dir", directory, "--resume", "--steps",
+                         std::to_string(steps), "--warmup-steps", "5"} +
                  flags);
   }
   Command straight(std::int64_t steps, const Command& flags = {}) const {
@@ -51,7 +51,7 @@ class Resume : public Train {
     return ranks;
   }
 
-  const std::string shelf = folder / "checkpoints";
+  const std::string directory = folder / "checkpoints";
   const Command noisy = share(2) + Command{"--dropout", "0.1"};
 };
 
@@ -68,7 +68,7 @@ TEST_F(Resume, WeightsThatAreNotFiniteAreNotSaved) {
       const Outcome diverged = run(start + job);
       EXPECT_EQ(diverged.status, 1);
       EXPECT_THAT(diverged.err, mentions("some weights are not finite at step 2"));
-      EXPECT_FALSE(fs::exists(fs::path(shelf) / "checkpoint-2"));
+      EXPECT_FALSE(fs::exists(fs::path(directory) / "checkpoint-2"));
       EXPECT_FALSE(fs::exists(folder / "out/model.safetensors"));
     }
   }
@@ -80,7 +80,7 @@ TEST_F(Resume, ASaveThatIsUnderWayOutlivesADivergence) {
   EXPECT_EQ(diverged.status, 1);
   const std::int64_t step = last_number(diverged.err, "at step ");
   EXPECT_GT(step, 1) << diverged.err;
-  EXPECT_TRUE(fs::exists(fs::path(shelf) / fmt::format("checkpoint-{}", step - 1)));
+  EXPECT_TRUE(fs::exists(fs::path(directory) / fmt::format("checkpoint-{}", step - 1)));
 }
 
 TEST_F(Resume, OnAnotherLayoutLosesAndRepeatsNoRow) {
@@ -95,8 +95,8 @@ TEST_F(Resume, OnAnotherLayoutLosesAndRepeatsNoRow) {
   EXPECT_TRUE(close(losses_of(fsdp(4) + resuming(14, share(4))), expected, kParityTolerance));
   expect_close(load_tensors(folder / "out"), weights_at_the_end, kParityTolerance);
 
-  const Outcome merged = run(
-      {program("muster"), "merge-weights", shelf, folder / "merged", "--max_shard_size", "100KB"});
+  const Outcome merged = run({program("muster"), "merge-weights", directory, folder / "merged",
+                              "--max_shard_size", "100KB"});
   EXPECT_EQ(merged.status, 0) << merged.err;
   EXPECT_TRUE(fs::exists(folder / "merged/model.safetensors.index.json"));
   expect_close(load_tensors(folder / "merged"), load_tensors(folder / "out"), 0);
@@ -108,13 +108,13 @@ TEST_F(Resume, OnAnotherLayoutLosesAndRepeatsNoRow) {
 TEST_F(Resume, AnEarlierRunIsNeitherOverwrittenNorNestedIn) {
   const Command saving = {"--checkpoint-every", "2"};
   const torch::Tensor expected = losses_of(resuming(6, saving));
-  EXPECT_THAT(run(straight(6, {"--checkpoint-dir", shelf})).err,
+  EXPECT_THAT(run(straight(6, {"--checkpoint-dir", directory})).err,
               mentions("earlier run", "--resume"));
-  const std::string second = shelf + "/checkpoint-2";
+  const std::string second = directory + "/checkpoint-2";
   EXPECT_THAT(run(straight(6, {"--checkpoint-dir", second, "--resume"})).err,
               mentions("--resume-from"));
-  EXPECT_TRUE(
-      same(losses_of(straight(6, {"--resume-from", second, "--checkpoint-dir", shelf})), expected));
+  EXPECT_TRUE(same(losses_of(straight(6, {"--resume-from", second, "--checkpoint-dir", directory})),
+                   expected));
   losses_of(resuming(7, {"--lr", "0.125"}));
   EXPECT_THAT(lines_of(read_file(folder / "metrics")).back(), mentions("0.125"));
 }
@@ -129,7 +129,7 @@ TEST_F(Resume, AnotherRunIsRefusedUnlessAFlagSaysSo) {
   config["layer_norm_epsilon"] = 0.5;
   write_file(folder / "model/config.json", config.dump());
   EXPECT_THAT(run(resuming(3, rate)).err, mentions("layer_norm_epsilon"));
-  EXPECT_THAT(read_file(shelf + "/model-files/config.json"),
+  EXPECT_THAT(read_file(directory + "/model-files/config.json"),
               testing::AllOf(mentions("GPT2LMHeadModel"), testing::Not(mentions("epsilon"))));
   write_file(folder / "model/config.json", kGpt2Json);
 
@@ -153,7 +153,7 @@ TEST_F(Resume, CtrlCSavesAndEndsTheRun) {
 }
 
 TEST_F(Resume, IsRefusedWithNoStepsInsteadOfSavingTheFirstWeights) {
-  EXPECT_THAT(run(straight(0, {"--resume-from", shelf})).err,
+  EXPECT_THAT(run(straight(0, {"--resume-from", directory})).err,
               mentions("--steps 0", "merge-weights"));
 }
 
@@ -181,7 +181,7 @@ TEST_F(Resume, KillsAtRandomMomentsLoseNoCheckpoint) {
     reported = std::max(reported, last_saved(killed.out));
     interrupted_saves +=
         std::ranges::any_of(
-            fs::directory_iterator(shelf),
+            fs::directory_iterator(directory),
             [](const fs::path& entry) { return entry.filename().string().ends_with(".partial"); })
             ? 1
             : 0;
@@ -218,7 +218,7 @@ TEST_F(Resume, ASecondJobInTheFolderIsRefusedAtItsStart) {
   ASSERT_TRUE(eventually([&] { return job.out().find("loss") != std::string::npos; })) << job.err();
   const Outcome second = run(resuming(2));
   EXPECT_EQ(second.status, 1);
-  EXPECT_THAT(second.err, mentions(shelf, "another job"));
+  EXPECT_THAT(second.err, mentions(directory, "another job"));
   ::kill(ranks_of(job.pid()).back(), SIGKILL);
   job.wait();
   EXPECT_EQ(run(resuming(2)).status, 0);
@@ -248,7 +248,7 @@ TEST_F(Resume, TwoMachinesThatShareAFolderLeaveOneCheckpoint) {
     EXPECT_EQ(job.status, 0);
     EXPECT_THAT(job.err, testing::Not(mentions("cannot")));
   }
-  EXPECT_EQ(std::ranges::count_if(fs::directory_iterator(shelf),
+  EXPECT_EQ(std::ranges::count_if(fs::directory_iterator(directory),
                                   [](const fs::directory_entry& entry) {
                                     return entry.is_directory() &&
                                            entry.path().filename() != "model-files";
@@ -261,8 +261,8 @@ TEST_F(Resume, TwoMachinesThatShareAFolderLeaveOneCheckpoint) {
 TEST_F(Resume, FromFormatVersion1) {
   const fs::path kept = source_file("tests/fixtures/checkpoint-version-1");
   for (const auto& [start, rows] : {std::pair(fsdp(2), "2"), std::pair(Command{}, "4")}) {
-    fs::remove_all(shelf);
-    fs::copy(kept / "checkpoints", shelf, fs::copy_options::recursive);
+    fs::remove_all(directory);
+    fs::copy(kept / "checkpoints", directory, fs::copy_options::recursive);
     fs::copy_file(kept / "metrics.jsonl", folder / "metrics", fs::copy_options::overwrite_existing);
     const torch::Tensor expected = logged_losses();
     const Command flags = {"--model", kept,   "--data", kept / "text.txt", "--seq-len",

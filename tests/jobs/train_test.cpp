@@ -1,6 +1,6 @@
 #include "tests/jobs/train.h"
 
-#include "settings/network.h"
+#include "base/network.h"
 
 namespace muster::test {
 namespace {

@@ -1,5 +1,5 @@
-#include "settings/network.h"
-#include "settings/table.h"
+#include "base/network.h"
+#include "base/table.h"
 #include "tests/launcher/config.h"
 
 namespace muster::test {

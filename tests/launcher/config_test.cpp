@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "settings/table.h"
+#include "base/table.h"
 
 namespace muster::test {
 namespace {

@@ -153,7 +153,7 @@ TEST_F(DeepSpeed, WhatWouldChangeTheResultAndHasNoSettingIsRefused) {
        "row_pruning"},
       {R"("curriculum_learning": {"enabled": true})", "curriculum_learning"},
       {R"("progressive_layer_drop": {"theta": 0.5, "enabled": true})", "layer_drop.enabled"},
-      {R"("tensor_parallel": {"tp": {"tp_size": 2}})", "tensor parallelism"},
+      {R"("sequence_parallel_size": 2)", "sequence parallelism"},
       {R"("gradient_cliping": 2)", "nearest valid name is gradient_clipping"},
       {R"("zero_optimization": {"gradient_clipping": 2})", "belongs at the top"},
       {R"("bf16": true)", "expected an object"},
@@ -165,6 +165,12 @@ TEST_F(DeepSpeed, WhatWouldChangeTheResultAndHasNoSettingIsRefused) {
     SCOPED_TRACE(members);
     expect_refusal(show(json_with(members)), "zero.json, line 1", cause);
   }
+}
+
+TEST_F(DeepSpeed, ItsTensorParallelismIsOurs) {
+  expect_settings(
+      show(json_with(R"("tensor_parallel": {"autotp_size": 2})"), {"--num-processes", "4"}),
+      {{"tp_size", 2}});
 }
 
 TEST_F(DeepSpeed, ItsFileIsReadAsJson) {

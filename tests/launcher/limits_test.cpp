@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "settings/cgroup.h"
-#include "settings/gpu_files.h"
-#include "settings/memory.h"
+#include "base/cgroup.h"
+#include "base/gpu_files.h"
+#include "base/memory.h"
 #include "tests/support/subprocess.h"
 
 namespace muster::test {

@@ -1,4 +1,4 @@
-#include "launcher/link.h"
+#include "launcher/rendezvous/link.h"
 
 #include <sys/socket.h>
 

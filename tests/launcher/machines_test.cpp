@@ -3,7 +3,7 @@
 #include <csignal>
 #include <deque>
 
-#include "settings/network.h"
+#include "base/network.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {
@@ -132,7 +132,8 @@ TEST_F(Machines, NeitherStrayConnectionsNorOtherJobsDisturbAJob) {
       shell(R"(echo up; until [ -e "$0" ]; do sleep 0.02; done)") + Command{folder / "done"};
   std::vector<Descriptor> strays;
   const auto disturb = [&] {
-    // Silent, foreign, cut short at each stage, wrong, too long, and more than the leader keeps.
+    // Silent, foreign, cut short at each stage, wrong, too long, and more than the coordinator
+    // keeps.
     const std::string mark = "muster/2";
     Command texts = {"GET / HTTP/1.1\r\n\r\n", mark, mark + std::string(40, 'x'),
                      mark + std::string(64, 'x'), mark + std::string(1 << 19, '\x91')};

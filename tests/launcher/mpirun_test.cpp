@@ -1,6 +1,6 @@
 // What can go wrong between the launcher, mpirun and the agents.
 
-#include "launcher/mpirun.h"
+#include "launcher/coordinator/mpirun.h"
 
 #include <csignal>
 
@@ -133,9 +133,9 @@ sh -c "$*"
 TEST(Placement, ThatIsNotThePlansIsAFault) {
   const launcher::Plan plan{.settings = {.num_processes = 3}, .hosts = {{"me@a", 2}, {"b", 1}}};
   const auto report = [&](std::vector<launcher::Hello> agents) {
-    launcher::Verdict verdict;
-    launcher::check_placement(plan, {&agents.at(0), &agents.at(1), &agents.at(2)}, verdict);
-    return verdict.conclusion().report;
+    launcher::RunResult run_result;
+    launcher::check_placement(plan, {&agents.at(0), &agents.at(1), &agents.at(2)}, run_result);
+    return run_result.conclusion().report;
   };
   const auto at = [](const std::string& host, int local_rank) {
     return launcher::Hello{.host = host, .local_rank = local_rank};

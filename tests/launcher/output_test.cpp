@@ -3,7 +3,7 @@
 
 #include <csignal>
 
-#include "settings/descriptor.h"
+#include "base/descriptor.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {

@@ -1,9 +1,9 @@
-#include "launcher/plan.h"
+#include "launcher/plan/plan.h"
 
 #include <cstdlib>
 
-#include "launcher/environment.h"
-#include "settings/slurm.h"
+#include "base/slurm.h"
+#include "launcher/agent/environment.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {

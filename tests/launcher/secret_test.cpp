@@ -4,8 +4,8 @@
 #include <deque>
 #include <set>
 
-#include "settings/network.h"
-#include "settings/secret_file.h"
+#include "base/network.h"
+#include "base/secret_file.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {
@@ -121,13 +121,13 @@ TEST_F(Secrets, ALauncherWithAnotherIsToldWhatToDoAndTheJobGoesOn) {
   const auto with = [&](const std::string& name, const std::string& text) {
     return Command{"--secret-file", private_file(name, text), "echo", "ran"};
   };
-  Subprocess leader(machine(0) + with("first", "sesame\n"));
+  Subprocess coordinator(machine(0) + with("first", "sesame\n"));
   const Outcome wrong = run(machine(1) + with("wrong", "barley\n"));
   EXPECT_EQ(wrong.status, 1);
   EXPECT_EQ(wrong.out, "");
   EXPECT_THAT(wrong.err, mentions("another secret than " + folder / "wrong", "Copy machine 0's"));
   EXPECT_EQ(run(machine(1) + with("copy", "sesame\r\n")).out, "ran\n");
-  const Outcome led = leader.wait();
+  const Outcome led = coordinator.wait();
   EXPECT_EQ(led.status, 0);
   EXPECT_THAT(led.err, mentions("turned away a launcher at 127.0.0.1", folder / "first"));
 }

@@ -1,4 +1,4 @@
-#include "settings/text.h"
+#include "base/text.h"
 #include "tests/support/matchers.h"
 
 namespace muster::test {

@@ -1,9 +1,9 @@
 #include <sys/socket.h>
 
-#include "launcher/cores.h"
-#include "settings/network.h"
-#include "settings/settings.h"
-#include "settings/table.h"
+#include "base/network.h"
+#include "base/settings.h"
+#include "base/table.h"
+#include "launcher/platform/cores.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <deque>
 
-#include "settings/network.h"
+#include "base/network.h"
 #include "tests/launcher/shell.h"
 
 namespace muster::test {

@@ -4,8 +4,8 @@
 
 #include <csignal>
 
-#include "settings/descriptor.h"
-#include "settings/table.h"
+#include "base/descriptor.h"
+#include "base/table.h"
 #include "tests/launcher/config.h"
 
 namespace muster::test {

@@ -23,7 +23,7 @@ class Backend final : public c10d::Backend {
                         const c10d::BroadcastOptions& options) override {
     const int source = static_cast<int>(options.rootRank);
     count_collective(tensors.at(0).nbytes());
-    return run(core::broadcast(kPurpose, accept(tensors.at(0), source != rank_), source), options);
+    return run(core::broadcast(kTag, accept(tensors.at(0), source != rank_), source), options);
   }
   WorkPointer allreduce(std::vector<at::Tensor>& tensors,
                         const c10d::AllreduceOptions& options) override {
@@ -33,14 +33,14 @@ class Backend final : public c10d::Backend {
       data.copy_(sum_of_halves(data, options));
       return nullptr;
     }
-    return run(core::all_reduce(kPurpose, data, reduction_of(options)), options);
+    return run(core::all_reduce(kTag, data, reduction_of(options)), options);
   }
   WorkPointer _allgather_base(at::Tensor& all, at::Tensor& own,
                               const c10d::AllgatherOptions& options) override {
     const at::Tensor rows = accept(all, true).view({size_, own.numel()});
     rows[rank_].copy_(accept(own, false).clone());
     count_collective(others_share(all));
-    return run(core::all_gather(kPurpose, rows), options);
+    return run(core::all_gather(kTag, rows), options);
   }
   WorkPointer _reduce_scatter_base(at::Tensor& part, at::Tensor& all,
                                    const c10d::ReduceScatterOptions& options) override {
@@ -49,20 +49,20 @@ class Backend final : public c10d::Backend {
       accept(part, true).copy_(sum_of_halves(accept(all, false), options).view({size_, -1})[rank_]);
       return nullptr;
     }
-    return run(core::reduce_scatter(kPurpose, accept(all, false), accept(part, true),
-                                    reduction_of(options)),
-               options);
+    return run(
+        core::reduce_scatter(kTag, accept(all, false), accept(part, true), reduction_of(options)),
+        options);
   }
 
   WorkPointer alltoall_base(at::Tensor& result, at::Tensor& data,
                             std::vector<std::int64_t>& received, std::vector<std::int64_t>& sent,
                             const c10d::AllToAllOptions& options) override {
     const at::Tensor counts = at::tensor(sent).repeat({size_, 1});
-    run(core::all_gather(kPurpose, counts), options);
+    run(core::all_gather(kTag, counts), options);
     TORCH_CHECK(counts.select(1, rank_).equal(at::tensor(received)), "the counts do not match");
     count_collective(data.nbytes() - sent.at(rank_));
     const auto* first = counts.const_data_ptr<std::int64_t>();
-    return run(core::all_to_all(kPurpose, accept(data, false), accept(result, true),
+    return run(core::all_to_all(kTag, accept(data, false), accept(result, true),
                                 {first, first + counts.numel()}),
                options);
   }
@@ -75,7 +75,7 @@ class Backend final : public c10d::Backend {
   c10d::ErrorType getError() override { return c10d::ErrorType::SUCCESS; }
 
  private:
-  static constexpr const char* kPurpose = "the mock device's call";
+  static constexpr const char* kTag = "the mock device's call";
 
   static at::Tensor accept(const at::Tensor& tensor, bool is_written) {
     static const std::set types = {at::kByte, at::kChar,     at::kInt,   at::kLong,
@@ -99,7 +99,7 @@ class Backend final : public c10d::Backend {
   at::Tensor sum_of_halves(const at::Tensor& own, const auto& options) {
     TORCH_CHECK(reduction_of(options) == Reduction::kSum, "halves can only be added");
     const at::Tensor rows = own.expand({size_, own.numel()}).clone(at::MemoryFormat::Contiguous);
-    run(core::all_gather(kPurpose, rows), options);
+    run(core::all_gather(kTag, rows), options);
     for (int rank = 1; rank < size_; ++rank) rows[0].add_(rows[rank]);
     return rows[0];
   }

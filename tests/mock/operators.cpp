@@ -5,7 +5,7 @@
 #include <ATen/native/ForeachUtils.h>
 #include <torch/library.h>
 
-#include "core/torch/operator_call.h"
+#include "core/tensor/operator_call.h"
 #include "tests/mock/counts.h"
 #include "tests/mock/device.h"
 

@@ -3,11 +3,11 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "base/text.h"
 #include "core/kernels/cpu_kernels.h"
+#include "core/tensor/storage.h"
 #include "core/torch/autocast.h"
 #include "core/torch/cpu_allocator.h"
-#include "core/torch/storage.h"
-#include "settings/text.h"
 #include "tests/mock/counts.h"
 #include "tests/mock/device.h"
 #include "tests/offload/harness.h"
@@ -174,7 +174,7 @@ TEST_F(OnDevices, TheFusedLossTakesStatesFromAnotherDeviceThanItsWeight) {
 }
 
 TEST_F(OnDevices, TheFusedLossAddsUpPaddedChunksOfHalvesWithNoWait) {
-  // LibTorch's own products of halves would take the mock a minute.
+  // LibTorch's own products of fp16 or bf16 would take the mock a minute.
   core::choose_cpu_kernels(CpuMatmul::kAuto);
   const torch::AutoGradMode with_gradients(true);
   const Tensor labels = torch::randint(140'001, {500}).index_fill(0, torch::arange(9), -100);

@@ -6,9 +6,9 @@
 
 #include <future>
 
+#include "core/io/mapping.h"
+#include "core/tensor/storage.h"
 #include "core/torch/autocast.h"
-#include "core/torch/storage.h"
-#include "core/weights/mapping.h"
 #include "tests/offload/harness.h"
 #include "tests/support/source_tree.h"
 

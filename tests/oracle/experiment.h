@@ -5,9 +5,9 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "apps/models/gpt2.h"
-#include "apps/models/llama.h"
-#include "apps/models/t5.h"
+#include "models/gpt2.h"
+#include "models/llama.h"
+#include "models/t5.h"
 
 // What the oracle and the tests that compare with it have in common. It is plain LibTorch.
 namespace muster::test {

@@ -83,6 +83,8 @@ def test_reads_a_t5_that_torch_saved_under_all_its_names(tmp_path):
     [
         ("gpt2", {}, None, []),
         ("llama", {}, 2, []),
+        ("gpt2", {}, 2, ["--tp-size", 2]),
+        ("llama", {}, 4, ["--tp-size", 2, "--use-fsdp"]),
         # With smaller weights it says one token over and over.
         ("t5", FLAN | {"initializer_factor": 2.0}, 4, ["--config-file", T5_ON_FOUR_RANKS]),
     ],

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 #include "tests/placement/plans.h"
 #include "tests/placement/runs.h"
 

@@ -6,7 +6,7 @@
 
 #include <fstream>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 #include "tests/support/datasets.h"
 
 namespace muster::test {

@@ -6,7 +6,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
-#include "settings/text.h"
+#include "base/text.h"
 
 namespace muster::test::habits {
 namespace {

@@ -120,19 +120,19 @@ class RankTest : public testing::Test {
     return names;
   }
 
-  /// The purposes of the collectives that `body` has started.
+  /// The tags of the collectives that `body` has started.
   std::vector<std::string> collectives_of(const std::function<void()>& body) {
     core::start_trace();
     body();
     process_group.run(core::barrier("the end"));
-    std::vector<std::string> purposes;
+    std::vector<std::string> tags;
     for (const core::Span& span : core::stop_trace()) {
       const bool is_asked_for = span.name != "the end" && !span.name.starts_with("the mock");
       if (span.activity == core::Activity::kCommunication && is_asked_for) {
-        purposes.push_back(span.name.substr(0, span.name.find(", for model")));
+        tags.push_back(span.name.substr(0, span.name.find(", for model")));
       }
     }
-    return purposes;
+    return tags;
   }
 
   /// Runs `train_step` on a prepared model, and on a plain one that sees all ranks' losses. Each

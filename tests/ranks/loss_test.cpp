@@ -1,4 +1,4 @@
-#include "apps/models/attention.h"
+#include "models/attention.h"
 #include "tests/ranks/toolkit.h"
 #include "tests/support/plain_loss.h"
 

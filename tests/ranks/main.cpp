@@ -2,8 +2,8 @@
 // plays out a scenario for a test that watches the job from outside. `TEST_DEVICE` is `mock` for
 // the mock of a GPU, and `gpu` for a real one.
 
+#include "base/text.h"
 #include "core/comm/device/gpus.h"
-#include "settings/text.h"
 #include "tests/ranks/harness.h"
 #include "tests/ranks/scenarios.h"
 

@@ -75,6 +75,58 @@ TEST_F(Plans, AShardSizeThatDoesNotDivideTheRanksIsRefused) {
               fails_with("dp_shard_size", "kAllRanks"));
 }
 
+/// Each rank's rows go their own way through two layers of experts.
+struct Mixture : nn::Module {
+  nn::Linear first = register_module("first", nn::Linear(kWidth, kWidth));
+  nn::ModuleList experts = register_module("experts", nn::ModuleList());
+  nn::Linear head = register_module("head", nn::Linear(kWidth, 3));
+
+  Mixture() {
+    for (int i = 0; i < 6; ++i) experts->push_back(nn::Linear(kWidth, kWidth));
+  }
+
+  /// No rank ever uses the last expert, and some use none.
+  Tensor loss(int reader, int step) {
+    Tensor x = first(input(reader, step));
+    for (int turn = 0; turn < (reader + step) % 4; ++turn) {
+      const auto expert = experts->ptr<nn::LinearImpl>(
+          static_cast<std::size_t>(((2 * reader) + step + (turn * (reader + 2))) % 5));
+      x = x + (turn == 1 ? checkpoint(expert, x) : expert->forward(x)).tanh();
+    }
+    return (head(x) - 1).square().mean();
+  }
+};
+
+TEST_F(Plans, RanksMayUseDifferentExperts) {
+  for (const int size : shard_sizes()) {
+    SCOPED_TRACE(size);
+    prepare_options.plan = {
+        .dp_shard_size = size,
+        .tensor_styles = std::vector<ModuleStyle>{{"experts.[0-3]", TensorStyle::kColumnwise}}};
+    expect_like_plain<Mixture>([&](Mixture& model, const Trainer& trainer, int step) {
+      trainer.backward([&](int reader) {
+        Tensor loss = model.loss(reader, step);
+        if (reader == data_rank) accelerator.reduce(loss);
+        return loss;
+      });
+      trainer.update([&](int reader) { return model.loss(reader, step + 5); });
+    });
+  }
+}
+
+TEST_F(Plans, AndSkipAnyUnitsIfThePlanSaysSo) {
+  prepare_options.plan = {.dp_shard_size = ParallelPlan::kAllRanks, .may_skip_units = true};
+  expect_like_plain<Net>([&](Net& model, const Trainer& trainer, int step) {
+    const std::vector<std::vector<std::size_t>> routes = {{0, 1, 2, 3}, {3, 1}, {}, {2, 0, 2}};
+    trainer.update([&](int reader) {
+      return model.loss(input(reader, step), "a",
+                        routes.at(static_cast<std::size_t>(reader + step) % 4));
+    });
+    const torch::NoGradGuard no_grad;
+    model.block(1).weight.clamp_(-0.2, 0.2);
+  });
+}
+
 /// Wide, tall and square. The gradients are small whole numbers, so that no order of adding them
 /// changes a bit, which bfloat16 would magnify.
 struct Matrices : nn::Module {

@@ -69,9 +69,9 @@ TEST_P(ToolkitPrecision, ShardedWeightsLeaveNoCastCopiesInTheGraph) {
   const Tensor x = input(rank, 0).requires_grad_();
   const Tensor loss = twins.model->loss(x, "a", {0, 2});
   // A kept copy would need no gather.
-  const auto purposes = collectives_of([&] { accelerator.backward(loss, /*retain_graph=*/true); });
+  const auto tags = collectives_of([&] { accelerator.backward(loss, /*retain_graph=*/true); });
   if (ranks > 1 && GetParam() == "full") {
-    EXPECT_THAT(purposes, testing::Contains("gathering unit 'blocks.0'"));
+    EXPECT_THAT(tags, testing::Contains("gathering unit 'blocks.0'"));
   }
   Optimizer(twins.optimizer).step();
   EXPECT_THAT([&] { accelerator.backward(loss); },

@@ -2,8 +2,8 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include "core/torch/operator_call.h"
-#include "core/torch/storage.h"
+#include "core/tensor/operator_call.h"
+#include "core/tensor/storage.h"
 #include "tests/ranks/toolkit.h"
 #include "tests/support/datasets.h"
 

@@ -147,7 +147,7 @@ TEST_P(ToolkitRecomputation, RanksMayCheckpointInsideAUnitUnequallyOften) {
 
 TEST_P(ToolkitRecomputation, TakesNoCollectiveMoreThanAPlainPassAndKeepsNoActivation) {
   for (const MixedPrecision precision : {MixedPrecision::kNo, MixedPrecision::kBf16}) {
-    std::vector<std::vector<std::string>> purposes;
+    std::vector<std::vector<std::string>> tags;
     for (const bool checkpoints : {false, true}) {
       renew({.mixed_precision = precision});
       Twins<Net> twins(accelerator);
@@ -166,9 +166,9 @@ TEST_P(ToolkitRecomputation, TakesNoCollectiveMoreThanAPlainPassAndKeepsNoActiva
       };
       train();
       train();
-      purposes.push_back(collectives_of(train));
+      tags.push_back(collectives_of(train));
     }
-    EXPECT_EQ(purposes[1], purposes[0]);
+    EXPECT_EQ(tags[1], tags[0]);
   }
 }
 

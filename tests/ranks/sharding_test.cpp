@@ -40,10 +40,10 @@ TEST_P(ToolkitSharding, UnitsAreGatheredWhenTheSettingsSay) {
     // By then the backward pass has used block 2, which has yet to get its weight's gradient.
     std::vector<std::string> until_block_2;
     std::vector<std::string> until_its_end;
-    const auto take = [&](std::vector<std::string>& purposes) {
+    const auto take = [&](std::vector<std::string>& tags) {
       process_group.run(core::barrier("a pause"));
       for (const core::Span& span : core::stop_trace()) {
-        purposes.push_back(span.name.substr(0, span.name.find(',')));
+        tags.push_back(span.name.substr(0, span.name.find(',')));
       }
       core::start_trace();
     };
@@ -56,8 +56,8 @@ TEST_P(ToolkitSharding, UnitsAreGatheredWhenTheSettingsSay) {
     twins.step();
     if (step == 0) continue;
 
-    const auto has = [](const std::vector<std::string>& purposes, const std::string& purpose) {
-      return std::ranges::count(purposes, purpose) == 1;
+    const auto has = [](const std::vector<std::string>& tags, const std::string& tag) {
+      return std::ranges::count(tags, tag) == 1;
     };
     const bool gathers_again = name != "grad_op" && name != "hybrid_zero2";
     EXPECT_EQ(has(first, gathering(1)), name != "no_prefetch");

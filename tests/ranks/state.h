@@ -14,8 +14,8 @@ class ToolkitState : public ToolkitTest {
   }
 
   /// Without the file that locks it.
-  static std::vector<std::string> names_on(const std::filesystem::path& shelf) {
-    std::vector<std::string> names = names_in(shelf);
+  static std::vector<std::string> names_on(const std::filesystem::path& directory) {
+    std::vector<std::string> names = names_in(directory);
     std::erase(names, ".muster-lock");
     return names;
   }

@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "runtime/state/manifest.h"
+#include "runtime/checkpoint/manifest.h"
 #include "tests/ranks/state.h"
 #include "tests/support/source_tree.h"
 
@@ -85,7 +85,7 @@ struct FullRun {
 TEST_P(ToolkitState, ARunGoesOnBitForBit) {
   const AcceleratorOptions options{.mixed_precision = MixedPrecision::kFp16,
                                    .loss_scale = {.initial = 64, .growth_interval = 3}};
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   renew(options);
   TensorMap expected;
   std::vector<fs::path> completed;
@@ -95,13 +95,14 @@ TEST_P(ToolkitState, ARunGoesOnBitForBit) {
       const std::uint64_t step = first.optimizer.steps();
       if (step != 4 && step != 6) return;
       accelerator.save_state(
-          shelf, {.asynchronous = step == 4,
-                  .on_complete = [&](const fs::path& path) { completed.push_back(path); }});
+          directory, {.asynchronous = step == 4,
+                      .on_complete = [&](const fs::path& path) { completed.push_back(path); }});
     });
   }
-  EXPECT_THAT(completed, ElementsAre(shelf / "checkpoint-4", shelf / "checkpoint-6"));
+  EXPECT_THAT(completed, ElementsAre(directory / "checkpoint-4", directory / "checkpoint-6"));
   // Inside an epoch, and at the end of one.
-  for (const auto& [path, step] : {std::pair(shelf / "checkpoint-4", 4U), std::pair(shelf, 6U)}) {
+  for (const auto& [path, step] :
+       {std::pair(directory / "checkpoint-4", 4U), std::pair(directory, 6U)}) {
     renew(options);
     FullRun second(accelerator, 2);
     EXPECT_EQ(accelerator.load_state(path), step);
@@ -172,7 +173,7 @@ TEST_P(ToolkitContents, EachOfLibTorchsOptimizersGoesOn) {
 }
 
 TEST_P(ToolkitContents, APlateauSchedulerRemembersItsBestAndItsPatience) {
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   for (const bool resumes : {false, true}) {
     renew();
     const Twins<Vector> twins(accelerator, unit_sgd());
@@ -180,10 +181,10 @@ TEST_P(ToolkitContents, APlateauSchedulerRemembersItsBestAndItsPatience) {
                                               0.5, 1);
     PlateauScheduler scheduler = accelerator.prepare(plateau);
     if (resumes) {
-      accelerator.load_state(shelf);
+      accelerator.load_state(directory);
     } else {
       for (const double metric : {1, 2}) scheduler.step(metric + rank);
-      accelerator.save_state(shelf);
+      accelerator.save_state(directory);
     }
     scheduler.step(2 + rank);
     EXPECT_EQ(twins.raw->param_groups().front().options().get_lr(), 0.5);
@@ -193,14 +194,14 @@ TEST_P(ToolkitContents, APlateauSchedulerRemembersItsBestAndItsPatience) {
 TEST_P(ToolkitContents, AnObjectThatOneRankAloneRegistersIsRefused) {
   Tally tally;
   if (rank == 1) accelerator.register_for_checkpointing("lonely", tally);
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   if (ranks > 1) {
-    EXPECT_THAT([&] { accelerator.save_state(shelf); }, fails_with("lonely"));
+    EXPECT_THAT([&] { accelerator.save_state(directory); }, fails_with("lonely"));
   }
 }
 
 TEST_P(ToolkitContents, ABatchCountsOnceAStepHasFollowedIt) {
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   const auto prepare = [&](bool shard) {
     return accelerator.prepare(torch::data::datasets::TensorDataset(torch::zeros({40, 1})),
                                {.batch_size = 1, .seed = 3, .shard = shard});
@@ -217,9 +218,9 @@ TEST_P(ToolkitContents, ABatchCountsOnceAStepHasFollowedIt) {
     accelerator.backward(twins.model->dot(1, 1));
     twins.step();
   }
-  accelerator.save_state(shelf);
+  accelerator.save_state(directory);
   own.set_epoch(9);
-  accelerator.load_state(shelf);
+  accelerator.load_state(directory);
   EXPECT_EQ(shared.state(), (LoaderState{3, 0, 2 * static_cast<std::uint64_t>(ranks)}));
   EXPECT_EQ(held_out.state(), (LoaderState{3, 2, 0}));
   EXPECT_EQ(own.state(), own_place);
@@ -312,9 +313,9 @@ MakeOptimizer optimizer_of_type() {
 
 TEST_P(ToolkitContents, AnOptimizerThatCannotSaveItsOwnStateIsRefused) {
   const Twins<Vector> twins(accelerator, optimizer_of_type<Slowing>());
-  const fs::path shelf = folder();
-  EXPECT_THAT([&] { accelerator.load_state_if_any(shelf); }, fails_with("Slowing", "save()"));
-  EXPECT_THAT([&] { accelerator.save_state(shelf); }, fails_with("Slowing", "save()"));
+  const fs::path directory = folder();
+  EXPECT_THAT([&] { accelerator.load_state_if_any(directory); }, fails_with("Slowing", "save()"));
+  EXPECT_THAT([&] { accelerator.save_state(directory); }, fails_with("Slowing", "save()"));
 }
 
 template <typename Own>
@@ -327,18 +328,18 @@ TEST_P(ToolkitContents, AnOptimizersOwnStateMovesBetweenStrategies) {
   for (const auto& [whole, sharded] :
        {std::pair(optimizer_of_type<SavedSlowing>(), optimizer_of_type<OnShards<SavedSlowing>>()),
         std::pair(optimizer_of_type<Summing>(), optimizer_of_type<OnShards<Summing>>())}) {
-    const fs::path shelf = folder();
+    const fs::path directory = folder();
     renew();
     Twins<Net> twins(accelerator, sharded);
     int step = 0;
     for (const auto& [shards, make] :
          {std::pair(true, whole), std::pair(false, whole), std::pair(true, sharded)}) {
       train(twins, step++);
-      accelerator.save_state(shelf, {.overwrite = true});
+      accelerator.save_state(directory, {.overwrite = true});
       settings.use_fsdp = shards;
       renew();
       Twins<Net> fresh(accelerator, make, 1);
-      accelerator.load_state(shelf);
+      accelerator.load_state(directory);
       twins.model = fresh.model;
       twins.optimizer = fresh.optimizer;
       twins.raw = std::move(fresh.raw);
@@ -353,23 +354,24 @@ TEST_P(ToolkitContents, LoadersAreKnownAgainInAnyOrder) {
     return accelerator.prepare(torch::data::datasets::TensorDataset(torch::full({size, 1}, value)),
                                {.seed = 3});
   };
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   {
     std::array loaders = {prepare(40, 1), prepare(40, 2), prepare(30, 1)};
     for (std::uint64_t i = 0; i < 3; ++i) loaders.at(i).set_state({3, i, i + 1});
     const Tensor random = at::detail::getDefaultCPUGenerator().get_state();
-    accelerator.save_state(shelf);
+    accelerator.save_state(directory);
     EXPECT_TRUE(random.equal(at::detail::getDefaultCPUGenerator().get_state()));
   }
   const auto third = prepare(30, 1);
   const auto second = prepare(40, 2);
-  EXPECT_THAT([&] { accelerator.load_state(shelf); }, fails_with("data loader 0 is not prepared"));
+  EXPECT_THAT([&] { accelerator.load_state(directory); },
+              fails_with("data loader 0 is not prepared"));
   const auto added = prepare(9, 1);
-  EXPECT_THAT([&] { accelerator.load_state(shelf); },
+  EXPECT_THAT([&] { accelerator.load_state(directory); },
               fails_with("data loader 0 had 40 examples, and here has 9", "allow_other_data"));
   EXPECT_EQ(third.state(), (LoaderState{3, 0, 0}));
   const auto first = prepare(40, 1);
-  accelerator.load_state(shelf);
+  accelerator.load_state(directory);
   EXPECT_EQ(first.state(), (LoaderState{3, 0, 1}));
   EXPECT_EQ(second.state(), (LoaderState{3, 1, 2}));
   EXPECT_EQ(third.state(), (LoaderState{3, 2, 3}));
@@ -381,17 +383,17 @@ TEST_P(ToolkitContents, OtherDataIsRefusedUnlessTheCallerAllowsIt) {
     return accelerator.prepare(torch::data::datasets::TensorDataset(torch::zeros({size, 1})),
                                options);
   };
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   {
     auto loader = prepare(40, {});
     loader.set_state({3, 1, 8});
-    accelerator.save_state(shelf);
+    accelerator.save_state(directory);
   }
   const auto expect_refusal = [&](std::int64_t size, const LoaderOptions& options,
                                   const char* reason) {
     const auto loader = prepare(size, options);
-    EXPECT_THAT([&] { accelerator.load_state(shelf); }, fails_with(reason));
-    accelerator.load_state(shelf, {.allow_other_data = true});
+    EXPECT_THAT([&] { accelerator.load_state(directory); }, fails_with(reason));
+    accelerator.load_state(directory, {.allow_other_data = true});
     EXPECT_EQ(loader.state(), (LoaderState{3, 1, 8}));
   };
   expect_refusal(41, {}, "had 40 examples, and here has 41");
@@ -404,22 +406,22 @@ TEST_P(ToolkitContents, ABufferComesBackInTheShapeThatItGrewTo) {
     Tensor late = register_buffer("late", torch::empty({0}));
     Tensor grown = register_buffer("grown", torch::zeros({2}));
   };
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   TensorMap saved;
   {
     const Twins<Caching> twins(accelerator);
-    accelerator.save_state(shelf);
+    accelerator.save_state(directory);
     twins.model->late.set_data(torch::arange(6).view({2, 3}).to(device()));
     twins.model->grown.resize_({5 + rank}).fill_(rank + 1);
     saved = state_of(*twins.model);
-    accelerator.save_state(shelf, {.step = 1});
+    accelerator.save_state(directory, {.step = 1});
   }
   renew();
   const Twins<Caching> twins(accelerator);
-  accelerator.load_state(shelf);
+  accelerator.load_state(directory);
   expect_close(state_of(*twins.model), saved, 0);
   EXPECT_EQ(twins.model->late.scalar_type(), torch::kLong);
-  accelerator.load_state(shelf / "checkpoint-0");
+  accelerator.load_state(directory / "checkpoint-0");
   expect_close(state_of(*twins.model), twins.initial, 0);
 }
 
@@ -477,42 +479,42 @@ TEST_P(ToolkitContents, EverythingOfFormatVersion1ComesBack) {
 
 TEST_P(ToolkitContents, ANewerFormatIsRefusedAndNotPassedOver) {
   const Twins<Vector> twins(accelerator);
-  const fs::path shelf = folder();
-  EXPECT_EQ(accelerator.load_state_if_any(shelf / "absent"), std::nullopt);
-  EXPECT_THAT([&] { accelerator.load_state(shelf); }, fails_with("holds no checkpoint"));
-  accelerator.save_state(shelf, {.step = 1});
-  const fs::path newer = accelerator.save_state(shelf, {.step = 2});
+  const fs::path directory = folder();
+  EXPECT_EQ(accelerator.load_state_if_any(directory / "absent"), std::nullopt);
+  EXPECT_THAT([&] { accelerator.load_state(directory); }, fails_with("holds no checkpoint"));
+  accelerator.save_state(directory, {.step = 1});
+  const fs::path newer = accelerator.save_state(directory, {.step = 2});
   on_rank_0([&] { write_file(newer / "muster-checkpoint.json", R"({"format_version": 2})"); });
   // Against the checksum, the number is damage.
-  EXPECT_EQ(accelerator.load_state(shelf), 1U);
+  EXPECT_EQ(accelerator.load_state(directory), 1U);
   on_rank_0([&] { fs::remove(newer / "muster-checkpoint.xxh3"); });
-  EXPECT_THAT([&] { accelerator.load_state(shelf); },
+  EXPECT_THAT([&] { accelerator.load_state(directory); },
               fails_with("format version 2", "newer Muster"));
 }
 
 TEST_P(ToolkitContents, WhatDoesNotFitIsListedAndChangesNothing) {
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   {
     const FullRun run(accelerator, 1);
-    accelerator.save_state(shelf);
+    accelerator.save_state(directory);
   }
   renew({.gradient_accumulation_steps = 2});
   const Twins<Net> twins(accelerator, decaying_sgd(), 3);
-  EXPECT_THAT([&] { accelerator.load_state(shelf); },
+  EXPECT_THAT([&] { accelerator.load_state(directory); },
               fails_with("does not fit", "'crosswise'", "AdamW with 2 groups", "SGD",
                          "schedulers is 1", "data loader", "tally"));
   expect_close(state_of(*twins.model), twins.initial, 0);
   const Scope batch = accelerator.accumulate();
-  EXPECT_THAT([&] { accelerator.save_state(shelf); },
+  EXPECT_THAT([&] { accelerator.save_state(directory); },
               fails_with("1 of a window's 2", "sync_gradients"));
   EXPECT_FALSE(accelerator.preempted());
 }
 
 TEST_P(ToolkitContents, NorDoesWhatIsWrongForOneRankAlone) {
-  const fs::path shelf = folder();
+  const fs::path directory = folder();
   const fs::path path = [&] {
     const FullRun run(accelerator, 1);
-    return accelerator.save_state(shelf);
+    return accelerator.save_state(directory);
   }();
   renew();
   const FullRun run(accelerator, 2);
@@ -537,46 +539,46 @@ TEST_P(ToolkitContents, NorDoesWhatIsWrongForOneRankAlone) {
 TEST_P(ToolkitContents, MergingGivesTheWholeModelInShards) {
   const Twins<Vector> first(accelerator);
   const Twins<Net> second(accelerator);
-  const fs::path shelf = folder();
-  const fs::path path = accelerator.save_state(shelf);
+  const fs::path directory = folder();
+  const fs::path path = accelerator.save_state(directory);
   on_rank_0([&] {
-    write_file(shelf / "model-files/config.json", R"({"dtype": "float32", "n": 1})");
-    write_file(shelf / "model-files/templates/a.jinja", "text");
-    merge_weights(shelf, shelf / "merged", {.max_shard_bytes = 2000}, 1);
-    merge_weights(shelf, shelf / "first");
-    merge_weights(path / "", shelf / "first", {.dtype = torch::kHalf});
+    write_file(directory / "model-files/config.json", R"({"dtype": "float32", "n": 1})");
+    write_file(directory / "model-files/templates/a.jinja", "text");
+    merge_weights(directory, directory / "merged", {.max_shard_bytes = 2000}, 1);
+    merge_weights(directory, directory / "first");
+    merge_weights(path / "", directory / "first", {.dtype = torch::kHalf});
   });
-  EXPECT_THAT(names_in(shelf / "first"),
+  EXPECT_THAT(names_in(directory / "first"),
               ElementsAre("config.json", "model.safetensors", "templates"));
-  EXPECT_EQ(read_file(shelf / "first/templates/a.jinja"), "text");
-  EXPECT_EQ(nlohmann::json::parse(read_file(shelf / "first/config.json")),
+  EXPECT_EQ(read_file(directory / "first/templates/a.jinja"), "text");
+  EXPECT_EQ(nlohmann::json::parse(read_file(directory / "first/config.json")),
             (nlohmann::json{{"dtype", "float16"}, {"n", 1}}));
-  EXPECT_FALSE(fs::exists(shelf / "merged/config.json"));
-  EXPECT_TRUE(fs::exists(shelf / "merged/model.safetensors.index.json"));
-  expect_close(load_tensors(shelf / "merged"), second.initial, 0);
-  EXPECT_THAT([&] { merge_weights(path, shelf / "other", {}, 2); }, fails_with("no model 2"));
+  EXPECT_FALSE(fs::exists(directory / "merged/config.json"));
+  EXPECT_TRUE(fs::exists(directory / "merged/model.safetensors.index.json"));
+  expect_close(load_tensors(directory / "merged"), second.initial, 0);
+  EXPECT_THAT([&] { merge_weights(path, directory / "other", {}, 2); }, fails_with("no model 2"));
   EXPECT_THAT([&] { merge_weights(path, path); }, fails_with("another folder"));
 }
 
 TEST_P(ToolkitContents, MergingKeepsAReadmeAndRefusesAnotherModelsFiles) {
   const Twins<Vector> twins(accelerator);
-  const fs::path shelf = folder();
-  const fs::path out = shelf / "out";
-  accelerator.save_state(shelf);
+  const fs::path directory = folder();
+  const fs::path out = directory / "out";
+  accelerator.save_state(directory);
   on_rank_0([&] {
     for (const char* name : {"README.md", "config.json"}) {
-      write_file(shelf / "model-files" / name, "new");
+      write_file(directory / "model-files" / name, "new");
     }
     for (const char* name :
          {"README.md", "config.json", "tokenizer.json", "adapter_config.json", "notes"}) {
       write_file(out / name, "old");
     }
-    EXPECT_THAT([&] { merge_weights(shelf, out); },
+    EXPECT_THAT([&] { merge_weights(directory, out); },
                 fails_with(": adapter_config.json, tokenizer.json."));
     EXPECT_FALSE(fs::exists(out / "model.safetensors"));
     EXPECT_EQ(read_file(out / "config.json"), "old");
     for (const char* name : {"tokenizer.json", "adapter_config.json"}) fs::remove(out / name);
-    merge_weights(shelf, out);
+    merge_weights(directory, out);
     EXPECT_EQ(read_file(out / "README.md"), "old");
     EXPECT_EQ(read_file(out / "config.json"), "new");
   });

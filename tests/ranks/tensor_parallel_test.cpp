@@ -47,11 +47,11 @@ class TensorParallel : public RankTest {
 
   /// Those of tensor parallelism that `body` starts, but for the spot checks.
   std::vector<std::string> collectives_in(const std::function<void()>& body) {
-    std::vector<std::string> purposes = collectives_of(body);
-    std::erase_if(purposes, [](const std::string& purpose) {
-      return !purpose.starts_with(kProductSum) && !purpose.starts_with("all-gathering ");
+    std::vector<std::string> tags = collectives_of(body);
+    std::erase_if(tags, [](const std::string& tag) {
+      return !tag.starts_with(kProductSum) && !tag.starts_with("all-gathering ");
     });
-    return purposes;
+    return tags;
   }
 
   const int tp_size = ranks / data_ranks;

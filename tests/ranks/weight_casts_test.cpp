@@ -1,7 +1,7 @@
 // Weights that FSDP all-gathers in the half type.
 
-#include "core/torch/operator_call.h"
-#include "core/torch/recast.h"
+#include "core/tensor/operator_call.h"
+#include "core/tensor/recast.h"
 #include "tests/ranks/toolkit.h"
 #include "tests/ranks/tower.h"
 
@@ -110,10 +110,9 @@ TEST_P(ToolkitWeightCasts, AWeightThatIsReadInFloat32AfterAllHasItsValues) {
   Twins<Tower> twins(accelerator);
   expect_plain_step(twins, 0);
   for (int step = 1; step < 3; ++step) {
-    const auto purposes = collectives_of([&] { expect_plain_step(twins, step, with_penalty); });
-    const auto again = std::ranges::count_if(purposes, [](const std::string& purpose) {
-      return purpose.find("again") != std::string::npos;
-    });
+    const auto tags = collectives_of([&] { expect_plain_step(twins, step, with_penalty); });
+    const auto again = std::ranges::count_if(
+        tags, [](const std::string& tag) { return tag.find("again") != std::string::npos; });
     EXPECT_EQ(again, step == 1 && ranks > 1 ? 1 : 0);
   }
   EXPECT_FALSE(comes_as_half(*twins.model, 3));

@@ -3,7 +3,7 @@
 
 #include <sstream>
 
-#include "core/torch/storage.h"
+#include "core/tensor/storage.h"
 #include "tests/support/matchers.h"
 #include "tests/support/tensors.h"
 

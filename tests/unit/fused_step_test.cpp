@@ -1,4 +1,4 @@
-#include "runtime/fused_step.h"
+#include "runtime/optim/fused_step.h"
 
 #include "tests/support/matchers.h"
 #include "tests/support/tensors.h"

@@ -1,6 +1,6 @@
 // Which rank has which elements, beside a table that lists the owner of each.
 
-#include "core/tensor/layout.h"
+#include "core/layout/layout.h"
 
 #include <random>
 

@@ -82,7 +82,7 @@ TEST(LinearCrossEntropy, AddsUpSeveralChunks) {
 TEST(LinearCrossEntropy, AddsUpSeveralChunksOfHalves) {
   const LossCase test({200}, 140'001);
   const std::vector<Tensor> exact = test.run(plain_loss, torch::kFloat, 0x1p12);
-  // LibTorch's own products of halves would take a minute.
+  // LibTorch's own products of fp16 or bf16 would take a minute.
   core::choose_cpu_kernels(CpuMatmul::kAuto);
   for (const at::ScalarType dtype : {torch::kBFloat16, torch::kHalf}) {
     const core::AutocastScope autocast(c10::kCPU, dtype);

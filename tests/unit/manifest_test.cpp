@@ -1,4 +1,4 @@
-#include "runtime/state/manifest.h"
+#include "runtime/checkpoint/manifest.h"
 
 #include "tests/support/matchers.h"
 

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "settings/text.h"
+#include "base/text.h"
 #include "tests/support/matchers.h"
 
 namespace muster::test {
@@ -37,18 +37,18 @@ TEST(NcclSetup, RanksShareAGpuOnlyIfTheyPoseAsMachines) {
 }
 
 TEST(NcclSetup, GpusAreIsolatedWhenRanksOfOneMachineMayOpenDifferentOnes) {
-  using core::device::notice_of_isolation;
+  using core::device::warning_of_isolation;
   const std::vector<std::string> both = {"nvidia0", "nvidia1"};
   const std::map<std::string, std::vector<GpuCard>> open = {
       {"all may open all", {{"a", "0", both}, {"a", "1", both}}},
       {"a task on each node", {{"a", "0", {"nvidia0"}}, {"b", "1", {"nvidia3"}}}},
       {"no device files", {{"a", "0"}, {"a", "1"}}}};
   for (const auto& [name, cards] : open) {
-    EXPECT_EQ(notice_of_isolation(cards), std::nullopt) << name;
+    EXPECT_EQ(warning_of_isolation(cards), std::nullopt) << name;
   }
 
   EXPECT_THAT(
-      notice_of_isolation(
+      warning_of_isolation(
           {{"a", "0", both}, {"b", "2", {"nvidia2"}}, {"a", "1", both}, {"b", "3", {"nvidia3"}}}),
       testing::Optional(mentions("ranks 1 and 3", "nvidia2", "nvidia3", "allow-task-sharing")));
 }

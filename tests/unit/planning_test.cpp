@@ -72,19 +72,19 @@ TEST(UnitPlan, BySizeOrNotAtAll) {
 TEST(BatchPlan, FillsLevelsLeavesOrDropsTheLastBatch) {
   using enum detail::BatchPlan::Tail;
   // Four examples are left for three ranks, with batches of three.
-  const auto portions = [](detail::BatchPlan::Tail tail) {
+  const auto rank_batches = [](detail::BatchPlan::Tail tail) {
     const detail::BatchPlan plan{.batch_size = 3, .ranks = 3, .tail = tail};
     std::string text;
     for (std::size_t rank = 0; rank < plan.ranks; ++rank) {
-      const detail::Portion portion = plan.portion(plan.next_size(4), rank);
-      text += fmt::format("[{} of {}]", portion.real, portion.count);
+      const detail::RankBatch rank_batch = plan.rank_batch(plan.next_size(4), rank);
+      text += fmt::format("[{} of {}]", rank_batch.real, rank_batch.count);
     }
     return text;
   };
-  EXPECT_EQ(portions(kFill), "[3 of 3][1 of 3][0 of 3]");
-  EXPECT_EQ(portions(kLevel), "[2 of 2][2 of 2][0 of 2]");
-  EXPECT_EQ(portions(kLeave), "[3 of 3][1 of 1][0 of 0]");
-  EXPECT_EQ(portions(kDrop), "[0 of 0][0 of 0][0 of 0]");
+  EXPECT_EQ(rank_batches(kFill), "[3 of 3][1 of 3][0 of 3]");
+  EXPECT_EQ(rank_batches(kLevel), "[2 of 2][2 of 2][0 of 2]");
+  EXPECT_EQ(rank_batches(kLeave), "[3 of 3][1 of 1][0 of 0]");
+  EXPECT_EQ(rank_batches(kDrop), "[0 of 0][0 of 0][0 of 0]");
 }
 
 }  // namespace

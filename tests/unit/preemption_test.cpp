@@ -1,4 +1,4 @@
-#include "runtime/state/preemption.h"
+#include "runtime/checkpoint/preemption.h"
 
 #include <gtest/gtest.h>
 

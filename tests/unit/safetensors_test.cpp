@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "core/weights/writer.h"
+#include "core/io/writer.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <random>
 
-#include "core/weights/checkpoint.h"
+#include "core/io/checkpoint.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/tensors.h"

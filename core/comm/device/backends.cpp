@@ -36,7 +36,7 @@ void Backends::abort() const {
         backend->abort();
       } catch (const std::exception& error) {
         // What made us abort is the error to report.
-        notice("could not abort the collectives: " + plain_message(error));
+        warn("could not abort the collectives: " + plain_message(error));
       }
     });
   }

@@ -22,7 +22,7 @@ void try_to_wait(const std::function<void()>& wait) {
   try {
     wait();
   } catch (const std::exception& error) {
-    notice("could not wait for a copy between the CPU and the device: " + plain_message(error));
+    warn("could not wait for a copy between the CPU and the device: " + plain_message(error));
   }
 }
 
@@ -37,7 +37,7 @@ at::Tensor empty_pinned(c10::Device device, std::int64_t count, at::ScalarType d
   }
   static std::once_flag once;
   std::call_once(once, [] {
-    notice("no more memory can be pinned, so some copies to and from the GPU will not overlap");
+    warn("no more memory can be pinned, so some copies to and from the GPU will not overlap");
   });
   return at::empty({count}, dtype);
 }

@@ -13,7 +13,7 @@
 namespace muster::core {
 namespace {
 
-using device::Flight;
+using device::WorkItem;
 
 class DeviceTransport final : public Transport {
  public:
@@ -32,25 +32,25 @@ class DeviceTransport final : public Transport {
   }
 
   Work start(const Members& members, Collective op) override {
-    const auto flight = take_off(members, op);
+    const auto item = enqueue(members, op);
     if (op.is_between_hosts) {
-      return Work([this, flight, data = op.data] { take_hosts_result(*flight, data); });
+      return Work([this, item, data = op.data] { take_hosts_result(*item, data); });
     }
-    if (!op.data.defined() || !op.data.is_cpu()) return Work([this, flight] { join(*flight); });
-    return Work([this, flight, op = std::move(op)] { bring_back(*flight, op); });
+    if (!op.data.defined() || !op.data.is_cpu()) return Work([this, item] { join(*item); });
+    return Work([this, item, op = std::move(op)] { bring_back(*item, op); });
   }
 
   // The host waits too, so that the caller never reads what an aborted collective has left.
   void run(const Members& members, Collective op) override {
     const Traced traced(Activity::kWaiting, kWaitingName);
-    const auto flight = take_off(members, op);
-    op.is_between_hosts ? take_hosts_result(*flight, op.data) : bring_back(*flight, op);
+    const auto item = enqueue(members, op);
+    op.is_between_hosts ? take_hosts_result(*item, op.data) : bring_back(*item, op);
   }
 
   void leave() override {
     if (!watchdog_ || watchdog_->has_thrown()) return;
     for (const auto& [name, lane] : lanes_) {
-      if (const auto last = lane.last.lock()) wait_until([&] { return last->has_landed(); });
+      if (const auto last = lane.last.lock()) wait_until([&] { return last->is_complete(); });
     }
     watchdog_->throw_if_failed();
     watchdog_.reset();
@@ -63,7 +63,7 @@ class DeviceTransport final : public Transport {
     });
     // It is no failure: another rank may have long work of its own left.
     if (ended.wait_for(timeout_) != std::future_status::ready) {
-      notice(fmt::format("rank {} has ended, and waits for the others to end too", world().rank()));
+      warn(fmt::format("rank {} has ended, and waits for the others to end too", world().rank()));
     }
     ended.get();
   }
@@ -73,7 +73,7 @@ class DeviceTransport final : public Transport {
   struct Lane {
     c10::Stream stream;
     device::CallHistory history{};
-    std::weak_ptr<Flight> last{};
+    std::weak_ptr<WorkItem> last{};
   };
 
   Lane& lane_of(const Members& members) {
@@ -85,94 +85,93 @@ class DeviceTransport final : public Transport {
   /// Rank 0 serves the store, which groups without it may still need.
   void keep_store_for_others() {
     if (world().rank() != 0 || world().size() <= 2) return;
-    for (Patience patience(timeout_);
-         sequence_.count_left() < world().size() && !patience.has_run_out();) {
-      patience.nap(std::chrono::milliseconds(20));
+    for (Deadline deadline(timeout_);
+         sequence_.count_left() < world().size() && !deadline.has_run_out();) {
+      deadline.nap(std::chrono::milliseconds(20));
     }
   }
 
-  std::shared_ptr<Flight> take_off(const Members& members, const Collective& op) {
+  std::shared_ptr<WorkItem> enqueue(const Members& members, const Collective& op) {
     watchdog_->throw_if_failed();
     Lane& lane = lane_of(members);
     ++calls_[members.name];
     device::Call call{.members = &members, .description = members.describe(op), .counts = calls_};
     call.match = lane.history.add(call.description);
     const c10::DeviceType type = device().type();
-    const auto flight =
-        std::make_shared<Flight>(std::move(call), op, c10::Event(type), c10::Event(type));
+    const auto item =
+        std::make_shared<WorkItem>(std::move(call), op, c10::Event(type), c10::Event(type));
     if (op.is_between_hosts) {
       // After an error, the caller's memory may be gone before the worker has noticed.
-      flight->op.data = op.data.clone();
+      item->op.data = op.data.clone();
     } else {
-      for (at::Tensor* tensor : {&flight->op.data, &flight->op.result}) {
+      for (at::Tensor* tensor : {&item->op.data, &item->op.result}) {
         if (tensor->defined() && tensor->is_cpu()) *tensor = tensor->to(device());
       }
-      flight->ready.record(streams_.getStream(device()));
+      item->ready.record(streams_.getStream(device()));
     }
-    const std::shared_ptr<Flight> previous = op.follows_previous ? last_.lock() : nullptr;
-    last_ = lane.last = flight;
-    watchdog_->watch(flight);
-    worker_.start([this, flight, previous, stream = lane.stream] {
-      launch(*flight, previous.get(), stream);
-    });
-    return flight;
+    const std::shared_ptr<WorkItem> previous = op.follows_previous ? last_.lock() : nullptr;
+    last_ = lane.last = item;
+    watchdog_->watch(item);
+    worker_.start(
+        [this, item, previous, stream = lane.stream] { launch(*item, previous.get(), stream); });
+    return item;
   }
 
   /// `previous` may be null.
-  void launch(Flight& flight, const Flight* previous, c10::Stream stream) {
+  void launch(WorkItem& item, const WorkItem* previous, c10::Stream stream) {
     try {
       // The tensors may be inference tensors, which only this mode can write to.
       const c10::InferenceMode any_tensor;
       const c10::StreamGuard on_side_stream(stream);
-      const Traced traced(Activity::kCommunication, flight.op.purpose);
-      meet_in_store(flight);
-      flight.ready.block(stream);
+      const Traced traced(Activity::kCommunication, item.op.tag);
+      meet_in_store(item);
+      item.ready.block(stream);
       if (previous != nullptr) previous->done.block(stream);
-      device::launch(backends_.of(*flight.call.members), device(),
-                     flight.op.is_between_hosts ? Collective() : flight.op);
-      flight.done.record(stream);
-      flight.is_launched = true;
+      device::launch(backends_.of(*item.call.members), device(),
+                     item.op.is_between_hosts ? Collective() : item.op);
+      item.done.record(stream);
+      item.is_launched = true;
     } catch (...) {
       watchdog_->raise(std::current_exception());
       throw;
     }
   }
 
-  void meet_in_store(const Flight& flight) {
+  void meet_in_store(const WorkItem& item) {
     try {
       const auto poll = [&] { watchdog_->pass_on_failure(); };
-      sequence_.enter(flight.call, poll);
-      if (flight.op.is_between_hosts) hosts_.all_reduce(*flight.call.members, flight.op, poll);
+      sequence_.enter(item.call, poll);
+      if (item.op.is_between_hosts) hosts_.all_reduce(*item.call.members, item.op, poll);
     } catch (const c10::Error&) {
-      fail_peer_ended(0, world().rank(), flight.call.description);
+      fail_peer_ended(0, world().rank(), item.call.description);
     }
   }
 
-  void take_hosts_result(const Flight& flight, const at::Tensor& data) {
-    wait_until([&] { return flight.is_launched.load(); });
-    data.copy_(flight.op.data);
+  void take_hosts_result(const WorkItem& item, const at::Tensor& data) {
+    wait_until([&] { return item.is_launched.load(); });
+    data.copy_(item.op.data);
   }
 
-  /// Makes the caller's stream wait for the flight.
-  void join(Flight& flight) {
-    wait_until([&] { return flight.is_launched.load(); });
-    flight.done.block(streams_.getStream(device()));
-    flight.op = {};
+  /// Makes the caller's stream wait for the work item.
+  void join(WorkItem& item) {
+    wait_until([&] { return item.is_launched.load(); });
+    item.done.block(streams_.getStream(device()));
+    item.op = {};
   }
 
   /// Makes the host wait too, and fills those tensors of `op` that are on the CPU.
-  void bring_back(Flight& flight, const Collective& op) {
-    wait_until([&] { return flight.has_landed(); });
+  void bring_back(WorkItem& item, const Collective& op) {
+    wait_until([&] { return item.is_complete(); });
     const bool scatters = op.result.defined();
-    const at::Tensor landed = scatters ? flight.op.result : flight.op.data;
-    join(flight);
+    const at::Tensor landed = scatters ? item.op.result : item.op.data;
+    join(item);
     const at::Tensor& target = scatters ? op.result : op.data;
     if (target.defined() && target.is_cpu()) target.copy_(landed);
   }
 
   /// It polls, because a wait inside the driver could not be ended by an error.
   void wait_until(const std::function<bool()>& condition) {
-    for (Patience watchdogs_job(Seconds::max()); !condition() && !watchdogs_job.has_run_out();
+    for (Deadline watchdogs_job(Seconds::max()); !condition() && !watchdogs_job.has_run_out();
          watchdogs_job.nap(std::chrono::microseconds(200))) {
       watchdog_->throw_if_failed();
     }
@@ -188,7 +187,7 @@ class DeviceTransport final : public Transport {
   device::HostReducer hosts_;
   std::map<std::string, Lane> lanes_;
   device::CallCounts calls_;
-  std::weak_ptr<Flight> last_;
+  std::weak_ptr<WorkItem> last_;
   std::optional<device::Watchdog> watchdog_;
   Worker worker_;
 };

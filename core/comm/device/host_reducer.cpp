@@ -56,8 +56,8 @@ void HostReducer::all_reduce(const Members& members, const Collective& op,
   store_->append(kPartsKey + members.name, record_of(members.own, op.data));
   if (store_->add(kArrivalsKey + members.name, 1) == round * members.size())
     publish(members, op, round);
-  for (Patience patience(Seconds::max()); !patience.has_run_out();
-       patience.nap(std::chrono::milliseconds(20))) {
+  for (Deadline deadline(Seconds::max()); !deadline.has_run_out();
+       deadline.nap(std::chrono::milliseconds(20))) {
     check();
     const Record result = read_key(*store_, kResultKey + members.name);
     if (label_of(result.data()) != round) continue;

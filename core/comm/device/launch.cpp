@@ -33,8 +33,8 @@ at::Tensor as_reals(const at::Tensor& tensor) {
   return (tensor.is_complex() ? at::view_as_real(tensor) : tensor).view(-1);
 }
 
-/// The type in which NCCL gives what the other back ends give. It would add halves in their own
-/// precision, and need not let a NaN win a comparison.
+/// The type in which NCCL gives what the other back ends give. It would add fp16 and bf16 in their
+/// own precision, and need not let a NaN win a comparison.
 std::optional<at::ScalarType> native_type(const Collective& op) {
   const at::ScalarType dtype = c10::toRealValueType(op.data.scalar_type());
   if (dtype == at::kByte || dtype == at::kChar || dtype == at::kInt || dtype == at::kLong) {

@@ -7,14 +7,14 @@
 #include <span>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include "base/fail.h"
+#include "base/gpu_files.h"
+#include "base/settings.h"
+#include "base/text.h"
 #include "core/comm/device/device_transport.h"
 #include "core/comm/device/gpus.h"
 #include "core/comm/device/nccl_setup.h"
 #include "core/text.h"
-#include "settings/fail.h"
-#include "settings/gpu_files.h"
-#include "settings/settings.h"
-#include "settings/text.h"
 
 namespace muster::core {
 namespace {
@@ -81,8 +81,8 @@ std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, Sec
   std::vector<device::GpuCard> cards(rendezvous->cards().size());
   std::ranges::transform(rendezvous->cards(), cards.begin(), device::GpuCard::from_text);
   device::require_a_gpu_each(cards);
-  const std::optional<std::string> isolation = device::notice_of_isolation(cards);
-  if (isolation && membership.rank == 0) notice(*isolation);
+  const std::optional<std::string> isolation = device::warning_of_isolation(cards);
+  if (isolation && membership.rank == 0) warn(*isolation);
   device::set_nccl_variables(/*are_gpus_isolated=*/isolation.has_value());
   return make_device_transport(gpu, membership, make_process_group, std::move(rendezvous), timeout);
 }

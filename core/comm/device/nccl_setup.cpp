@@ -7,7 +7,7 @@
 #include <sstream>
 #include <utility>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::core::device {
 
@@ -49,7 +49,7 @@ void require_a_gpu_each(const std::vector<GpuCard>& cards) {
   }
 }
 
-std::optional<std::string> notice_of_isolation(const std::vector<GpuCard>& cards) {
+std::optional<std::string> warning_of_isolation(const std::vector<GpuCard>& cards) {
   std::map<std::string, std::size_t> first_on;
   for (std::size_t rank = 0; rank < cards.size(); ++rank) {
     const std::size_t first = first_on.try_emplace(cards[rank].machine, rank).first->second;

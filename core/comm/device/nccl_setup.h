@@ -33,7 +33,7 @@ void require_a_gpu_each(const std::vector<GpuCard>& cards);
 
 /// If ranks on one machine are kept from each other's GPUs, as by `srun --gpus-per-task`, returns
 /// what to tell the user. NCCL does not notice, and fails when it maps the other GPU's memory.
-std::optional<std::string> notice_of_isolation(const std::vector<GpuCard>& cards);
+std::optional<std::string> warning_of_isolation(const std::vector<GpuCard>& cards);
 
 /// Sets the variables that NCCL and `ProcessGroupNCCL` read when they start.
 void set_nccl_variables(bool are_gpus_isolated);

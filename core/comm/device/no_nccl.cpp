@@ -1,5 +1,5 @@
+#include "base/fail.h"
 #include "core/comm/device/gpus.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 

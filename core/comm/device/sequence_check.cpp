@@ -49,11 +49,11 @@ void SequenceCheck::enter(const Call& call, const std::function<void()>& poll) {
   }
   if (call.match == CallHistory::Match::kNew) return;
   const std::string arrivals = call_key("arrivals", call);
-  Patience patience(Seconds::max());
+  Deadline deadline(Seconds::max());
   for (std::int64_t count = store_->add(arrivals, 1);
-       count < call.members->size() && !patience.has_run_out(); count = store_->add(arrivals, 0)) {
+       count < call.members->size() && !deadline.has_run_out(); count = store_->add(arrivals, 0)) {
     poll();
-    patience.nap(std::chrono::milliseconds(20));
+    deadline.nap(std::chrono::milliseconds(20));
   }
 }
 

@@ -7,9 +7,9 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <algorithm>
+#include "base/fail.h"
 #include "core/comm/waiting.h"
 #include "core/text.h"
-#include "settings/fail.h"
 
 namespace muster::core::device {
 namespace {
@@ -35,9 +35,9 @@ Watchdog::Watchdog(Backends& backends, c10::Device device, const Rendezvous& ren
         patrol(stop);
       }) {}
 
-void Watchdog::watch(std::shared_ptr<Flight> flight) {
+void Watchdog::watch(std::shared_ptr<WorkItem> item) {
   const std::scoped_lock lock(mutex_);
-  flights_.push_back(std::move(flight));
+  items_.push_back(std::move(item));
 }
 
 void Watchdog::raise(std::exception_ptr error) {
@@ -48,15 +48,15 @@ void Watchdog::raise(std::exception_ptr error) {
   }
   const auto tell = c10::make_scope_exit([&] { aborted_.set_value(); });
   const std::future<void> aborting = std::async(std::launch::async, [this] { backends_.abort(); });
-  for (Patience patience(timeout_ + kLongestAbort);
+  for (Deadline deadline(timeout_ + kLongestAbort);
        aborting.wait_for(kPatrolPause) != std::future_status::ready;) {
-    if (patience.has_run_out() && !has_thrown_) end_stuck_rank();
+    if (deadline.has_run_out() && !has_thrown_) end_stuck_rank();
   }
 }
 
 void Watchdog::end_stuck_rank() try { pass_on_failure(); } catch (const std::exception& error) {
-  notice(fmt::format("{}\nRank {} is stuck in its device's driver, where no error can reach it",
-                     plain_message(error), rank_));
+  warn(fmt::format("{}\nRank {} is stuck in its device's driver, where no error can reach it",
+                   plain_message(error), rank_));
   std::abort();
 }
 
@@ -78,8 +78,8 @@ void Watchdog::throw_if_failed() {
 void Watchdog::patrol(const std::stop_token& stop) {
   try {
     while (!stop.stop_requested()) {
-      if (const auto flight = oldest_in_flight()) {
-        follow(*flight, stop);
+      if (const auto item = oldest_in_flight()) {
+        follow(*item, stop);
       } else {
         std::this_thread::sleep_for(kPatrolPause);
       }
@@ -89,15 +89,15 @@ void Watchdog::patrol(const std::stop_token& stop) {
   }
 }
 
-std::shared_ptr<Flight> Watchdog::oldest_in_flight() {
+std::shared_ptr<WorkItem> Watchdog::oldest_in_flight() {
   const std::scoped_lock lock(mutex_);
-  for (; !flights_.empty() && flights_.front()->has_landed(); flights_.pop_front()) {
-    const Call& call = flights_.front()->call;
+  for (; !items_.empty() && items_.front()->is_complete(); items_.pop_front()) {
+    const Call& call = items_.front()->call;
     if (call.members->own == 0 && call.match != CallHistory::Match::kExpected) {
       clerk_.start([this, call] { sequence_.forget(call); });
     }
   }
-  return flights_.empty() ? nullptr : flights_.front();
+  return items_.empty() ? nullptr : items_.front();
 }
 
 std::vector<int> Watchdog::find_absent(const Call& call) const {
@@ -123,39 +123,39 @@ std::vector<int> Watchdog::find_absent(const Call& call) const {
   return absent;
 }
 
-void Watchdog::follow(const Flight& flight, const std::stop_token& stop) {
+void Watchdog::follow(const WorkItem& item, const std::stop_token& stop) {
   std::future<void> query;
   Seconds asked_at{0};
   std::vector<int> absent;
-  for (Patience patience(timeout_); !flight.has_landed() && !stop.stop_requested();
+  for (Deadline deadline(timeout_); !item.is_complete() && !stop.stop_requested();
        std::this_thread::sleep_for(kPatrolPause)) {
     if (query.valid() && query.wait_for(Seconds(0)) == std::future_status::ready) {
       try {
         query.get();
       } catch (const c10::Error&) {
         let_the_culprit_fail_first();
-        if (flight.has_landed()) return;  // Rank 0 had finished it, and with it its work.
-        fail_peer_ended(0, rank_, flight.call.description);
+        if (item.is_complete()) return;  // Rank 0 had finished it, and with it its work.
+        fail_peer_ended(0, rank_, item.call.description);
       }
-      absent = find_absent(flight.call);
+      absent = find_absent(item.call);
     }
     if (backends_.has_lost_a_connection()) {
       let_the_culprit_fail_first();
       fail(
           "rank {} lost its connection to another, in: {}. A rank or the network has failed; "
           "NCCL_DEBUG=WARN tells more",
-          rank_, flight.call.description);
+          rank_, item.call.description);
     }
-    const bool is_answer_due = patience.waited() - asked_at > kQueryPause;
-    if (patience.has_run_out()) {
+    const bool is_answer_due = deadline.waited() - asked_at > kQueryPause;
+    if (deadline.has_run_out()) {
       // The store is silent when rank 0, which serves it, is the one that has stalled.
       fail_timed_out(query.valid() && is_answer_due ? std::vector{0} : absent, rank_, timeout_,
-                     flight.call.description);
+                     item.call.description);
     }
     if (!query.valid() && is_answer_due) {
-      asked_at = patience.waited();
+      asked_at = deadline.waited();
       query = clerk_.start(
-          [this, call = flight.call] { positions_ = sequence_.compare_positions(call); });
+          [this, call = item.call] { positions_ = sequence_.compare_positions(call); });
     }
   }
 }

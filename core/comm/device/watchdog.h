@@ -16,7 +16,7 @@ namespace muster::core::device {
 void move_this_thread_to(c10::Device device);
 
 /// A collective on its way through its group's side stream. See Note [Streams].
-struct Flight {
+struct WorkItem {
   Call call;
   /// Holds the tensors.
   Collective op;
@@ -25,7 +25,7 @@ struct Flight {
   c10::Event done;
   std::atomic<bool> is_launched = false;
 
-  bool has_landed() const { return is_launched && done.query(); }
+  bool is_complete() const { return is_launched && done.query(); }
 };
 
 /// Notices a collective that does not finish, and finds out why. It needs a thread of its own,
@@ -35,8 +35,8 @@ class Watchdog {
   Watchdog(Backends& backends, c10::Device device, const Rendezvous& rendezvous, int rank,
            Seconds timeout);
 
-  /// Keeps the flight until it has landed.
-  void watch(std::shared_ptr<Flight> flight);
+  /// Keeps the work item until it has landed.
+  void watch(std::shared_ptr<WorkItem> item);
   /// Takes an error that was found elsewhere. Only the first counts, and aborts the back end.
   void raise(std::exception_ptr error);
   /// After an error, what the device has computed since means nothing.
@@ -52,9 +52,9 @@ class Watchdog {
   void end_stuck_rank();
   void patrol(const std::stop_token& stop);
   /// Null if nothing is under way.
-  std::shared_ptr<Flight> oldest_in_flight();
+  std::shared_ptr<WorkItem> oldest_in_flight();
   /// Returns when it has landed, and else throws.
-  void follow(const Flight& flight, const std::stop_token& stop);
+  void follow(const WorkItem& item, const std::stop_token& stop);
   /// The members that `positions_` does not show in the call. Throws if one will never make it.
   std::vector<int> find_absent(const Call& call) const;
 
@@ -62,7 +62,7 @@ class Watchdog {
   int rank_;
   Seconds timeout_;
   std::mutex mutex_;
-  std::deque<std::shared_ptr<Flight>> flights_;
+  std::deque<std::shared_ptr<WorkItem>> items_;
   /// Set once.
   std::exception_ptr failure_;
   std::promise<void> aborted_;

@@ -3,8 +3,8 @@
 #include <array>
 #include <set>
 
+#include "base/fail.h"
 #include "core/comm/waiting.h"
-#include "settings/fail.h"
 
 namespace muster::core::mpi {
 namespace {
@@ -83,14 +83,14 @@ std::string_view Channel::heard_from(int peer) const {
 }
 
 void Channel::send(int peer, std::span<const std::byte> bytes) {
-  purposes_.push_back({members_->ranks[peer], false});
+  tags_.push_back({members_->ranks[peer], false});
   check(MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer],
                   kTag, comm_, &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
 }
 
 void Channel::receive(int peer, std::span<std::byte> bytes) {
-  purposes_.push_back({members_->ranks[peer], true});
+  tags_.push_back({members_->ranks[peer], true});
   check(MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, members_->ranks[peer],
                   kTag, comm_, &requests_.emplace_back(MPI_REQUEST_NULL)),
         description_);
@@ -99,11 +99,11 @@ void Channel::receive(int peer, std::span<std::byte> bytes) {
 void Channel::cancel() {
   for (std::size_t i = 0; i < requests_.size(); ++i) {
     if (requests_[i] == MPI_REQUEST_NULL) continue;
-    if (purposes_[i].is_receive) MPI_Cancel(&requests_[i]);
+    if (tags_[i].is_receive) MPI_Cancel(&requests_[i]);
     MPI_Request_free(&requests_[i]);
   }
   requests_.clear();
-  purposes_.clear();
+  tags_.clear();
 }
 
 void Channel::finish_round() {
@@ -113,7 +113,7 @@ void Channel::finish_round() {
 // MPI moves data only inside its calls, so this loop is also what makes a collective progress.
 bool Channel::poll(Seconds timeout, const std::function<void(bool)>& look) {
   std::vector<int> finished(requests_.size());
-  for (Patience patience(timeout); !patience.has_run_out();) {
+  for (Deadline deadline(timeout); !deadline.has_run_out();) {
     int count = MPI_UNDEFINED;
     if (!requests_.empty()) {
       check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
@@ -122,12 +122,12 @@ bool Channel::poll(Seconds timeout, const std::function<void(bool)>& look) {
     }
     if (count == MPI_UNDEFINED) {
       requests_.clear();
-      purposes_.clear();
+      tags_.clear();
       return true;
     }
-    const bool is_long = patience.waited() > kWaitForAllCalls;
+    const bool is_long = deadline.waited() > kWaitForAllCalls;
     if (count > 0 || is_long) look(is_long);
-    if (count == 0) patience.nap(std::chrono::milliseconds(1));
+    if (count == 0) deadline.nap(std::chrono::milliseconds(1));
   }
   return false;
 }
@@ -135,7 +135,7 @@ bool Channel::poll(Seconds timeout, const std::function<void(bool)>& look) {
 void Channel::fail_waiting() const {
   std::set<int> absent;
   for (std::size_t i = 0; i < requests_.size(); ++i) {
-    if (requests_[i] != MPI_REQUEST_NULL) absent.insert(purposes_[i].peer);
+    if (requests_[i] != MPI_REQUEST_NULL) absent.insert(tags_[i].peer);
   }
   fail_timed_out({absent.begin(), absent.end()}, world_->own, timeout_, description_);
 }

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "base/seconds.h"
 #include "core/comm/process_group.h"
-#include "settings/seconds.h"
 
 namespace muster::core::mpi {
 
@@ -59,12 +59,12 @@ class Channel {
   /// What each rank has announced, in equal parts that end in zeros.
   std::vector<char> announcements_;
   std::vector<MPI_Request> requests_;
-  struct Purpose {
+  struct Expected {
     int peer;
     bool is_receive;
   };
   /// By request.
-  std::vector<Purpose> purposes_;
+  std::vector<Expected> tags_;
 };
 
 }  // namespace muster::core::mpi

@@ -160,7 +160,7 @@ void exchange_with_all(Channel& channel, const Collective& op) {
 
 void exchange(Channel& channel, const Members& members, const Collective& op,
               std::vector<std::byte>& scratch) {
-  const Traced traced(Activity::kCommunication, op.purpose);
+  const Traced traced(Activity::kCommunication, op.tag);
   channel.begin(members, members.describe(op));
   if (op.kind == Collective::Kind::kBroadcast || op.kind == Collective::Kind::kTransfer) {
     copy_from_source(channel, op);

@@ -1,11 +1,11 @@
 #include "core/comm/mpi/mpi_transport.h"
 
+#include "base/error_channel.h"
+#include "base/fail.h"
+#include "base/text.h"
 #include "core/comm/mpi/exchange.h"
 #include "core/comm/waiting.h"
 #include "core/comm/worker.h"
-#include "settings/error_channel.h"
-#include "settings/fail.h"
-#include "settings/text.h"
 
 namespace muster::core {
 namespace {
@@ -24,8 +24,8 @@ constexpr const char* kMeetingCall = "meeting the other ranks";
 }
 
 bool is_done_within(const std::future<void>& work, Seconds timeout) {
-  for (Patience patience(timeout); work.wait_for(Seconds(0.1)) != std::future_status::ready;) {
-    if (patience.has_run_out()) return false;
+  for (Deadline deadline(timeout); work.wait_for(Seconds(0.1)) != std::future_status::ready;) {
+    if (deadline.has_run_out()) return false;
   }
   return true;
 }
@@ -118,8 +118,8 @@ class MpiTransport final : public Transport {
     MPI_Request request = MPI_REQUEST_NULL;
     mpi::check(MPI_Comm_idup(MPI_COMM_WORLD, &comm, &request), kMeetingCall);
     int is_done = 0;
-    for (Patience patience(timeout_); is_done == 0; patience.nap(std::chrono::milliseconds(1))) {
-      if (patience.has_run_out()) fail_unconnected(timeout_);
+    for (Deadline deadline(timeout_); is_done == 0; deadline.nap(std::chrono::milliseconds(1))) {
+      if (deadline.has_run_out()) fail_unconnected(timeout_);
       mpi::check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), kMeetingCall);
     }
     MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "base/seconds.h"
 #include "core/comm/membership.h"
 #include "core/comm/transport.h"
-#include "settings/seconds.h"
 
 namespace muster::core {
 

@@ -1,5 +1,5 @@
+#include "base/fail.h"
 #include "core/comm/mpi/mpi_transport.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 

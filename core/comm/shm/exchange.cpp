@@ -169,7 +169,7 @@ class Exchange {
 }  // namespace
 
 void exchange(Peers& peers, const Members& members, const Collective& op) {
-  const Traced traced(Activity::kCommunication, op.purpose);
+  const Traced traced(Activity::kCommunication, op.tag);
   Exchange started(peers, members, op);
   switch (op.kind) {
     case Kind::kBarrier:

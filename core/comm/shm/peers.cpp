@@ -9,9 +9,9 @@
 #include <climits>
 #include <fstream>
 
+#include "base/fail.h"
+#include "base/memory.h"
 #include "core/comm/waiting.h"
-#include "settings/fail.h"
-#include "settings/memory.h"
 
 namespace muster::core::shm {
 namespace {
@@ -146,13 +146,13 @@ void Peers::wait_for(int peer) const {
   }
   Link& theirs = link(peer, rank_);
   constexpr timespec kNapLength{0, std::chrono::nanoseconds(kNap).count()};
-  for (Patience patience(timeout_); !patience.has_run_out();) {
+  for (Deadline deadline(timeout_); !deadline.has_run_out();) {
     ++theirs.sleepers;
     futex(theirs.arrivals, FUTEX_WAIT, link(rank_, peer).arrivals - 1, &kNapLength);
     --theirs.sleepers;
     if (has_arrived(peer)) return;
     const bool has_ended = !segment(peer).owner_is_alive() && !has_arrived(peer);
-    if (has_ended || patience.waited() > kWaitForAllCalls) require_same_operation();
+    if (has_ended || deadline.waited() > kWaitForAllCalls) require_same_operation();
     if (has_ended) fail_peer_ended(peer, rank_, description_);
   }
   std::vector<int> absent = members_->ranks;

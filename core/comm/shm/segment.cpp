@@ -9,9 +9,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/fail.h"
+#include "base/memory.h"
 #include "core/comm/memory_file.h"
-#include "settings/fail.h"
-#include "settings/memory.h"
 
 namespace muster::core::shm {
 namespace {

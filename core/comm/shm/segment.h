@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <string>
 
-#include "settings/descriptor.h"
+#include "base/descriptor.h"
 
 namespace muster::core::shm {
 

@@ -2,10 +2,10 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "base/fail.h"
 #include "core/comm/shm/exchange.h"
 #include "core/comm/shm/heap.h"
 #include "core/comm/worker.h"
-#include "settings/fail.h"
 
 namespace muster::core {
 namespace {

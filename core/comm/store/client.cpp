@@ -5,13 +5,13 @@
 
 #include <algorithm>
 
+#include "base/fail.h"
 #include "core/comm/waiting.h"
-#include "settings/fail.h"
 
 namespace muster::core::store {
 namespace {
 
-/// Sleeps until there is something to read, but not so long that `Patience` would miss the time.
+/// Sleeps until there is something to read, but not so long that `Deadline` would miss the time.
 void await_bytes(const Connection& connection) {
   pollfd readable{connection.socket().get(), POLLIN, 0};
   ::poll(&readable, 1, 100);
@@ -34,17 +34,17 @@ Client::Client(const Address& address, Secret secret, Seconds timeout)
     : Store(std::chrono::ceil<std::chrono::milliseconds>(timeout)),
       address_(address),
       secret_(std::move(secret)),
-      patience_(timeout),
+      deadline_(timeout),
       connection_(connect()) {}
 
 Connection Client::connect() const {
   // Again while the port is crowded, or others push this one out of the gate.
-  for (Patience patience(patience_); !patience.has_run_out(); patience.nap(Seconds(0.1))) {
+  for (Deadline deadline(deadline_); !deadline.has_run_out(); deadline.nap(Seconds(0.1))) {
     Descriptor socket = address_.try_connect(Seconds(0.4));
     if (!socket && errno == ETIMEDOUT) continue;
     if (!socket) fail_gone(errno_text());
-    Connection connection(std::move(socket), Connection::Role::kClient, secret_, patience_);
-    while (!connection.shake_hands() && connection.loss().empty() && !patience.has_run_out()) {
+    Connection connection(std::move(socket), Connection::Role::kClient, secret_, deadline_);
+    while (!connection.shake_hands() && connection.loss().empty() && !deadline.has_run_out()) {
       await_bytes(connection);
     }
     if (connection.is_trusted()) return connection;
@@ -53,7 +53,7 @@ Connection Client::connect() const {
       fail_refused(connection);
     }
   }
-  fail_unanswered(patience_);
+  fail_unanswered(deadline_);
 }
 
 void Client::fail_refused(const Connection& connection) const {
@@ -77,12 +77,12 @@ void Client::tell(const Request& request) {
 std::string Client::ask(const Request& request) {
   const std::scoped_lock lock(mutex_);
   connection_.send(request.encode());
-  for (Patience patience(patience_); !has_timed_out_; has_timed_out_ = patience.has_run_out()) {
+  for (Deadline deadline(deadline_); !has_timed_out_; has_timed_out_ = deadline.has_run_out()) {
     if (!connection_.loss().empty()) fail_gone(connection_.loss());
     await_bytes(connection_);
     if (auto reply = connection_.receive()) return std::move(*reply);
   }
-  fail_unanswered(patience_);
+  fail_unanswered(deadline_);
 }
 
 std::optional<Bytes> Client::find(const std::string& key) {
@@ -92,7 +92,7 @@ std::optional<Bytes> Client::find(const std::string& key) {
 }
 
 c10::intrusive_ptr<c10d::Store> Client::clone() {
-  return c10::make_intrusive<Client>(address_, secret_, patience_);
+  return c10::make_intrusive<Client>(address_, secret_, deadline_);
 }
 
 void Client::set(const std::string& key, const Bytes& value) {
@@ -128,11 +128,11 @@ std::int64_t Client::getNumKeys() { return std::stoll(ask({Operation::kCount}));
 void Client::wait(const std::vector<std::string>& keys) { wait(keys, timeout_); }
 
 void Client::wait(const std::vector<std::string>& keys, const std::chrono::milliseconds& timeout) {
-  Patience patience(timeout == kNoTimeout ? patience_ : Seconds(timeout));
-  for (; !check(keys); patience.nap(Seconds(0.1))) {
-    if (!patience.has_run_out()) continue;
+  Deadline deadline(timeout == kNoTimeout ? deadline_ : Seconds(timeout));
+  for (; !check(keys); deadline.nap(Seconds(0.1))) {
+    if (!deadline.has_run_out()) continue;
     C10_THROW_ERROR(DistStoreError, fmt::format("no rank has stored {} within {:.0f} s",
-                                                fmt::join(keys, ", "), patience.waited().count()));
+                                                fmt::join(keys, ", "), deadline.waited().count()));
   }
 }
 

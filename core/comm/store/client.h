@@ -3,9 +3,9 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "base/connection.h"
+#include "base/network.h"
 #include "core/comm/store/protocol.h"
-#include "settings/connection.h"
-#include "settings/network.h"
 
 namespace muster::core::store {
 
@@ -44,7 +44,7 @@ class Client final : public c10d::Store {
 
   Address address_;
   Secret secret_;
-  Seconds patience_;
+  Seconds deadline_;
   std::mutex mutex_;
   Connection connection_;
   /// A late reply would be taken for that to the next request.

@@ -1,6 +1,6 @@
 #include "core/comm/store/protocol.h"
 
-#include "settings/wire.h"
+#include "base/wire.h"
 
 namespace muster::core::store {
 

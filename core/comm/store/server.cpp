@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "settings/fail.h"
+#include "base/fail.h"
 
 namespace muster::core::store {
 namespace {

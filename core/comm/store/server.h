@@ -4,8 +4,8 @@
 #include <map>
 #include <thread>
 
+#include "base/gate.h"
 #include "core/comm/store/protocol.h"
-#include "settings/gate.h"
 
 namespace muster::core::store {
 

@@ -8,9 +8,9 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/fail.h"
 #include "core/comm/store/client.h"
 #include "core/comm/waiting.h"
-#include "settings/fail.h"
 
 namespace muster::core::store {
 namespace {
@@ -29,8 +29,8 @@ std::invoke_result_t<Ask> answer_to(Ask ask, Seconds timeout) {
   std::packaged_task<std::invoke_result_t<Ask>()> task(std::move(ask));
   auto answer = task.get_future();
   std::jthread asker(std::move(task));
-  for (Patience patience(timeout); answer.wait_for(Seconds(0.1)) != std::future_status::ready;) {
-    if (!patience.has_run_out()) continue;
+  for (Deadline deadline(timeout); answer.wait_for(Seconds(0.1)) != std::future_status::ready;) {
+    if (!deadline.has_run_out()) continue;
     asker.detach();
     fail_unanswered(timeout);
   }

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "base/seconds.h"
 #include "core/comm/membership.h"
-#include "settings/seconds.h"
 
 namespace c10d {
 class Store;

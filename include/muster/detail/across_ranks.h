@@ -24,8 +24,9 @@ at::Tensor reduce_part(Job& job, const at::Tensor& tensor, Reduction reduction,
 at::Tensor pad_part(Job& job, const at::Tensor& tensor, const PadOptions& options,
                     const std::string& path);
 
-Parcel broadcast_object(Job& job, const Parcel& parcel, int source);
-std::vector<Parcel> gather_objects(Job& job, const Parcel& parcel, const std::string& purpose);
+PackedObject broadcast_object(Job& job, const PackedObject& packed, int source);
+std::vector<PackedObject> gather_objects(Job& job, const PackedObject& packed,
+                                         const std::string& tag);
 
 /// How many real examples each rank has: in the present batch, or in all of `loader`'s latest loop.
 /// Throws on all ranks if any has other row counts than it has examples.
@@ -40,8 +41,9 @@ std::vector<Element> gather_rows(Job& job, const std::vector<Element>& column,
                                  const std::vector<std::size_t>& rows, const std::string& path) {
   std::vector<Element> all;
   auto count = rows.begin();
-  for (Parcel& parcel : gather_objects(job, parcel_of(column), "gather_for_metrics()" + path)) {
-    auto part = parcel.take<std::vector<Element>>();
+  for (PackedObject& packed :
+       gather_objects(job, pack_object(column), "gather_for_metrics()" + path)) {
+    auto part = packed.take<std::vector<Element>>();
     part.resize(*count++);
     all.insert(all.end(), std::make_move_iterator(part.begin()),
                std::make_move_iterator(part.end()));

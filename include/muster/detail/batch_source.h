@@ -1,6 +1,6 @@
 #pragma once
 
-#include <muster/detail/parcel.h>
+#include <muster/detail/packed_object.h>
 #include <muster/detail/rows.h>
 
 #include <functional>
@@ -57,8 +57,8 @@ class BatchSource {
   /// Shares the tensors. Null if batches cannot be copied.
   virtual Erased copy(const Erased& batch) const = 0;
   /// Only if `can_send`.
-  virtual Parcel pack(const Erased& batch) const = 0;
-  virtual Erased unpack(Parcel parcel) const = 0;
+  virtual PackedObject pack(const Erased& batch) const = 0;
+  virtual Erased unpack(PackedObject packed) const = 0;
 };
 
 }  // namespace muster::detail

@@ -81,12 +81,12 @@ class DatasetSource final : public BatchSource {
     }
     return nullptr;
   }
-  Parcel pack([[maybe_unused]] const Erased& batch) const override {
-    if constexpr (Sendable<Batch>) return parcel_of(typed(batch));
+  PackedObject pack([[maybe_unused]] const Erased& batch) const override {
+    if constexpr (Sendable<Batch>) return pack_object(typed(batch));
     return {};
   }
-  Erased unpack([[maybe_unused]] Parcel parcel) const override {
-    if constexpr (Sendable<Batch>) return std::make_shared<Batch>(parcel.take<Batch>());
+  Erased unpack([[maybe_unused]] PackedObject packed) const override {
+    if constexpr (Sendable<Batch>) return std::make_shared<Batch>(packed.take<Batch>());
     return nullptr;
   }
 

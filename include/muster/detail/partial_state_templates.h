@@ -48,15 +48,17 @@ T PartialState::gather_for_metrics(T rows, const DataLoaderBase& loader) {
 template <detail::Sendable T>
 std::vector<T> PartialState::gather_object(const T& value) {
   std::vector<T> all;
-  for (auto& parcel : detail::gather_objects(*job_, detail::parcel_of(value), "gather_object()")) {
-    all.push_back(parcel.template take<T>());
+  for (auto& packed :
+       detail::gather_objects(*job_, detail::pack_object(value), "gather_object()")) {
+    all.push_back(packed.template take<T>());
   }
   return all;
 }
 
 template <detail::Sendable T>
 T PartialState::broadcast(const T& value, int from_process) {
-  return detail::broadcast_object(*job_, detail::parcel_of(value), from_process).template take<T>();
+  return detail::broadcast_object(*job_, detail::pack_object(value), from_process)
+      .template take<T>();
 }
 
 template <detail::OnlyTensors T>

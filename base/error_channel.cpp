@@ -1,0 +1,29 @@
+#include "base/error_channel.h"
+
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <charconv>
+
+#include "base/text.h"
+
+namespace muster::error_channel {
+
+std::string describe(int write_fd) {
+  struct stat status{};
+  if (::fstat(write_fd, &status) != 0) return {};
+  return fmt::format("{}:{}:{}", write_fd, status.st_dev, status.st_ino);
+}
+
+bool send(std::string_view message) {
+  const auto value = environment_variable(kVariable);
+  if (!value) return false;
+  int fd = -1;
+  std::from_chars(value->data(), value->data() + value->size(), fd);
+  // A wrapper may have closed the pipe, and its number may now belong to one of the user's files.
+  if (describe(fd) != *value) return false;
+  return ::write(fd, message.data(), message.size()) == static_cast<ssize_t>(message.size());
+}
+
+}  // namespace muster::error_channel

@@ -1,0 +1,134 @@
+#include "core/layout/sliced_storage.h"
+
+#include <fmt/format.h>
+
+#include "core/comm/copies.h"
+#include "core/comm/fingerprint.h"
+#include "core/tensor/storage.h"
+#include "core/tensor/tensor_keys.h"
+
+namespace muster::core {
+namespace {
+
+// As a provider does, it rides in the context of the storage's data pointer.
+using SlicedContext = std::shared_ptr<SlicedStorage>;
+void delete_sliced_context(void* context) { delete static_cast<SlicedContext*>(context); }
+
+const SlicedContext* sliced_context(const c10::Storage& storage) {
+  if (!storage) return nullptr;
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<SlicedContext>(
+      &delete_sliced_context);
+}
+
+c10::impl::LocalDispatchKeySet keys_for_local_operators() {
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  keys.excluded_ = keys.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                   c10::autocast_dispatch_keyset | kPrecisionKeys |
+                   c10::DispatchKeySet({kGuardKey, kVocabularyKey});
+  const c10::DispatchKeySet interceptor(kInterceptKey);
+  keys.excluded_ =
+      Provider::any_alive() ? keys.excluded_ - interceptor : keys.excluded_ | interceptor;
+  return keys;
+}
+
+}  // namespace
+
+LocalOperators::LocalOperators() : keys_(keys_for_local_operators()) {
+  if (Provider::any_alive()) no_handler_.emplace(nullptr);
+}
+
+std::shared_ptr<SlicedStorage> SlicedStorage::of(const at::Tensor& tensor) {
+  const SlicedContext* context = sliced_context(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  return context != nullptr ? *context : nullptr;
+}
+
+std::shared_ptr<SlicedStorage> SlicedStorage::of_hollow(const at::Tensor& tensor) {
+  std::shared_ptr<SlicedStorage> sliced = of(tensor);
+  return sliced && sliced->holds_ == 0 ? sliced : nullptr;
+}
+
+void SlicedStorage::bind(const at::Tensor& tensor, std::shared_ptr<SlicedStorage> sliced) {
+  auto* context = new SlicedContext(std::move(sliced));
+  unbind(tensor.storage(), {nullptr, context, &delete_sliced_context, tensor.device()});
+  (*context)->hollow(tensor.storage());
+  keys_of(tensor) = tensor.key_set().add(kSlicedKey);
+}
+
+void SlicedStorage::hollow(const c10::Storage& storage) const {
+  static const std::string for_others =
+      "Under tensor parallelism each rank has only a slice of this tensor, so its memory cannot be "
+      "read directly. Copy it on all ranks, as in torch::empty_like(tensor).copy_(tensor).";
+  hollow_out(storage,
+             role != Role::kParameter
+                 ? for_others
+                 : fmt::format("Under tensor parallelism each rank has only a slice of the "
+                               "parameter '{}'. To reach its memory directly, hold "
+                               "Accelerator::full_weights on its module.",
+                               name));
+}
+
+at::Tensor SlicedStorage::all_gather(const c10::Storage& storage, const std::string& tag) {
+  const LocalOperators local;
+  at::Tensor whole = shard.local;
+  if (role == Role::kPartialSum) {
+    group().run_in_stream(
+        all_reduce("adding up a tensor-parallel product", whole, Reduction::kSum));
+  } else {
+    whole = shard.unshard(name.empty() ? tag : fmt::format("{}, '{}'", tag, name), whole);
+  }
+  if (is_state()) return whole;
+  // That may be the end of this object.
+  unbind(storage, {whole.mutable_data_ptr(), new at::Tensor(whole),
+                   [](void* owner) { delete static_cast<at::Tensor*>(owner); }, whole.device()});
+  return whole;
+}
+
+void SlicedStorage::hold(const c10::Storage& storage, const std::string& tag) {
+  if (holds_ == 0) {
+    held_ = all_gather(storage, tag);
+    lend(storage, held_.mutable_data_ptr());
+  }
+  ++holds_;
+}
+
+void SlicedStorage::release(const c10::Storage& storage) {
+  if (--holds_ > 0) return;
+  // Resizing gives a storage other memory.
+  if (sliced_context(storage) != nullptr) hollow(storage);
+  held_.reset();
+  seen_.reset();
+}
+
+void SlicedStorage::refresh(const std::string& tag) {
+  if (holds_ == 0) return;
+  const LocalOperators local;
+  overwrite(held_, shard.unshard(tag, shard.local));
+  seen_.reset();
+  watch();
+}
+
+void SlicedStorage::write_back() {
+  const LocalOperators local;
+  shard.local.copy_(shard.part_of(held_));
+  note_write();
+}
+
+void SlicedStorage::watch() {
+  if (!seen_) seen_ = Fingerprint({held_}).get();
+}
+
+void SlicedStorage::write_back_changes() {
+  if (!seen_) return;
+  const std::uint64_t now = Fingerprint({held_}).get();
+  if (std::exchange(*seen_, now) == now) return;
+  write_back();
+  writes += now;
+}
+
+void SlicedStorage::note_write() {
+  if (!is_state()) return;
+  mark_changed(shard.local);
+  ++writes;
+}
+
+}  // namespace muster::core

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "core/tensor/init/tape.h"
+#include "core/tensor/storage.h"
+
+// Note [Deferred tensors]
+// A tensor made under `init_empty_weights` is in one of two states.
+// - Blank: it has memory that the system has promised but not yet supplied, and reads as zeros. So
+//   a constructor may still fill it through a raw pointer, which makes it an ordinary tensor.
+// - Hollow: an operator was recorded on it before anything touched that memory. Its values are now
+//   only on the tape. See Note [Hollow tensors].
+namespace muster::core {
+
+class Deferred final : public Provider {
+ public:
+  /// Null for any other tensor.
+  static std::shared_ptr<Deferred> of(const at::Tensor& tensor);
+  /// New tensors with the layout of `like`.
+  static at::Tensor make_blank(const at::Tensor& like);
+  static at::Tensor make_recorded(const at::Tensor& like, bool lost_autograd);
+
+  /// Guards the tape, which all deferred tensors share so that one operator can mix any of them.
+  static std::recursive_mutex& mutex();
+
+  Deferred(std::size_t bytes, bool lost_autograd);
+
+  Tape& tape() const { return *tape_; }
+  bool is_hollow() const { return !blank_; }
+  /// False once a raw pointer has been used on a blank tensor.
+  bool can_record() const;
+  /// Whether it was computed from a parameter, with the gradient's path left out.
+  bool lost_autograd() const { return lost_autograd_; }
+  void lose_autograd() { lost_autograd_ = true; }
+
+  /// Makes it hollow, and returns where `tensor` is on the tape.
+  Tape::View record(const at::Tensor& tensor);
+  /// Makes it an ordinary tensor, with its values.
+  void materialise(const at::Tensor& tensor);
+  /// The values in a tensor of their own.
+  at::Tensor values(const at::Tensor& tensor) const;
+
+  bool take_over(OperatorCall& call) override;
+  void acquire(const at::Tensor& tensor) override;
+
+ private:
+  c10::Storage replay() const;
+  void require_no_late_access() const;
+
+  std::shared_ptr<Tape> tape_;
+  std::size_t bytes_;
+  std::size_t cell_;
+  c10::DataPtr blank_;
+  /// The memory that it had while blank, to which a constructor may have kept a pointer.
+  c10::DataPtr retired_;
+  bool lost_autograd_;
+};
+
+/// The values of any tensor that is whole on this rank. A deferred one stays deferred.
+at::Tensor values_of(const at::Tensor& tensor);
+
+/// Gives a deferred tensor memory; any other is left alone. Without `keep_values`, the caller is
+/// about to overwrite it.
+void materialise(const at::Tensor& tensor, bool keep_values);
+
+}  // namespace muster::core

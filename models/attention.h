@@ -1,0 +1,67 @@
+#pragma once
+
+#include <torch/types.h>
+
+#include <deque>
+
+#include "models/language_model.h"
+
+namespace muster::models {
+
+/// Each is [rows, heads, length, width].
+struct KeysAndValues {
+  torch::Tensor keys;
+  torch::Tensor values;
+};
+
+/// The keys and values that one layer of a decoder has computed so far.
+class LayerCache {
+ public:
+  std::int64_t length() const { return length_; }
+  /// Adds those of new tokens, and returns all.
+  KeysAndValues extend(const KeysAndValues& fresh);
+
+  /// Of the encoder's states, which do not change. Undefined at first.
+  KeysAndValues encoded;
+
+ private:
+  /// With room for more than `length_`.
+  KeysAndValues room_;
+  std::int64_t length_ = 0;
+};
+
+/// Spares generation from computing the earlier tokens again.
+class Cache {
+ public:
+  std::int64_t length() const { return layers_.empty() ? 0 : layers_.front().length(); }
+  LayerCache& layer(std::size_t index);
+
+ private:
+  std::deque<LayerCache> layers_;
+};
+
+/// Null if the input has no cache.
+LayerCache* layer_cache(const DecoderInput& input, std::size_t layer);
+std::int64_t cached_length(const DecoderInput& input);
+/// [rows or 1, length].
+torch::Tensor positions_of(const DecoderInput& input);
+
+/// [rows, length, heads * width] to [rows, heads, length, width], and back.
+torch::Tensor split_heads(const torch::Tensor& x, std::int64_t heads);
+torch::Tensor join_heads(const torch::Tensor& x);
+
+/// Which tokens each new token may see: those up to itself that are not padding.
+class CausalMask {
+ public:
+  explicit CausalMask(const DecoderInput& input);
+
+  /// Attention under this mask, with the heads joined. Heads of keys may each serve a group.
+  torch::Tensor attend(const torch::Tensor& queries, const KeysAndValues& seen, double scale,
+                       double dropout) const;
+
+ private:
+  /// Undefined where the kernel needs none, which is faster.
+  torch::Tensor allowed_;
+};
+
+}  // namespace muster::models

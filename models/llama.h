@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+
+#include "models/language_model.h"
+
+namespace muster::models {
+
+/// Transformers' `LlamaForCausalLM`, from its config. Throws `std::invalid_argument`, naming the
+/// key, for what it cannot honour.
+std::shared_ptr<LanguageModel> make_llama(const nlohmann::json& config);
+
+}  // namespace muster::models

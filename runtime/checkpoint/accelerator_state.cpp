@@ -1,0 +1,45 @@
+// The Accelerator's functions for checkpoints.
+
+#include <muster/accelerator.h>
+
+#include "runtime/checkpoint/manager.h"
+#include "runtime/checkpoint/preemption.h"
+
+namespace muster {
+
+std::filesystem::path Accelerator::save_state(const std::filesystem::path& folder,
+                                              const SaveStateOptions& options) {
+  training_->before_save();
+  return checkpoints_->save(folder, options);
+}
+
+void Accelerator::wait_for_save() { checkpoints_->saver().wait(); }
+
+std::uint64_t Accelerator::load_state(const std::filesystem::path& path,
+                                      const LoadStateOptions& options) {
+  training_->before_load();
+  return checkpoints_->load(path, options, /*may_start_afresh=*/false).value_or(0);
+}
+
+std::optional<std::uint64_t> Accelerator::load_state_if_any(const std::filesystem::path& path,
+                                                            const LoadStateOptions& options) {
+  training_->before_load();
+  return checkpoints_->load(path, options, /*may_start_afresh=*/true);
+}
+
+void Accelerator::register_for_checkpointing(const std::string& name,
+                                             std::function<TensorMap()> get,
+                                             std::function<void(const TensorMap&)> set,
+                                             const RegisterOptions& options) {
+  checkpoints_->add_object(name, {std::move(get), std::move(set), options.per_rank});
+}
+
+bool Accelerator::preempted() {
+  state::catch_preemption();
+  if (training_->has_unused_gradients()) return false;
+  std::vector<std::uint8_t> flags = {state::take_preemption()};
+  core::any_rank(training_->models().process_group(), "preempted()", flags);
+  return flags.front() != 0;
+}
+
+}  // namespace muster

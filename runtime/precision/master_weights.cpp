@@ -1,0 +1,49 @@
+#include "runtime/precision/master_weights.h"
+
+#include <c10/core/GradMode.h>
+#include <muster/empty_init.h>
+
+#include <unordered_set>
+
+#include "core/model/named_tensors.h"
+#include "core/tensor/init/deferred.h"
+
+namespace muster::detail {
+namespace {
+
+bool is_half(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
+}
+
+/// A layer's own tensors stay of one type, as most operators demand.
+void find_trained_halves(const torch::nn::Module& module, std::unordered_set<const void*>& found) {
+  std::vector<at::Tensor> own = module.parameters(/*recurse=*/false);
+  if (std::ranges::any_of(own, [](const at::Tensor& tensor) {
+        return is_half(tensor) && tensor.requires_grad();
+      })) {
+    std::ranges::copy(module.buffers(/*recurse=*/false), std::back_inserter(own));
+    for (const at::Tensor& tensor : own) {
+      if (is_half(tensor)) found.insert(tensor.unsafeGetTensorImpl());
+    }
+  }
+  for (const auto& child : module.children()) find_trained_halves(*child, found);
+}
+
+}  // namespace
+
+bool make_master_weights(const torch::nn::Module& model) {
+  std::unordered_set<const void*> halves;
+  find_trained_halves(model, halves);
+  const c10::NoGradGuard no_grad;
+  for (const core::ModelTensor& entry : core::NamedTensors(model).tensors) {
+    if (!halves.contains(entry.tensor.unsafeGetTensorImpl())) continue;
+    const auto widen = [&] { return entry.tensor.to(at::kFloat); };
+    const at::Tensor wide = core::Deferred::of(entry.tensor) ? init_empty_weights(widen) : widen();
+    entry.tensor.mutable_grad().reset();
+    entry.tensor.set_data(wide);
+    for (const at::Tensor& twin : entry.twins) twin.set_data(wide);
+  }
+  return !halves.empty();
+}
+
+}  // namespace muster::detail

@@ -1,0 +1,320 @@
+#include "runtime/step/training.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "base/fail.h"
+#include "core/text.h"
+#include "core/torch/autocast.h"
+#include "core/torch/model_autocast.h"
+#include "runtime/data/loop_position.h"
+#include "runtime/optim/groups.h"
+#include "runtime/optim/owners.h"
+#include "runtime/ranks/random_streams.h"
+#include "runtime/step/training_settings.h"
+
+namespace muster::detail {
+namespace {
+
+template <typename Function>
+std::shared_ptr<void> at_scope_end(Function function) {
+  return {nullptr, [function = std::move(function)](void* /*unused*/) { function(); }};
+}
+
+std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tensors) {
+  std::unordered_set<const void*> addresses;
+  for (const at::Tensor& tensor : tensors) addresses.insert(tensor.unsafeGetTensorImpl());
+  return addresses;
+}
+
+}  // namespace
+
+Training::Training(Job& job, const AcceleratorOptions& options)
+    : options_(options),
+      models_(job, settings_with(job, options)),
+      window_(*job.world, settings().gradient_accumulation_steps),
+      watcher_([this](const core::BackwardCall& call) { return take_pass(call); }) {
+  if (settings().mixed_precision == Precision::kFp16) scaler_.emplace(options.loss_scale);
+  models_.watch_optimizers([this] {
+    Optimizers alike;
+    for (const auto& record : optimizers()) {
+      if (!record->has_own_state) alike.push_back(&record->optimizer);
+    }
+    return alike;
+  });
+}
+
+Training::~Training() {
+  set_autocast(std::nullopt);
+  forget_owner(*this);
+}
+
+void Training::add_model(const torch::nn::Module& module, const PrepareOptions& options) {
+  {
+    const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
+    models_.add(module, options);
+  }
+  checkpointing_.add(module.parameters());
+  late_buffers_.add(module);
+  random_streams::tie_tensor_parallel_ranks();
+  input_.add_model(module.parameters());
+  take_in_last_model();
+  if (compute_type(settings()) && options_.autocast_after_prepare) core::heed_model_autocast();
+}
+
+void Training::add_loose(const std::vector<at::Tensor>& tensors) {
+  // A graph may have saved them already, and getting rank 0's values is not to spoil it.
+  std::vector<std::int64_t> versions(tensors.size());
+  std::ranges::transform(tensors, versions.begin(), &at::Tensor::_version);
+  models_.add_loose(tensors);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    c10::VariableVersion version = tensors[i].unsafeGetTensorImpl()->version_counter();
+    version.set_version(versions[i]);
+  }
+  take_in_last_model();
+}
+
+void Training::take_in_last_model() {
+  apply_sync();
+  set_autocast(compute_type(settings()));
+  for (const auto& [name, parameter] : models_.catalogue().back().parameters) {
+    note_owner(shared_from_this(), parameter);
+    note_owner(shared_from_this(), models_.trained_tensor(parameter));
+  }
+}
+
+void Training::set_autocast(std::optional<at::ScalarType> dtype) const {
+  if (!compute_type(settings()) || !options_.autocast_after_prepare) return;
+  for (const PreparedModels::Listing& model : models_.catalogue()) {
+    for (const core::ModelTensor& entry : model.named_tensors.tensors) {
+      if (!entry.tensor.is_floating_point()) continue;
+      core::set_model_autocast(entry.tensor, dtype);
+      for (const at::Tensor& twin : entry.twins) core::set_model_autocast(twin, dtype);
+    }
+  }
+}
+
+void Training::join_window(OptimizerRecord& record) const {
+  if (record.zeroing.is_collecting()) return;
+  const bool is_under_way = window_.is_open() || (batch_ && window_.batches() > 1);
+  if (!is_under_way) return;
+  record.zeroing.open_window(
+      {.passes = passes_at_window_start_, .gradients = moment_for(record).gradients});
+}
+
+void Training::clear() {
+  checkpointing_.clear();
+  late_buffers_.clear();
+  guard_.reset();
+  probe_.reset();
+  strays_.clear();
+  set_autocast(std::nullopt);
+  forget_owner(*this);
+  models_.clear();
+  registry_ = {};
+  in_window_.clear();
+  window_.abandon();
+  input_.clear();
+}
+
+int Training::tell_window_steps() {
+  has_told_window_steps_ = true;
+  return window_.steps();
+}
+
+bool Training::awaits_batch() const {
+  return window_.is_open() ||
+         (batch_ && window_.batches() > 1 && batch_->passes_before == passes());
+}
+
+void Training::start_window() {
+  in_window_.clear();
+  passes_at_window_start_ = passes();
+  has_pass_before_window_ =
+      has_unspent_pass() && registry_.sees_all_steps() && !models_.with_gradients().empty();
+  for (const auto& record : registry_.all_optimizers()) record->zeroing.start_afresh();
+}
+
+void Training::correct_window(double factor) {
+  if (factor == 1) return;
+  if (has_pass_before_window_) {
+    fail(
+        "an accumulation window began with the gradients of an earlier backward pass, which its "
+        "weights would rescale too; step or call the optimizer's zero_grad() before the window, or "
+        "make that pass inside accumulate()");
+  }
+  models_.scale_gradients(factor);
+}
+
+std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
+  if (batch_) {
+    fail("accumulate() was called while its last result still lives; use one for each batch");
+  }
+  refuse_unseen_update();
+  if (window_.is_open()) require_window_intact();
+  guard_.reset();
+  if (!window_.is_open()) start_window();
+  const std::optional<LoopPosition> loop = training_loop();
+  weight = input_.start_batch(weight);
+  const Window::Factors factors =
+      window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
+  correct_window(factors.for_earlier_gradients);
+  if (window_.is_open() && window_.batches() == 1) {
+    for (const auto& record : registry_.all_optimizers()) {
+      record->zeroing.open_window(moment_for(*record));
+    }
+  }
+
+  has_accumulated_ = true;
+  batch_ = {factors.for_loss, passes()};
+  if (window_.steps() > 1) batch_->gradients_before = addresses_of(models_.shown_gradients());
+  // For a pass whose graph shows no parameter, because they are all in nested ones.
+  models_.gradient_factor().set(factors.for_loss);
+  gradients_accounted_for_ = models_.gradient_factor().seen();
+  apply_sync();
+  if (window_.batches() > 1) guard_gradients();
+  return at_scope_end([self = shared_from_this()] { self->end_batch(); });
+}
+
+void Training::end_batch() {
+  batch_.reset();
+  models_.gradient_factor().set(1);
+  gradients_accounted_for_ = models_.gradient_factor().seen();
+  apply_sync();
+}
+
+void Training::end_accumulation() {
+  if (!window_.is_open()) return;
+  require_window_intact();
+  const double correction = window_.close();
+  correct_window(correction);
+  if (batch_) {
+    batch_->loss_factor *= correction;
+    models_.gradient_factor().set(batch_->loss_factor);
+  }
+  apply_sync();
+  // The program may read or clip them next.
+  if (no_sync_depth_ == 0) complete_gradients();
+  guard_gradients();
+  probe_.reset();
+}
+
+std::shared_ptr<void> Training::no_sync() {
+  ++no_sync_depth_;
+  apply_sync();
+  return at_scope_end([self = shared_from_this()] {
+    --self->no_sync_depth_;
+    self->has_kept_back_ |= self->passes() != self->passes_at_use_;
+    self->apply_sync();
+  });
+}
+
+void Training::apply_sync(bool forced) {
+  using When = core::Sync::When;
+  When when = When::kNow;
+  if (batch_ && window_.is_open() && options_.sync_each_batch != true) {
+    when = options_.sync_each_batch ? When::kLater : When::kLaterIfFree;
+  }
+  if (no_sync_depth_ > 0) when = When::kLater;
+  models_.set_sync({.when = forced ? When::kNow : when,
+                    .replicas_stay_apart = local_sgd_steps_ > 0,
+                    .is_inside_window = window_.is_open(),
+                    .loss_scale = scaler_ ? scaler_->scale() : 1});
+}
+
+void Training::local_sgd(int steps, const std::function<void()>& body) {
+  if (steps < 1) fail("local_sgd() was given {} steps; it needs 1 or more", steps);
+  if (local_sgd_steps_ > 0) fail("local_sgd() was called inside local_sgd()");
+  const int ranks = models_.process_group().size();
+  const auto has_all = [&](const core::ProcessGroup* holders) { return holders->size() == ranks; };
+  if (ranks > 1 && std::ranges::any_of(models_.holder_groups(), has_all) &&
+      !std::exchange(has_mentioned_local_sgd_, true) && models_.process_group().rank() == 0) {
+    core::warn(
+        "all ranks share one replica of the model, so Local SGD has no effect; it needs DDP or "
+        "hybrid sharding");
+  }
+  {
+    const auto restore = c10::make_scope_exit([&] {
+      local_sgd_steps_ = 0;
+      apply_sync();
+    });
+    local_sgd_steps_ = steps;
+    apply_sync();
+    body();
+  }
+  models_.average_replicas();
+}
+
+Zeroing::Moment Training::moment_for(const OptimizerRecord& record) const {
+  Zeroing::Moment now{.window_is_open = window_.is_open(),
+                      .is_in_batch = batch_.has_value(),
+                      .batch_has_pass = batch_ && batch_->passes_before != passes(),
+                      .passes = passes()};
+  if (window_.steps() == 1) return now;
+  for (const at::Tensor& trained : record.trained) now.gradients += models_.gradients_seen(trained);
+  return now;
+}
+
+void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
+  if (!awaits_batch()) {
+    guard_.reset();
+    own_gradients_.note_used();
+    const std::unordered_set<const void*> used = addresses_of(trained);
+    std::erase_if(in_window_, [&](const at::Tensor& tensor) {
+      return used.contains(tensor.unsafeGetTensorImpl());
+    });
+  }
+  if (passes() == passes_at_window_start_) has_pass_before_window_ = false;
+  has_kept_back_ = false;
+  passes_at_use_ = passes();
+}
+
+void Training::before_load() {
+  for (const auto& record : optimizers()) adopt_parameters(*this, *record);
+}
+
+void Training::complete_gradients() {
+  adopt_new_groups();
+  if (const auto loop = training_loop();
+      !batch_ && loop && loop->is_joined &&
+      models_.gradient_factor().seen() != gradients_accounted_for_) {
+    fail(
+        "in a loop over join_uneven_inputs(), call Accelerator::backward and not the loss's own, "
+        "which would count the batches that only fill a gap");
+  }
+  const auto restore = c10::make_scope_exit([&] { apply_sync(); });
+  apply_sync(/*forced=*/true);
+  models_.share_unsynced();
+  own_gradients_.note_shared(/*by_pass=*/false);
+}
+
+void Training::note_step(OptimizerRecord& record) {
+  ++record.steps;
+  input_.note_step();
+  probe_.reset();
+  if (steps_taken_++ == 0 && models_.process_group().rank() == 0) mention_unused_settings();
+  ++stray_time_;
+  registry_.note_step(record);
+  record.has_own_state |= local_sgd_steps_ > 0;
+  const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));
+  if (record.has_own_state && record.steps % interval == 0) models_.average_replicas();
+  if (after_step_) after_step_();
+}
+
+void Training::note_load() {
+  guard_.reset();
+  probe_.reset();
+  strays_.clear();
+  in_window_.clear();
+  note_use_of_gradients({});
+  window_.abandon();
+  apply_sync();
+  const std::vector<at::Tensor> trained = models_.trained_tensors();
+  for (const at::Tensor& tensor : trained) {
+    tensor.mutable_grad().reset();
+    models_.clear_unsynced(tensor);
+  }
+  models_.settle_gradients();
+  models_.note_step(trained);
+}
+
+}  // namespace muster::detail

@@ -1,0 +1,161 @@
+#pragma once
+
+#include <muster/accelerator_options.h>
+
+#include <thread>
+#include <unordered_set>
+
+#include "core/autograd/engine.h"
+#include "core/autograd/gradient_guard.h"
+#include "runtime/data/training_input.h"
+#include "runtime/models/late_buffers.h"
+#include "runtime/models/prepared_models.h"
+#include "runtime/optim/own_gradients.h"
+#include "runtime/optim/registry.h"
+#include "runtime/optim/unseen_updates.h"
+#include "runtime/precision/loss_scaler.h"
+#include "runtime/step/checkpointing_switch.h"
+#include "runtime/step/window.h"
+
+namespace muster::detail {
+
+/// The state of one accelerator's training: where it stands in an accumulation window, and what
+/// that and the precision mean for each backward pass and step.
+class Training : public std::enable_shared_from_this<Training> {
+ public:
+  Training(Job& job, const AcceleratorOptions& options);
+  Training(const Training&) = delete;
+  Training& operator=(const Training&) = delete;
+  ~Training();
+
+  PreparedModels& models() { return models_; }
+  const Settings& settings() const { return models_.settings(); }
+  Window& window() { return window_; }
+  /// Null unless the precision is fp16.
+  LossScaler* scaler() { return scaler_ ? &*scaler_ : nullptr; }
+
+  /// Collective.
+  void add_model(const torch::nn::Module& module, const PrepareOptions& options);
+  /// Collective. For tensors that an optimizer has, and no prepared model.
+  void add_loose(const std::vector<at::Tensor>& tensors);
+  Registry& registry() { return registry_; }
+  // The prepared ones.
+  std::vector<std::shared_ptr<OptimizerRecord>> optimizers() const {
+    return registry_.optimizers();
+  }
+  std::vector<std::shared_ptr<SchedulerRecord>> schedulers() const {
+    return registry_.schedulers();
+  }
+  std::uint64_t steps() const { return registry_.steps(); }
+  /// For an optimizer that is first heard of while a window is under way.
+  void join_window(OptimizerRecord& record) const;
+  void clear();
+
+  // As in `Accelerator`.
+  void backward(const at::Tensor& loss, bool retain_graph);
+  std::shared_ptr<void> accumulate(std::optional<double> weight);
+  void end_accumulation();
+  std::shared_ptr<void> no_sync();
+  void local_sgd(int steps, const std::function<void()>& body);
+  int tell_window_steps();
+
+  /// It grows with each backward pass, be it the loss's own or one that gives this rank nothing.
+  std::uint64_t passes() const { return backward_calls_ + models_.gradient_factor().seen(); }
+  Zeroing::Moment moment_for(const OptimizerRecord& record) const;
+  /// An optimizer has been asked to step, or to clear the gradients of these tensors.
+  void note_use_of_gradients(const std::vector<at::Tensor>& trained);
+  /// Whether gradients are being added up for a step. It is alike on all ranks.
+  bool has_unused_gradients() const { return window_.is_open() || has_kept_back_; }
+  /// Whether a pass has come since gradients were last used.
+  bool has_unspent_pass() const { return passes() != passes_at_use_; }
+  /// Whether a window has begun, and its last backward pass is still to come.
+  bool awaits_batch() const;
+  /// For each call of `step`. Throws if the program has made the gradients of a window by itself.
+  void refuse_own_gradients() const;
+  /// For a step with no closure. Throws if its gradients have not been accumulated as is set.
+  void before_update();
+  /// Throws if the weights were updated since the last pass, and a setting was left out by that.
+  void refuse_unseen_update();
+  /// Collective. Throws if a checkpoint would lack something.
+  void before_save();
+  /// Collective.
+  void before_load();
+  /// Collective. Shares what backward passes have kept back, for a step or for clipping.
+  void complete_gradients();
+  /// Collective.
+  void note_step(OptimizerRecord& record);
+  /// It may be collective.
+  void call_after_steps(std::function<void()> function) { after_step_ = std::move(function); }
+  /// Collective. The weights have been replaced, so gradients and an open window mean nothing now.
+  void note_load();
+
+ private:
+  /// The scope of one `accumulate`.
+  struct Batch {
+    double loss_factor;
+    std::uint64_t passes_before;
+    std::unordered_set<const void*> gradients_before{};
+  };
+
+  void take_in_last_model();
+  void set_autocast(std::optional<at::ScalarType> dtype) const;
+  /// Returns false for a pass that is none of this accelerator's business.
+  bool take_pass(const core::BackwardCall& call);
+  void run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays);
+  void refuse_trained_strays(const std::vector<at::Tensor>& strays);
+  /// Collective. For groups that were added to an optimizer since its last call.
+  void adopt_new_groups();
+  /// Collective if the gradients are due to be shared, and are not yet.
+  void share_for_reading(bool are_own);
+  void guard_gradients();
+  void start_window();
+  /// Rescales what the window has collected.
+  void correct_window(double factor);
+  void end_batch();
+  void require_window_intact() const;
+  /// For a pass outside `accumulate`.
+  double plain_loss_factor();
+  void apply_sync(bool forced = false);
+  void mention_unused_settings() const;
+
+  AcceleratorOptions options_;
+  PreparedModels models_;
+  CheckpointingSwitch checkpointing_{models_.settings().activation_checkpointing};
+  Window window_;
+  TrainingInput input_{models_.data_parallel()};
+  std::optional<LossScaler> scaler_;
+  Registry registry_;
+  std::function<void()> after_step_;
+  core::BackwardWatcher watcher_;
+  std::optional<core::GradientGuard> guard_;
+  std::optional<WeightProbe> probe_;
+  StrayLeaves strays_;
+  /// For `strays_`.
+  std::uint64_t stray_time_ = 0;
+  LateBuffers late_buffers_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  OwnGradients own_gradients_{models_, [this](bool are_own) { share_for_reading(are_own); }};
+
+  std::optional<Batch> batch_;
+  int no_sync_depth_ = 0;
+  /// 0 outside Local SGD.
+  int local_sgd_steps_ = 0;
+  bool has_accumulated_ = false;
+  /// Whether the window has begun with gradients that no step had used.
+  bool has_pass_before_window_ = false;
+  bool has_told_window_steps_ = false;
+  /// Of all optimizers together.
+  std::uint64_t steps_taken_ = 0;
+  /// Whether `no_sync` has had a pass since gradients were last used.
+  bool has_kept_back_ = false;
+  bool has_mentioned_local_sgd_ = false;
+  std::uint64_t backward_calls_ = 0;
+  std::uint64_t passes_at_use_ = 0;
+  std::uint64_t passes_at_window_start_ = 0;
+  /// `GradientFactor::seen` when the last batch or `backward` ended.
+  std::uint64_t gradients_accounted_for_ = 0;
+  /// The trained tensors whose gradients the window has collected, and no step has used.
+  std::vector<at::Tensor> in_window_;
+};
+
+}  // namespace muster::detail

@@ -1,0 +1,119 @@
+// What Training does round a backward pass.
+
+#include <c10/util/ScopeExit.h>
+
+#include "base/fail.h"
+#include "core/torch/autocast.h"
+#include "core/trace.h"
+#include "runtime/optim/groups.h"
+#include "runtime/optim/owners.h"
+#include "runtime/step/training.h"
+#include "runtime/step/training_settings.h"
+
+namespace muster::detail {
+namespace {
+
+/// The one whose `backward` this thread is in.
+thread_local const Training* asked_for_pass = nullptr;
+
+bool has_trainable(const PreparedModels::Listing& model) {
+  return std::ranges::any_of(model.named_tensors.parameters, &at::Tensor::requires_grad);
+}
+
+}  // namespace
+
+void Training::backward(const at::Tensor& loss, bool retain_graph) {
+  const auto restore = c10::make_scope_exit(
+      [outer = std::exchange(asked_for_pass, this)] { asked_for_pass = outer; });
+  loss.backward({}, retain_graph);
+}
+
+bool Training::take_pass(const core::BackwardCall& call) {
+  if (asked_for_pass != nullptr && asked_for_pass != this) return false;
+  const auto is_own = [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; };
+  if (asked_for_pass == nullptr && std::ranges::none_of(call.leaves, is_own)) {
+    // With nothing of its own to train, it may be the frozen base of what this pass is for.
+    if (std::this_thread::get_id() == thread_ && !models_.catalogue().empty() &&
+        std::ranges::none_of(models_.catalogue(), has_trainable)) {
+      refuse_trained_strays(call.leaves);
+    }
+    return false;
+  }
+
+  adopt_new_groups();
+  std::vector<at::Tensor> strays = call.leaves;
+  std::erase_if(strays, is_own);
+  if (batch_) require_window_intact();
+  guard_.reset();
+  refuse_unseen_update();
+  refuse_trained_strays(strays);
+  // `set_data` takes it away.
+  set_autocast(compute_type(settings()));
+  run_pass(call, strays);
+  own_gradients_.note_shared(/*by_pass=*/true);
+  guard_gradients();
+  probe_.reset();
+  const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open() ||
+                            (window_.steps() > 1 && !has_accumulated_);
+  if (has_settings && !registry_.sees_all_steps()) {
+    std::vector<at::Tensor> unwatched = models_.trained_tensors();
+    std::erase_if(unwatched, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
+    probe_.emplace(std::move(unwatched));
+  }
+  return true;
+}
+
+void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {
+  const core::Traced traced(core::Activity::kBackward, "backward");
+  const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
+  const double in_window = batch_ ? batch_->loss_factor : plain_loss_factor();
+  const double factor = in_window * input_.start_backward(batch_.has_value());
+  const double scale = scaler_ ? scaler_->scale() : 1;
+  apply_sync();
+  core::GradientFactor& hooks = models_.gradient_factor();
+  const auto restore = c10::make_scope_exit([&, outer = hooks.get()] {
+    hooks.set(outer);
+    gradients_accounted_for_ = hooks.seen();
+  });
+  // A batch of no weight may have a loss that is no number, which a factor of 0 would not cancel.
+  hooks.set(factor == 0 ? 0 : 1 / scale);
+  const std::shared_ptr<void> unscaled = core::multiply_gradients_of(strays, hooks.get());
+  models_.backward([&] { call.run(factor == 0 ? 1 : factor * scale); });
+  ++backward_calls_;
+  has_kept_back_ |= no_sync_depth_ > 0;
+  if (window_.is_open()) in_window_ = models_.with_gradients();
+}
+
+void Training::adopt_new_groups() {
+  for (const auto& record : optimizers()) {
+    std::size_t listed = 0;
+    for (const auto& group : record->optimizer.param_groups()) listed += group.params().size();
+    if (listed != record->trained.size()) adopt_parameters(*this, *record);
+  }
+}
+
+void Training::share_for_reading(bool are_own) {
+  if ((are_own || has_kept_back_) && !window_.is_open() && no_sync_depth_ == 0)
+    complete_gradients();
+}
+
+void Training::guard_gradients() {
+  guard_.reset();
+  if (!awaits_batch() && !scaler_) return;
+  using Reason = core::GradientGuard::Reason;
+  const Reason if_closed = awaits_batch() ? Reason::kAwaitLastPass : Reason::kMayHaveOverflowed;
+  guard_.emplace(models_.shown_gradients(), window_.is_open() ? Reason::kUnfinished : if_closed);
+}
+
+double Training::plain_loss_factor() {
+  if (window_.is_open()) {
+    fail(
+        "backward() was called outside accumulate(), after {} of a window's {} batches; call it "
+        "while the result of accumulate() lives, or call end_accumulation() first",
+        window_.batches(), window_.steps());
+  }
+  start_window();
+  return 1;
+}
+
+}  // namespace muster::detail

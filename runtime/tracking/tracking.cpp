@@ -1,0 +1,92 @@
+#include <muster/partial_state.h>
+
+#include <set>
+
+#include "base/fail.h"
+#include "core/comm/agreement.h"
+#include "core/text.h"
+#include "runtime/ranks/job.h"
+#include "runtime/tracking/file_trackers.h"
+
+namespace muster {
+namespace {
+
+void check_tracking(const std::filesystem::path& project, const TrackerOptions& options) {
+  for (const std::string& name : options.log_with) {
+    if (name != "jsonl" && name != "tensorboard") {
+      fail("log_with names the tracker '{}', but there are only jsonl and tensorboard", name);
+    }
+  }
+  if (std::ranges::count(options.custom, nullptr) > 0) fail("one of the custom trackers is null");
+  const bool stays_inside =
+      !project.empty() && project.is_relative() &&
+      std::ranges::none_of(project, [](const auto& part) { return part == ".."; });
+  if (!options.log_with.empty() && !stays_inside) {
+    fail("the project's name '{}' must do as the name of a folder in logging_dir",
+         project.string());
+  }
+}
+
+std::vector<std::shared_ptr<Tracker>> start_trackers(const std::string& project,
+                                                     const TrackerOptions& options) {
+  check_tracking(project, options);
+  const std::filesystem::path folder = options.logging_dir / project;
+  std::vector<std::shared_ptr<Tracker>> trackers;
+  for (const std::string& name : std::set(options.log_with.begin(), options.log_with.end())) {
+    trackers.push_back(name == "jsonl" ? detail::make_json_lines_tracker(folder)
+                                       : detail::make_tensorboard_tracker(folder));
+  }
+  trackers.insert(trackers.end(), options.custom.begin(), options.custom.end());
+  for (const auto& tracker : trackers) tracker->start(project, options.config);
+  return trackers;
+}
+
+}  // namespace
+
+LogValue::LogValue(const at::Tensor& value) {
+  if (!value.defined()) fail("an undefined tensor cannot be logged");
+  if (value.numel() != 1 || value.is_complex()) {
+    fail("only a tensor of one real number can be logged, but this is {} {}; reduce it first",
+         core::dtype_text(value.scalar_type()), core::shape_text(value.sizes()));
+  }
+  if (value.is_floating_point()) {
+    value_ = value.item<double>();
+  } else if (value.scalar_type() == at::kBool) {
+    value_ = value.item<bool>();
+  } else {
+    value_ = value.item<std::int64_t>();
+  }
+}
+
+void PartialState::init_trackers(const std::string& project, const TrackerOptions& options) {
+  std::vector<std::shared_ptr<Tracker>> started;
+  core::SharedFailure failure(*job_->world, "init_trackers()");
+  failure.attempt([&] {
+    if (trackers_) fail("the trackers are running already; call end_training() first");
+    if (is_main_process()) started = start_trackers(project, options);
+  });
+  failure.raise_own_or_any();
+  trackers_ = std::move(started);
+}
+
+void PartialState::log(const LogValues& values, std::int64_t step) {
+  if (!trackers_) fail("log() has nowhere to write; call init_trackers() first");
+  for (const auto& tracker : *trackers_) tracker->log(values, step);
+}
+
+void PartialState::end_training() {
+  const auto trackers = std::exchange(trackers_, std::nullopt);
+  if (!trackers) return;
+  // One that fails must not cost the others their last records.
+  std::exception_ptr first_error;
+  for (const auto& tracker : *trackers) {
+    try {
+      tracker->finish();
+    } catch (...) {
+      if (!first_error) first_error = std::current_exception();
+    }
+  }
+  if (first_error) std::rethrow_exception(first_error);
+}
+
+}  // namespace muster

@@ -1,8 +1,0 @@
-add_library(muster-settings STATIC
-  cgroup.cpp codec.cpp conflict.cpp connection.cpp error_channel.cpp gate.cpp gpu_files.cpp
-  json_limits.cpp memory.cpp network.cpp secret.cpp secret_file.cpp settings.cpp slurm.cpp table.cpp
-  text.cpp)
-muster_target(muster-settings)
-target_include_directories(muster-settings PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-target_link_libraries(muster-settings
-  PRIVATE LibSodium::LibSodium $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
