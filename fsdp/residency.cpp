@@ -17,9 +17,10 @@ Residency::Residency(std::deque<Unit>& units, const Options& options, Requests& 
 void Residency::acquire(std::size_t unit) {
   const bool takes_turns = unit != root() && states_[unit].holds == 0;
   if (takes_turns && is_on_request()) {
-    if (std::exchange(current_, unit) != unit) drop_all_but(unit, kNone);
-  } else if (takes_turns &&
-             (unit != current_ || !std::ranges::all_of(units_[unit], &FlatParameter::is_fresh))) {
+    if (unit != order_.current()) drop_all_but(unit, kNone);
+    order_.jump_to(unit);
+  } else if (takes_turns && (unit != order_.current() ||
+                             !std::ranges::all_of(units_[unit], &FlatParameter::is_fresh))) {
     enter(unit);
   }
   make_whole(unit, wanted_of(unit));
@@ -37,7 +38,7 @@ void Residency::make_whole(std::size_t unit, Gather wanted) {
 }
 
 void Residency::enter(std::size_t unit) {
-  if (unit != current_) advance_to(unit);
+  if (unit != order_.current()) order_.advance_to(unit);
   states_[unit].has_its_gradients = false;
   const bool prefetches = core::in_backward_pass()
                               ? options_.backward_prefetch == BackwardPrefetch::kPre
@@ -50,14 +51,10 @@ void Residency::enter(std::size_t unit) {
 
 void Residency::note_gradients_done(std::size_t unit) {
   states_[unit].has_its_gradients = true;
-  if (options_.backward_prefetch != BackwardPrefetch::kPost || unit != current_ || is_on_request())
+  if (options_.backward_prefetch != BackwardPrefetch::kPost || unit != order_.current() ||
+      is_on_request())
     return;
   start_gather(expected_next());
-}
-
-std::size_t Residency::expected_next() const {
-  const auto known = successors_.find({previous_, current_});
-  return known != successors_.end() ? known->second : kNone;
 }
 
 void Residency::start_gather(std::size_t unit) {
@@ -73,16 +70,11 @@ void Residency::drop_all_but(std::size_t unit, std::size_t next) {
 }
 
 void Residency::start_afresh() {
-  previous_ = current_ = kNone;
+  order_.jump_to(kNone);
   for (std::size_t unit = 0; unit < units_.size(); ++unit) {
     states_[unit].has_its_gradients = false;
     drop_if_idle(unit);
   }
-}
-
-void Residency::advance_to(std::size_t unit) {
-  successors_[{previous_, current_}] = unit;
-  previous_ = std::exchange(current_, unit);
 }
 
 void Residency::hold(std::size_t unit) {
@@ -122,7 +114,7 @@ void Residency::replace_stale() {
 }
 
 void Residency::end_step() {
-  advance_to(kNone);
+  order_.advance_to(kNone);
   start_afresh();
 }
 

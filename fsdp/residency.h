@@ -1,8 +1,6 @@
 #pragma once
 
-#include <limits>
-#include <map>
-
+#include "core/model/use_order.h"
 #include "fsdp/flat_parameter.h"
 #include "fsdp/requests.h"
 
@@ -48,7 +46,7 @@ class Residency {
   void start_afresh();
 
  private:
-  static constexpr std::size_t kNone = std::numeric_limits<std::size_t>::max();
+  static constexpr std::size_t kNone = core::UseOrder::kNone;
 
   struct State {
     int operators = 0;
@@ -64,10 +62,10 @@ class Residency {
   void make_whole(std::size_t unit, Gather wanted);
   void write_back(std::size_t unit);
   void enter(std::size_t unit);
-  std::size_t expected_next() const;
+  std::size_t expected_next() const { return order_.after(order_.last_two()); }
   void start_gather(std::size_t unit);
   void drop_all_but(std::size_t unit, std::size_t next);
-  void advance_to(std::size_t unit);
+
   void drop_if_idle(std::size_t unit);
 
   std::deque<Unit>& units_;
@@ -75,11 +73,7 @@ class Residency {
   Requests& requests_;
   std::int64_t server_;
   std::vector<State> states_;
-  std::size_t previous_ = kNone;
-  std::size_t current_ = kNone;
-  /// The unit that last followed each pair of units. A pair tells forward from backward, and the
-  /// two uses of a tied embedding apart.
-  std::map<std::pair<std::size_t, std::size_t>, std::size_t> successors_;
+  core::UseOrder order_;
 };
 
 }  // namespace muster::fsdp

@@ -5,11 +5,10 @@
 namespace muster::offload {
 
 bool PrefetchOrder::note_use(std::size_t weight) {
-  if (weight == last_.second) return true;
-  if (first_ == kNothing) first_ = weight;
+  if (weight == order_.current()) return true;
+  if (first_ == core::UseOrder::kNone) first_ = weight;
   was_used_[weight] = true;
-  successors_[last_] = weight;
-  last_ = {last_.second, weight};
+  order_.advance_to(weight);
   return false;
 }
 
@@ -20,11 +19,11 @@ std::size_t PrefetchOrder::first_unused(std::size_t from) const {
 
 std::vector<std::size_t> PrefetchOrder::next(std::size_t most) const {
   std::vector<std::size_t> expected;
-  Pair last = last_;
+  core::UseOrder::Pair last = order_.last_two();
   for (std::size_t step = 0; step < most; ++step) {
-    const auto known = successors_.find(last);
+    const std::size_t known = order_.after(last);
     const std::size_t weight =
-        known != successors_.end() ? known->second : first_unused(last.second + 1);
+        known != core::UseOrder::kNone ? known : first_unused(last.second + 1);
     if (weight >= was_used_.size()) break;
     if (std::ranges::find(expected, weight) == expected.end()) expected.push_back(weight);
     last = {last.second, weight};

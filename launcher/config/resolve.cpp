@@ -174,8 +174,9 @@ Resolution settle(Translation translation, Warnings warnings, const RankCounter&
       fail("{}, so the accumulation steps depend on the number of ranks; give --num-processes",
            stated(sizes->step_rows));
     }
-    sizes->fit_accumulation(ranks ? *ranks : count_ranks(result.settings), result.given,
-                            result.warnings);
+    // The ranks of a tensor-parallel group read the same rows.
+    const int readers = (ranks ? *ranks : count_ranks(result.settings)) / result.settings.tp_size;
+    sizes->fit_accumulation(std::max(readers, 1), result.given, result.warnings);
     result.settings = settings_of(result.given);
   }
   return result;

@@ -24,6 +24,13 @@ TEST(Example, SoDoesThePlainLoopThatItIsMadeFrom) {
   EXPECT_TRUE(close(model->weight, torch::ones({1, 8}), 1e-4));
 }
 
+TEST(Example, TheCodeOnParallelismRunsAndLearns) {
+  const Outcome job =
+      run(launch(4) + Command{"--tp-size", "2", program("muster-example-parallel")});
+  ASSERT_EQ(job.status, 0) << job.err;
+  EXPECT_THAT(job.out, mentions("it has learnt", "scores of [4, 8]", "[rank 3] received 3"));
+}
+
 TEST(Example, TheCodeOfTheManualRunsAndLearns) {
   const Command sharded = {"--use-fsdp", "--activation-checkpointing=true"};
   for (const Command& start : {Command{}, launch(2) + sharded}) {
