@@ -16,6 +16,7 @@ from benchmarks import (
     scaling,
     speedups,
     step,
+    tensor_parallel,
     training_memory,
 )
 from benchmarks.results import Comparison, print_comparisons
@@ -23,6 +24,7 @@ from benchmarks.results import Comparison, print_comparisons
 #: Each takes the number of rounds. One that returns nothing prints a table of its own.
 BENCHMARKS: dict[str, Callable[[int], list[Comparison] | None]] = {
     "step": step.measure,
+    "tensor-parallel": tensor_parallel.measure,
     "loss": lambda _: loss.measure(),
     "collectives": collectives.measure,
     "load": load.measure,
@@ -39,7 +41,7 @@ ON_GPU: dict[str, Callable[[int, bool], list[Comparison]]] = {
     "gpu": step.measure_on_gpu,
     "gpu-offload": offload.measure_on_gpu,
 }
-WITH_TARGETS = ["step", "loss", "collectives", "load", "checkpoint", "offload"]
+WITH_TARGETS = ["step", "tensor-parallel", "loss", "collectives", "load", "checkpoint", "offload"]
 
 
 def main() -> None:

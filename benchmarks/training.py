@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedModel
 
 from benchmarks.common import TIMEOUT_SECONDS, Command, muster_train, python_peer
 
@@ -39,6 +39,9 @@ class Workload:
         config.bos_token_id = config.eos_token_id = None
         return config
 
+    def make_model(self) -> PreTrainedModel:
+        return GPT2LMHeadModel(self.gpt2_config())
+
     def step_flop(self) -> int:
         """Of one rank's linear layers: three products for each, and none of attention's."""
         config = self.gpt2_config()
@@ -48,7 +51,7 @@ class Workload:
     def write(self, folder: Path, ranks: int) -> Command:
         """Returns the flags that name what it has written."""
         torch.manual_seed(0)
-        GPT2LMHeadModel(self.gpt2_config()).save_pretrained(folder / "model")
+        self.make_model().save_pretrained(folder / "model")
         rows = (WARM_UP_STEPS + self.steps) * ranks * self.batch_size
         ids = torch.randint(TOKENS_USED, (rows, self.length))
         save_file({"input_ids": ids}, folder / "data.safetensors")

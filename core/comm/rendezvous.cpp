@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
@@ -15,6 +16,9 @@
 
 namespace muster::core {
 namespace {
+
+constexpr const char* kAbsentKey = "absent";
+constexpr const char* kCardsKey = "cards";
 
 /// Polls until `find_absent` finds nobody.
 void await_arrivals(const std::function<std::vector<int>()>& find_absent, bool speaks,
@@ -124,6 +128,17 @@ void Rendezvous::exchange_cards(const Membership& membership, const std::string&
   const auto key_of = [](int rank) { return fmt::format("card/{}", rank); };
   const auto client = c10::make_intrusive<store::Client>(address_, secret_, timeout_);
   client->set(key_of(membership.rank), card);
+  // Rank 0 collects them, so that the store's requests grow with the ranks and not with their
+  // square.
+  if (membership.rank != 0) {
+    const auto find_absent = [&] {
+      const auto absent = client->find(kAbsentKey);
+      return absent ? nlohmann::json::from_cbor(*absent).get<std::vector<int>>() : std::vector{0};
+    };
+    await_arrivals(find_absent, /*speaks=*/false, timeout_);
+    nlohmann::json::from_cbor(client->get(kCardsKey)).get_to(cards_);
+    return;
+  }
   std::vector<int> absent(cards_.size());
   std::iota(absent.begin(), absent.end(), 0);
   const auto take_card = [&](int rank) {
@@ -133,11 +148,13 @@ void Rendezvous::exchange_cards(const Membership& membership, const std::string&
   };
   await_arrivals(
       [&] {
-        std::erase_if(absent, take_card);
+        const bool has_news = std::erase_if(absent, take_card) > 0;
+        if (absent.empty()) client->set(kCardsKey, nlohmann::json::to_cbor(cards_));
+        if (has_news) client->set(kAbsentKey, nlohmann::json::to_cbor(absent));
         for (const int rank : absent) beckon(rank);
         return absent;
       },
-      membership.rank == 0, timeout_);
+      /*speaks=*/true, timeout_);
 }
 
 c10::intrusive_ptr<c10d::Store> Rendezvous::open_part(const std::string& name) const {
