@@ -32,20 +32,29 @@ function(muster_source_group target group)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
 endfunction()
 
-# For targets that include LibTorch: they all share one precompiled header.
+# For targets that include LibTorch. They share a precompiled header, by default that of muster-pch.
 function(muster_torch_target target)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" HEADER_OF "")
+  if(NOT given_HEADER_OF)
+    set(given_HEADER_OF muster-pch)
+  endif()
   muster_target(${target})
   target_link_libraries(${target} PUBLIC LibTorch::LibTorch)
   # The header is only valid for files compiled alike, and CMake would give programs -fPIE.
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
   target_compile_options(${target} PRIVATE -fPIC)
-  if(TARGET muster-pch AND NOT target STREQUAL "muster-pch")
-    target_precompile_headers(${target} REUSE_FROM muster-pch)
+  if(NOT target STREQUAL given_HEADER_OF)
+    target_precompile_headers(${target} REUSE_FROM ${given_HEADER_OF})
   endif()
 endfunction()
 
-file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/pch.cpp" CONTENT "")
-add_library(muster-pch OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
-muster_torch_target(muster-pch)
-set_target_properties(muster-pch PROPERTIES UNITY_BUILD OFF)
-target_precompile_headers(muster-pch PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h>)
+# Takes the headers that it has beside LibTorch's and fmt's.
+function(muster_precompiled_header target)
+  file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/pch.cpp" CONTENT "")
+  add_library(${target} OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
+  muster_torch_target(${target} HEADER_OF ${target})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+  target_precompile_headers(${target} PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h> ${ARGN})
+endfunction()
+
+muster_precompiled_header(muster-pch)

@@ -210,6 +210,7 @@ class Fsdp final : public core::Strategy,
     if (gradient.values.defined()) gradients_at(address).add(address.member, gradient);
     // The root waits for the end, so that ranks may use different parts of it at different times.
     if (--awaited_[address.unit] > 0 || address.unit + 1 == units_.size()) return;
+    if (!may_skip_units()) requests_.let_others_catch_up();
     residency_.note_gradients_done(address.unit);
     if (!shares()) return;
     if (may_skip_units()) {

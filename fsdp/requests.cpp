@@ -40,9 +40,13 @@ void Requests::ask(std::int64_t server, Kind kind, std::size_t unit) {
   }
 }
 
+bool Requests::may_skip_units() const {
+  return std::ranges::any_of(servers_,
+                             [](const auto& entry) { return entry.second->may_skip_units(); });
+}
+
 void Requests::let_others_catch_up() {
-  const auto may_skip = [](const auto& entry) { return entry.second->may_skip_units(); };
-  if (!is_in_round_ && std::ranges::any_of(servers_, may_skip)) serve_until_all_are_done();
+  if (!is_in_round_ && may_skip_units()) serve_until_all_are_done();
 }
 
 void Requests::serve_until_all_are_done() {

@@ -10,7 +10,7 @@
 // Each names the unit that it wants all-gathered or reduce-scattered, or none, and all take part in
 // what was named. A rank that has something else to do first serves the others until they have too.
 // That is so inside `run_uneven`, and always for a model whose units may be skipped: while there is
-// one, every other collective begins with such rounds.
+// one, such rounds precede each collective in which all data-parallel ranks meet.
 namespace muster::fsdp {
 
 /// The rounds of one job. See Note [Units on request].
@@ -44,6 +44,7 @@ class Requests {
   bool is_open() const { return is_open_; }
   /// Returns once the request has been served.
   void ask(std::int64_t server, Kind kind, std::size_t unit);
+  bool may_skip_units() const;
   /// Collective if a model may skip units. Serves the other ranks until all have called it.
   void let_others_catch_up();
 

@@ -31,13 +31,15 @@ void Residency::make_whole(std::size_t unit, Gather wanted) {
   const auto is_current = [&](const FlatParameter& flat_param) {
     return flat_param.is_current(wanted);
   };
-  if (is_on_request() && !std::ranges::all_of(units_[unit], is_current)) {
-    requests_.ask(server_, Requests::Kind::kAllGather, unit);
+  if (!std::ranges::all_of(units_[unit], is_current)) {
+    is_on_request() ? requests_.ask(server_, Requests::Kind::kAllGather, unit)
+                    : requests_.let_others_catch_up();
   }
   for (FlatParameter& flat_param : units_[unit]) flat_param.gather(wanted);
 }
 
 void Residency::enter(std::size_t unit) {
+  requests_.let_others_catch_up();
   if (unit != order_.current()) order_.advance_to(unit);
   states_[unit].has_its_gradients = false;
   const bool prefetches = core::in_backward_pass()

@@ -5,6 +5,12 @@ target_compile_definitions(muster-test-support PRIVATE
   MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
   MUSTER_BIN_DIR="$<PATH:RELATIVE_PATH,${PROJECT_BINARY_DIR}/bin,${PROJECT_BINARY_DIR}/tests/bin>")
 
+# Tests spend their time in the libraries, and optimising them would double that of the build.
+set(unoptimised $<$<CONFIG:Release>:-O0>)
+muster_precompiled_header(muster-test-pch <gmock/gmock.h> <nlohmann/json.hpp>)
+target_link_libraries(muster-test-pch PRIVATE GTest::gmock nlohmann_json::nlohmann_json)
+target_compile_options(muster-test-pch PRIVATE ${unoptimised})
+
 # A test program, made of all sources in a folder.
 function(muster_test_program target folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
@@ -12,9 +18,10 @@ function(muster_test_program target folder)
   if(folder STREQUAL "launcher")
     muster_target(${target})
   else()
-    muster_torch_target(${target})
+    muster_torch_target(${target} HEADER_OF muster-test-pch)
   endif()
-  target_link_libraries(${target} PRIVATE ${ARGN})
+  target_compile_options(${target} PRIVATE ${unoptimised})
+  target_link_libraries(${target} PRIVATE ${ARGN} GTest::gmock nlohmann_json::nlohmann_json)
   set_target_properties(${target} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
   add_dependencies(muster-tests ${target})

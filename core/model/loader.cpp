@@ -52,7 +52,7 @@ WeightLoader::WeightLoader(ProcessGroup& process_group, const NamedTensors& mode
                            const PrepareOptions& options)
     : process_group_(process_group),
       failure_(process_group, kTag),
-      placement_(process_group.device()),
+      placer_(process_group.device()),
       is_stored_(model.tensors.size()) {
   for (const ModelTensor& entry : model.tensors) {
     if (!is_dispatched(entry.tensor)) continue;
@@ -114,7 +114,7 @@ WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
 void WeightLoader::load_whole(const ModelTensor& wanted) {
   const bool is_stored = is_stored_[wanted.index] != 0;
   const bool is_right_already = !is_stored && process_group_.rank() == 0;
-  failure_.attempt([&] { placement_.place(wanted, is_right_already); });
+  failure_.attempt([&] { placer_.place(wanted, is_right_already); });
   if (is_right_already && process_group_.size() == 1) return;
 
   // After a failure the tensor may have no memory, yet this rank must go on receiving.

@@ -65,12 +65,12 @@ NamedTensors::NamedTensors(const ModuleOrScript& model) : NamedTensors(ModuleTre
 
 NamedTensors::NamedTensors(const ModuleTree& tree) {
   using Sizes = std::vector<std::int64_t>;
-  using Layout = std::tuple<const void*, std::int64_t, Sizes, Sizes, at::ScalarType>;
-  std::map<Layout, std::size_t> index_of;
+  using ViewKey = std::tuple<const void*, std::int64_t, Sizes, Sizes, at::ScalarType>;
+  std::map<ViewKey, std::size_t> index_of;
   const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
     if (tensor.layout() != at::kStrided || tensor.is_quantized()) refuse_kind(name, tensor);
-    const Layout layout{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
-                        tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
+    const ViewKey layout{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
+                         tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
     const auto [entry, is_new] = index_of.emplace(layout, tensors.size());
     if (is_new) {
       tensors.push_back({.index = entry->second, .tensor = tensor, .is_parameter = is_parameter});

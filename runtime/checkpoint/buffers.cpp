@@ -75,7 +75,7 @@ void restore_buffers(const core::ProcessGroup& process_group,
                      const detail::PreparedModels::Listing& model, const std::string& part,
                      const json& saved, LoadPlan& load_plan) {
   const Manifest& manifest = load_plan.manifest();
-  const int owners = manifest.ranks == process_group.size() ? manifest.ranks : 1;
+  const int owners = load_plan.has_same_ranks() ? process_group.size() : 1;
   const bool are_own = saved.at("own_buffers") == true;
   const auto resized = saved.value("resized", std::set<std::string>());
   for (const core::ModelTensor& buffer : model.named_tensors.tensors) {

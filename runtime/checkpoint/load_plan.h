@@ -12,6 +12,10 @@ class LoadPlan {
 
   const Manifest& manifest() const { return manifest_; }
   int rank() const { return rank_; }
+  /// Whether each rank has the place among the data that it had, so that its own state still fits.
+  bool has_same_ranks() const { return describe_other_ranks().empty(); }
+  /// As in "4 ranks, and this job has 2". Empty if they are the same.
+  std::string describe_other_ranks() const;
 
   /// Fills `values`, which is this rank's part if there is a shard, on every rank.
   void fill(const std::string& part, const std::string& name, at::IntArrayRef shape,

@@ -132,8 +132,9 @@ bool restore_place(const std::shared_ptr<detail::Loader>& loader, std::size_t in
   const int saved_parts =
       manifest.part(kRanksPart).contains(place_name(0, index)) ? manifest.ranks : 1;
   const int parts = loader->options.shard ? 1 : ranks;
-  if (parts > 1 && parts == saved_parts) restore_own_place(loader, index, load_plan);
-  return parts == saved_parts;
+  const bool fits = parts == saved_parts && (parts == 1 || load_plan.has_same_ranks());
+  if (parts > 1 && fits) restore_own_place(loader, index, load_plan);
+  return fits;
 }
 
 }  // namespace

@@ -215,6 +215,11 @@ void CheckpointManager::restore_objects(state::LoadPlan& load_plan) const {
       load_plan.object(fmt::format("it has '{}', which is not registered here", name));
       continue;
     }
+    if (is_per_rank && manifest.ranks == ranks && !load_plan.has_same_ranks()) {
+      load_plan.object(fmt::format("it has '{}' for each rank under {}", name,
+                                   load_plan.describe_other_ranks()));
+      continue;
+    }
     if (is_per_rank && manifest.ranks != ranks) {
       load_plan.object(fmt::format("it has '{}' for each of {} ranks, and here are {}", name,
                                    manifest.ranks, ranks));

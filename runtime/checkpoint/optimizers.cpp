@@ -7,6 +7,7 @@
 
 #include <ranges>
 
+#include <numeric>
 #include "base/fail.h"
 #include "core/text.h"
 #include "runtime/checkpoint/archives.h"
@@ -97,8 +98,8 @@ std::pair<std::string, int> layout_of(const std::vector<std::vector<Stepped>>& g
         continue;
       }
       const core::Layout& layout = stepped.shard->layout;
-      ranks = layout.parts();
-      text += fmt::format("{} {} {} {}", stepped.name, ranks, layout.runs.front().first,
+      ranks = std::lcm(ranks, layout.parts());
+      text += fmt::format("{} {} {} {}", stepped.name, layout.parts(), layout.runs.front().first,
                           layout.runs.front().per_rank);
     }
   }

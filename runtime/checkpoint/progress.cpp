@@ -89,20 +89,14 @@ void restore_random(const core::ProcessGroup& process_group, LoadPlan& load_plan
   const auto is_saved = [&](const auto& entry) {
     return manifest.part(kRanksPart).contains(random_name(0, entry.first));
   };
-  const int tp_size = value_as<int>(manifest.state.value("tp_size", json(1)));
-  const bool has_other_mesh = tp_size != detail::Job::of_this_process().settings.tp_size;
-  if (manifest.ranks != process_group.size() || has_other_mesh ||
-      !std::ranges::all_of(generators, is_saved)) {
+  if (!load_plan.has_same_ranks() || !std::ranges::all_of(generators, is_saved)) {
     const std::string other =
-        has_other_mesh ? fmt::format("--tp-size {}", tp_size) : "another kind of device";
+        load_plan.has_same_ranks() ? "another kind of device" : load_plan.describe_other_ranks();
     load_plan.afterwards([&, generators, other] {
       reseed(generators, manifest.step);
       if (process_group.rank() != 0) return;
-      core::warn(fmt::format(
-          "the checkpoint is from {}, so the random generators were reseeded",
-          manifest.ranks != process_group.size()
-              ? fmt::format("{} ranks and this job has {}", manifest.ranks, process_group.size())
-              : other));
+      core::warn(
+          fmt::format("the checkpoint is from {}, so the random generators were reseeded", other));
     });
     return;
   }

@@ -35,7 +35,7 @@ class DatasetIterator final : public BatchIterator {
         seed_(loader.seed_for_draws(start)),
         handed_out_(start.examples),
         read_(start.examples) {
-    if (loader.is_dispatched && loader.rank() != 0) return;
+    if (!loader.reads()) return;
     const std::size_t workers = loader.options.num_workers;
     steps_.emplace([this] { return next_task(); }, workers,
                    workers * loader.options.prefetch_factor);
@@ -168,18 +168,27 @@ class DatasetIterator final : public BatchIterator {
       exception = std::current_exception();
       message = core::plain_message(error);
     }
-    const PackedObject heading =
+    // It goes to the first rank of each tensor-parallel group, which passes it on.
+    core::ProcessGroup& twins = loader_.twins;
+    PackedObject heading =
         pack_object(Heading(step.size, step.following, step.is_shortened, message));
-    std::tie(step.size, step.following, step.is_shortened, message) =
-        send_packed(process_group, tag, heading, 0).take<Heading>();
+    if (twins.rank() == 0) heading = send_packed(process_group, tag, heading, 0);
+    if (twins.size() > 1) heading = send_packed(twins, tag, heading, 0);
+    std::tie(step.size, step.following, step.is_shortened, message) = heading.take<Heading>();
     if (exception) std::rethrow_exception(exception);
     if (message) throw Error(*message);
 
-    for (std::size_t rank = 1; rank < plan_.ranks; ++rank) {
+    for (std::size_t rank = 1; twins.rank() == 0 && rank < plan_.ranks; ++rank) {
       if (plan_.rank_batch(step.size, rank).count == 0) break;
       PackedObject packed = steps_ ? loader_.source->pack(step.batches[rank]) : PackedObject();
       packed = send_packed(process_group, tag, packed, 0, static_cast<int>(rank));
       if (rank == loader_.rank()) step.batches[rank] = loader_.source->unpack(std::move(packed));
+    }
+    if (twins.size() > 1 && plan_.rank_batch(step.size, loader_.rank()).count > 0) {
+      Erased& own = step.batches[loader_.rank()];
+      PackedObject packed = send_packed(
+          twins, tag, twins.rank() == 0 ? loader_.source->pack(own) : PackedObject(), 0);
+      if (twins.rank() != 0) own = loader_.source->unpack(std::move(packed));
     }
     return step;
   }

@@ -79,19 +79,20 @@ std::vector<std::string> shared_facts(const Loader& loader, std::optional<std::s
 
 }  // namespace
 
-Loader::Loader(core::ProcessGroup& ranks, std::unique_ptr<BatchSource> data,
-               const LoaderOptions& chosen)
+Loader::Loader(core::ProcessGroup& ranks, core::ProcessGroup& same_rows,
+               std::unique_ptr<BatchSource> data, const LoaderOptions& chosen)
     : process_group(ranks),
+      twins(same_rows),
       source(std::move(data)),
       options(chosen),
-      is_dispatched(ranks.size() > 1 && options.shard &&
+      is_dispatched((ranks.size() > 1 || twins.size() > 1) && options.shard &&
                     options.dispatch_batches.value_or(source->traits().is_stream)) {
   const std::string tag = "preparing a dataset";
   std::optional<std::size_t> size;
   core::SharedFailure failure(process_group, tag);
   failure.attempt([&] {
     check_options(*this);
-    if (is_dispatched && process_group.rank() != 0) return;
+    if (!reads()) return;
     size = source->size();
     if (!size && !source->traits().is_stream) {
       fail("the dataset's size() gives no number, which one that is read by index needs");
@@ -112,6 +113,14 @@ Loader::Loader(core::ProcessGroup& ranks, std::unique_ptr<BatchSource> data,
     }
     sizes.push_back(options.shard && !sizes.empty() ? sizes.front() : its_size);
   }
+  if (twins.size() == 1) return;
+  // They must read the same rows, however each was seeded.
+  const Facts agreed(next.seed, serial, sizes.front());
+  const auto [first_seed, first_serial, first_size] =
+      send_packed(twins, tag, pack_object(agreed), 0).take<Facts>();
+  move_to({.seed = first_seed});
+  serial = first_serial;
+  if (is_dispatched) std::ranges::fill(sizes, first_size);
 }
 
 std::vector<std::shared_ptr<Loader>> Loader::all_alive() { return those_alive(prepared_loaders()); }
@@ -168,14 +177,8 @@ void Loader::stop_loop() {
 
 std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> source,
                                     const LoaderOptions& options) {
-  auto loader = std::make_shared<Loader>(job.data_parallel(), std::move(source), options);
-  if (core::ProcessGroup& twins = job.tensor_parallel(); twins.size() > 1) {
-    // They must read the same rows, however each was seeded.
-    const auto all =
-        core::gather_numbers(twins, "preparing a dataset", {loader->next.seed, loader->serial});
-    loader->move_to({.seed = all[0].front()});
-    loader->serial = all[1].front();
-  }
+  auto loader = std::make_shared<Loader>(job.data_parallel(), job.tensor_parallel(),
+                                         std::move(source), options);
   prepared_loaders().push_back(loader);
   return loader;
 }

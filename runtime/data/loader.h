@@ -12,7 +12,8 @@ namespace muster::detail {
 class Loader {
  public:
   /// Collective.
-  Loader(core::ProcessGroup& ranks, std::unique_ptr<BatchSource> data, const LoaderOptions& chosen);
+  Loader(core::ProcessGroup& ranks, core::ProcessGroup& same_rows,
+         std::unique_ptr<BatchSource> data, const LoaderOptions& chosen);
 
   /// This process's loaders, in the order in which they were prepared.
   static std::vector<std::shared_ptr<Loader>> all_alive();
@@ -25,6 +26,8 @@ class Loader {
   BatchPlan plan(bool is_joined) const;
   /// This rank, as the plan counts them.
   std::size_t rank() const;
+  /// False on all ranks but the first, if that dispatches the batches.
+  bool reads() const { return !is_dispatched || (process_group.rank() == 0 && twins.rank() == 0); }
   /// The examples in that many global batches.
   std::uint64_t examples_in(std::size_t batches) const;
   std::size_t batch_count(std::size_t skipped, bool is_joined) const;
@@ -33,7 +36,9 @@ class Loader {
   /// Ends the running loop, if there is one.
   void stop_loop();
 
+  /// The data-parallel ranks, and the tensor-parallel ones, which get the same batches.
   core::ProcessGroup& process_group;
+  core::ProcessGroup& twins;
   const std::unique_ptr<BatchSource> source;
   const LoaderOptions options;
   const bool is_dispatched;

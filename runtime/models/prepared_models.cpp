@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include <set>
 #include "base/fail.h"
 #include "core/layout/operand_check.h"
 #include "core/tensor/interceptor.h"
@@ -46,12 +47,14 @@ void refuse_max_norm(const torch::nn::Module& module, const std::string& path) {
 fsdp::Requests& requests_of(Job& job) {
   static fsdp::Requests* const requests = [&] {
     auto* made = new fsdp::Requests(*job.world);
-    job.transport->call_before_collectives(
-        [made, tp_size = job.settings.tp_size](const core::Members& members) {
-          // The ranks of a tensor-parallel group skip the same units.
-          const auto [lowest, highest] = std::ranges::minmax(members.ranks);
-          if (lowest / tp_size != highest / tp_size) made->let_others_catch_up();
-        });
+    job.transport->call_before_collectives([made, &job](const core::Members& members) {
+      if (!made->may_skip_units()) return;
+      // The ranks of a tensor-parallel group skip the same units, so one stands for all.
+      std::set<int> readers;
+      for (const int rank : members.ranks) readers.insert(rank / job.settings.tp_size);
+      if (readers.size() > 1 && std::ssize(readers) * job.settings.tp_size == job.membership.size)
+        made->let_others_catch_up();
+    });
     return made;
   }();
   return *requests;
@@ -186,6 +189,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 }
 
 void PreparedModels::clear() {
+  requests_.let_others_catch_up();
   models_.clear();
   batch_norms_.clear();
   has_first_ = false;
@@ -245,6 +249,11 @@ void PreparedModels::before_save(bool with_optimizers) {
   settle_held();
   const Optimizers optimizers = with_optimizers ? optimizers_() : Optimizers();
   for (const auto& model : models_) model->before_save(optimizers);
+}
+
+void PreparedModels::settle_writes_on_request() {
+  if (!requests_.may_skip_units()) return;
+  for (const auto& model : models_) model->settle_writes();
 }
 
 void PreparedModels::run_uneven(const std::function<void()>& body) {

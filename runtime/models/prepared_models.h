@@ -111,6 +111,9 @@ class PreparedModels {
   std::shared_ptr<void> hold(const std::vector<at::Tensor>& parameters);
   /// Collective.
   void run_uneven(const std::function<void()>& body);
+  /// Collective. Where units may be skipped, what is written to a whole parameter reaches its
+  /// shards only when the ranks meet.
+  void settle_writes_on_request();
 
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;

@@ -93,6 +93,7 @@ at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
       common_draws.emplace(generators.emplace(seed_of_step(models, record)));
     }
     loss = step_on_shards(models, record.optimizer, update, closure);
+    if (record.is_custom) models.settle_writes_on_request();
   }
   // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
   models.note_step(having_gradients(record));

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "core/comm/agreement.h"
+#include "core/layout/operand_check.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "runtime/ranks/job.h"
@@ -64,6 +65,7 @@ std::size_t PartialState::find_executable_batch_size(const std::function<void(st
                      {std::to_string(starting_batch_size)});
   if (starting_batch_size == 0) fail("the starting batch size is 0; it must be at least 1");
   for (std::size_t size = starting_batch_size;; size -= 1 + ((size - 1) / 10)) {
+    core::start_spot_checks();
     const auto shortage = first_shortage(process_group, size, try_size(body, size));
     if (!shortage) return size;
     if (size == 1) fail("even a batch size of 1 does not fit in memory, on {}", *shortage);

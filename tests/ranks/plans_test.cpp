@@ -1,6 +1,6 @@
 // Plans that the program gives, and optimizers that go by shapes, whatever the launcher was told.
 
-#include "tests/ranks/harness.h"
+#include "tests/ranks/habits.h"
 
 namespace muster::test {
 namespace {
@@ -103,14 +103,33 @@ TEST_F(Plans, RanksMayUseDifferentExperts) {
     prepare_options.plan = {
         .dp_shard_size = size,
         .tensor_styles = std::vector<ModuleStyle>{{"experts.[0-3]", TensorStyle::kColumnwise}}};
-    expect_like_plain<Mixture>([&](Mixture& model, const Trainer& trainer, int step) {
-      trainer.backward([&](int reader) {
-        Tensor loss = model.loss(reader, step);
-        if (reader == data_rank) accelerator.reduce(loss);
-        return loss;
-      });
-      trainer.update([&](int reader) { return model.loss(reader, step + 5); });
-    });
+    expect_like_plain<Mixture>(
+        [&](Mixture& model, const Trainer& trainer, int step) {
+          trainer.backward([&](int reader) {
+            Tensor loss = model.loss(reader, step);
+            if (reader == data_rank) accelerator.reduce(loss);
+            return loss;
+          });
+          trainer.update([&](int reader) { return model.loss(reader, step + 5); });
+        },
+        habits::optimizer_for(size == 1 ? habits::Rule::kSgd : habits::Rule::kLayerwise));
+  }
+}
+
+TEST_F(Plans, ExpertsAreSavedAndFreedWhileOthersStillCompute) {
+  for (const int size : shard_sizes()) {
+    const auto model = seeded<Mixture>();
+    const TensorMap expected = state_of(*model);
+    accelerator.prepare(model, {.plan = {.dp_shard_size = size,
+                                         .tensor_styles = std::vector<ModuleStyle>{
+                                             {"experts.*", TensorStyle::kColumnwise}}}});
+    const torch::NoGradGuard no_grad;
+    model->loss(data_rank, 0);
+    accelerator.save_model(model, folder());
+    expect_close(load_tensors(folder()), expected, 0);
+    EXPECT_TRUE(
+        close(model->loss(data_rank, 1), reference<Mixture>()->loss(data_rank, 1), kTolerance));
+    accelerator.free_memory();
   }
 }
 

@@ -239,14 +239,18 @@ TEST_F(TensorParallel, RanksThatReadDifferentRowsAreFoundOut) {
 
 TEST_F(TensorParallel, AGroupReadsTheSameRowsAndMetricsCountThemOnce) {
   torch::manual_seed(static_cast<std::uint64_t>(rank));
-  const torch::data::datasets::TensorDataset dataset(torch::arange(23));
   const ProcessGroup twins = accelerator.device_mesh().group("tp");
-  std::vector<Tensor> seen;
-  for (const auto& batch : accelerator.prepare(dataset, {.batch_size = 4, .shuffle = true})) {
-    EXPECT_TRUE(same(twins.broadcast(batch.data, 0), batch.data));
-    seen.push_back(accelerator.gather_for_metrics(batch.data).cpu());
+  for (const bool dispatches : {false, true}) {
+    const torch::data::datasets::TensorDataset dataset(
+        torch::arange(dispatches && rank > 0 ? 1 : 23));
+    std::vector<Tensor> seen;
+    for (const auto& batch : accelerator.prepare(
+             dataset, {.batch_size = 4, .shuffle = true, .dispatch_batches = dispatches})) {
+      EXPECT_TRUE(same(twins.broadcast(batch.data, 0), batch.data));
+      seen.push_back(accelerator.gather_for_metrics(batch.data).cpu());
+    }
+    EXPECT_TRUE(same(std::get<0>(torch::cat(seen).sort()), torch::arange(23)));
   }
-  EXPECT_TRUE(same(std::get<0>(torch::cat(seen).sort()), torch::arange(23)));
 }
 
 }  // namespace
