@@ -26,12 +26,13 @@ c10::Stack broadcast_parts(const core::OperatorCall& call, std::int64_t dims,
                            const core::Slicing& slicing) {
   const std::string tag = gather_tag(call);
   const auto given = call.arguments();
-  return core::map_tensors({given.data(), given.size()}, [&](const at::Tensor& tensor) {
-    const std::int64_t dim = slicing.dim - (dims - tensor.dim());
-    const bool is_broadcast = dim < 0 || tensor.size(dim) == 1;
-    return is_broadcast ? core::unsliced(tensor, tag)
-                        : core::local_part(tensor, slicing.along(dim), tag);
-  });
+  return core::map_tensors(
+      c10::ArrayRef<c10::IValue>(given.data(), given.size()), [&](const at::Tensor& tensor) {
+        const std::int64_t dim = slicing.dim - (dims - tensor.dim());
+        const bool is_broadcast = dim < 0 || tensor.size(dim) == 1;
+        return is_broadcast ? core::unsliced(tensor, tag)
+                            : core::local_part(tensor, slicing.along(dim), tag);
+      });
 }
 
 std::optional<at::MemoryFormat> memory_format_of(const core::OperatorCall& call) {

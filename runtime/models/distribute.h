@@ -3,6 +3,7 @@
 #include <muster/options.h>
 #include <torch/nn/module.h>
 
+#include "core/model/named_tensors.h"
 #include "fsdp/requests.h"
 #include "runtime/models/distributed_model.h"
 #include "runtime/ranks/job.h"
