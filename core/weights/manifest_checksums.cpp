@@ -48,8 +48,10 @@ std::vector<Checksum> checksums_in_manifest(const InputFile& file) try {
   }
   std::vector<Checksum> checksums;
   for (std::uint64_t offset = 0; offset < file.size(); offset += kBlockBytes) {
-    checksums.push_back({offset, std::min(kBlockBytes, file.size() - offset),
-                         listed->at("checksums").at(checksums.size()).get<std::string>()});
+    Checksum& block = checksums.emplace_back();
+    block.offset = offset;
+    block.bytes = std::min(kBlockBytes, file.size() - offset);
+    block.value = listed->at("checksums").at(offset / kBlockBytes).get<std::string>();
   }
   return checksums;
 } catch (const nlohmann::json::exception&) {

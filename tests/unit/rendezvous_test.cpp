@@ -89,8 +89,8 @@ class RanksStore : public testing::Test {
 /// What the store answers to a seeded run of calls.
 std::vector<std::string> answers_of(c10d::Store& store) {
   std::mt19937 random(7);
-  const auto any_of = [&](const std::vector<std::string>& words) {
-    return words[random() % words.size()];
+  const auto any_of = [&](std::initializer_list<std::string> words) {
+    return std::data(words)[random() % words.size()];
   };
   std::vector<std::string> answers;
   for (int call = 0; call < 1000; ++call) {
