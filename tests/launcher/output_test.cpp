@@ -78,9 +78,10 @@ TEST_P(Readers, OneThatNeverReadsKeepsNeitherARankFromSavingNorTheLauncherFromEn
   for (const std::string both : {"", " 2>&1"}) {
     std::filesystem::remove(folder / "mark");
     std::filesystem::remove(folder / "mark.saved");
+    // The child makes the mark. One that was forked after it could miss the signal.
     Subprocess job(redirected(
         R"(>"$0")" + both,
-        R"(trap 'seq 100000; touch "$0.saved"; exit' TERM; touch "$0"; sleep 500 & wait)"));
+        R"(trap 'seq 100000; touch "$0.saved"; exit' TERM; (touch "$0"; exec sleep 500) & wait)"));
     ASSERT_TRUE(is_marked());
     ::kill(job.pid(), SIGTERM);
     const Outcome outcome = job.wait();
