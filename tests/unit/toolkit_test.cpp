@@ -95,15 +95,15 @@ TEST(Schedulers, LibTorchsOwnFollowTheOptimizer) {
     scheduler.step();
     scheduler.step();
   }
-  // LibTorch's first step leaves the rate as it is.
-  EXPECT_EQ(rate(), 0.25);
+  // Each call counts, and LibTorch's first leaves the rate as it is.
+  EXPECT_EQ(rate(), 1.0 / 32);
 
   torch::optim::ReduceLROnPlateauScheduler plateau(
       sgd, torch::optim::ReduceLROnPlateauScheduler::min, 0.5, 0);
   PlateauScheduler prepared = accelerator.prepare(plateau);
   prepared.step(1);
   prepared.step(2);
-  EXPECT_EQ(rate(), 0.125);
+  EXPECT_EQ(rate(), 1.0 / 64);
 }
 
 }  // namespace
