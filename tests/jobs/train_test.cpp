@@ -49,7 +49,8 @@ TEST_F(Train, BackEndsForCpusGiveTheSameBits) {
 TEST_F(Train, LargeProductsWorkOnAProcessorWithoutAvx512) {
   // Not GELU's tanh form, whose kernel rounds otherwise than LibTorch's.
   write_file(folder / "model/config.json", R"({"model_type": "gpt2", "vocab_size": 256,
-      "n_positions": 32, "n_embd": 512, "n_layer": 1, "n_head": 1, "activation_function": "gelu"})");
+      "n_positions": 32, "n_embd": 512, "n_layer": 1, "n_head": 1,
+      "activation_function": "gelu"})");
   const auto with = [&](const std::string& matmul) {
     return Command{"env", "ONEDNN_MAX_CPU_ISA=AVX2", "MUSTER_CPU_MATMUL=" + matmul} +
            train(share(1) + Command{"--steps", "2"});
