@@ -141,9 +141,9 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
 
   const TempDir folder;
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("saves-alone", folder / "model")).err,
-              mentions("rank 0: gathering", "rank 1: saving a model"));
+              mentions("rank 0: gathering", "rank 1: comparing the replicas before a save"));
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("checkpoints-alone", folder / "model")).err,
-              mentions("rank 0: gathering", "rank 1: saving a checkpoint"));
+              mentions("rank 0: gathering", "rank 1: looking for what a checkpoint would lack"));
   for (const char* name : {"runs-another-model", "saves-another-model"}) {
     EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario(name, folder / "model")).err,
                 mentions("out of step", "for model 2"));
