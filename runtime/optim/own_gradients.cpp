@@ -3,6 +3,14 @@
 #include "runtime/optim/own_call.h"
 
 namespace muster::detail {
+namespace {
+
+/// FSDP keeps gradients back from their shards on one rank too.
+bool has_nothing_to_share(const PreparedModels& models) {
+  return models.communicator().size() == 1 && !models.shard_groups();
+}
+
+}  // namespace
 
 OwnGradients::OwnGradients(const PreparedModels& models, std::function<void(bool)> share)
     : models_(models),
@@ -10,7 +18,7 @@ OwnGradients::OwnGradients(const PreparedModels& models, std::function<void(bool
       watcher_([this](const at::TensorBase& tensor) { before_data(tensor); }) {}
 
 void OwnGradients::note_shared(bool by_pass) {
-  if (models_.communicator().size() == 1) return;
+  if (has_nothing_to_share(models_)) return;
   std::vector<core::Stamp> stamps;
   for (const PreparedModels::Listing& model : models_.catalogue()) {
     for (const at::Tensor& parameter : model.inventory.parameters) {
@@ -44,7 +52,7 @@ bool OwnGradients::has_own() const {
 }
 
 void OwnGradients::before_data(const at::TensorBase& tensor) {
-  if (!is_waiting_ || models_.communicator().size() == 1 || OwnCall::is_active()) return;
+  if (!is_waiting_ || OwnCall::is_active() || has_nothing_to_share(models_)) return;
   const bool is_gradient = std::ranges::any_of(models_.catalogue(), [&](const auto& model) {
     return std::ranges::any_of(model.inventory.parameters, [&](const at::Tensor& parameter) {
       return parameter.grad().is_same(tensor);
