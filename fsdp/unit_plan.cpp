@@ -142,6 +142,8 @@ class Planner {
 }  // namespace
 
 std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) {
+  // A lone layer, such as a head that comes late, has no parts that the settings could name.
+  if (model.children().empty()) return Planner(Rules{}).plan(model);
   Planner planner(rules_for(model, settings));
   if (!settings.fsdp_ignored_modules.empty()) planner.ignore(model, settings.fsdp_ignored_modules);
   return planner.plan(model);
