@@ -364,14 +364,15 @@ TEST_P(ToolkitOwnObjects, TorchSaveKeepsTheOldFileAndTorchLoadIsSharded) {
     train_plain();
     accelerator.backward(model->loss(input(rank, 0)));
     optimizer.step();
-    expect_close(state_of(*model), state_of(*plain), kTolerance);
 
+    // Before anything reads the weights, which some strategies then keep whole.
     if (is_sharded()) {
       const std::string before = read_file(file);
       EXPECT_THAT([&] { torch::save(*raw, file); }, fails_with("save_state"));
       EXPECT_THAT([&] { torch::save(model, file); }, fails_with("save_model", "full_weights"));
-      EXPECT_EQ(read_file(file), before);
+      EXPECT_TRUE(read_file(file) == before);
     }
+    expect_close(state_of(*model), state_of(*plain), kTolerance);
     {
       const Scope whole = accelerator.full_weights(model);
       torch::save(model, file);
