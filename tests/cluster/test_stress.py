@@ -123,8 +123,8 @@ def test_a_full_disk_costs_no_earlier_checkpoint(machine, trainer, tmp_path, sav
     job = machine.start(*command)
     assert job.wait() == 1
     assert "No space left on device" in job.output()
-    assert machine.run("ls", "-A", disk) == "checkpoint-2\n"
+    assert machine.run("ls", "-A", disk) == "checkpoint-2\nmodel-files\n"
 
     machine.run("mount", "-o", "remount,size=12m", disk)
     assert "resuming after step 2" in machine.run(*command)
-    assert machine.run("ls", "-A", disk) == "checkpoint-4\n"
+    assert machine.run("ls", "-A", disk) == "checkpoint-4\nmodel-files\n"
