@@ -53,7 +53,7 @@ void contrast(muster::Accelerator& accelerator) {
   const torch::Tensor scores = embeddings.mm(readers.all_gather(embeddings).t());
 
   scores.logsumexp(1).mean().backward();
-  accelerator.print("scores of", scores.sizes());
+  accelerator.print("scores of ", scores.sizes());
 }
 
 void lay_out(muster::Accelerator& accelerator) {
@@ -61,7 +61,7 @@ void lay_out(muster::Accelerator& accelerator) {
   const muster::DeviceMesh mesh(world, {{"stage", 2}, {"data", world.size() / 2}});
   const muster::ProcessGroup stages = mesh.group("stage");
   if (stages.rank() == 0) stages.send(torch::arange(3), 1);
-  if (stages.rank() == 1) accelerator.print_with_rank("received", stages.receive(0).numel());
+  if (stages.rank() == 1) accelerator.print_with_rank("received ", stages.receive(0).numel());
 }
 
 }  // namespace

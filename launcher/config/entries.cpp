@@ -34,6 +34,7 @@ std::vector<std::string> names_in(const std::string& section) {
     const std::string& name = setting.name;
     if (section.empty() || (section == "fsdp_config" && name.starts_with("fsdp_")) ||
         (section == "mpirun_config" && name.starts_with("mpirun_")) ||
+        (section == "tp_config" && name == "tp_size") ||
         (section == "deepspeed_config" && name.starts_with("gradient_"))) {
       names.push_back(name);
     }

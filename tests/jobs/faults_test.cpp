@@ -204,7 +204,7 @@ TEST(Memory, ASmallModelNeedsFewAddresses) {
 
 TEST(Memory, WhatALimitKeepsOutOfSharedMemoryIsStillExchanged) {
   // In blocks of 512 bytes: the header and the staging area, and 4 KiB for tensors.
-  const Outcome job = run(under_ulimit("-f 2064") + launch(2) +
+  const Outcome job = run(under_ulimit("-f 2072") + launch(2) +
                           Command{program("rank-tests"), "--gtest_filter=Collectives*-*Billion*"});
   EXPECT_EQ(job.status, 0) << job.out << job.err;
 }

@@ -81,6 +81,14 @@ TEST_F(Accelerate, AFileForGpusLaunchesOnCpus) {
   EXPECT_THAT(lines_of(job.out), testing::UnorderedElementsAre("0 true", "1 true"));
 }
 
+TEST_F(Accelerate, TensorParallelismIsReadInItsOldAndNewForms) {
+  expect_settings(show_yaml("distributed_type: TP\nnum_processes: 4\ntp_config:\n tp_size: 4"),
+                  {{"tp_size", 4}});
+  expect_settings(show_yaml("num_processes: 8\n" + fsdp +
+                            " version: 2\nparallelism_config:\n dp_shard_size: 4\n tp_size: 2"),
+                  {{"tp_size", 2}, {"sharding", "full_shard"}});
+}
+
 TEST_F(Accelerate, StrategiesGoByNumberNameOrStage) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {fsdp + " sharding_strategy: 3", "no_shard"},

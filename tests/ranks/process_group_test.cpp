@@ -26,9 +26,10 @@ class CollectivesInGroups : public RankTest {
     const auto loss_on = [](int member, const Tensor& result) {
       return (result * numbers(100 + member, result.sizes())).sum();
     };
-    for (int member = 0; member < group.size(); ++member) {
-      loss_on(member, plain(all, member)).backward();
-    }
+    Tensor total = torch::zeros({}, device());
+    for (int member = 0; member < group.size(); ++member)
+      total = total + loss_on(member, plain(all, member));
+    total.backward();
     const Tensor& twin = all.at(static_cast<std::size_t>(group.rank()));
     const Tensor own = twin.detach().clone().requires_grad_();
     const Tensor result = collective(own);
