@@ -149,9 +149,18 @@ std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) 
   return planner.plan(model);
 }
 
-bool has_experts(const std::vector<UnitPlan>& units) {
-  return std::ranges::any_of(
-      units, [](const UnitPlan& unit) { return unit.name.find("expert") != std::string::npos; });
+bool has_experts(const std::vector<UnitPlan>& units, const core::NamedTensors& model) {
+  std::set<const void*> of_experts;
+  for (const core::ModelTensor& entry : model.tensors) {
+    if (entry.name().find("expert") != std::string::npos)
+      of_experts.insert(entry.tensor.unsafeGetTensorImpl());
+  }
+  return std::ranges::any_of(units, [&](const UnitPlan& unit) {
+    return !unit.parameters.empty() &&
+           std::ranges::all_of(unit.parameters, [&](const at::Tensor& parameter) {
+             return of_experts.contains(parameter.unsafeGetTensorImpl());
+           });
+  });
 }
 
 }  // namespace muster::fsdp

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/settings.h"
+#include "core/model/named_tensors.h"
 
 namespace muster::fsdp {
 
@@ -20,7 +21,7 @@ struct UnitPlan {
 /// first name. The root unit comes last, and may be empty.
 std::vector<UnitPlan> plan_units(const torch::nn::Module& model, const Settings& settings);
 
-/// Whether a unit is one of the experts of a mixture, to go by its path.
-bool has_experts(const std::vector<UnitPlan>& units);
+/// Whether a unit has nothing but the experts of a mixture, to go by its parameters' names.
+bool has_experts(const std::vector<UnitPlan>& units, const core::NamedTensors& model);
 
 }  // namespace muster::fsdp

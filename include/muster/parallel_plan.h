@@ -46,7 +46,8 @@ struct ParallelPlan {
   /// FSDP, and a number in between is hybrid sharding.
   std::optional<int> dp_shard_size{};
   /// Under FSDP: whether ranks may use different units, as in a mixture of experts. They then agree
-  /// on each all-gather, and prefetch nothing. Empty: if a unit has "expert" in its path.
+  /// on each all-gather, and prefetch nothing. Empty: if all parameters of a unit have "expert"
+  /// in their names.
   std::optional<bool> may_skip_units{};
   /// Under `--tp-size`: the first that matches a module counts, and other modules are replicated.
   /// Empty: Muster looks for transformer blocks, and prints what it has chosen.

@@ -64,10 +64,7 @@ class Distributor {
         mesh_(
             order.job.mesh(order.world, shard_size(order.settings, order.job, order.options.plan))),
         loader_(order.world, order.named_tensors, order.options) {
-    if (!sharding_) return;
-    units_ = fsdp::plan_units(order.module, order.settings);
-    sharding_->may_skip_units =
-        order.options.plan.may_skip_units.value_or(fsdp::has_experts(units_));
+    if (sharding_) units_ = fsdp::plan_units(order.module, order.settings);
   }
 
   std::vector<std::unique_ptr<DistributedModel>> run() && {
@@ -77,9 +74,9 @@ class Distributor {
     std::shared_ptr<core::Strategy> sharding;
     std::vector<at::Tensor> sharded;
     if (sharding_ && (models_.empty() || is_rest_worth_sharding())) {
-      sharding = fsdp::make_strategy(
-          groups(/*of_slices=*/false), named_tensors_, units_, *sharding_, order_.requests,
-          [&](const auto& entry, const auto& shard) { loader_.load_shard(entry, shard); });
+      sharding =
+          shard(groups(/*of_slices=*/false), named_tensors_, units_,
+                [&](const auto& entry, const auto& part) { loader_.load_shard(entry, part); });
       sharded = fsdp::planned_parameters(named_tensors_, units_);
       for (const at::Tensor& parameter : sharded) divided_.insert(parameter.unsafeGetTensorImpl());
     }
@@ -127,6 +124,16 @@ class Distributor {
     std::vector<std::string_view> all = replicas;
     all.push_back(core::kShardAxis);
     return {&mesh_.group(all), &mesh_.group({core::kShardAxis}), &mesh_.group(replicas)};
+  }
+
+  std::shared_ptr<core::Strategy> shard(const core::DataParallelGroups& ranks,
+                                        const core::NamedTensors& model,
+                                        const std::vector<fsdp::UnitPlan>& units,
+                                        const core::LoadShard& load) const {
+    fsdp::Options options = *sharding_;
+    options.may_skip_units =
+        order_.options.plan.may_skip_units.value_or(fsdp::has_experts(units, model));
+    return fsdp::make_strategy(ranks, model, units, options, order_.requests, load);
   }
 
   void add(const core::DataParallelGroups& ranks, std::shared_ptr<core::Strategy> strategy,
@@ -186,7 +193,7 @@ class Distributor {
           const auto place = places.find(parameter.unsafeGetTensorImpl());
           return place != places.end() ? slices.parameters[place->second] : at::Tensor();
         });
-        return fsdp::make_strategy(ranks, slices, units, *sharding_, order_.requests, load);
+        return shard(ranks, slices, units, load);
       }
       for (const core::ModelTensor& entry : slices.tensors) {
         load(entry, {{.count = entry.tensor.numel()}, entry.tensor, ranks.shard});

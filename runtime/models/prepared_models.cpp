@@ -9,6 +9,7 @@
 #include <set>
 #include "base/fail.h"
 #include "core/layout/operand_check.h"
+#include "core/layout/sliced_tensor.h"
 #include "core/tensor/interceptor.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/tie_weights.h"
@@ -40,6 +41,15 @@ void refuse_max_norm(const torch::nn::Module& module, const std::string& path) {
   }
   for (const auto& child : module.named_children()) {
     refuse_max_norm(*child.value(), path + "." + child.key());
+  }
+}
+
+/// Collective. `torch::autograd::grad` can give a sliced gradient for a parameter that is whole.
+void unslice_assigned_gradients(const core::NamedTensors& model) {
+  for (const at::Tensor& parameter : model.parameters) {
+    if (core::SlicedStorage::of(parameter)) continue;
+    parameter.mutable_grad() =
+        core::unsliced(parameter.grad(), "all-gathering an assigned gradient");
   }
 }
 
@@ -221,6 +231,9 @@ void PreparedModels::set_sync(core::Sync sync) {
 }
 
 void PreparedModels::share_unsynced() {
+  if (settings_.tp_size > 1) {
+    for (const Listing& model : catalogue_) unslice_assigned_gradients(model.named_tensors);
+  }
   const auto share_kept_back = [&] {
     for (const auto& model : models_) {
       if (!model->strategy().is_unsynced()) continue;

@@ -183,7 +183,7 @@ void register_operators() {
   });
   // Other devices get these as slow sequences of operators, or not at all.
   for (const char* name : {"convolution", "_convolution", "convolution_backward",
-                           "native_layer_norm", "native_group_norm"}) {
+                           "native_layer_norm", "native_group_norm", "silu_backward"}) {
     aten->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {

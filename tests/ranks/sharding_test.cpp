@@ -28,7 +28,7 @@ TEST_P(ToolkitSharding, EachRankHoldsWhatItsStrategySays) {
 }
 
 TEST_P(ToolkitSharding, UnitsAreGatheredWhenTheSettingsSay) {
-  if (ranks == 1 || !is_sharded() || GetParam() == "ignoring") GTEST_SKIP() << "no gathers to see";
+  if (shard_ranks() == 1 || GetParam() == "ignoring") GTEST_SKIP() << "no gathers to see";
   const std::string& name = GetParam();
   Twins<Net> twins(accelerator);
   Net& net = *twins.model;

@@ -197,7 +197,9 @@ TEST_F(TensorParallel, GradientsAccumulateAndWeightsCanBeReadAndWritten) {
 TEST_F(TensorParallel, DropoutDrawsTheMasksOfOneProcess) {
   expect_like_plain<Perceptron>([&](Perceptron& model, const Trainer& trainer, int step) {
     trainer.update([&](int reader) {
-      set_seed(static_cast<std::uint64_t>((step * 100) + reader));
+      // The option adds the data-parallel rank, and keeps Muster from parting the streams itself.
+      set_seed(static_cast<std::uint64_t>(((step + 1) * 100) + reader - data_rank),
+               {.device_specific = true});
       return model.loss(input(reader, step),
                         [](const Tensor& x) { return torch::dropout(x, 0.5, /*train=*/true); });
     });

@@ -113,7 +113,7 @@ TEST_P(ToolkitWeightCasts, AWeightThatIsReadInFloat32AfterAllHasItsValues) {
     const auto tags = collectives_of([&] { expect_plain_step(twins, step, with_penalty); });
     const auto again = std::ranges::count_if(
         tags, [](const std::string& tag) { return tag.find("again") != std::string::npos; });
-    EXPECT_EQ(again, step == 1 && ranks > 1 ? 1 : 0);
+    EXPECT_EQ(again, step == 1 && shard_ranks() > 1 ? 1 : 0);
   }
   EXPECT_FALSE(comes_as_half(*twins.model, 3));
   EXPECT_TRUE(comes_as_half(*twins.model, 2));
