@@ -103,8 +103,9 @@ void Connection::take_proof() {
   if (!proof) return;
   const Role peer = role_ == Role::kClient ? Role::kServer : Role::kClient;
   const bool is_right = ::crypto_verify_32(as_unsigned(*proof), sign("proof", peer).data()) == 0;
-  if (role_ == Role::kServer)
+  if (role_ == Role::kServer) {
     write(as_chars(is_right ? sign("proof", role_) : Secret::Signature{}));
+  }
   if (!is_right) {
     lose(Fault::kWrongSecret, "it has another secret");
     return;

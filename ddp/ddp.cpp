@@ -124,8 +124,9 @@ class Ddp final : public core::Strategy {
 
     std::vector<std::uint8_t> flags;
     flags.reserve(slots_.size() + buckets_.size());
-    for (const Slot& slot : slots_)
+    for (const Slot& slot : slots_) {
       flags.push_back(slot.is_used || slot.parameter.grad().defined());
+    }
     for (const Bucket& bucket : buckets_) flags.push_back(bucket.has_late_gradient);
     rider().carry(process_group_, sync_.tag_of_ending(), flags);
 

@@ -114,8 +114,9 @@ class Fsdp final : public core::Strategy,
         is_unsynced_ |= flat_param.has_assigned();
       }
     }
-    if (flags.back() != 0 && !sync_.replicas_stay_apart)
+    if (flags.back() != 0 && !sync_.replicas_stay_apart) {
       require_same_factors(process_group_, factors);
+    }
   }
 
   void settle_held() override {
@@ -154,8 +155,9 @@ class Fsdp final : public core::Strategy,
     residency_.hold(unit);
     for (const FlatParameter& flat_param : units_[unit]) rewrites_.hold(flat_param);
     return {this, [self = shared_from_this(), unit](void* /*unused*/) {
-              for (const FlatParameter& flat_param : self->units_[unit])
+              for (const FlatParameter& flat_param : self->units_[unit]) {
                 self->rewrites_.unhold(flat_param);
+              }
               self->residency_.unhold(unit);
             }};
   }

@@ -54,8 +54,9 @@ void Residency::enter(std::size_t unit) {
 void Residency::note_gradients_done(std::size_t unit) {
   states_[unit].has_its_gradients = true;
   if (options_.backward_prefetch != BackwardPrefetch::kPost || unit != order_.current() ||
-      is_on_request())
+      is_on_request()) {
     return;
+  }
   start_gather(expected_next());
 }
 

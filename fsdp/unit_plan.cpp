@@ -152,8 +152,9 @@ std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) 
 bool has_experts(const std::vector<UnitPlan>& units, const core::NamedTensors& model) {
   std::set<const void*> of_experts;
   for (const core::ModelTensor& entry : model.tensors) {
-    if (entry.name().find("expert") != std::string::npos)
+    if (entry.name().find("expert") != std::string::npos) {
       of_experts.insert(entry.tensor.unsafeGetTensorImpl());
+    }
   }
   return std::ranges::any_of(units, [&](const UnitPlan& unit) {
     return !unit.parameters.empty() &&

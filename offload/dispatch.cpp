@@ -167,8 +167,9 @@ class Dispatch {
 
   /// The tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
   void finish_plain_move() const {
-    if (model_.module() == nullptr || placements_.empty() || placements_.front().device.is_cpu())
+    if (model_.module() == nullptr || placements_.empty() || placements_.front().device.is_cpu()) {
       return;
+    }
     const_cast<torch::nn::Module*>(model_.module())->to(placements_.front().device);
   }
 

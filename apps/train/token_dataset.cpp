@@ -105,8 +105,9 @@ void TokenDataset::read_tensors(const fs::path& file, const hub::InputCheck& che
 std::string TokenDataset::fingerprint() const {
   XXH64_hash_t checksum = 0;
   for (const at::Tensor& part : {ids_, mask_, labels_}) {
-    if (part.defined())
+    if (part.defined()) {
       checksum = XXH3_64bits_withSeed(part.const_data_ptr(), part.nbytes(), checksum);
+    }
   }
   return fmt::format("{} rows of {} tokens with the checksum {:016x}", ids_.size(0), ids_.size(1),
                      checksum);

@@ -24,8 +24,9 @@ struct Guarded {
 };
 
 const void* memory_of(const at::Tensor& tensor) {
-  if (!tensor.is_sparse())
+  if (!tensor.is_sparse()) {
     return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  }
   return memory_of(
       static_cast<const at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl())->values());
 }

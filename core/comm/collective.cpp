@@ -125,8 +125,9 @@ Range Collective::sent(int from, int to, int ranks) const {
 
 Range Collective::received(int from, int to, int ranks) const {
   Range range;
-  for (std::int64_t sender = 0; sender <= from; ++sender)
+  for (std::int64_t sender = 0; sender <= from; ++sender) {
     range = {range.end(), counts[(sender * ranks) + to]};
+  }
   return range;
 }
 

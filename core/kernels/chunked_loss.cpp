@@ -197,17 +197,19 @@ ChunkedLoss::Result run_counted(ChunkedLoss loss, const at::Tensor& factors,
   const LocalOperators local;
   const auto [slicing, weight] = slice_of(loss.weight).value();
   // No rank would have a label that is out of range, so this gives the device's error for it.
-  if (!loss.labels.is_cpu())
+  if (!loss.labels.is_cpu()) {
     at::zeros({1}, loss.input.options()).expand({loss.weight.size(0)}).gather(0, loss.labels);
+  }
   spot_check_operand(loss.labels, *SlicedStorage::of(loss.weight));
   loss.weight = weight;
   if (loss.bias.defined()) loss.bias = local_part(loss.bias, slicing, tag);
   const Vocabulary own{slicing, *rows};
   ChunkedLoss::Result result = run_chunks(loss, factors, wanted, &own);
   auto& [d_input, d_weight, d_bias] = result.gradients;
-  if (wanted[0])
+  if (wanted[0]) {
     slicing.group->run_in_stream(
         all_reduce("adding up the gradient of a sliced head", d_input, Reduction::kSum));
+  }
   if (wanted[1]) d_weight = make_sliced(d_weight, slicing);
   if (wanted[2]) d_bias = make_sliced(d_bias, slicing);
   return result;

@@ -44,8 +44,9 @@ void suspect_ties(std::vector<ModelTensor>& tensors, const std::set<const void*>
                 [&](const ModelTensor* entry) { return entry->tensor.use_count() < fewest + 2; });
   for (ModelTensor* entry : counted) {
     const at::Tensor& tensor = entry->tensor;
-    if (tensor.use_count() > fewest || !of_own_types.contains(tensor.unsafeGetTensorImpl()))
+    if (tensor.use_count() > fewest || !of_own_types.contains(tensor.unsafeGetTensorImpl())) {
       continue;
+    }
     for (const ModelTensor* source : sources) {
       if (source->tensor.sizes() == tensor.sizes() &&
           source->tensor.requires_grad() == tensor.requires_grad()) {

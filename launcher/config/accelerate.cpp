@@ -74,8 +74,9 @@ class Translator {
     const std::string mode = type ? upper_snake(type->text) : "";
     translate_device(type, mode);
     translate_fp16();
-    if (const auto size = entries_.take("parallelism_config_tp_size"))
+    if (const auto size = entries_.take("parallelism_config_tp_size")) {
       entries_.imply("tp_size", size->text, *size);
+    }
 
     if (type) translate_type(*type, mode);
 

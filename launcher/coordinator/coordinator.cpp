@@ -153,8 +153,9 @@ class Coordinator {
 
   void step() {
     if (reception_) reception_->watch(events_);
-    for (const auto& [participant, guest] : participants_.taken())
+    for (const auto& [participant, guest] : participants_.taken()) {
       events_.wake_for(guest.link.socket().get());
+    }
     if (workers_) workers_->watch(events_);
     if (give_up_at_ && Clock::now() < *give_up_at_) events_.wake_at(*give_up_at_);
     if (has_started_ && run_result_.is_bad() && !give_up_at_) events_.wake_at(Clock::now());

@@ -70,8 +70,9 @@ bool write_in_place(core::OperatorCall& call, const std::vector<at::Tensor>& ten
   const auto sliced = SlicedStorage::of(self);
   if (sliced->role == SlicedStorage::Role::kParameter) {
     for (const at::Tensor& other : tensors) {
-      if (other.dim() > 0 && !SlicedStorage::of_hollow(other))
+      if (other.dim() > 0 && !SlicedStorage::of_hollow(other)) {
         core::require_same_on_all_ranks(other, *sliced);
+      }
     }
   }
   c10::Stack arguments = broadcast_parts(call, self.dim(), slice->slicing);

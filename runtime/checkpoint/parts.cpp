@@ -65,8 +65,9 @@ class PartWriter {
     loads.resize(static_cast<std::size_t>(process_group_.size() / layout.parts()));
     const auto chosen =
         entry.is_from_first_replica ? loads.begin() : std::ranges::min_element(loads);
-    if (!entry.is_from_first_replica)
+    if (!entry.is_from_first_replica) {
       *chosen += c10::multiply_integers(entry.shape) * entry.values.element_size();
+    }
     return chosen - loads.begin() == layout.replica_of(rank);
   }
 

@@ -115,9 +115,10 @@ void Reader::read(const std::vector<Want>& wants) {
       }
       const core::Layout& layout = want.shard->layout;
       const core::Range local = layout.within(want.shard->part(), range);
-      if (local.count > 0)
+      if (local.count > 0) {
         layout.read(want.shard->part(), local.first,
                     want.target.narrow(0, local.first, local.count), source);
+      }
     };
     for (const Piece& piece : want.saved->pieces) {
       if (const core::Range range = own.overlap(range_of(piece));

@@ -62,8 +62,9 @@ fsdp::Requests& requests_of(Job& job) {
       // The ranks of a tensor-parallel group skip the same units, so one stands for all.
       std::set<int> readers;
       for (const int rank : members.ranks) readers.insert(rank / job.settings.tp_size);
-      if (readers.size() > 1 && std::ssize(readers) * job.settings.tp_size == job.membership.size)
+      if (readers.size() > 1 && std::ssize(readers) * job.settings.tp_size == job.membership.size) {
         made->let_others_catch_up();
+      }
     });
     return made;
   }();
@@ -85,8 +86,9 @@ bool PreparedModels::is_prepared(const core::NamedTensors& named_tensors,
   if (known == named_tensors.tensors.end()) return false;
   for (const Listing& listing : catalogue_) {
     const auto is_it = [&](const at::Tensor& tensor) { return tensor.is_same(known->tensor); };
-    if (!listing.is_loose || std::ranges::none_of(listing.named_tensors.parameters, is_it))
+    if (!listing.is_loose || std::ranges::none_of(listing.named_tensors.parameters, is_it)) {
       continue;
+    }
     fail(
         "'{}' came with an optimizer before its model was prepared, and is trained as a loose "
         "tensor; prepare a model before its optimizer",
@@ -176,8 +178,9 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
        .options = options,
        .requests = requests_,
        .reduces_last = [this, goes_first] { return !goes_first || batch_norms_.are_in_use(); }});
-  if (options.sync_batch_norm && data_parallel().size() > 1)
+  if (options.sync_batch_norm && data_parallel().size() > 1) {
     batch_norms_.add(data_parallel().labelled(label), module, named_tensors);
+  }
   has_first_ |= goes_first;
   models_.insert(goes_first ? models_.begin() : models_.end(),
                  std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
@@ -193,8 +196,9 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
     known_.emplace(parameter.unsafeGetTensorImpl(), param);
     if (shard == nullptr) continue;
     known_.emplace(shard->local.unsafeGetTensorImpl(), param);
-    if (std::ranges::count(holder_groups_, param.holders) == 0)
+    if (std::ranges::count(holder_groups_, param.holders) == 0) {
       holder_groups_.push_back(param.holders);
+    }
   }
 }
 
@@ -343,8 +347,9 @@ core::ProcessGroup& PreparedModels::process_group_for(
     const auto is_its = [&](const at::Tensor& parameter) {
       return model->strategy().shard_of(parameter) != nullptr;
     };
-    if (std::ranges::any_of(named_tensors.parameters, is_its))
+    if (std::ranges::any_of(named_tensors.parameters, is_its)) {
       return process_group().labelled(model->process_group().label());
+    }
   }
   return process_group();
 }

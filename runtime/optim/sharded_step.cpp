@@ -86,8 +86,9 @@ at::Tensor step_on_shards(const PreparedModels& models, const optim::Optimizer& 
   // Null stands for whole parameters.
   std::set<core::ProcessGroup*> holders;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    for (const at::Tensor& tensor : group.params())
+    for (const at::Tensor& tensor : group.params()) {
       holders.insert(models.is_shard(tensor) ? models.holders_of(tensor) : nullptr);
+    }
   }
   const bool mixes = holders.size() > 1;
   holders.erase(nullptr);

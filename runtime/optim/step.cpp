@@ -181,8 +181,9 @@ bool zero_through_optimizers(Training& training, const std::vector<at::Tensor>& 
   const PreparedModels& models = training.models();
   std::unordered_set<const void*> given;
   for (const at::Tensor& parameter : parameters) {
-    if (models.knows(parameter))
+    if (models.knows(parameter)) {
       given.insert(models.trained_tensor(parameter).unsafeGetTensorImpl());
+    }
   }
   const auto is_given = [&](const at::Tensor& trained) {
     return given.contains(trained.unsafeGetTensorImpl());

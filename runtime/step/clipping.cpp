@@ -37,8 +37,9 @@ at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor
   const bool is_largest = std::isinf(norm_type);
   const c10::Device place = models.optimizer_device();
   std::map<core::ProcessGroup*, std::vector<at::Tensor>> by_holders;
-  for (const at::Tensor& tensor : trained)
+  for (const at::Tensor& tensor : trained) {
     by_holders[models.holders_of(tensor)].push_back(tensor.grad());
+  }
   at::Tensor total;
   const auto add = [&](const at::Tensor& part) {
     if (!total.defined()) {
@@ -59,8 +60,9 @@ at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor
     }
     add(part);
   }
-  if (!total.defined() || by_holders.contains(nullptr))
+  if (!total.defined() || by_holders.contains(nullptr)) {
     add(norm_power(by_holders[nullptr], norm_type, place));
+  }
   return is_largest ? total : total.pow(1 / norm_type);
 }
 

@@ -93,8 +93,9 @@ void Training::adopt_new_groups() {
 }
 
 void Training::share_for_reading(bool are_own) {
-  if ((are_own || has_kept_back_) && !window_.is_open() && no_sync_depth_ == 0)
+  if ((are_own || has_kept_back_) && !window_.is_open() && no_sync_depth_ == 0) {
     complete_gradients();
+  }
 }
 
 void Training::guard_gradients() {

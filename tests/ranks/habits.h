@@ -140,8 +140,9 @@ struct Model : nn::Module {
     nn::LinearImpl& last = block(program.blocks - 1);
     if (program.tie == Tie::kByMuster) tie_weights(last, last.weight, block(0).weight);
     if (program.tie == Tie::kByAssignment) last.weight = block(0).weight;
-    if (program.norm == Norm::kLayer)
+    if (program.norm == Norm::kLayer) {
       norm = nn::AnyModule(nn::LayerNorm(nn::LayerNormOptions({kWidth})));
+    }
     if (program.norm == Norm::kBatch) norm = nn::AnyModule(nn::BatchNorm1d(kWidth));
     if (!norm.is_empty()) register_module("norm", norm.ptr());
   }

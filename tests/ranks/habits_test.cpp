@@ -31,12 +31,14 @@ class Objects {
     const std::uint64_t seed =
         (std::uint64_t{program.seed} * 1000) + (100U * static_cast<unsigned>(rank));
     add_model(first_, seed, /*is_trained=*/true);
-    if (program.second != Second::kNone)
+    if (program.second != Second::kNone) {
       add_model(second_, seed + 10, program.second == Second::kTrained);
+    }
     if (program.schedule == Schedule::kNone) return;
     schedule_.emplace(*trained_.front().original, 2, 0.5);
-    if (accelerator != nullptr)
+    if (accelerator != nullptr) {
       scheduler_ = accelerator->prepare(*schedule_, *trained_.front().prepared);
+    }
   }
 
   /// Does what the program has done to its models by the start of that step.
@@ -115,8 +117,9 @@ class Objects {
     const bool comes_late = !late_.empty();
     Trained& added = trained_.emplace_back(std::move(weights),
                                            optimizer_for(comes_late ? Rule::kSgd : rule())(listed));
-    if (accelerator_ != nullptr && prepares)
+    if (accelerator_ != nullptr && prepares) {
       added.prepared = accelerator_->prepare(*added.original);
+    }
   }
 
   /// LibTorch's Adagrad has no state for a group that is added later.

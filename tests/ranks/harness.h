@@ -150,8 +150,9 @@ class RankTest : public testing::Test {
     }
     const auto plain_optimizer = make_optimizer(distinct);
     const Trainer plain_trainer{[&](const auto& loss) {
-                                  for (int r = 0; r < data_ranks; ++r)
+                                  for (int r = 0; r < data_ranks; ++r) {
                                     (loss(r) / data_ranks).backward();
+                                  }
                                 },
                                 [&] { plain_optimizer->step(); },
                                 [&](bool none) { plain_optimizer->zero_grad(none); },

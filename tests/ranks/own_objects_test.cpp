@@ -39,8 +39,9 @@ TEST_P(ToolkitOwnObjects, TheOriginalsAccumulateClipAndScheduleAsThePreparedOnes
       if (habit == 1) twins.model->zero_grad();
       if (habit == 2) twins.raw->zero_grad(/*set_to_none=*/false);
       twins.model->loss(input(rank, batch)).backward();
-      if (habit > 0)
+      if (habit > 0) {
         clip(habit == 1 ? twins.model->parameters() : twins.raw->param_groups().front().params());
+      }
       twins.raw->step();
       if (habit == 0) twins.raw->zero_grad();
       if (habit == 3) twins.model->zero_grad();

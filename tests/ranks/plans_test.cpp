@@ -43,8 +43,9 @@ struct Gan {
     }
     of_critic->step();
     of_generator->zero_grad();
-    for (int reader = first; reader < end; ++reader)
+    for (int reader = first; reader < end; ++reader) {
       (critic->loss(fake(reader)) / (end - first)).backward();
+    }
     of_generator->step();
   }
 };

@@ -27,8 +27,9 @@ class CollectivesInGroups : public RankTest {
       return (result * numbers(100 + member, result.sizes())).sum();
     };
     Tensor total = torch::zeros({}, device());
-    for (int member = 0; member < group.size(); ++member)
+    for (int member = 0; member < group.size(); ++member) {
       total = total + loss_on(member, plain(all, member));
+    }
     total.backward();
     const Tensor& twin = all.at(static_cast<std::size_t>(group.rank()));
     const Tensor own = twin.detach().clone().requires_grad_();

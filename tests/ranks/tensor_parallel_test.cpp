@@ -87,8 +87,9 @@ TEST_F(TensorParallel, EachRankHasItsShareOfWeightsGradientsAndState) {
   optimizer.step();
 
   double whole = 0;
-  for (const Tensor& parameter : llama->parameters())
+  for (const Tensor& parameter : llama->parameters()) {
     whole += 4.0 * static_cast<double>(parameter.nbytes());
+  }
   std::size_t own = 0;
   for (const Tensor& stepped : adamw.param_groups().front().params()) {
     const auto& state = static_cast<torch::optim::AdamWParamState&>(
@@ -106,8 +107,9 @@ TEST_F(TensorParallel, EachRankHasItsShareOfWeightsGradientsAndState) {
 TEST_F(TensorParallel, TheFusedLossAndRecomputedBlocksTrainAsInOneProcess) {
   for (const bool recomputes : {false, true}) {
     expect_like_plain<SmallLlama>([&](SmallLlama& llama, const Trainer& trainer, int step) {
-      if (recomputes)
+      if (recomputes) {
         llama.model->call_blocks_through(&checkpoint<models::Block, std::vector<Tensor>>);
+      }
       trainer.update([&](int reader) { return llama.loss(reader, step); });
     });
   }
@@ -209,8 +211,9 @@ TEST_F(TensorParallel, DropoutDrawsTheMasksOfOneProcess) {
 TEST_F(TensorParallel, MixedPrecisionIsThatOfOneProcessButForRounding) {
   for (const MixedPrecision precision : {MixedPrecision::kBf16, MixedPrecision::kFp16}) {
     const auto plain = reference<SmallLlama>();
-    for (int reader = 0; reader < data_ranks; ++reader)
+    for (int reader = 0; reader < data_ranks; ++reader) {
       (plain->loss(reader, 0) / data_ranks).backward();
+    }
 
     Accelerator mixed({.mixed_precision = precision, .loss_scale = {.initial = 256}});
     const auto llama = seeded<SmallLlama>();

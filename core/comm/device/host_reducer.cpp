@@ -54,8 +54,9 @@ void HostReducer::all_reduce(const Members& members, const Collective& op,
                              const std::function<void()>& check) {
   const std::int64_t round = ++rounds_[members.name];
   store_->append(kPartsKey + members.name, record_of(members.own, op.data));
-  if (store_->add(kArrivalsKey + members.name, 1) == round * members.size())
+  if (store_->add(kArrivalsKey + members.name, 1) == round * members.size()) {
     publish(members, op, round);
+  }
   for (Deadline deadline(Seconds::max()); !deadline.has_run_out();
        deadline.nap(std::chrono::milliseconds(20))) {
     check();

@@ -29,8 +29,9 @@ void Channel::begin(const Members& members, const std::string& description) {
   announce(members, description);
   const auto look = [&](bool is_long) {
     for (int peer = 0; peer < size(); ++peer) {
-      if (heard_from(peer) == kLeaving)
+      if (heard_from(peer) == kLeaving) {
         fail_peer_ended(members.ranks[peer], world_->own, description_);
+      }
     }
     if (is_long) require_same_operation();
   };
