@@ -50,7 +50,9 @@ def main() -> None:
 
     device = join()
     model: Any = LlamaForCausalLM.from_pretrained(arguments.model, attn_implementation="sdpa")
-    parallelize_module(model.train(), init_device_mesh(device.type, (dist.get_world_size(),)), plan())
+    parallelize_module(
+        model.train(), init_device_mesh(device.type, (dist.get_world_size(),)), plan()
+    )
     groups = [
         {"params": [each for each in model.parameters() if isinstance(each, DTensor) == is_sliced]}
         for is_sliced in (True, False)
@@ -64,7 +66,9 @@ def main() -> None:
             labels = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)
             logits = model(ids, use_cache=False).logits
             with loss_parallel():
-                loss: Any = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+                loss: Any = torch.nn.functional.cross_entropy(
+                    logits.flatten(0, 1), labels.flatten()
+                )
                 loss.backward()
             optimizer.step()
             optimizer.zero_grad()

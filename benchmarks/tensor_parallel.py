@@ -3,7 +3,6 @@
 import tempfile
 from pathlib import Path
 
-import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.common import python_peer

@@ -6,7 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCE_FOLDERS = "apps base core ddp fsdp launcher models offload parallel runtime".split()
+SOURCE_FOLDERS = [
+    "apps",
+    "base",
+    "core",
+    "ddp",
+    "fsdp",
+    "launcher",
+    "models",
+    "offload",
+    "parallel",
+    "runtime",
+]
 
 
 def squeezed(code: str) -> str:

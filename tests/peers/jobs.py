@@ -93,7 +93,14 @@ class Training:
         return [
             *[BIN / "muster-train", "--model", self.model, "--data", self.data, "--no-shuffle"],
             *["--batch-size", len(self.batches[0]["input_ids"]) // ranks, "--dropout", 0],
-            *["--optimizer", self.optimizer, "--lr", self.lr, "--max-grad-norm", self.max_norm or 0],
+            *[
+                "--optimizer",
+                self.optimizer,
+                "--lr",
+                self.lr,
+                "--max-grad-norm",
+                self.max_norm or 0,
+            ],
             *["--metrics", self.metrics, "--output", self.output, "--output-dtype", "float32"],
         ]
 
