@@ -26,7 +26,7 @@ target_link_libraries(muster-hub PUBLIC muster-label-loss PRIVATE muster-core mu
 add_executable(muster-train
   train/arguments.cpp train/checkpoints.cpp train/fit.cpp train/main.cpp train/optimizers.cpp
   train/progress.cpp train/run_record.cpp train/token_dataset.cpp)
-target_link_libraries(muster-train PRIVATE xxHash::headers)
+target_link_libraries(muster-train PRIVATE muster-base xxHash::headers)
 add_executable(muster-infer
   infer/arguments.cpp infer/execution.cpp infer/main.cpp infer/placement.cpp infer/task.cpp)
 foreach(program muster-train muster-infer)

@@ -21,7 +21,7 @@ muster_source_group(muster-core kernels
   kernels/gemm.cpp kernels/gemm_rule.cpp kernels/linear_cross_entropy.cpp kernels/matmul.cpp
   kernels/parallel_for.cpp kernels/processor.cpp kernels/widening.cpp
   layout/layout.cpp layout/operand_check.cpp layout/partition.cpp layout/shard.cpp
-  layout/sliced_storage.cpp layout/sliced_tensor.cpp)
+  layout/shard_gradients.cpp layout/sliced_storage.cpp layout/sliced_tensor.cpp)
 muster_source_group(muster-core comm
   comm/agreement.cpp comm/collective.cpp comm/mesh.cpp comm/membership.cpp
   comm/process_group.cpp comm/transport.cpp

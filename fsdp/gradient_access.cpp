@@ -1,17 +1,13 @@
 #include "fsdp/gradient_access.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <bit>
-#include <cmath>
-#include <limits>
 
 #include "base/fail.h"
 #include "core/comm/agreement.h"
+#include "core/layout/shard_gradients.h"
 #include "core/tensor/operator_call.h"
 
 namespace muster::fsdp {
@@ -21,78 +17,7 @@ constexpr const char* kStandInExplanation =
     "Under FSDP a gradient is sharded, and is whole only while an operator uses it on the thread "
     "that prepared its model. Use a clone() of it.";
 
-/// The type of a call that asks for a norm of all elements.
-std::optional<double> norm_asked_for(const core::OperatorCall& call) {
-  if (call.name() != "aten::norm" || call.arguments().size() != 2) return std::nullopt;
-  const double type = call.arguments()[1].toScalar().toDouble();
-  return type > 0 ? std::optional(type) : std::nullopt;
-}
-
-/// Collective. The norm of a tensor of which each rank of a group has a `part`.
-at::Tensor norm_of_parts(core::ProcessGroup& process_group, const at::Tensor& part, double type) {
-  const core::NoInterception own_operators;
-  const c10::NoGradGuard no_grad;
-  const bool is_largest = std::isinf(type);
-  at::Tensor total = at::zeros({}, part.options().dtype(at::kDouble));
-  if (part.numel() > 0) {
-    total = at::linalg_vector_norm(part, type, std::nullopt, /*keepdim=*/false,
-                                   at::promote_types(part.scalar_type(), at::kDouble));
-    if (!is_largest) total.pow_(type);
-  }
-  core::Collective op = core::all_reduce("taking the norm of a gradient", total,
-                                         is_largest ? Reduction::kMax : Reduction::kSum);
-  if (total.is_cpu()) {
-    process_group.run(std::move(op).between_hosts());
-  } else {
-    process_group.run_in_stream(std::move(op));
-  }
-  return (is_largest ? total : total.pow(1 / type)).to(c10::toRealValueType(part.scalar_type()));
-}
-
-/// Whether it changes each element of its first argument by single numbers, as clipping does.
-bool rescales_or_clamps(const core::OperatorCall& call) {
-  const std::string_view name = call.name();
-  if (name != "aten::mul_" && name != "aten::div_" && name != "aten::clamp_") return false;
-  return std::ranges::none_of(call.arguments().subspan(1), [](const c10::IValue& value) {
-    return value.isTensor() && (value.toTensor().dim() > 0 || core::provider_of(value.toTensor()));
-  });
-}
-
-/// It refers to the parameter weakly, whose stand-in keeps the shard alive.
-class ShardAutograd final : public torch::autograd::AutogradMeta {
- public:
-  explicit ShardAutograd(const Member& member)
-      : AutogradMeta(member.shard.local.unsafeGetTensorImpl(), member.shard.local.requires_grad()),
-        parameter_(member.source->tensor.getIntrusivePtr()),
-        parameter_name_(member.source->name()) {}
-
-  const at::Tensor& grad() const override {
-    const auto parameter = parameter_.lock();
-    if (!parameter.defined() || c10::impl::tls_is_dispatch_key_excluded(core::kInterceptKey)) {
-      return AutogradMeta::grad();
-    }
-    const at::Tensor& shown = parameter->grad();
-    if (shown.defined() && !std::dynamic_pointer_cast<StandIn>(core::provider_of(shown))) {
-      fail(
-          "under FSDP the gradient that was assigned to '{}' reaches its shard only at the step; "
-          "take it from the model's parameters and not from the optimizer's groups, or clip with "
-          "Accelerator::clip_grad_norm_",
-          parameter_name_);
-    }
-    return AutogradMeta::grad();
-  }
-
- private:
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter_;
-  std::string parameter_name_;
-};
-
 }  // namespace
-
-void refuse_outdated_reads(const Member& member) {
-  member.shard.local.unsafeGetTensorImpl()->set_autograd_meta(
-      std::make_unique<ShardAutograd>(member));
-}
 
 StandIn::StandIn(const Member& member) : shard_(member.shard), name_(member.source->name()) {}
 
@@ -130,11 +55,11 @@ bool StandIn::take_over(core::OperatorCall& call) {
     return false;
   }
   // Clipping needs no more than the shard.
-  if (const auto type = norm_asked_for(call)) {
-    call.answer({norm_of_parts(*shard_.holders, part, *type).to(self.toTensor().device())});
+  if (const auto type = core::norm_asked_for(call)) {
+    call.answer({core::norm_of_parts(*shard_.holders, part, *type).to(self.toTensor().device())});
     return true;
   }
-  if (!rescales_or_clamps(call)) return false;
+  if (!core::rescales_or_clamps(call)) return false;
   const auto given = call.arguments().subspan(1);
   c10::Stack stack = core::map_tensors(c10::ArrayRef<c10::IValue>(given.data(), given.size()),
                                        [&](const at::Tensor& number) {
@@ -181,41 +106,6 @@ void StandIn::release(bool was_written) {
   if (--users_ > 0) return;
   core::hollow_out(std::exchange(storage_, {}), kStandInExplanation);
   whole_.reset();
-}
-
-std::shared_ptr<ShardGradients> ShardGradients::watch(core::ProcessGroup& process_group,
-
-                                                      const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
-  auto watcher = std::make_shared<ShardGradients>(process_group, core::take_memory(storage));
-  core::bind_provider(storage, watcher);
-  core::lend(storage, watcher->memory_.get());
-  return watcher;
-}
-
-bool ShardGradients::take_over(core::OperatorCall& call) {
-  const c10::IValue self = call.arguments().front();
-  if (!self.isTensor() || core::provider_of(self.toTensor()).get() != this) return false;
-  const at::Tensor& part = self.toTensor();
-  if (call.name() != "aten::clamp_" && rescales_or_clamps(call)) {
-    const c10::IValue& number = call.arguments()[1];
-    const c10::Scalar factor = number.isTensor() ? number.toTensor().item() : number.toScalar();
-    factors_ += factor.toComplexDouble().real();
-  }
-  if (slots_.contains(part.unsafeGetTensorImpl()) || part.is_view()) return false;
-  std::optional<double> type = norm_asked_for(call);
-  // LibTorch takes the infinity norm as `abs().max()`.
-  if (holds_magnitudes_ && call.name() == "aten::max" && call.arguments().size() == 1) {
-    type = std::numeric_limits<double>::infinity();
-  }
-  if (type) {
-    call.answer({norm_of_parts(process_group_, part, *type)});
-    return true;
-  }
-  if (call.name() != "aten::abs" || call.arguments().size() != 1) return false;
-  call.run();
-  watch(process_group_, call.result().toTensor())->holds_magnitudes_ = true;
-  return true;
 }
 
 void require_same_factors(core::ProcessGroup& process_group, double factors) {

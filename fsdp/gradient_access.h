@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unordered_set>
-
 #include "core/tensor/storage.h"
 #include "fsdp/flat_parameter.h"
 
@@ -42,39 +40,6 @@ class StandIn final : public core::Provider {
   c10::Storage storage_;
   at::Tensor whole_;
 };
-
-/// Watches the memory of shards' gradients, which a program finds in an optimizer's groups.
-///
-/// `grad()` there is documented as this rank's part. LibTorch's `clip_grad_norm_` cannot know that,
-/// and reads it through `data()`: such a norm is completed across the ranks.
-class ShardGradients final : public core::Provider {
- public:
-  ShardGradients(core::ProcessGroup& process_group, c10::DataPtr memory)
-      : process_group_(process_group), memory_(std::move(memory)) {}
-  static std::shared_ptr<ShardGradients> watch(core::ProcessGroup& process_group,
-                                               const at::Tensor& tensor);
-
-  /// One that `grad()` returns.
-  void add_slot(const at::Tensor& slot) { slots_.insert(slot.unsafeGetTensorImpl()); }
-  /// The sum of the numbers that the program has rescaled them by since the last call.
-  double take_factors() { return std::exchange(factors_, 0); }
-
-  bool take_over(core::OperatorCall& call) override;
-  void acquire(const at::Tensor& /*tensor*/) override {}
-
- private:
-  core::ProcessGroup& process_group_;
-
-  c10::DataPtr memory_;
-  std::unordered_set<const void*> slots_;
-  /// Whether it holds the absolute values of a gradient, and not the gradient.
-  bool holds_magnitudes_ = false;
-  double factors_ = 0;
-};
-
-/// Makes the shard's `grad()` throw while its parameter has a gradient that the program has
-/// assigned. It would show none, and so LibTorch's clipping would do nothing.
-void refuse_outdated_reads(const Member& member);
 
 /// Collective. Throws unless all ranks have rescaled their shards' gradients by the same numbers.
 void require_same_factors(core::ProcessGroup& process_group, double factors);

@@ -37,7 +37,11 @@ FlatParameterGradients::FlatParameterGradients(const core::DataParallelGroups& g
       flat_param_(flat_param) {
   for (const Member& member : flat_param.members()) {
     make_stand_in(member, states_.emplace_back());
-    refuse_outdated_reads(member);
+    core::refuse_outdated_reads(
+        member.shard.local, member.source->tensor, member.source->name(),
+        [](const at::Tensor& gradient) {
+          return std::dynamic_pointer_cast<StandIn>(core::provider_of(gradient)) != nullptr;
+        });
   }
 }
 
@@ -94,9 +98,8 @@ core::Work FlatParameterGradients::reduce(const core::Sync& sync) {
   const at::Tensor sent = std::exchange(travelling.sent, {});
   const bool may_round = options_.reduce_dtype.has_value();
   const auto scatter = [&](const at::Tensor& result, bool adds) {
-    return process_group_.start(core::reduce_scatter(tag, sent, result, Reduction::kMean, adds)
-
-                                    .rounding(may_round));
+    return process_group_.start(
+        core::reduce_scatter(tag, sent, result, Reduction::kMean, adds).rounding(may_round));
   };
 
   const bool has_second_stage = !sync.replicas_stay_apart && replicas_.size() > 1;
@@ -126,7 +129,7 @@ bool FlatParameterGradients::prepare_slots() {
     local_ = offload_ != nullptr ? core::empty_pinned(process_group_.device(), weights.numel(),
                                                       weights.scalar_type())
                                  : at::empty_like(weights);
-    watcher_ = ShardGradients::watch(process_group_, local_);
+    watcher_ = core::ShardGradients::watch(process_group_, local_);
     for (std::size_t i = 0; i < members.size(); ++i) {
       // Not a view in autograd's eyes, because zero_grad(false) detaches gradients in place.
       states_[i].slot =

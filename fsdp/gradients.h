@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/comm/mesh.h"
+#include "core/layout/shard_gradients.h"
 #include "core/model/strategy.h"
 #include "fsdp/gradient_access.h"
 
@@ -74,7 +75,7 @@ class FlatParameterGradients {
   std::vector<State> states_;
   at::Tensor whole_;
   at::Tensor local_;
-  std::shared_ptr<ShardGradients> watcher_;
+  std::shared_ptr<core::ShardGradients> watcher_;
   /// In this pass, or in one whose gradients were kept back for it.
   bool is_trainable_ = false;
   bool is_reduced_in_this_pass_ = false;

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <torch/types.h>
 
+#include "base/settings.h"
+
 namespace muster::train {
 
 using nlohmann::json;
@@ -12,6 +14,7 @@ namespace {
 constexpr const char* kDataKey = "--data";
 constexpr const char* kBatchKey = "the global batch (--batch-size, ranks and accumulation)";
 constexpr const char* kShuffleKey = "--shuffle";
+constexpr const char* kLaunchersClippingKey = "--gradient-clipping";
 
 template <typename Value>
 json or_null(const std::optional<Value>& value) {
@@ -50,6 +53,10 @@ RunRecord::RunRecord(const Arguments& arguments, const std::string& data, const 
                     {"--max-grad-value", arguments.max_grad_value},
                     {"--dropout", or_null(arguments.dropout)},
                     {"--local-sgd-steps", or_null(arguments.local_sgd_steps)}};
+  if (const double limit = settings_from_environment().gradient_clipping; limit > 0) {
+    own_["tuning"][kLaunchersClippingKey] = limit;
+    given_.insert(kLaunchersClippingKey);
+  }
 }
 
 TensorMap RunRecord::state_dict() const {

@@ -1,5 +1,6 @@
 #include "core/autograd/engine.h"
 
+#include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -14,30 +15,89 @@ namespace {
 
 thread_local const SavedTensorScope::MakeHooks* current_saved_hooks = nullptr;
 
-/// `wanted` is empty unless `backward` was given `inputs`.
-std::vector<at::Tensor> leaves_of(const torch::autograd::edge_list& roots,
-                                  const torch::autograd::edge_list& wanted) {
-  std::vector<torch::autograd::Node*> pending;
-  std::unordered_set<const void*> seen;
-  const auto follow = [&](const torch::autograd::edge_list& edges) {
-    for (const torch::autograd::Edge& edge : edges) {
+using torch::autograd::Node;
+using Nodes = std::vector<Node*>;
+
+/// These nodes and, if `goes_on`, all that they send gradients to. Each comes once.
+Nodes reached_from(const torch::autograd::edge_list& edges, bool goes_on = true) {
+  Nodes nodes;
+  std::unordered_set<const Node*> seen;
+  const auto follow = [&](const torch::autograd::edge_list& next) {
+    for (const torch::autograd::Edge& edge : next) {
       if (edge.function && seen.insert(edge.function.get()).second) {
-        pending.push_back(edge.function.get());
+        nodes.push_back(edge.function.get());
       }
     }
   };
-  follow(wanted.empty() ? roots : wanted);
+  follow(edges);
+  for (std::size_t done = 0; goes_on && done < nodes.size();) follow(nodes[done++]->next_edges());
+  return nodes;
+}
+
+/// `wanted` is empty unless `backward` was given `inputs`.
+std::vector<at::Tensor> leaves_of(const torch::autograd::edge_list& roots,
+                                  const torch::autograd::edge_list& wanted) {
   std::vector<at::Tensor> leaves;
-  while (!pending.empty()) {
-    torch::autograd::Node* node = pending.back();
-    pending.pop_back();
+  for (Node* node : reached_from(wanted.empty() ? roots : wanted, wanted.empty())) {
     if (typeid(*node) == typeid(torch::autograd::AccumulateGrad)) {
       leaves.push_back(static_cast<torch::autograd::AccumulateGrad*>(node)->variable);
     }
-    if (wanted.empty()) follow(node->next_edges());
   }
   return leaves;
 }
+
+struct CollectiveMark final : torch::autograd::FunctionPostHook {
+  std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& outputs,
+                                     const std::vector<at::Tensor>& /*inputs*/) override {
+    return outputs;
+  }
+};
+
+bool is_collective(const Node* node) {
+  return std::ranges::any_of(node->post_hooks(), [](const auto& hook) {
+    return dynamic_cast<const CollectiveMark*>(hook.get()) != nullptr;
+  });
+}
+
+struct SendZeros final : torch::autograd::FunctionPostHook {
+  std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& outputs,
+                                     const std::vector<at::Tensor>& /*inputs*/) override {
+    std::vector<at::Tensor> zeros = outputs;
+    for (at::Tensor& output : zeros) {
+      if (output.defined()) output = at::zeros_like(output);
+    }
+    return zeros;
+  }
+};
+
+/// While it lives, the nodes that no collective sends gradients to give zeros. They still run,
+/// since under FSDP their use of a weight is collective.
+class MutedLoss {
+ public:
+  explicit MutedLoss(const torch::autograd::edge_list& roots) {
+    const Nodes all = reached_from(roots);
+    torch::autograd::edge_list from_collectives;
+    for (const Node* node : all) {
+      if (is_collective(node)) {
+        std::ranges::copy(node->next_edges(), std::back_inserter(from_collectives));
+      }
+    }
+    const Nodes below = reached_from(from_collectives);
+    const std::unordered_set<const Node*> hear_of_others(below.begin(), below.end());
+    for (Node* node : all) {
+      if (is_collective(node) || hear_of_others.contains(node)) continue;
+      hooks_.emplace_back(node, node->add_post_hook(std::make_unique<SendZeros>()));
+    }
+  }
+  MutedLoss(const MutedLoss&) = delete;
+  MutedLoss& operator=(const MutedLoss&) = delete;
+  ~MutedLoss() {
+    for (const auto& [node, key] : hooks_) node->del_post_hook(key);
+  }
+
+ private:
+  std::vector<std::pair<Node*, std::uintptr_t>> hooks_;
+};
 
 class WatchedEngine final : public torch::autograd::Engine {
  public:
@@ -66,6 +126,8 @@ class WatchedEngine final : public torch::autograd::Engine {
       for (at::Tensor& seed : seeds) {
         if (factor != 1 && seed.defined()) seed = seed.mul(factor);
       }
+      std::optional<MutedLoss> muted;
+      if (factor == 0) muted.emplace(roots);
       // What autograd has saved still carries the autocast of the forward pass.
       const c10::impl::ExcludeDispatchKeyGuard as_recorded(kPrecisionKeys);
       return get_base_engine().execute(roots, seeds, keep_graph, create_graph, accumulate_grad,
@@ -73,7 +135,9 @@ class WatchedEngine final : public torch::autograd::Engine {
     };
     const auto watchers = live_watchers();
     if (!accumulate_grad || in_backward_pass() || watchers.empty()) return run(1);
-    const BackwardCall call{leaves_of(roots, outputs), run};
+    const BackwardCall call{leaves_of(roots, outputs), run, [&] {
+                              return std::ranges::any_of(reached_from(roots), is_collective);
+                            }};
     for (const auto& take : watchers) {
       if ((*take)(call)) return {};
     }
@@ -100,6 +164,10 @@ class WatchedEngine final : public torch::autograd::Engine {
 };
 
 }  // namespace
+
+void mark_as_collective(const at::Tensor& result) {
+  if (result.grad_fn()) result.grad_fn()->add_post_hook(std::make_unique<CollectiveMark>());
+}
 
 BackwardWatcher::BackwardWatcher(Take take) : take_(std::make_shared<Take>(std::move(take))) {
   WatchedEngine::installed().add(take_);

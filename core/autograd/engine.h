@@ -15,9 +15,15 @@ namespace muster::core {
 struct BackwardCall {
   /// The tensors that it will give a gradient, each once.
   std::vector<at::Tensor> leaves;
-  /// Runs it, as for a loss that is multiplied by the argument.
+  /// Runs it, as for a loss that is multiplied by the argument. With 0 the loss adds nothing, even
+  /// if it is no number, and what other ranks send through the graph's collectives still arrives.
   std::function<void(double)> run;
+  /// Whether the graph has a node that was given to `mark_as_collective`.
+  std::function<bool()> has_collectives;
 };
+
+/// For a result in whose backward pass the ranks exchange gradients.
+void mark_as_collective(const at::Tensor& result);
 
 /// While it lives, it is offered the backward passes of all threads.
 class BackwardWatcher {

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "core/comm/copies.h"
 #include "core/comm/fingerprint.h"
 #include "core/tensor/storage.h"
@@ -35,6 +37,11 @@ c10::impl::LocalDispatchKeySet keys_for_local_operators() {
 
 LocalOperators::LocalOperators() : keys_(keys_for_local_operators()) {
   if (Provider::any_alive()) no_handler_.emplace(nullptr);
+}
+
+bool LocalOperators::are_running() {
+  return c10::impl::tls_is_dispatch_keyset_excluded(
+      c10::DispatchKeySet({kGuardKey, kVocabularyKey}));
 }
 
 std::shared_ptr<SlicedStorage> SlicedStorage::of(const at::Tensor& tensor) {
@@ -129,6 +136,18 @@ void SlicedStorage::note_write() {
   if (!is_state()) return;
   mark_changed(shard.local);
   ++writes;
+}
+
+// The sign counts, but the terms must not cancel.
+void SlicedStorage::note_operand(double number) {
+  if (std::isfinite(number)) operands += std::abs(number) + (number / 2);
+}
+
+void SlicedStorage::note_operand(const at::Tensor& whole) {
+  if (whole.is_complex()) return;
+  const LocalOperators local;
+  const at::Tensor values = whole.to_dense().to(at::kFloat);
+  note_operand((values.abs().sum() + (values.sum() / 2)).item<double>());
 }
 
 }  // namespace muster::core

@@ -60,6 +60,9 @@ class SlicedStorage {
   void write_back_changes();
   /// An operator has changed the shard.
   void note_write();
+  /// For a number or a whole tensor that has gone into such a change.
+  void note_operand(double number);
+  void note_operand(const at::Tensor& whole);
 
   Shard shard;
   Role role;
@@ -67,6 +70,8 @@ class SlicedStorage {
   std::string name;
   /// Stands for what the program has written to it, and must be the same on all ranks.
   std::uint64_t writes = 0;
+  /// Stands for the operands of those writes, and must be the same but for rounding.
+  double operands = 0;
 
  private:
   void hollow(const c10::Storage& storage) const;
@@ -82,6 +87,8 @@ class SlicedStorage {
 class LocalOperators {
  public:
   LocalOperators();
+  /// Whether one lives on this thread.
+  static bool are_running();
 
  private:
   c10::impl::ForceDispatchKeyGuard keys_;

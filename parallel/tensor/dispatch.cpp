@@ -165,7 +165,7 @@ void run_on_whole(OperatorCall& call, const Operands& operands) {
   call.decompose();
   for (const auto& [operand, storage] : held) {
     if (!operand->is_written) continue;
-    if (operand->sliced->role == Role::kParameter && SlicedStorage::of(operand->tensor)) {
+    if (SlicedStorage::of(operand->tensor)) {
       const core::LocalOperators local;
       core::require_same_on_all_ranks(operand->tensor, *operand->sliced);
     }

@@ -60,6 +60,20 @@ bool casts_weight(const core::OperatorCall& call) {
          source.scalar_type() == at::kFloat && dtype && at::isReducedFloatingType(*dtype);
 }
 
+/// Collective. If they differed between the ranks, the slices would no longer belong together.
+void check_operands(const core::OperatorCall& call, SlicedStorage& written) {
+  for (const c10::IValue& argument : call.arguments()) {
+    if (argument.isDouble() || argument.isInt()) {
+      written.note_operand(argument.toScalar().toDouble());
+    }
+    if (!argument.isTensor() || !argument.toTensor().defined()) continue;
+    const at::Tensor& operand = argument.toTensor();
+    if (SlicedStorage::of(operand)) continue;
+    operand.dim() > 0 ? core::require_same_on_all_ranks(operand, written)
+                      : written.note_operand(operand);
+  }
+}
+
 bool write_in_place(core::OperatorCall& call, const std::vector<at::Tensor>& tensors) {
   const at::Tensor& self = tensors.front();
   const auto slice = core::slice_of(self);
@@ -68,13 +82,7 @@ bool write_in_place(core::OperatorCall& call, const std::vector<at::Tensor>& ten
   };
   if (!slice || !std::ranges::all_of(tensors, fits)) return false;
   const auto sliced = SlicedStorage::of(self);
-  if (sliced->role == SlicedStorage::Role::kParameter) {
-    for (const at::Tensor& other : tensors) {
-      if (other.dim() > 0 && !SlicedStorage::of_hollow(other)) {
-        core::require_same_on_all_ranks(other, *sliced);
-      }
-    }
-  }
+  if (sliced->is_state()) check_operands(call, *sliced);
   c10::Stack arguments = broadcast_parts(call, self.dim(), slice->slicing);
   // Another argument may be a view of the same storage, and have made that whole.
   if (!SlicedStorage::of_hollow(self)) return false;

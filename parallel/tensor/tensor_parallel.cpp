@@ -4,10 +4,12 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/strides.h>
 
+#include <bit>
 #include <unordered_map>
 
 #include "base/fail.h"
 #include "core/layout/operand_check.h"
+#include "core/layout/shard_gradients.h"
 #include "core/layout/sliced_tensor.h"
 #include "core/tensor/storage.h"
 #include "core/text.h"
@@ -32,6 +34,8 @@ struct SlicedMember {
   std::shared_ptr<core::SlicedStorage> weights{};
   /// Null unless the parameter shows a gradient.
   std::shared_ptr<core::SlicedStorage> gradient{};
+  /// Of the memory of the shard's gradient.
+  std::shared_ptr<core::ShardGradients> watcher{};
 
   const at::Tensor& parameter() const { return source.tensor; }
 
@@ -59,6 +63,11 @@ void require_still_sliced(const SlicedMember& member) {
       "no "
       "longer sliced; do that before prepare(), or copy_() the values into it",
       member.source.name());
+}
+
+bool is_shown_gradient(const at::Tensor& gradient) {
+  const auto sliced = core::SlicedStorage::of(gradient);
+  return sliced && sliced->role == core::SlicedStorage::Role::kGradient;
 }
 
 class TensorParallel final : public core::Strategy,
@@ -95,6 +104,10 @@ class TensorParallel final : public core::Strategy,
         core::keys_of(parameter) = parameter.key_set().add(core::kVocabularyKey);
       }
     });
+    for (const SlicedMember& member : members_) {
+      core::refuse_outdated_reads(member.shard.local, member.parameter(), member.source.name(),
+                                  &is_shown_gradient);
+    }
   }
 
   core::Rider& rider() override { return inner_->rider(); }
@@ -144,7 +157,13 @@ class TensorParallel final : public core::Strategy,
 
   void share_assigned() override {
     pull_gradients();
+    for (const SlicedMember& member : members_) {
+      if (member.watcher) member.weights->note_operand(member.watcher->factors());
+    }
     inner_->share_assigned();
+    for (const SlicedMember& member : members_) {
+      if (member.watcher) member.watcher->take_factors();
+    }
     show_gradients();
   }
   void accept_gradients() override { inner_->accept_gradients(); }
@@ -237,6 +256,7 @@ class TensorParallel final : public core::Strategy,
         }
         const c10::InferenceMode ordinary_tensors(false);
         const core::LocalOperators local;
+        if (!core::SlicedStorage::of_hollow(shown)) member.weights->note_operand(shown);
         member.inner.mutable_grad() = member.flat_part_of(shown).clone();
       } else if (member.gradient) {
         member.inner.mutable_grad().reset();
@@ -249,7 +269,12 @@ class TensorParallel final : public core::Strategy,
   void show_gradients() {
     const c10::InferenceMode ordinary_tensors(false);
     for (SlicedMember& member : members_) {
-      const at::Tensor& slice = member.inner.grad();
+      if (const at::Tensor& part = member.shard.local.mutable_grad(); part.defined()) {
+        member.watcher = core::ShardGradients::watch(holders_, part);
+        member.watcher->add_slot(part);
+        core::intercept_wherever_used(part);
+      }
+      const at::Tensor& slice = member.inner.mutable_grad();
       if (member.gradient && member.gradient->shard.local.is_same(slice)) continue;
       const at::Tensor& parameter = member.parameter();
       at::Tensor& shown = parameter.mutable_grad();
@@ -267,19 +292,29 @@ class TensorParallel final : public core::Strategy,
 
   /// Collective. A write that only some ranks make would change only their slices.
   void require_same_writes() const {
-    std::vector<std::uint64_t> numbers;
-    numbers.reserve(members_.size());
+    std::vector<std::size_t> numbers;
+    numbers.reserve(2 * members_.size());
     for (const SlicedMember& member : members_) {
-      numbers.push_back(member.weights->writes ^
-                        (member.gradient ? member.gradient->writes << 32 : 0));
+      std::uint64_t writes = member.weights->writes;
+      double operands = std::exchange(member.weights->operands, 0);
+      if (member.gradient) {
+        writes ^= (member.gradient->writes + 1) << 32;
+        operands += std::exchange(member.gradient->operands, 0);
+      }
+      numbers.insert(numbers.end(), {writes, std::bit_cast<std::size_t>(operands)});
     }
-    const auto unequal =
-        core::find_unequal(group_, "comparing writes to sliced parameters", group_, numbers);
+    const auto all = core::gather_numbers(group_, "comparing writes to sliced parameters", numbers);
     for (std::size_t i = 0; i < members_.size(); ++i) {
-      if (unequal[i] == 0) continue;
+      const auto [fewest, most] = std::ranges::minmax(all[2 * i]);
+      // The bits of positive numbers have their order. Unlike processors may round differently.
+      const auto [low, high] = std::ranges::minmax(all[(2 * i) + 1]);
+      if (fewest == most && std::bit_cast<double>(low) >= 0.999 * std::bit_cast<double>(high)) {
+        continue;
+      }
       fail(
           "the ranks of a tensor-parallel group have changed '{}' or its gradient in different "
-          "ways, and each has only a slice of it; make the same changes on all ranks",
+          "ways, and each has only a slice of it; make the same changes on all ranks, and take "
+          "norms from the model's parameters and not from the optimizer's groups",
           members_[i].source.name());
     }
   }

@@ -2,14 +2,15 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <fmt/ranges.h>
 #include <muster/process_group.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <numeric>
 
-#include <ATen/ops/scalar_tensor.h>
 #include "base/fail.h"
+#include "core/autograd/engine.h"
 #include "core/comm/agreement.h"
 #include "core/comm/mesh.h"
 #include "core/io/stored_tensor.h"
@@ -49,8 +50,10 @@ struct CollectiveFunction : torch::autograd::Function<CollectiveFunction> {
 at::Tensor run_differentiably(const char* function, const at::Tensor& input, TensorFunction forward,
                               TensorFunction adjoint) {
   if (!input.defined()) fail("{}() was given an undefined tensor", function);
-  return CollectiveFunction::apply(
+  at::Tensor result = CollectiveFunction::apply(
       input, c10::make_intrusive<LinearMap>(std::move(forward), std::move(adjoint)));
+  core::mark_as_collective(result);
+  return result;
 }
 
 at::Tensor dense_copy(const at::Tensor& tensor) {

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "core/autograd/engine.h"
 #include "core/torch/autocast.h"
 
 namespace muster::detail {
@@ -24,6 +25,12 @@ struct HeldPeers : torch::CustomClassHolder {
 
   BatchNormPeers peers;
 };
+
+/// Other ranks' losses depend on the rows that count.
+at::Tensor marked(at::Tensor result, const BatchNormPeers& peers) {
+  if (peers.rows_count) core::mark_as_collective(result);
+  return result;
+}
 
 /// Collective. In place.
 at::Tensor sum_over_ranks(const BatchNormPeers& peers, const char* what, at::Tensor own) {
@@ -141,7 +148,7 @@ BatchGradients gradients_with_graph(const at::Tensor& gradient, const SavedBatch
   std::vector<std::int64_t> rows = {0};
   for (std::int64_t dim = 2; dim < input.dim(); ++dim) rows.push_back(dim);
   const auto mean_of = [&](const at::Tensor& own_sums) {
-    return by_channel(SumOverRanks::apply(own_sums, peers) / saved.count, input);
+    return by_channel(marked(SumOverRanks::apply(own_sums, peers), peers) / saved.count, input);
   };
   const at::Tensor centred = input - mean_of(input.sum(rows));
   const at::Tensor inverse = (mean_of(centred.square().sum(rows)) + saved.eps).rsqrt();
@@ -206,8 +213,9 @@ at::Tensor synchronised_batch_norm(const BatchNormCall& call, const BatchNormPee
     return tensor.defined() ? std::optional(tensor) : std::nullopt;
   };
   const core::AutocastScope as_they_are(call.input.device().type(), std::nullopt);
-  return SynchronisedBatchNorm::apply(call.input, if_any(call.weight), if_any(call.bias), call,
-                                      peers);
+  return marked(
+      SynchronisedBatchNorm::apply(call.input, if_any(call.weight), if_any(call.bias), call, peers),
+      peers);
 }
 
 }  // namespace muster::detail

@@ -75,10 +75,11 @@ void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Te
     hooks.set(outer);
     gradients_accounted_for_ = hooks.seen();
   });
-  // A batch of no weight may have a loss that is no number, which a factor of 0 would not cancel.
-  hooks.set(factor == 0 ? 0 : 1 / scale);
+  // A batch of no weight gives no gradients, unless other ranks' losses depend on its rows.
+  const bool is_dropped = factor == 0 && !call.has_collectives();
+  hooks.set(is_dropped ? 0 : 1 / scale);
   const std::shared_ptr<void> unscaled = core::multiply_gradients_of(strays, hooks.get());
-  models_.backward([&] { call.run(factor == 0 ? 1 : factor * scale); });
+  models_.backward([&] { call.run(is_dropped ? 1 : factor * scale); });
   ++backward_calls_;
   has_kept_back_ |= no_sync_depth_ > 0;
   if (window_.is_open()) in_window_ = models_.with_gradients();

@@ -119,6 +119,12 @@ TEST_F(Resume, AnEarlierRunIsNeitherOverwrittenNorNestedIn) {
   EXPECT_THAT(lines_of(read_file(folder / "metrics")).back(), mentions("0.125"));
 }
 
+TEST_F(Resume, TheLaunchersClippingMustNotBeLeftOut) {
+  losses_of(Command{"env", "MUSTER_GRADIENT_CLIPPING=0.5"} + resuming(2));
+  EXPECT_THAT(run(resuming(3)).err, mentions("--gradient-clipping was 0.5, and is not set"));
+  losses_of(Command{"env", "MUSTER_GRADIENT_CLIPPING=0.25"} + resuming(3));
+}
+
 TEST_F(Resume, AnotherRunIsRefusedUnlessAFlagSaysSo) {
   const Command rate = {"--lr", "0.001"};
   losses_of(resuming(2, rate));

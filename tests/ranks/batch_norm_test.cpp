@@ -72,6 +72,39 @@ TEST_P(ToolkitBatchNorm, TrainsAsOneProcessOnUnevenAndEmptyBatches) {
   expect_like_one_process(&NormZoo::loss, &NormZoo::loss);
 }
 
+// Its own loss is no number, as the mean over no labels is.
+TEST_P(ToolkitBatchNorm, RowsOfNoWeightStillCountInOtherRanksLosses) {
+  if (ranks == 1) GTEST_SKIP() << "needs two ranks";
+  const auto own_loss = [](const Tensor& out, int r) {
+    return (out - 1).square().sum() / (r == 0 ? 0 : 100);
+  };
+  for (const bool gathers : {false, true}) {
+    Twins<NormZoo> twins(accelerator);
+    const auto features = [&](NormZoo& net, const Tensor& x) {
+      return net.head(gathers ? net.first->at<nn::LinearImpl>(0).forward(x)
+                              : net.first->forward(x));
+    };
+    for (int step = 0; step < 2; ++step) {
+      std::vector<Tensor> parts(static_cast<std::size_t>(ranks));
+      for (int r = 0; Tensor& part : parts) part = input(r++, step);
+      const Tensor all = features(*twins.plain, torch::cat(parts));
+      for (int r = 1; r < ranks; ++r) {
+        const Tensor out = all.chunk(ranks)[r] + (gathers ? all.mean(0) : all.new_zeros({}));
+        (own_loss(out, r) / (ranks - 1)).backward({}, /*retain_graph=*/true);
+      }
+      twins.step_plain();
+
+      const Scope batch = accelerator.accumulate(rank == 0 ? 0 : 1);
+      Tensor out = features(*twins.model, input(rank, step));
+      if (gathers) out = out + accelerator.data_parallel_group().all_gather(out).mean(0);
+      accelerator.backward(own_loss(out, rank));
+      twins.step();
+    }
+    twins.expect_equal();
+    accelerator.free_memory();
+  }
+}
+
 TEST_P(ToolkitBatchNorm, TakesOneValueForEachChannelFromEachRank) {
   if (ranks == 1) GTEST_SKIP() << "needs two ranks";
   const auto make = [] {

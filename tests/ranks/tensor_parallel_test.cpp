@@ -196,6 +196,43 @@ TEST_F(TensorParallel, GradientsAccumulateAndWeightsCanBeReadAndWritten) {
   });
 }
 
+TEST_F(TensorParallel, LibTorchClipsTheOptimizersGroupsByTheWholeNorm) {
+  for (const double type : {2.0, std::numeric_limits<double>::infinity()}) {
+    expect_like_plain<Perceptron>([&](Perceptron& model, const Trainer& trainer, int step) {
+      trainer.backward([&](int reader) { return model.loss(input(reader, step)); });
+      EXPECT_GT(nn::utils::clip_grad_norm_(trainer.optimizer.param_groups()[0].params(), 0.1, type),
+                0.1);
+      trainer.step();
+      trainer.zero_grad(step % 2 == 0);
+    });
+  }
+}
+
+TEST_F(TensorParallel, ChangesThatDifferWithinAGroupAreFoundOut) {
+  const int own = accelerator.device_mesh().group("tp").rank();
+  const std::vector<std::function<void(const Tensor& weight, const Tensor& slice)>> changes = {
+      [&](const Tensor& weight, const Tensor& /*slice*/) { weight.fill_(own); },
+      [&](const Tensor& weight, const Tensor& /*slice*/) { weight.grad().mul_(own + 2); },
+      [&](const Tensor& /*weight*/, const Tensor& slice) { slice.grad().mul_(own + 2); },
+      [&](const Tensor& weight, const Tensor& /*slice*/) {
+        weight.mutable_grad() = torch::full(weight.sizes(), own + 1.0, device());
+      }};
+  for (std::size_t i = 0; i < changes.size(); ++i) {
+    SCOPED_TRACE(i);
+    const auto model = seeded<Perceptron>();
+    torch::optim::SGD sgd(model->parameters(), 0.1);
+    Optimizer optimizer = accelerator.prepare(model, sgd);
+    accelerator.backward(model->loss(input(data_rank, 0)));
+    const auto change_and_step = [&] {
+      const torch::NoGradGuard no_grad;
+      changes[i](model->up->weight, sgd.param_groups()[0].params()[0]);
+      optimizer.step();
+    };
+    EXPECT_THAT(change_and_step, fails_with("'up.weight'", "in different ways"));
+    accelerator.free_memory();
+  }
+}
+
 TEST_F(TensorParallel, DropoutDrawsTheMasksOfOneProcess) {
   expect_like_plain<Perceptron>([&](Perceptron& model, const Trainer& trainer, int step) {
     trainer.update([&](int reader) {
@@ -253,6 +290,12 @@ TEST_F(TensorParallel, AGroupReadsTheSameRowsAndMetricsCountThemOnce) {
              dataset, {.batch_size = 4, .shuffle = true, .dispatch_batches = dispatches})) {
       EXPECT_TRUE(same(twins.broadcast(batch.data, 0), batch.data));
       seen.push_back(accelerator.gather_for_metrics(batch.data).cpu());
+      const auto as_vector = [](const Tensor& rows) {
+        const auto* first = rows.const_data_ptr<std::int64_t>();
+        return std::vector(first, first + rows.numel());
+      };
+      EXPECT_EQ(accelerator.gather_for_metrics(as_vector(batch.data.cpu())),
+                as_vector(seen.back()));
     }
     EXPECT_TRUE(same(std::get<0>(torch::cat(seen).sort()), torch::arange(23)));
   }
