@@ -13,7 +13,7 @@ muster_source_group(muster-runtime optim
   optim/scheduler.cpp optim/sharded_step.cpp optim/step.cpp optim/stock_calls.cpp
   optim/unseen_updates.cpp)
 muster_source_group(muster-runtime models
-  models/distribute.cpp models/distributed_model.cpp models/late_buffers.cpp
+  models/distribute.cpp models/distributed_model.cpp models/late_tensors.cpp
   models/prepared_models.cpp replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
   replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp)
 muster_source_group(muster-runtime checkpoint

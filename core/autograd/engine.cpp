@@ -134,8 +134,8 @@ class WatchedEngine final : public torch::autograd::Engine {
                                        outputs);
     };
     const auto watchers = live_watchers();
-    if (!accumulate_grad || in_backward_pass() || watchers.empty()) return run(1);
-    const BackwardCall call{leaves_of(roots, outputs), run, [&] {
+    if (in_backward_pass() || watchers.empty()) return run(1);
+    const BackwardCall call{leaves_of(roots, outputs), accumulate_grad, run, [&] {
                               return std::ranges::any_of(reached_from(roots), is_collective);
                             }};
     for (const auto& take : watchers) {

@@ -11,10 +11,12 @@
 // tensor that autograd saves. Muster's engine answers both, and leaves the work to LibTorch's own.
 namespace muster::core {
 
-/// A call of `backward`, made outside any other backward pass, that adds to gradients.
+/// A call of `backward` or of `torch::autograd::grad`, made outside any other backward pass.
 struct BackwardCall {
   /// The tensors that it will give a gradient, each once.
   std::vector<at::Tensor> leaves;
+  /// Whether it adds to their gradients. If not, it returns them, and no watcher may run it.
+  bool accumulates;
   /// Runs it, as for a loss that is multiplied by the argument. With 0 the loss adds nothing, even
   /// if it is no number, and what other ranks send through the graph's collectives still arrives.
   std::function<void(double)> run;

@@ -177,6 +177,7 @@ void zero_gradients(Training& training, OptimizerRecord& record, bool set_to_non
 
 bool zero_through_optimizers(Training& training, const std::vector<at::Tensor>& parameters,
                              bool set_to_none) {
+  training.before_model_is_cleared();
   if (training.window().steps() == 1) return false;
   const PreparedModels& models = training.models();
   std::unordered_set<const void*> given;

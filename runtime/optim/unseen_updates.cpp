@@ -50,6 +50,15 @@ std::vector<at::Tensor> StrayLeaves::note(const std::vector<at::Tensor>& leaves,
   return changed;
 }
 
+std::vector<at::Tensor> StrayLeaves::lasting() const {
+  std::vector<at::Tensor> found;
+  for (const auto& [address, seen] : seen_) {
+    const at::Tensor leaf(seen.tensor.lock());
+    if (leaf.defined() && seen.size.defined()) found.push_back(leaf);
+  }
+  return found;
+}
+
 bool is_same_on_all_ranks(core::ProcessGroup& process_group, const at::Tensor& tensor) {
   const auto bits = std::bit_cast<std::size_t>(size_of({tensor}).item<double>());
   const std::vector<std::size_t> all =

@@ -27,6 +27,8 @@ class StrayLeaves {
   /// Before a pass. `time` grows with each step of an optimizer, or with each pass where there is
   /// none. Returns those that have changed since an earlier time.
   std::vector<at::Tensor> note(const std::vector<at::Tensor>& leaves, std::uint64_t time);
+  /// Those that have outlived a step, and are still there.
+  std::vector<at::Tensor> lasting() const;
   void clear() { seen_.clear(); }
 
  private:

@@ -54,7 +54,7 @@ void Training::add_model(const torch::nn::Module& module, const PrepareOptions& 
     models_.add(module, options);
   }
   checkpointing_.add(module.parameters());
-  late_buffers_.add(module);
+  late_tensors_.add(module);
   random_streams::tie_tensor_parallel_ranks();
   input_.add_model(module.parameters());
   take_in_last_model();
@@ -103,7 +103,7 @@ void Training::join_window(OptimizerRecord& record) const {
 
 void Training::clear() {
   checkpointing_.clear();
-  late_buffers_.clear();
+  late_tensors_.clear();
   guard_.reset();
   probe_.reset();
   strays_.clear();
@@ -284,6 +284,7 @@ void Training::complete_gradients() {
   const auto restore = c10::make_scope_exit([&] { apply_sync(); });
   apply_sync(/*forced=*/true);
   models_.share_unsynced();
+  if (probes_own_gradients_ && settings().gradient_clipping <= 0) probe_.reset();
   own_gradients_.note_shared(/*by_pass=*/false);
 }
 

@@ -8,7 +8,7 @@
 #include "core/autograd/engine.h"
 #include "core/autograd/gradient_guard.h"
 #include "runtime/data/training_input.h"
-#include "runtime/models/late_buffers.h"
+#include "runtime/models/late_tensors.h"
 #include "runtime/models/prepared_models.h"
 #include "runtime/optim/own_gradients.h"
 #include "runtime/optim/registry.h"
@@ -76,6 +76,8 @@ class Training : public std::enable_shared_from_this<Training> {
   void before_update();
   /// Throws if the weights were updated since the last pass, and a setting was left out by that.
   void refuse_unseen_update();
+  /// The same before a model's gradients are cleared, if the program has made those by itself.
+  void before_model_is_cleared();
   /// Collective. Throws if a checkpoint would lack something.
   void before_save();
   /// Collective.
@@ -102,6 +104,9 @@ class Training : public std::enable_shared_from_this<Training> {
   /// Returns false for a pass that is none of this accelerator's business.
   bool take_pass(const core::BackwardCall& call);
   void run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays);
+  /// For `torch::autograd::grad` of some prepared parameters.
+  void before_own_gradients(const core::BackwardCall& call, const std::vector<at::Tensor>& strays);
+  void start_probe(bool for_own_gradients);
   void refuse_trained_strays(const std::vector<at::Tensor>& strays);
   /// Collective. For groups that were added to an optimizer since its last call.
   void adopt_new_groups();
@@ -129,10 +134,12 @@ class Training : public std::enable_shared_from_this<Training> {
   core::BackwardWatcher watcher_;
   std::optional<core::GradientGuard> guard_;
   std::optional<WeightProbe> probe_;
+  /// Whether that dates from `before_own_gradients`, and not from a backward pass.
+  bool probes_own_gradients_ = false;
   StrayLeaves strays_;
   /// For `strays_`.
   std::uint64_t stray_time_ = 0;
-  LateBuffers late_buffers_;
+  LateTensors late_tensors_;
   std::thread::id thread_ = std::this_thread::get_id();
   OwnGradients own_gradients_{models_, [this](bool are_own) { share_for_reading(are_own); }};
 

@@ -11,7 +11,10 @@ namespace muster::detail {
 void Training::refuse_unseen_update() {
   const std::optional<WeightProbe> probe = std::exchange(probe_, std::nullopt);
   if (!probe || !probe->sees_change()) return;
-  const char* left_out = "the check for an fp16 overflow";
+  // An inner loop may change the weights by what `grad` returns, and assign no gradient.
+  if (probes_own_gradients_ && models_.with_gradients().empty()) return;
+  const char* left_out = probes_own_gradients_ ? "the averaging of assigned gradients"
+                                               : "the check for an fp16 overflow";
   if (settings().gradient_clipping > 0) left_out = "gradient_clipping";
   if (window_.steps() > 1) left_out = "gradient accumulation";
   fail(
@@ -21,16 +24,21 @@ void Training::refuse_unseen_update() {
       left_out);
 }
 
+void Training::before_model_is_cleared() {
+  if (probes_own_gradients_ && probe_ && probe_->sees_change()) refuse_unseen_update();
+}
+
 void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
   const bool has_settings = window_.steps() > 1 || scaler_ || settings().gradient_clipping > 0;
-  if (models_.process_group().size() == 1 && !has_settings) return;
   if (no_sync_depth_ > 0 || local_sgd_steps_ > 0) return;
   // With no steps to go by, an attack on an input looks like training, but for its optimizer.
   const bool has_steps = !registry_.all_optimizers().empty();
   if (!has_steps) ++stray_time_;
+  // On one rank with no such setting, they matter only to a checkpoint.
+  const bool needs_optimizer = !has_steps || (models_.process_group().size() == 1 && !has_settings);
   std::vector<at::Tensor> watched = strays;
   std::erase_if(watched, [&](const at::Tensor& leaf) {
-    return owner_of(leaf) != nullptr || (!has_steps && !has_unmet_optimizer(leaf));
+    return owner_of(leaf) != nullptr || (needs_optimizer && !has_unmet_optimizer(leaf));
   });
   for (const at::Tensor& tensor : strays_.note(watched, stray_time_)) {
     const bool lacks_setting = has_settings && has_unmet_optimizer(tensor);
@@ -93,7 +101,7 @@ void Training::before_save() {
         "save_state() cannot tell how far training is, because no step has come through the "
         "optimizer that Accelerator::prepare returned; step that, and not the original");
   }
-  std::vector<at::Tensor> with_passes;
+  std::vector<at::Tensor> with_passes = strays_.lasting();
   for (const PreparedModels::Listing& model : models_.catalogue()) {
     std::ranges::copy_if(model.named_tensors.parameters, std::back_inserter(with_passes),
                          [&](const at::Tensor& one) { return models_.gradients_seen(one) > 0; });
@@ -102,7 +110,7 @@ void Training::before_save() {
   core::SharedFailure failure(models_.process_group(), "looking for what a checkpoint would lack");
   failure.attempt([&] {
     registry_.require_all_prepared(with_passes);
-    late_buffers_.require_none(models_);
+    late_tensors_.require_none(models_);
   });
   failure.raise_if_any();
   models_.before_save(/*with_optimizers=*/true);

@@ -31,7 +31,13 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
 bool Training::take_pass(const core::BackwardCall& call) {
   if (asked_for_pass != nullptr && asked_for_pass != this) return false;
   const auto is_own = [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; };
-  if (asked_for_pass == nullptr && std::ranges::none_of(call.leaves, is_own)) {
+  std::vector<at::Tensor> strays = call.leaves;
+  const bool has_own = std::erase_if(strays, is_own) > 0;
+  if (!call.accumulates) {
+    if (has_own && std::this_thread::get_id() == thread_) before_own_gradients(call, strays);
+    return false;
+  }
+  if (asked_for_pass == nullptr && !has_own) {
     // With nothing of its own to train, it may be the frozen base of what this pass is for.
     if (std::this_thread::get_id() == thread_ && !models_.catalogue().empty() &&
         std::ranges::none_of(models_.catalogue(), has_trainable)) {
@@ -41,7 +47,6 @@ bool Training::take_pass(const core::BackwardCall& call) {
   }
 
   adopt_new_groups();
-  std::vector<at::Tensor> strays = call.leaves;
   std::erase_if(strays, is_own);
   if (batch_) require_window_intact();
   guard_.reset();
@@ -55,12 +60,29 @@ bool Training::take_pass(const core::BackwardCall& call) {
   probe_.reset();
   const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open() ||
                             (window_.steps() > 1 && !has_accumulated_);
-  if (has_settings && !registry_.sees_all_steps()) {
-    std::vector<at::Tensor> unwatched = models_.trained_tensors();
-    std::erase_if(unwatched, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
-    probe_.emplace(std::move(unwatched));
-  }
+  if (has_settings && !registry_.sees_all_steps()) start_probe(/*for_own_gradients=*/false);
   return true;
+}
+
+void Training::before_own_gradients(const core::BackwardCall& call,
+                                    const std::vector<at::Tensor>& strays) {
+  refuse_trained_strays(strays);
+  if (probe_ && !probes_own_gradients_) return;
+  refuse_unseen_update();
+  const bool has_optimizer =
+      !registry_.all_optimizers().empty() || std::ranges::any_of(call.leaves, has_unmet_optimizer);
+  const bool needs_step = settings().gradient_clipping > 0 ||
+                          (models_.data_parallel().size() > 1 && local_sgd_steps_ == 0);
+  if (has_optimizer && needs_step && !registry_.sees_all_steps()) {
+    start_probe(/*for_own_gradients=*/true);
+  }
+}
+
+void Training::start_probe(bool for_own_gradients) {
+  std::vector<at::Tensor> unwatched = models_.trained_tensors();
+  std::erase_if(unwatched, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
+  probe_.emplace(std::move(unwatched));
+  probes_own_gradients_ = for_own_gradients;
 }
 
 void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {

@@ -70,11 +70,9 @@ struct Program {
     const auto number = [](auto choice) { return static_cast<int>(choice); };
     return fmt::format(
         "program {}: blocks {}, tie {}, norm {}, frozen {:b} until {}, checkpointed {:b}, "
-        "auxiliary "
-        "{}, second {}, late {} at {}, rule {}, original {}, precision {}, window {}, pass {}, "
-        "weighs {}, clear {} (first {}, to none {}), clip {}, schedule {}, clamps {}, evaluates "
-        "{}, "
-        "resumes at {}",
+        "auxiliary {}, second {}, late {} at {}, rule {}, original {}, precision {}, window {}, "
+        "pass {}, weighs {}, clear {} (first {}, to none {}), clip {}, schedule {}, clamps {}, "
+        "evaluates {}, resumes at {}",
         seed, blocks, number(tie), number(norm), frozen, thaws_at, checkpointed,
         stores_auxiliary_loss, number(second), number(late), late_at, number(rule), steps_original,
         number(precision), window, number(pass), weighs_rows, number(clear), clears_first,
@@ -143,7 +141,10 @@ struct Model : nn::Module {
     if (program.norm == Norm::kLayer) {
       norm = nn::AnyModule(nn::LayerNorm(nn::LayerNormOptions({kWidth})));
     }
-    if (program.norm == Norm::kBatch) norm = nn::AnyModule(nn::BatchNorm1d(kWidth));
+    // Two rows can be nearly alike, and then a small epsilon magnifies rounding.
+    if (program.norm == Norm::kBatch) {
+      norm = nn::AnyModule(nn::BatchNorm1d(nn::BatchNormOptions(kWidth).eps(0.01)));
+    }
     if (!norm.is_empty()) register_module("norm", norm.ptr());
   }
 

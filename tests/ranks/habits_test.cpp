@@ -274,21 +274,13 @@ class Habits : public RankTest {
     return train(std::max(program.resumes_at, 0), kSteps);
   }
 
-  static unsigned number_in(const char* variable, unsigned otherwise) {
-    const auto text = environment_variable(variable);
-    return text ? static_cast<unsigned>(std::stoul(std::string(*text))) : otherwise;
-  }
-};
-
-TEST_F(Habits, EachProgramEqualsPlainLibTorchOrEndsInAnError) {
-  const unsigned first = number_in("TEST_FIRST_PROGRAM", 0);
-  const unsigned count = number_in("TEST_PROGRAMS", 100);
-  unsigned refused = 0;
-  for (unsigned seed = first; seed < first + count; ++seed) {
+  /// If it is not, it must give the right result.
+  bool is_refused(unsigned seed) {
     const Program program(seed);
     SCOPED_TRACE(program.describe());
     const Tensor start = torch::cat(plain_values(program, 0));
     const Tensor expected = torch::cat(plain_values(program, kSteps));
+    bool refused = false;
     try {
       const Tensor actual = torch::cat(musters_values(program));
       // As a share of the way that training has gone. A half has 8 or 11 bits.
@@ -298,14 +290,37 @@ TEST_F(Habits, EachProgramEqualsPlainLibTorchOrEndsInAnError) {
       EXPECT_LT((actual - expected).norm().item<double>() / way,
                 shares.at(static_cast<std::size_t>(program.precision)));
     } catch (const Error& error) {
-      ++refused;
+      refused = true;
       if (rank == 0) std::cout << program.describe() << "\n  refused: " << error.what() << '\n';
     }
     // It throws if the ranks are out of step.
     accelerator.wait_for_everyone();
+    return refused;
+  }
+
+  static unsigned number_in(const char* variable, unsigned otherwise) {
+    const auto text = environment_variable(variable);
+    return text ? static_cast<unsigned>(std::stoul(std::string(*text))) : otherwise;
+  }
+};
+
+TEST_F(Habits, EachProgramEqualsPlainLibTorchOrEndsInAnError) {
+  const unsigned first = number_in("TEST_FIRST_PROGRAM", 0);
+  const unsigned count = number_in("TEST_PROGRAMS", 300);
+  unsigned refused = 0;
+  for (unsigned seed = first; seed < first + count; ++seed) {
+    if (is_refused(seed)) ++refused;
   }
   if (rank == 0) std::cout << refused << " of " << count << " programs were refused\n";
   EXPECT_LT(10 * refused, count);
+}
+
+// A late head with an unprepared optimizer, and assigned gradients with a step that Muster does not
+// see.
+TEST_F(Habits, SoDoRareOnes) {
+  for (const unsigned seed : {349, 401, 602, 771, 830, 892, 978, 1129, 1200, 1447, 1732}) {
+    is_refused(seed);
+  }
 }
 
 }  // namespace

@@ -217,7 +217,7 @@ TEST_P(ToolkitOwnObjects, AProbeOnAFrozenModelIsRefusedUnlessItIsPreparedOrEachR
   EXPECT_TRUE(same(all[0], all[1]));
 }
 
-TEST_P(ToolkitOwnObjects, ACheckpointIsRefusedForUnseenStepsAndLateBuffers) {
+TEST_P(ToolkitOwnObjects, ACheckpointIsRefusedForUnseenStepsAndLateTensors) {
   const auto model = seeded<Net>();
   accelerator.prepare(model);
   Layerwise own(model->parameters(), 0.1);

@@ -6,8 +6,9 @@
 
 namespace muster::detail {
 
-/// Finds buffers that were registered after `prepare`, which a checkpoint would lack.
-class LateBuffers {
+/// Finds parameters and buffers that were registered after `prepare`, which a checkpoint would
+/// lack.
+class LateTensors {
  public:
   void add(const torch::nn::Module& model);
   void clear() { watched_.clear(); }

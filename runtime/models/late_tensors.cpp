@@ -1,14 +1,24 @@
-#include "runtime/models/late_buffers.h"
+#include "runtime/models/late_tensors.h"
 
 #include "base/fail.h"
 
 namespace muster::detail {
+namespace {
 
-void LateBuffers::add(const torch::nn::Module& model) {
+std::vector<std::pair<std::string, at::Tensor>> parameters_and_buffers(
+    const torch::nn::Module& module) {
+  auto all = module.named_parameters().pairs();
+  std::ranges::move(module.named_buffers().pairs(), std::back_inserter(all));
+  return all;
+}
+
+}  // namespace
+
+void LateTensors::add(const torch::nn::Module& model) {
   const auto watch = [&](const std::shared_ptr<const torch::nn::Module>& module,
                          std::string prefix) {
-    const std::vector<std::string> names = module->named_buffers().keys();
-    watched_.push_back({module, std::move(prefix), {names.begin(), names.end()}});
+    Watched& entry = watched_.emplace_back(Watched{module, std::move(prefix), {}});
+    for (const auto& [name, tensor] : parameters_and_buffers(*module)) entry.names.insert(name);
   };
   const auto owned = model.weak_from_this().lock();
   const auto is_it = [&](const Watched& entry) { return entry.module.lock() == owned; };
@@ -18,24 +28,24 @@ void LateBuffers::add(const torch::nn::Module& model) {
   for (const auto& child : model.named_children()) watch(child.value(), child.key() + ".");
 }
 
-void LateBuffers::require_none(const PreparedModels& models) const {
-  const auto is_saved = [&](const at::Tensor& buffer) {
+void LateTensors::require_none(const PreparedModels& models) const {
+  const auto is_saved = [&](const at::Tensor& tensor) {
     return std::ranges::any_of(models.catalogue(), [&](const PreparedModels::Listing& model) {
       return std::ranges::any_of(model.named_tensors.tensors, [&](const core::ModelTensor& entry) {
-        return entry.tensor.is_same(buffer);
+        return entry.tensor.is_same(tensor);
       });
     });
   };
   for (const Watched& entry : watched_) {
     const auto module = entry.module.lock();
     if (!module) continue;
-    for (const auto& buffer : module->named_buffers()) {
-      if (entry.names.contains(buffer.key()) || is_saved(buffer.value())) continue;
+    for (const auto& [name, tensor] : parameters_and_buffers(*module)) {
+      if (entry.names.contains(name) || is_saved(tensor)) continue;
       fail(
-          "the buffer '{}{}' was registered after prepare(), so a checkpoint would lack it. "
+          "'{}{}' was registered after prepare(), so a checkpoint would lack it. "
           "Register it before, empty if its size is not known yet, or pass a module that comes "
           "later to Accelerator::prepare ahead of its optimizer",
-          entry.prefix, buffer.key());
+          entry.prefix, name);
     }
   }
 }
