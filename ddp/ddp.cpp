@@ -48,8 +48,8 @@ struct Bucket {
 
 class Ddp final : public core::Strategy {
  public:
-  Ddp(core::ProcessGroup& process_group, std::vector<at::Tensor> parameters, const Options& options)
-      : process_group_(process_group), options_(options) {
+  Ddp(core::ProcessGroup& process_group, std::vector<at::Tensor> parameters, Options options)
+      : process_group_(process_group), options_(std::move(options)) {
     for (at::Tensor& parameter : parameters) slots_.push_back({.parameter = std::move(parameter)});
   }
 

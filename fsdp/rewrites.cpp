@@ -211,6 +211,7 @@ void Rewrites::require_same_histories(core::ProcessGroup& among) {
       const Writes& writes = entry.members[i];
       if (!writes.any_lacks_values) continue;
       std::vector<std::uint64_t> history;
+      history.reserve(writes.history.size() + 1);
       for (const core::Fingerprint& write : writes.history) history.push_back(write.get());
       if (writes.kept.defined()) history.push_back(core::Fingerprint({writes.kept}).get());
       members.push_back(&entry.flat_param->members()[i]);

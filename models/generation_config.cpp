@@ -66,7 +66,7 @@ TokenList read_forced_tokens(const ConfigReader& read, const char* key, const Te
 
 bool is_token_list(const nlohmann::json& value, const TextTraits& model) {
   return value.is_array() && !value.empty() &&
-         std::all_of(value.begin(), value.end(), [&](const nlohmann::json& id) {
+         std::ranges::all_of(value, [&](const nlohmann::json& id) {
            return id.is_number_unsigned() &&
                   id.get<double>() < static_cast<double>(model.vocab_size);
          });

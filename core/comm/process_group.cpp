@@ -85,7 +85,7 @@ ProcessGroup& ProcessGroup::split(int color, int key) {
                                   {static_cast<std::size_t>(color), static_cast<std::size_t>(key)});
   std::vector<int> ranks;
   for (int other = 0; other < size(); ++other) {
-    if (static_cast<int>(all[0][other]) == color) ranks.push_back(other);
+    if (all[0][other] == all[0][rank()]) ranks.push_back(other);
   }
   std::ranges::stable_sort(ranks, {}, [&](int one) { return static_cast<int>(all[1][one]); });
   return subgroup(ranks);

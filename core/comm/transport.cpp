@@ -39,7 +39,7 @@ std::string name_of_ranks(const std::vector<int>& ranks) {
 Transport::Transport(int rank, int size, c10::Device device)
     : rank_(rank), size_(size), device_(device), world_(&group_of(all_ranks(size), "")) {}
 
-ProcessGroup& Transport::group_of(const std::vector<int>& ranks, std::string label) {
+ProcessGroup& Transport::group_of(const std::vector<int>& ranks, const std::string& label) {
   const std::scoped_lock lock(mutex_);
   const std::pair key(ranks, label);
   if (const auto found = groups_.find(key); found != groups_.end()) return found->second;
@@ -48,7 +48,7 @@ ProcessGroup& Transport::group_of(const std::vector<int>& ranks, std::string lab
   Members members{.ranks = ranks,
                   .own = static_cast<int>(own - ranks.begin()),
                   .name = ranks == all_ranks(size_) ? "" : name_of_ranks(ranks)};
-  return groups_.try_emplace(key, *this, std::move(members), std::move(label)).first->second;
+  return groups_.try_emplace(key, *this, std::move(members), label).first->second;
 }
 
 at::Tensor Transport::allocate(std::int64_t count, at::ScalarType dtype) {

@@ -21,7 +21,7 @@ class Transport {
   /// The group of all ranks.
   ProcessGroup& world() const { return *world_; }
   /// Always the same object for the same arguments. `ranks` count in the job.
-  ProcessGroup& group_of(const std::vector<int>& ranks, std::string label);
+  ProcessGroup& group_of(const std::vector<int>& ranks, const std::string& label);
 
   /// `function` may run collectives of its own. It is not called for a send or a receive.
   void call_before_collectives(std::function<void(const Members&)> function) {

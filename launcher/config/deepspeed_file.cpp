@@ -222,7 +222,7 @@ class DeepSpeedReader {
 
   std::string autocast_type(const Entry& enabled) const {
     if (const Entry* type = value_at(kAutocastTypePath)) return type_named(*type);
-    fail("{}, but it has no dtype; add \"bfloat16\" or \"float16\"", stated(enabled));
+    fail(R"({}, but it has no dtype; add "bfloat16" or "float16")", stated(enabled));
   }
 
   void refuse_other_arithmetic() const {

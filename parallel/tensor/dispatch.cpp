@@ -136,8 +136,8 @@ bool run_on_partial_sums(OperatorCall& call, const Operands& operands) {
   };
   std::size_t tensors = 0;
   call.for_each_tensor([&](const at::Tensor& /*tensor*/, bool /*is_written*/) { ++tensors; });
-  if (!(widens || (adds && tensors == 2)) || operands.size() != tensors ||
-      !std::ranges::all_of(operands, is_term)) {
+  const bool is_linear = widens || (adds && tensors == 2);
+  if (!is_linear || operands.size() != tensors || !std::ranges::all_of(operands, is_term)) {
     return false;
   }
   c10::Stack arguments(call.arguments().begin(), call.arguments().end());

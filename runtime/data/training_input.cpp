@@ -47,7 +47,8 @@ double TrainingInput::start_backward(bool is_in_accumulate) const {
 
 // Ever more seldom, so that it costs a long run nothing.
 void TrainingInput::note_step() {
-  if (process_group_.size() > 1 && ++steps_ > 1 && std::has_single_bit(steps_)) {
+  ++steps_;
+  if (process_group_.size() > 1 && steps_ > 1 && std::has_single_bit(steps_)) {
     stock_loaders::require_own_rows(process_group_);
   }
 }

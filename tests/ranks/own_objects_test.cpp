@@ -340,6 +340,19 @@ TEST_P(ToolkitOwnObjects, ACheckpointThatWouldLackSomethingIsRefused) {
   save();
 }
 
+TEST_P(ToolkitOwnObjects, ALooseTensorsOptimizerMustBePreparedForACheckpoint) {
+  Twins<Net> twins(accelerator);
+  const Tensor loose = torch::ones({1}, device()).requires_grad_();
+  torch::optim::Adam adam({loose}, 0.1);
+  for (int step = 0; step < 2; ++step) {
+    accelerator.backward(twins.model->loss(input(rank, step)) + loose.square().sum());
+    twins.step();
+    adam.step();
+  }
+  EXPECT_THAT([&] { accelerator.save_state(folder(), {.step = 2}); },
+              fails_with("an optimizer", "not prepared"));
+}
+
 TEST_P(ToolkitOwnObjects, TorchSaveKeepsTheOldFileAndTorchLoadIsSharded) {
   const TempDir own;
   const std::string file = own.path() / "saved.pt";

@@ -10,7 +10,7 @@
 
 namespace muster::core {
 
-at::Tensor locked(const WeakTensor& tensor) { return at::Tensor(at::TensorBase(tensor.lock())); }
+at::Tensor locked(const WeakTensor& tensor) { return at::TensorBase(tensor.lock()); }
 
 void UndoLog::note(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided || !tensor.has_storage() || tensor.is_nested() ||

@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <fmt/format.h>
 
 #include "core/comm/device/host_reducer.h"
 #include "core/comm/device/launch.h"

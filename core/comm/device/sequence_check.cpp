@@ -28,7 +28,7 @@ CallHistory::Match CallHistory::add(const std::string& description) {
   if (successors_.size() == kMaxRemembered) successors_.clear();
   const std::uint64_t call = fingerprint_of(std::vector{description});
   const auto [known, is_new] = successors_.try_emplace(fingerprint_of(recent_), call);
-  std::shift_left(recent_.begin(), recent_.end(), 1);
+  std::ranges::rotate(recent_, std::next(recent_.begin()));
   recent_.back() = call;
   if (is_new) return Match::kNew;
   return std::exchange(known->second, call) == call ? Match::kExpected : Match::kUnexpected;

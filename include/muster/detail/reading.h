@@ -24,7 +24,7 @@ void tell_epoch([[maybe_unused]] T& dataset, [[maybe_unused]] std::uint64_t epoc
   if constexpr (requires { dataset.set_epoch(epoch); }) {
     dataset.set_epoch(epoch);
   } else if constexpr (kIs<T, torch::data::datasets::MapDataset>) {
-    tell_epoch(const_cast<typename T::DatasetType&>(dataset.dataset()), epoch);
+    tell_epoch(const_cast<T::DatasetType&>(dataset.dataset()), epoch);
   } else if constexpr (kIs<T, torch::data::datasets::SharedBatchDataset>) {
     tell_epoch(*dataset, epoch);
   }
