@@ -58,7 +58,7 @@ bool is_tensor_file(const core::InputFile& file, const std::string& start) {
 }
 
 std::string for_shell(const fs::path& path) {
-  const std::string text = path.string();
+  std::string text = path.string();
   if (std::regex_match(text, std::regex(R"([\w./+@=-]+)"))) return text;
   return "'" + std::regex_replace(text, std::regex("'"), R"('\'')") + "'";
 }

@@ -104,6 +104,7 @@ int run(const std::vector<std::string>& arguments) {
 }  // namespace
 }  // namespace muster::cli
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the format strings of `tell` are valid.
 int main(int argc, char** argv) {
   try {
     return muster::cli::run({argv + 1, argv + argc});

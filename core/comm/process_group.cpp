@@ -91,8 +91,8 @@ ProcessGroup& ProcessGroup::split(int color, int key) {
   return subgroup(ranks);
 }
 
-ProcessGroup& ProcessGroup::labelled(std::string label) {
-  return transport_.group_of(members_.ranks, std::move(label));
+ProcessGroup& ProcessGroup::labelled(const std::string& label) {
+  return transport_.group_of(members_.ranks, label);
 }
 
 }  // namespace muster::core

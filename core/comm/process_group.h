@@ -68,7 +68,7 @@ class ProcessGroup {
   ProcessGroup& split(int color, int key);
   /// The same ranks, with `label` added to the tag of each collective, also in subgroups. Two
   /// models can have units of one name and size, which ranks must not take for the same.
-  ProcessGroup& labelled(std::string label);
+  ProcessGroup& labelled(const std::string& label);
 
  private:
   void admit(Collective& op) const;

@@ -36,32 +36,32 @@ std::string sample_of(detail::Loader& loader, std::size_t size) try {
   return {};
 }
 
-json trait_of(const json& loader, const char* trait) { return loader.value(trait, json()); }
+json trait_of(const json& loader, const std::string& trait) { return loader.value(trait, json()); }
 
 /// One that the program has changed since the save might lead to the wrong loader.
-bool is_kept_trait(const json& saved, const json& here, const char* trait) {
+bool is_kept_trait(const json& saved, const json& here, const std::string& trait) {
   std::multiset<json> fewer;
   std::multiset<json> more;
   for (const json& loader : saved) fewer.insert(trait_of(loader, trait));
   for (const json& loader : here) more.insert(trait_of(loader, trait));
   if (fewer.size() > more.size()) fewer.swap(more);
-  return std::includes(more.begin(), more.end(), fewer.begin(), fewer.end());
+  return std::ranges::includes(more, fewer);
 }
 
 /// From each loader here to its place in `saved`. The most alike come first, and then the order.
 std::map<std::size_t, std::size_t> pair_loaders(const json& saved, const json& here) {
-  std::vector<const char*> traits = {"size", "sample"};
+  std::vector<std::string> traits = {"size", "sample"};
   for (const char* trait : {"shard", "shuffle", "chosen_seed", "global_batch"}) {
-    if (is_kept_trait(saved, here, trait)) traits.push_back(trait);
+    if (is_kept_trait(saved, here, trait)) traits.emplace_back(trait);
   }
   std::set<std::tuple<std::vector<bool>, std::size_t, std::size_t>> ranked;
   for (std::size_t i = 0; i < here.size(); ++i) {
     for (std::size_t j = 0; j < saved.size(); ++j) {
       std::vector<bool> differs;
-      for (const std::string_view trait : traits) {
-        const json own = trait_of(here[i], trait.data());
-        differs.push_back(own != trait_of(saved[j], trait.data()) ||
-                          (trait == "sample" && own.is_null()));
+      differs.reserve(traits.size());
+      for (const std::string& trait : traits) {
+        const json own = trait_of(here[i], trait);
+        differs.push_back(own != trait_of(saved[j], trait) || (trait == "sample" && own.is_null()));
       }
       ranked.emplace(std::move(differs), i, j);
     }

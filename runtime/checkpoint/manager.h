@@ -27,7 +27,7 @@ class CheckpointManager {
   // These three are collective.
   std::filesystem::path save(const std::filesystem::path& folder, const SaveStateOptions& options);
   /// Empty if there is no checkpoint, and `may_start_afresh`.
-  std::optional<std::uint64_t> load(const std::filesystem::path& path,
+  std::optional<std::uint64_t> load(const std::filesystem::path& given,
                                     const LoadStateOptions& options, bool may_start_afresh);
   void clear();
 

@@ -93,6 +93,7 @@ void stock_load(StockOptimizer& optimizer, const std::function<void()>& load) {
 
 }  // namespace muster::detail
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `Type` is a type.
 // `Mangled` is the class's name with its length in front.
 #define MUSTER_INTERPOSE_OPTIMIZER(Type, Mangled)                                                  \
   at::Tensor torch::optim::Type::step(LossClosure closure) {                                       \
@@ -112,6 +113,8 @@ void stock_load(StockOptimizer& optimizer, const std::function<void()>& load) {
         "_ZN5torch5optim" Mangled "4loadERNS_9serialize12InputArchiveE");                          \
     muster::detail::stock_load(*this, [&] { own(this, archive); });                                \
   }
+
+// NOLINTEND(bugprone-macro-parentheses)
 
 MUSTER_INTERPOSE_OPTIMIZER(SGD, "3SGD")
 MUSTER_INTERPOSE_OPTIMIZER(Adam, "4Adam")

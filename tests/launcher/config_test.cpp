@@ -166,7 +166,7 @@ TEST_F(Config, RefusesWhatIsNoConfigFileQuicklyAndClearly) {
       {"a.yaml", "cpu = true\n", ".toml"},
       {"a.yaml", "downcast_bf16: 'no\nnum_processes: 4\n", "never closed"},
       {"a.yaml", "use_cpu: true\n---\nuse_cpu: false\n", "more than one document"},
-      {"a.json", "{\"" + std::string(200'000, 'a') + "\": {\"b\": 1}}", "200000 characters"},
+      {"a.json", "{\"" + std::string(200'000, 'a') + R"(": {"b": 1}})", "200000 characters"},
       {"a.json", "{\"" + std::string(200'000, 'a'), "missing closing quote"},
       {"a.json", "[{\"use_cpu\": true}]", "JSON object"},
       {"a.json", "use_cpu: true", "not valid JSON"},

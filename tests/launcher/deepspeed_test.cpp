@@ -1,6 +1,8 @@
 // DeepSpeed's files. The expected values are those of Accelerate's DeepSpeedPlugin and of
 // DeepSpeed's own config class.
 
+#include <fmt/format.h>
+
 #include "tests/launcher/config.h"
 
 namespace muster::test {
@@ -109,7 +111,8 @@ TEST_F(DeepSpeed, ParametersAreOffloadedAtStageThreeAlone) {
     const std::string level = std::to_string(number);
     SCOPED_TRACE(level);
     const auto zero = [&](const std::string& key) {
-      return show(json_with(R"("zero_optimization": {"stage": )" + level + ", " + key + "}"));
+      return show(
+          json_with(fmt::format(R"("zero_optimization": {{"stage": {}, {}}})", level, key)));
     };
     for (const Outcome& shown :
          {zero(R"("offload_param": {"device": "cpu"})"), zero(R"("cpu_offload_params": true)"),

@@ -29,7 +29,7 @@ class Objects {
     // Rank 0's weights must win.
     const int rank = accelerator != nullptr ? accelerator->process_index() : 0;
     const std::uint64_t seed =
-        (std::uint64_t{program.seed} * 1000) + (100U * static_cast<unsigned>(rank));
+        (std::uint64_t{program.seed} * 1000) + (100 * static_cast<std::uint64_t>(rank));
     add_model(first_, seed, /*is_trained=*/true);
     if (program.second != Second::kNone) {
       add_model(second_, seed + 10, program.second == Second::kTrained);

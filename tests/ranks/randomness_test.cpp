@@ -200,7 +200,7 @@ TEST_F(Randomness, AStreamShufflesAlikeOnAllRanksDuringTraining) {
     void reset() { order = ids_of(torch::randperm(12)); }
     std::optional<Tensor> next() {
       if (order.empty()) return std::nullopt;
-      const Tensor id = torch::tensor(order.back());
+      Tensor id = torch::tensor(order.back());
       order.pop_back();
       return id;
     }

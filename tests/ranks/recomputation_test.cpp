@@ -108,7 +108,7 @@ TEST_P(ToolkitRecomputation, StoredLossesAndGradientPenaltiesTrainAsInAPlainPass
       stored[index] = hidden.square().mean();
       return hidden + x;
     };
-    const Tensor start = batch.requires_grad_();
+    const Tensor& start = batch.requires_grad_();
     Tensor x = start;
     for (std::size_t i = 0; i < 4; ++i) x = checkpoints ? checkpoint(block, x, i) : block(x, i);
     const Tensor loss = net.loss(x, "a", {}) + torch::stack(stored).sum();

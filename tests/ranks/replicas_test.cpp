@@ -319,7 +319,7 @@ TEST_P(ToolkitReplicas, GradientsThatAllRanksClipAlikeDoNotTravelAgain) {
   EXPECT_TRUE(same(weight, torch::full({360'000}, -0.5F)));
 
   // The same values in other places are not the same.
-  weight.grad().zero_()[2 * rank].fill_(ranks);
+  weight.grad().zero_()[std::int64_t{2} * rank].fill_(ranks);
   optimizer.step();
   EXPECT_TRUE(close(weight.slice(0, 0, 2 * ranks, 2), torch::full({ranks}, -1.5F), 1e-6));
 }

@@ -172,10 +172,10 @@ TEST_F(LastBatch, IsRefusedWhereNoWeightWouldDo) {
 class StockLoader : public LastBatch {
  protected:
   template <typename Sampler>
-  static auto stock(const Tensor& rows, Sampler sampler, std::size_t workers = 0) {
+  static auto stock(const Tensor& rows, const Sampler& sampler, std::size_t workers = 0) {
     return torch::data::make_data_loader(
-        RowSet(rows).map(torch::data::transforms::Stack<torch::data::TensorExample>()),
-        std::move(sampler), torch::data::DataLoaderOptions(kEach).workers(workers));
+        RowSet(rows).map(torch::data::transforms::Stack<torch::data::TensorExample>()), sampler,
+        torch::data::DataLoaderOptions(kEach).workers(workers));
   }
 
   /// With noise on the input and in the model, which hides that the rows are the same.

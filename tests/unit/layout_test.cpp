@@ -57,7 +57,7 @@ struct ListedLayout {
 };
 
 TEST(Layout, ReadsAndWritesTheElementsOfEachPart) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (int round = 0; round < 500; ++round) {
     SCOPED_TRACE(round);
     const ListedLayout listed(random);

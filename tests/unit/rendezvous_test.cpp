@@ -88,7 +88,7 @@ class RanksStore : public testing::Test {
 
 /// What the store answers to a seeded run of calls.
 std::vector<std::string> answers_of(c10d::Store& store) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   const auto any_of = [&](std::initializer_list<std::string> words) {
     return std::data(words)[random() % words.size()];
   };
@@ -104,7 +104,7 @@ std::vector<std::string> answers_of(c10d::Store& store) {
     if (kind == "delete") answers.push_back(std::to_string(int{store.deleteKey(key)}));
     if (kind == "add") answers.push_back(std::to_string(store.add("sum", call - 600)));
     answers.push_back(store.check({key}) ? store.get_to_str(key) : "absent");
-    answers.push_back(store.check({"a", "b"}) ? "both" : "not both");
+    answers.emplace_back(store.check({"a", "b"}) ? "both" : "not both");
   }
   answers.push_back(store.get_to_str("sum"));
   answers.push_back(std::to_string(store.getNumKeys()));

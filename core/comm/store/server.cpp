@@ -85,7 +85,7 @@ std::optional<std::string> Server::carry_out(Request request) {
       return is_there ? "+" + to_text(found->second) : "";
     case Operation::kAdd: {
       const std::int64_t before = is_there ? std::stoll(to_text(found->second)) : 0;
-      const std::string sum = std::to_string(before + std::stoll(to_text(request.value)));
+      std::string sum = std::to_string(before + std::stoll(to_text(request.value)));
       values_[request.key] = to_bytes(sum);
       return sum;
     }
