@@ -14,6 +14,10 @@ const void* address_of(const SchedulerRecord& record) {
   return record.scheduler;
 }
 
+bool is_not_seen_stepping(const std::shared_ptr<OptimizerRecord>& record) {
+  return record->is_custom && record->step_calls == 0;
+}
+
 }  // namespace
 
 std::shared_ptr<OptimizerRecord> Registry::find(const torch::optim::Optimizer* optimizer) const {
@@ -91,9 +95,17 @@ std::uint64_t Registry::steps() const {
 
 bool Registry::sees_all_steps() const {
   const auto all = all_optimizers();
-  return !all.empty() && std::ranges::none_of(all, [](const auto& record) {
-    return record->is_custom && record->step_calls == 0;
-  });
+  return !all.empty() && std::ranges::none_of(all, is_not_seen_stepping);
+}
+
+std::vector<at::Tensor> Registry::not_seen_stepping() const {
+  std::vector<at::Tensor> tensors;
+  for (const auto& record : all_optimizers()) {
+    if (is_not_seen_stepping(record)) {
+      std::ranges::copy(record->trained, std::back_inserter(tensors));
+    }
+  }
+  return tensors;
 }
 
 void Registry::note_step(const OptimizerRecord& record) {

@@ -30,6 +30,8 @@ class Registry {
   std::uint64_t steps() const;
   /// Whether all steps of the program are known to come through Muster.
   bool sees_all_steps() const;
+  /// The tensors of the program's own optimizers that no step has come through Muster for.
+  std::vector<at::Tensor> not_seen_stepping() const;
   void note_step(const OptimizerRecord& record);
   /// Throws if a checkpoint would lack the state of one that is not prepared.
   /// `with_passes` are the parameters that have ever had a gradient.

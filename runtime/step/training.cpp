@@ -273,6 +273,10 @@ void Training::before_load() {
 }
 
 void Training::complete_gradients() {
+  // For another optimizer, whose step would hide that of the program's own.
+  if (probe_ && !registry_.not_seen_stepping().empty() && probe_->sees_change()) {
+    refuse_unseen_update();
+  }
   adopt_new_groups();
   if (const auto loop = training_loop();
       !batch_ && loop && loop->is_joined &&
@@ -291,13 +295,14 @@ void Training::complete_gradients() {
 void Training::note_step(OptimizerRecord& record) {
   ++record.steps;
   input_.note_step();
-  probe_.reset();
+  const bool had_probe = std::exchange(probe_, std::nullopt).has_value();
   if (steps_taken_++ == 0 && models_.process_group().rank() == 0) mention_unused_settings();
   ++stray_time_;
   registry_.note_step(record);
   record.has_own_state |= local_sgd_steps_ > 0;
   const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));
   if (record.has_own_state && record.steps % interval == 0) models_.average_replicas();
+  if (had_probe && !registry_.sees_all_steps()) start_probe(probes_own_gradients_);
   if (after_step_) after_step_();
 }
 

@@ -79,7 +79,9 @@ void Training::before_own_gradients(const core::BackwardCall& call,
 }
 
 void Training::start_probe(bool for_own_gradients) {
-  std::vector<at::Tensor> unwatched = models_.trained_tensors();
+  std::vector<at::Tensor> unwatched = registry_.all_optimizers().empty()
+                                          ? models_.trained_tensors()
+                                          : registry_.not_seen_stepping();
   std::erase_if(unwatched, [](const at::Tensor& tensor) { return !tensor.requires_grad(); });
   probe_.emplace(std::move(unwatched));
   probes_own_gradients_ = for_own_gradients;

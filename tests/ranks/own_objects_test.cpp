@@ -320,6 +320,22 @@ TEST_P(ToolkitOwnObjects, AnUpdateThatLeavesOutASettingIsRefused) {
   EXPECT_TRUE(same(unaccumulated.model->weight, pair_of(0, 0)));
 }
 
+TEST_P(ToolkitOwnObjects, AnotherOptimizersStepDoesNotHideSuchAnUpdate) {
+  settings.gradient_clipping = 1;
+  for (const bool stock_is_first : {false, true}) {
+    renew();
+    Twins<Net> own(accelerator, optimizer_with<Layerwise>(0.1));
+    Twins<Net> stock(accelerator);
+    const auto train = [&] {
+      accelerator.backward(own.model->loss(input(rank, 0)) + stock.model->loss(input(rank, 0)));
+      if (stock_is_first) stock.step();
+      own.raw->step();
+      stock_is_first ? own.raw->zero_grad() : stock.step();
+    };
+    EXPECT_THAT(train, fails_with("direct step()", "gradient_clipping"));
+  }
+}
+
 TEST_P(ToolkitOwnObjects, ACheckpointThatWouldLackSomethingIsRefused) {
   const auto model = seeded<Net>();
   accelerator.prepare(model);
