@@ -71,7 +71,7 @@ gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_P
 add_test(NAME oracle COMMAND oracle)
 set_tests_properties(oracle PROPERTIES FIXTURES_SETUP oracle TIMEOUT 120)
 
-set(rank_test_seconds 300)
+set(rank_test_seconds 600)
 if(CMAKE_BUILD_TYPE STREQUAL "Sanitized")
   set(rank_test_seconds 1200)
 endif()

@@ -5,10 +5,10 @@
 namespace muster::detail {
 namespace {
 
-std::vector<std::pair<std::string, at::Tensor>> parameters_and_buffers(
+std::vector<std::pair<std::string, at::Tensor>> buffers_and_parameters(
     const torch::nn::Module& module) {
-  auto all = module.named_parameters().pairs();
-  std::ranges::move(module.named_buffers().pairs(), std::back_inserter(all));
+  auto all = module.named_buffers().pairs();
+  std::ranges::move(module.named_parameters().pairs(), std::back_inserter(all));
   return all;
 }
 
@@ -18,7 +18,7 @@ void LateTensors::add(const torch::nn::Module& model) {
   const auto watch = [&](const std::shared_ptr<const torch::nn::Module>& module,
                          std::string prefix) {
     Watched& entry = watched_.emplace_back(Watched{module, std::move(prefix), {}});
-    for (const auto& [name, tensor] : parameters_and_buffers(*module)) entry.names.insert(name);
+    for (const auto& [name, tensor] : buffers_and_parameters(*module)) entry.names.insert(name);
   };
   const auto owned = model.weak_from_this().lock();
   const auto is_it = [&](const Watched& entry) { return entry.module.lock() == owned; };
@@ -39,7 +39,7 @@ void LateTensors::require_none(const PreparedModels& models) const {
   for (const Watched& entry : watched_) {
     const auto module = entry.module.lock();
     if (!module) continue;
-    for (const auto& [name, tensor] : parameters_and_buffers(*module)) {
+    for (const auto& [name, tensor] : buffers_and_parameters(*module)) {
       if (entry.names.contains(name) || is_saved(tensor)) continue;
       fail(
           "'{}{}' was registered after prepare(), so a checkpoint would lack it. "
