@@ -162,8 +162,7 @@ TEST_P(ToolkitOwnObjects, AGradientThatIsKeptStaysAsItWas) {
     Twins<Vector> twins(accelerator, unit_sgd());
     const Tensor weight = twins.model->weight;
     accelerator.backward(twins.model->dot(1, 2));
-    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a reference would follow a
-    // change.
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): grad() is to change.
     const Tensor first = weight.grad();
     through_model ? twins.model->zero_grad() : twins.optimizer.zero_grad();
     accelerator.backward(twins.model->dot(5, 0));

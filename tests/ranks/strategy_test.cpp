@@ -51,7 +51,7 @@ TEST_F(Ddp, AGradientThatTheProgramHasKeptStaysAsItWas) {
   }
   // As in LibTorch, it is the gradient for as long as that is not taken away.
   accelerator.backward(weight.sum());
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a reference would follow a change.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): grad() is to change.
   const Tensor kept = weight.grad();
   accelerator.backward(weight.sum());
   EXPECT_TRUE(same(kept, torch::full({2, 2}, 2.0F)));
