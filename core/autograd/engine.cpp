@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <atomic>
 #include <mutex>
 #include <unordered_set>
 
@@ -14,6 +15,9 @@ namespace muster::core {
 namespace {
 
 thread_local const SavedTensorScope::MakeHooks* current_saved_hooks = nullptr;
+
+/// Not by thread, since a device's nodes run on another.
+std::atomic<int> muted_losses = 0;
 
 using torch::autograd::Node;
 using Nodes = std::vector<Node*>;
@@ -88,10 +92,12 @@ class MutedLoss {
       if (is_collective(node) || hear_of_others.contains(node)) continue;
       hooks_.emplace_back(node, node->add_post_hook(std::make_unique<SendZeros>()));
     }
+    ++muted_losses;
   }
   MutedLoss(const MutedLoss&) = delete;
   MutedLoss& operator=(const MutedLoss&) = delete;
   ~MutedLoss() {
+    --muted_losses;
     for (const auto& [node, key] : hooks_) node->del_post_hook(key);
   }
 
@@ -168,6 +174,8 @@ class WatchedEngine final : public torch::autograd::Engine {
 void mark_as_collective(const at::Tensor& result) {
   if (result.grad_fn()) result.grad_fn()->add_post_hook(std::make_unique<CollectiveMark>());
 }
+
+bool loss_is_muted() { return muted_losses > 0; }
 
 BackwardWatcher::BackwardWatcher(Take take) : take_(std::make_shared<Take>(std::move(take))) {
   WatchedEngine::installed().add(take_);

@@ -26,6 +26,8 @@ struct BackwardCall {
 
 /// For a result in whose backward pass the ranks exchange gradients.
 void mark_as_collective(const at::Tensor& result);
+/// Whether a pass is being run with the factor 0, so that all its gradients come from other ranks.
+bool loss_is_muted();
 
 /// While it lives, it is offered the backward passes of all threads.
 class BackwardWatcher {

@@ -130,10 +130,15 @@ BatchGradients gradients_of(const at::Tensor& gradient, const SavedBatch& saved,
         at::native_batch_norm_backward(gradient, input, at::ones_like(inverse), {}, {}, saved.mean,
                                        inverse, /*train=*/true, saved.eps, {false, true, true});
   }
-  const at::Tensor shifts = sum_over_ranks(peers, "gradients", at::stack({of_weight, of_bias}))
+  // A filler's rows move no statistics, but other ranks' losses may depend on what those make of
+  // them.
+  BatchNormPeers senders = peers;
+  senders.rows_count |= core::loss_is_muted();
+  const at::Tensor shifts = sum_over_ranks(senders, "gradients", at::stack({of_weight, of_bias}))
                                 .div_(saved.count)
                                 .mul_(slope)
                                 .neg_();
+  if (!peers.rows_count) shifts.zero_();
   const at::Tensor of_input = (input - by_channel(saved.mean, input))
                                   .mul_(by_channel(shifts[0] * inverse, input))
                                   .add_(by_channel(shifts[1], input))

@@ -1,5 +1,6 @@
 // Batch norms equal those of one process on the whole batch.
 
+#include "runtime/replicas/batch_norm.h"
 #include "tests/mock/counts.h"
 #include "tests/ranks/toolkit.h"
 
@@ -103,6 +104,30 @@ TEST_P(ToolkitBatchNorm, RowsOfNoWeightStillCountInOtherRanksLosses) {
     twins.expect_equal();
     accelerator.free_memory();
   }
+}
+
+TEST_P(ToolkitBatchNorm, AFillersRowsGetTheGradientsOfRanksThatGatherThem) {
+  if (ranks == 1) GTEST_SKIP() << "needs two ranks";
+  constexpr double kEpsilon = 1e-5;
+  const auto loss_of = [](const Tensor& own, const Tensor& all) {
+    return own.matmul(all.t()).div(kWidth).exp().mean();
+  };
+  Twins<Net> twins(accelerator);
+  std::vector<Tensor> parts(static_cast<std::size_t>(ranks));
+  for (int r = 0; Tensor& part : parts) part = input(r++, 0);
+  const Tensor hidden = twins.plain->apply_block(0, torch::cat(parts));
+  const Tensor real = hidden.slice(0, parts.front().size(0));
+  const Tensor all = (hidden - real.mean(0)) / (real.var(0, /*unbiased=*/false) + kEpsilon).sqrt();
+  loss_of(all.slice(0, parts.front().size(0)), all).backward();
+  twins.step_plain();
+
+  const Scope batch = accelerator.accumulate(rank == 0 ? 0 : 1);
+  const Tensor own = detail::synchronised_batch_norm(
+      {twins.model->apply_block(0, input(rank, 0)), {}, {}, {}, {}, 0, kEpsilon},
+      {&process_group, "a test", rank > 0});
+  accelerator.backward(loss_of(own, accelerator.data_parallel_group().all_gather(own)));
+  twins.step();
+  twins.expect_equal();
 }
 
 TEST_P(ToolkitBatchNorm, TakesOneValueForEachChannelFromEachRank) {
