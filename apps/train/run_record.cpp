@@ -14,7 +14,6 @@ namespace {
 constexpr const char* kDataKey = "--data";
 constexpr const char* kBatchKey = "the global batch (--batch-size, ranks and accumulation)";
 constexpr const char* kShuffleKey = "--shuffle";
-constexpr const char* kLaunchersClippingKey = "--gradient-clipping";
 
 template <typename Value>
 json or_null(const std::optional<Value>& value) {
@@ -53,9 +52,17 @@ RunRecord::RunRecord(const Arguments& arguments, const std::string& data, const 
                     {"--max-grad-value", arguments.max_grad_value},
                     {"--dropout", or_null(arguments.dropout)},
                     {"--local-sgd-steps", or_null(arguments.local_sgd_steps)}};
-  if (const double limit = settings_from_environment().gradient_clipping; limit > 0) {
-    own_["tuning"][kLaunchersClippingKey] = limit;
-    given_.insert(kLaunchersClippingKey);
+  const auto note_launchers = [&](const char* flag, json value) {
+    own_["tuning"][flag] = std::move(value);
+    given_.insert(flag);
+  };
+  const Settings settings = settings_from_environment();
+  if (settings.gradient_clipping > 0) {
+    note_launchers("--gradient-clipping", settings.gradient_clipping);
+  }
+  if (settings.mixed_precision != Precision::kNo) {
+    note_launchers("--mixed-precision",
+                   settings.mixed_precision == Precision::kFp16 ? "fp16" : "bf16");
   }
 }
 

@@ -125,6 +125,12 @@ TEST_F(Resume, TheLaunchersClippingMustNotBeLeftOut) {
   losses_of(Command{"env", "MUSTER_GRADIENT_CLIPPING=0.25"} + resuming(3));
 }
 
+TEST_F(Resume, NorMustItsPrecision) {
+  losses_of(Command{"env", "MUSTER_MIXED_PRECISION=bf16"} + resuming(2));
+  EXPECT_THAT(run(resuming(3)).err, mentions("--mixed-precision was bf16, and is not set"));
+  EXPECT_EQ(losses_of(resuming(3, {"--allow-changes"})).numel(), 3);
+}
+
 TEST_F(Resume, AnotherRunIsRefusedUnlessAFlagSaysSo) {
   const Command rate = {"--lr", "0.001"};
   losses_of(resuming(2, rate));
