@@ -60,8 +60,7 @@ void require_still_sliced(const SlicedMember& member) {
   if (core::SlicedStorage::of(member.parameter()) == member.weights) return;
   fail(
       "'{}' was given other memory after prepare(), by to(), set_data() or torch::load(), and is "
-      "no "
-      "longer sliced; do that before prepare(), or copy_() the values into it",
+      "no longer sliced; do that before prepare(), or copy_() the values into it",
       member.source.name());
 }
 

@@ -72,8 +72,7 @@ void refuse_to_save_shards(const StockOptimizer& optimizer) {
   if (!training || !holds_shards(training->models(), optimizer)) return;
   fail(
       "under FSDP or tensor parallelism each rank's optimizer has only a part of the state, so "
-      "torch::save() cannot "
-      "write it, and has written nothing; use Accelerator::save_state");
+      "torch::save() cannot write it, and has written nothing; use Accelerator::save_state");
 }
 
 void stock_load(StockOptimizer& optimizer, const std::function<void()>& load) {
