@@ -12,6 +12,7 @@ dependencies:
   - ccache=4.14
   - cli11=2.7
   - fmt=12.1
+  - libhwloc=2.13
   - libsodium=1.0
   - nlohmann_json=3.12
   - tomlplusplus=3.3

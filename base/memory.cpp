@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <sys/mman.h>
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
@@ -56,8 +57,6 @@ std::uint64_t allocatable_memory() {
   return bytes;
 }
 
-std::uint64_t private_memory() { return labelled_number("/proc/self/status", "RssAnon:") << 10; }
-
 std::size_t page_bytes() {
   static const auto bytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
   return bytes;
@@ -65,6 +64,22 @@ std::size_t page_bytes() {
 
 std::size_t whole_pages(std::size_t bytes) {
   return (bytes + page_bytes() - 1) / page_bytes() * page_bytes();
+}
+
+std::byte* map_pages(std::size_t bytes) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  const std::size_t size = whole_pages(bytes);
+  const std::size_t slack = size >= kHugePage ? kHugePage : 0;
+  void* mapped =
+      ::mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  if (slack == 0) return static_cast<std::byte*>(mapped);
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % kHugePage;
+  std::byte* block = static_cast<std::byte*>(mapped) + before;
+  if (before != 0) ::munmap(mapped, before);
+  ::munmap(block + size, slack - before);
+  ::madvise(block, size, MADV_HUGEPAGE);
+  return block;
 }
 
 }  // namespace muster

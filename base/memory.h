@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 
@@ -12,11 +13,12 @@ std::uint64_t total_memory(const std::filesystem::path& root = "/");
 std::uint64_t available_memory(const std::filesystem::path& root = "/");
 /// What `ulimit -d` and `ulimit -v` still let this process allocate.
 std::uint64_t allocatable_memory();
-/// What this process has in RAM, without mapped files and shared pages.
-std::uint64_t private_memory();
 
 std::size_t page_bytes();
 /// Rounds up.
 std::size_t whole_pages(std::size_t bytes);
+/// Fresh pages for `munmap` to free, huge ones where they fit. Null, with `errno` set, if the
+/// system refuses.
+std::byte* map_pages(std::size_t bytes);
 
 }  // namespace muster

@@ -1,6 +1,8 @@
 #include "base/text.h"
 
+#include <fnmatch.h>
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <charconv>
 #include <cmath>
@@ -15,6 +17,15 @@
 
 namespace muster {
 namespace {
+
+constexpr std::array kBinaryUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
+
+/// The largest unit of which `bytes` makes at least `least`.
+std::size_t unit_for(std::uint64_t bytes, std::uint64_t least) {
+  std::size_t unit = 0;
+  while (unit + 1 < kBinaryUnits.size() && bytes >> (10 * (unit + 1)) >= least) ++unit;
+  return unit;
+}
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
@@ -194,6 +205,28 @@ std::uint64_t parse_size(std::string_view text) {
     fail("expected a size such as 500MB, 5GB or 2GiB");
   }
   return static_cast<std::uint64_t>(*number * unit->second);
+}
+
+std::string size_text(std::uint64_t bytes) {
+  const std::size_t unit = unit_for(bytes, 1);
+  const auto scale = static_cast<double>(std::uint64_t{1} << (10 * unit));
+  return fmt::format("{:.{}f} {}", static_cast<double>(bytes) / scale, unit == 0 ? 0 : 2,
+                     kBinaryUnits[unit]);
+}
+
+std::string size_argument(std::uint64_t bytes) {
+  const std::size_t unit = unit_for(bytes, 10);
+  const std::uint64_t scale = std::uint64_t{1} << (10 * unit);
+  return fmt::format("{}{}", (bytes + scale - 1) / scale, kBinaryUnits[unit]);
+}
+
+bool matches_pattern(const std::string& pattern, const std::string& name) {
+  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
+  return std::ranges::any_of(
+      patterns, [&](const std::string& pattern) { return matches_pattern(pattern, name); });
 }
 
 std::optional<std::string> environment_variable(const std::string& name) {

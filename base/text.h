@@ -47,6 +47,15 @@ Number parse_number(std::string_view text, Number lowest, Number highest);
 /// Bytes, from `500`, `1.5GB` (powers of 1000) or `2 gib` (of 1024). Throws what it expected.
 std::uint64_t parse_size(std::string_view text);
 
+/// As in `236 B` and `147.24 MiB`.
+std::string size_text(std::uint64_t bytes);
+/// As `parse_size` reads it, rounded up: `148MiB`.
+std::string size_argument(std::uint64_t bytes);
+
+/// Whether all of `name` fits a shell pattern, in which `*` passes over dots too.
+bool matches_pattern(const std::string& pattern, const std::string& name);
+bool matches_any(const std::vector<std::string>& patterns, const std::string& name);
+
 /// The value of an environment variable, unless it is unset or empty.
 std::optional<std::string> environment_variable(const std::string& name);
 

@@ -12,6 +12,11 @@ if(NOT MUSTER_OFFLINE_DIR)
   if(NOT TARGET yaml-cpp::yaml-cpp)  # Before 0.8 it has no namespace.
     add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
   endif()
+  find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
+  find_library(HWLOC_LIBRARY hwloc REQUIRED)
+  add_library(hwloc::hwloc UNKNOWN IMPORTED GLOBAL)
+  set_target_properties(hwloc::hwloc PROPERTIES
+    IMPORTED_LOCATION "${HWLOC_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${HWLOC_INCLUDE_DIR}")
   find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)  # Its header is all that is used.
   add_library(xxHash::headers INTERFACE IMPORTED GLOBAL)
   target_include_directories(xxHash::headers INTERFACE "${XXHASH_INCLUDE_DIR}")
@@ -39,8 +44,9 @@ add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
 
 # Its portable code, which needs nothing from its configure script.
 file(GLOB_RECURSE sodium_sources "${MUSTER_OFFLINE_DIR}/libsodium/*.c")
-if(NOT sodium_sources)
-  message(FATAL_ERROR "${MUSTER_OFFLINE_DIR} lacks libsodium. Run scripts/pack-dependencies again.")
+file(GLOB hwloc_sources "${MUSTER_OFFLINE_DIR}/hwloc/src/*.c")
+if(NOT sodium_sources OR NOT hwloc_sources)
+  message(FATAL_ERROR "${MUSTER_OFFLINE_DIR} is incomplete. Run scripts/pack-dependencies again.")
 endif()
 enable_language(C)
 add_library(muster-sodium STATIC ${sodium_sources})
@@ -51,6 +57,14 @@ target_compile_definitions(muster-sodium PRIVATE CONFIGURED=1 _GNU_SOURCE)
 target_compile_options(muster-sodium PRIVATE -w -fno-strict-aliasing -fno-strict-overflow)
 set_target_properties(muster-sodium PROPERTIES POSITION_INDEPENDENT_CODE ON)
 add_library(LibSodium::LibSodium ALIAS muster-sodium)
+
+add_library(muster-hwloc STATIC EXCLUDE_FROM_ALL ${hwloc_sources})
+target_include_directories(muster-hwloc SYSTEM PUBLIC "${MUSTER_OFFLINE_DIR}/hwloc/include")
+target_compile_definitions(muster-hwloc PRIVATE
+  HWLOC_INSIDE_LIBHWLOC _GNU_SOURCE RUNSTATEDIR="/run" HWLOC_PLUGINS_PATH="")
+target_compile_options(muster-hwloc PRIVATE -w)
+target_link_libraries(muster-hwloc PRIVATE m)
+add_library(hwloc::hwloc ALIAS muster-hwloc)
 
 if(MUSTER_BUILD_TESTS)
   set(INSTALL_GTEST OFF)

@@ -3,3 +3,5 @@
 set(ENV{MUSTER_CONFIG_FILE} none)
 execute_process(COMMAND pwd OUTPUT_VARIABLE build_folder OUTPUT_STRIP_TRAILING_WHITESPACE)
 set(ENV{XDG_CONFIG_HOME} "${build_folder}/test-config")
+# UCX's hooks on mmap double the time that a process takes to start, and serve only its networks.
+set(ENV{UCX_MEM_EVENTS} no)

@@ -23,16 +23,16 @@ muster_source_group(muster-core kernels
   layout/layout.cpp layout/operand_check.cpp layout/partition.cpp layout/shard.cpp
   layout/shard_gradients.cpp layout/sliced_storage.cpp layout/sliced_tensor.cpp)
 muster_source_group(muster-core comm
-  comm/agreement.cpp comm/collective.cpp comm/mesh.cpp comm/membership.cpp
+  comm/agreement.cpp comm/build_info.cpp comm/collective.cpp comm/mesh.cpp comm/membership.cpp
   comm/process_group.cpp comm/transport.cpp
   comm/copies.cpp comm/memory_file.cpp comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
   comm/store/client.cpp comm/store/protocol.cpp comm/store/server.cpp comm/store/torchrun.cpp
   comm/shm/exchange.cpp comm/shm/peers.cpp comm/shm/segment.cpp comm/shm/shm_transport.cpp)
 muster_source_group(muster-core io
-  io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/file.cpp io/manifest_checksums.cpp
+  io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/manifest_checksums.cpp
   io/mapping.cpp io/safetensors.cpp io/stored_tensor.cpp io/tensor_file.cpp io/writer.cpp
-  model/loader.cpp model/match.cpp model/module_tree.cpp model/named_tensors.cpp model/placer.cpp
-  model/saver.cpp)
+  model/blocks.cpp model/loader.cpp model/match.cpp model/module_tree.cpp model/named_tensors.cpp
+  model/placer.cpp model/saver.cpp)
 muster_source_group(muster-core pytorch
   io/pytorch/byte_reader.cpp io/pytorch/globals.cpp io/pytorch/pickle.cpp io/pytorch/state_dict.cpp
   io/pytorch/torch_file.cpp io/pytorch/zip.cpp)
@@ -41,6 +41,9 @@ muster_source_group(muster-core backends
   comm/device/host_reducer.cpp comm/device/launch.cpp comm/device/sequence_check.cpp
   comm/device/nccl_setup.cpp comm/device/watchdog.cpp)
 
+target_compile_definitions(muster-core PRIVATE
+  MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
+  MUSTER_HAS_NCCL=$<IF:$<BOOL:${MUSTER_HAS_NCCL}>,true,false>)
 if(MUSTER_HAS_MPI)
   muster_source_group(muster-core backends comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/mpi_transport.cpp)
   # Its compiler flags would not fit the precompiled header.

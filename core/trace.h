@@ -18,6 +18,8 @@ enum class Activity : std::uint8_t {
   kCommunication,
   /// The training thread does nothing but wait for one.
   kWaiting,
+  /// A kernel or a copy is running on the GPU.
+  kDevice,
 };
 
 struct Span {
@@ -25,6 +27,8 @@ struct Span {
   std::string name;
   std::chrono::steady_clock::time_point start;
   std::chrono::steady_clock::time_point end;
+  /// For `kDevice`.
+  std::int64_t stream = 0;
 };
 
 /// Throws if a trace is being recorded already.

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "core/comm/agreement.h"
 #include "core/comm/memory_file.h"
 
@@ -74,7 +75,7 @@ at::Tensor CommonMemory::part(std::int64_t first, std::int64_t count) {
 
 at::Tensor CommonMemory::whole() {
   if (::mprotect(private_.get(), bytes_, PROT_READ | PROT_WRITE) != 0) {
-    fail("cannot use {} MiB of weights: {}; see `ulimit -d`", bytes_ >> 20, errno_text());
+    fail("cannot use {} of weights: {}; see `ulimit -d`", size_text(bytes_), errno_text());
   }
   const auto close = [self = shared_from_this()](void* start) {
     ::madvise(start, self->bytes_, MADV_DONTNEED);

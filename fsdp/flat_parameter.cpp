@@ -94,7 +94,7 @@ bool FlatParameter::is_trainable() const {
 std::int64_t FlatParameter::version() const { return local_._version() + writes_->count(); }
 
 std::span<const std::uint8_t> FlatParameter::agree_on_plan(std::span<const std::uint8_t> flags) {
-  if (is_half()) release();
+  if (is_half()) reshard();
   return plan_.agree(flags);
 }
 
@@ -104,12 +104,13 @@ at::Tensor FlatParameter::allocate(std::int64_t count, at::ScalarType dtype) con
   return process_group_.allocate(count, dtype);
 }
 
-at::Tensor FlatParameter::allocate_whole(at::ScalarType dtype) const {
+at::Tensor FlatParameter::allocate_unsharded(at::ScalarType dtype) const {
   return allocate(local_.numel() * process_group_.size(), dtype);
 }
 
-core::Work FlatParameter::start_gather_into(const at::Tensor& whole, const at::Tensor& exact,
-                                            const std::string& tag) const {
+core::Work FlatParameter::start_all_gather_into(const at::Tensor& unsharded,
+                                                const at::Tensor& exact,
+                                                const std::string& tag) const {
   const core::NoInterception own_operators;
   const int rank = process_group_.rank();
   core::Work work;
@@ -117,11 +118,11 @@ core::Work FlatParameter::start_gather_into(const at::Tensor& whole, const at::T
     const std::int64_t per_rank = local_.numel();
     // Types change on the device.
     const at::Tensor own =
-        whole.dtype() == local_.dtype()
+        unsharded.dtype() == local_.dtype()
             ? local_
-            : local_.to(whole.device(), local_.scalar_type(), /*non_blocking=*/true);
-    whole.narrow(0, rank * per_rank, per_rank).copy_(own, /*non_blocking=*/true);
-    work = process_group_.start(core::all_gather(tag, whole));
+            : local_.to(unsharded.device(), local_.scalar_type(), /*non_blocking=*/true);
+    unsharded.narrow(0, rank * per_rank, per_rank).copy_(own, /*non_blocking=*/true);
+    work = process_group_.start(core::all_gather(tag, unsharded));
     if (!exact.defined()) return;
 
     // The ranks have unequal parts of the exact members, which an all-gather cannot join. Adding
@@ -141,50 +142,51 @@ core::Work FlatParameter::start_gather_into(const at::Tensor& whole, const at::T
     send();
     return work;
   }
-  core::Work upload = offload_->uploads.run(local_, {whole, exact}, send);
+  core::Work upload = offload_->uploads.run(local_, {unsharded, exact}, send);
   return std::move(upload).with(std::move(work));
 }
 
-void FlatParameter::begin_gather(bool as_half, const std::string& tag) {
+void FlatParameter::begin_all_gather(bool as_half, const std::string& tag) {
   work_.wait();
   // A buffer of the members' own type is filled again, so that raw pointers to held ones stay
   // valid.
-  if (as_half || is_half()) release();
-  if (!whole_.defined()) {
-    whole_ = allocate_whole(as_half ? *plan_.half_type() : local_.scalar_type());
+  if (as_half || is_half()) reshard();
+  if (!unsharded_.defined()) {
+    unsharded_ = allocate_unsharded(as_half ? *plan_.half_type() : local_.scalar_type());
   }
   if (as_half && plan_.exact_count() > 0) {
     exact_ = allocate(plan_.exact_count(), local_.scalar_type());
   }
   // If it throws, the buffers are not to be taken for current.
-  gathered_version_ = -1;
+  unsharded_version_ = -1;
   has_arrived_ = false;
-  work_ = start_gather_into(whole_, exact_, tag);
-  gathered_version_ = version();
+  work_ = start_all_gather_into(unsharded_, exact_, tag);
+  unsharded_version_ = version();
 }
 
-void FlatParameter::start_gather(Gather wanted) {
+void FlatParameter::start_unshard(Gather wanted) {
   if (is_current(wanted)) return;
-  begin_gather(wanted == Gather::kAsPlanned && plan_.is_on(), "gathering " + unit_);
+  begin_all_gather(wanted == Gather::kAsPlanned && plan_.is_on(), "all-gathering " + unit_);
 }
 
-void FlatParameter::serve_gather(bool keep_result) {
+void FlatParameter::serve_unshard(bool keep_result) {
   if (common_) {
     if (!keep_result || is_current(Gather::kExact)) return;
-    release();
+    reshard();
     const c10::InferenceMode ordinary_tensors(false);
-    whole_ = common_->whole();
+    unsharded_ = common_->whole();
     has_arrived_ = false;
-    gathered_version_ = version();
+    unsharded_version_ = version();
   } else if (keep_result && !is_current(Gather::kExact)) {
-    gather(Gather::kExact);
+    unshard(Gather::kExact);
   } else {
-    start_gather_into(allocate_whole(local_.scalar_type()), {}, "gathering " + unit_).wait();
+    start_all_gather_into(allocate_unsharded(local_.scalar_type()), {}, "all-gathering " + unit_)
+        .wait();
   }
 }
 
-void FlatParameter::gather(Gather wanted) {
-  start_gather(wanted);
+void FlatParameter::unshard(Gather wanted) {
+  start_unshard(wanted);
   work_.wait();
   if (!std::exchange(has_arrived_, true) && on_arrival_) on_arrival_();
   if (std::exchange(is_lent_, true)) return;
@@ -199,7 +201,7 @@ void FlatParameter::gather(Gather wanted) {
 
 std::pair<at::Tensor, std::int64_t> FlatParameter::place_of(std::size_t member) const {
   if (is_half()) return {exact_, *plan_.exact_offset(member)};
-  return {whole_, members_[member].place.first};
+  return {unsharded_, members_[member].place.first};
 }
 
 void FlatParameter::require_exact(std::size_t member) {
@@ -207,30 +209,31 @@ void FlatParameter::require_exact(std::size_t member) {
   plan_.suspend();
   // The ranks may have come here for different members, but must not have for different flat
   // parameters.
-  begin_gather(/*as_half=*/false,
-               fmt::format("gathering {} again in float32 from '{}' on, for a weight that only "
-                           "autocast had read so far",
-                           unit_, members_.front().source->name()));
-  gather(Gather::kExact);
+  begin_all_gather(
+      /*as_half=*/false,
+      fmt::format("all-gathering {} again in float32 from '{}' on, for a weight that only "
+                  "autocast had read so far",
+                  unit_, members_.front().source->name()));
+  unshard(Gather::kExact);
 }
 
 at::Tensor FlatParameter::values_for_cast(std::size_t member, const at::Tensor& view) const {
   if (!came_as_half(member)) return view;
-  return whole_.as_strided(view.sizes(), view.strides(),
-                           members_[member].place.first + view.storage_offset());
+  return unsharded_.as_strided(view.sizes(), view.strides(),
+                               members_[member].place.first + view.storage_offset());
 }
 
-void FlatParameter::release() {
+void FlatParameter::reshard() {
   if (std::exchange(is_lent_, false)) std::ranges::for_each(members_, hollow_out);
   // A gather that is still under way keeps the buffers until it is done.
-  whole_.reset();
+  unsharded_.reset();
   exact_.reset();
   work_ = {};
 }
 
-at::Tensor FlatParameter::gathered(std::size_t member) const {
+at::Tensor FlatParameter::unsharded(std::size_t member) const {
   const core::Range place = members_[member].place;
-  if (came_as_half(member)) return whole_.narrow(0, place.first, place.count);
+  if (came_as_half(member)) return unsharded_.narrow(0, place.first, place.count);
   const auto [buffer, first] = place_of(member);
   // An empty member may have no buffer.
   return buffer.defined() ? buffer.narrow(0, first, place.count) : local_.narrow(0, 0, 0);
@@ -238,8 +241,8 @@ at::Tensor FlatParameter::gathered(std::size_t member) const {
 
 void FlatParameter::write_back(std::size_t member) {
   if (!is_fresh()) return;
-  store(member, gathered(member));
-  gathered_version_ = version();
+  store(member, unsharded(member));
+  unsharded_version_ = version();
 }
 
 void FlatParameter::store(std::size_t member, const at::Tensor& values) {

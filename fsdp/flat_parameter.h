@@ -20,7 +20,7 @@ struct Member {
   const core::ModelTensor* source = nullptr;
   /// Those that it was sharded with.
   std::vector<std::int64_t> sizes;
-  /// Hollow except while the flat parameter is gathered. See Note [Hollow tensors].
+  /// Hollow except while the flat parameter is all-gathered. See Note [Hollow tensors].
   c10::Storage storage;
   /// In the whole flat parameter.
   core::Range place;
@@ -38,7 +38,7 @@ enum class Gather : std::uint8_t {
 };
 
 /// Parameters of one type, laid end to end in a buffer of which each rank of a group keeps an equal
-/// part. Gathering rebuilds the buffer and points the parameters straight into it, with no further
+/// part. Unsharding rebuilds the buffer and points the parameters straight into it, with no further
 /// copy.
 class FlatParameter {
  public:
@@ -49,7 +49,7 @@ class FlatParameter {
                 const std::vector<const core::ModelTensor*>& parameters);
   FlatParameter(const FlatParameter&) = delete;
   FlatParameter& operator=(const FlatParameter&) = delete;
-  ~FlatParameter() { release(); }
+  ~FlatParameter() { reshard(); }
 
   /// The name of its unit, for messages.
   const std::string& unit() const { return unit_; }
@@ -61,36 +61,37 @@ class FlatParameter {
   /// See `GatherPlan::agree`.
   std::span<const std::uint8_t> agree_on_plan(std::span<const std::uint8_t> flags);
 
-  /// Collective. Does nothing if the present shards are being gathered already.
-  void start_gather(Gather wanted);
+  /// Collective. Does nothing if the present shards are being all-gathered already.
+  void start_unshard(Gather wanted);
   /// Collective. Makes the parameters usable.
-  void gather(Gather wanted);
-  /// Once gathered: fills the member's storage. That is collective if it came in the half type.
+  void unshard(Gather wanted);
+  /// Once all-gathered: fills the member's storage. That is collective if it came in the half type.
   void require_exact(std::size_t member);
-  /// Once gathered: `view` of the member in the half type, if it came in that. Otherwise `view`.
+  /// Once all-gathered: `view` of the member in the half type, if it came in that. Otherwise
+  /// `view`.
   at::Tensor values_for_cast(std::size_t member, const at::Tensor& view) const;
-  /// Collective. Takes part in a gather even if this rank has no need of one. No optimizer steps
-  /// meanwhile, so shards in common memory are read where they lie.
-  void serve_gather(bool keep_result);
-  /// Whether a gather has started, and no shard has changed since.
+  /// Collective. Takes part in an all-gather even if this rank has no need of one. No optimizer
+  /// steps meanwhile, so shards in common memory are read where they lie.
+  void serve_unshard(bool keep_result);
+  /// Whether an all-gather has started, and no shard has changed since.
   bool is_current(Gather wanted = Gather::kAsPlanned) const {
-    return whole_.defined() && gathered_version_ == version() &&
+    return unsharded_.defined() && unsharded_version_ == version() &&
            (wanted == Gather::kAsPlanned || !is_half());
   }
   /// Whether the parameters are usable, too.
   bool is_fresh() const { return is_lent_ && is_current(); }
-  void release();
-  /// Keeps this rank's part of what has been written to the gathered parameter.
+  void reshard();
+  /// Keeps this rank's part of what has been written to the all-gathered parameter.
   void write_back(std::size_t member);
-  /// Keeps this rank's part of a member's whole values. What has been gathered is then stale.
+  /// Keeps this rank's part of a member's whole values. What has been all-gathered is then stale.
   void store(std::size_t member, const at::Tensor& values);
-  /// Takes what has been gathered for stale.
-  void invalidate() { gathered_version_ = -1; }
+  /// Takes what has been all-gathered for stale.
+  void invalidate() { unsharded_version_ = -1; }
   /// Rises with each change to a shard but those of `write_back` and `store`.
   std::int64_t outside_changes() const { return version() - own_changes_; }
-  /// Once gathered: the member's elements, in the type in which they came.
-  at::Tensor gathered(std::size_t member) const;
-  /// `function` is called whenever a gather has ended, before its values are used.
+  /// Once all-gathered: the member's elements, in the type in which they came.
+  at::Tensor unsharded(std::size_t member) const;
+  /// `function` is called whenever an all-gather has ended, before its values are used.
   void call_on_arrival(std::function<void()> function) { on_arrival_ = std::move(function); }
 
   /// Makes the member's storage, which must be bound by now, hollow.
@@ -102,16 +103,16 @@ class FlatParameter {
   /// Rises with each change to a shard.
   std::int64_t version() const;
   /// Whether the present all-gather is in the half type.
-  bool is_half() const { return whole_.defined() && whole_.dtype() != local_.dtype(); }
+  bool is_half() const { return unsharded_.defined() && unsharded_.dtype() != local_.dtype(); }
   bool came_as_half(std::size_t member) const { return is_half() && !plan_.exact_offset(member); }
   /// For a member that came in its own type: its buffer, and where it starts in that.
   std::pair<at::Tensor, std::int64_t> place_of(std::size_t member) const;
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) const;
-  at::Tensor allocate_whole(at::ScalarType dtype) const;
-  void begin_gather(bool as_half, const std::string& tag);
-  /// `exact` is undefined unless `whole` is in the half type, and some members are exact.
-  core::Work start_gather_into(const at::Tensor& whole, const at::Tensor& exact,
-                               const std::string& tag) const;
+  at::Tensor allocate_unsharded(at::ScalarType dtype) const;
+  void begin_all_gather(bool as_half, const std::string& tag);
+  /// `exact` is undefined unless `unsharded` is in the half type, and some members are exact.
+  core::Work start_all_gather_into(const at::Tensor& unsharded, const at::Tensor& exact,
+                                   const std::string& tag) const;
 
   core::ProcessGroup& process_group_;
 
@@ -123,19 +124,19 @@ class FlatParameter {
   at::Tensor local_;
   std::shared_ptr<WriteCounter> writes_;
   GatherPlan plan_;
-  at::Tensor whole_;
-  /// The exact members, while `whole_` is in the half type.
+  at::Tensor unsharded_;
+  /// The exact members, while `unsharded_` is in the half type.
   at::Tensor exact_;
   core::Work work_;
-  std::int64_t gathered_version_ = 0;
+  std::int64_t unsharded_version_ = 0;
   std::int64_t own_changes_ = 0;
   bool is_lent_ = false;
   bool has_arrived_ = false;
   std::function<void()> on_arrival_;
 };
 
-/// Parameters that are gathered and reduced together: one flat parameter for each type, frozen ones
-/// apart.
+/// Parameters that are all-gathered and reduced together: one flat parameter for each type, frozen
+/// ones apart.
 using Unit = std::deque<FlatParameter>;
 
 }  // namespace muster::fsdp

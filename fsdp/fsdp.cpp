@@ -55,7 +55,7 @@ class Fsdp final : public core::Strategy,
                    public std::enable_shared_from_this<Fsdp> {
  public:
   Fsdp(const core::DataParallelGroups& groups, const core::NamedTensors& model,
-       const std::vector<UnitPlan>& plan, const Options& options, Requests& requests)
+       const std::vector<FsdpUnit>& plan, const Options& options, Requests& requests)
       : groups_(groups),
         process_group_(*groups.all),
         options_(options),
@@ -68,24 +68,35 @@ class Fsdp final : public core::Strategy,
         server_(requests.add(*this)),
         residency_(units_, options, requests, server_),
         rewrites_(groups) {
-    for (const at::Tensor& parameter : planned_parameters(model, plan)) {
-      index_of_.emplace(parameter.unsafeGetTensorImpl(), index_of_.size());
-    }
     // With no overlaps, `NamedTensors` has its parameters in the same order.
-    std::ranges::copy_if(model.tensors, std::back_inserter(tensors_), [&](const auto& entry) {
-      return index_of_.contains(entry.tensor.unsafeGetTensorImpl());
-    });
+    const std::vector<at::Tensor> planned = planned_parameters(model, plan);
+    for (const core::ModelTensor& entry : model.tensors) {
+      if (tensors_.size() < planned.size() && entry.tensor.is_same(planned[tensors_.size()])) {
+        tensors_.push_back(entry);
+      }
+    }
     addresses_.resize(tensors_.size());
   }
 
   ~Fsdp() override { requests_.remove(server_); }
 
-  void shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadShard& load);
+  void shard(const std::vector<FsdpUnit>& plan, const core::LoadShard& load) {
+    std::unordered_map<const void*, const core::ModelTensor*> entries;
+    for (const core::ModelTensor& entry : tensors_) {
+      entries.emplace(entry.tensor.unsafeGetTensorImpl(), &entry);
+    }
+    for (std::size_t unit = 0; unit < plan.size(); ++unit) {
+      Kinds kinds;
+      for (const at::Tensor& parameter : plan[unit].parameters) {
+        kinds[{parameter.scalar_type(), parameter.requires_grad()}].push_back(
+            entries.at(parameter.unsafeGetTensorImpl()));
+      }
+      shard_unit(unit, plan[unit].name, kinds, load);
+    }
+  }
 
-  const core::Shard* shard_of(const at::Tensor& parameter) const override {
-    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
-    if (found == index_of_.end()) return nullptr;
-    const Member& member = member_at(addresses_[found->second]);
+  const core::Shard* shard_of(std::size_t parameter) const override {
+    const Member& member = member_at(addresses_[parameter]);
     require_shardable(member);
     finish_uploads();
     return &member.shard;
@@ -141,17 +152,13 @@ class Fsdp final : public core::Strategy,
     settle_weights();
   }
 
-  void forget_writes(const at::Tensor& parameter) override {
-    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
-    if (found == index_of_.end()) return;
-    const Address& address = addresses_[found->second];
+  void forget_writes(std::size_t parameter) override {
+    const Address& address = addresses_[parameter];
     rewrites_.forget(units_[address.unit][address.flat_param], address.member);
   }
 
-  std::shared_ptr<void> hold(const at::Tensor& parameter) override {
-    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
-    if (found == index_of_.end()) return nullptr;
-    const std::size_t unit = addresses_[found->second].unit;
+  std::shared_ptr<void> hold(std::size_t parameter) override {
+    const std::size_t unit = addresses_[parameter].unit;
     residency_.hold(unit);
     for (const FlatParameter& flat_param : units_[unit]) rewrites_.hold(flat_param);
     return {this, [self = shared_from_this(), unit](void* /*unused*/) {
@@ -185,10 +192,8 @@ class Fsdp final : public core::Strategy,
     }
   }
 
-  void clear_unsynced(const at::Tensor& parameter) override {
-    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
-    if (found == index_of_.end()) return;
-    const Address& address = addresses_[found->second];
+  void clear_unsynced(std::size_t parameter) override {
+    const Address& address = addresses_[parameter];
     gradients_at(address).clear_collected(address.member);
   }
 
@@ -262,6 +267,11 @@ class Fsdp final : public core::Strategy,
 
  private:
   class Parameter;
+  /// The parameters of a unit, by their type and by whether they are trained.
+  using Kinds = std::map<std::pair<at::ScalarType, bool>, std::vector<const core::ModelTensor*>>;
+
+  void shard_unit(std::size_t unit, const std::string& path, const Kinds& kinds,
+                  const core::LoadShard& load);
 
   bool may_skip_units() const override { return options_.may_skip_units; }
   void start_afresh() override { residency_.start_afresh(); }
@@ -270,7 +280,7 @@ class Fsdp final : public core::Strategy,
       reduce(unit);
       return;
     }
-    for (FlatParameter& flat_param : units_[unit]) flat_param.serve_gather(is_wanted_here);
+    for (FlatParameter& flat_param : units_[unit]) flat_param.serve_unshard(is_wanted_here);
   }
 
   const Member& member_at(const Address& address) const {
@@ -313,7 +323,6 @@ class Fsdp final : public core::Strategy,
   core::Sync sync_;
   bool is_unsynced_ = false;
   std::vector<core::ModelTensor> tensors_;
-  std::unordered_map<const void*, std::size_t> index_of_;
   std::deque<Unit> units_;
   std::vector<std::deque<FlatParameterGradients>> gradients_;
   /// By unit: how many of its gradients the running graphs have yet to give.
@@ -362,7 +371,7 @@ class Fsdp::Parameter final : public core::Provider {
     const std::shared_ptr<Fsdp> fsdp = owner_.lock();
     if (was_written) {
       fsdp->rewrites_.note_write(flat_param_in(*fsdp), address_.member,
-                                 /*others_may_gather=*/fsdp->residency_.is_on_request());
+                                 /*others_may_unshard=*/fsdp->residency_.is_on_request());
     }
     fsdp->residency_.release(address_.unit);
   }
@@ -384,14 +393,9 @@ class Fsdp::Parameter final : public core::Provider {
   std::optional<at::ScalarType> half_type_;
 };
 
-void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadShard& load) {
-  std::map<std::pair<at::ScalarType, bool>, std::vector<const core::ModelTensor*>> kinds;
-  for (const at::Tensor& parameter : plan.parameters) {
-    kinds[{parameter.scalar_type(), parameter.requires_grad()}].push_back(
-        &tensors_[index_of_.at(parameter.unsafeGetTensorImpl())]);
-  }
-  const std::string name =
-      plan.name.empty() ? "the root unit" : fmt::format("unit '{}'", plan.name);
+void Fsdp::shard_unit(std::size_t unit, const std::string& path, const Kinds& kinds,
+                      const core::LoadShard& load) {
+  const std::string name = path.empty() ? "the root unit" : fmt::format("unit '{}'", path);
   Options options = options_;
   // Ranks may use the root at different times, so they could not all-gather it again together.
   if (unit + 1 == units_.size() || may_skip_units()) options.compute_dtype.reset();
@@ -415,7 +419,7 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadSh
           member.storage,
           std::make_shared<Parameter>(weak_from_this(), address, flat_param.plan().half_type()));
       FlatParameter::hollow_out(member);
-      addresses_[index_of_.at(parameter.unsafeGetTensorImpl())] = address;
+      addresses_[member.source - tensors_.data()] = address;
       ++address.member;
     }
     rewrites_.add(flat_param);
@@ -426,9 +430,9 @@ void Fsdp::shard_unit(std::size_t unit, const UnitPlan& plan, const core::LoadSh
 }  // namespace
 
 std::vector<at::Tensor> planned_parameters(const core::NamedTensors& model,
-                                           const std::vector<UnitPlan>& plan) {
+                                           const std::vector<FsdpUnit>& plan) {
   std::unordered_set<const void*> planned;
-  for (const UnitPlan& unit : plan) {
+  for (const FsdpUnit& unit : plan) {
     for (const at::Tensor& parameter : unit.parameters) {
       planned.insert(parameter.unsafeGetTensorImpl());
     }
@@ -442,12 +446,12 @@ std::vector<at::Tensor> planned_parameters(const core::NamedTensors& model,
 
 std::shared_ptr<core::Strategy> make_strategy(const core::DataParallelGroups& groups,
                                               const core::NamedTensors& model,
-                                              const std::vector<UnitPlan>& plan,
+                                              const std::vector<FsdpUnit>& plan,
                                               const Options& options, Requests& requests,
                                               const core::LoadShard& load) {
   refuse_overlaps(model);
   const auto fsdp = std::make_shared<Fsdp>(groups, model, plan, options, requests);
-  for (std::size_t unit = 0; unit < plan.size(); ++unit) fsdp->shard_unit(unit, plan[unit], load);
+  fsdp->shard(plan, load);
   return fsdp;
 }
 

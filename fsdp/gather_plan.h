@@ -15,8 +15,7 @@
 // - A weight that any rank has ever read another way, or that none has read yet, is *exact*. The
 //   exact weights of a flat parameter follow in float32, in a small buffer of their own.
 // - If a weight that came in the half type is read another way after all, its flat parameter is
-// all-gathered
-//   again in float32. All ranks must do that, and those that do not are out of step.
+//   all-gathered again in float32. All ranks must do that, and those that do not are out of step.
 namespace muster::fsdp {
 
 /// In which type each member of a flat parameter is all-gathered.

@@ -80,20 +80,20 @@ void StandIn::keep(const at::Tensor& part) {
 
 at::Tensor StandIn::own_part() const {
   const auto [first, count] = shard_.span();
-  return whole_.narrow(0, first, count);
+  return unsharded_.narrow(0, first, count);
 }
 
 void StandIn::acquire(const at::Tensor& tensor) {
   if (users_ == 0) {
     const c10::NoGradGuard no_grad;
     // The ranks have unequal parts, which an all-gather cannot join.
-    whole_ = shard_.holders->allocate(shard_.layout.count, shard_.local.scalar_type()).zero_();
+    unsharded_ = shard_.holders->allocate(shard_.layout.count, shard_.local.scalar_type()).zero_();
     if (shard_.local.grad().defined()) own_part().copy_(shard_.local.grad());
     shard_.holders->run_in_stream(core::all_reduce(
-        fmt::format("gathering the gradient of '{}'", name_), whole_, Reduction::kSum));
-    if (unreduced_.defined()) whole_.add_(unreduced_.view(-1));
+        fmt::format("all-gathering the gradient of '{}'", name_), unsharded_, Reduction::kSum));
+    if (unreduced_.defined()) unsharded_.add_(unreduced_.view(-1));
     storage_ = tensor.storage();
-    core::lend(storage_, whole_.mutable_data_ptr());
+    core::lend(storage_, unsharded_.mutable_data_ptr());
   }
   ++users_;
 }
@@ -105,7 +105,7 @@ void StandIn::release(bool was_written) {
   }
   if (--users_ > 0) return;
   core::hollow_out(std::exchange(storage_, {}), kStandInExplanation);
-  whole_.reset();
+  unsharded_.reset();
 }
 
 void require_same_factors(core::ProcessGroup& process_group, double factors) {

@@ -38,7 +38,7 @@ class StandIn final : public core::Provider {
   // While an operator uses it.
   int users_ = 0;
   c10::Storage storage_;
-  at::Tensor whole_;
+  at::Tensor unsharded_;
 };
 
 /// Collective. Throws unless all ranks have rescaled their shards' gradients by the same numbers.

@@ -66,7 +66,7 @@ void FlatParameterGradients::start_pass(bool keeps_collected) {
     is_trainable_ |= state.was_assigned;
     state.provider->set_unreduced({});
   }
-  if (!has_unreduced()) whole_.reset();
+  if (!has_unreduced()) unsharded_.reset();
 }
 
 bool FlatParameterGradients::has_unreduced() const {
@@ -74,25 +74,25 @@ bool FlatParameterGradients::has_unreduced() const {
 }
 
 void FlatParameterGradients::scale_collected(double factor) {
-  if (has_unreduced()) whole_.mul_(factor);
+  if (has_unreduced()) unsharded_.mul_(factor);
 }
 
 void FlatParameterGradients::add(std::size_t member, const core::NewGradient& gradient) {
-  allocate_whole();
+  allocate_unsharded();
   State& state = states_[member];
-  core::store_gradient(whole_part(member), gradient, state.is_collected);
+  core::store_gradient(unsharded_part(member), gradient, state.is_collected);
   state.is_used = state.is_collected = true;
 }
 
 core::Work FlatParameterGradients::reduce(const core::Sync& sync) {
   if (!is_trainable_) return {};
-  allocate_whole();
+  allocate_unsharded();
   for (std::size_t i = 0; i < states_.size(); ++i) {
-    if (!std::exchange(states_[i].is_collected, false)) whole_part(i).zero_();
+    if (!std::exchange(states_[i].is_collected, false)) unsharded_part(i).zero_();
   }
   const bool accumulate = std::exchange(is_reduced_in_this_pass_, true) || prepare_slots();
   const std::string tag = "averaging the gradients of " + flat_param_.unit();
-  core::Travelling travelling = core::for_travel(process_group_, std::exchange(whole_, {}),
+  core::Travelling travelling = core::for_travel(process_group_, std::exchange(unsharded_, {}),
                                                  options_.reduce_dtype, sync.loss_scale);
   // The whole gradients must be freed as soon as they have been sent.
   const at::Tensor sent = std::exchange(travelling.sent, {});
@@ -169,7 +169,7 @@ void FlatParameterGradients::settle() {
       real.reset();
     }
     if (is_assigned) collect_assigned(i, assigned);
-    state.provider->set_unreduced(state.is_collected ? whole_part(i) : at::Tensor());
+    state.provider->set_unreduced(state.is_collected ? unsharded_part(i) : at::Tensor());
     state.had_shard = real.defined();
     state.shows_stand_in = real.defined() || state.is_collected;
     shown = state.shows_stand_in ? state.stand_in : at::Tensor();
@@ -217,16 +217,16 @@ void FlatParameterGradients::end_sharing() {
   for (State& state : states_) state.was_assigned = false;
 }
 
-void FlatParameterGradients::allocate_whole() {
-  if (whole_.defined()) return;
+void FlatParameterGradients::allocate_unsharded() {
+  if (unsharded_.defined()) return;
   const at::Tensor& local = flat_param_.local();
-  whole_ = process_group_.allocate(local.numel() * process_group_.size(), local.scalar_type());
+  unsharded_ = process_group_.allocate(local.numel() * process_group_.size(), local.scalar_type());
 }
 
-at::Tensor FlatParameterGradients::whole_part(std::size_t member) const {
+at::Tensor FlatParameterGradients::unsharded_part(std::size_t member) const {
   const Member& found = flat_param_.members()[member];
   const auto [first, count] = found.place;
-  return whole_.narrow(0, first, count).view(found.source->tensor.sizes());
+  return unsharded_.narrow(0, first, count).view(found.source->tensor.sizes());
 }
 
 }  // namespace muster::fsdp

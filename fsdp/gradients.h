@@ -61,8 +61,8 @@ class FlatParameterGradients {
   /// For one that is no longer the gradient.
   void leave_kept_stand_in(const Member& member, State& state);
   void collect_assigned(std::size_t member, const at::Tensor& gradient);
-  void allocate_whole();
-  at::Tensor whole_part(std::size_t member) const;
+  void allocate_unsharded();
+  at::Tensor unsharded_part(std::size_t member) const;
   /// Returns whether there are earlier gradients to add to.
   bool prepare_slots();
 
@@ -73,7 +73,7 @@ class FlatParameterGradients {
   OffloadStreams* offload_;
   const FlatParameter& flat_param_;
   std::vector<State> states_;
-  at::Tensor whole_;
+  at::Tensor unsharded_;
   at::Tensor local_;
   std::shared_ptr<core::ShardGradients> watcher_;
   /// In this pass, or in one whose gradients were kept back for it.

@@ -7,8 +7,8 @@
 namespace muster::fsdp {
 
 struct Options {
-  /// Whether a unit stays whole from the forward pass to its backward pass.
-  bool keeps_units_whole = false;
+  /// Whether a unit stays unsharded from the forward pass to its backward pass.
+  bool keeps_units_unsharded = false;
   /// Whether the shards lie on the CPU, while the model computes on another device.
   bool offloads = false;
   /// See Note [Units on request].

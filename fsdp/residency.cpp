@@ -17,17 +17,17 @@ Residency::Residency(std::deque<Unit>& units, const Options& options, Requests& 
 void Residency::acquire(std::size_t unit) {
   const bool takes_turns = unit != root() && states_[unit].holds == 0;
   if (takes_turns && is_on_request()) {
-    if (unit != order_.current()) drop_all_but(unit, kNone);
+    if (unit != order_.current()) reshard_all_but(unit, kNone);
     order_.jump_to(unit);
   } else if (takes_turns && (unit != order_.current() ||
                              !std::ranges::all_of(units_[unit], &FlatParameter::is_fresh))) {
     enter(unit);
   }
-  make_whole(unit, wanted_of(unit));
+  unshard(unit, wanted_of(unit));
   ++states_[unit].operators;
 }
 
-void Residency::make_whole(std::size_t unit, Gather wanted) {
+void Residency::unshard(std::size_t unit, Gather wanted) {
   const auto is_current = [&](const FlatParameter& flat_param) {
     return flat_param.is_current(wanted);
   };
@@ -35,7 +35,7 @@ void Residency::make_whole(std::size_t unit, Gather wanted) {
     is_on_request() ? requests_.ask(server_, Requests::Kind::kAllGather, unit)
                     : requests_.let_others_catch_up();
   }
-  for (FlatParameter& flat_param : units_[unit]) flat_param.gather(wanted);
+  for (FlatParameter& flat_param : units_[unit]) flat_param.unshard(wanted);
 }
 
 void Residency::enter(std::size_t unit) {
@@ -46,9 +46,9 @@ void Residency::enter(std::size_t unit) {
                               ? options_.backward_prefetch == BackwardPrefetch::kPre
                               : options_.forward_prefetch;
   const std::size_t next = prefetches ? expected_next() : kNone;
-  drop_all_but(unit, next);
+  reshard_all_but(unit, next);
   // The root comes with the first unit, so that ranks need not agree on when they first use it.
-  for (const std::size_t wanted : {root(), unit, next}) start_gather(wanted);
+  for (const std::size_t wanted : {root(), unit, next}) start_unshard(wanted);
 }
 
 void Residency::note_gradients_done(std::size_t unit) {
@@ -57,18 +57,18 @@ void Residency::note_gradients_done(std::size_t unit) {
       is_on_request()) {
     return;
   }
-  start_gather(expected_next());
+  start_unshard(expected_next());
 }
 
-void Residency::start_gather(std::size_t unit) {
+void Residency::start_unshard(std::size_t unit) {
   if (unit == kNone) return;
-  for (FlatParameter& flat_param : units_[unit]) flat_param.start_gather(wanted_of(unit));
+  for (FlatParameter& flat_param : units_[unit]) flat_param.start_unshard(wanted_of(unit));
 }
 
-void Residency::drop_all_but(std::size_t unit, std::size_t next) {
+void Residency::reshard_all_but(std::size_t unit, std::size_t next) {
   for (std::size_t other = 0; other < root(); ++other) {
-    const bool is_kept = options_.keeps_units_whole && !states_[other].has_its_gradients;
-    if (other != unit && other != next && !is_kept) drop_if_idle(other);
+    const bool is_kept = options_.keeps_units_unsharded && !states_[other].has_its_gradients;
+    if (other != unit && other != next && !is_kept) reshard_if_idle(other);
   }
 }
 
@@ -76,19 +76,19 @@ void Residency::start_afresh() {
   order_.jump_to(kNone);
   for (std::size_t unit = 0; unit < units_.size(); ++unit) {
     states_[unit].has_its_gradients = false;
-    drop_if_idle(unit);
+    reshard_if_idle(unit);
   }
 }
 
 void Residency::hold(std::size_t unit) {
-  make_whole(unit, Gather::kExact);
+  unshard(unit, Gather::kExact);
   ++states_[unit].holds;
 }
 
 void Residency::unhold(std::size_t unit) {
   if (--states_[unit].holds > 0) return;
   write_back(unit);
-  drop_if_idle(unit);
+  reshard_if_idle(unit);
 }
 
 void Residency::write_back_held() {
@@ -108,9 +108,9 @@ void Residency::replace_stale() {
   for (std::size_t unit = 0; unit < units_.size(); ++unit) {
     for (FlatParameter& flat_param : units_[unit]) {
       if (states_[unit].holds > 0) {
-        flat_param.gather(Gather::kExact);
+        flat_param.unshard(Gather::kExact);
       } else if (!flat_param.is_current()) {
-        flat_param.release();
+        flat_param.reshard();
       }
     }
   }
@@ -121,9 +121,9 @@ void Residency::end_step() {
   start_afresh();
 }
 
-void Residency::drop_if_idle(std::size_t unit) {
+void Residency::reshard_if_idle(std::size_t unit) {
   if (states_[unit].operators > 0 || states_[unit].holds > 0) return;
-  for (FlatParameter& flat_param : units_[unit]) flat_param.release();
+  for (FlatParameter& flat_param : units_[unit]) flat_param.reshard();
 }
 
 }  // namespace muster::fsdp

@@ -6,10 +6,10 @@
 
 namespace muster::fsdp {
 
-/// Decides which units are whole on this rank: the one in use, the one that is expected next, and
-/// the root unit, which is the last. LibTorch cannot tell us that a module has finished, so a unit
-/// is released when another is first used. Under `keeps_units_whole` it stays until its gradients
-/// are done.
+/// Decides which units are unsharded on this rank: the one in use, the one that is expected next,
+/// and the root unit, which is the last. LibTorch cannot tell us that a module has finished, so a
+/// unit is resharded when another is first used. Under `keeps_units_unsharded` it stays until its
+/// gradients are done.
 ///
 /// Every decision follows from the order in which units are used, so ranks that use them in the
 /// same order start the same collectives.
@@ -21,15 +21,15 @@ class Residency {
 
   /// See Note [Units on request].
   bool is_on_request() const { return options_.may_skip_units || requests_.is_open(); }
-  /// Collective. Makes a unit whole for one operator.
+  /// Collective. Makes a unit unsharded for one operator.
   void acquire(std::size_t unit);
   void release(std::size_t unit) { --states_[unit].operators; }
 
-  /// Whether the unit is whole in its own types, whatever its plans say. A rank may use it in a way
-  /// of its own then.
+  /// Whether the unit is unsharded in its own types, whatever its plans say. A rank may use it in a
+  /// way of its own then.
   bool is_kept_exact(std::size_t unit) const { return states_[unit].holds > 0 || is_on_request(); }
 
-  /// Collective. Makes a unit whole until `unhold`. Using it meanwhile involves no other rank.
+  /// Collective. Makes a unit unsharded until `unhold`. Using it meanwhile involves no other rank.
   void hold(std::size_t unit);
   void unhold(std::size_t unit);
   /// Brings the shards of held units up to date, as `unhold` does.
@@ -37,10 +37,10 @@ class Residency {
 
   /// Collective. The backward pass has given the unit all of its gradients.
   void note_gradients_done(std::size_t unit);
-  /// Collective. Where shards have changed, gathers held units again and releases the others, so
+  /// Collective. Where shards have changed, unshards held units again and reshards the others, so
   /// that no raw pointer shows old values.
   void replace_stale();
-  /// Releases all that is not held.
+  /// Reshards all that is not held.
   void end_step();
   /// The same, and the next use follows no other.
   void start_afresh();
@@ -59,14 +59,14 @@ class Residency {
   Gather wanted_of(std::size_t unit) const {
     return is_kept_exact(unit) ? Gather::kExact : Gather::kAsPlanned;
   }
-  void make_whole(std::size_t unit, Gather wanted);
+  void unshard(std::size_t unit, Gather wanted);
   void write_back(std::size_t unit);
   void enter(std::size_t unit);
   std::size_t expected_next() const { return order_.after(order_.last_two()); }
-  void start_gather(std::size_t unit);
-  void drop_all_but(std::size_t unit, std::size_t next);
+  void start_unshard(std::size_t unit);
+  void reshard_all_but(std::size_t unit, std::size_t next);
 
-  void drop_if_idle(std::size_t unit);
+  void reshard_if_idle(std::size_t unit);
 
   std::deque<Unit>& units_;
   Options options_;

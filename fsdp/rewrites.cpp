@@ -94,21 +94,21 @@ void Rewrites::on_arrival(Watched& entry) {
   drop_outdated(entry);
   for (std::size_t i = 0; i < entry.members.size(); ++i) {
     Writes& writes = entry.members[i];
-    if (writes.kept.defined()) entry.flat_param->gathered(i).copy_(writes.kept);
-    if (entry.holds > 0) writes.last_seen.emplace(std::vector{entry.flat_param->gathered(i)});
+    if (writes.kept.defined()) entry.flat_param->unsharded(i).copy_(writes.kept);
+    if (entry.holds > 0) writes.last_seen.emplace(std::vector{entry.flat_param->unsharded(i)});
   }
 }
 
 void Rewrites::note_write(const FlatParameter& flat_param, std::size_t member,
-                          bool others_may_gather) {
+                          bool others_may_unshard) {
   if (!flat_param.is_fresh()) return;
   const OwnOperators own;
   Watched& entry = watched(flat_param);
   Writes& writes = entry.members[member];
-  record(entry, member, flat_param.gathered(member));
-  if (entry.holds > 0) writes.last_seen.emplace(std::vector{flat_param.gathered(member)});
+  record(entry, member, flat_param.unsharded(member));
+  if (entry.holds > 0) writes.last_seen.emplace(std::vector{flat_param.unsharded(member)});
   // A rank that gathers it later must not find a part of this write, and then make its own.
-  if (!others_may_gather || !writes.kept.defined()) entry.flat_param->write_back(member);
+  if (!others_may_unshard || !writes.kept.defined()) entry.flat_param->write_back(member);
 }
 
 void Rewrites::hold(const FlatParameter& flat_param) {
@@ -116,7 +116,7 @@ void Rewrites::hold(const FlatParameter& flat_param) {
   if (entry.holds++ > 0) return;
   const OwnOperators own;
   for (std::size_t i = 0; i < entry.members.size(); ++i) {
-    entry.members[i].last_seen.emplace(std::vector{flat_param.gathered(i)});
+    entry.members[i].last_seen.emplace(std::vector{flat_param.unsharded(i)});
   }
 }
 
@@ -137,11 +137,11 @@ void Rewrites::look_at(Watched& entry) {
   std::vector<core::Fingerprint> now;
   now.reserve(entry.members.size());
   for (std::size_t i = 0; i < entry.members.size(); ++i) {
-    now.emplace_back(std::vector{entry.flat_param->gathered(i)});
+    now.emplace_back(std::vector{entry.flat_param->unsharded(i)});
   }
   for (std::size_t i = 0; i < now.size(); ++i) {
     const auto before = std::exchange(entry.members[i].last_seen, now[i]);
-    if (before && before->get() != now[i].get()) record(entry, i, entry.flat_param->gathered(i));
+    if (before && before->get() != now[i].get()) record(entry, i, entry.flat_param->unsharded(i));
   }
 }
 

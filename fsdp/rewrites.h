@@ -29,7 +29,7 @@ class Rewrites {
   void add(FlatParameter& flat_param);
 
   /// An operator has written to the gathered member.
-  void note_write(const FlatParameter& flat_param, std::size_t member, bool others_may_gather);
+  void note_write(const FlatParameter& flat_param, std::size_t member, bool others_may_unshard);
   // While a flat parameter is held, raw pointers and other threads may write to it, which only its
   // values tell. Call each of the last two before it is written back.
   void hold(const FlatParameter& flat_param);

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "core/model/blocks.h"
 #include "core/model/module_tree.h"
 
 namespace muster::fsdp {
@@ -20,7 +21,7 @@ constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
 /// neighbours.
 constexpr std::int64_t kSmallestBlock = std::int64_t{1} << 15;
 /// With no hint: a module of this size outside the blocks, such as an embedding, is a unit too.
-constexpr std::int64_t kSmallestLoneModule = std::int64_t{1} << 20;
+constexpr std::int64_t kSmallestOwnUnit = std::int64_t{1} << 20;
 
 bool is_list(const Module& module) {
   const std::string name = core::plain_class_name(module.name());
@@ -39,8 +40,20 @@ struct Rules {
   std::int64_t module_size = kNever;
   /// So is a run of neighbours in a list.
   std::int64_t run_size = kNever;
-  /// An element of a list is not split if it is no larger than this.
-  std::int64_t whole_block_size = 0;
+  /// With no hint: the classes of the repeated blocks, and the parameters of the whole model.
+  core::ClassNames blocks;
+  std::int64_t model_size = 0;
+
+  /// Whether `child` is one of the model's blocks, which are not split.
+  bool is_block(const Module& parent, const Module& child) const {
+    const std::string name = core::plain_class_name(child.name());
+    if (model_size == 0 || name == "ModuleList") return false;
+    if (!is_list(parent) && !blocks.contains(name)) return false;
+    const std::int64_t size = size_of(child.parameters());
+    // Small modules that are not in a list may be heads, of which each rank uses another.
+    if (size <= kSmallestOwnUnit) return is_list(parent);
+    return !core::is_stage_sized(size, model_size);
+  }
 };
 
 Rules rules_for(const Module& model, const Settings& settings) {
@@ -54,10 +67,10 @@ Rules rules_for(const Module& model, const Settings& settings) {
     const std::int64_t size = settings.fsdp_min_num_params.value_or(kDefaultUnitSize);
     if (size > 0) rules.module_size = rules.run_size = size;
   } else if (rules.classes.empty()) {
-    rules.module_size = kSmallestLoneModule;
+    rules.module_size = kSmallestOwnUnit;
     rules.run_size = kSmallestBlock;
-    // A larger element is a stage of the model, with blocks of its own inside.
-    rules.whole_block_size = std::max(size_of(model.parameters()) / 4, kSmallestLoneModule);
+    rules.blocks = core::repeated_blocks(core::ModuleTree(model));
+    rules.model_size = size_of(model.parameters());
   }
   return rules;
 }
@@ -81,7 +94,7 @@ class Planner {
         pattern, fmt::join(model.named_children().keys(), ", "));
   }
 
-  std::vector<UnitPlan> plan(const Module& model) {
+  std::vector<FsdpUnit> plan(const Module& model) {
     std::vector<at::Tensor> rest = visit(model, "");
     for (const std::string& name : rules_.classes) {
       if (classes_seen_.contains(name)) continue;
@@ -104,12 +117,12 @@ class Planner {
     for (const auto& child : module.named_children()) {
       const std::string child_path = path.empty() ? child.key() : path + "." + child.key();
       const Module& element = *child.value();
-      const bool stays_whole = is_list(module) && rules_.whole_block_size > 0 &&
-                               size_of(element.parameters()) <= rules_.whole_block_size &&
-                               core::plain_class_name(element.name()) != "ModuleList";
+      const bool is_block = rules_.is_block(module, element);
       if (run.empty()) run_start = child_path;
-      std::ranges::move(stays_whole ? claim(element.parameters()) : visit(element, child_path),
-                        std::back_inserter(run));
+      std::vector<at::Tensor> below =
+          is_block ? claim(element.parameters()) : visit(element, child_path);
+      if (is_block && !is_list(module)) add_unit(child_path, below);
+      std::ranges::move(below, std::back_inserter(run));
       if (is_list(module) && size_of(run) >= rules_.run_size) {
         add_unit(run_start == child_path ? child_path : run_start + "-" + child.key(), run);
       }
@@ -134,14 +147,14 @@ class Planner {
   }
 
   Rules rules_;
-  std::vector<UnitPlan> units_;
+  std::vector<FsdpUnit> units_;
   std::set<const void*> claimed_;
   std::set<std::string> classes_seen_;
 };
 
 }  // namespace
 
-std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) {
+std::vector<FsdpUnit> plan_units(const Module& model, const Settings& settings) {
   // A lone layer, such as a head that comes late, has no parts that the settings could name.
   if (model.children().empty()) return Planner(Rules{}).plan(model);
   Planner planner(rules_for(model, settings));
@@ -149,14 +162,14 @@ std::vector<UnitPlan> plan_units(const Module& model, const Settings& settings) 
   return planner.plan(model);
 }
 
-bool has_experts(const std::vector<UnitPlan>& units, const core::NamedTensors& model) {
+bool has_experts(const std::vector<FsdpUnit>& units, const core::NamedTensors& model) {
   std::set<const void*> of_experts;
   for (const core::ModelTensor& entry : model.tensors) {
     if (entry.name().find("expert") != std::string::npos) {
       of_experts.insert(entry.tensor.unsafeGetTensorImpl());
     }
   }
-  return std::ranges::any_of(units, [&](const UnitPlan& unit) {
+  return std::ranges::any_of(units, [&](const FsdpUnit& unit) {
     return !unit.parameters.empty() &&
            std::ranges::all_of(unit.parameters, [&](const at::Tensor& parameter) {
              return of_experts.contains(parameter.unsafeGetTensorImpl());

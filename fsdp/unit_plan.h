@@ -1,6 +1,6 @@
 #pragma once
 
-#include <torch/nn/module.h>
+#include <muster/fsdp_units.h>
 
 #include <string>
 #include <vector>
@@ -10,18 +10,11 @@
 
 namespace muster::fsdp {
 
-/// Parameters that are gathered and reduced together.
-struct UnitPlan {
-  /// The path of its module. Empty for the root unit, which has whatever no other unit took.
-  std::string name;
-  std::vector<at::Tensor> parameters;
-};
-
 /// Puts each parameter, but those of ignored modules, in exactly one unit; a tied one goes with its
 /// first name. The root unit comes last, and may be empty.
-std::vector<UnitPlan> plan_units(const torch::nn::Module& model, const Settings& settings);
+std::vector<FsdpUnit> plan_units(const torch::nn::Module& model, const Settings& settings);
 
 /// Whether a unit has nothing but the experts of a mixture, to go by its parameters' names.
-bool has_experts(const std::vector<UnitPlan>& units, const core::NamedTensors& model);
+bool has_experts(const std::vector<FsdpUnit>& units, const core::NamedTensors& model);
 
 }  // namespace muster::fsdp

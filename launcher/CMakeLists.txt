@@ -13,7 +13,9 @@ add_library(muster-launcher STATIC
 muster_target(muster-launcher)
 target_link_libraries(muster-launcher
   PUBLIC muster-base
-  PRIVATE Threads::Threads nlohmann_json::nlohmann_json)
+  PRIVATE Threads::Threads hwloc::hwloc nlohmann_json::nlohmann_json)
 target_compile_definitions(muster-launcher
   PUBLIC MUSTER_VERSION="${PROJECT_VERSION}"
   PRIVATE MUSTER_MPIRUN="$<$<BOOL:${MUSTER_HAS_MPI}>:${MPIEXEC_EXECUTABLE}>")
+
+add_subdirectory(cli)

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
 #include <memory>
+
+#include "base/heap.h"
 
 namespace muster::offload {
 
@@ -11,7 +12,7 @@ namespace muster::offload {
 /// thread at a time, and must outlive its blocks.
 class Arena {
  public:
-  explicit Arena(std::size_t capacity) : capacity_(capacity) {}
+  explicit Arena(std::size_t capacity);
 
   /// A block that does not fit gets pages of its own.
   std::shared_ptr<void> allocate(std::size_t bytes);
@@ -22,8 +23,7 @@ class Arena {
  private:
   std::size_t capacity_;
   std::shared_ptr<std::byte> pages_;
-  /// From the start of each block to its end.
-  std::map<std::size_t, std::size_t> blocks_;
+  Heap heap_;
   std::size_t touched_ = 0;
 };
 

@@ -34,7 +34,7 @@ void for_each_twin(const ModelTensor& entry, const Visit& visit) {
 /// One run of `dispatch`. Its vectors go by `ModelTensor::index`.
 class Dispatch {
  public:
-  Dispatch(const ModuleOrScript& model, const DeviceMap& map, const DispatchOptions& options)
+  Dispatch(ModuleRef model, const DeviceMap& map, const DispatchOptions& options)
       : model_(model),
         options_(options),
         named_tensors_(model),
@@ -167,10 +167,10 @@ class Dispatch {
 
   /// The tensors are there already, but a module may do more: an RNN packs its weights for cuDNN.
   void finish_plain_move() const {
-    if (model_.module() == nullptr || placements_.empty() || placements_.front().device.is_cpu()) {
+    if (model_.script() != nullptr || placements_.empty() || placements_.front().device.is_cpu()) {
       return;
     }
-    const_cast<torch::nn::Module*>(model_.module())->to(placements_.front().device);
+    const_cast<torch::nn::Module&>(model_.get()).to(placements_.front().device);
   }
 
   void intercept() const {
@@ -271,7 +271,7 @@ class Dispatch {
     });
   }
 
-  const ModuleOrScript& model_;
+  ModuleRef model_;
   const DispatchOptions& options_;
   core::NamedTensors named_tensors_;
   std::vector<Placement> placements_;
@@ -287,9 +287,9 @@ class Dispatch {
 
 }  // namespace
 
-void dispatch(const ModuleOrScript& model, const DeviceMap& map, const PrepareOptions* weights,
+void dispatch(ModuleRef model, const DeviceMap& map, const PrepareOptions* weights,
               const DispatchOptions& options) {
-  if (model.module() != nullptr) core::adopt_assigned_ties(*model.module());
+  if (model.script() == nullptr) core::adopt_assigned_ties(model.get());
   {
     const core::NoInterception own_operators;
     Dispatch job(model, map, options);

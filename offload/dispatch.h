@@ -5,7 +5,7 @@
 namespace muster::offload {
 
 /// Checks all that it can before it changes the model. `weights` may be null.
-void dispatch(const ModuleOrScript& model, const DeviceMap& map, const PrepareOptions* weights,
+void dispatch(ModuleRef model, const DeviceMap& map, const PrepareOptions* weights,
               const DispatchOptions& options);
 
 }  // namespace muster::offload

@@ -67,8 +67,7 @@ Placement placement_of(const core::ModelTensor& entry, const Place& place, const
 
 }  // namespace
 
-std::vector<Placement> decide_placements(const ModuleOrScript& model,
-                                         const core::NamedTensors& named_tensors,
+std::vector<Placement> decide_placements(ModuleRef model, const core::NamedTensors& named_tensors,
                                          const DeviceMap& map, const DispatchOptions& options) {
   check_dtypes(named_tensors, options);
   if (options.no_split_classes) named_classes(core::ModuleTree(model), *options.no_split_classes);
@@ -86,30 +85,22 @@ std::vector<Placement> decide_placements(const ModuleOrScript& model,
   return placements;
 }
 
-std::size_t room_on(c10::Device device, const ModuleOrScript& model,
-                    const core::NamedTensors& named_tensors,
+std::size_t room_on(c10::Device device, ModuleRef model, const core::NamedTensors& named_tensors,
                     const std::vector<Placement>& placements, const DispatchOptions& options) {
-  std::map<std::string, std::size_t> bytes_of;
-  for (const core::ModelTensor& entry : named_tensors.tensors) {
-    const Placement& placement = placements[entry.index];
-    if (!placement.is_fetched() || placement.device != device) continue;
-    bytes_of[entry.name()] = entry.tensor.numel() * c10::elementSize(placement.dtype);
-  }
-  const core::ModuleTree tree(model);
+  const Survey survey(model, std::nullopt);
   const ClassNames whole =
-      named_classes(tree, options.no_split_classes.value_or(std::vector<std::string>()));
-
+      named_classes(survey.tree(), options.no_split_classes.value_or(std::vector<std::string>()));
   std::size_t room = 0;
-  for (const auto& [name, bytes] : bytes_of) room = std::max(room, bytes);
-  for (const core::ModuleTree* layer : tree.modules()) {
-    if (!layer->children.empty() && !whole.contains(layer->class_name)) {
-      continue;
-    }
+  for (const Part* layer : layers_in(survey.root(), whole)) {
+    std::set<std::size_t> seen;
     std::size_t bytes = 0;
-    for (const core::ModuleTree* module : layer->modules()) {
-      for (const auto& member : module->parameters) bytes += bytes_of[member.path];
-      for (const auto& member : module->buffers) bytes += bytes_of[member.path];
-    }
+    walk(*layer, [&](const Part& part) {
+      if (!part.tensor || !seen.insert(*part.tensor).second) return;
+      const Placement& placement = placements[*part.tensor];
+      if (!placement.is_fetched() || placement.device != device) return;
+      bytes +=
+          named_tensors.tensors[*part.tensor].tensor.numel() * c10::elementSize(placement.dtype);
+    });
     room = std::max(room, bytes);
   }
   return room;

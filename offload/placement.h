@@ -28,13 +28,11 @@ struct Placement {
 };
 
 /// By `ModelTensor::index`. Throws if the map or the options are wrong, or a device is not there.
-std::vector<Placement> decide_placements(const ModuleOrScript& model,
-                                         const core::NamedTensors& named_tensors,
+std::vector<Placement> decide_placements(ModuleRef model, const core::NamedTensors& named_tensors,
                                          const DeviceMap& map, const DispatchOptions& options);
 
 /// The size of the largest layer's weights that are fetched to `device`.
-std::size_t room_on(c10::Device device, const ModuleOrScript& model,
-                    const core::NamedTensors& named_tensors,
+std::size_t room_on(c10::Device device, ModuleRef model, const core::NamedTensors& named_tensors,
                     const std::vector<Placement>& placements, const DispatchOptions& options);
 
 }  // namespace muster::offload

@@ -18,7 +18,7 @@ namespace {
 }  // namespace
 
 ScratchFile::ScratchFile(const std::filesystem::path& folder) : folder_(folder) {
-  core::make_folders(folder);
+  make_folders(folder);
   std::string name = folder / "muster-offload-XXXXXX";
   file_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
   if (!file_ || ::unlink(name.c_str()) != 0) fail_offloading(folder);
@@ -41,7 +41,7 @@ void ScratchFile::append(core::TensorSpec spec, const Source& values) {
 std::vector<core::StoredTensor> ScratchFile::finish() && {
   // Some file systems report a full disk, and settle the file's time, only now.
   if (::fdatasync(file_.get()) != 0) fail_offloading(folder_);
-  const auto file = std::make_shared<const core::InputFile>(folder_, std::move(file_));
+  const auto file = std::make_shared<const InputFile>(folder_, std::move(file_));
   for (core::StoredTensor& tensor : tensors_) tensor.file = file;
   return std::move(tensors_);
 }

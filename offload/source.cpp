@@ -82,7 +82,7 @@ at::Tensor Source::whole(c10::Device device, at::ScalarType dtype) const {
   return all;
 }
 
-void require_unchanged(const core::InputFile& file) {
+void require_unchanged(const InputFile& file) {
   if (!file.has_changed()) return;
   fail(
       "{} has changed, and a model still reads its weights from it. Load the model again. To "

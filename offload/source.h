@@ -45,6 +45,6 @@ class Source {
 };
 
 /// Throws if the file was written to since it was opened.
-void require_unchanged(const core::InputFile& file);
+void require_unchanged(const InputFile& file);
 
 }  // namespace muster::offload

@@ -12,6 +12,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "core/io/bad_file.h"
 #include "core/io/pytorch/torch_file.h"
 #include "core/io/pytorch/zip.h"
@@ -20,7 +21,6 @@
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interposed.h"
-#include "offload/plan/budgets.h"
 #include "offload/source.h"
 
 // LibTorch's loader reads each storage into new memory, and at once puts a tensor on it with
@@ -36,7 +36,7 @@ constexpr const char* kArchivedExplanation =
     "muster::dispatch_model on its module first.";
 
 /// The size of each storage of the module, by its offset.
-std::map<std::uint64_t, std::uint64_t> find_storages(const core::InputFile& file) {
+std::map<std::uint64_t, std::uint64_t> find_storages(const InputFile& file) {
   using core::pytorch::kZipSignature;
   const auto refuse = [&] {
     fail("{} is not a TorchScript file; write one with torch.jit.save, not torch.save",
@@ -60,7 +60,7 @@ std::map<std::uint64_t, std::uint64_t> find_storages(const core::InputFile& file
 }
 
 /// Of all tensors in the file, those that are constants in its code too.
-std::uint64_t tensor_bytes(const core::InputFile& file) {
+std::uint64_t tensor_bytes(const InputFile& file) {
   const core::pytorch::ZipArchive zip(file);
   std::uint64_t bytes = 0;
   for (const char* kind : {"data", "constants"}) {
@@ -75,7 +75,7 @@ std::uint64_t tensor_bytes(const core::InputFile& file) {
 class SkippingReader final : public caffe2::serialize::ReadAdapterInterface {
  public:
   explicit SkippingReader(const std::filesystem::path& path)
-      : file_(std::make_shared<const core::InputFile>(path)), storages_(find_storages(*file_)) {}
+      : file_(std::make_shared<const InputFile>(path)), storages_(find_storages(*file_)) {}
 
   std::size_t size() const override { return file_->size(); }
 
@@ -125,7 +125,7 @@ class SkippingReader final : public caffe2::serialize::ReadAdapterInterface {
     Extent extent;
   };
 
-  std::shared_ptr<const core::InputFile> file_;
+  std::shared_ptr<const InputFile> file_;
   std::map<std::uint64_t, std::uint64_t> storages_;
   mutable std::optional<Skipped> skipped_;
   std::vector<at::Tensor> claimed_;
@@ -157,13 +157,13 @@ std::uint64_t read_attributes(const torch::jit::Module& module,
 }
 
 void mention_unplaced(const std::filesystem::path& file, std::uint64_t weight_bytes) {
-  const std::uint64_t others = tensor_bytes(core::InputFile(file)) - weight_bytes;
+  const std::uint64_t others = tensor_bytes(InputFile(file)) - weight_bytes;
   if (others < std::max<std::uint64_t>(weight_bytes / 10, 1 << 20)) return;
   core::warn(
       fmt::format("{} of {} are neither parameters nor buffers, so they stay in memory whatever "
                   "the device map. "
                   "To offload them, export the model without freezing or quantising it",
-                  bytes_text(others), file.string()));
+                  size_text(others), file.string()));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ class Archived final : public core::Provider {
   /// Null for any other tensor.
   static std::shared_ptr<Archived> of(const at::Tensor& tensor);
 
-  Archived(std::shared_ptr<const core::InputFile> file, std::uint64_t offset)
+  Archived(std::shared_ptr<const InputFile> file, std::uint64_t offset)
       : file_(std::move(file)), offset_(offset) {}
 
   /// Where a tensor on this storage lies in the file.
@@ -21,7 +21,7 @@ class Archived final : public core::Provider {
   void acquire(const at::Tensor& tensor) override;
 
  private:
-  std::shared_ptr<const core::InputFile> file_;
+  std::shared_ptr<const InputFile> file_;
   std::uint64_t offset_;
 };
 

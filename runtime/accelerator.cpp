@@ -1,4 +1,5 @@
 #include <muster/accelerator.h>
+#include <muster/big_model.h>
 
 #include "base/fail.h"
 #include "core/model/saver.h"
@@ -49,7 +50,7 @@ Optimizer Accelerator::prepare(ModuleRef model, torch::optim::Optimizer& optimiz
 Scheduler Accelerator::prepare(torch::optim::LRScheduler& scheduler, const Optimizer& optimizer) {
   return {training_->registry().prepare({.scheduler = &scheduler,
                                          .steps_seen = optimizer.steps(),
-                                         .passes_seen = training_->passes()}),
+                                         .passes_seen = training_->state().passes()}),
           optimizer};
 }
 
@@ -75,11 +76,9 @@ Scope Accelerator::accumulate(std::optional<double> weight) {
   return Scope(detail::Held{training_->accumulate(weight)});
 }
 void Accelerator::end_accumulation() { training_->end_accumulation(); }
-bool Accelerator::sync_gradients() const { return !training_->window().is_open(); }
+bool Accelerator::sync_gradients() const { return !training_->state().window_is_open(); }
 int Accelerator::gradient_accumulation_steps() const { return training_->tell_window_steps(); }
-void Accelerator::set_gradient_accumulation_steps(int steps) {
-  training_->window().set_steps(steps);
-}
+void Accelerator::set_gradient_accumulation_steps(int steps) { training_->set_window_steps(steps); }
 Scope Accelerator::no_sync() { return Scope(detail::Held{training_->no_sync()}); }
 
 void Accelerator::local_sgd(int steps, const std::function<void()>& body) {
@@ -98,9 +97,7 @@ double Accelerator::loss_scale() const {
   return scaler != nullptr ? scaler->scale() : 1;
 }
 
-Scope Accelerator::full_weights(ModuleRef module) {
-  return Scope(detail::Held{training_->models().hold(module.get().parameters())});
-}
+Scope Accelerator::full_weights(ModuleRef module) { return hold_weights(module); }
 
 void Accelerator::run_uneven(const std::function<void()>& body) {
   training_->models().run_uneven(body);

@@ -1,6 +1,6 @@
 #include "apps/infer/arguments.h"
 
-#include "apps/options.h"
+#include "apps/common/options.h"
 
 namespace muster::infer {
 namespace {
@@ -15,7 +15,7 @@ CLI::Option* add_key(CLI::App& app, Arguments& parsed, const std::string& key, d
   const auto set = [&parsed, key](Number value) {
     parsed.generation[key] = static_cast<double>(value);
   };
-  return app.add_option_function<Number>(apps::with_dashes("--" + key), set, help)
+  return app.add_option_function<Number>(detail::with_dashes("--" + key), set, help)
       ->check(between(lowest, highest))
       ->needs("--max-new-tokens");
 }

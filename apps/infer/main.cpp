@@ -6,14 +6,14 @@
 #include <fstream>
 #include <iostream>
 
-#include "apps/hub/file_kinds.h"
-#include "apps/hub/model_folder.h"
-#include "apps/hub/outputs.h"
-#include "apps/hub/remedies.h"
+#include "apps/common/outputs.h"
+#include "apps/common/remedies.h"
 #include "apps/infer/arguments.h"
 #include "apps/infer/execution.h"
 #include "apps/infer/placement.h"
 #include "apps/infer/task.h"
+#include "models/hub/file_kinds.h"
+#include "models/hub/model_folder.h"
 
 namespace muster::infer {
 namespace {
@@ -23,11 +23,11 @@ namespace fs = std::filesystem;
 void require_writable_outputs(const Arguments& arguments) {
   const std::vector<fs::path> inputs = {arguments.model, arguments.input,
                                         arguments.device_map.value_or("")};
-  hub::require_not_an_input("--output", arguments.output, inputs);
-  hub::require_not_an_input("--metrics", arguments.metrics, inputs);
-  hub::require_writable_file("--output", arguments.output);
-  hub::require_writable_file("--metrics", arguments.metrics);
-  hub::require_different("--output and --metrics", arguments.output, arguments.metrics);
+  apps::require_not_an_input("--output", arguments.output, inputs);
+  apps::require_not_an_input("--metrics", arguments.metrics, inputs);
+  apps::require_writable_file("--output", arguments.output);
+  apps::require_writable_file("--metrics", arguments.metrics);
+  apps::require_different("--output and --metrics", arguments.output, arguments.metrics);
 }
 
 void report(const Outcome& outcome, const Task& task, const Arguments& arguments) {
@@ -115,7 +115,7 @@ void infer(const Arguments& arguments) {
 }  // namespace muster::infer
 
 int main(int argc, char** argv) {
-  return muster::hub::run_program([&] {
+  return muster::apps::run_program([&] {
     if (const auto arguments = muster::infer::parse_arguments({argv + 1, argv + argc})) {
       muster::infer::infer(*arguments);
     }

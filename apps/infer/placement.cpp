@@ -28,8 +28,8 @@ void refuse_launcher_settings(const Accelerator& accelerator, const char* subjec
 
 }  // namespace
 
-Placement::Placement(Accelerator& accelerator, ModuleOrScript model, const Arguments& arguments)
-    : accelerator_(accelerator), model_(std::move(model)), arguments_(arguments) {
+Placement::Placement(Accelerator& accelerator, ModuleRef model, const Arguments& arguments)
+    : accelerator_(accelerator), model_(model), arguments_(arguments) {
   if (!arguments.device_map) {
     if (model_.script() == nullptr) return;
     refuse_launcher_settings(accelerator, "a TorchScript file");
@@ -59,7 +59,7 @@ Placement::Placement(Accelerator& accelerator, ModuleOrScript model, const Argum
 
 void Placement::load(PrepareOptions weights) const {
   if (map_.empty()) {
-    accelerator_.prepare(*model_.module(), weights);
+    accelerator_.prepare(model_.get(), weights);
     return;
   }
   const DispatchOptions options{.offload_folder = arguments_.offload_folder,

@@ -11,7 +11,7 @@ namespace muster::infer {
 class Placement {
  public:
   /// Makes the plan, and prints it if asked to. It reads no weights.
-  Placement(Accelerator& accelerator, ModuleOrScript model, const Arguments& arguments);
+  Placement(Accelerator& accelerator, ModuleRef model, const Arguments& arguments);
 
   /// Collective. Puts the weights in their places. A TorchScript module brings its own.
   void load(PrepareOptions weights = {}) const;
@@ -20,7 +20,7 @@ class Placement {
 
  private:
   Accelerator& accelerator_;
-  ModuleOrScript model_;
+  ModuleRef model_;
   const Arguments& arguments_;
   /// Empty: `Accelerator::prepare` places it.
   DeviceMap map_;

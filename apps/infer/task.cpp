@@ -5,9 +5,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "apps/hub/file_kinds.h"
-#include "apps/hub/input_check.h"
 #include "models/generation.h"
+#include "models/hub/file_kinds.h"
+#include "models/hub/input_check.h"
 #include "models/resnet.h"
 
 namespace muster::infer {

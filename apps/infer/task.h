@@ -5,8 +5,8 @@
 
 #include <functional>
 
-#include "apps/hub/model_folder.h"
 #include "apps/infer/arguments.h"
+#include "models/hub/model_folder.h"
 
 namespace muster::infer {
 

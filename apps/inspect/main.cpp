@@ -3,23 +3,20 @@
 #include <muster/state.h>
 #include <torch/version.h>
 
+#include <muster/build_info.h>
+#include <muster/error.h>
 #include <iostream>
 
 #include "apps/inspect/self_test.h"
 #include "apps/inspect/units.h"
-#include "base/fail.h"
-#include "core/comm/device/gpus.h"
 
 namespace {
 
 nlohmann::json describe_build() {
-  std::vector<std::string> backends = {"shm"};
-  if (MUSTER_HAS_MPI) backends.emplace_back("mpi");
-  if (MUSTER_HAS_NCCL) backends.emplace_back("nccl");
   return {{"libtorch", TORCH_VERSION},
           {"cpu_kernels", at::get_cpu_capability()},
-          {"gpus", muster::core::usable_gpus()},
-          {"backends", backends}};
+          {"gpus", muster::available_gpus()},
+          {"backends", muster::available_backends()}};
 }
 
 /// The checkpoint, the folder, the largest shard's bytes, the type or nothing, and the model.
@@ -30,7 +27,7 @@ void merge(const std::vector<std::string>& words) {
       {"fp16", at::kHalf}};
   const auto type = types.find(words.at(3));
   if (type == types.end()) {
-    muster::fail("--dtype is '{}'; choose float32, bfloat16 or float16", words.at(3));
+    throw muster::Error("--dtype is '" + words.at(3) + "'; choose float32, bfloat16 or float16");
   }
   muster::merge_weights(words.at(0), words.at(1),
                         {.max_shard_bytes = std::stoull(words.at(2)), .dtype = type->second},
@@ -43,8 +40,8 @@ void merge(const std::vector<std::string>& words) {
 int main(int argc, char** argv) {
   return muster::run([&] {
     const std::string job = argc > 1 ? argv[1] : "";
-    if (job == "test" && argc == 2) {
-      muster::inspect::run_self_test();
+    if (job == "test" && argc == 4) {
+      muster::inspect::run_self_test({.block_class = argv[2], .head_path = argv[3]});
     } else if (job == "build" && argc == 2) {
       std::cout << describe_build() << '\n';
     } else if (job == "units" && argc == 3) {
@@ -52,7 +49,8 @@ int main(int argc, char** argv) {
     } else if (job == "merge" && argc == 7) {
       merge({argv + 2, argv + argc});
     } else {
-      muster::fail("this program serves muster test, env, estimate-memory and merge-weights");
+      throw muster::Error(
+          "this program serves muster test, env, estimate-memory and merge-weights");
     }
   });
 }

@@ -4,18 +4,16 @@
 #include <muster/muster.h>
 #include <torch/torch.h>
 
-#include <chrono>
-#include <iostream>
+#include <unistd.h>
 
-#include "apps/inspect/self_test_model.h"
-#include "base/fail.h"
-#include "base/network.h"
-#include "base/table.h"
-#include "core/comm/agreement.h"
-#include "runtime/ranks/job.h"
+#include <chrono>
+#include <climits>
+#include <iostream>
 
 namespace muster::inspect {
 namespace {
+
+using Settings = std::map<std::string, std::string>;
 
 struct Result {
   std::string text;
@@ -25,61 +23,56 @@ struct Result {
 /// Checks each kind of collective and times it. The sums are exact in float32 up to 5000 ranks.
 class Collectives {
  public:
-  explicit Collectives(core::ProcessGroup& process_group)
-      : process_group_(process_group),
-        ranks_(process_group.size()),
-        rank_(process_group.rank()),
+  Collectives(ProcessGroup group, c10::Device device)
+      : group_(group),
+        ranks_(group.size()),
+        rank_(group.rank()),
         part_(kMib * (1 << 20) / static_cast<std::int64_t>(sizeof(float)) / ranks_),
-        data_(process_group.allocate(part_ * ranks_, at::kFloat)),
         // It differs from part to part, so that one in the wrong place shows.
-        pattern_(at::arange(data_.numel(), data_.options()).remainder_(251)) {}
+        pattern_(at::arange(part_ * ranks_, at::device(device).dtype(at::kFloat)).remainder_(251)),
+        data_(pattern_ + rank_) {}
 
   static constexpr std::int64_t kMib = 16;
   static constexpr std::array kNames = {"all-reduce", "reduce-scatter", "all-gather", "broadcast"};
 
   std::vector<Result> check() {
-    const std::string tag = "the self-test";
     const at::Tensor sum = (pattern_ * ranks_) + (ranks_ * (ranks_ - 1) / 2);
-    const at::Tensor reduced = at::empty({part_}, data_.options());
     const at::Tensor owners = at::arange(ranks_, data_.options()).repeat_interleave(part_);
     const auto last = static_cast<int>(ranks_ - 1);
-    return {measure(core::all_reduce(tag, data_, Reduction::kSum), data_, sum),
-            measure(core::reduce_scatter(tag, data_, reduced, Reduction::kSum), reduced,
-                    sum.narrow(0, rank_ * part_, part_)),
-            measure(core::all_gather(tag, data_), data_, pattern_ + owners),
-            measure(core::broadcast(tag, data_, last), data_, pattern_ + last)};
+    return {measure([&] { return group_.all_reduce(data_); }, sum),
+            measure([&] { return group_.reduce_scatter(data_); }, own_part(sum)),
+            measure([&] { return group_.all_gather(own_part(data_)); }, pattern_ + owners),
+            measure([&] { return group_.broadcast(data_, last); }, pattern_ + last)};
   }
 
  private:
-  Result measure(const core::Collective& op, const at::Tensor& result, const at::Tensor& expected) {
+  at::Tensor own_part(const at::Tensor& all) const { return all.narrow(0, rank_ * part_, part_); }
+
+  Result measure(const std::function<at::Tensor()>& collective, const at::Tensor& expected) {
     constexpr int kRounds = 5;
-    std::vector<double> seconds;
+    std::vector<std::chrono::duration<double>> times;
     bool is_right = true;
     for (int round = 0; round < kRounds; ++round) {
-      data_.copy_(pattern_ + rank_);
-      wait_for_device();
-      process_group_.run(core::barrier("timing a collective"));
+      group_.barrier();
       const auto start = std::chrono::steady_clock::now();
-      process_group_.run(op);
-      wait_for_device();
-      seconds.push_back(Seconds(std::chrono::steady_clock::now() - start).count());
+      const at::Tensor result = collective();
+      result[0].item();  // It waits for the device.
+      times.emplace_back(std::chrono::steady_clock::now() - start);
       is_right &= result.equal(expected);
     }
     if (!is_right) return {"WRONG", false};
     if (ranks_ == 1) return {"ok"};
-    std::ranges::sort(seconds);
+    std::ranges::sort(times);
     const double gigabytes = static_cast<double>(data_.nbytes()) / 1e9;
-    return {fmt::format("{:.2f} GB/s", gigabytes / seconds[kRounds / 2])};
+    return {fmt::format("{:.2f} GB/s", gigabytes / times[kRounds / 2].count())};
   }
 
-  void wait_for_device() const { data_[0].item(); }
-
-  core::ProcessGroup& process_group_;
+  ProcessGroup group_;
   std::int64_t ranks_;
   std::int64_t rank_;
   std::int64_t part_;
-  at::Tensor data_;
   at::Tensor pattern_;
+  at::Tensor data_;
 };
 
 constexpr std::int64_t kWidth = 192;
@@ -87,7 +80,7 @@ constexpr std::int64_t kRowsPerRank = 4;
 constexpr std::int64_t kSteps = 4;
 
 struct Block : torch::nn::Module {
-  Block() : Module(kBlockClass) {}
+  using Module::Module;
   at::Tensor forward(const at::Tensor& x) { return x + down(torch::tanh(up(x))); }
 
   torch::nn::Linear up = register_module("up", torch::nn::Linear(kWidth, kWidth + 1));
@@ -95,8 +88,9 @@ struct Block : torch::nn::Module {
 };
 
 struct Net : torch::nn::Module {
-  Net() {
-    for (int i = 0; i < 3; ++i) blocks->push_back(std::make_shared<Block>());
+  explicit Net(const ModelNames& names) {
+    for (int i = 0; i < 3; ++i) blocks->push_back(std::make_shared<Block>(names.block_class));
+    register_module(names.head_path, head);
   }
 
   /// Small, so that fp16's first loss scale overflows nothing and no step is skipped.
@@ -118,12 +112,12 @@ struct Net : torch::nn::Module {
   }
 
   torch::nn::ModuleList blocks = register_module("blocks", torch::nn::ModuleList());
-  torch::nn::Linear head = register_module(kHeadPath, torch::nn::Linear(kWidth, 3));
+  torch::nn::Linear head{kWidth, 3};
 };
 
-std::shared_ptr<Net> seeded_net(std::uint64_t seed) {
+std::shared_ptr<Net> seeded_net(const ModelNames& names, std::uint64_t seed) {
   torch::manual_seed(seed);
-  return std::make_shared<Net>();
+  return std::make_shared<Net>(names);
 }
 
 /// Plain LibTorch in float32, on all of each step's rows at once.
@@ -132,10 +126,10 @@ struct Reference {
   at::Tensor before;
   at::Tensor after;
 
-  Reference(const at::Tensor& batches, double clipping) {
+  Reference(const ModelNames& names, const at::Tensor& batches, double clipping) {
     constexpr double kNeverReached = 1e6;
     const double limit = clipping > 0 ? std::min(clipping, kNeverReached) : kNeverReached;
-    const auto net = seeded_net(0);
+    const auto net = seeded_net(names, 0);
     before = net->weights();
     for (std::int64_t step = 0; step < kSteps; ++step) {
       net->zero_grad();
@@ -149,16 +143,17 @@ struct Reference {
   }
 };
 
-Result check_training(Accelerator& accelerator, const Settings& settings) {
+Result check_training(Accelerator& accelerator, const ModelNames& names) {
+  const Settings settings = accelerator.launch_settings();
   const ProcessGroup readers = accelerator.data_parallel_group();
   torch::manual_seed(1);
-  const int window = settings.gradient_accumulation_steps;
+  const int window = accelerator.gradient_accumulation_steps();
   const at::Tensor batches = torch::randn({kSteps, window, kRowsPerRank * readers.size(), kWidth});
   // First, because preparing a model switches mixed precision on.
-  const Reference reference(batches, settings.gradient_clipping);
+  const Reference reference(names, batches, std::stod(settings.at("gradient_clipping")));
 
   // Only rank 0 starts with the reference's weights, so the others must be sent them.
-  const auto net = seeded_net(static_cast<std::uint64_t>(accelerator.process_index()));
+  const auto net = seeded_net(names, static_cast<std::uint64_t>(accelerator.process_index()));
   torch::optim::SGD sgd(net->parameters(), reference.rate);
   Optimizer optimizer = accelerator.prepare(net, sgd);
   for (const at::Tensor& batch : batches.flatten(0, 1).unbind()) {
@@ -173,22 +168,30 @@ Result check_training(Accelerator& accelerator, const Settings& settings) {
   const auto error =
       ((net->weights() - reference.after).norm() / (reference.after - reference.before).norm())
           .item<double>();
-  const bool is_half = settings.mixed_precision != Precision::kNo ||
-                       settings.gradient_reduce_dtype == ReduceDtype::kFp16 ||
-                       settings.gradient_reduce_dtype == ReduceDtype::kBf16;
+  const bool is_half = accelerator.mixed_precision() != MixedPrecision::kNo ||
+                       settings.at("gradient_reduce_dtype").ends_with("16");
   const bool is_right = error <= (is_half ? 5e-2 : 1e-4);
   return {fmt::format("{} {:.0e}", is_right ? "ok" : "WRONG", error), is_right};
 }
 
 std::string heading(const Settings& settings, int ranks) {
-  const auto value = [&](const char* name) { return setting_named(name).print(settings); };
   std::string text = ranks == 1 ? "Testing 1 rank" : fmt::format("Testing {} ranks", ranks);
-  if (settings.use_fsdp) text += ", FSDP with " + value("fsdp_sharding_strategy");
-  if (!settings.use_fsdp && ranks > settings.tp_size) text += ", DDP";
-  if (settings.tp_size > 1) text += ", tensor parallelism in groups of " + value("tp_size");
-  if (settings.backend != Backend::kAuto) text += ", through " + value("backend");
-  if (settings.mixed_precision != Precision::kNo) text += ", in " + value("mixed_precision");
+  const int tp_size = std::stoi(settings.at("tp_size"));
+  if (settings.at("use_fsdp") == "true") {
+    text += ", FSDP with " + settings.at("fsdp_sharding_strategy");
+  } else if (ranks > tp_size) {
+    text += ", DDP";
+  }
+  if (tp_size > 1) text += fmt::format(", tensor parallelism in groups of {}", tp_size);
+  if (settings.at("backend") != "auto") text += ", through " + settings.at("backend");
+  if (settings.at("mixed_precision") != "no") text += ", in " + settings.at("mixed_precision");
   return text;
+}
+
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  ::gethostname(name.data(), HOST_NAME_MAX);
+  return name.data();
 }
 
 std::string table_row(const std::string& rank, const std::string& device,
@@ -200,17 +203,16 @@ std::string table_row(const std::string& rank, const std::string& device,
 
 }  // namespace
 
-void run_self_test() {
+void run_self_test(const ModelNames& names) {
   Accelerator accelerator;
-  detail::Job& job = detail::Job::of_this_process();
-  core::ProcessGroup& process_group = *job.world;
   const int ranks = accelerator.num_processes();
   if (accelerator.is_main_process()) {
-    std::cout << heading(job.settings, ranks) << "\n\n" << std::flush;
+    std::cout << heading(accelerator.launch_settings(), ranks) << "\n\n" << std::flush;
   }
 
-  std::vector<Result> results = Collectives(process_group).check();
-  results.push_back(check_training(accelerator, job.settings));
+  std::vector<Result> results =
+      Collectives(accelerator.world_group(), accelerator.device()).check();
+  results.push_back(check_training(accelerator, names));
   const std::string own = table_row(fmt::to_string(accelerator.process_index()),
                                     accelerator.device().str(), results, host_name());
 
@@ -219,9 +221,7 @@ void run_self_test() {
   for (const char* name : Collectives::kNames) titles.push_back({name});
   titles.push_back({"training"});
   std::string table = table_row("rank", "device", titles, "host");
-  for (int rank = 0; rank < ranks; ++rank) {
-    table += core::broadcast_text(process_group, "reporting the self-test", own, rank);
-  }
+  for (const std::string& row : accelerator.gather_object(own)) table += row;
   if (accelerator.is_main_process()) {
     std::cout << fmt::format(
                      "{}\nSpeeds are for tensors of {} MiB. Training shows by what share {} steps "
@@ -229,12 +229,11 @@ void run_self_test() {
                      table, Collectives::kMib, kSteps)
               << std::flush;
   }
-  core::SharedFailure failure(process_group, "judging the self-test");
-  failure.attempt([&] {
-    if (std::ranges::all_of(results, &Result::is_right)) return;
-    fail("the self-test found wrong results; report its table with the output of muster env");
-  });
-  failure.raise_if_any();
+  if (!std::ranges::all_of(results, &Result::is_right)) accelerator.set_trigger();
+  if (accelerator.check_trigger()) {
+    throw Error(
+        "the self-test found wrong results; report its table with the output of muster env");
+  }
   if (accelerator.is_main_process()) std::cout << "All checks passed.\n";
 }
 

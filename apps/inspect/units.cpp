@@ -1,17 +1,26 @@
 #include "apps/inspect/units.h"
 
-#include <torch/nn/module.h>
+#include <muster/fsdp_units.h>
+#include <muster/tensor_file.h>
+#include <unistd.h>
 
 #include <algorithm>
-
-#include "base/fail.h"
-#include "base/memory.h"
-#include "base/text.h"
-#include "core/io/checkpoint.h"
-#include "fsdp/unit_plan.h"
+#include <fstream>
+#include <sstream>
 
 namespace muster::inspect {
 namespace {
+
+std::int64_t count_of(const TensorInfo& tensor) { return c10::multiply_integers(tensor.shape); }
+
+/// What this process has in RAM, without mapped files and shared pages.
+std::int64_t private_bytes() {
+  std::int64_t size = 0;
+  std::int64_t resident = 0;
+  std::int64_t shared = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident >> shared;
+  return (resident - shared) * ::sysconf(_SC_PAGESIZE);
+}
 
 bool is_index(const std::string& name) {
   return name.find_first_not_of("0123456789") == std::string::npos;
@@ -29,16 +38,20 @@ struct Outline {
   std::map<std::string, std::unique_ptr<Outline>, InNumberOrder> children;
   std::vector<std::int64_t> counts;
 
-  void add(const core::TensorSpec& spec) {
+  void add(const TensorInfo& spec) {
     constexpr std::size_t kDeepest = 64;
-    const std::vector<std::string> path = split(spec.name, '.');
+    std::vector<std::string> path;
+    std::istringstream name(spec.name);
+    for (std::string part; std::getline(name, part, '.');) {
+      if (!part.empty()) path.push_back(part);
+    }
     Outline* place = this;
     for (std::size_t i = 0; i + 1 < std::min(path.size(), kDeepest); ++i) {
       std::unique_ptr<Outline>& child = place->children[path[i]];
       if (!child) child = std::make_unique<Outline>();
       place = child.get();
     }
-    place->counts.push_back(spec.count());
+    place->counts.push_back(count_of(spec));
   }
 
   std::shared_ptr<torch::nn::Module> as_module() const {
@@ -55,7 +68,7 @@ struct Outline {
 };
 
 /// Older checkpoints of decoders hold one for each block. No model trains or even keeps them.
-bool is_causal_mask(const core::TensorSpec& spec) {
+bool is_causal_mask(const TensorInfo& spec) {
   const std::vector<std::int64_t>& shape = spec.shape;
   return spec.name.ends_with(".bias") && shape.size() == 4 && shape[0] == 1 && shape[1] == 1 &&
          shape[2] == shape[3];
@@ -64,38 +77,37 @@ bool is_causal_mask(const core::TensorSpec& spec) {
 }  // namespace
 
 nlohmann::json measure_units(const std::filesystem::path& checkpoint) {
-  const std::uint64_t process_bytes = private_memory();
+  const std::int64_t process_bytes = private_bytes();
   Outline outline;
-  std::vector<core::TensorSpec> weights;
+  std::vector<TensorInfo> weights;
   std::uint64_t buffer_bytes = 0;
-  for (const core::StoredTensor& stored : core::Checkpoint::open(checkpoint).tensors) {
-    if (is_causal_mask(stored.spec)) continue;
-    if (c10::isFloatingType(stored.spec.dtype)) {
-      outline.add(weights.emplace_back(stored.spec));
+  for (const TensorInfo& stored : describe_tensors(checkpoint)) {
+    if (is_causal_mask(stored)) continue;
+    if (c10::isFloatingType(stored.dtype)) {
+      outline.add(weights.emplace_back(stored));
     } else {
-      buffer_bytes += stored.spec.bytes();
+      buffer_bytes += count_of(stored) * c10::elementSize(stored.dtype);
     }
   }
   if (weights.empty()) {
-    fail("{} holds no floating-point tensors, so it is not a model to train", checkpoint.string());
+    throw Error(checkpoint.string() +
+                " holds no floating-point tensors, so it is not a model to train");
   }
   std::vector<std::int64_t> units;
-  for (const fsdp::UnitPlan& unit : fsdp::plan_units(*outline.as_module(), {})) {
+  for (const FsdpUnit& unit : automatic_fsdp_units(outline.as_module())) {
     units.push_back(0);
     for (const at::Tensor& parameter : unit.parameters) units.back() += parameter.numel();
   }
   const std::int64_t root = units.back();
   units.pop_back();
   // A file holds a tied weight once, and a head of its own would have the embedding's shape.
-  const core::TensorSpec& largest =
-      *std::ranges::max_element(weights, {}, &core::TensorSpec::count);
-  return {
-      {"units", units},
-      {"root", root},
-      {"largest_tensor", largest.count()},
-      {"may_be_tied", std::ranges::count(weights, largest.shape, &core::TensorSpec::shape) == 1},
-      {"buffer_bytes", buffer_bytes},
-      {"process_bytes", process_bytes}};
+  const TensorInfo& largest = *std::ranges::max_element(weights, {}, count_of);
+  return {{"units", units},
+          {"root", root},
+          {"largest_tensor", count_of(largest)},
+          {"may_be_tied", std::ranges::count(weights, largest.shape, &TensorInfo::shape) == 1},
+          {"buffer_bytes", buffer_bytes},
+          {"process_bytes", process_bytes}};
 }
 
 }  // namespace muster::inspect

@@ -1,6 +1,6 @@
 #include "apps/train/arguments.h"
 
-#include "apps/options.h"
+#include "apps/common/options.h"
 
 namespace muster::train {
 using apps::add_path;

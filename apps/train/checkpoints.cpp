@@ -7,7 +7,7 @@
 #include <fstream>
 #include <utility>
 
-#include "apps/hub/outputs.h"
+#include "apps/common/outputs.h"
 
 namespace muster::train {
 
@@ -60,7 +60,7 @@ void require_fit_for_checkpoints(const Arguments& arguments) {
                     "folder above it to --checkpoint-dir",
                     folder.string()));
   }
-  hub::require_writable("--checkpoint-dir", folder);
+  apps::require_writable("--checkpoint-dir", folder);
   if (arguments.resume || !arguments.resume_from.empty()) return;
   if (const std::vector<fs::path> earlier = checkpoints_at(folder); !earlier.empty()) {
     throw Error(
@@ -100,7 +100,7 @@ Checkpoints::Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folde
   }
   const std::string data =
       accelerator.broadcast(accelerator.is_main_process() ? dataset.fingerprint() : std::string());
-  record_.emplace(arguments, data, folder.settings(), rows_per_step);
+  record_.emplace(accelerator_, arguments, data, folder.settings(), rows_per_step);
   accelerator.register_for_checkpointing("muster-train", *record_);
 }
 

@@ -2,9 +2,9 @@
 
 #include <muster/accelerator.h>
 
-#include "apps/hub/model_folder.h"
 #include "apps/train/run_record.h"
 #include "apps/train/token_dataset.h"
+#include "models/hub/model_folder.h"
 
 namespace muster::train {
 

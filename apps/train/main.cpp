@@ -8,15 +8,15 @@
 #include <iostream>
 #include <unordered_set>
 
-#include "apps/hub/model_files.h"
-#include "apps/hub/model_folder.h"
-#include "apps/hub/outputs.h"
-#include "apps/hub/remedies.h"
+#include "apps/common/outputs.h"
+#include "apps/common/remedies.h"
 #include "apps/train/arguments.h"
 #include "apps/train/checkpoints.h"
 #include "apps/train/fit.h"
 #include "apps/train/progress.h"
 #include "apps/train/token_dataset.h"
+#include "models/hub/model_files.h"
+#include "models/hub/model_folder.h"
 
 namespace muster::train {
 namespace {
@@ -61,20 +61,20 @@ void print_peak_memory(Accelerator& accelerator) {
 /// On rank 0, which writes them.
 void require_writable_outputs(const Arguments& arguments) {
   const std::vector inputs = {arguments.model, arguments.data, arguments.eval_data};
-  hub::require_not_an_input("--metrics", arguments.metrics, inputs);
-  hub::require_not_an_input("--profile", arguments.profile, inputs);
+  apps::require_not_an_input("--metrics", arguments.metrics, inputs);
+  apps::require_not_an_input("--profile", arguments.profile, inputs);
   if (!arguments.output.empty()) {
     require_output_beside_checkpoints(arguments);
     hub::require_replaceable(arguments.model, arguments.output,
                              {arguments.data, arguments.eval_data});
-    hub::require_writable("--output", arguments.output);
+    apps::require_writable("--output", arguments.output);
   }
   if (!arguments.log_with.empty()) {
-    hub::require_writable("--logging-dir", arguments.logging_dir / kProjectName);
+    apps::require_writable("--logging-dir", arguments.logging_dir / kProjectName);
   }
-  hub::require_writable_file("--metrics", arguments.metrics);
-  hub::require_writable_file("--profile", arguments.profile);
-  hub::require_different("--metrics and --profile", arguments.metrics, arguments.profile);
+  apps::require_writable_file("--metrics", arguments.metrics);
+  apps::require_writable_file("--profile", arguments.profile);
+  apps::require_different("--metrics and --profile", arguments.metrics, arguments.profile);
 }
 
 void save_output(Accelerator& accelerator, models::LanguageModel& model,
@@ -133,7 +133,7 @@ void train(const Arguments& arguments) {
 }  // namespace muster::train
 
 int main(int argc, char** argv) {
-  return muster::hub::run_program([&] {
+  return muster::apps::run_program([&] {
     if (const auto arguments = muster::train::parse_arguments({argv + 1, argv + argc})) {
       muster::train::train(*arguments);
     }

@@ -3,8 +3,6 @@
 #include <fmt/format.h>
 #include <torch/types.h>
 
-#include "base/settings.h"
-
 namespace muster::train {
 
 using nlohmann::json;
@@ -40,8 +38,8 @@ std::set<std::string> keys_that_differ(const json& first, const json& second) {
 
 }  // namespace
 
-RunRecord::RunRecord(const Arguments& arguments, const std::string& data, const std::string& config,
-                     std::int64_t rows_per_step)
+RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const std::string& data,
+                     const std::string& config, std::int64_t rows_per_step)
     : given_(arguments.given) {
   own_["rows"] = {{kDataKey, data}, {kShuffleKey, arguments.shuffle}, {kBatchKey, rows_per_step}};
   own_["config"] = json::parse(config);
@@ -56,13 +54,12 @@ RunRecord::RunRecord(const Arguments& arguments, const std::string& data, const 
     own_["tuning"][flag] = std::move(value);
     given_.insert(flag);
   };
-  const Settings settings = settings_from_environment();
-  if (settings.gradient_clipping > 0) {
-    note_launchers("--gradient-clipping", settings.gradient_clipping);
+  const auto settings = job.launch_settings();
+  if (const double limit = json::parse(settings.at("gradient_clipping")); limit > 0) {
+    note_launchers("--gradient-clipping", limit);
   }
-  if (settings.mixed_precision != Precision::kNo) {
-    note_launchers("--mixed-precision",
-                   settings.mixed_precision == Precision::kFp16 ? "fp16" : "bf16");
+  if (const std::string& precision = settings.at("mixed_precision"); precision != "no") {
+    note_launchers("--mixed-precision", precision);
   }
 }
 

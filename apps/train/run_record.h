@@ -2,6 +2,7 @@
 
 #include <muster/tensor_file.h>
 
+#include <muster/partial_state.h>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -14,8 +15,8 @@ namespace muster::train {
 class RunRecord {
  public:
   /// `data` is the dataset's fingerprint, and `config` the model's settings as JSON.
-  RunRecord(const Arguments& arguments, const std::string& data, const std::string& config,
-            std::int64_t rows_per_step);
+  RunRecord(const PartialState& job, const Arguments& arguments, const std::string& data,
+            const std::string& config, std::int64_t rows_per_step);
 
   TensorMap state_dict() const;
   /// Keeps the checkpoint's record beside this one.

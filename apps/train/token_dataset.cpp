@@ -6,8 +6,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "apps/hub/file_kinds.h"
-#include "apps/hub/model_files.h"
+#include "models/hub/file_kinds.h"
+#include "models/hub/model_files.h"
 
 namespace muster::train {
 

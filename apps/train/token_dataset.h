@@ -4,8 +4,8 @@
 #include <optional>
 #include <tuple>
 
-#include "apps/hub/input_check.h"
-#include "apps/hub/model_folder.h"
+#include "models/hub/input_check.h"
+#include "models/hub/model_folder.h"
 
 namespace muster::train {
 

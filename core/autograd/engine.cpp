@@ -51,6 +51,11 @@ std::vector<at::Tensor> leaves_of(const torch::autograd::edge_list& roots,
 }
 
 struct CollectiveMark final : torch::autograd::FunctionPostHook {
+  /// While there is none, no graph needs to be searched.
+  static inline std::atomic<int> alive = 0;
+
+  CollectiveMark() { ++alive; }
+  ~CollectiveMark() override { --alive; }
   std::vector<at::Tensor> operator()(const std::vector<at::Tensor>& outputs,
                                      const std::vector<at::Tensor>& /*inputs*/) override {
     return outputs;
@@ -142,7 +147,8 @@ class WatchedEngine final : public torch::autograd::Engine {
     const auto watchers = live_watchers();
     if (in_backward_pass() || watchers.empty()) return run(1);
     const BackwardCall call{leaves_of(roots, outputs), accumulate_grad, run, [&] {
-                              return std::ranges::any_of(reached_from(roots), is_collective);
+                              return CollectiveMark::alive > 0 &&
+                                     std::ranges::any_of(reached_from(roots), is_collective);
                             }};
     for (const auto& take : watchers) {
       if ((*take)(call)) return {};

@@ -50,6 +50,10 @@ void ProcessGroup::run_in_stream(Collective op) {
   device().is_cpu() ? run(std::move(op)) : start(std::move(op)).wait();
 }
 
+std::shared_ptr<void> ProcessGroup::announce_series() {
+  return transport_.announce_series(members_);
+}
+
 Work ProcessGroup::send(std::string tag, at::Tensor data, int destination) {
   return start_with_peer(std::move(tag), std::move(data), destination, /*sends=*/true);
 }

@@ -56,6 +56,10 @@ class ProcessGroup {
   /// The same, but on a device it is the current stream that waits, and not the host.
   void run_in_stream(Collective op);
 
+  /// For a series of collectives that only some ranks of the job take part in. All of them call
+  /// this instead, so what must precede a collective is done here, and not while the result lives.
+  [[nodiscard]] std::shared_ptr<void> announce_series();
+
   // Each is matched by the other on the peer, and involves no third rank. They are to be waited for
   // as a collective is.
   Work send(std::string tag, at::Tensor data, int destination);

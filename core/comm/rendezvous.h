@@ -25,32 +25,35 @@ class Server;
 /// this until no rank can need it any more.
 class Rendezvous {
  public:
-  /// Publishes `card` and waits for everyone else's. All ranks must name the same back end.
+  /// Takes the cards of all ranks, and returns what all are to know. What it throws reaches all.
+  using Summarise = std::function<std::vector<std::string>(std::vector<std::string>)>;
+
+  /// Hands in `card` and waits for all ranks, which must name the same back end. Only rank 0 reads
+  /// the cards, so that the store's traffic grows with the ranks and not with their square.
   Rendezvous(const Membership& membership, const std::string& backend, const std::string& card,
-             Seconds timeout);
+             const Summarise& summarise, Seconds timeout);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
   ~Rendezvous();
 
-  /// By rank.
-  const std::vector<std::string>& cards() const { return cards_; }
+  const std::vector<std::string>& summary() const { return summary_; }
   /// A new connection to a part of the store.
   c10::intrusive_ptr<c10d::Store> open_part(const std::string& name) const;
 
  private:
-  void meet_at_the_port(const Membership& membership, const std::string& card);
+  /// To be called for each rank that rank 0 waits for, again and again.
+  using Beckon = std::function<void(int)>;
+
+  Beckon meet_at_the_port(const Membership& membership);
   /// See Note [A store that outlives its ranks].
-  void meet_through_torchrun(const Membership& membership, const std::string& card);
+  Beckon meet_through_torchrun(const Membership& membership);
   void await_listener(const Membership& membership) const;
-  /// Calls `beckon` for each rank that it waits for, again and again.
-  void exchange_cards(const Membership& membership, const std::string& card,
-                      const std::function<void(int)>& beckon);
 
   Seconds timeout_;
   Address address_;
   Secret secret_;
   std::unique_ptr<store::Server> server_;
-  std::vector<std::string> cards_;
+  std::vector<std::string> summary_;
 };
 
 }  // namespace muster::core

@@ -28,7 +28,14 @@ class Transport {
     before_collective_ = std::move(function);
   }
   void announce_collective(const Members& members) const {
-    if (before_collective_) before_collective_(members);
+    if (before_collective_ && !is_announced_) before_collective_(members);
+  }
+  /// See `ProcessGroup::announce_series`.
+  std::shared_ptr<void> announce_series(const Members& members) {
+    announce_collective(members);
+    return {nullptr, [this, outer = std::exchange(is_announced_, true)](void* /*unused*/) {
+              is_announced_ = outer;
+            }};
   }
 
   // As in `ProcessGroup`, which has checked the call. A group has two ranks or more, and outlives
@@ -48,6 +55,7 @@ class Transport {
   std::map<std::pair<std::vector<int>, std::string>, ProcessGroup> groups_;
   ProcessGroup* world_;
   std::function<void(const Members&)> before_collective_;
+  bool is_announced_ = false;
 };
 
 /// For a job of one rank.

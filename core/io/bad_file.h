@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "core/io/file.h"
+#include "base/file.h"
 
 // What the reader of any format says about a file that did not arrive whole.
 namespace muster::core {

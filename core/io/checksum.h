@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/io/file.h"
+#include "base/file.h"
 
 namespace muster::core {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/io/file.h"
+#include "base/file.h"
 
 namespace muster::core {
 

@@ -21,11 +21,17 @@ TensorMap load_tensors(const std::filesystem::path& path) {
   return tensors;
 }
 
+std::vector<TensorInfo> describe_tensors(const std::filesystem::path& path) {
+  std::vector<TensorInfo> tensors;
+  for (const core::StoredTensor& stored : core::Checkpoint::open(path).tensors) {
+    tensors.push_back({stored.spec.name, stored.spec.dtype, stored.spec.shape});
+  }
+  return tensors;
+}
+
 std::vector<std::string> list_tensors(const std::filesystem::path& path) {
-  const core::Checkpoint checkpoint = core::Checkpoint::open(path);
   std::vector<std::string> names;
-  names.reserve(checkpoint.tensors.size());
-  for (const core::StoredTensor& stored : checkpoint.tensors) names.push_back(stored.spec.name);
+  for (TensorInfo& tensor : describe_tensors(path)) names.push_back(std::move(tensor.name));
   std::ranges::sort(names);
   return names;
 }

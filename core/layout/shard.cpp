@@ -22,7 +22,8 @@ at::Tensor Shard::unshard(const std::string& tag, const at::Tensor& values) cons
     // An all-gather would be mostly padding. Adding zeros to the bits joins any parts.
     const at::Tensor padded = buffer_like(*holders, values, (layout.count + 3) / 4 * 4).zero_();
     at::Tensor whole = padded.narrow(0, 0, layout.count);
-    layout.write(part(), values, 0, whole);
+    // An empty part is used too, since under FSDP that is collective.
+    layout.write(part(), values.numel() > 0 ? values : values.clone(), 0, whole);
     holders->run_in_stream(all_reduce(tag, padded.view(at::kInt), Reduction::kSum));
     return whole;
   }

@@ -2,13 +2,13 @@
 
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <cstring>
 #include <map>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/views.h"
 #include "core/text.h"
@@ -17,12 +17,6 @@ namespace muster::core {
 namespace {
 
 using Names = std::vector<std::string>;
-
-bool matches_any(const Names& patterns, const std::string& name) {
-  return std::ranges::any_of(patterns, [&](const std::string& pattern) {
-    return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-  });
-}
 
 std::map<std::string, const StoredTensor*> by_model_name(const Checkpoint& checkpoint,
                                                          const PrepareOptions& options) {

@@ -2,13 +2,13 @@
 
 #include <c10/util/Type.h>
 
+#include <torch/csrc/jit/api/module.h>
 #include <algorithm>
 #include <utility>
 
 namespace muster::core {
 
-ModuleTree::ModuleTree(const ModuleOrScript& model, std::string root_path)
-    : path(std::move(root_path)) {
+ModuleTree::ModuleTree(ModuleRef model, std::string root_path) : path(std::move(root_path)) {
   const auto below = [&](const std::string& name) {
     return path.empty() ? name : path + "." + name;
   };
@@ -25,7 +25,7 @@ ModuleTree::ModuleTree(const ModuleOrScript& model, std::string root_path)
     }
     return;
   }
-  const torch::nn::Module& module = *model.module();
+  const torch::nn::Module& module = model.get();
   class_name = plain_class_name(module.name());
   has_unseen_members = !c10::demangle(typeid(module).name()).starts_with("torch::nn::");
   for (const auto& item : module.named_parameters(/*recurse=*/false)) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <muster/module_or_script.h>
+#include <muster/module_ref.h>
 
 #include <string>
 #include <vector>
@@ -28,7 +28,7 @@ struct ModuleTree {
   std::vector<Member> buffers;
   std::vector<ModuleTree> children;
 
-  explicit ModuleTree(const ModuleOrScript& model, std::string root_path = {});
+  explicit ModuleTree(ModuleRef model, std::string root_path = {});
 
   /// This module and all below it, each before its children.
   std::vector<const ModuleTree*> modules() const;

@@ -58,7 +58,7 @@ void suspect_ties(std::vector<ModelTensor>& tensors, const std::set<const void*>
 
 }  // namespace
 
-NamedTensors::NamedTensors(const ModuleOrScript& model) : NamedTensors(ModuleTree(model)) {
+NamedTensors::NamedTensors(ModuleRef model) : NamedTensors(ModuleTree(model)) {
   for (const ModelTensor& entry : tensors) {
     if (entry.tensor.is_meta()) refuse_kind(entry.name(), entry.tensor);
   }

@@ -34,7 +34,7 @@ struct NamedTensors {
   std::vector<at::Tensor> parameters;
 
   /// Refuses tensors on the `meta` device, which can never be given values.
-  explicit NamedTensors(const ModuleOrScript& model);
+  explicit NamedTensors(ModuleRef model);
   /// Takes those too, for callers that need only their shapes.
   explicit NamedTensors(const ModuleTree& tree);
 

@@ -35,8 +35,8 @@ struct Sync {
 /// Its parameters are numbered in the order in which it was given them.
 class Strategy : public BackwardListener {
  public:
-  /// Null if the tensor is whole on this rank, or is not this model's.
-  virtual const Shard* shard_of(const at::Tensor& /*parameter*/) const { return nullptr; }
+  /// Null if it is whole on this rank.
+  virtual const Shard* shard_of(std::size_t /*parameter*/) const { return nullptr; }
   /// Catches up with gradients that the user has cleared, through the model or the optimizer.
   virtual void settle_gradients() {}
   /// Catches up with what has been written through raw pointers to held parameters.
@@ -44,7 +44,7 @@ class Strategy : public BackwardListener {
   /// Collective. Catches up with an optimizer's step.
   virtual void settle_weights() {}
   /// Collective. Keeps a parameter whole for as long as the result lives.
-  virtual std::shared_ptr<void> hold(const at::Tensor& /*parameter*/) { return nullptr; }
+  virtual std::shared_ptr<void> hold(std::size_t /*parameter*/) { return nullptr; }
 
   /// For the passes from now on.
   virtual void set_sync(Sync sync) = 0;
@@ -56,7 +56,7 @@ class Strategy : public BackwardListener {
   virtual void average_replicas() = 0;
   // These two are for unshared gradients that lie outside the trained tensors' own.
   virtual void scale_unsynced(double /*factor*/) {}
-  virtual void clear_unsynced(const at::Tensor& /*parameter*/) {}
+  virtual void clear_unsynced(std::size_t /*parameter*/) {}
 
   /// Collective. Averages the gradients that the program has assigned or changed, on any rank. It
   /// comes before clipping and before a step, if `shares`.
@@ -71,7 +71,7 @@ class Strategy : public BackwardListener {
   /// Collective. Reads that from `rider()`, and gives each parameter one value.
   virtual void settle_writes(bool /*replicas_stay_apart*/) {}
   /// The parameter's shards have been given values that take the place of those.
-  virtual void forget_writes(const at::Tensor& /*parameter*/) {}
+  virtual void forget_writes(std::size_t /*parameter*/) {}
 
   /// A strategy exchanges its flags through `Rider::carry`, at the end of a pass and in
   /// `share_assigned`.

@@ -9,6 +9,9 @@
 namespace muster::core {
 namespace {
 
+/// That of the innermost `AutocastScope`.
+thread_local bool scope_is_on = false;
+
 void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   OperatorCall call(op, keys, *stack);
@@ -30,6 +33,9 @@ std::optional<c10::ScalarType> autocast_type(c10::DeviceType device) {
   if (!at::autocast::is_autocast_enabled(device)) return std::nullopt;
   return at::autocast::get_autocast_dtype(device);
 }
+
+// A rule switches autocast off for the operators that it calls.
+bool is_in_autocast_rule(c10::DeviceType device) { return scope_is_on && !autocast_type(device); }
 
 void set_autocast_type(c10::DeviceType device, std::optional<c10::ScalarType> dtype) {
   at::autocast::set_autocast_enabled(device, dtype.has_value());
@@ -66,11 +72,13 @@ AutocastScope::AutocastScope(c10::DeviceType device, const AutocastState& state)
       outer_dtype_(at::autocast::get_autocast_dtype(device)),
       had_cache_(at::autocast::is_autocast_cache_enabled()),
       has_switched_models_(state.heeds_models != outer_.heeds_models) {
+  outer_was_on_ = std::exchange(scope_is_on, state.dtype.has_value());
   set_autocast_type(device, state.dtype);
   if (has_switched_models_) heed_models(state.heeds_models);
 }
 
 AutocastScope::~AutocastScope() {
+  scope_is_on = outer_was_on_;
   at::autocast::set_autocast_enabled(device_, outer_.dtype.has_value());
   at::autocast::set_autocast_dtype(device_, outer_dtype_);
   at::autocast::set_autocast_cache_enabled(had_cache_);

@@ -9,6 +9,8 @@ namespace muster::core {
 
 /// What this thread's autocast computes in on that kind of device. Empty: it is off.
 std::optional<c10::ScalarType> autocast_type(c10::DeviceType device);
+/// Whether one of autocast's rules is casting an operator's arguments, under an `AutocastScope`.
+bool is_in_autocast_rule(c10::DeviceType device);
 /// Also switches off autocast's cache, which would keep weights from before an optimizer's step.
 void set_autocast_type(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
 
@@ -42,6 +44,7 @@ class AutocastScope {
   c10::ScalarType outer_dtype_;
   bool had_cache_;
   bool has_switched_models_;
+  bool outer_was_on_ = false;
 };
 
 }  // namespace muster::core

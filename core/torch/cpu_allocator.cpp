@@ -16,13 +16,13 @@
 #include <unordered_map>
 
 #include "base/memory.h"
+#include "base/text.h"
 
 namespace muster::core {
 namespace {
 
 /// Below this size, malloc reuses memory well by itself.
 constexpr std::size_t kSmallestBlock = std::size_t{128} << 10;
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::uintptr_t kSmallestPage = 4096;
 
 /// 32 sizes per power of two, so that tensors of nearly equal size share blocks.
@@ -31,30 +31,15 @@ std::size_t block_size(std::size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-/// Null if the system refuses. A block that can hold a huge page starts on one.
-void* map_block(std::size_t size) {
-  const std::size_t slack = size >= kHugePage ? kHugePage : 0;
-  void* mapped =
-      ::mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  if (slack == 0) return mapped;
-  const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % kHugePage;
-  std::byte* block = static_cast<std::byte*>(mapped) + before;
-  if (before != 0) ::munmap(mapped, before);
-  ::munmap(block + size, slack - before);
-  ::madvise(block, size, MADV_HUGEPAGE);
-  return block;
-}
-
 /// LibTorch's own error holds a stack dump. Its first words stay, because programs look for them.
 void* allocate_plainly(std::size_t bytes) {
   try {
     return c10::alloc_cpu(bytes);
   } catch (const c10::Error&) {
     throw c10::OutOfMemoryError(fmt::format(
-        "DefaultCPUAllocator: can't allocate memory: you tried to allocate {} bytes ({:.2f} GiB). "
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate {} bytes ({}). "
         "Try a smaller batch, fewer ranks on this machine, or sharding or offloading the model",
-        bytes, static_cast<double>(bytes) / (1 << 30)));
+        bytes, size_text(bytes)));
   }
 }
 
@@ -112,7 +97,7 @@ class CachingAllocator final : public c10::Allocator {
       block = uncache(std::prev(after)->first);
     } else {
       evict_down_to(peak + (peak / 4) - used_bytes_ - size);
-      block = map_block(size);
+      block = map_pages(size);
     }
     if (block == nullptr) {
       evict_down_to(0);

@@ -36,6 +36,10 @@ struct AcceleratorOptions {
   /// The type in which gradients travel between ranks: `kFloat`, `kHalf` or `kBFloat16`.
   std::optional<c10::ScalarType> gradient_reduce_dtype{};
 
+  /// The ranks of each tensor-parallel group. It decides which ranks read the same batches, so it
+  /// holds for the whole process, and must come with its first `Accelerator`.
+  std::optional<int> tp_size{};
+
   /// The batches in an accumulation window.
   std::optional<int> gradient_accumulation_steps{};
   /// Whether the last batch of a prepared loader ends an accumulation window.

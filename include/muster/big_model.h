@@ -40,29 +40,28 @@ struct DispatchOptions {
 
 /// Puts the model's weights where the map says. With one device in the map this is a plain move.
 /// Otherwise operators fetch the weights that they use, and tensors move to where they are needed.
-void dispatch_model(const ModuleOrScript& model, const DeviceMap& map,
-                    const DispatchOptions& options = {});
+void dispatch_model(ModuleRef model, const DeviceMap& map, const DispatchOptions& options = {});
 
 /// The same, with the values from `checkpoint.weights`. Those on disk are read from it in place.
 /// It involves no other rank, so `load_mode` and `broadcast_buffers` do not apply.
-void load_checkpoint_and_dispatch(const ModuleOrScript& model, const DeviceMap& map,
+void load_checkpoint_and_dispatch(ModuleRef model, const DeviceMap& map,
                                   const PrepareOptions& checkpoint,
                                   const DispatchOptions& options = {});
 
 /// Keeps all weights on the CPU, and uses them on `main_device`.
-void cpu_offload(const ModuleOrScript& model, c10::Device main_device,
-                 DispatchOptions options = {});
+void cpu_offload(ModuleRef model, c10::Device main_device, DispatchOptions options = {});
 
 /// Keeps all weights on disk. By default they are used on the device of the first parameter.
-void disk_offload(const ModuleOrScript& model, const std::filesystem::path& offload_folder,
+void disk_offload(ModuleRef model, const std::filesystem::path& offload_folder,
                   DispatchOptions options = {});
 
 /// Like `torch::jit::load` for the CPU, but parameters and buffers stay in the file until they are
 /// dispatched or used. Those that go to disk are read from it in place.
 torch::jit::Module load_torchscript(const std::filesystem::path& file);
 
-/// Gives the offloaded weights of a module memory, for `data_ptr()`, saving or changing them. One
-/// that has changed by the end of the scope is kept in the CPU's memory from then on.
-Scope hold_weights(const ModuleOrScript& module);
+/// Keeps a module's weights in memory, for `data_ptr()`, saving or changing them. An offloaded one
+/// that has changed by the end of the scope is kept in the CPU's memory from then on. For a sharded
+/// model this is `Accelerator::full_weights`, and collective.
+Scope hold_weights(ModuleRef module);
 
 }  // namespace muster

@@ -2,8 +2,9 @@
 
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
-#include <muster/module_or_script.h>
+#include <muster/module_ref.h>
 
+#include <torch/csrc/jit/api/module.h>
 #include <compare>
 #include <cstdint>
 #include <iosfwd>
@@ -77,21 +78,21 @@ struct PlanOptions {
 
 /// The bytes of each tensor and module, by path. A tied tensor counts under its first name only.
 std::map<std::string, std::uint64_t> compute_module_sizes(
-    const ModuleOrScript& model, std::optional<c10::ScalarType> dtype = {});
+    ModuleRef model, std::optional<c10::ScalarType> dtype = {});
 
 /// The names of each set of parameters that share memory.
-std::vector<std::vector<std::string>> find_tied_parameters(const ModuleOrScript& model);
+std::vector<std::vector<std::string>> find_tied_parameters(ModuleRef model);
 
 /// Fills the GPUs in order, then the CPU, then the disk. Throws if no plan fits the budgets.
-DeviceMap infer_auto_device_map(const ModuleOrScript& model, const PlanOptions& options = {});
+DeviceMap infer_auto_device_map(ModuleRef model, const PlanOptions& options = {});
 
 /// Budgets under which the GPUs get about equal shares. `low_zero` spares the first GPU.
-MaxMemory get_balanced_memory(const ModuleOrScript& model, const PlanOptions& options = {},
+MaxMemory get_balanced_memory(ModuleRef model, const PlanOptions& options = {},
                               bool low_zero = false);
 
 /// `choice` is `auto`, `balanced`, `balanced_low_0`, `sequential`, one place for the whole model,
 /// or a JSON file that holds a map.
-DeviceMap make_device_map(const ModuleOrScript& model, std::string_view choice,
+DeviceMap make_device_map(ModuleRef model, std::string_view choice,
                           const PlanOptions& options = {});
 
 /// Reads budgets such as `0=10GiB,cpu=700MiB`. Blank text gives none.
@@ -101,7 +102,7 @@ MaxMemory parse_max_memory(std::string_view text);
 enum class PlanFormat : std::uint8_t { kTable, kJson };
 
 /// What the map puts in each place, and how much memory that takes.
-std::string describe_plan(const ModuleOrScript& model, const DeviceMap& map,
-                          const PlanOptions& options = {}, PlanFormat format = PlanFormat::kTable);
+std::string describe_plan(ModuleRef model, const DeviceMap& map, const PlanOptions& options = {},
+                          PlanFormat format = PlanFormat::kTable);
 
 }  // namespace muster

@@ -1,12 +1,18 @@
 #pragma once
 
+#include <muster/error.h>
 #include <torch/nn/module.h>
 
 #include <concepts>
 
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
+
 namespace muster {
 
-/// Lets a function take a module in any of LibTorch's forms: itself, its holder, or a pointer.
+/// Lets a function take a module in any of LibTorch's forms: itself, its holder, a pointer, or
+/// TorchScript. It does not own the module.
 class ModuleRef {
  public:
   /// From the module itself.
@@ -19,11 +25,20 @@ class ModuleRef {
     }
   ModuleRef(const Pointer& pointer) : module_(&*pointer) {}
 
-  /// The module itself, which this does not own.
-  const torch::nn::Module& get() const { return *module_; }
+  /// From a TorchScript module.
+  ModuleRef(const torch::jit::Module& script) : script_(&script) {}
+
+  /// The `torch::nn` module. Throws for a TorchScript one.
+  const torch::nn::Module& get() const {
+    if (module_ != nullptr) return *module_;
+    throw Error("this call takes a torch::nn module; run TorchScript through dispatch_model");
+  }
+  /// Null for a `torch::nn` module.
+  const torch::jit::Module* script() const { return script_; }
 
  private:
-  const torch::nn::Module* module_;
+  const torch::nn::Module* module_ = nullptr;
+  const torch::jit::Module* script_ = nullptr;
 };
 
 }  // namespace muster

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <optional>
 #include <string>
 #include <vector>
@@ -54,6 +55,10 @@ struct ParallelPlan {
   std::optional<std::vector<ModuleStyle>> tensor_styles{};
   /// The width of an attention head, for Muster's own choice. 0: it is guessed.
   std::int64_t head_width = 0;
+
+  /// Plans can be compared, and printed with a line for each field and style.
+  bool operator==(const ParallelPlan&) const = default;
+  friend std::ostream& operator<<(std::ostream& stream, const ParallelPlan& plan);
 };
 
 }  // namespace muster

@@ -52,6 +52,9 @@ class PartialState {
   /// Where prepared models compute.
   c10::Device device() const;
 
+  /// What the launcher was told, by the keys of a config file, as in `{"use_fsdp", "true"}`.
+  std::map<std::string, std::string> launch_settings() const;
+
   /// All ranks.
   ProcessGroup world_group() const;
   /// The ranks that divide the data among them: all, unless `--tp-size` makes some read the same.

@@ -1,7 +1,5 @@
 #include "launcher/config/deepspeed_file.h"
 
-#include <fnmatch.h>
-
 #include <set>
 
 #include "base/fail.h"
@@ -68,9 +66,7 @@ void refuse_unsupported(const Entry& entry) {
        "the program chooses its batches; remove this section"}};
   const std::string path = path_of(entry);
   for (const auto& [patterns, reason] : lacking) {
-    for (const std::string& pattern : split(patterns, ' ')) {
-      if (::fnmatch(pattern.c_str(), path.c_str(), 0) == 0) fail("{}: {}", stated(entry), reason);
-    }
+    if (matches_any(split(patterns, ' '), path)) fail("{}: {}", stated(entry), reason);
   }
 }
 

@@ -17,15 +17,6 @@
 namespace muster::offload {
 namespace {
 
-constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
-
-/// The largest unit of which `bytes` makes at least `least`.
-std::size_t unit_for(std::uint64_t bytes, std::uint64_t least) {
-  std::size_t unit = 0;
-  while (unit + 1 < kUnits.size() && bytes >> (10 * (unit + 1)) >= least) ++unit;
-  return unit;
-}
-
 /// Less what activations and the stacks of threads will take.
 std::uint64_t free_for_weights_on_host() {
   const std::uint64_t free = std::min(available_memory(), allocatable_memory());
@@ -59,19 +50,6 @@ MaxMemory budgets_for(const PlanOptions& options) {
 std::uint64_t budget_of(const MaxMemory& budgets, const Place& place) {
   if (const auto found = budgets.find(place); found != budgets.end()) return found->second;
   return place.is_disk() ? std::numeric_limits<std::uint64_t>::max() : 0;
-}
-
-std::string bytes_text(std::uint64_t bytes) {
-  const std::size_t unit = unit_for(bytes, 1);
-  const auto scale = static_cast<double>(std::uint64_t{1} << (10 * unit));
-  return fmt::format("{:.{}f} {}", static_cast<double>(bytes) / scale, unit == 0 ? 0 : 2,
-                     kUnits[unit]);
-}
-
-std::string budget_text(const Place& place, std::uint64_t bytes) {
-  const std::size_t unit = unit_for(bytes, 10);
-  const std::uint64_t scale = std::uint64_t{1} << (10 * unit);
-  return fmt::format("{}={}{}", place.str(), (bytes + scale - 1) / scale, kUnits[unit]);
 }
 
 }  // namespace muster::offload

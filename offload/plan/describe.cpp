@@ -48,7 +48,7 @@ std::string key_text(const std::string& key) { return key.empty() ? "(the model)
 
 class PlanDescription {
  public:
-  PlanDescription(const ModuleOrScript& model, const DeviceMap& map, const PlanOptions& options)
+  PlanDescription(ModuleRef model, const DeviceMap& map, const PlanOptions& options)
       : map_(map),
         survey_(model, options.dtype),
         budgets_(budgets_for(options)),
@@ -63,14 +63,14 @@ class PlanDescription {
   std::string table() const {
     TextRows modules = {{"Module", "Place", "Size"}};
     for (const PlanRow& row : rows_) {
-      modules.push_back({key_text(row.path), row.place.str(), bytes_text(row.bytes),
+      modules.push_back({key_text(row.path), row.place.str(), size_text(row.bytes),
                          row.tied_to ? "tied to " + key_text(*row.tied_to) : ""});
     }
     TextRows places = {{"Place", "Weights", "Buffers", "Room", "Total", "Budget"}};
     for (const auto& [place, load] : footprint_.loads) {
-      places.push_back({place.str(), bytes_text(load.weights), bytes_text(load.buffers),
-                        bytes_text(load.room), bytes_text(load.total()),
-                        budgets_.contains(place) ? bytes_text(budgets_.at(place)) : "-"});
+      places.push_back({place.str(), size_text(load.weights), size_text(load.buffers),
+                        size_text(load.room), size_text(load.total()),
+                        budgets_.contains(place) ? size_text(budgets_.at(place)) : "-"});
     }
     return fmt::format("{}\n{}\n{}\n", aligned(modules, "<<>", 0), aligned(places, "<>>>>>", 0),
                        printable_lines(fmt::to_string(fmt::join(notes(), "\n"))));
@@ -113,7 +113,7 @@ class PlanDescription {
  private:
   std::vector<std::string> notes() const {
     std::vector<std::string> lines = {
-        fmt::format("The model takes {}.", bytes_text(survey_.bytes_in(survey_.root())))};
+        fmt::format("The model takes {}.", size_text(survey_.bytes_in(survey_.root())))};
     if (!whole_.empty()) lines.push_back(fmt::format("Kept whole: {}.", fmt::join(whole_, ", ")));
     for (const auto& [place, load] : footprint_.loads) {
       if (load.room > 0) {
@@ -149,7 +149,7 @@ class PlanDescription {
     if (first == nullptr) return;
     lines.push_back(fmt::format(
         "No weights are on {}. The first layer to pass it by is '{}', of {}; the largest takes {}.",
-        place.str(), first->path, bytes_text(survey_.bytes_in(*first)), bytes_text(largest)));
+        place.str(), first->path, size_text(survey_.bytes_in(*first)), size_text(largest)));
   }
 
   const DeviceMap& map_;
@@ -165,8 +165,8 @@ class PlanDescription {
 
 namespace muster {
 
-std::string describe_plan(const ModuleOrScript& model, const DeviceMap& map,
-                          const PlanOptions& options, PlanFormat format) {
+std::string describe_plan(ModuleRef model, const DeviceMap& map, const PlanOptions& options,
+                          PlanFormat format) {
   const offload::PlanDescription description(model, map, options);
   return format == PlanFormat::kJson ? description.json() : description.table();
 }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
-#include "offload/plan/accelerate_rules.h"
 #include "offload/plan/budgets.h"
 #include "offload/plan/footprint.h"
 
@@ -67,11 +67,71 @@ DeviceMap fill_places(const std::vector<Cluster>& clusters, MaxMemory left) {
   return map;
 }
 
+/// Whether those shares of some GPUs, filled in order, hold all.
+bool hold_all(const std::vector<Cluster>& clusters, const MaxMemory& shares) {
+  return std::ranges::none_of(fill_places(clusters, shares),
+                              [](const auto& entry) { return entry.second.is_disk(); });
+}
+
+/// Lowers the shares of `capped` to the least common limit under which the GPUs still hold all.
+void cap_shares(const std::vector<Cluster>& clusters, std::uint64_t model_bytes,
+                std::span<const Place> capped, MaxMemory& shares) {
+  const auto under = [&](std::uint64_t limit) {
+    MaxMemory lowered = shares;
+    for (const Place& gpu : capped) lowered[gpu] = std::min(lowered[gpu], limit);
+    return lowered;
+  };
+  const auto is_too_low = [&](std::uint64_t limit) { return !hold_all(clusters, under(limit)); };
+  const auto limits = std::views::iota(std::int64_t{0}, static_cast<std::int64_t>(model_bytes) + 1);
+  shares = under(*std::ranges::partition_point(limits, is_too_low));
+}
+
+/// The entries strictly below a module.
+std::ranges::subrange<DeviceMap::iterator> entries_below(DeviceMap& map, const Part& module) {
+  if (module.path.empty()) return {map.begin(), map.end()};
+  static_assert('.' + 1 == '/');
+  return {map.lower_bound(module.path + "."), map.lower_bound(module.path + "/")};
+}
+
+/// Replaces the keys that are all of a module, and agree, by that module's.
+void merge_keys(DeviceMap& map, const Part& part) {
+  const auto below = entries_below(map, part);
+  if (below.empty()) return;
+  const Place place = below.begin()->second;
+  if (std::ranges::all_of(below, [&](const auto& entry) { return entry.second == place; })) {
+    map.erase(below.begin(), below.end());
+    map[part.path] = place;
+    return;
+  }
+  for (const Part& child : part.children()) merge_keys(map, child);
+}
+
 }  // namespace
+
+MaxMemory balance(const Survey& survey, MaxMemory budgets, const ClassNames& whole, bool low_zero) {
+  std::vector<Place> gpus;
+  MaxMemory shares;
+  for (const auto& [place, budget] : budgets) {
+    if (!place.is_gpu() || budget == 0) continue;
+    gpus.push_back(place);
+    shares[place] = budget;
+  }
+  const std::vector<Cluster> clusters = clusters_of(survey, whole);
+  const std::uint64_t model_bytes = survey.bytes_in(survey.root());
+  if (gpus.size() < 2 || model_bytes == 0 || !hold_all(clusters, shares)) return budgets;
+  const std::size_t spared = low_zero && gpus.front() == budgets.begin()->first ? 1 : 0;
+  if (spared > 0) cap_shares(clusters, model_bytes, std::span(gpus).first(spared), shares);
+  cap_shares(clusters, model_bytes, std::span(gpus).subspan(spared), shares);
+  // The last takes what is left in any case.
+  gpus.pop_back();
+  for (const Place& gpu : gpus) budgets[gpu] = shares[gpu];
+  return budgets;
+}
 
 DeviceMap fit_map(const Survey& survey, MaxMemory shares, const MaxMemory& budgets,
                   const ClassNames& whole, bool offload_buffers) {
   const std::vector<Cluster> clusters = clusters_of(survey, whole);
+  if (clusters.empty()) return {{"", budgets.begin()->first}};
   // Each round takes something from a place and gives nothing back, so the rounds come to an end.
   for (;;) {
     DeviceMap map = fill_places(clusters, shares);

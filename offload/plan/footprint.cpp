@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "base/text.h"
 #include "offload/plan/budgets.h"
 #include "offload/plan/places.h"
 
@@ -66,18 +67,18 @@ std::vector<Place> Footprint::overruns(const MaxMemory& budgets) const {
 std::string Footprint::explain_overrun(const Place& place, const MaxMemory& budgets) const {
   const Load& load = loads.at(place);
   std::vector<std::string> items;
-  if (load.weights > 0) items.push_back(bytes_text(load.weights) + " of weights");
+  if (load.weights > 0) items.push_back(size_text(load.weights) + " of weights");
   if (load.buffers > 0) {
-    items.push_back(bytes_text(load.buffers) + " for the buffers of offloaded modules");
+    items.push_back(size_text(load.buffers) + " for the buffers of offloaded modules");
   }
   if (load.room > 0) {
-    items.push_back(fmt::format("{} for the largest offloaded layer, '{}'", bytes_text(load.room),
+    items.push_back(fmt::format("{} for the largest offloaded layer, '{}'", size_text(load.room),
                                 load.largest_layer->path));
   }
   const std::uint64_t budget = budget_of(budgets, place);
   return fmt::format("{} needs {} ({}), which is {} over its budget of {}", place.str(),
-                     bytes_text(load.total()), fmt::join(items, "; "),
-                     bytes_text(load.total() - budget), bytes_text(budget));
+                     size_text(load.total()), fmt::join(items, "; "),
+                     size_text(load.total() - budget), size_text(budget));
 }
 
 }  // namespace muster::offload

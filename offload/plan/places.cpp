@@ -134,8 +134,7 @@ std::vector<std::vector<Place>> check_map(const core::ModuleTree& tree,
   return places;
 }
 
-std::vector<std::vector<Place>> places_of(const ModuleOrScript& model,
-                                          const core::NamedTensors& named_tensors,
+std::vector<std::vector<Place>> places_of(ModuleRef model, const core::NamedTensors& named_tensors,
                                           const DeviceMap& map) {
   const core::ModuleTree tree(model);
   std::vector<std::vector<Place>> places = check_map(tree, named_tensors, map);

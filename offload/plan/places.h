@@ -26,8 +26,7 @@ std::vector<std::vector<Place>> check_map(const core::ModuleTree& tree,
                                           const DeviceMap& map);
 
 /// As `check_map`, and tells the user of the keys that were passed over.
-std::vector<std::vector<Place>> places_of(const ModuleOrScript& model,
-                                          const core::NamedTensors& named_tensors,
+std::vector<std::vector<Place>> places_of(ModuleRef model, const core::NamedTensors& named_tensors,
                                           const DeviceMap& map);
 
 /// Where offloaded modules run: the map's first GPU, else the CPU.

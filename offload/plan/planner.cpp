@@ -8,7 +8,6 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "core/text.h"
-#include "offload/plan/accelerate_rules.h"
 #include "offload/plan/blocks.h"
 #include "offload/plan/budgets.h"
 #include "offload/plan/fitting.h"
@@ -23,7 +22,7 @@ enum class Spread : std::uint8_t { kSequential, kBalanced, kLowZero };
 
 class MapPlanner {
  public:
-  MapPlanner(const ModuleOrScript& model, const PlanOptions& options, Spread spread)
+  MapPlanner(ModuleRef model, const PlanOptions& options, Spread spread)
       : options_(options),
         spread_(spread),
         survey_(model, options.dtype),
@@ -32,8 +31,14 @@ class MapPlanner {
 
   MaxMemory shares() const {
     if (spread_ == Spread::kSequential) return budgets_;
-    return balance(survey_, budgets_, whole_, spread_ == Spread::kLowZero,
-                   options_.max_memory.empty());
+    MaxMemory shares = balance(survey_, budgets_, whole_, spread_ == Spread::kLowZero);
+    const auto is_usable = [](const auto& entry) {
+      return entry.first.is_gpu() && entry.second > 0;
+    };
+    if (options_.max_memory.empty() && std::ranges::count_if(budgets_, is_usable) == 1) {
+      shares[first_gpu()] = shares[first_gpu()] / 10 * 9;  // The rest is left for activations.
+    }
+    return shares;
   }
 
   DeviceMap plan() && {
@@ -53,7 +58,7 @@ class MapPlanner {
       core::warn(fmt::format(
           "the plan uses no GPU: {} on {} does not hold the model's first layer together with "
           "room for the largest one",
-          bytes_text(budgets_.at(first)), first.str()));
+          size_text(budgets_.at(first)), first.str()));
     }
     return *map;
   }
@@ -70,25 +75,12 @@ class MapPlanner {
     return Footprint(survey_, map, whole_, offload_buffers).overruns(budgets_).empty();
   }
 
-  /// Accelerate does not see that views of one storage are tied.
-  bool parts_views(const DeviceMap& map) const {
-    const auto places = check_map(survey_.tree(), survey_.named_tensors(), map);
-    std::map<std::size_t, std::vector<Place>> of_storage;
-    return std::ranges::any_of(
-        survey_.named_tensors().tensors, [&](const core::ModelTensor& entry) {
-          const std::vector<Place>& own = places[entry.index];
-          return of_storage.emplace(survey_.storage_of(entry.index), own).first->second != own;
-        });
-  }
-
   std::optional<DeviceMap> attempt(bool offload_buffers) const {
-    const MaxMemory wanted = shares();
-    std::optional<DeviceMap> map = propose_map(survey_, wanted, whole_);
-    if (map && fits(*map, offload_buffers) && !parts_views(*map)) return map;
-    map = fit_map(survey_, wanted, budgets_, whole_, offload_buffers);
-    if (main_place(*map).is_gpu() && fits(*map, offload_buffers)) return map;
+    DeviceMap map = fit_map(survey_, shares(), budgets_, whole_, offload_buffers);
+    if (main_place(map).is_gpu() && fits(map, offload_buffers)) return map;
     map = closest(offload_buffers);
-    return fits(*map, offload_buffers) ? map : std::nullopt;
+    if (fits(map, offload_buffers)) return map;
+    return std::nullopt;
   }
 
   /// With the whole of each budget. To run on the CPU because buffers fill the GPUs might keep the
@@ -106,8 +98,8 @@ class MapPlanner {
     const Place place = footprint.overruns(budgets_).at(0);
     const Load& load = footprint.loads.at(place);
 
-    std::string remedy =
-        fmt::format("Give max_memory (--max-memory) at least {}", budget_text(place, load.total()));
+    std::string remedy = fmt::format("Give max_memory (--max-memory) at least {}={}", place.str(),
+                                     size_argument(load.total()));
     if (place.is_disk()) remedy += ", or more in another place";
     if (!options_.offload_buffers && attempt(true)) {
       remedy += ", or set offload_buffers (--offload-buffers)";
@@ -161,18 +153,16 @@ DeviceMap given_map(std::string_view choice) {
 
 namespace muster {
 
-DeviceMap infer_auto_device_map(const ModuleOrScript& model, const PlanOptions& options) {
+DeviceMap infer_auto_device_map(ModuleRef model, const PlanOptions& options) {
   return offload::MapPlanner(model, options, offload::Spread::kSequential).plan();
 }
 
-MaxMemory get_balanced_memory(const ModuleOrScript& model, const PlanOptions& options,
-                              bool low_zero) {
+MaxMemory get_balanced_memory(ModuleRef model, const PlanOptions& options, bool low_zero) {
   using enum offload::Spread;
   return offload::MapPlanner(model, options, low_zero ? kLowZero : kBalanced).shares();
 }
 
-DeviceMap make_device_map(const ModuleOrScript& model, std::string_view choice,
-                          const PlanOptions& options) {
+DeviceMap make_device_map(ModuleRef model, std::string_view choice, const PlanOptions& options) {
   const auto named = offload::named_maps().find(lower_snake(trimmed(choice)));
   if (named != offload::named_maps().end()) {
     return offload::MapPlanner(model, options, named->second).plan();

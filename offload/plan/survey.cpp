@@ -56,7 +56,7 @@ std::vector<std::string> prefixes_of(const std::string& path) {
   return prefixes;
 }
 
-Survey::Survey(const ModuleOrScript& model, std::optional<c10::ScalarType> dtype)
+Survey::Survey(ModuleRef model, std::optional<c10::ScalarType> dtype)
     : tree_(model), named_tensors_(tree_), dtype_(dtype) {
   if (dtype && !c10::isFloatingType(*dtype)) {
     fail("cannot plan for weights stored as {}; give a floating-point dtype, or none",
@@ -93,7 +93,7 @@ std::uint64_t Survey::bytes_in(const Part& part) const {
 
 namespace muster {
 
-std::map<std::string, std::uint64_t> compute_module_sizes(const ModuleOrScript& model,
+std::map<std::string, std::uint64_t> compute_module_sizes(ModuleRef model,
                                                           std::optional<c10::ScalarType> dtype) {
   const offload::Survey survey(model, dtype);
   std::map<std::string, std::uint64_t> sizes;
@@ -109,7 +109,7 @@ std::map<std::string, std::uint64_t> compute_module_sizes(const ModuleOrScript& 
   return sizes;
 }
 
-std::vector<std::vector<std::string>> find_tied_parameters(const ModuleOrScript& model) {
+std::vector<std::vector<std::string>> find_tied_parameters(ModuleRef model) {
   const offload::Survey survey(model, std::nullopt);
   std::vector<std::vector<std::string>> groups(survey.storage_count());
   for (const core::ModelTensor& entry : survey.named_tensors().tensors) {

@@ -10,13 +10,14 @@
 #include <string>
 #include <vector>
 
+#include "core/model/blocks.h"
 #include "core/model/module_tree.h"
 #include "core/model/named_tensors.h"
 
 // A model as the planner sees it.
 namespace muster::offload {
 
-using ClassNames = std::set<std::string>;
+using core::ClassNames;
 
 /// What a key of a device map can name: a module, or one name of a tensor.
 struct Part {
@@ -52,7 +53,7 @@ std::vector<std::string> prefixes_of(const std::string& path);
 class Survey {
  public:
   /// `dtype` is what floating-point tensors will be stored as.
-  Survey(const ModuleOrScript& model, std::optional<c10::ScalarType> dtype);
+  Survey(ModuleRef model, std::optional<c10::ScalarType> dtype);
 
   const core::ModuleTree& tree() const { return tree_; }
   const core::NamedTensors& named_tensors() const { return named_tensors_; }

@@ -11,6 +11,7 @@
 #include "core/autograd/backward_hooks.h"
 #include "core/layout/operand_check.h"
 #include "core/tensor/storage.h"
+#include "core/torch/autocast.h"
 #include "parallel/tensor/rules.h"
 #include "parallel/tensor/vocabulary.h"
 
@@ -173,6 +174,14 @@ void run_on_whole(OperatorCall& call, const Operands& operands) {
   }
 }
 
+/// A cast of a weight stays sliced if it goes on into the model's computation. One that neither
+/// autocast nor autograd has a part in is a copy, which the program may save on one rank alone.
+bool copies_weight(const OperatorCall& call, const Operand& source) {
+  return call.name() == "aten::_to_copy" && source.sliced->role == Role::kParameter &&
+         !(source.tensor.requires_grad() && c10::GradMode::is_enabled()) &&
+         !core::is_in_autocast_rule(source.tensor.device().type());
+}
+
 void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, core::kSlicedKey);
   OperatorCall call(op, keys & kBelow, *stack);
@@ -182,7 +191,7 @@ void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
     pass_on(call, *stack);
     return;
   }
-  {
+  if (!copies_weight(call, operands.front())) {
     const core::LocalOperators local;
     if (run_on_partial_sums(call, operands)) return;
     for (const Operand& operand : operands) {

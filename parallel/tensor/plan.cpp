@@ -1,7 +1,6 @@
 #include "parallel/tensor/plan.h"
 
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <array>
 #include <map>
@@ -20,8 +19,7 @@ const char* style_name(TensorStyle style) {
 }
 
 bool has_path(const core::ModuleTree& module, const ModuleStyle& style) {
-  return module.path == style.modules ||
-         ::fnmatch(style.modules.c_str(), module.path.c_str(), 0) == 0;
+  return module.path == style.modules || matches_pattern(style.modules, module.path);
 }
 
 void require_modules(const std::vector<const core::ModuleTree*>& modules,

@@ -51,7 +51,7 @@ bool takes_values_out(const core::OperatorCall& call) {
          arguments[4].toOptional<bool>().value_or(false);
 }
 
-/// Whether it is autocast's cast of a weight, whose result stands for that weight.
+/// Whether it casts a weight to a half type for the model's use, and so stands for that weight.
 bool casts_weight(const core::OperatorCall& call) {
   if (call.name() != "aten::_to_copy") return false;
   const at::Tensor& source = call.arguments()[0].toTensor();

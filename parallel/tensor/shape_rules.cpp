@@ -3,6 +3,7 @@
 #include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/ops/cat.h>
 
+#include <ATen/native/TypeProperties.h>
 #include <cmath>
 
 #include "core/tensor/storage.h"
@@ -59,6 +60,13 @@ bool cat_rule(core::OperatorCall& call) {
   std::vector<at::Tensor> tensors = call.arguments()[0].toTensorVector();
   if (!call.arguments()[1].isInt()) return false;
   const bool stacks = call.name() == "aten::stack";
+  // `cat` passes over empty vectors, with which a key-value cache starts, but for their type.
+  const auto is_placeholder = [](const at::Tensor& tensor) {
+    return tensor.dim() == 1 && tensor.numel() == 0;
+  };
+  const at::ScalarType dtype = at::native::result_type(tensors);
+  if (!stacks) std::erase_if(tensors, is_placeholder);
+  if (tensors.empty() || at::native::result_type(tensors) != dtype) return false;
   const std::int64_t dims = tensors.front().dim() + (stacks ? 1 : 0);
   const std::int64_t dim = c10::maybe_wrap_dim(call.arguments()[1].toInt(), dims);
   std::optional<core::Slicing> lead;

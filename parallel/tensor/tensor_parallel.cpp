@@ -83,7 +83,6 @@ class TensorParallel final : public core::Strategy,
     std::unordered_map<std::size_t, std::size_t> by_index;
     for (const SlicedParameter& sliced : parameters) {
       const at::Tensor& parameter = sliced.source.tensor;
-      index_of_.emplace(parameter.unsafeGetTensorImpl(), members_.size());
       by_index.emplace(sliced.source.index, members_.size());
       SlicedMember& member = members_.emplace_back(
           SlicedMember{sliced.source, {&group_, sliced.dim, sliced.owners}, {}});
@@ -111,11 +110,10 @@ class TensorParallel final : public core::Strategy,
 
   core::Rider& rider() override { return inner_->rider(); }
 
-  const core::Shard* shard_of(const at::Tensor& parameter) const override {
-    const SlicedMember* member = find(parameter);
-    if (member == nullptr) return nullptr;
+  const core::Shard* shard_of(std::size_t parameter) const override {
+    const SlicedMember* member = &members_[parameter];
     require_still_sliced(*member);
-    inner_->shard_of(member->inner);  // It waits for copies of an offloaded shard.
+    inner_->shard_of(parameter);  // It waits for copies of an offloaded shard.
     return &member->shard;
   }
 
@@ -132,11 +130,10 @@ class TensorParallel final : public core::Strategy,
     inner_->settle_weights();
     for (const SlicedMember& member : members_) member.weights->refresh(kHoldTag);
   }
-  std::shared_ptr<void> hold(const at::Tensor& parameter) override {
-    const SlicedMember* member = find(parameter);
-    if (member == nullptr) return nullptr;
+  std::shared_ptr<void> hold(std::size_t parameter) override {
+    const SlicedMember* member = &members_[parameter];
     // So that the end of the scope takes no collective.
-    std::shared_ptr<void> inner = inner_->hold(member->inner);
+    std::shared_ptr<void> inner = inner_->hold(parameter);
     member->weights->hold(member->storage, kHoldTag);
     member->weights->watch();
     return {this, [self = shared_from_this(), member, inner](void* /*unused*/) {
@@ -150,9 +147,7 @@ class TensorParallel final : public core::Strategy,
   bool is_unsynced() const override { return inner_->is_unsynced(); }
   void average_replicas() override { inner_->average_replicas(); }
   void scale_unsynced(double factor) override { inner_->scale_unsynced(factor); }
-  void clear_unsynced(const at::Tensor& parameter) override {
-    if (const SlicedMember* member = find(parameter)) inner_->clear_unsynced(member->inner);
-  }
+  void clear_unsynced(std::size_t parameter) override { inner_->clear_unsynced(parameter); }
 
   void share_assigned() override {
     pull_gradients();
@@ -172,9 +167,7 @@ class TensorParallel final : public core::Strategy,
     inner_->settle_writes(replicas_stay_apart);
     require_same_writes();
   }
-  void forget_writes(const at::Tensor& parameter) override {
-    if (const SlicedMember* member = find(parameter)) inner_->forget_writes(member->inner);
-  }
+  void forget_writes(std::size_t parameter) override { inner_->forget_writes(parameter); }
 
   void backward_started() override {
     std::ranges::for_each(members_, require_still_sliced);
@@ -197,11 +190,6 @@ class TensorParallel final : public core::Strategy,
 
  private:
   static constexpr const char* kHoldTag = "all-gathering for full_weights()";
-
-  const SlicedMember* find(const at::Tensor& parameter) const {
-    const auto found = index_of_.find(parameter.unsafeGetTensorImpl());
-    return found != index_of_.end() ? &members_[found->second] : nullptr;
-  }
 
   /// Collective. Fills `kept`, which is what the inner strategy keeps of the slice, and then takes
   /// the parameter's own memory.
@@ -322,7 +310,6 @@ class TensorParallel final : public core::Strategy,
   /// The ranks that hold one copy of the model.
   core::ProcessGroup& holders_;
   std::vector<SlicedMember> members_;
-  std::unordered_map<const void*, std::size_t> index_of_;
   std::shared_ptr<core::Strategy> inner_;
 };
 

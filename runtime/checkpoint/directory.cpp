@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "base/fail.h"
-#include "core/io/file.h"
+#include "base/file.h"
 
 namespace muster::state {
 namespace {
@@ -122,7 +122,7 @@ std::set<std::uint64_t> CheckpointDirectory::abandoned() const {
   std::set<std::uint64_t> steps;
   std::error_code absent;
   if (!fs::exists(folder_ / kAbandonedName, absent)) return steps;
-  std::istringstream names(core::read_whole_file(folder_ / kAbandonedName, kLargestBytes));
+  std::istringstream names(read_whole_file(folder_ / kAbandonedName, kLargestBytes));
   for (std::string name; names >> name;) {
     const auto item = name.size() < 64 ? Item::named(name) : std::nullopt;
     if (!item) {
@@ -145,7 +145,7 @@ void CheckpointDirectory::list_abandoned(std::uint64_t step,
   if (text.empty()) {
     fs::remove(folder_ / kAbandonedName);
   } else {
-    core::write_whole_file(folder_ / kAbandonedName, text);
+    write_whole_file(folder_ / kAbandonedName, text);
   }
 }
 
@@ -202,7 +202,7 @@ bool CheckpointDirectory::open_staging(const std::string& id, std::uint64_t step
         "folder",
         target.string());
   }
-  core::make_folders(folder_);
+  make_folders(folder_);
   const bool is_first = fs::create_directory(staging(id), error);
   if (error) fail("cannot write to {}: {}", folder_.string(), error.message());
   return is_first;
@@ -227,7 +227,7 @@ void CheckpointDirectory::publish(const std::string& id, std::uint64_t step,
   if (std::set<std::uint64_t> others = standing.strays; others.erase(step) > 0) {
     list_abandoned(step, others);
   }
-  core::sync_folder(folder_);
+  sync_folder(folder_);
 }
 
 void CheckpointDirectory::prune(std::uint64_t step, std::size_t limit,

@@ -13,8 +13,8 @@
 #include <sstream>
 
 #include "base/fail.h"
+#include "base/file.h"
 #include "core/comm/agreement.h"
-#include "core/io/file.h"
 #include "runtime/checkpoint/directory.h"
 
 // All ranks try to lock one file, and on each disk one succeeds. The others learn from the file's
@@ -199,7 +199,7 @@ LockAttempt try_to_lock(const std::filesystem::path& folder) {
 
 /// What is wrong with the folder is left to the load or the save to explain.
 bool can_hold_checkpoints(const std::filesystem::path& folder, bool makes_folder) try {
-  if (makes_folder) core::make_folders(folder);
+  if (makes_folder) make_folders(folder);
   return !is_checkpoint(folder);
 } catch (const Error&) {
   return false;

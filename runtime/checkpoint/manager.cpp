@@ -56,11 +56,11 @@ void CheckpointManager::clear() {
 
 std::filesystem::path CheckpointManager::save(const std::filesystem::path& folder,
                                               const SaveStateOptions& options) {
-  if (const Window& window = training_->window(); window.is_open()) {
+  if (const StepState& step = training_->state(); step.window_is_open()) {
     fail(
         "save_state() was called after {} of a window's {} batches, whose gradients a checkpoint "
         "would lack; call it when sync_gradients() is true",
-        window.batches(), window.steps());
+        step.batches(), step.window_steps());
   }
   const core::Traced traced(core::Activity::kData, "saving a checkpoint");
   saver_.wait();

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "core/io/file.h"
+#include "base/file.h"
 #include "core/text.h"
 
 namespace muster::state {
@@ -81,7 +81,7 @@ bool pieces_fit(const Manifest& manifest, const SavedTensor& tensor,
 }
 
 std::string read_text(const std::filesystem::path& path) try {
-  return core::read_whole_file(path, core::kLargestManifestBytes);
+  return read_whole_file(path, core::kLargestManifestBytes);
 } catch (const Error& error) {
   throw Damaged(error.what());
 }
@@ -202,9 +202,9 @@ void write_manifest(const std::filesystem::path& folder, const Manifest& manifes
          kManifestName, text.size(), core::kLargestManifestBytes);
   }
   Manifest::parse(text);
-  core::write_whole_file(folder / kManifestName, text);
-  core::write_whole_file(folder / kManifestChecksumName,
-                         checksum_of(std::as_bytes(std::span(text))) + "\n");
+  write_whole_file(folder / kManifestName, text);
+  write_whole_file(folder / kManifestChecksumName,
+                   checksum_of(std::as_bytes(std::span(text))) + "\n");
 }
 
 std::string read_manifest_text(const std::filesystem::path& folder) {

@@ -43,7 +43,7 @@ void write_merged(state::Reader& reader, const state::SavedPart& model,
 /// Transformers loads weights in the type that the config names.
 void name_type_in_config(const std::filesystem::path& file, at::ScalarType dtype) {
   constexpr std::uint64_t kLargestBytes = std::uint64_t{1} << 26;
-  const std::string text = core::read_whole_file(file, kLargestBytes);
+  const std::string text = read_whole_file(file, kLargestBytes);
   auto config = json_excess(text, core::kWeightsJsonLimits)
                     ? nlohmann::ordered_json()
                     : nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -54,7 +54,7 @@ void name_type_in_config(const std::filesystem::path& file, at::ScalarType dtype
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (config.contains(key)) config[key] = core::dtype_text(dtype);
   }
-  core::write_whole_file(file, config.dump(2) + "\n");
+  write_whole_file(file, config.dump(2) + "\n");
 }
 
 /// What a model has besides its weights lies there.

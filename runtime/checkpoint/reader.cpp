@@ -81,7 +81,7 @@ void Reader::verify(const std::vector<Want>& wants) {
 }
 
 void Reader::verify_blocks(const std::string& name, const std::set<std::uint64_t>& blocks) const {
-  const core::InputFile file(folder_ / name);
+  const InputFile file(folder_ / name);
   const SavedFile& saved = manifest_.files.at(name);
   if (file.size() != saved.bytes) {
     fail("{} has {} bytes, and was saved with {}", name, file.size(), saved.bytes);
@@ -98,7 +98,7 @@ void Reader::verify_blocks(const std::string& name, const std::set<std::uint64_t
 void Reader::read_from(const SavedTensor& saved, const Piece& piece, std::int64_t first,
                        const at::Tensor& out) const {
   const core::StoredTensor stored{{piece.file, saved.dtype, {piece.count}},
-                                  std::make_shared<core::InputFile>(folder_ / piece.file),
+                                  std::make_shared<InputFile>(folder_ / piece.file),
                                   piece.offset};
   core::read_elements(stored, first - piece.first, out);
 }

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "base/fail.h"
-#include "core/io/file.h"
+#include "base/file.h"
 
 namespace muster::state {
 
@@ -38,7 +38,7 @@ std::string Shares::read(int rank) const {
   Descriptor opened(::open(file_of(rank).c_str(), O_RDONLY | O_CLOEXEC));
   if (!opened) return {};
   const bool is_let_go = ::flock(opened.get(), LOCK_SH | LOCK_NB) == 0;
-  const core::InputFile file(file_of(rank), std::move(opened));
+  const InputFile file(file_of(rank), std::move(opened));
   std::string share = file.read_text(0, file.size());
   if (share.ends_with('\n')) return share;
   if (is_let_go) fail("rank {} did not finish writing its files", rank);

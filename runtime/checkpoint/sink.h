@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "core/io/file.h"
+#include "base/file.h"
 #include "runtime/checkpoint/manifest.h"
 
 namespace muster::state {
@@ -34,7 +34,7 @@ class DiskSink final : public Sink {
         : name(std::move(its_name)), output(folder / name) {}
 
     std::string name;
-    core::OutputFile output;
+    OutputFile output;
     core::BlockChecksums checksums;
   };
 

@@ -170,6 +170,7 @@ class DatasetIterator final : public BatchIterator {
     }
     // It goes to the first rank of each tensor-parallel group, which passes it on.
     core::ProcessGroup& twins = loader_.twins;
+    const std::shared_ptr<void> series = process_group.announce_series();
     PackedObject heading =
         pack_object(Heading(step.size, step.following, step.is_shortened, message));
     if (twins.rank() == 0) heading = send_packed(process_group, tag, heading, 0);

@@ -9,6 +9,7 @@
 #include "runtime/data/loader.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/ranks/job.h"
+#include "runtime/ranks/object_collectives.h"
 
 namespace muster::detail {
 namespace {
@@ -49,9 +50,8 @@ std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>&
   });
   failure.raise_if_any();
   const std::uint64_t epoch = loader ? 0 : present_loop()->shared_epoch.value_or(0);
-  // The first rank of a tensor-parallel group speaks for it.
-  const std::size_t own = job.membership.rank % job.settings.tp_size == 0 ? info.real_examples : 0;
-  const auto all = core::gather_numbers(*job.world, kMetricsTag, {own, epoch});
+  const auto all =
+      core::gather_numbers(job.data_parallel(), kMetricsTag, {info.real_examples, epoch});
   if (const auto [earliest, latest] = std::ranges::minmax(all[1]); earliest != latest) {
     fail(
         "gather_for_metrics() was called in epoch {} on one rank and in epoch {} on another; if "
@@ -59,6 +59,11 @@ std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>&
         earliest, latest);
   }
   return all[0];
+}
+
+std::vector<PackedObject> gather_columns(Job& job, const PackedObject& column,
+                                         const std::string& path) {
+  return gather_packed(job.data_parallel(), kMetricsTag + path, column);
 }
 
 at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std::size_t>& rows,
@@ -71,8 +76,7 @@ at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std
   std::vector<at::Tensor> real;
   real.reserve(ranks.size());
   for (std::int64_t reader = 0; reader < ranks.size(); ++reader) {
-    const std::size_t count = rows[reader * job.settings.tp_size];
-    real.push_back(all[reader].narrow(0, 0, static_cast<std::int64_t>(count)));
+    real.push_back(all[reader].narrow(0, 0, static_cast<std::int64_t>(rows[reader])));
   }
   const at::Tensor& own = real.at(static_cast<std::size_t>(ranks.rank()));
   own.copy_(column.detach().narrow(0, 0, own.size(0)));

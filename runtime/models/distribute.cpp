@@ -36,11 +36,11 @@ std::vector<Replicated> with_names(const core::NamedTensors& named_tensors,
 }
 
 /// The same units, with what `replace` gives for each parameter. It may give an undefined tensor.
-std::vector<fsdp::UnitPlan> map_units(const std::vector<fsdp::UnitPlan>& units,
-                                      const std::function<at::Tensor(const at::Tensor&)>& replace) {
-  std::vector<fsdp::UnitPlan> mapped;
-  for (const fsdp::UnitPlan& unit : units) {
-    fsdp::UnitPlan own{unit.name, {}};
+std::vector<FsdpUnit> map_units(const std::vector<FsdpUnit>& units,
+                                const std::function<at::Tensor(const at::Tensor&)>& replace) {
+  std::vector<FsdpUnit> mapped;
+  for (const FsdpUnit& unit : units) {
+    FsdpUnit own{unit.name, {}};
     for (const at::Tensor& parameter : unit.parameters) {
       if (at::Tensor other = replace(parameter); other.defined()) own.parameters.push_back(other);
     }
@@ -128,7 +128,7 @@ class Distributor {
 
   std::shared_ptr<core::Strategy> shard(const core::DataParallelGroups& ranks,
                                         const core::NamedTensors& model,
-                                        const std::vector<fsdp::UnitPlan>& units,
+                                        const std::vector<FsdpUnit>& units,
                                         const core::LoadShard& load) const {
     fsdp::Options options = *sharding_;
     options.may_skip_units =
@@ -225,7 +225,7 @@ class Distributor {
   std::optional<fsdp::Options> sharding_;
   core::Mesh mesh_;
   core::WeightLoader loader_;
-  std::vector<fsdp::UnitPlan> units_;
+  std::vector<FsdpUnit> units_;
   /// The parameters that are sliced or sharded.
   Addresses divided_;
   std::vector<std::unique_ptr<DistributedModel>> models_;
@@ -252,3 +252,11 @@ std::vector<std::unique_ptr<DistributedModel>> distribute(const Distribution& or
 }
 
 }  // namespace muster::detail
+
+namespace muster {
+
+std::ostream& operator<<(std::ostream& stream, const ParallelPlan& plan) {
+  return stream << fmt::to_string(fmt::join(detail::describe_parallel_plan(plan), "\n"));
+}
+
+}  // namespace muster

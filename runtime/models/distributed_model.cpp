@@ -37,12 +37,13 @@ DistributedModel::DistributedModel(const core::DataParallelGroups& groups,
                                    std::unique_ptr<SharedBuffers> buffers)
     : process_group_(*groups.all),
       strategy_(std::move(strategy)),
+      parameters_(tensors_in(parameters)),
       trained_(parameters),
       replicas_(*groups.replicate),
       buffers_(std::move(buffers)),
-      hooks_(tensors_in(parameters), *this) {
-  for (Replicated& entry : trained_) {
-    if (const core::Shard* shard = strategy_->shard_of(entry.tensor)) entry.tensor = shard->local;
+      hooks_(parameters_, *this) {
+  for (std::size_t i = 0; i < trained_.size(); ++i) {
+    if (const core::Shard* shard = strategy_->shard_of(i)) trained_[i].tensor = shard->local;
   }
   if (replicas_.size() > 1) check_.emplace(groups, trained_, is_fsdp);
 }

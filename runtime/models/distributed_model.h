@@ -20,6 +20,8 @@ class DistributedModel final : public core::BackwardListener {
 
   core::ProcessGroup& process_group() const { return process_group_; }
   core::Strategy& strategy() const { return *strategy_; }
+  /// In the order in which the strategy numbers them.
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
   core::BackwardHooks& hooks() { return hooks_; }
 
   void set_sync(core::Sync sync);
@@ -65,6 +67,7 @@ class DistributedModel final : public core::BackwardListener {
 
   core::ProcessGroup& process_group_;
   std::shared_ptr<core::Strategy> strategy_;
+  std::vector<at::Tensor> parameters_;
   /// The shards of the parameters, or else themselves.
   std::vector<Replicated> trained_;
   /// The ranks that have the same of those.

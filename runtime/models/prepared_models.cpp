@@ -24,7 +24,8 @@
 // When a bucket is complete depends on what a rank has used, so two models that both sent theirs
 // during the backward pass would do so in no common order. Only the first model that is trainable
 // when it is prepared does, whatever is frozen or thawed later, and it is the first to finish its
-// pass. It does not either once a synchronised batch norm has collectives in that pass.
+// pass. It does not either if that pass has other collectives: a synchronised batch norm's, or
+// the program's own.
 namespace muster::detail {
 namespace {
 
@@ -169,17 +170,25 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   std::ranges::move(describe_parallel_plan(options.plan), std::back_inserter(description));
   core::require_same(process_group(), "the model", description);
   const std::string label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";
-  auto added = distribute(
-      {.job = job_,
-       .settings = settings_,
-       .world = process_group().labelled(label),
-       .module = module,
-       .named_tensors = named_tensors,
-       .options = options,
-       .requests = requests_,
-       .reduces_last = [this, goes_first] { return !goes_first || batch_norms_.are_in_use(); }});
+  auto added =
+      distribute({.job = job_,
+                  .settings = settings_,
+                  .world = process_group().labelled(label),
+                  .module = module,
+                  .named_tensors = named_tensors,
+                  .options = options,
+                  .requests = requests_,
+                  .reduces_last = [this, goes_first] {
+                    return !goes_first || pass_has_collectives_ || batch_norms_.are_in_use();
+                  }});
   if (options.sync_batch_norm && data_parallel().size() > 1) {
     batch_norms_.add(data_parallel().labelled(label), module, named_tensors);
+  }
+  for (const auto& model : added) {
+    for (std::size_t i = 0; i < model->parameters().size(); ++i) {
+      const at::Tensor& parameter = model->parameters()[i];
+      known_.emplace(parameter.unsafeGetTensorImpl(), Param{parameter, model.get(), i});
+    }
   }
   has_first_ |= goes_first;
   models_.insert(goes_first ? models_.begin() : models_.end(),
@@ -191,10 +200,11 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   for (const at::Tensor& parameter : named_tensors.parameters) {
     parameters_.push_back(parameter);
     gradient_factor_.add(parameter);
-    const core::Shard* shard = shard_of(parameter);
-    const Param param{parameter, shard != nullptr ? &shard->holders->labelled("") : nullptr};
-    known_.emplace(parameter.unsafeGetTensorImpl(), param);
+    Param& param =
+        known_.try_emplace(parameter.unsafeGetTensorImpl(), Param{parameter}).first->second;
+    const core::Shard* shard = param.shard();
     if (shard == nullptr) continue;
+    param.holders = &shard->holders->labelled("");
     known_.emplace(shard->local.unsafeGetTensorImpl(), param);
     if (std::ranges::count(holder_groups_, param.holders) == 0) {
       holder_groups_.push_back(param.holders);
@@ -204,24 +214,25 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 
 void PreparedModels::clear() {
   requests_.let_others_catch_up();
+  known_.clear();
   models_.clear();
   batch_norms_.clear();
   has_first_ = false;
   gradient_factor_.clear();
   catalogue_.clear();
   parameters_.clear();
-  known_.clear();
   holder_groups_.clear();
   orphans_.clear();
   core::trim_cpu_allocator();
 }
 
-void PreparedModels::backward(const std::function<void()>& run) {
+void PreparedModels::backward(const std::function<void()>& run, bool has_collectives) {
   if (models_.empty() && process_group().size() > 1) {
     fail(
         "this Accelerator has no prepared model, so backward() would share no gradients and the "
         "ranks would train apart; call prepare() on the model first");
   }
+  pass_has_collectives_ = has_collectives;
   std::vector<std::shared_ptr<void>> passes;
   passes.reserve(models_.size());
   for (const auto& model : models_) passes.push_back(model->hooks().start());
@@ -283,9 +294,8 @@ void PreparedModels::run_uneven(const std::function<void()>& body) {
 }
 
 void PreparedModels::clear_unsynced(const at::Tensor& trained) {
-  for (const auto& model : models_) {
-    model->strategy().clear_unsynced(parameter_of(trained));
-  }
+  const Param& param = param_of(trained);
+  if (param.owner != nullptr) param.owner->strategy().clear_unsynced(param.index);
 }
 
 void PreparedModels::scale_gradients(double factor) {
@@ -334,21 +344,21 @@ void PreparedModels::average_replicas() {
   note_new_weights(changed);
 }
 
+const Param* PreparedModels::find(const at::Tensor& tensor) const {
+  const auto found = known_.find(tensor.unsafeGetTensorImpl());
+  return found != known_.end() && found->second.tensor.is_same(tensor) ? &found->second : nullptr;
+}
+
 const core::Shard* PreparedModels::shard_of(const at::Tensor& tensor) const {
-  for (const auto& model : models_) {
-    if (const core::Shard* shard = model->strategy().shard_of(tensor)) return shard;
-  }
-  return nullptr;
+  const Param* param = find(tensor);
+  return param != nullptr ? param->shard() : nullptr;
 }
 
 core::ProcessGroup& PreparedModels::process_group_for(
     const core::NamedTensors& named_tensors) const {
-  for (const auto& model : models_) {
-    const auto is_its = [&](const at::Tensor& parameter) {
-      return model->strategy().shard_of(parameter) != nullptr;
-    };
-    if (std::ranges::any_of(named_tensors.parameters, is_its)) {
-      return process_group().labelled(model->process_group().label());
+  for (const at::Tensor& parameter : named_tensors.parameters) {
+    if (const Param* param = find(parameter); param != nullptr && param->shard() != nullptr) {
+      return process_group().labelled(param->owner->process_group().label());
     }
   }
   return process_group();
@@ -364,8 +374,8 @@ at::Tensor PreparedModels::trained_tensor(const at::Tensor& parameter) const {
         "among the ranks; register it in a module, and prepare that first",
         core::shape_text(parameter.sizes()));
   }
-  const core::Shard* shard = shard_of(parameter);
-  return shard != nullptr ? shard->local : parameter;
+  const Param* param = find(parameter);
+  return param != nullptr ? param->trained() : parameter;
 }
 
 std::vector<at::Tensor> PreparedModels::trained_tensors() const {
@@ -397,11 +407,11 @@ void PreparedModels::note_new_weights(const std::vector<at::Tensor>& trained) {
   const core::NoInterception own_operators;
   std::unordered_set<const void*> storages;
   for (const at::Tensor& tensor : trained) {
-    const at::Tensor& parameter = parameter_of(tensor);
+    const Param& param = param_of(tensor);
     core::mark_changed(tensor);
-    core::mark_changed(parameter);
+    core::mark_changed(param.tensor);
     storages.insert(tensor.storage().unsafeGetStorageImpl());
-    for (const auto& model : models_) model->strategy().forget_writes(parameter);
+    if (param.owner != nullptr) param.owner->strategy().forget_writes(param.index);
   }
   for (const auto& model : models_) {
     model->accept_step(storages);
@@ -409,12 +419,10 @@ void PreparedModels::note_new_weights(const std::vector<at::Tensor>& trained) {
   }
 }
 
-std::shared_ptr<void> PreparedModels::hold(const std::vector<at::Tensor>& parameters) {
-  auto holds = std::make_shared<std::vector<std::shared_ptr<void>>>();
-  for (const at::Tensor& parameter : parameters) {
-    for (const auto& model : models_) holds->push_back(model->strategy().hold(parameter));
-  }
-  return holds;
+std::shared_ptr<void> PreparedModels::hold(const at::Tensor& parameter) {
+  const Param* param = find(parameter);
+  if (param == nullptr || param->owner == nullptr) return nullptr;
+  return param->owner->strategy().hold(param->index);
 }
 
 }  // namespace muster::detail

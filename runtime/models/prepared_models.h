@@ -10,7 +10,7 @@
 #include "core/model/named_tensors.h"
 #include "core/model/strategy.h"
 #include "fsdp/requests.h"
-#include "runtime/models/distributed_model.h"
+#include "runtime/models/param.h"
 #include "runtime/ranks/job.h"
 #include "runtime/replicas/batch_norms.h"
 
@@ -44,8 +44,8 @@ class PreparedModels {
   void clear();
   /// In the order in which they were added.
   const std::vector<Listing>& catalogue() const { return catalogue_; }
-  /// Collective.
-  void backward(const std::function<void()>& run);
+  /// Collective. `has_collectives` is true if the graph has some of its own.
+  void backward(const std::function<void()>& run, bool has_collectives);
   core::GradientFactor& gradient_factor() { return gradient_factor_; }
   const core::GradientFactor& gradient_factor() const { return gradient_factor_; }
 
@@ -108,7 +108,7 @@ class PreparedModels {
   /// Collective. Tells autograd and the strategies that an optimizer changed these trained tensors.
   void note_step(const std::vector<at::Tensor>& trained);
   /// Collective.
-  std::shared_ptr<void> hold(const std::vector<at::Tensor>& parameters);
+  std::shared_ptr<void> hold(const at::Tensor& parameter);
   /// Collective.
   void run_uneven(const std::function<void()>& body);
   /// Collective. Where units may be skipped, what is written to a whole parameter reaches its
@@ -123,16 +123,11 @@ class PreparedModels {
     at::Tensor replacement;
   };
 
-  /// One prepared parameter.
-  struct Param {
-    at::Tensor tensor;
-    /// Null if it is whole.
-    core::ProcessGroup* holders = nullptr;
-  };
-
   const Param& param_of(const at::Tensor& trained) const {
     return known_.at(trained.unsafeGetTensorImpl());
   }
+  /// Null unless it is a prepared parameter, and not its shard.
+  const Param* find(const at::Tensor& tensor) const;
   void add(const torch::nn::Module& module, const PrepareOptions& options, bool is_loose);
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::NamedTensors& named_tensors, const PrepareOptions& options) const;
@@ -152,6 +147,7 @@ class PreparedModels {
   std::vector<std::unique_ptr<DistributedModel>> models_;
   /// See Note [One model goes first].
   bool has_first_ = false;
+  bool pass_has_collectives_ = false;
   /// From each prepared parameter, and from its shard, to that parameter.
   std::unordered_map<const void*, Param> known_;
   std::vector<core::ProcessGroup*> holder_groups_;

@@ -32,7 +32,7 @@ std::vector<at::Tensor> having_gradients(const OptimizerRecord& record) {
 std::optional<NormClip> finish_gradients(Training& training, const OptimizerRecord& record) {
   training.complete_gradients();
   const double limit = training.settings().gradient_clipping;
-  if (limit <= 0 || training.window().is_open()) return std::nullopt;
+  if (limit <= 0 || training.state().window_is_open()) return std::nullopt;
   return NormClip(training.models(), having_gradients(record), limit, /*norm_type=*/2);
 }
 
@@ -46,7 +46,7 @@ bool overflows(Training& training, const OptimizerRecord& record,
   for (at::Tensor& tensor : gradients) tensor = tensor.grad();
   const at::Tensor norm =
       clip ? clip->norm() : norm_power(gradients, /*norm_type=*/2, models.optimizer_device());
-  return !training.scaler()->admit(models.process_group(), norm, training.passes());
+  return !training.scaler()->admit(models.process_group(), norm, training.state().passes());
 }
 
 /// Clips the gradients in any case, and returns whether it has taken a fused step too.
@@ -102,7 +102,7 @@ at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
 
 LossClosure shared_closure(Training& training, const OptimizerRecord& record,
                            const LossClosure& closure) {
-  if (training.scaler() != nullptr || training.window().is_open()) {
+  if (training.scaler() != nullptr || training.state().window_is_open()) {
     fail(
         "a step with a closure works neither under fp16 nor in the middle of an accumulation "
         "window; use bf16, and accumulate inside the closure");
@@ -142,7 +142,7 @@ void ask_to_clear(Training& training, OptimizerRecord& record, bool set_to_none)
   const auto clear = [&models = training.models(), trained = record.trained, set_to_none] {
     clear_gradients(models, trained, set_to_none);
   };
-  record.zeroing.ask(clear, training.moment_for(record));
+  record.zeroing.ask(clear, training.state(), training.gradients_seen_by(record));
   training.note_use_of_gradients(record.trained);
 }
 
@@ -154,8 +154,8 @@ at::Tensor step_optimizer(Training& training, OptimizerRecord& record, const Upd
   adopt_parameters(training, record);
   training.refuse_own_gradients();
   ++record.step_calls;
-  record.zeroing.before_step(training.moment_for(record));
-  if (training.window().is_open()) return {};
+  record.zeroing.before_step(training.state(), training.gradients_seen_by(record));
+  if (training.state().window_is_open()) return {};
   if (!closure) training.before_update();
   const core::Traced traced(core::Activity::kOptimizer, "optimizer step");
   training.note_use_of_gradients(record.trained);
@@ -178,7 +178,7 @@ void zero_gradients(Training& training, OptimizerRecord& record, bool set_to_non
 bool zero_through_optimizers(Training& training, const std::vector<at::Tensor>& parameters,
                              bool set_to_none) {
   training.before_model_is_cleared();
-  if (training.window().steps() == 1) return false;
+  if (training.state().window_steps() == 1) return false;
   const PreparedModels& models = training.models();
   std::unordered_set<const void*> given;
   for (const at::Tensor& parameter : parameters) {
@@ -210,19 +210,20 @@ bool zero_through_optimizers(Training& training, const std::vector<at::Tensor>& 
 bool takes_its_turn(Training& training, SchedulerRecord& scheduler,
                     const OptimizerRecord& optimizer) {
   const bool has_new_pass =
-      std::exchange(scheduler.passes_seen, training.passes()) != training.passes();
+      std::exchange(scheduler.passes_seen, training.state().passes()) != training.state().passes();
   const bool has_new_call =
       std::exchange(scheduler.step_calls_seen, optimizer.step_calls) != optimizer.step_calls;
   if (optimizer.steps > scheduler.steps_seen) {
     scheduler.steps_seen = optimizer.steps;
     scheduler.has_advanced = true;
   } else if (has_new_pass || has_new_call) {
-    scheduler.has_advanced = !training.awaits_batch() && !(has_new_call && optimizer.was_skipped);
+    scheduler.has_advanced =
+        !training.state().awaits_batch() && !(has_new_call && optimizer.was_skipped);
     // It is called ahead of its optimizer, whose coming step must not count again.
-    if (scheduler.has_advanced && training.has_unspent_pass()) {
+    if (scheduler.has_advanced && training.state().has_unspent_pass()) {
       scheduler.steps_seen = optimizer.steps + 1;
     }
-  } else if (!training.awaits_batch()) {
+  } else if (!training.state().awaits_batch()) {
     scheduler.has_advanced = true;
   }
   return scheduler.has_advanced;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <fstream>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
@@ -17,12 +18,13 @@ struct Look {
 
 constexpr std::array kLanes = {"phase", "compute", "waiting", "communication"};
 /// In the order of `Activity`.
-constexpr std::array<Look, 6> kLooks = {{{"compute", 1},
+constexpr std::array<Look, 7> kLooks = {{{"compute", 1},
                                          {"backward", 0},
                                          {"optimizer", 0},
                                          {"data", 0},
                                          {"communication", 3},
-                                         {"waiting", 2}}};
+                                         {"waiting", 2},
+                                         {"device", kLanes.size()}}};
 
 /// With commas between them.
 std::string events_of(int rank, const std::vector<core::Span>& spans,
@@ -31,11 +33,17 @@ std::string events_of(int rank, const std::vector<core::Span>& spans,
   std::string text = fmt::format(
       R"({{"ph":"M","name":"process_name","pid":{0},"args":{{"name":"rank {0}"}}}})", rank);
   const auto out = std::back_inserter(text);
-  for (std::size_t lane = 0; lane < kLanes.size(); ++lane) {
+  std::map<std::size_t, std::string> lanes;
+  for (std::size_t lane = 0; lane < kLanes.size(); ++lane) lanes[lane] = kLanes.at(lane);
+  for (const core::Span& span : spans) {
+    if (span.activity != core::Activity::kDevice) continue;
+    lanes.try_emplace(kLanes.size() + span.stream, fmt::format("GPU stream {}", span.stream));
+  }
+  for (const auto& [lane, name] : lanes) {
     text += ",\n";
     fmt::format_to(out,
                    R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":"{}"}}}})",
-                   rank, lane, kLanes.at(lane));
+                   rank, lane, name);
   }
   for (const core::Span& span : spans) {
     const Look& look = kLooks.at(static_cast<std::size_t>(span.activity));
@@ -43,7 +51,7 @@ std::string events_of(int rank, const std::vector<core::Span>& spans,
     fmt::format_to(
         out, R"({{"ph":"X","name":{},"cat":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f}}})",
         nlohmann::json(span.name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
-        look.category, rank, look.lane, Microseconds(span.start - zero).count(),
+        look.category, rank, look.lane + span.stream, Microseconds(span.start - zero).count(),
         Microseconds(span.end - span.start).count());
   }
   return text;

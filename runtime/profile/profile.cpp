@@ -34,6 +34,7 @@ std::unique_ptr<at::ObserverContext> enter_operator(const at::RecordFunction& ca
 }  // namespace
 
 Profile::Profile(Training& training) : training_(training), steps_before_(training.steps()) {
+  if (training.models().process_group().device().is_cuda()) device_.emplace(c10::kCUDA);
   // It gives the ranks' clocks a common zero.
   training.models().process_group().run(core::barrier("start_profile()"));
   core::start_trace();
@@ -53,8 +54,9 @@ std::vector<core::Span> Profile::stop() {
 }
 
 std::string Profile::finish(const std::filesystem::path& trace_file) {
-  const std::vector<core::Span> spans = stop();
+  std::vector<core::Span> spans = stop();
   const Seconds length = std::chrono::steady_clock::now() - start_;
+  if (device_) std::ranges::move(device_->stop(), std::back_inserter(spans));
   core::ProcessGroup& process_group = training_.models().process_group();
   if (operators_seen > kMaxOperators && process_group.rank() == 0) {
     core::warn(fmt::format("the trace has only the first {} operators; profile fewer steps",

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "core/trace.h"
+#include "runtime/profile/device_activity.h"
 #include "runtime/step/training.h"
 
 namespace muster::detail {
@@ -25,6 +26,8 @@ class Profile {
   std::vector<core::Span> stop();
 
   Training& training_;
+  /// Empty on the CPU, whose operators take as long as their calls.
+  std::optional<DeviceActivity> device_;
   std::optional<at::CallbackHandle> callback_;
   std::chrono::steady_clock::time_point start_;
   std::uint64_t steps_before_;

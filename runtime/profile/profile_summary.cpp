@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "base/text.h"
 #include "runtime/optim/optimizer_fields.h"
 
 namespace muster::detail {
@@ -51,10 +52,6 @@ std::optional<std::size_t> state_bytes(const Training& training) {
   return bytes;
 }
 
-std::string mib_text(std::size_t bytes) {
-  return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / (1 << 20));
-}
-
 }  // namespace
 
 std::string summarise_time(const std::vector<core::Span>& spans, Seconds length,
@@ -90,12 +87,12 @@ std::string summarise_memory(Training& training) {
   ::getrusage(RUSAGE_SELF, &usage);
   std::string text =
       fmt::format("weights {}, gradients {}, optimizer {}, peak of the process {}",
-                  mib_text(weights), mib_text(gradients), state ? mib_text(*state) : "unknown",
-                  mib_text(static_cast<std::size_t>(usage.ru_maxrss) << 10));
+                  size_text(weights), size_text(gradients), state ? size_text(*state) : "unknown",
+                  size_text(static_cast<std::size_t>(usage.ru_maxrss) << 10));
   if (const c10::Device device = training.models().process_group().device(); device.is_cuda()) {
     const auto statistics = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
     text += ", of the GPU " +
-            mib_text(static_cast<std::size_t>(statistics.allocated_bytes.front().peak));
+            size_text(static_cast<std::size_t>(statistics.allocated_bytes.front().peak));
   }
   return text;
 }

@@ -94,16 +94,14 @@ void leave_at_exit(Job& job) {
   ::on_exit(leave, job.transport.get());
 }
 
+/// 0 until the ranks meet.
+std::atomic<int> tp_size_of_job = 0;
+
 Job* join(const Job::Connect& connect) {
   auto job =
       std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
   check_consistent(job->settings);
-  if (job->membership.size % job->settings.tp_size != 0) {
-    fail(
-        "--tp-size is {}, which does not divide the job's {} ranks; start it with muster launch "
-        "--num-processes {}, or a multiple of that",
-        job->settings.tp_size, job->membership.size, job->settings.tp_size);
-  }
+  job->set_tp_size(job->settings.tp_size);
   mention_idle_cores(job->membership);
   if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
   core::choose_cpu_kernels(job->settings.cpu_matmul);
@@ -131,6 +129,27 @@ std::unique_ptr<core::Transport> Job::connect_as_set(const Settings& settings,
   return core::make_shm_transport(membership, timeout);
 }
 
+void Job::set_tp_size(int size) {
+  if (size < 1) fail("tp_size is {}; it must be 1 or more", size);
+  if (membership.size % size != 0) {
+    fail(
+        "--tp-size is {}, which does not divide the job's {} ranks; start it with muster launch "
+        "--num-processes {}, or a multiple of that",
+        size, membership.size, size);
+  }
+  if (has_mesh && size != settings.tp_size) {
+    fail(
+        "tp_size is {}, but the ranks are in groups of {} already; give it to the program's first "
+        "Accelerator, and make that before any loader",
+        size, settings.tp_size);
+  }
+  tp_size_of_job = settings.tp_size = size;
+}
+
+int Job::present_tp_size() {
+  return tp_size_of_job > 0 ? tp_size_of_job.load() : settings_from_environment().tp_size;
+}
+
 int Job::default_shard_size(const Settings& chosen) const {
   if (!chosen.use_fsdp || chosen.fsdp_sharding == Sharding::kNoShard) return 1;
   const int ranks = membership.size / settings.tp_size;
@@ -146,6 +165,7 @@ int Job::default_shard_size(const Settings& chosen) const {
 }
 
 core::Mesh Job::mesh(core::ProcessGroup& all, int dp_shard) const {
+  has_mesh = true;
   return {all,
           {{std::string(core::kReplicateAxis), all.size() / settings.tp_size / dp_shard},
            {std::string(core::kShardAxis), dp_shard},
@@ -153,6 +173,7 @@ core::Mesh Job::mesh(core::ProcessGroup& all, int dp_shard) const {
 }
 
 core::ProcessGroup& Job::data_parallel() const {
+  has_mesh = true;
   return settings.tp_size == 1 ? *world : mesh(*world, 1).group({core::kReplicateAxis});
 }
 

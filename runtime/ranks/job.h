@@ -22,6 +22,13 @@ struct Job {
   /// See `PartialState::set_trigger`.
   std::atomic<bool> trigger = false;
 
+  /// Whether anything has been divided along the tensor axis, whose size is then fixed.
+  mutable std::atomic<bool> has_mesh = false;
+
+  /// Throws if that does not divide the ranks, or comes too late.
+  void set_tp_size(int size);
+  /// That of the job, or before the ranks have met, of the launcher's settings.
+  static int present_tp_size();
   /// How many data-parallel ranks share one copy of a model under those settings.
   int default_shard_size(const Settings& chosen) const;
   /// The mesh of a model of which `dp_shard` data-parallel ranks share one copy. `all` is `world`,

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "core/comm/agreement.h"
+#include "core/layout/sliced_tensor.h"
 
 namespace muster::detail {
 namespace {
@@ -42,6 +43,14 @@ PackedObject deliver(core::ProcessGroup& process_group, const std::string& tag, 
                                                                             : PackedObject();
 }
 
+/// Collective under tensor parallelism, so also for ranks whose values are not sent.
+PackedObject with_whole_tensors(PackedObject packed) {
+  for (at::Tensor& tensor : packed.tensors) {
+    tensor = core::unsliced(tensor, "all-gathering a tensor to send");
+  }
+  return packed;
+}
+
 [[noreturn]] void fail_taking() {
   fail("another rank has sent a value of another type than this one expects");
 }
@@ -59,14 +68,16 @@ at::Tensor PackedObject::take_tensor() {
 }
 
 PackedObject send_packed(core::ProcessGroup& process_group, const std::string& tag,
-                         const PackedObject& packed, int source, std::optional<int> destination) {
+                         const PackedObject& given, int source, std::optional<int> destination) {
+  const PackedObject packed = with_whole_tensors(given);
   std::string waybill = core::broadcast_text(
       process_group, tag, process_group.rank() == source ? waybill_of(packed) : "", source);
   return deliver(process_group, tag, std::move(waybill), packed, source, destination);
 }
 
 std::vector<PackedObject> gather_packed(core::ProcessGroup& process_group, const std::string& tag,
-                                        const PackedObject& packed) {
+                                        const PackedObject& given) {
+  const PackedObject packed = with_whole_tensors(given);
   std::vector<PackedObject> all;
   for (std::string& waybill : core::gather_text(process_group, tag, waybill_of(packed))) {
     const int source = static_cast<int>(all.size());

@@ -10,10 +10,10 @@ namespace muster::detail {
 
 /// Returns rank `source`'s packed object: on all ranks, or on `destination` alone.
 PackedObject send_packed(core::ProcessGroup& process_group, const std::string& tag,
-                         const PackedObject& packed, int source,
+                         const PackedObject& given, int source,
                          std::optional<int> destination = {});
 
 std::vector<PackedObject> gather_packed(core::ProcessGroup& process_group, const std::string& tag,
-                                        const PackedObject& packed);
+                                        const PackedObject& given);
 
 }  // namespace muster::detail

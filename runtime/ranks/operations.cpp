@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "core/comm/agreement.h"
+#include "core/layout/sliced_tensor.h"
 #include "core/text.h"
 #include "runtime/data/loop_position.h"
 #include "runtime/ranks/job.h"
@@ -52,7 +53,9 @@ at::Tensor gather_part(Job& job, const at::Tensor& given, const std::string& pat
 
 at::Tensor reduce_part(Job& job, const at::Tensor& tensor, Reduction reduction,
                        const std::string& path) {
-  at::Tensor result = tensor.detach().to_dense().clone(at::MemoryFormat::Contiguous);
+  at::Tensor result = core::unsliced(tensor.detach(), "all-gathering the argument of reduce()")
+                          .to_dense()
+                          .clone(at::MemoryFormat::Contiguous);
   job.world->run(core::all_reduce("reduce()" + path, result, reduction));
   return result;
 }

@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "base/table.h"
 #include "core/comm/agreement.h"
 #include "runtime/ranks/job.h"
 #include "runtime/ranks/random_streams.h"
@@ -48,6 +49,8 @@ int PartialState::num_processes() const { return job_->membership.size; }
 
 c10::Device PartialState::device() const { return job_->world->device(); }
 
+SettingTexts PartialState::launch_settings() const { return print_settings(job_->settings); }
+
 ProcessGroup PartialState::world_group() const { return ProcessGroup(*job_->world); }
 ProcessGroup PartialState::data_parallel_group() const {
   return ProcessGroup(job_->data_parallel());
@@ -74,7 +77,7 @@ void set_seed(std::uint64_t seed, const SeedOptions& options) {
   if (options.device_specific) {
     // Tensor-parallel ranks must draw the same.
     seed += static_cast<std::uint64_t>(core::Membership::from_environment().rank /
-                                       settings_from_environment().tp_size);
+                                       detail::Job::present_tp_size());
   }
   at::manual_seed(seed);
   if (options.device_specific) detail::random_streams::keep(seed);

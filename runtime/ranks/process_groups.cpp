@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "core/autograd/backward_hooks.h"
 #include "core/autograd/engine.h"
 #include "core/comm/agreement.h"
 #include "core/comm/mesh.h"
@@ -56,12 +57,27 @@ at::Tensor run_differentiably(const char* function, const at::Tensor& input, Ten
   return result;
 }
 
+bool needs_gradient(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad() && c10::GradMode::is_enabled();
+}
+
+/// Ranks must agree on whether a call has a backward pass, and on whether it is one.
+std::string tag_for(const std::string& call, const at::Tensor& tensor) {
+  if (core::in_backward_pass()) return call + " in a backward pass";
+  return needs_gradient(tensor) ? call + " with a gradient" : call;
+}
+
+/// A rank that gives only a placeholder must take part in the backward pass too.
+at::Tensor in_graph_if(bool others_are, const at::Tensor& tensor) {
+  return others_are && !tensor.requires_grad() ? tensor.detach().requires_grad_() : tensor;
+}
+
 at::Tensor dense_copy(const at::Tensor& tensor) {
   return tensor.to_dense().clone(at::MemoryFormat::Contiguous);
 }
 
 void refuse_gradient(const at::Tensor& tensor, const char* subject) {
-  if (!tensor.defined() || !tensor.requires_grad() || !c10::GradMode::is_enabled()) return;
+  if (!needs_gradient(tensor)) return;
   fail("{} has no gradient, but the tensor needs one; detach() it first", subject);
 }
 
@@ -111,9 +127,9 @@ at::Tensor ProcessGroup::all_reduce(const at::Tensor& tensor, Reduction reductio
   require_gradient_of(reduction, tensor);
   return run_differentiably(
       "all_reduce", tensor,
-      [group = group_, reduction](const at::Tensor& own) {
+      [group = group_, reduction, tag = tag_for("all_reduce()", tensor)](const at::Tensor& own) {
         at::Tensor result = dense_copy(own);
-        group->run_in_stream(core::all_reduce("all_reduce()", result, reduction));
+        group->run_in_stream(core::all_reduce(tag, result, reduction));
         return result;
       },
       [*this, reduction](const at::Tensor& gradient) { return all_reduce(gradient, reduction); });
@@ -123,12 +139,13 @@ at::Tensor ProcessGroup::all_gather(const at::Tensor& tensor, std::int64_t dim) 
   dim = dimension_of("all_gather", tensor, dim);
   return run_differentiably(
       "all_gather", tensor,
-      [group = group_, dim](const at::Tensor& own) {
+      [group = group_, dim,
+       tag = tag_for(fmt::format("all_gather() along {}", dim), tensor)](const at::Tensor& own) {
         std::vector<std::int64_t> sizes = own.sizes().vec();
         sizes.insert(sizes.begin(), group->size());
         const at::Tensor all = at::empty(sizes, own.options());
         all[group->rank()].copy_(own);
-        group->run_in_stream(core::all_gather(fmt::format("all_gather() along {}", dim), all));
+        group->run_in_stream(core::all_gather(tag, all));
         return all.movedim(0, dim).flatten(dim, dim + 1);
       },
       [*this, dim](const at::Tensor& gradient) { return reduce_scatter(gradient, dim); });
@@ -141,12 +158,13 @@ at::Tensor ProcessGroup::reduce_scatter(const at::Tensor& tensor, std::int64_t d
   const std::int64_t each = equal_part("reduce_scatter", tensor, dim, size());
   return run_differentiably(
       "reduce_scatter", tensor,
-      [group = group_, dim, each, reduction](const at::Tensor& own) {
+      [group = group_, dim, each, reduction,
+       tag =
+           tag_for(fmt::format("reduce_scatter() along {}", dim), tensor)](const at::Tensor& own) {
         const at::Tensor parts =
             dense_copy(own.unflatten(dim, {group->size(), each}).movedim(dim, 0));
         at::Tensor result = at::empty(parts.sizes().slice(1), parts.options());
-        group->run_in_stream(core::reduce_scatter(fmt::format("reduce_scatter() along {}", dim),
-                                                  parts, result, reduction));
+        group->run_in_stream(core::reduce_scatter(tag, parts, result, reduction));
         return result;
       },
       [*this, dim, reduction](const at::Tensor& gradient) {
@@ -155,11 +173,17 @@ at::Tensor ProcessGroup::reduce_scatter(const at::Tensor& tensor, std::int64_t d
 }
 
 at::Tensor ProcessGroup::broadcast(const at::Tensor& tensor, int source) const {
+  if (!tensor.defined()) fail("broadcast() was given an undefined tensor");
+  std::vector<std::uint8_t> has_gradient = {static_cast<std::uint8_t>(needs_gradient(tensor))};
+  if (tensor.is_floating_point() || tensor.is_complex()) {
+    core::any_rank(*group_, "broadcast()", has_gradient);
+  }
+  const at::Tensor input = in_graph_if(has_gradient.front() != 0, tensor);
   return run_differentiably(
-      "broadcast", tensor,
-      [group = group_, source](const at::Tensor& own) {
+      "broadcast", input,
+      [group = group_, source, tag = tag_for("broadcast()", input)](const at::Tensor& own) {
         at::Tensor result = dense_copy(own);
-        group->run_in_stream(core::broadcast("broadcast()", result, source));
+        group->run_in_stream(core::broadcast(tag, result, source));
         return result;
       },
       [*this, source](const at::Tensor& gradient) {
@@ -186,14 +210,18 @@ at::Tensor ProcessGroup::all_to_all(const at::Tensor& tensor, const std::vector<
         "each rank, and they must add up to the rows",
         rows, tensor.size(0), size());
   }
-  const std::string tag =
+  const std::string call =
       fmt::format("all_to_all() of rows of shape {}", core::shape_text(tensor.sizes().slice(1)));
-  const auto by_receiver = core::gather_numbers(*group_, tag, {rows.begin(), rows.end()});
+  std::vector<std::size_t> numbers(rows.begin(), rows.end());
+  numbers.push_back(needs_gradient(tensor) ? 1 : 0);
+  auto by_receiver = core::gather_numbers(*group_, call, numbers);
+  const at::Tensor input = in_graph_if(std::ranges::max(by_receiver.back()) != 0, tensor);
+  by_receiver.pop_back();
   const std::vector<std::int64_t> incoming(by_receiver[rank()].begin(), by_receiver[rank()].end());
   if (received != nullptr) *received = incoming;
   return run_differentiably(
-      "all_to_all", tensor,
-      [group = group_, tag, by_receiver, incoming](const at::Tensor& own) {
+      "all_to_all", input,
+      [group = group_, tag = tag_for(call, input), by_receiver, incoming](const at::Tensor& own) {
         std::vector<std::int64_t> sizes = own.sizes().vec();
         sizes.front() = 1;
         std::vector<std::int64_t> counts;

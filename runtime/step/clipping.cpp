@@ -107,7 +107,7 @@ at::Tensor clip_gradient_norm(Training& training, const std::vector<at::Tensor>&
     fail("cannot clip to a {}-norm of {}: the type must be above 0, and the limit at least 0",
          norm_type, max_norm);
   }
-  if (training.window().is_open()) return at::zeros({}, at::kDouble);
+  if (training.state().window_is_open()) return at::zeros({}, at::kDouble);
   const NormClip clip(training.models(), with_gradients(training, parameters), max_norm, norm_type);
   // An infinite limit only asks for the norm.
   if (std::isfinite(max_norm)) clip.apply();
@@ -120,7 +120,7 @@ void clip_gradient_values(Training& training, const std::vector<at::Tensor>& par
   if (std::isnan(limit) || limit < 0) {
     fail("cannot clip to the value {}: it must be at least 0", limit);
   }
-  if (training.window().is_open()) return;
+  if (training.state().window_is_open()) return;
   const core::Traced traced(core::Activity::kOptimizer, "clipping");
   const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients;

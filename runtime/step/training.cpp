@@ -31,7 +31,6 @@ std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tens
 Training::Training(Job& job, const AcceleratorOptions& options)
     : options_(options),
       models_(job, settings_with(job, options)),
-      window_(*job.world, settings().gradient_accumulation_steps),
       watcher_([this](const core::BackwardCall& call) { return take_pass(call); }) {
   if (settings().mixed_precision == Precision::kFp16) scaler_.emplace(options.loss_scale);
   models_.watch_optimizers([this] {
@@ -94,11 +93,8 @@ void Training::set_autocast(std::optional<at::ScalarType> dtype) const {
 }
 
 void Training::join_window(OptimizerRecord& record) const {
-  if (record.zeroing.is_collecting()) return;
-  const bool is_under_way = window_.is_open() || (batch_ && window_.batches() > 1);
-  if (!is_under_way) return;
-  record.zeroing.open_window(
-      {.passes = passes_at_window_start_, .gradients = moment_for(record).gradients});
+  if (record.zeroing.is_collecting() || !state_.is_accumulating()) return;
+  record.zeroing.open_window(state_, gradients_seen_by(record));
 }
 
 void Training::clear() {
@@ -112,31 +108,25 @@ void Training::clear() {
   models_.clear();
   registry_ = {};
   in_window_.clear();
-  window_.abandon();
+  state_.close_window();
   input_.clear();
 }
 
 int Training::tell_window_steps() {
   has_told_window_steps_ = true;
-  return window_.steps();
-}
-
-bool Training::awaits_batch() const {
-  return window_.is_open() ||
-         (batch_ && window_.batches() > 1 && batch_->passes_before == passes());
+  return state_.window_steps();
 }
 
 void Training::start_window() {
   in_window_.clear();
-  passes_at_window_start_ = passes();
-  has_pass_before_window_ =
-      has_unspent_pass() && registry_.sees_all_steps() && !models_.with_gradients().empty();
+  state_.start_window(state_.has_unspent_pass() && registry_.sees_all_steps() &&
+                      !models_.with_gradients().empty());
   for (const auto& record : registry_.all_optimizers()) record->zeroing.start_afresh();
 }
 
 void Training::correct_window(double factor) {
   if (factor == 1) return;
-  if (has_pass_before_window_) {
+  if (state_.has_pass_before_window()) {
     fail(
         "an accumulation window began with the gradients of an earlier backward pass, which its "
         "weights would rescale too; step or call the optimizer's zero_grad() before the window, or "
@@ -146,64 +136,66 @@ void Training::correct_window(double factor) {
 }
 
 std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
-  if (batch_) {
+  if (state_.is_in_batch()) {
     fail("accumulate() was called while its last result still lives; use one for each batch");
   }
   refuse_unseen_update();
-  if (window_.is_open()) require_window_intact();
+  if (state_.window_is_open()) require_window_intact();
   guard_.reset();
-  if (!window_.is_open()) start_window();
+  if (!state_.window_is_open()) start_window();
   const std::optional<LoopPosition> loop = training_loop();
   weight = input_.start_batch(weight);
-  const Window::Factors factors =
-      window_.add_batch(weight, options_.sync_with_dataloader && loop && loop->is_last);
+  const bool is_last =
+      state_.is_one_batch_short() || (options_.sync_with_dataloader && loop && loop->is_last);
+  const WindowWeights::Factors factors = window_weights_.add_batch(state_, weight, is_last);
+  state_.begin_batch(is_last);
+  std::shared_ptr<void> scope = at_scope_end([self = shared_from_this()] { self->end_batch(); });
   correct_window(factors.for_earlier_gradients);
-  if (window_.is_open() && window_.batches() == 1) {
+  if (!is_last && state_.batches() == 1) {
     for (const auto& record : registry_.all_optimizers()) {
-      record->zeroing.open_window(moment_for(*record));
+      record->zeroing.open_window(state_, gradients_seen_by(*record));
     }
   }
 
-  has_accumulated_ = true;
-  batch_ = {factors.for_loss, passes()};
-  if (window_.steps() > 1) batch_->gradients_before = addresses_of(models_.shown_gradients());
+  batch_ = {factors.for_loss};
+  if (state_.window_steps() > 1) batch_.gradients_before = addresses_of(models_.shown_gradients());
   // For a pass whose graph shows no parameter, because they are all in nested ones.
   models_.gradient_factor().set(factors.for_loss);
   gradients_accounted_for_ = models_.gradient_factor().seen();
   apply_sync();
-  if (window_.batches() > 1) guard_gradients();
-  return at_scope_end([self = shared_from_this()] { self->end_batch(); });
+  if (state_.batches() > 1) guard_gradients();
+  return scope;
 }
 
 void Training::end_batch() {
-  batch_.reset();
+  state_.end_batch();
   models_.gradient_factor().set(1);
   gradients_accounted_for_ = models_.gradient_factor().seen();
   apply_sync();
 }
 
 void Training::end_accumulation() {
-  if (!window_.is_open()) return;
+  if (!state_.window_is_open()) return;
   require_window_intact();
-  const double correction = window_.close();
+  state_.close_window();
+  const double correction = window_weights_.close();
   correct_window(correction);
-  if (batch_) {
-    batch_->loss_factor *= correction;
-    models_.gradient_factor().set(batch_->loss_factor);
+  if (state_.is_in_batch()) {
+    batch_.loss_factor *= correction;
+    models_.gradient_factor().set(batch_.loss_factor);
   }
   apply_sync();
   // The program may read or clip them next.
-  if (no_sync_depth_ == 0) complete_gradients();
+  if (!state_.is_under_no_sync()) complete_gradients();
   guard_gradients();
   probe_.reset();
 }
 
 std::shared_ptr<void> Training::no_sync() {
-  ++no_sync_depth_;
+  state_.enter_no_sync();
   apply_sync();
   return at_scope_end([self = shared_from_this()] {
-    --self->no_sync_depth_;
-    self->has_kept_back_ |= self->passes() != self->passes_at_use_;
+    self->state_.leave_no_sync();
     self->apply_sync();
   });
 }
@@ -211,13 +203,13 @@ std::shared_ptr<void> Training::no_sync() {
 void Training::apply_sync(bool forced) {
   using When = core::Sync::When;
   When when = When::kNow;
-  if (batch_ && window_.is_open() && options_.sync_each_batch != true) {
+  if (state_.phase() == StepState::Phase::kEarlyBatch && options_.sync_each_batch != true) {
     when = options_.sync_each_batch ? When::kLater : When::kLaterIfFree;
   }
-  if (no_sync_depth_ > 0) when = When::kLater;
+  if (state_.is_under_no_sync()) when = When::kLater;
   models_.set_sync({.when = forced ? When::kNow : when,
                     .replicas_stay_apart = local_sgd_steps_ > 0,
-                    .is_inside_window = window_.is_open(),
+                    .is_inside_window = state_.window_is_open(),
                     .loss_scale = scaler_ ? scaler_->scale() : 1});
 }
 
@@ -244,18 +236,15 @@ void Training::local_sgd(int steps, const std::function<void()>& body) {
   models_.average_replicas();
 }
 
-Zeroing::Moment Training::moment_for(const OptimizerRecord& record) const {
-  Zeroing::Moment now{.window_is_open = window_.is_open(),
-                      .is_in_batch = batch_.has_value(),
-                      .batch_has_pass = batch_ && batch_->passes_before != passes(),
-                      .passes = passes()};
-  if (window_.steps() == 1) return now;
-  for (const at::Tensor& trained : record.trained) now.gradients += models_.gradients_seen(trained);
-  return now;
+std::uint64_t Training::gradients_seen_by(const OptimizerRecord& record) const {
+  std::uint64_t seen = 0;
+  if (state_.window_steps() == 1) return seen;
+  for (const at::Tensor& trained : record.trained) seen += models_.gradients_seen(trained);
+  return seen;
 }
 
 void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
-  if (!awaits_batch()) {
+  if (!state_.awaits_batch()) {
     guard_.reset();
     own_gradients_.note_used();
     const std::unordered_set<const void*> used = addresses_of(trained);
@@ -263,9 +252,7 @@ void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
       return used.contains(tensor.unsafeGetTensorImpl());
     });
   }
-  if (passes() == passes_at_window_start_) has_pass_before_window_ = false;
-  has_kept_back_ = false;
-  passes_at_use_ = passes();
+  state_.note_use();
 }
 
 void Training::before_load() {
@@ -279,7 +266,7 @@ void Training::complete_gradients() {
   }
   adopt_new_groups();
   if (const auto loop = training_loop();
-      !batch_ && loop && loop->is_joined &&
+      !state_.is_in_batch() && loop && loop->is_joined &&
       models_.gradient_factor().seen() != gradients_accounted_for_) {
     fail(
         "in a loop over join_uneven_inputs(), call Accelerator::backward and not the loss's own, "
@@ -312,7 +299,7 @@ void Training::note_load() {
   strays_.clear();
   in_window_.clear();
   note_use_of_gradients({});
-  window_.abandon();
+  state_.close_window();
   apply_sync();
   const std::vector<at::Tensor> trained = models_.trained_tensors();
   for (const at::Tensor& tensor : trained) {

@@ -15,7 +15,7 @@
 #include "runtime/optim/unseen_updates.h"
 #include "runtime/precision/loss_scaler.h"
 #include "runtime/step/checkpointing_switch.h"
-#include "runtime/step/window.h"
+#include "runtime/step/window_weights.h"
 
 namespace muster::detail {
 
@@ -30,7 +30,7 @@ class Training : public std::enable_shared_from_this<Training> {
 
   PreparedModels& models() { return models_; }
   const Settings& settings() const { return models_.settings(); }
-  Window& window() { return window_; }
+  const StepState& state() const { return state_; }
   /// Null unless the precision is fp16.
   LossScaler* scaler() { return scaler_ ? &*scaler_ : nullptr; }
 
@@ -58,18 +58,12 @@ class Training : public std::enable_shared_from_this<Training> {
   std::shared_ptr<void> no_sync();
   void local_sgd(int steps, const std::function<void()>& body);
   int tell_window_steps();
+  void set_window_steps(int steps) { state_.set_window_steps(steps); }
 
-  /// It grows with each backward pass, be it the loss's own or one that gives this rank nothing.
-  std::uint64_t passes() const { return backward_calls_ + models_.gradient_factor().seen(); }
-  Zeroing::Moment moment_for(const OptimizerRecord& record) const;
+  /// For its `Zeroing`.
+  std::uint64_t gradients_seen_by(const OptimizerRecord& record) const;
   /// An optimizer has been asked to step, or to clear the gradients of these tensors.
   void note_use_of_gradients(const std::vector<at::Tensor>& trained);
-  /// Whether gradients are being added up for a step. It is alike on all ranks.
-  bool has_unused_gradients() const { return window_.is_open() || has_kept_back_; }
-  /// Whether a pass has come since gradients were last used.
-  bool has_unspent_pass() const { return passes() != passes_at_use_; }
-  /// Whether a window has begun, and its last backward pass is still to come.
-  bool awaits_batch() const;
   /// For each call of `step`. Throws if the program has made the gradients of a window by itself.
   void refuse_own_gradients() const;
   /// For a step with no closure. Throws if its gradients have not been accumulated as is set.
@@ -92,10 +86,9 @@ class Training : public std::enable_shared_from_this<Training> {
   void note_load();
 
  private:
-  /// The scope of one `accumulate`.
+  /// Of the latest `accumulate`.
   struct Batch {
-    double loss_factor;
-    std::uint64_t passes_before;
+    double loss_factor = 1;
     std::unordered_set<const void*> gradients_before{};
   };
 
@@ -126,7 +119,9 @@ class Training : public std::enable_shared_from_this<Training> {
   AcceleratorOptions options_;
   PreparedModels models_;
   CheckpointingSwitch checkpointing_{models_.settings().activation_checkpointing};
-  Window window_;
+  StepState state_{settings().gradient_accumulation_steps,
+                   [this] { return backward_calls_ + models_.gradient_factor().seen(); }};
+  WindowWeights window_weights_{models_.process_group()};
   TrainingInput input_{models_.data_parallel()};
   std::optional<LossScaler> scaler_;
   Registry registry_;
@@ -143,22 +138,14 @@ class Training : public std::enable_shared_from_this<Training> {
   std::thread::id thread_ = std::this_thread::get_id();
   OwnGradients own_gradients_{models_, [this](bool are_own) { share_for_reading(are_own); }};
 
-  std::optional<Batch> batch_;
-  int no_sync_depth_ = 0;
+  Batch batch_;
   /// 0 outside Local SGD.
   int local_sgd_steps_ = 0;
-  bool has_accumulated_ = false;
-  /// Whether the window has begun with gradients that no step had used.
-  bool has_pass_before_window_ = false;
   bool has_told_window_steps_ = false;
   /// Of all optimizers together.
   std::uint64_t steps_taken_ = 0;
-  /// Whether `no_sync` has had a pass since gradients were last used.
-  bool has_kept_back_ = false;
   bool has_mentioned_local_sgd_ = false;
   std::uint64_t backward_calls_ = 0;
-  std::uint64_t passes_at_use_ = 0;
-  std::uint64_t passes_at_window_start_ = 0;
   /// `GradientFactor::seen` when the last batch or `backward` ended.
   std::uint64_t gradients_accounted_for_ = 0;
   /// The trained tensors whose gradients the window has collected, and no step has used.

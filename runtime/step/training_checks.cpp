@@ -16,7 +16,7 @@ void Training::refuse_unseen_update() {
   const char* left_out = probes_own_gradients_ ? "the averaging of assigned gradients"
                                                : "the check for an fp16 overflow";
   if (settings().gradient_clipping > 0) left_out = "gradient_clipping";
-  if (window_.steps() > 1) left_out = "gradient accumulation";
+  if (state_.window_steps() > 1) left_out = "gradient accumulation";
   fail(
       "the weights were updated by hand, or by a direct step() of an optimizer of the program's "
       "own, which leaves out {}; pass the optimizer to Accelerator::prepare, and step what that "
@@ -29,8 +29,9 @@ void Training::before_model_is_cleared() {
 }
 
 void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
-  const bool has_settings = window_.steps() > 1 || scaler_ || settings().gradient_clipping > 0;
-  if (no_sync_depth_ > 0 || local_sgd_steps_ > 0) return;
+  const bool has_settings =
+      state_.window_steps() > 1 || scaler_ || settings().gradient_clipping > 0;
+  if (state_.is_under_no_sync() || local_sgd_steps_ > 0) return;
   // With no steps to go by, an attack on an input looks like training, but for its optimizer.
   const bool has_steps = !registry_.all_optimizers().empty();
   if (!has_steps) ++stray_time_;
@@ -53,9 +54,9 @@ void Training::refuse_trained_strays(const std::vector<at::Tensor>& strays) {
 }
 
 void Training::refuse_own_gradients() const {
-  if (window_.steps() == 1 || !batch_ || batch_->passes_before != passes()) return;
+  if (state_.window_steps() == 1 || !state_.is_in_batch() || state_.batch_has_pass()) return;
   const auto is_old = [&](const at::Tensor& gradient) {
-    return batch_->gradients_before.contains(gradient.unsafeGetTensorImpl());
+    return batch_.gradients_before.contains(gradient.unsafeGetTensorImpl());
   };
   if (std::ranges::all_of(models_.shown_gradients(), is_old)) return;
   fail(
@@ -64,15 +65,17 @@ void Training::refuse_own_gradients() const {
 }
 
 void Training::before_update() {
-  if (awaits_batch()) require_window_intact();
+  if (state_.awaits_batch()) require_window_intact();
   guard_.reset();
-  if (window_.steps() == 1 || has_accumulated_) return;
+  if (state_.window_steps() == 1 || state_.has_had_batch()) return;
   // A program that has read the setting may add up that many passes by itself.
-  if (has_told_window_steps_ && std::cmp_greater_equal(backward_calls_, window_.steps())) return;
+  if (has_told_window_steps_ && std::cmp_greater_equal(backward_calls_, state_.window_steps())) {
+    return;
+  }
   fail(
       "gradient_accumulation_steps is {}, but the program takes a step without having called "
       "Accelerator::accumulate; hold its result round each batch, or leave the setting at 1",
-      window_.steps());
+      state_.window_steps());
 }
 
 void Training::require_window_intact() const {
@@ -84,12 +87,12 @@ void Training::require_window_intact() const {
   fail(
       "gradients were cleared or replaced after {} of a window's {} batches. Clear them through "
       "the optimizer's zero_grad(), which waits for the window's end",
-      window_.batches(), window_.steps());
+      state_.batches(), state_.window_steps());
 }
 
 void Training::before_save() {
   before_load();
-  if (!window_.is_open() && has_unspent_pass() && registry_.sees_all_steps() &&
+  if (!state_.window_is_open() && state_.has_unspent_pass() && registry_.sees_all_steps() &&
       !models_.with_gradients().empty()) {
     fail(
         "save_state() was called between a backward pass and its step. A checkpoint has no "

@@ -48,7 +48,7 @@ bool Training::take_pass(const core::BackwardCall& call) {
 
   adopt_new_groups();
   std::erase_if(strays, is_own);
-  if (batch_) require_window_intact();
+  if (state_.is_in_batch()) require_window_intact();
   guard_.reset();
   refuse_unseen_update();
   refuse_trained_strays(strays);
@@ -58,8 +58,9 @@ bool Training::take_pass(const core::BackwardCall& call) {
   own_gradients_.note_shared(/*by_pass=*/true);
   guard_gradients();
   probe_.reset();
-  const bool has_settings = settings().gradient_clipping > 0 || scaler_ || window_.is_open() ||
-                            (window_.steps() > 1 && !has_accumulated_);
+  const bool has_settings = settings().gradient_clipping > 0 || scaler_ ||
+                            state_.window_is_open() ||
+                            (state_.window_steps() > 1 && !state_.has_had_batch());
   if (has_settings && !registry_.sees_all_steps()) start_probe(/*for_own_gradients=*/false);
   return true;
 }
@@ -90,8 +91,8 @@ void Training::start_probe(bool for_own_gradients) {
 void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {
   const core::Traced traced(core::Activity::kBackward, "backward");
   const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
-  const double in_window = batch_ ? batch_->loss_factor : plain_loss_factor();
-  const double factor = in_window * input_.start_backward(batch_.has_value());
+  const double in_window = state_.is_in_batch() ? batch_.loss_factor : plain_loss_factor();
+  const double factor = in_window * input_.start_backward(state_.is_in_batch());
   const double scale = scaler_ ? scaler_->scale() : 1;
   apply_sync();
   core::GradientFactor& hooks = models_.gradient_factor();
@@ -100,13 +101,14 @@ void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Te
     gradients_accounted_for_ = hooks.seen();
   });
   // A batch of no weight gives no gradients, unless other ranks' losses depend on its rows.
-  const bool is_dropped = factor == 0 && !call.has_collectives();
+  const bool has_collectives = call.has_collectives();
+  const bool is_dropped = factor == 0 && !has_collectives;
   hooks.set(is_dropped ? 0 : 1 / scale);
   const std::shared_ptr<void> unscaled = core::multiply_gradients_of(strays, hooks.get());
-  models_.backward([&] { call.run(is_dropped ? 1 : factor * scale); });
+  models_.backward([&] { call.run(is_dropped ? 1 : factor * scale); }, has_collectives);
   ++backward_calls_;
-  has_kept_back_ |= no_sync_depth_ > 0;
-  if (window_.is_open()) in_window_ = models_.with_gradients();
+  state_.note_pass();
+  if (state_.window_is_open()) in_window_ = models_.with_gradients();
 }
 
 void Training::adopt_new_groups() {
@@ -118,25 +120,28 @@ void Training::adopt_new_groups() {
 }
 
 void Training::share_for_reading(bool are_own) {
-  if ((are_own || has_kept_back_) && !window_.is_open() && no_sync_depth_ == 0) {
+  if ((are_own || state_.has_kept_back()) && !state_.window_is_open() &&
+      !state_.is_under_no_sync()) {
     complete_gradients();
   }
 }
 
 void Training::guard_gradients() {
   guard_.reset();
-  if (!awaits_batch() && !scaler_) return;
+  if (!state_.awaits_batch() && !scaler_) return;
   using Reason = core::GradientGuard::Reason;
-  const Reason if_closed = awaits_batch() ? Reason::kAwaitLastPass : Reason::kMayHaveOverflowed;
-  guard_.emplace(models_.shown_gradients(), window_.is_open() ? Reason::kUnfinished : if_closed);
+  const Reason if_closed =
+      state_.awaits_batch() ? Reason::kAwaitLastPass : Reason::kMayHaveOverflowed;
+  guard_.emplace(models_.shown_gradients(),
+                 state_.window_is_open() ? Reason::kUnfinished : if_closed);
 }
 
 double Training::plain_loss_factor() {
-  if (window_.is_open()) {
+  if (state_.window_is_open()) {
     fail(
         "backward() was called outside accumulate(), after {} of a window's {} batches; call it "
         "while the result of accumulate() lives, or call end_accumulation() first",
-        window_.batches(), window_.steps());
+        state_.batches(), state_.window_steps());
   }
   start_window();
   return 1;

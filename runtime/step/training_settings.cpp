@@ -27,7 +27,7 @@ ReduceDtype reduce_setting(at::ScalarType dtype) {
 
 }  // namespace
 
-Settings settings_with(const Job& job, const AcceleratorOptions& options) {
+Settings settings_with(Job& job, const AcceleratorOptions& options) {
   Settings settings = job.settings;
   const auto prefer = [&]<typename Value>(Value Settings::* field, Value value, const char* name) {
     if (settings.*field != value && settings.*field != Settings().*field &&
@@ -44,6 +44,10 @@ Settings settings_with(const Job& job, const AcceleratorOptions& options) {
   if (options.gradient_reduce_dtype) {
     prefer(&Settings::gradient_reduce_dtype, reduce_setting(*options.gradient_reduce_dtype),
            "gradient_reduce_dtype");
+  }
+  if (options.tp_size) {
+    prefer(&Settings::tp_size, *options.tp_size, "tp_size");
+    job.set_tp_size(*options.tp_size);
   }
   if (options.gradient_accumulation_steps) {
     prefer(&Settings::gradient_accumulation_steps, *options.gradient_accumulation_steps,
@@ -95,8 +99,8 @@ std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& j
                           ? *plan.dp_shard_size != 1
                           : settings.use_fsdp && (sharding != Sharding::kNoShard || offloads);
   if (!shards) return std::nullopt;
-  return fsdp::Options{.keeps_units_whole = sharding == Sharding::kShardGradOp ||
-                                            sharding == Sharding::kHybridShardZero2,
+  return fsdp::Options{.keeps_units_unsharded = sharding == Sharding::kShardGradOp ||
+                                                sharding == Sharding::kHybridShardZero2,
                        .offloads = offloads,
                        .forward_prefetch = settings.fsdp_forward_prefetch,
                        .backward_prefetch = settings.fsdp_backward_prefetch,

@@ -11,7 +11,7 @@
 namespace muster::detail {
 
 /// The job's settings, overridden by the options that are set.
-Settings settings_with(const Job& job, const AcceleratorOptions& options);
+Settings settings_with(Job& job, const AcceleratorOptions& options);
 /// What the ranks must agree on in order to train together.
 std::vector<std::string> describe_training(const Settings& settings, const Job& job);
 

@@ -6,6 +6,7 @@ import json
 import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ class Unit:
     flags: list[str]
     #: The project's files that it reads.
     inputs: list[Path]
+    #: The header that the build precompiles for it.
+    header: Path | None
 
 
 def output_of(*command: str | Path) -> str:
@@ -68,7 +71,9 @@ def read_units(build: Path, name: str) -> list[Unit]:
             sys.exit(f"{target} has not been built, so what it includes is not known")
         inputs = sorted(path for path in read if path.is_relative_to(ROOT))
         if any(not path.is_relative_to(build) for path in inputs):
-            units.append(Unit(Path(entry["file"]), portable_flags(entry["command"]), inputs))
+            header = Path(words[words.index("-include") + 1]) if "-Winvalid-pch" in words else None
+            flags = portable_flags(entry["command"])
+            units.append(Unit(Path(entry["file"]), flags, inputs, header))
     return units
 
 
@@ -76,6 +81,15 @@ def fingerprint(command: list[str], unit: Unit) -> str:
     """The same in any checkout of the same code."""
     parts = [*command, CONFIG.read_text(), *(path.read_text() for path in unit.inputs)]
     return hashlib.sha256("\0".join(parts).replace(str(ROOT), "").encode()).hexdigest()
+
+
+def precompile(clang: Path, header: Path, units: list[Unit], flags: list[str], out: Path) -> None:
+    """Parsing LibTorch and instantiating its templates is most of what a unit costs."""
+    own = [unit.flags for unit in units if unit.header == header]
+    # Each of them has the header's flags, and some have more.
+    fewest = min(own, key=len)
+    common = [word for word in fewest if not word.startswith("-D") or all(word in f for f in own)]
+    output_of(clang, "-xc++-header", "-fpch-instantiate-templates", *common, *flags, header, "-o", out)
 
 
 def main() -> int:
@@ -90,22 +104,36 @@ def main() -> int:
     arguments.cache.mkdir(parents=True, exist_ok=True)
     library_flags = standard_library_flags(arguments.compiler)
 
-    def passes(unit: Unit) -> bool:
+    def command_for(unit: Unit) -> list[str]:
         command = [arguments.tool, "--quiet", f"--config-file={CONFIG}", str(unit.source), "--"]
-        command += unit.flags + library_flags
-        stamp = arguments.cache / fingerprint(command, unit)
-        if not stamp.exists():
-            result = subprocess.run(command, capture_output=True, text=True, check=False)
-            if result.returncode != 0:
-                print(result.stdout + result.stderr, flush=True)
-                return False
-            stamp.touch()
-        return True
+        return command + unit.flags + library_flags
 
-    with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(passes, read_units(arguments.build.resolve(), arguments.name)))
-    print(f"clang-tidy: {sum(results)} of {len(results)} translation units pass")
-    return 0 if results and all(results) else 1
+    def stamp_of(unit: Unit) -> Path:
+        return Path(arguments.cache / fingerprint(command_for(unit), unit))
+
+    units = read_units(arguments.build.resolve(), arguments.name)
+    changed = [unit for unit in units if not stamp_of(unit).exists()]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
+        clang = Path(arguments.tool).with_name("clang")
+        headers = {unit.header for unit in changed if unit.header}
+        outputs = {header: Path(folder) / f"{i}.pch" for i, header in enumerate(headers)}
+        list(pool.map(lambda h: precompile(clang, h, changed, library_flags, outputs[h]), headers))
+
+        def passes(unit: Unit) -> bool:
+            stamp = stamp_of(unit)
+            extra = ["-include-pch", str(outputs[unit.header])] if unit.header else []
+            result = subprocess.run(
+                command_for(unit) + extra, capture_output=True, text=True, check=False
+            )
+            if result.returncode == 0:
+                stamp.touch()
+            else:
+                print(result.stdout + result.stderr, flush=True)
+            return result.returncode == 0
+
+        failures = list(pool.map(passes, changed)).count(False)
+    print(f"clang-tidy: {len(units) - failures} of {len(units)} translation units pass")
+    return 0 if units and not failures else 1
 
 
 if __name__ == "__main__":

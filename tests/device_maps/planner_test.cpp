@@ -44,9 +44,9 @@ TEST(ModuleSizes, TakeViewsOfOneStorageForTied) {
 
 TEST(Planner, FillsThePlacesInOrder) {
   const std::vector<std::pair<MaxMemory, DeviceMap>> cases = {
-      {{{0, 200}, {1, 200}}, {{"linear1", 0}, {"batchnorm", 1}, {"linear2", 1}}},
+      {{{0, 200}, {1, 200}}, {{"linear1", 0}, {"batchnorm", 0}, {"linear2", 1}}},
       {{{0, 236}, {1, 200}}, {{"", 0}}},
-      {{{2, 200}, {10, 200}}, {{"linear1", 2}, {"batchnorm", 10}, {"linear2", 10}}},
+      {{{2, 200}, {10, 200}}, {{"linear1", 2}, {"batchnorm", 2}, {"linear2", 10}}},
       {{{0, 200}, {"cpu", 200}}, {{"linear1", 0}, {"batchnorm", "cpu"}, {"linear2", "cpu"}}},
       {{{0, 210}}, {{"linear1", 0}, {"batchnorm", "disk"}, {"linear2", "disk"}}},
       {{{"cpu", 235}}, {{"linear1", "cpu"}, {"batchnorm", "disk"}, {"linear2", "disk"}}},
@@ -61,7 +61,7 @@ TEST(Planner, FillsThePlacesInOrder) {
 
 TEST(Planner, SplitsAModuleUnlessItsClassIsNamed) {
   const ModulePtr model = list_of(3, small_net);
-  PlanOptions options{.max_memory = {{0, 500}, {1, 500}}, .no_split_classes = Names{}};
+  PlanOptions options{.max_memory = {{0, 400}, {1, 500}}, .no_split_classes = Names{}};
   EXPECT_EQ(
       infer_auto_device_map(model, options),
       (DeviceMap{{"0", 0}, {"1.linear1", 0}, {"1.batchnorm", 0}, {"1.linear2", 1}, {"2", 1}}));
@@ -76,7 +76,7 @@ TEST(Planner, SplitsAModuleUnlessItsClassIsNamed) {
 
 TEST(Planner, KeepsRepeatedBlocksWholeWithNoHint) {
   EXPECT_EQ(infer_auto_device_map(module_of("Net", {{"h", list_of(3, block)}}),
-                                  {.max_memory = {{0, 2500}, {1, 1500}, {2, 1500}}}),
+                                  {.max_memory = {{0, 1500}, {1, 1500}, {2, 1500}}}),
             (DeviceMap{{"h.0", 0}, {"h.1", 1}, {"h.2", 2}}));
 }
 
@@ -117,7 +117,7 @@ TEST(Planner, PlacesTensorsThatSitDirectlyOnAParent) {
   // Accelerate leaves the buffer out.
   EXPECT_EQ(infer_auto_device_map(module_of("Net", {{"inner", inner}}),
                                   {.max_memory = {{0, 600}, {1, 900}}}),
-            (DeviceMap{{"inner.token", 0}, {"inner.a", 1}, {"inner.b", 1}, {"inner.mask", 0}}));
+            (DeviceMap{{"inner.token", 0}, {"inner.a", 0}, {"inner.b", 1}, {"inner.mask", 1}}));
 }
 
 TEST(Planner, KeepsRoomForAnOffloadedParameterOfAParent) {
@@ -217,15 +217,15 @@ TEST(BalancedMemory, CapsEveryGpuButTheLast) {
   const auto balanced = [](const MaxMemory& budgets, bool low_zero = false) {
     return get_balanced_memory(small_net(), {.max_memory = budgets}, low_zero);
   };
-  EXPECT_EQ(balanced({{0, 200}, {1, 200}}), (MaxMemory{{0, 200}, {1, 200}}));
-  EXPECT_EQ(balanced({{0, 300}, {1, 300}}), (MaxMemory{{0, 215}, {1, 300}}));
-  EXPECT_EQ(balanced({{0, 0}, {1, 300}, {2, 300}}), (MaxMemory{{0, 0}, {1, 215}, {2, 300}}));
-  EXPECT_EQ(balanced({{0, 300}, {"cpu", 300}}), (MaxMemory{{0, 300}, {"cpu", 300}}));
-  EXPECT_EQ(balanced({{0, 300}, {1, 200}}, true), (MaxMemory{{0, 36}, {1, 200}}));
-  // Accelerate raises on these two.
+  // Of the layers of 64, 72 and 100 bytes, the first two go together.
+  EXPECT_EQ(balanced({{0, 300}, {1, 300}}), (MaxMemory{{0, 136}, {1, 300}}));
+  EXPECT_EQ(balanced({{0, 0}, {1, 300}, {2, 300}}), (MaxMemory{{0, 0}, {1, 136}, {2, 300}}));
   EXPECT_EQ(balanced({{0, 300}, {1, 300}, {"disk", 9}}),
-            (MaxMemory{{0, 215}, {1, 300}, {"disk", 9}}));
-  EXPECT_EQ(balanced({{2, 300}, {5, 200}}, true), (MaxMemory{{2, 36}, {5, 200}}));
+            (MaxMemory{{0, 136}, {1, 300}, {"disk", 9}}));
+  EXPECT_EQ(balanced({{0, 300}, {1, 90}}), (MaxMemory{{0, 236}, {1, 90}}));
+  EXPECT_EQ(balanced({{0, 130}, {1, 130}}), (MaxMemory{{0, 130}, {1, 130}}));
+  EXPECT_EQ(balanced({{0, 300}, {"cpu", 300}}), (MaxMemory{{0, 300}, {"cpu", 300}}));
+  EXPECT_EQ(balanced({{2, 300}, {5, 200}}, true), (MaxMemory{{2, 64}, {5, 200}}));
 }
 
 TEST(NamedMaps, SpreadAModelThatWouldFitOneGpu) {
@@ -237,9 +237,9 @@ TEST(NamedMaps, SpreadAModelThatWouldFitOneGpu) {
     return blocks;
   };
   EXPECT_THAT(counts("sequential"), ElementsAre(12, 0, 0));
-  EXPECT_THAT(counts("auto"), ElementsAre(4, 5, 3));
-  EXPECT_THAT(counts(" Balanced "), ElementsAre(4, 5, 3));
-  EXPECT_THAT(counts("balanced-low-0"), ElementsAre(0, 7, 5));
+  EXPECT_THAT(counts("auto"), ElementsAre(4, 4, 4));
+  EXPECT_THAT(counts(" Balanced "), ElementsAre(4, 4, 4));
+  EXPECT_THAT(counts("balanced-low-0"), ElementsAre(0, 6, 6));
   EXPECT_THAT(warnings_of([&] { counts("balanced_low_0"); }), IsEmpty());
 }
 

@@ -3,7 +3,6 @@
 #include <muster/muster.h>
 #include <torch/torch.h>
 
-#include "apps/hub/model_folder.h"
 #include "base/fail.h"
 #include "base/slurm.h"
 #include "base/text.h"
@@ -16,6 +15,7 @@
 #include "launcher/plan/hostfile.h"
 #include "launcher/rendezvous/reception.h"
 #include "models/config_reader.h"
+#include "models/hub/model_folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "tests/support/source_tree.h"
 

@@ -137,13 +137,14 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("ends-a-window-alone")).err,
               mentions("out of step", "leaves its accumulation window open"));
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("reads-a-cast-weight-alone")).err,
-              mentions("out of step", "rank 1: gathering unit 'blocks.3' again in float32"));
+              mentions("out of step", "rank 1: all-gathering unit 'blocks.3' again in float32"));
 
   const TempDir folder;
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("saves-alone", folder / "model")).err,
-              mentions("rank 0: gathering", "rank 1: comparing the replicas before a save"));
-  EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("checkpoints-alone", folder / "model")).err,
-              mentions("rank 0: gathering", "rank 1: looking for what a checkpoint would lack"));
+              mentions("rank 0: all-gathering", "rank 1: comparing the replicas before a save"));
+  EXPECT_THAT(
+      run(launch(2) + kFsdpBySize + scenario("checkpoints-alone", folder / "model")).err,
+      mentions("rank 0: all-gathering", "rank 1: looking for what a checkpoint would lack"));
   for (const char* name : {"runs-another-model", "saves-another-model"}) {
     EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario(name, folder / "model")).err,
                 mentions("out of step", "for model 2"));

@@ -160,7 +160,6 @@ TEST_F(Config, RefusesWhatIsNoConfigFileQuicklyAndClearly) {
       {"a.toml", "cpu = true\nénergie = 1", "line 2: not valid TOML: a curly quote"},
       {"a.toml", "cpu = 1я", "only ASCII"},
       {"a.toml", "[\ncpu = true", "not valid TOML"},
-      {"a.toml", "log_dir = \"\"\"a\\\n é\"\"\"", "join the two lines"},
       {"a.toml", "log_dir = 'é' é", "only ASCII"},
       {"a.yaml", "```yaml\nuse_cpu: true\n```", "remove this line"},
       {"a.yaml", "cpu = true\n", ".toml"},

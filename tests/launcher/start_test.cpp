@@ -80,6 +80,19 @@ TEST(Launch, PinsRanksToTheirShareOfTheCoresIfAsked) {
             launcher::share_of_cpus(0, 2) != launcher::share_of_cpus(0, 1));
 }
 
+TEST(Launch, CutsTheCoresAlongSockets) {
+  ::setenv("HWLOC_SYNTHETIC", "package:2 core:3 pu:2", /*overwrite=*/1);
+  EXPECT_THAT(launcher::share_of_cpus(1, 2), ElementsAre(6, 7, 8, 9, 10, 11));
+  EXPECT_THAT(launcher::share_of_cpus(1, 6), ElementsAre(2, 3));
+  EXPECT_EQ(launcher::share_of_cpus(0, 12), launcher::share_of_cpus(1, 12));
+  for (int rank = 0; rank < 4; ++rank) {
+    const std::vector<int> cpus = launcher::share_of_cpus(rank, 4);
+    EXPECT_EQ(cpus.front() / 6, rank / 2);
+    EXPECT_EQ(cpus.back() / 6, rank / 2);
+  }
+  ::unsetenv("HWLOC_SYNTHETIC");
+}
+
 TEST(Launch, StartsARankForEachChosenGpuIfItMayBeUsed) {
   const auto launch_among = [](const std::string& mask) {
     return run(Command{"env", "CUDA_VISIBLE_DEVICES=" + mask, program("muster"), "launch",

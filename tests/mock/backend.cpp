@@ -133,7 +133,8 @@ std::unique_ptr<core::Transport> connect(const Settings& settings,
   register_devices();
   if (membership.size == 1) return core::make_local_transport(kDevice);
   const Seconds timeout(settings.timeout_seconds);
-  auto rendezvous = std::make_unique<core::Rendezvous>(membership, "mock", "", timeout);
+  const auto nothing = [](const auto& /*cards*/) { return std::vector<std::string>(); };
+  auto rendezvous = std::make_unique<core::Rendezvous>(membership, "mock", "", nothing, timeout);
   const auto make_backend = [=](const core::Rendezvous& meeting, const std::string& name, int rank,
                                 int size) -> c10::intrusive_ptr<c10d::Backend> {
     core::Membership guest = membership;

@@ -222,7 +222,7 @@ TEST_F(OnDisk, AFileThatChangesIsAnErrorAndOneThatIsReplacedIsNot) {
 
 TEST_F(OnDisk, AFileThatIsCutOffWhileItIsMappedDoesNotKillTheProcess) {
   write_file(checkpoint.weights, std::string(kMegabyte, 'x'));
-  const auto mapping = core::Mapping::make(core::InputFile(checkpoint.weights), 3, kMegabyte - 3);
+  const auto mapping = core::Mapping::make(InputFile(checkpoint.weights), 3, kMegabyte - 3);
   const auto* bytes = static_cast<const volatile char*>(mapping->data());
   EXPECT_EQ(+bytes[kMegabyte / 2], 'x');
   EXPECT_TRUE(mapping->is_intact());

@@ -1,4 +1,4 @@
-"""On random module trees, Muster's maps are Accelerate's wherever those are complete and fit."""
+"""On random module trees, Muster's maps fit, and are at least as good as Accelerate's."""
 
 import json
 import random
@@ -137,16 +137,28 @@ class Case:
         for name, child in module._modules.items():
             yield from self.uses(child, prefix + name, layer)
 
+    def place_of(self, name, device_map):
+        keys = [key for key in device_map if not key or f"{name}.".startswith(f"{key}.")]
+        return device_map[max(keys, key=len)] if keys else None
+
+    def cost_of(self, device_map):
+        """The bytes that a pass fetches for want of a GPU, and those that come from the disk."""
+        best = {}
+        for name, tensor, _ in self.uses(self.model):
+            place = self.place_of(name, device_map)
+            level = {"cpu": 1, "disk": 2}.get(place, 0)
+            best[tensor] = min(best.get(tensor, level), level)
+        return [sum(self.bytes_of(t) for t in best if best[t] >= level) for level in (1, 2)]
+
     def fault_in(self, device_map):
         if device_map is None:
             return "raises"
         main = min((p for p in device_map.values() if p.startswith("cuda")), default="cpu")
         kept, fetched = defaultdict(set), defaultdict(set)
         for name, tensor, layer in self.uses(self.model):
-            keys = [key for key in device_map if not key or f"{name}.".startswith(f"{key}.")]
-            if not keys:
+            place = self.place_of(name, device_map)
+            if place is None:
                 return "incomplete"
-            place = device_map[max(keys, key=len)]
             if place in ("cpu", "disk") and place != main:
                 if self.offload_buffers or isinstance(tensor, torch.nn.Parameter):
                     fetched[layer].add((tensor, place))
@@ -177,8 +189,6 @@ def test_random_trees(tmp_path, caplog, choice):
     seen = Counter()
     for case, ours in zip(cases, results, strict=True):
         assert sorted(map(sorted, ours["ties"])) == sorted(find_tied_parameters(case.model))
-        balanced = {place_name(device): size for device, size in case.balanced_memory().items()}
-        assert ours["balanced"] == balanced, case.seed
         # Accelerate counts a bool as one bit.
         if torch.bool not in case.buffer_dtypes:
             sizes = {path: size for path, size in ours["sizes"].items() if size}
@@ -187,8 +197,11 @@ def test_random_trees(tmp_path, caplog, choice):
         theirs = case.map_of_accelerate()
         fault = case.fault_in(theirs)
         if fault is None:
-            assert ours.get("map") == theirs, (case.seed, ours.get("refusal"))
-            seen["equal, split" if len(set(theirs.values())) > 1 else "equal, in one place"] += 1
+            assert "map" in ours, (case.seed, ours["refusal"])
+            assert case.fault_in(ours["map"]) is None, case.seed
+            our_cost, their_cost = case.cost_of(ours["map"]), case.cost_of(theirs)
+            assert our_cost <= their_cost, case.seed
+            seen["as good" if our_cost == their_cost else "better"] += 1
         elif "map" in ours:
             assert case.fault_in(ours["map"]) is None, case.seed
             seen[f"{fault}, mended"] += 1
@@ -196,5 +209,5 @@ def test_random_trees(tmp_path, caplog, choice):
             assert "no device map fits" in ours["refusal"]
             seen[f"{fault}, refused"] += 1
     print(sorted(seen.items()))
-    assert seen["equal, split"] > CASES / 4
+    assert seen["as good"] + seen["better"] > CASES / 2
     assert all(seen[f"{fault}, mended"] for fault in ("raises", "incomplete", "over budget"))

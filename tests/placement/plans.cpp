@@ -47,10 +47,6 @@ Json results_for(const Json& request) {
   Json results = {{"sizes", compute_module_sizes(model, options.dtype)},
                   {"ties", find_tied_parameters(model)}};
   const std::string choice = request.at("choice");
-  for (const auto& [place, bytes] :
-       get_balanced_memory(model, options, choice == "balanced_low_0")) {
-    results["balanced"][place.str()] = bytes;
-  }
   try {
     for (const auto& [key, place] : make_device_map(model, choice, options)) {
       results["map"][key] = place.str();

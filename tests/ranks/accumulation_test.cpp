@@ -299,7 +299,7 @@ TEST_P(ToolkitAccumulation, NoSyncKeepsGradientsForALaterPassOrTheStep) {
     keep(9);
     ways_to_clear.at(static_cast<std::size_t>(step))();
     EXPECT_THAT(collectives_of([&] { keep(step); }),
-                testing::Each(testing::StartsWith("gathering")));
+                testing::Each(testing::StartsWith("all-gathering")));
     for (int r = 0; r < ranks; ++r) {
       (twins.plain->loss(input(r, step), head(r)) / ranks).backward();
       if (step != 1) (twins.plain->loss(input(r, 5), "c", {2, 3}) / ranks).backward();

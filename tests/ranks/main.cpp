@@ -1,6 +1,6 @@
 // Under muster launch, every rank runs the tests together. With `scenario NAME [ARGUMENT]`, it
 // plays out a scenario for a test that watches the job from outside. `TEST_DEVICE` is `mock` for
-// the mock of a GPU, and `gpu` for a real one.
+// the mock of a GPU, and `gpu` for a real one. `TEST_TP_SIZE` sets that in code.
 
 #include "base/text.h"
 #include "core/comm/device/gpus.h"
@@ -26,7 +26,8 @@ int main(int argc, char** argv) {
       muster::test::play_scenario(words.at(1), words.back());
       return;
     }
-    GTEST_FLAG_SET(brief, !muster::Accelerator().is_main_process());
+    const auto tp_size = muster::integer_variable("TEST_TP_SIZE", 1, INT_MAX);
+    GTEST_FLAG_SET(brief, !muster::Accelerator({.tp_size = tp_size}).is_main_process());
     testing::InitGoogleTest(&argc, argv);
     status = RUN_ALL_TESTS();
     if (testing::UnitTest::GetInstance()->test_to_run_count() == 0) {

@@ -134,6 +134,63 @@ TEST_F(Plans, ExpertsAreSavedAndFreedWhileOthersStillCompute) {
   }
 }
 
+TEST_F(Plans, ExpertsMayHaveEmptySlicesAndTakeBatchesFromRankZero) {
+  const auto plain = reference<Mixture>();
+  const auto model = seeded<Mixture>();
+  // One block, so one rank of a tensor-parallel group has all of it.
+  const std::vector<ModuleStyle> styles = {{"experts.*", TensorStyle::kColumnwise, {}, 1}};
+  accelerator.prepare(
+      model, {.plan = {.dp_shard_size = ParallelPlan::kAllRanks, .tensor_styles = styles}});
+  const torch::NoGradGuard no_grad;
+  const torch::data::datasets::TensorDataset rows(torch::arange(3 * data_ranks));
+  int step = 0;
+  for ([[maybe_unused]] const auto& batch :
+       accelerator.prepare(rows, {.batch_size = 1, .dispatch_batches = true})) {
+    const auto sums = [&](Mixture& of) {
+      return of.experts->at<nn::LinearImpl>((data_rank + step) % 6).weight.cumsum(0);
+    };
+    EXPECT_TRUE(close(sums(*model), sums(*plain), kTolerance));
+    EXPECT_TRUE(close(model->loss(data_rank, step), plain->loss(data_rank, step), kTolerance));
+    ++step;
+  }
+  EXPECT_EQ(step, 3);
+}
+
+TEST_F(Plans, ReplicasMaySkipLayersBehindACollective) {
+  const auto plain = reference<Net>();
+  const auto model = seeded<Net>();
+  accelerator.prepare(model, {.plan = {.dp_shard_size = 1}});
+  const auto loss_of = [](Net& net, const Tensor& all, int reader) {
+    return reader == 0
+               ? net.loss(all, "a", {1})
+               : net.loss(all, "b", {2, 3}) + net.loss(all, "c", {1}) + net.loss(all, "a", {});
+  };
+  std::vector<Tensor> parts;
+  parts.reserve(data_ranks);
+  for (int reader = 0; reader < data_ranks; ++reader) {
+    parts.push_back(plain->apply_block(0, input(reader, 0)));
+  }
+  Tensor total = torch::zeros({}, device());
+  for (int reader = 0; reader < data_ranks; ++reader) {
+    total = total + loss_of(*plain, torch::cat(parts), reader);
+  }
+  (total / data_ranks).backward();
+  const Tensor own = model->apply_block(0, input(data_rank, 0));
+  accelerator.backward(
+      loss_of(*model, accelerator.data_parallel_group().all_gather(own), data_rank));
+  for (const std::size_t block : {0, 1}) {
+    EXPECT_TRUE(
+        close(model->block(block).weight.grad(), plain->block(block).weight.grad(), kTolerance));
+  }
+}
+
+TEST_F(Plans, CanBePrinted) {
+  const ParallelPlan plan{
+      .dp_shard_size = 2,
+      .tensor_styles = std::vector<ModuleStyle>{{"up", TensorStyle::kColumnwise}}};
+  EXPECT_THAT(c10::str(plan), mentions("dp_shard_size = 2", "up: column-wise"));
+}
+
 TEST_F(Plans, AndSkipAnyUnitsIfThePlanSaysSo) {
   prepare_options.plan = {.dp_shard_size = ParallelPlan::kAllRanks, .may_skip_units = true};
   expect_like_plain<Net>([&](Net& model, const Trainer& trainer, int step) {

@@ -71,7 +71,7 @@ TEST_P(ToolkitPrecision, ShardedWeightsLeaveNoCastCopiesInTheGraph) {
   // A kept copy would need no gather.
   const auto tags = collectives_of([&] { accelerator.backward(loss, /*retain_graph=*/true); });
   if (ranks > 1 && GetParam() == "full") {
-    EXPECT_THAT(tags, testing::Contains("gathering unit 'blocks.0'"));
+    EXPECT_THAT(tags, testing::Contains("all-gathering unit 'blocks.0'"));
   }
   Optimizer(twins.optimizer).step();
   EXPECT_THAT([&] { accelerator.backward(loss); },

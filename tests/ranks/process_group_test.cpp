@@ -107,6 +107,17 @@ TEST_F(CollectivesInGroups, AllToAllTakesUnequalParts) {
   EXPECT_TRUE(same(own.grad(), 2 * own));
 }
 
+TEST_F(CollectivesInGroups, ARankThatGivesAPlaceholderSendsItsGradientBack) {
+  const Tensor own = rank == 0 ? numbers(0, {ranks, 2}).requires_grad_() : Tensor();
+  const Tensor copy = world.broadcast(rank == 0 ? own : torch::empty({ranks, 2}, device()), 0);
+  const Tensor row = world.all_to_all(rank == 0 ? own : torch::empty({0, 2}, device()),
+                                      std::vector<std::int64_t>(ranks, rank == 0 ? 1 : 0));
+  (copy.sum() + row.sum()).backward();
+  if (rank == 0) {
+    EXPECT_TRUE(same(own.grad(), torch::full_like(own, ranks + 1)));
+  }
+}
+
 TEST_F(CollectivesInGroups, InvolveOnlyTheirMembers) {
   const ProcessGroup group = half();
   Tensor expected = torch::zeros({7}, device());

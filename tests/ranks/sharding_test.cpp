@@ -32,7 +32,9 @@ TEST_P(ToolkitSharding, UnitsAreGatheredWhenTheSettingsSay) {
   const std::string& name = GetParam();
   Twins<Net> twins(accelerator);
   Net& net = *twins.model;
-  const auto gathering = [](int block) { return fmt::format("gathering unit 'blocks.{}'", block); };
+  const auto gathering = [](int block) {
+    return fmt::format("all-gathering unit 'blocks.{}'", block);
+  };
   for (int step = 0; step < 2; ++step) {
     std::vector<Tensor> hidden = {input(rank, 0).requires_grad_()};
     const auto first = collectives_of([&] { hidden.push_back(net.apply_block(0, hidden.back())); });
@@ -303,6 +305,7 @@ TEST_P(ToolkitSharding, AProfileShowsEachRanksComputeCommunicationAndWaiting) {
   EXPECT_GT(counts["compute"], 20);
   EXPECT_EQ(counts["communication"] > 0, ranks > 1);
   EXPECT_EQ(counts["waiting"] > 0, ranks > 1);
+  EXPECT_EQ(counts["device"] > 0, device().is_cuda());
 
   accelerator.start_profile();
   EXPECT_THAT([&] { accelerator.stop_profile(file / "below a file"); },

@@ -176,7 +176,7 @@ TEST_F(Fsdp, FullWeightsServeRawPointersOtherThreadsAndOneRankAlone) {
   EXPECT_THAT([&] { bias.data_ptr(); },
               testing::ThrowsMessage<c10::Error>(mentions("blocks.2.bias", "full_weights")));
   {
-    const Scope weights = accelerator.full_weights(model);
+    const Scope weights = hold_weights(model);
     if (rank == 0) {
       EXPECT_EQ(model->loss(input(0, 0)).item<float>(), expected);
     }

@@ -125,6 +125,7 @@ TEST_F(TensorParallel, AnyOperatorGivesTheRightResult) {
       [](const Tensor& x) { return torch::layer_norm(x, {Perceptron::kInner}); },
       [](const Tensor& x) { return torch::cat({x.slice(1, 20), x.slice(1, 0, 20).sin()}, 1); },
       [](const Tensor& x) { return torch::stack({x, x.cos()}).select(0, 1).t().contiguous().t(); },
+      [](const Tensor& x) { return torch::cat({torch::empty({0}, x.device()), x}, -2); },
       [](const Tensor& x) { return x.flatten().roll(3).view_as(x); },
       [](const Tensor& x) { return x.matmul(x.t()).tanh().matmul(x); },
       [](const Tensor& x) { return x * x[0][1].item<double>(); },
@@ -154,6 +155,38 @@ TEST_F(TensorParallel, AProfileShowsWhereAnOperatorHadNoRule) {
   EXPECT_THAT(collectives_in(
                   [&] { model->loss(input(0, 0), [](const Tensor& x) { return x.cumsum(1); }); }),
               Contains(HasSubstr("a sliced argument of aten::cumsum")));
+}
+
+TEST_F(TensorParallel, SlicedTensorsCanBeSentAndCopiedOut) {
+  const auto plain = reference<Perceptron>();
+  const auto model = seeded<Perceptron>();
+  accelerator.prepare(model);
+  const auto inner = [](Perceptron& of) { return of.up(input(0, 0)).tanh(); };
+  const Tensor expected = inner(*plain).detach();
+  EXPECT_TRUE(close(accelerator.reduce(inner(*model), Reduction::kMean), expected, kTolerance));
+  EXPECT_TRUE(close(accelerator.broadcast(inner(*model)), expected, kTolerance));
+  EXPECT_TRUE(same(accelerator.broadcast(model->up->weight), plain->up->weight));
+  EXPECT_TRUE(close(accelerator.gather_object(inner(*model)).back(), expected, kTolerance));
+  const Tensor half = model->up->weight.detach().to(torch::kHalf);
+  if (rank == 0) {
+    EXPECT_TRUE(same(half, plain->up->weight.to(torch::kHalf)));
+  }
+}
+
+TEST_F(TensorParallel, AutocastAndAKeyValueCacheAllGatherNothing) {
+  Accelerator mixed({.mixed_precision = MixedPrecision::kBf16});
+  const auto model = seeded<Perceptron>();
+  mixed.prepare(model);
+  const torch::NoGradGuard no_grad;
+  const auto cached = [](const Tensor& x) {
+    return torch::cat({torch::empty({0}, x.options()), x});
+  };
+  EXPECT_THAT(collectives_in([&] { model->loss(input(0, 0), cached); }),
+              testing::ElementsAre(kProductSum));
+}
+
+TEST_F(TensorParallel, TheSizeOfAGroupIsSetOnce) {
+  EXPECT_THAT([] { const Accelerator other({.tp_size = 1}); }, fails_with("first Accelerator"));
 }
 
 TEST_F(TensorParallel, AnyPlanGivesTheRightResult) {

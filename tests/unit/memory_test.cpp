@@ -1,4 +1,4 @@
-#include "core/comm/shm/heap.h"
+#include "base/heap.h"
 #include "core/torch/cpu_allocator.h"
 #include "tests/support/tensors.h"
 
@@ -8,7 +8,7 @@ namespace {
 constexpr std::int64_t kMib = 1 << 20;
 
 TEST(Heap, ReusesTheLowestRoomAndJoinsNeighbours) {
-  core::shm::Heap heap(64, 320);
+  Heap heap(64, 320);
   EXPECT_EQ(heap.take(1), 64U);
   EXPECT_EQ(heap.take(65), 128U);
   EXPECT_EQ(heap.take(0), 256U);

@@ -16,7 +16,7 @@ using testing::ElementsAre;
 std::vector<std::string> unit_names(const torch::nn::Module& model, const Settings& settings = {}) {
   std::vector<std::string> names;
   std::multiset<const void*> planned;
-  for (const fsdp::UnitPlan& unit : fsdp::plan_units(model, settings)) {
+  for (const FsdpUnit& unit : fsdp::plan_units(model, settings)) {
     names.push_back(unit.name);
     for (const torch::Tensor& parameter : unit.parameters) {
       planned.insert(parameter.unsafeGetTensorImpl());
@@ -47,6 +47,19 @@ TEST(UnitPlan, WithNoHintJoinsSmallLayersAndSplitsModelsWithoutLists) {
     members.register_module(name, torch::nn::Linear(1024, 1024));
   }
   EXPECT_THAT(unit_names(members), ElementsAre("fc1", "fc2", ""));
+}
+
+TEST(UnitPlan, WithNoHintFindsBlocksThatAreInNoList) {
+  const auto model = init_empty_weights([] {
+    auto net = std::make_shared<torch::nn::Module>("Net");
+    for (const char* name : {"a", "b", "c", "d", "e"}) {
+      const auto block = net->register_module(name, std::make_shared<torch::nn::Module>("Block"));
+      block->register_module("up", torch::nn::Linear(1024, 1024));
+      block->register_module("down", torch::nn::Linear(1024, 8));
+    }
+    return net;
+  });
+  EXPECT_THAT(unit_names(*model), ElementsAre("a", "b", "c", "d", "e", ""));
 }
 
 TEST(UnitPlan, ByClassNameInAnySpelling) {

@@ -31,19 +31,40 @@ TEST(Rendezvous, RestartedRanksFindNoOldCardsInALaunchersStore) {
                                  .port = port,
                                  .launcher_serves_store = true,
                                  .run_id = "job"};
-    return std::make_unique<core::Rendezvous>(place, "test", card, Seconds(30));
+    return std::make_unique<core::Rendezvous>(place, "test", card, std::identity(), Seconds(30));
   };
   for (const std::string attempt : {"0", "1"}) {
     auto other = std::async(std::launch::async, meet, 1, "b" + attempt);
     const std::vector<std::string> expected = {"a" + attempt, "b" + attempt};
     const auto first = meet(0, "a" + attempt);
-    EXPECT_EQ(first->cards(), expected);
-    EXPECT_EQ(other.get()->cards(), expected);
+    EXPECT_EQ(first->summary(), expected);
+    EXPECT_EQ(other.get()->summary(), expected);
   }
   // Anyone can read that store, so it holds only a token for each rank, and the ports.
   for (const std::string& key : server.listKeys()) {
     EXPECT_THAT(server.get_to_str(key), testing::MatchesRegex("[0-9a-f]{64}|[0-9]+")) << key;
   }
+}
+
+TEST(Rendezvous, RankZeroAloneReadsTheCardsAndItsRefusalReachesAll) {
+  const Descriptor reservation = Address::resolve(kLoopback, 0).bind();
+  std::atomic<int> readings = 0;
+  const auto meet = [&](int rank) {
+    const core::Membership place{
+        .rank = rank, .size = 3, .host = kLoopback, .port = Address::local_end(reservation).port()};
+    const auto refuse = [&](const std::vector<std::string>& cards) -> std::vector<std::string> {
+      ++readings;
+      throw Error(cards.at(0) + cards.at(1) + cards.at(2) + " do not agree");
+    };
+    EXPECT_THAT([&] { core::Rendezvous(place, "test", std::to_string(rank), refuse, Seconds(30)); },
+                fails_with("012 do not agree"));
+  };
+  {
+    const std::jthread first(meet, 1);
+    const std::jthread second(meet, 2);
+    meet(0);
+  }
+  EXPECT_EQ(readings, 1);
 }
 
 TEST(Rendezvous, NeitherStrangersNorARankOfAnotherJobTakeAPlaceOrHoldItUp) {
@@ -52,7 +73,7 @@ TEST(Rendezvous, NeitherStrangersNorARankOfAnotherJobTakeAPlaceOrHoldItUp) {
   const auto meet = [&](int rank, const std::string& job) {
     const core::Membership place{
         .rank = rank, .size = 2, .host = kLoopback, .port = address.port(), .run_id = job};
-    return std::make_unique<core::Rendezvous>(place, "test", job, Seconds(30));
+    return std::make_unique<core::Rendezvous>(place, "test", job, std::identity(), Seconds(30));
   };
   auto first = std::async(std::launch::async, meet, 0, "ours");
   EXPECT_THAT([&] { meet(1, "theirs"); }, fails_with("has another secret", "MASTER_PORT"));
@@ -68,7 +89,7 @@ TEST(Rendezvous, NeitherStrangersNorARankOfAnotherJobTakeAPlaceOrHoldItUp) {
   }
   const auto second = meet(1, "ours");
   const auto server = first.get();
-  EXPECT_THAT(server->cards(), testing::ElementsAre("ours", "ours"));
+  EXPECT_THAT(server->summary(), testing::ElementsAre("ours", "ours"));
   second->open_part("part")->set("key", "value");
   EXPECT_EQ(server->open_part("part")->get_to_str("key"), "value");
 }
@@ -145,7 +166,7 @@ TEST(Rendezvous, AStoreThatIsSuspendedEndsTheWait) {
   ASSERT_EQ(::listen(socket.release(), 8), 0);
   for (const bool is_torchruns : {false, true}) {
     place.launcher_serves_store = is_torchruns;
-    EXPECT_THAT([&] { core::Rendezvous(place, "test", "", Seconds(1)).cards(); },
+    EXPECT_THAT([&] { core::Rendezvous(place, "test", "", std::identity(), Seconds(1)).summary(); },
                 fails_with("has not answered for 1 s"));
   }
 }

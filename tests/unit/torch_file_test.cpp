@@ -156,7 +156,7 @@ TEST_F(TorchFile, AnyRunOfAnyLayoutIsReadInRowMajorOrder) {
   // Several times the reader's buffer.
   const torch::Tensor all = torch::arange(3'000'000, torch::kInt);
   write_file(file, {static_cast<const char*>(all.const_data_ptr()), all.nbytes()});
-  const auto input = std::make_shared<core::InputFile>(file);
+  const auto input = std::make_shared<InputFile>(file);
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
   for (const torch::Tensor& view :
        {all.view({100, 30'000}).t(), all.view({30, 100, 1, 1000}).permute({2, 0, 3, 1}),

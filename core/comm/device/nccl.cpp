@@ -49,6 +49,15 @@ c10::intrusive_ptr<c10d::Backend> make_process_group(const Rendezvous& rendezvou
                                                      options);
 }
 
+/// Returns a warning if the GPUs are isolated from each other, and else nothing.
+std::vector<std::string> check_cards(const std::vector<std::string>& texts) {
+  std::vector<device::GpuCard> cards(texts.size());
+  std::ranges::transform(texts, cards.begin(), device::GpuCard::from_text);
+  device::require_a_gpu_each(cards);
+  if (auto warning = device::warning_of_isolation(cards)) return {std::move(*warning)};
+  return {};
+}
+
 }  // namespace
 
 int usable_gpus() { return at::cuda::device_count(); }
@@ -77,13 +86,11 @@ std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, Sec
   if (membership.size == 1) return make_local_transport(gpu);
 
   device::require_same_nccl({NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH}, nccl_of_libtorch());
-  auto rendezvous = std::make_unique<Rendezvous>(membership, "nccl", card_of(gpu).text(), timeout);
-  std::vector<device::GpuCard> cards(rendezvous->cards().size());
-  std::ranges::transform(rendezvous->cards(), cards.begin(), device::GpuCard::from_text);
-  device::require_a_gpu_each(cards);
-  const std::optional<std::string> isolation = device::warning_of_isolation(cards);
-  if (isolation && membership.rank == 0) warn(*isolation);
-  device::set_nccl_variables(/*are_gpus_isolated=*/isolation.has_value());
+  auto rendezvous =
+      std::make_unique<Rendezvous>(membership, "nccl", card_of(gpu).text(), &check_cards, timeout);
+  const std::vector<std::string>& isolation = rendezvous->summary();
+  if (!isolation.empty() && membership.rank == 0) warn(isolation.front());
+  device::set_nccl_variables(/*are_gpus_isolated=*/!isolation.empty());
   return make_device_transport(gpu, membership, make_process_group, std::move(rendezvous), timeout);
 }
 

@@ -3,9 +3,9 @@
 #include "base/error_channel.h"
 #include "base/fail.h"
 #include "base/text.h"
+#include "core/comm/host_transport.h"
 #include "core/comm/mpi/exchange.h"
 #include "core/comm/waiting.h"
-#include "core/comm/worker.h"
 
 namespace muster::core {
 namespace {
@@ -34,15 +34,16 @@ bool is_done_within(const std::future<void>& work, Seconds timeout) {
 // Muster's own calls never overlap, so it asks for MPI_THREAD_SERIALIZED: some networks are not
 // used at a higher level. A program that has started MPI makes calls of its own. Unless it has
 // allowed those to overlap with ours, each collective is done on the thread that starts it.
-class MpiTransport final : public Transport {
+class MpiTransport final : public HostTransport {
  public:
   MpiTransport(const Membership& membership, Seconds timeout)
-      : Transport(membership.rank, membership.size, c10::kCPU), timeout_(timeout) {
+      : HostTransport(membership.rank, membership.size), timeout_(timeout) {
     int is_running = 0;
     MPI_Initialized(&is_running);
     owns_mpi_ = is_running == 0;
     if (!owns_mpi_) mpi::check(MPI_Query_thread(&level_), kMeetingCall);
   }
+  ~MpiTransport() override { stop_worker(); }
 
   /// Returns false if the worker is stuck in MPI, from where nothing can call it back.
   bool connect() {
@@ -51,7 +52,7 @@ class MpiTransport final : public Transport {
       return true;
     }
     // On the worker, because MPI must be ended by the thread that started it.
-    std::future<void> connected = worker_.start([this] {
+    std::future<void> connected = worker().start([this] {
       start_mpi();
       open_channel();
     });
@@ -60,22 +61,12 @@ class MpiTransport final : public Transport {
     return true;
   }
 
-  Work start(const Members& members, Collective op) override {
-    if (may_use_worker()) return Work(worker_.start(task_for(members, std::move(op))));
-    run(members, std::move(op));
-    return {};
-  }
-  void run(const Members& members, Collective op) override {
-    const Traced traced(Activity::kWaiting, kWaitingName);
-    worker_.run(task_for(members, std::move(op)));
-  }
-
   // mpirun takes a rank that ends without `MPI_Finalize` for a failure, and kills the others.
   void leave() override {
     int has_ended = 0;
     MPI_Finalized(&has_ended);
     if (has_ended != 0 || !all_leave() || !owns_mpi_) return;
-    if (is_done_within(worker_.start([] { MPI_Finalize(); }), timeout_)) return;
+    if (is_done_within(worker().start([] { MPI_Finalize(); }), timeout_)) return;
     fail(
         "all ranks have done their work, but MPI did not shut down within {} s. mpirun or one of "
         "its daemons is stuck: it may be suspended, or another program connected to its port",
@@ -83,7 +74,7 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  bool may_use_worker() const { return owns_mpi_ || level_ == MPI_THREAD_MULTIPLE; }
+  bool may_overlap() const override { return owns_mpi_ || level_ == MPI_THREAD_MULTIPLE; }
 
   void start_mpi() {
     mpi::check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level_), kMeetingCall);
@@ -132,7 +123,7 @@ class MpiTransport final : public Transport {
     const Seconds limit =
         environment_variable(error_channel::kVariable) ? timeout_ : Seconds::max();
     bool all_do = false;
-    worker_.run([&] {
+    worker().run([&] {
       require_permitted_thread();
       all_do = channel_->leave(limit);
     });
@@ -141,17 +132,15 @@ class MpiTransport final : public Transport {
     return false;
   }
 
-  std::function<void()> task_for(const Members& members, Collective op) {
-    return [this, &members, op = std::move(op)] {
-      require_permitted_thread();
-      try {
-        mpi::exchange(*channel_, members, op, scratch_);
-      } catch (...) {
-        channel_->cancel();
-        failed_ = op;
-        throw;
-      }
-    };
+  void exchange(const Members& members, const Collective& op) override {
+    require_permitted_thread();
+    try {
+      mpi::exchange(*channel_, members, op, scratch_);
+    } catch (...) {
+      channel_->cancel();
+      failed_ = op;
+      throw;
+    }
   }
 
   Seconds timeout_;
@@ -161,7 +150,6 @@ class MpiTransport final : public Transport {
   std::vector<std::byte> scratch_;
   /// Keeps the tensors that MPI may still be using.
   Collective failed_;
-  Worker worker_;
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Ranks may outnumber cores, so a waiting rank spins only this long before it sleeps.
+/// A waiting rank spins this long before it sleeps, unless the ranks outnumber the processors.
 constexpr std::chrono::microseconds kSpin{30};
 /// How often a sleeping rank checks that the one it waits for is alive.
 constexpr std::chrono::milliseconds kNap{50};
@@ -76,11 +76,15 @@ Peers::Peers(const Membership& membership, const Members& world, Seconds timeout
       operations_(static_cast<std::size_t>(size_)) {
   Segment own = Segment::create(size_);
   if (own.size() <= header_bytes()) fail("`ulimit -f` leaves no room for shared memory; raise it");
-  const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.card(), timeout);
-  require_one_machine(rendezvous.cards());
+  const auto share_all = [](std::vector<std::string> cards) {
+    require_one_machine(cards);
+    return cards;
+  };
+  const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.card(), share_all,
+                              timeout);
   const auto open_peers = [&](int first, int end) {
     for (int rank = first; rank < end; ++rank) {
-      const std::string& card = rendezvous.cards()[static_cast<std::size_t>(rank)];
+      const std::string& card = rendezvous.summary()[static_cast<std::size_t>(rank)];
       segments_.push_back(Segment::open(card.substr(card.find('\n') + 1), rank));
     }
   };
@@ -141,7 +145,8 @@ bool Peers::has_arrived(int peer) const {
 }
 
 void Peers::wait_for(int peer) const {
-  for (const auto start = Clock::now(); Clock::now() - start < kSpin;) {
+  static const auto processors = ::sysconf(_SC_NPROCESSORS_ONLN);
+  for (const auto start = Clock::now(); size_ <= processors && Clock::now() - start < kSpin;) {
     if (has_arrived(peer)) return;
   }
   Link& theirs = link(peer, rank_);

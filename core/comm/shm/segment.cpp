@@ -11,6 +11,7 @@
 
 #include "base/fail.h"
 #include "base/memory.h"
+#include "base/text.h"
 #include "core/comm/memory_file.h"
 
 namespace muster::core::shm {
@@ -83,9 +84,8 @@ Segment::Segment(Descriptor file, std::size_t size) : file_(std::move(file)), si
   void* data =
       ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file_.get(), 0);
   if (data == MAP_FAILED) {
-    fail(
-        "cannot reserve {} MiB of addresses for shared memory: {}; see `ulimit -v` and `ulimit -f`",
-        size >> 20, errno_text());
+    fail("cannot reserve {} of addresses for shared memory: {}; see `ulimit -v` and `ulimit -f`",
+         size_text(size), errno_text());
   }
   // A core dump would fill in every page.
   ::madvise(data, size, MADV_DONTDUMP);

@@ -3,9 +3,10 @@
 #include <ATen/ops/from_blob.h>
 
 #include "base/fail.h"
+#include "base/heap.h"
+#include "base/text.h"
+#include "core/comm/host_transport.h"
 #include "core/comm/shm/exchange.h"
-#include "core/comm/shm/heap.h"
-#include "core/comm/worker.h"
 
 namespace muster::core {
 namespace {
@@ -23,14 +24,15 @@ struct Memory {
 
   shm::Peers peers;
   const shm::Segment& own;
-  shm::Heap heap;
+  Heap heap;
 };
 
-class ShmTransport final : public Transport {
+class ShmTransport final : public HostTransport {
  public:
   ShmTransport(const Membership& membership, Seconds timeout)
-      : Transport(membership.rank, membership.size, c10::kCPU),
+      : HostTransport(membership.rank, membership.size),
         memory_(std::make_shared<Memory>(membership, world().members(), timeout)) {}
+  ~ShmTransport() override { stop_worker(); }
 
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
     const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(dtype);
@@ -39,9 +41,9 @@ class ShmTransport final : public Transport {
     if (!offset && memory_->own.is_limited()) return Transport::allocate(count, dtype);
     if (!offset) {
       fail(
-          "rank {} is out of memory: {} MiB more do not fit in its {} MiB of shared memory, which "
+          "rank {} is out of memory: {} more do not fit in its {} of shared memory, which "
           "is all of the machine's memory",
-          world().rank(), bytes >> 20, memory_->own.size() >> 20);
+          world().rank(), size_text(bytes), size_text(memory_->own.size()));
     }
     const auto give_back = [memory = memory_, start = *offset, bytes](void* /*data*/) {
       memory->heap.give_back(start, bytes);
@@ -49,21 +51,12 @@ class ShmTransport final : public Transport {
     return at::from_blob(memory_->own.data() + *offset, {count}, give_back, dtype);
   }
 
-  Work start(const Members& members, Collective op) override {
-    return Work(worker_.start(task_for(members, std::move(op))));
-  }
-  void run(const Members& members, Collective op) override {
-    const Traced traced(Activity::kWaiting, kWaitingName);
-    worker_.run(task_for(members, std::move(op)));
-  }
-
  private:
-  std::function<void()> task_for(const Members& members, Collective op) {
-    return [this, &members, op = std::move(op)] { shm::exchange(memory_->peers, members, op); };
+  void exchange(const Members& members, const Collective& op) override {
+    shm::exchange(memory_->peers, members, op);
   }
 
   std::shared_ptr<Memory> memory_;
-  Worker worker_;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/io/file.h"
+#include "base/file.h"
 
 namespace muster::core::pytorch {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "core/io/file.h"
+#include "base/file.h"
 
 namespace muster::core::pytorch {
 

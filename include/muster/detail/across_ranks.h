@@ -28,11 +28,14 @@ PackedObject broadcast_object(Job& job, const PackedObject& packed, int source);
 std::vector<PackedObject> gather_objects(Job& job, const PackedObject& packed,
                                          const std::string& tag);
 
-/// How many real examples each rank has: in the present batch, or in all of `loader`'s latest loop.
-/// Throws on all ranks if any has other row counts than it has examples.
+/// How many real examples each data-parallel rank has: in the present batch, or in all of
+/// `loader`'s latest loop. Throws on all ranks if any has other row counts than it has examples.
 std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>& counts,
                                           const Loader* loader);
-/// The first `rows[r]` rows of each rank `r`.
+/// Those of the data-parallel ranks.
+std::vector<PackedObject> gather_columns(Job& job, const PackedObject& column,
+                                         const std::string& path);
+/// The first `rows[r]` rows of each data-parallel rank `r`.
 at::Tensor gather_rows(Job& job, const at::Tensor& column, const std::vector<std::size_t>& rows,
                        const std::string& path);
 
@@ -41,8 +44,7 @@ std::vector<Element> gather_rows(Job& job, const std::vector<Element>& column,
                                  const std::vector<std::size_t>& rows, const std::string& path) {
   std::vector<Element> all;
   auto count = rows.begin();
-  for (PackedObject& packed :
-       gather_objects(job, pack_object(column), "gather_for_metrics()" + path)) {
+  for (PackedObject& packed : gather_columns(job, pack_object(column), path)) {
     auto part = packed.take<std::vector<Element>>();
     part.resize(*count++);
     all.insert(all.end(), std::make_move_iterator(part.begin()),

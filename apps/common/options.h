@@ -1,0 +1,72 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <muster/options.h>
+
+#include <CLI/CLI.hpp>
+#include <filesystem>
+#include <map>
+#include <stdexcept>
+
+#include <muster/detail/flags.h>
+
+// What the command lines of muster-train and muster-infer have in common.
+namespace muster::apps {
+
+/// Unlike `CLI::Range`, it refuses "nan".
+inline CLI::Validator between(double lowest, double highest) {
+  const auto check = [=](const std::string& text) {
+    char* end = nullptr;
+    const double value = std::strtod(text.c_str(), &end);
+    const bool fits = !text.empty() && *end == '\0' && value >= lowest && value <= highest;
+    return fits ? "" : fmt::format("'{}' is not a number from {} to {}", text, lowest, highest);
+  };
+  return {check, ""};
+}
+
+inline CLI::Option* add_path(CLI::App& app, const char* flag, std::filesystem::path& path,
+                             const char* help) {
+  return app
+      .add_option_function<std::string>(
+          flag, [&](const std::string& text) { path = text; }, help)
+      ->type_name("PATH");
+}
+
+inline void add_load_mode(CLI::App& app, LoadMode& mode) {
+  const auto set = [&](const std::string& name) {
+    mode = LoadMode::kAuto;
+    if (name == "rank0") mode = LoadMode::kRank0;
+    if (name == "sliced") mode = LoadMode::kSliced;
+  };
+  app.add_option_function<std::string>(
+         "--load-mode", set,
+         "rank0: only rank 0 opens the weights. sliced: each rank reads its part.")
+      ->check(CLI::IsMember({"auto", "rank0", "sliced"}))
+      ->default_str("auto");
+}
+
+inline CLI::Option* add_dtype(CLI::App& app, const char* flag,
+                              std::optional<c10::ScalarType>& dtype, const char* help) {
+  static const std::map<std::string, c10::ScalarType> dtypes = {
+      {"float32", c10::kFloat}, {"bfloat16", c10::kBFloat16}, {"float16", c10::kHalf}};
+  return app
+      .add_option_function<std::string>(
+          flag, [&](const std::string& name) { dtype = dtypes.at(name); }, help)
+      ->check(CLI::IsMember(dtypes));
+}
+
+/// False if the words only asked for help, which has then been printed.
+inline bool parse(CLI::App& app, const std::vector<std::string>& words) {
+  try {
+    app.parse(detail::for_parser(words));
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() != 0) {
+      throw std::invalid_argument(fmt::format("{}; see --help", error.what()));
+    }
+    app.exit(error);
+    return false;
+  }
+  return true;
+}
+
+}  // namespace muster::apps

@@ -1,0 +1,37 @@
+#include "launcher/cli/inspector.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "base/fail.h"
+#include "launcher/platform/capture.h"
+
+namespace muster::cli {
+
+std::string inspector_path() {
+  const std::filesystem::path path =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("muster-inspect");
+  if (!std::filesystem::exists(path)) {
+    fail("{} is missing; it comes with muster, and must stay in the same folder", path.string());
+  }
+  return path;
+}
+
+nlohmann::json ask_inspector(std::vector<std::string> arguments) {
+  // Loading LibTorch from a cluster's file system can take minutes.
+  constexpr Seconds kTimeout{600};
+  arguments.insert(arguments.begin(), inspector_path());
+  return nlohmann::json::parse(launcher::capture(arguments, kTimeout));
+}
+
+void become_inspector(std::vector<std::string> arguments) {
+  std::string path = inspector_path();
+  std::vector<char*> words = {path.data()};
+  for (std::string& argument : arguments) words.push_back(argument.data());
+  words.push_back(nullptr);
+  ::execv(path.c_str(), words.data());
+  fail("cannot start {}: {}", path, errno_text());
+}
+
+}  // namespace muster::cli

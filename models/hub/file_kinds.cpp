@@ -1,0 +1,132 @@
+#include "models/hub/file_kinds.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <map>
+#include <regex>
+
+#include "base/fail.h"
+#include "core/io/pytorch/zip.h"
+#include "core/io/safetensors.h"
+
+namespace muster::hub {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+struct Signature {
+  std::string_view bytes;
+  const char* name;
+  const char* preparation = "";
+};
+
+constexpr const char* kUnpack = "unpack it";
+constexpr const char* kExport = "export it as JSON Lines or CSV";
+constexpr std::array kSignatures = {
+    Signature{"\x1f\x8b", "compressed by gzip"},
+    Signature{"BZh91AY", "compressed by bzip2"},
+    Signature{"\xfd\x37zXZ", "compressed by xz"},
+    Signature{"\x28\xb5\x2f\xfd", "compressed by Zstandard", kUnpack},
+    Signature{"PK\x03\x04", "a zip archive", "unpack it, or export a spreadsheet as CSV"},
+    Signature{"\x93NUMPY", "a NumPy array"},
+    Signature{"PAR1\x15", "a Parquet file", kExport},
+    Signature{"ARROW1", "an Arrow file", kExport},
+    Signature{"\xff\xff\xff\xff", "an Arrow file", kExport},
+    Signature{"%PDF-", "a PDF file", "save it as plain text"},
+    Signature{"\xff\xfe", "UTF-16 text"},
+    Signature{"\xfe\xff", "UTF-16 text"}};
+
+std::string lower_extension(const fs::path& file) {
+  std::string extension = file.extension().string();
+  for (char& letter : extension) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return extension;
+}
+
+bool is_tensor_file(const InputFile& file, const std::string& start) {
+  const std::string extension = lower_extension(file.path());
+  const bool may_be_pickled =
+      start.starts_with(core::pytorch::kZipSignature) || start.starts_with('\x80');
+  // A Git LFS pointer goes to the reader of tensors, which explains it.
+  return extension == ".safetensors" || start.starts_with("version https://git-lfs") ||
+         (start.size() > 8 && start.compare(4, 5, std::string("\0\0\0\0{", 5)) == 0) ||
+         file.path().string().ends_with(".index.json") ||
+         (may_be_pickled && (extension == ".pt" || extension == ".pth" || extension == ".bin"));
+}
+
+std::string for_shell(const fs::path& path) {
+  std::string text = path.string();
+  if (std::regex_match(text, std::regex(R"([\w./+@=-]+)"))) return text;
+  return "'" + std::regex_replace(text, std::regex("'"), R"('\'')") + "'";
+}
+
+bool is_exported_program(const InputFile& file) {
+  if (!file.read_text(0, 4).starts_with(core::pytorch::kZipSignature)) return false;
+  const core::pytorch::ZipArchive zip(file);
+  return zip.contains(zip.top_folder() + "archive_format") ||
+         zip.contains("serialized_exported_program.json");
+}
+
+}  // namespace
+
+DataKind DataKind::of(const fs::path& file) {
+  static const std::map<std::string, std::string> records = {{".jsonl", "JSON Lines"},
+                                                             {".ndjson", "JSON Lines"},
+                                                             {".json", "JSON"},
+                                                             {".csv", "a CSV table"},
+                                                             {".tsv", "a TSV table"}};
+  if (std::error_code absent; fs::is_directory(file, absent)) return {Form::kTensors};
+  const InputFile input(file);
+  const std::string start = input.read_text(0, std::uint64_t{64} << 10);
+  if (is_tensor_file(input, start)) return {Form::kTensors};
+  const std::string extension = lower_extension(file);
+  if (extension == ".npz") return {Form::kOther, "a NumPy archive"};
+  for (const auto& [bytes, title, step] : kSignatures) {
+    if (start.starts_with(bytes)) return {Form::kOther, title, step};
+  }
+  if (records.contains(extension)) return {Form::kOther, records.at(extension)};
+  if (start.find('\0') != std::string::npos) {
+    return {Form::kOther, "binary data", "save it as UTF-8 text, or its ids as a .npy file"};
+  }
+  if (start.starts_with("{\"") && extension != ".txt") return {Form::kOther, "JSON"};
+  return {Form::kPlainText, "text"};
+}
+
+std::string conversion_advice(const DataKind& kind, const fs::path& file, const fs::path& model,
+                              std::string_view flags) {
+  const bool is_ready = kind.preparation.empty();
+  return fmt::format(
+      "it is {}, not a safetensors file of the model's token ids; {}convert it with: "
+      "scripts/tokens "
+      "encode --model {} --file {} {}--output tokens.safetensors",
+      kind.name, is_ready ? "" : kind.preparation + ", and then ", for_shell(model),
+      is_ready ? for_shell(file) : "FILE", flags);
+}
+
+bool holds_ended_texts(const fs::path& file) {
+  if (std::error_code absent; !fs::is_regular_file(file, absent)) return false;
+  const InputFile input(file);
+  // The metadata comes first.
+  return core::starts_like_safetensors(input) &&
+         input.read_text(core::kLengthBytes, 64).starts_with(R"({"__metadata__":{"texts":"ended")");
+}
+
+void refuse_other_model_formats(const fs::path& file) {
+  const std::string extension = lower_extension(file);
+  const char* format = nullptr;
+  if (extension == ".gguf") format = "a GGUF file";
+  if (extension == ".onnx") format = "an ONNX file";
+  if (extension == ".pt2" || is_exported_program(InputFile(file))) {
+    format = "a .pt2 file from torch.export";
+  }
+  if (format == nullptr) return;
+  fail(
+      "{} is {}, which this program cannot run; give --model a folder from save_pretrained(), or "
+      "for muster-infer a TorchScript file from torch.jit.save()",
+      file.string(), format);
+}
+
+}  // namespace muster::hub
