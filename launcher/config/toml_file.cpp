@@ -42,11 +42,32 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kVersionKey = "format_version";
 
-/// The parser names a character beyond ASCII by its number, which tells the user nothing.
-std::string complaint_of(const toml::parse_error& error) {
+/// toml++ counts lines from 1.
+std::string line_at(const std::string& text, toml::source_position position) {
+  std::istringstream lines(text);
+  std::string line;
+  for (auto left = position.line; left > 0; --left) std::getline(lines, line);
+  return line;
+}
+
+/// toml++ counts columns from 1, and in characters.
+std::size_t byte_in_line(const std::string& text, toml::source_position position) {
+  const std::string line = line_at(text, position);
+  std::size_t byte = 0;
+  for (auto left = position.column; byte < line.size(); ++byte) {
+    if ((line[byte] & 0xc0) != 0x80 && --left == 0) break;
+  }
+  return byte;
+}
+
+/// The parser names a character beyond ASCII by its number or not at all.
+std::string complaint_of(const toml::parse_error& error, const std::string& text) {
   static const std::regex beyond_ascii(R"(saw '(\\[uU]|[^\x00-\x7f]))");
   std::string description(error.description());
-  if (!std::regex_search(description, beyond_ascii)) return description;
+  const toml::source_position at = error.source().begin;
+  const bool stopped_at_one = (line_at(text, at)[byte_in_line(text, at)] & 0x80) != 0 &&
+                              description.find("utf-8") == std::string::npos;
+  if (!stopped_at_one && !std::regex_search(description, beyond_ascii)) return description;
   return "a curly quote, an accented letter or the like stands where only ASCII may";
 }
 
@@ -65,7 +86,7 @@ toml::table parse_table(const ConfigText& source) {
     fail_syntax(source, error.source().begin.line,
                 fmt::format("{}. Write key = value, with text in quotes, and true and false in "
                             "lower case",
-                            complaint_of(error)));
+                            complaint_of(error, source.text)));
   }
 }
 
@@ -176,18 +197,6 @@ struct CommentedFile {
   ConfigText source;
   Layer layer;
 };
-
-/// toml++ counts lines and columns from 1, and columns in characters.
-std::size_t byte_in_line(const std::string& text, toml::source_position position) {
-  std::istringstream lines(text);
-  std::string line;
-  for (auto left = position.line; left > 0; --left) std::getline(lines, line);
-  std::size_t byte = 0;
-  for (auto left = position.column; byte < line.size(); ++byte) {
-    if ((line[byte] & 0xc0) != 0x80 && --left == 0) break;
-  }
-  return byte;
-}
 
 std::map<std::string, TomlEditor::Span> value_spans(const std::string& text) {
   std::map<std::string, TomlEditor::Span> spans;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <ranges>
 
 #include "offload/plan/budgets.h"
@@ -106,6 +107,19 @@ void merge_keys(DeviceMap& map, const Part& part) {
   for (const Part& child : part.children()) merge_keys(map, child);
 }
 
+/// The bytes that are on no GPU, and those of them that are on the disk.
+using Cost = std::pair<std::uint64_t, std::uint64_t>;
+constexpr Cost kOverBudget{UINT64_MAX, UINT64_MAX};
+
+Cost cost_of(const Footprint& footprint) {
+  Cost cost;
+  for (const auto& [place, load] : footprint.loads) {
+    if (!place.is_gpu()) cost.first += load.weights;
+    if (place.is_disk()) cost.second += load.weights;
+  }
+  return cost;
+}
+
 }  // namespace
 
 MaxMemory balance(const Survey& survey, MaxMemory budgets, const ClassNames& whole, bool low_zero) {
@@ -128,22 +142,36 @@ MaxMemory balance(const Survey& survey, MaxMemory budgets, const ClassNames& who
   return budgets;
 }
 
-DeviceMap fit_map(const Survey& survey, MaxMemory shares, const MaxMemory& budgets,
+DeviceMap fit_map(const Survey& survey, const MaxMemory& shares, const MaxMemory& budgets,
                   const ClassNames& whole, bool offload_buffers) {
   const std::vector<Cluster> clusters = clusters_of(survey, whole);
   if (clusters.empty()) return {{"", budgets.begin()->first}};
-  // Each round takes something from a place and gives nothing back, so the rounds come to an end.
-  for (;;) {
-    DeviceMap map = fill_places(clusters, shares);
-    merge_keys(map, survey.root());
-    const Footprint footprint(survey, map, whole, offload_buffers);
-    const std::vector<Place> overruns = footprint.overruns(budgets);
-    if (overruns.empty()) return map;
-    const Place& place = overruns.front();
-    const Load& load = footprint.loads.at(place);
-    if (place.is_disk() || load.weights == 0) return map;
-    shares[place] = load.weights - std::min(load.weights, load.total() - budget_of(budgets, place));
+  auto opening = clusters.front().layers | std::views::take_while([&](const Part* layer) {
+                   return survey.bytes_in(*layer) == 0;
+                 });
+  const auto settle = [&](std::optional<Place> opening_place) -> std::pair<Cost, DeviceMap> {
+    // Each round takes something from a place and gives nothing back, so the rounds come to an end.
+    for (MaxMemory left = shares;;) {
+      DeviceMap map = fill_places(clusters, left);
+      for (const Part* layer : opening) map[layer->path] = opening_place.value_or(map[layer->path]);
+      merge_keys(map, survey.root());
+      const Footprint footprint(survey, map, whole, offload_buffers);
+      const std::vector<Place> overruns = footprint.overruns(budgets);
+      if (overruns.empty()) return {cost_of(footprint), map};
+      const Place& place = overruns.front();
+      const Load& load = footprint.loads.at(place);
+      if (place.is_disk() || load.weights == 0) return {kOverBudget, map};
+      left[place] = load.weights - std::min(load.weights, load.total() - budget_of(budgets, place));
+    }
+  };
+  auto best = settle(std::nullopt);
+  // With only the layers before the first weights, a GPU becomes the main device, and its whole
+  // budget is room for offloaded layers.
+  for (const Place& place : budgets | std::views::keys) {
+    if (!place.is_gpu() || opening.empty() || best.first == Cost{}) break;
+    if (auto other = settle(place); other.first < best.first) best = std::move(other);
   }
+  return best.second;
 }
 
 }  // namespace muster::offload

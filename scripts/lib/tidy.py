@@ -89,7 +89,8 @@ def precompile(clang: Path, header: Path, units: list[Unit], flags: list[str], o
     # Each of them has the header's flags, and some have more.
     fewest = min(own, key=len)
     common = [word for word in fewest if not word.startswith("-D") or all(word in f for f in own)]
-    output_of(clang, "-xc++-header", "-fpch-instantiate-templates", *common, *flags, header, "-o", out)
+    mode = ["--no-default-config", "-xc++-header", "-fpch-instantiate-templates"]
+    output_of(clang, *mode, *common, *flags, header, "-o", out)
 
 
 def main() -> int:

@@ -142,7 +142,7 @@ Layers from the disk pass through cpu, which keeps room for the largest, 'h.1'.
 }
 
 TEST(PlanText, SaysWhyAPlaceIsEmpty) {
-  const PlanOptions options{.max_memory = {{0, 900}, {1, 9000}}};
+  const PlanOptions options{.max_memory = {{0, 700}, {1, 9000}}};
   const ModulePtr model = language_model();
   EXPECT_THAT(describe_plan(model, infer_auto_device_map(model, options), options),
               mentions("No weights are on cuda:0", "'embed', of 800 B", "largest takes 1000 B"));

@@ -200,6 +200,10 @@ def test_random_trees(tmp_path, caplog, choice):
             assert "map" in ours, (case.seed, ours["refusal"])
             assert case.fault_in(ours["map"]) is None, case.seed
             our_cost, their_cost = case.cost_of(ours["map"]), case.cost_of(theirs)
+            # Accelerate may part two layers that share a weight. Muster keeps them together.
+            if any(len({case.place_of(name, theirs) for name in tie}) > 1 for tie in ours["ties"]):
+                seen["ties parted"] += 1
+                continue
             assert our_cost <= their_cost, case.seed
             seen["as good" if our_cost == their_cost else "better"] += 1
         elif "map" in ours:

@@ -49,6 +49,9 @@ class TensorParallel : public RankTest {
   std::vector<std::string> collectives_in(const std::function<void()>& body) {
     std::vector<std::string> tags = collectives_of(body);
     std::erase_if(tags, [](const std::string& tag) {
+      const bool is_fsdps =
+          tag.starts_with("all-gathering unit") || tag.starts_with("all-gathering the root unit");
+      if (is_fsdps) return true;
       return !tag.starts_with(kProductSum) && !tag.starts_with("all-gathering ");
     });
     return tags;
