@@ -21,6 +21,10 @@ if(MUSTER_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Muster needs LibTorch 2.11 or later, but ${MUSTER_TORCH_PREFIX} has "
     "'${MUSTER_TORCH_VERSION}'. Put a newer one on CMAKE_PREFIX_PATH.")
 endif()
+muster_check_torch_abi(abi_problem "${MUSTER_TORCH_PREFIX}")
+if(abi_problem)
+  message(FATAL_ERROR "${abi_problem}")
+endif()
 find_package(Threads REQUIRED)
 include(MusterDependencies)
 include(MusterBackends)
@@ -44,6 +48,7 @@ if(MUSTER_INSTALL)
 endif()
 
 if(MUSTER_BUILD_TESTS)
+  enable_language(C)  # For an example.
   enable_testing()
   set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES
     "${PROJECT_SOURCE_DIR}/cmake/TestEnvironment.cmake")

@@ -25,4 +25,4 @@ set_source_files_properties(train/arguments.cpp infer/arguments.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_custom_target(muster-programs)
-add_dependencies(muster-programs muster muster-inspect muster-infer muster-train)
+add_dependencies(muster-programs muster muster-c muster-inspect muster-infer muster-train)

@@ -24,6 +24,30 @@ function(muster_read_torch version prefix)
   set(${prefix} "${folder}" PARENT_SCOPE)
 endfunction()
 
+# Gives a message if the project's compiler and flags have another std::string than the LibTorch in
+# that folder, and else nothing. The linker would only name a missing function, after the build.
+function(muster_check_torch_abi problem prefix)
+  find_library(LibTorch_C10_LIBRARY c10 HINTS "${prefix}/lib")
+  get_directory_property(definitions COMPILE_DEFINITIONS)
+  get_directory_property(options COMPILE_OPTIONS)
+  list(TRANSFORM definitions PREPEND -D)
+  list(APPEND definitions ${options})
+  list(FILTER definitions INCLUDE REGEX "^(-D_GLIBCXX_USE_CXX11_ABI=.|-stdlib=[a-z+]*)$")
+  try_compile(is_linked SOURCE_FROM_CONTENT abi_of_torch.cpp [[
+      #include <string>
+      namespace c10 { std::string demangle(const char* name); }
+      int main() { return c10::demangle("i").empty(); }]]
+    NO_CACHE COMPILE_DEFINITIONS ${definitions} LINK_OPTIONS "LINKER:--allow-shlib-undefined"
+    LINK_LIBRARIES "${LibTorch_C10_LIBRARY}" OUTPUT_VARIABLE output)
+  set(message "")
+  if(NOT is_linked AND output MATCHES "undefined [^\n]*demangle")
+    string(CONCAT message
+      "The LibTorch in ${prefix} has another C++ ABI than this project. LibTorch's own builds use "
+      "libstdc++ with its C++11 ABI, so leave out -D_GLIBCXX_USE_CXX11_ABI=0 and -stdlib=libc++.")
+  endif()
+  set(${problem} "${message}" PARENT_SCOPE)
+endfunction()
+
 if(TARGET torch)
   set(LibTorch_FOUND TRUE)
   if(NOT TARGET LibTorch::LibTorch)

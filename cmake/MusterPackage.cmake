@@ -4,7 +4,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(programs muster muster-inspect muster-infer muster-train)
+set(programs muster muster-c muster-inspect muster-infer muster-train)
 # They find LibTorch beside themselves, or else where it was when they were built.
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY "${CMAKE_INSTALL_FULL_BINDIR}"
   OUTPUT_VARIABLE to_libraries)
@@ -27,7 +27,8 @@ set_target_properties(${programs} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
 
 set_target_properties(muster PROPERTIES EXPORT_NAME launcher)
 set_target_properties(muster-runtime PROPERTIES EXPORT_NAME runtime)
-install(TARGETS muster muster-runtime EXPORT muster INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS muster muster-c muster-runtime EXPORT muster
+  INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 set(parts base core plan offload ddp fsdp tensor-parallel ranks)
 if(MUSTER_OFFLINE_DIR)
   list(APPEND parts sodium)

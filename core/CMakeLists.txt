@@ -45,7 +45,7 @@ target_compile_definitions(muster-core PRIVATE
   MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
   MUSTER_HAS_NCCL=$<IF:$<BOOL:${MUSTER_HAS_NCCL}>,true,false>)
 if(MUSTER_HAS_MPI)
-  muster_source_group(muster-core backends comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/mpi_transport.cpp)
+  muster_source_group(muster-core backends comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/membership.cpp comm/mpi/mpi_transport.cpp)
   # Its compiler flags would not fit the precompiled header.
   target_link_libraries(muster-core PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
   target_include_directories(muster-core SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})

@@ -32,11 +32,11 @@ std::shared_ptr<void> Arena::allocate(std::size_t bytes) {
     return fresh_pages(bytes);
   }
   // First, so that the room is given back if there are no pages.
-  const std::shared_ptr<void> room(
+  std::shared_ptr<void> room(
       nullptr, [this, start, bytes](void* /*block*/) { heap_.give_back(*start, bytes); });
   if (!pages_) pages_ = fresh_pages(capacity_);
   touched_ = std::max(touched_, heap_.top());
-  return {room, pages_.get() + *start};
+  return {std::move(room), pages_.get() + *start};
 }
 
 void Arena::shrink_to(std::size_t bytes) {

@@ -4,8 +4,8 @@ add_library(muster-runtime STATIC)
 muster_torch_target(muster-runtime)
 muster_source_group(muster-runtime step
   accelerator.cpp step/activation_checkpoint.cpp step/clipping.cpp step/gradient_kernels.cpp
-  step/training.cpp step/training_checks.cpp step/training_pass.cpp step/training_settings.cpp
-  step/step_state.cpp step/window_weights.cpp step/zeroing.cpp
+  step/training.cpp step/training_checks.cpp step/training_lists.cpp step/training_pass.cpp
+  step/training_settings.cpp step/step_state.cpp step/window_weights.cpp step/zeroing.cpp
   precision/loss_scaler.cpp precision/master_weights.cpp
   profile/chrome_trace.cpp profile/device_activity.cpp profile/profile.cpp profile/profile_summary.cpp)
 muster_source_group(muster-runtime optim
@@ -23,8 +23,8 @@ muster_source_group(muster-runtime checkpoint
   checkpoint/directory.cpp checkpoint/folder_lock.cpp checkpoint/load_plan.cpp
   checkpoint/loaders.cpp checkpoint/manager.cpp checkpoint/manifest.cpp checkpoint/merge.cpp
   checkpoint/optimizers.cpp checkpoint/parts.cpp checkpoint/preemption.cpp checkpoint/progress.cpp
-  checkpoint/reader.cpp checkpoint/saver.cpp checkpoint/search.cpp checkpoint/shares.cpp
-  checkpoint/sink.cpp)
+  checkpoint/reader.cpp checkpoint/save_archive.cpp checkpoint/saver.cpp checkpoint/search.cpp
+  checkpoint/shares.cpp checkpoint/sink.cpp)
 
 target_include_directories(muster-runtime PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(muster-runtime
@@ -32,3 +32,5 @@ target_link_libraries(muster-runtime
   PRIVATE muster-offload muster-plan muster-ddp muster-fsdp muster-tensor-parallel
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 add_library(muster::runtime ALIAS muster-runtime)
+
+add_subdirectory(c)

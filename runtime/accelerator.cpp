@@ -12,8 +12,9 @@
 
 namespace muster {
 
-Accelerator::Accelerator(const AcceleratorOptions& options)
-    : training_(std::make_shared<detail::Training>(detail::Job::of_this_process(), options)),
+Accelerator::Accelerator(const World& world, const AcceleratorOptions& options)
+    : PartialState(world),
+      training_(std::make_shared<detail::Training>(job(), options)),
       checkpoints_(std::make_unique<detail::CheckpointManager>(training_)) {}
 Accelerator::Accelerator(Accelerator&&) noexcept = default;
 Accelerator& Accelerator::operator=(Accelerator&&) noexcept = default;
@@ -37,6 +38,14 @@ void Accelerator::prepare(ModuleRef model, const PrepareOptions& options) {
   training_->add_model(model.get(), options);
 }
 
+void Accelerator::prepare(std::vector<at::Tensor>& tensors) { training_->add_list(tensors); }
+
+Optimizer Accelerator::prepare(std::vector<at::Tensor>& tensors,
+                               torch::optim::Optimizer& optimizer) {
+  prepare(tensors);
+  return prepare(optimizer);
+}
+
 Optimizer Accelerator::prepare(torch::optim::Optimizer& optimizer) {
   return {optimizer, training_};
 }
@@ -55,7 +64,8 @@ Scheduler Accelerator::prepare(torch::optim::LRScheduler& scheduler, const Optim
 }
 
 PlateauScheduler Accelerator::prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler) {
-  return PlateauScheduler(training_->registry().prepare({.plateau = &scheduler}));
+  return PlateauScheduler(
+      training_->registry().prepare({.plateau = &scheduler, .ranks = job().world}));
 }
 
 void Accelerator::backward(const at::Tensor& loss, bool retain_graph) {

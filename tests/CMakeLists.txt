@@ -146,7 +146,7 @@ add_rank_test(shm HabitsSlicedFsdp 4 "Habits*-" --tp-size 2 ${units})
 set_property(TEST Ranks.HabitsSlicedFsdp.4/shm APPEND PROPERTY ENVIRONMENT TEST_PROGRAMS=150)
 
 # Tensor parallelism alone, and with each kind of data parallelism.
-set(sliced "TensorParallel*:*Parity*:Plans*-")
+set(sliced "TensorParallel*:*Parity*:Plans*:Porting*-")
 foreach(ranks 2 3 4 6)
   add_rank_test(shm TensorParallel ${ranks} ${sliced} --tp-size ${ranks})
 endforeach()

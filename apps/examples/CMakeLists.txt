@@ -13,3 +13,23 @@ muster_example(muster-example-big-model big_model.cpp)
 muster_example(muster-example-manual manual.cpp)
 muster_example(muster-example-parallel parallel.cpp)
 muster_example(muster-example-plain plain.cpp)
+muster_example(muster-example-actors actors.cpp)
+muster_example(muster-example-digits digits.cpp)
+muster_example(muster-example-digits-plain digits_plain.cpp)
+
+if(MUSTER_HAS_MPI)
+  muster_example(muster-example-solver solver.cpp)
+  # As in core/: MPI's compiler flags would not fit the precompiled header.
+  target_link_libraries(muster-example-solver PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
+  target_include_directories(muster-example-solver SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
+  target_compile_definitions(muster-example-solver PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
+endif()
+
+add_executable(muster-example-c fit.c)
+target_link_libraries(muster-example-c PRIVATE muster::c)
+# For dlpack.h alone.
+target_include_directories(muster-example-c SYSTEM PRIVATE "${MUSTER_TORCH_PREFIX}/include")
+target_compile_options(muster-example-c PRIVATE -Wall -Wextra)
+set_target_properties(muster-example-c PROPERTIES C_STANDARD 99 LINKER_LANGUAGE CXX
+  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+add_dependencies(muster-examples muster-example-c)

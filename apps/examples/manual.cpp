@@ -184,6 +184,41 @@ void load_nested(muster::Accelerator& accelerator) {
   accelerator.prepare(model, {.weights = "last.pt", .rename = strip, .ignore = {"optimizer.*"}});
 }
 
+void move_a_run(muster::Accelerator& accelerator) {
+  Net net;
+  torch::optim::Adam adam(net->parameters());
+  if (accelerator.is_main_process()) {
+    torch::save(net, "model.pt");
+    torch::save(adam, "optimizer.pt");
+  }
+  accelerator.wait_for_everyone();
+
+  auto optimizer = accelerator.prepare(net, adam, {.weights = "model.pt"});
+  torch::load(optimizer, "optimizer.pt");
+
+  accelerator.save_archive(net, "model.pt");
+  accelerator.save_archive(optimizer, "optimizer.pt");
+  accelerator.free_memory();
+}
+
+void fit_points(muster::Accelerator& accelerator) {
+  const auto options = torch::device(accelerator.device()).requires_grad(true);
+  std::vector<torch::Tensor> points = {torch::randn({100, 3}, options)};
+  torch::optim::SGD sgd(points, 0.1);
+  auto optimizer = accelerator.prepare(points, sgd);
+
+  const torch::data::datasets::TensorDataset dataset(torch::eye(3));
+  const torch::Tensor weights = torch::tensor({1.0, 1.0, 8.0});
+  auto loader =
+      accelerator.prepare(dataset, muster::WeightedRandomSampler(weights, 1000), {.batch_size = 8});
+  for (auto& batch : loader) {
+    (points[0] - batch.data.mean(0)).square().sum().backward();
+    optimizer.step();
+    optimizer.zero_grad();
+  }
+  accelerator.free_memory();
+}
+
 void dispatch() {
   auto model = muster::init_empty_weights([] { return Net(); });
   const muster::PlanOptions options{.max_memory = muster::parse_max_memory("cpu=30GiB")};
@@ -206,6 +241,8 @@ int main() {
     predict_words(accelerator);
     copy_weights(accelerator);
     load_nested(accelerator);
+    move_a_run(accelerator);
+    fit_points(accelerator);
     if (accelerator.is_main_process()) dispatch();
   });
 }

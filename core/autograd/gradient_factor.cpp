@@ -82,12 +82,17 @@ std::uint64_t GradientFactor::seen(const at::Tensor& parameter) const {
   return found == hooked_.end() ? 0 : found->second.seen->load();
 }
 
+void GradientFactor::remove(const at::Tensor& parameter) {
+  const auto entry = hooked_.extract(parameter.unsafeGetTensorImpl());
+  if (entry.empty()) return;
+  const Hooked& hooked = entry.mapped();
+  std::erase_if(torch::autograd::impl::hooks(hooked.parameter), [&](const auto& hook) {
+    return hook.get() == hooked.first || hook.get() == hooked.last;
+  });
+}
+
 void GradientFactor::clear() {
-  for (const auto& [key, hooked] : std::exchange(hooked_, {})) {
-    std::erase_if(torch::autograd::impl::hooks(hooked.parameter), [&](const auto& hook) {
-      return hook.get() == hooked.first || hook.get() == hooked.last;
-    });
-  }
+  while (!hooked_.empty()) remove(hooked_.begin()->second.parameter);
 }
 
 std::shared_ptr<void> multiply_gradients_of(const std::vector<at::Tensor>& leaves, double factor) {

@@ -19,6 +19,7 @@ class GradientFactor {
 
   /// It may be frozen at present.
   void add(const at::Tensor& parameter);
+  void remove(const at::Tensor& parameter);
   void clear();
 
   double get() const { return state_->factor; }

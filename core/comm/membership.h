@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <string>
+
+#include "base/secret.h"
 
 namespace muster::core {
 
@@ -19,6 +22,10 @@ struct Membership {
   std::string run_id;
   /// Whether the ranks were started in a way that lets MPI connect them.
   bool can_use_mpi = false;
+  /// The program's own communicator of these ranks, as MPI numbers it for Fortran.
+  std::optional<int> mpi_communicator{};
+  /// Empty: the one that the environment leads to.
+  std::optional<Secret> secret{};
 
   static Membership from_environment();
 };

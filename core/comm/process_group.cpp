@@ -24,10 +24,12 @@ std::string Members::describe(const Collective& op) const {
 c10::Device ProcessGroup::device() const { return transport_.device(); }
 
 at::Tensor ProcessGroup::allocate(std::int64_t count, at::ScalarType dtype) {
+  transport_.require_open();
   return transport_.allocate(count, dtype);
 }
 
 void ProcessGroup::admit(Collective& op) const {
+  transport_.require_open();
   op.tag += label_;
   op.check(rank(), size(), device());
 }

@@ -43,6 +43,8 @@ class ProcessGroup {
   int size() const { return members_.size(); }
   const Members& members() const { return members_; }
   const std::string& label() const { return label_; }
+  /// The same for all groups of one job.
+  const Transport& transport() const { return transport_; }
   /// Where this rank computes.
   c10::Device device() const;
 

@@ -59,6 +59,11 @@ bool is_one_machine(const Membership& membership) {
          Address::for_serving(membership.host, 0).is_loopback();
 }
 
+Secret secret_of(const Membership& membership) {
+  return membership.secret ? *membership.secret
+                           : secret_from_environment(is_one_machine(membership));
+}
+
 std::vector<std::string> collect_cards(store::Client& client, int ranks,
                                        const std::function<void(int)>& beckon, Seconds timeout) {
   std::vector<std::string> cards(static_cast<std::size_t>(ranks));
@@ -128,8 +133,7 @@ Rendezvous::Rendezvous(const Membership& membership, const std::string& backend,
     : timeout_(timeout),
       address_(meeting_place(membership)),
       // With the job's name, so that the same user's other jobs stay out too.
-      secret_(secret_from_environment(is_one_machine(membership))
-                  .derive("the ranks of " + membership.run_id)) {
+      secret_(secret_of(membership).derive("the ranks of " + membership.run_id)) {
   Outcome outcome;
   try {
     const Beckon beckon = membership.launcher_serves_store ? meet_through_torchrun(membership)

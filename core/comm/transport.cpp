@@ -51,6 +51,18 @@ ProcessGroup& Transport::group_of(const std::vector<int>& ranks, const std::stri
   return groups_.try_emplace(key, *this, std::move(members), label).first->second;
 }
 
+void Transport::close(bool after_error) {
+  if (!is_closed_.exchange(true)) disconnect(after_error);
+}
+
+void Transport::require_open() const {
+  if (!is_closed_) return;
+  fail(
+      "the ranks of this muster::World have parted; keep it, or its Accelerator, for as long as "
+      "its "
+      "models, loaders and groups are used");
+}
+
 at::Tensor Transport::allocate(std::int64_t count, at::ScalarType dtype) {
   return at::empty({count}, at::device(device_).dtype(dtype));
 }

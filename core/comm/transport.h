@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -46,6 +47,15 @@ class Transport {
 
   /// For the normal end of the process, and never after an error. It may wait for the other ranks.
   virtual void leave() {}
+  /// Frees threads, sockets and memory, for a process that goes on. The groups stay, and refuse all
+  /// calls. Unless `after_error`, it may wait for the other ranks.
+  void close(bool after_error);
+  void require_open() const;
+
+ protected:
+  virtual void disconnect(bool after_error) {
+    if (!after_error) leave();
+  }
 
  private:
   int rank_;
@@ -56,6 +66,7 @@ class Transport {
   ProcessGroup* world_;
   std::function<void(const Members&)> before_collective_;
   bool is_announced_ = false;
+  std::atomic<bool> is_closed_ = false;
 };
 
 /// For a job of one rank.

@@ -45,7 +45,8 @@ void set_autocast_type(c10::DeviceType device, std::optional<c10::ScalarType> dt
 }
 
 void autocast_losses_to_float32(c10::DeviceType device) {
-  if (device == c10::kCPU) return;
+  static std::atomic<bool> is_done = false;
+  if (device == c10::kCPU || is_done.exchange(true)) return;
   const QuietOverride quiet;
   // Never destroyed: operators may still run while the process exits.
   static auto* const rules = new torch::Library(

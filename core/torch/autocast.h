@@ -16,7 +16,7 @@ void set_autocast_type(c10::DeviceType device, std::optional<c10::ScalarType> dt
 
 /// Gives that kind of device the CPU's rule for the losses that CUDA's autocast refuses, or would
 /// take in half precision. Python programs compute their loss outside autocast, but here it
-/// follows a model's results into it. Call it once, while no other thread runs an operator.
+/// follows a model's results into it. Call it while no other thread runs an operator.
 void autocast_losses_to_float32(c10::DeviceType device);
 
 struct AutocastState {

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstdint>
 #include <map>
@@ -52,6 +53,7 @@ class CachingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t bytes) override {
+    if (!is_wanted_) return earlier_->allocate(bytes);
     void* memory =
         bytes >= kSmallestBlock && bytes <= PTRDIFF_MAX ? take(block_size(bytes)) : nullptr;
     if (memory == nullptr) memory = allocate_plainly(bytes);
@@ -60,6 +62,20 @@ class CachingAllocator final : public c10::Allocator {
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
   void copy_data(void* destination, const void* source, std::size_t bytes) const override {
     default_copy_data(destination, source, bytes);
+  }
+
+  // At the lowest priority, so that an allocator which the user installed with a higher one stays.
+  void install() {
+    const std::scoped_lock lock(mutex_);
+    if (c10::GetCPUAllocator() != this) earlier_ = c10::GetCPUAllocator();
+    is_wanted_ = true;
+    c10::SetCPUAllocator(this);
+  }
+
+  void uninstall() {
+    const std::scoped_lock lock(mutex_);
+    is_wanted_ = false;
+    step_aside();
   }
 
   void trim() {
@@ -80,6 +96,14 @@ class CachingAllocator final : public c10::Allocator {
   CachingAllocator() {
     const auto unlock = [] { instance().mutex_.unlock(); };
     ::pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  /// Raw memory goes back to whichever allocator is installed, so this one stays, and passes
+  /// requests on, until its last block has come back.
+  void step_aside() {
+    evict_down_to(0);
+    peak_bytes_ = used_bytes_;
+    if (used_.empty() && c10::GetCPUAllocator() == this) c10::SetCPUAllocator(earlier_);
   }
 
   static void release(void* memory) {
@@ -118,6 +142,7 @@ class CachingAllocator final : public c10::Allocator {
     size_by_age_.emplace(clock_, size);
     used_bytes_ -= size;
     cached_bytes_ += size;
+    if (!is_wanted_) step_aside();
     return true;
   }
 
@@ -134,6 +159,8 @@ class CachingAllocator final : public c10::Allocator {
     }
   }
 
+  std::atomic<bool> is_wanted_ = false;
+  c10::Allocator* earlier_ = nullptr;
   std::mutex mutex_;
   std::unordered_map<void*, std::size_t> used_;
   std::map<Key, void*> cached_;
@@ -146,8 +173,8 @@ class CachingAllocator final : public c10::Allocator {
 
 }  // namespace
 
-// At the lowest priority, so that an allocator which the user installed with a higher one stays.
-void use_caching_cpu_allocator() { c10::SetCPUAllocator(&CachingAllocator::instance()); }
+void use_caching_cpu_allocator() { CachingAllocator::instance().install(); }
+void give_back_cpu_allocator() { CachingAllocator::instance().uninstall(); }
 void trim_cpu_allocator() { CachingAllocator::instance().trim(); }
 std::size_t cached_cpu_bytes() { return CachingAllocator::instance().cached_bytes(); }
 

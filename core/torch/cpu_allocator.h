@@ -10,6 +10,8 @@ namespace muster::core {
 
 /// Makes LibTorch allocate its CPU tensors here from now on.
 void use_caching_cpu_allocator();
+/// From now on, the allocator that was there before serves again.
+void give_back_cpu_allocator();
 
 /// Returns the kept blocks to the system, and forgets the peak.
 void trim_cpu_allocator();

@@ -10,6 +10,7 @@
 #include <muster/scope.h>
 #include <muster/state.h>
 
+#include <muster/detail/preparable.h>
 #include <memory>
 
 namespace muster {
@@ -30,7 +31,10 @@ class Accelerator : public PartialState {
   /// Collective the first time in a process: the ranks meet here.
   Accelerator() : Accelerator(AcceleratorOptions{}) {}
   /// The same, with options that win over the launcher's settings.
-  explicit Accelerator(const AcceleratorOptions& options);
+  explicit Accelerator(const AcceleratorOptions& options)
+      : Accelerator(World::from_launcher(), options) {}
+  /// For ranks that the program has brought together itself.
+  explicit Accelerator(const World& world, const AcceleratorOptions& options = {});
   Accelerator(Accelerator&&) noexcept;
   Accelerator& operator=(Accelerator&&) noexcept;
   ~Accelerator();
@@ -46,6 +50,13 @@ class Accelerator : public PartialState {
   /// and what that does not supply from rank 0's model. Under FSDP, every later use of them is
   /// collective too.
   void prepare(ModuleRef model, const PrepareOptions& options = {});
+  /// Collective. Prepares tensors of no module, which are replicated under any strategy. Between
+  /// steps, all ranks may add, remove and replace tensors alike; new ones get rank 0's values. The
+  /// list must live for as long as the accelerator trains.
+  void prepare(std::vector<at::Tensor>& tensors);
+  /// Collective. Prepares the list, then its optimizer.
+  [[nodiscard]] Optimizer prepare(std::vector<at::Tensor>& tensors,
+                                  torch::optim::Optimizer& optimizer);
   /// Collective. Prepares an optimizer, after its models. Tensors of no prepared model get rank 0's
   /// values, and are trained in step as under DDP.
   [[nodiscard]] Optimizer prepare(torch::optim::Optimizer& optimizer);
@@ -58,6 +69,18 @@ class Accelerator : public PartialState {
   /// On all ranks alike. Lets a scheduler, which must outlive the result, see the same metric on
   /// all ranks.
   [[nodiscard]] PlateauScheduler prepare(torch::optim::ReduceLROnPlateauScheduler& scheduler);
+  /// For any other arguments, it stops the compiler with a line that says what `prepare` takes.
+  template <typename First, typename... Rest>
+    requires detail::WrongForPrepare<First, Rest...>
+  auto prepare(First&& /*first*/, Rest&&... /*rest*/) {
+    return detail::refuse_to_prepare<First>();
+  }
+  /// The same, with options in braces.
+  template <typename First>
+    requires detail::Unpreparable<First>
+  auto prepare(First&& /*first*/, const LoaderOptions& /*options*/) {
+    return detail::refuse_to_prepare<First>();
+  }
 
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.
   void backward(const at::Tensor& loss, bool retain_graph = false);
@@ -109,6 +132,11 @@ class Accelerator : public PartialState {
   /// Collective. Writes the weights as safetensors through rank 0, a piece at a time.
   void save_model(ModuleRef model, const std::filesystem::path& folder,
                   const SaveModelOptions& options = {});
+  /// Collective. Writes what `torch::save(model, file)` would in one process, for `torch::load`.
+  /// Rank 0 holds the whole model in the CPU's memory meanwhile.
+  void save_archive(ModuleRef model, const std::filesystem::path& file);
+  /// Collective. The same for a prepared optimizer.
+  void save_archive(torch::optim::Optimizer& prepared, const std::filesystem::path& file);
   /// Collective. Adds a checkpoint to the folder, and returns its path. It has all that is prepared
   /// or registered, and the random generators. Call it between accumulation windows.
   std::filesystem::path save_state(const std::filesystem::path& folder,

@@ -28,6 +28,7 @@
 #include <muster/partial_state.h>
 #include <muster/process_group.h>
 #include <muster/run.h>
+#include <muster/sampler.h>
 #include <muster/scheduler.h>
 #include <muster/scope.h>
 #include <muster/seed.h>
@@ -35,3 +36,4 @@
 #include <muster/tensor_file.h>
 #include <muster/tie_weights.h>
 #include <muster/tracker.h>
+#include <muster/world.h>

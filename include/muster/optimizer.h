@@ -15,16 +15,23 @@ struct OptimizerRecord;
 struct ElementWise {};
 
 /// A prepared optimizer. It drives the LibTorch optimizer that it was made from, which must outlive
-/// it. Options and state stay in that one. For LibTorch's own optimizers, `step` and `zero_grad` on
-/// either object do the same.
-class Optimizer {
+/// it. It is a LibTorch optimizer too, whose groups, options and state are that one's, so helpers
+/// and schedulers take it. A copy is another handle.
+class Optimizer final : public torch::optim::Optimizer {
  public:
+  Optimizer(const Optimizer& other);
+  Optimizer& operator=(const Optimizer& other);
+  ~Optimizer() override = default;
   /// Collective. Updates the weights, except in the middle of an accumulation window. The loss that
   /// a closure returns is averaged over the ranks, so that all of them take the same decisions.
-  at::Tensor step(const torch::optim::Optimizer::LossClosure& closure = nullptr);
+  at::Tensor step(LossClosure closure = nullptr) override;
   /// On all ranks alike. Clears the gradients, but spares those that a window has collected,
   /// whether it comes before `backward` or after `step`.
-  void zero_grad(bool set_to_none = true);
+  using torch::optim::Optimizer::zero_grad;
+  /// For `torch::save`, which refuses a sharded state. `Accelerator::save_archive` takes any.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  /// For `torch::load`, on all ranks alike. It shards the state of LibTorch's own optimizers.
+  void load(torch::serialize::InputArchive& archive) override;
 
   /// How often the weights have been updated.
   std::uint64_t steps() const;
@@ -36,6 +43,7 @@ class Optimizer {
 
  private:
   friend class Accelerator;
+  friend class torch::optim::Optimizer;
   Optimizer(torch::optim::Optimizer& optimizer, std::shared_ptr<detail::Training> training);
 
   std::shared_ptr<detail::Training> training_;

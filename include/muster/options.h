@@ -27,7 +27,8 @@ enum class LoadMode : std::uint8_t {
 /// How a model is prepared, and where its weights come from. All ranks must give the same, but for
 /// the path, which may differ from machine to machine.
 struct PrepareOptions {
-  /// A file of safetensors or `torch.save`, an index of shards, or a folder with one. Empty: none.
+  /// A file of safetensors, `torch.save` or `torch::save`, an index of shards, or a folder with
+  /// one. Empty: none.
   std::filesystem::path weights{};
   /// Which ranks read them.
   LoadMode load_mode = LoadMode::kAuto;

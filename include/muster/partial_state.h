@@ -2,15 +2,14 @@
 
 #include <muster/data_loader.h>
 #include <muster/detail/dataset_source.h>
+#include <muster/detail/sampled_dataset.h>
 #include <muster/options.h>
 #include <muster/process_group.h>
 #include <muster/seed.h>
 #include <muster/tracker.h>
+#include <muster/world.h>
 
 namespace muster {
-namespace detail {
-struct Job;
-}  // namespace detail
 
 /// Fill it by field name.
 struct PadOptions {
@@ -31,7 +30,9 @@ struct PadOptions {
 class PartialState {
  public:
   /// Collective the first time in a process: the ranks meet here.
-  PartialState();
+  PartialState() : PartialState(World::from_launcher()) {}
+  /// The same for ranks that the program has brought together itself.
+  explicit PartialState(const World& world);
   /// It owns its trackers, so it is moved and not copied. Any number may be made.
   PartialState(PartialState&&) noexcept = default;
   PartialState& operator=(PartialState&&) noexcept = default;
@@ -67,6 +68,14 @@ class PartialState {
   template <Dataset Data, typename Collate = detail::DefaultCollate>
   [[nodiscard]] DataLoader<detail::BatchOf<Data, Collate>> prepare(
       Data dataset, const LoaderOptions& options = {}, Collate collate = {});
+  /// Collective. The same, with each epoch in the order that the sampler gives. All ranks give the
+  /// same sampler, which is for the whole dataset.
+  template <IndexedDataset Data, IndexSampler Sampler, typename Collate = detail::DefaultCollate>
+  [[nodiscard]] auto prepare(Data dataset, Sampler sampler, const LoaderOptions& options = {},
+                             Collate collate = {}) {
+    return prepare(detail::SampledDataset(*job_, std::move(dataset), std::move(sampler), options),
+                   options, std::move(collate));
+  }
   /// On all ranks alike. The same loader, but loops over the result leave out their first batches.
   template <typename Batch>
   [[nodiscard]] DataLoader<Batch> skip_first_batches(DataLoader<Batch> loader, std::size_t count);
@@ -141,7 +150,11 @@ class PartialState {
   /// Finishes the trackers. Not collective, and the ranks stay connected.
   void end_training();
 
+ protected:
+  detail::Job& job() const { return *job_; }
+
  private:
+  World world_;
   detail::Job* job_;
   std::optional<std::vector<std::shared_ptr<Tracker>>> trackers_;
 };

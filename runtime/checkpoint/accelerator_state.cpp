@@ -35,7 +35,7 @@ void Accelerator::register_for_checkpointing(const std::string& name,
 }
 
 bool Accelerator::preempted() {
-  state::catch_preemption();
+  training_->models().job().signal_handlers = state::catch_preemption();
   if (training_->state().has_unused_gradients()) return false;
   std::vector<std::uint8_t> flags = {state::take_preemption()};
   core::any_rank(training_->models().process_group(), "preempted()", flags);

@@ -14,13 +14,12 @@
 namespace muster::state {
 
 std::string LoadPlan::describe_other_ranks() const {
-  detail::Job& job = detail::Job::of_this_process();
-  if (manifest_.ranks != job.membership.size) {
-    return fmt::format("{} ranks and this job has {}", manifest_.ranks, job.membership.size);
+  if (manifest_.ranks != job_.membership.size) {
+    return fmt::format("{} ranks and this job has {}", manifest_.ranks, job_.membership.size);
   }
   const int tp_size = value_as<int>(manifest_.state.value("tp_size", nlohmann::json(1)));
-  if (tp_size == job.settings.tp_size) return "";
-  return fmt::format("--tp-size {} and this job has {}", tp_size, job.settings.tp_size);
+  if (tp_size == job_.settings.tp_size) return "";
+  return fmt::format("--tp-size {} and this job has {}", tp_size, job_.settings.tp_size);
 }
 
 const SavedTensor* LoadPlan::find(const std::string& part, const std::string& name) {

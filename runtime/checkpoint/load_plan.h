@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/checkpoint/reader.h"
+#include "runtime/ranks/job.h"
 
 namespace muster::state {
 
@@ -8,7 +9,10 @@ namespace muster::state {
 /// changes until all of it is known to fit and to be whole.
 class LoadPlan {
  public:
-  LoadPlan(const Manifest& manifest, int rank) : manifest_(manifest), rank_(rank) {}
+  LoadPlan(const Manifest& manifest, const detail::Job& job)
+      : manifest_(manifest), job_(job), rank_(job.membership.rank) {}
+
+  const detail::Job& job() const { return job_; }
 
   const Manifest& manifest() const { return manifest_; }
   int rank() const { return rank_; }
@@ -43,6 +47,7 @@ class LoadPlan {
                                   at::IntArrayRef shape, at::ScalarType dtype);
 
   const Manifest& manifest_;
+  const detail::Job& job_;
   int rank_;
   std::vector<Want> fetches_;
   std::vector<Want> fills_;

@@ -128,7 +128,7 @@ bool restore_place(const std::shared_ptr<detail::Loader>& loader, std::size_t in
     loader->move_to(place);
     loader->serial = serial;
   });
-  const int ranks = detail::Job::of_this_process().membership.size;
+  const int ranks = load_plan.job().membership.size;
   const int saved_parts =
       manifest.part(kRanksPart).contains(place_name(0, index)) ? manifest.ranks : 1;
   const int parts = loader->options.shard ? 1 : ranks;
@@ -142,7 +142,7 @@ bool restore_place(const std::shared_ptr<detail::Loader>& loader, std::size_t in
 void LoaderPlaces::take_samples(const json& saved) {
   if (process_group_.rank() != 0) return;
   std::erase_if(samples_, [](const auto& entry) { return entry.first.expired(); });
-  const auto loaders = detail::Loader::all_alive();
+  const auto loaders = detail::Loader::all_alive(detail::Job::of(process_group_));
   for (const auto& loader : loaders) {
     const auto is_alike = [&](const auto& other) {
       return other != loader && other->sizes.front() == loader->sizes.front() &&
@@ -163,7 +163,7 @@ void LoaderPlaces::take_samples(const json& saved) {
 
 json LoaderPlaces::describe() const {
   json all = json::array();
-  for (const auto& loader : detail::Loader::all_alive()) {
+  for (const auto& loader : detail::Loader::all_alive(detail::Job::of(process_group_))) {
     const LoaderOptions& options = loader->options;
     json& one = all.emplace_back(json{{"shard", options.shard},
                                       {"shuffle", options.shuffle},
@@ -183,7 +183,7 @@ json LoaderPlaces::describe() const {
 json LoaderPlaces::capture(bool counts_steps, Part& own) {
   take_samples();
   json all = describe();
-  const auto loaders = detail::Loader::all_alive();
+  const auto loaders = detail::Loader::all_alive(detail::Job::of(process_group_));
   for (std::size_t i = 0; i < loaders.size(); ++i) {
     LoaderState place = counts_steps ? loaders[i]->trained : loaders[i]->reached;
     all[i].update(json{{"seed", place.seed}, {"epoch", place.epoch}, {"examples", place.examples}});
@@ -200,7 +200,7 @@ void LoaderPlaces::restore(const LoadStateOptions& options, LoadPlan& load_plan)
   take_samples(saved);
   const json here =
       json::parse(core::broadcast_text(process_group_, "pairing data loaders", describe().dump()));
-  const auto loaders = detail::Loader::all_alive();
+  const auto loaders = detail::Loader::all_alive(detail::Job::of(process_group_));
   if (here.size() != loaders.size()) {
     load_plan.object(fmt::format("rank 0 has {} data loaders, and rank {} has {}", here.size(),
                                  process_group_.rank(), loaders.size()));

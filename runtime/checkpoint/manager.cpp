@@ -153,8 +153,26 @@ std::optional<std::uint64_t> CheckpointManager::load(const std::filesystem::path
 void CheckpointManager::restore(state::Reader& reader, const std::filesystem::path& path,
                                 const LoadStateOptions& options) {
   const OrdinaryTensors ordinary;
+  const state::Manifest& manifest = reader.manifest();
+  const std::function<void()> undo_reshaping = training_->reshape_lists(
+      [&](std::size_t model, const std::string& name) -> std::optional<std::vector<std::int64_t>> {
+        const state::SavedPart& saved = manifest.part(state::part_name("model", model));
+        if (!saved.contains(name)) return std::nullopt;
+        return saved.at(name).shape;
+      });
+  try {
+    restore_into_present_shapes(reader, path, options);
+  } catch (const Error&) {
+    undo_reshaping();
+    throw;
+  }
+}
+
+void CheckpointManager::restore_into_present_shapes(state::Reader& reader,
+                                                    const std::filesystem::path& path,
+                                                    const LoadStateOptions& options) {
   PreparedModels& models = training_->models();
-  state::LoadPlan load_plan(reader.manifest(), models.process_group().rank());
+  state::LoadPlan load_plan(reader.manifest(), models.job());
   const auto optimizers = training_->optimizers();
   try {
     if (state::list_of(load_plan, "models", models.catalogue().size()) != nullptr) {

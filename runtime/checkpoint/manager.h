@@ -34,6 +34,8 @@ class CheckpointManager {
  private:
   void capture_models(state::Saver::Order& order, state::Part& own) const;
   void capture_objects(nlohmann::json& state, state::Part& own) const;
+  void restore_into_present_shapes(state::Reader& reader, const std::filesystem::path& path,
+                                   const LoadStateOptions& options);
   void restore_model(std::size_t index, state::LoadPlan& load_plan) const;
   void restore_objects(state::LoadPlan& load_plan) const;
   void restore(state::Reader& reader, const std::filesystem::path& path,

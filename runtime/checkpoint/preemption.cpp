@@ -5,7 +5,8 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
-#include <mutex>
+
+#include "runtime/ranks/takeover.h"
 
 namespace muster::state {
 namespace {
@@ -41,14 +42,24 @@ void note_warning(int signal, siginfo_t* info, void* context) {
 
 }  // namespace
 
-void catch_preemption() {
-  static std::once_flag once;
-  std::call_once(once, [] {
+std::shared_ptr<void> catch_preemption() {
+  static detail::Takeover handlers;
+  const auto take = [] {
     struct sigaction action{};
     action.sa_sigaction = &note_warning;
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     for (std::size_t i = 0; i < kWarnings.size(); ++i) {
       ::sigaction(kWarnings.at(i), &action, &earlier_actions.at(i));
+    }
+  };
+  return handlers.hold(take, [] {
+    for (std::size_t i = 0; i < kWarnings.size(); ++i) {
+      // The program may have set one of its own since.
+      struct sigaction present{};
+      ::sigaction(kWarnings.at(i), nullptr, &present);
+      if (present.sa_sigaction == &note_warning) {
+        ::sigaction(kWarnings.at(i), &earlier_actions.at(i), nullptr);
+      }
     }
   });
 }

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <memory>
 namespace muster::state {
 
-/// From now on, SIGTERM, SIGUSR1 and the first SIGINT are noted instead of ending the process.
-void catch_preemption();
+/// While the result lives, SIGTERM, SIGUSR1 and the first SIGINT are noted instead of ending the
+/// process.
+[[nodiscard]] std::shared_ptr<void> catch_preemption();
 /// Whether one has come since the last call.
 bool take_preemption();
 

@@ -116,7 +116,9 @@ void restore_random(const core::ProcessGroup& process_group, LoadPlan& load_plan
     const at::Tensor bytes = load_plan.fetch(name, [owner](int rank) { return rank == owner; });
     if (bytes.defined()) stream = bytes;
   }
-  load_plan.afterwards([stream] { detail::random_streams::set_state(stream); });
+  load_plan.afterwards([stream, &readers = load_plan.job().data_parallel()] {
+    detail::random_streams::set_state(readers, stream);
+  });
 }
 
 }  // namespace
@@ -143,7 +145,8 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
     const std::scoped_lock lock(generator.mutex());
     add_whole(own, random_name(process_group.rank(), device), generator.get_state());
   }
-  add_whole(own, random_name(process_group.rank(), "stream"), detail::random_streams::state());
+  add_whole(own, random_name(process_group.rank(), "stream"),
+            detail::random_streams::state(training.models().data_parallel()));
 }
 
 void restore_progress(detail::Training& training, LoadPlan& load_plan) {

@@ -221,11 +221,12 @@ void Saver::finish_alone() {
   try {
     save.share.get();
     save.shares().finish(process_group_.size(),
-                         detail::Job::of_this_process().settings.timeout_seconds, publish_alone);
+                         detail::Job::of(process_group_).settings.timeout_seconds, publish_alone);
     if (!is_checkpoint(save.path())) fail("no rank has published it");
   } catch (const std::exception& error) {
-    detail::Job::fail_at_exit(fmt::format("{} was not saved, and earlier checkpoints are kept: {}",
-                                          save.path().string(), core::plain_message(error)));
+    detail::Job::of(process_group_)
+        .fail_at_exit(fmt::format("{} was not saved, and earlier checkpoints are kept: {}",
+                                  save.path().string(), core::plain_message(error)));
   }
 }
 

@@ -16,12 +16,6 @@ namespace muster {
 namespace detail {
 namespace {
 
-std::vector<std::weak_ptr<Loader>>& prepared_loaders() {
-  static std::vector<std::weak_ptr<Loader>> loaders;
-  std::erase_if(loaders, [](const auto& loader) { return loader.expired(); });
-  return loaders;
-}
-
 /// Counts from 1 again whenever LibTorch has been seeded.
 std::uint64_t next_serial() {
   static std::uint64_t seedings = 0;
@@ -123,10 +117,12 @@ Loader::Loader(core::ProcessGroup& ranks, core::ProcessGroup& same_rows,
   if (is_dispatched) std::ranges::fill(sizes, first_size);
 }
 
-std::vector<std::shared_ptr<Loader>> Loader::all_alive() { return those_alive(prepared_loaders()); }
+std::vector<std::shared_ptr<Loader>> Loader::all_alive(const Job& job) {
+  return those_alive(job.loaders);
+}
 
-void Loader::note_step() {
-  for (const auto& loader : all_alive()) {
+void Loader::note_step(const Job& job) {
+  for (const auto& loader : all_alive(job)) {
     const auto running = loader->loop.lock();
     loader->trained = running && running->batch_info() ? loader->reached : loader->next;
   }
@@ -179,7 +175,8 @@ std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> sourc
                                     const LoaderOptions& options) {
   auto loader = std::make_shared<Loader>(job.data_parallel(), job.tensor_parallel(),
                                          std::move(source), options);
-  prepared_loaders().push_back(loader);
+  std::erase_if(job.loaders, [](const auto& earlier) { return earlier.expired(); });
+  job.loaders.push_back(loader);
   return loader;
 }
 

@@ -8,6 +8,8 @@
 
 namespace muster::detail {
 
+struct Job;
+
 /// What all handles to a data loader share.
 class Loader {
  public:
@@ -15,11 +17,11 @@ class Loader {
   Loader(core::ProcessGroup& ranks, core::ProcessGroup& same_rows,
          std::unique_ptr<BatchSource> data, const LoaderOptions& chosen);
 
-  /// This process's loaders, in the order in which they were prepared.
-  static std::vector<std::shared_ptr<Loader>> all_alive();
+  /// The job's loaders, in the order in which they were prepared.
+  static std::vector<std::shared_ptr<Loader>> all_alive(const Job& job);
 
   /// Tells them that an optimizer has used the gradients of their present batches.
-  static void note_step();
+  static void note_step(const Job& job);
 
   /// Makes the next loop start there.
   void move_to(const LoaderState& place) { trained = reached = next = place; }

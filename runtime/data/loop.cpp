@@ -45,9 +45,9 @@ Erased Loop::next() {
     const bool need_not_wait = loader_->options.pin_memory && !device.is_cpu();
     tensor = tensor.to(device, tensor.scalar_type(), need_not_wait);
   });
-  position_ = position ? std::move(position) : start_loop();
+  position_ = position ? std::move(position) : start_loop(loader_->process_group);
   iterator_ = std::move(iterator);
-  own_noise_ = random_streams::part_for_batch();
+  own_noise_ = random_streams::part_for_batch(loader_->process_group);
   record(loaded, is_for_training);
   return loaded.batch;
 }

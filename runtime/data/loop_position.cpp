@@ -17,38 +17,46 @@ std::vector<std::weak_ptr<LoopPosition>>& running_loops() {
   return loops;
 }
 
-std::atomic<std::uint64_t> passes_so_far = 0;
-
-/// The loops that gave a batch to train on since the same backward pass as the latest that did.
-std::vector<LoopPosition> loops_trained_on() {
+std::vector<LoopPosition> loops_of(const core::ProcessGroup& ranks) {
   std::vector<LoopPosition> loops;
   for (const auto& running : running_loops()) {
     const auto loop = running.lock();
-    if (!loop || !loop->passes_before) continue;
-    if (!loops.empty() && loop->passes_before > loops.front().passes_before) loops.clear();
-    if (loops.empty() || loop->passes_before == loops.front().passes_before) loops.push_back(*loop);
+    if (loop && loop->transport == &ranks.transport()) loops.push_back(*loop);
+  }
+  return loops;
+}
+
+std::atomic<std::uint64_t> passes_so_far = 0;
+
+/// The loops that gave a batch to train on since the same backward pass as the latest that did.
+std::vector<LoopPosition> loops_trained_on(const core::ProcessGroup& ranks) {
+  std::vector<LoopPosition> loops;
+  for (const LoopPosition& loop : loops_of(ranks)) {
+    if (!loop.passes_before) continue;
+    if (!loops.empty() && loop.passes_before > loops.front().passes_before) loops.clear();
+    if (loops.empty() || loop.passes_before == loops.front().passes_before) loops.push_back(loop);
   }
   return loops;
 }
 
 }  // namespace
 
-std::optional<LoopPosition> present_loop() {
-  const auto& loops = running_loops();
-  const auto latest = loops.empty() ? nullptr : loops.back().lock();
-  return latest ? std::optional(*latest) : std::nullopt;
+std::optional<LoopPosition> present_loop(const core::ProcessGroup& ranks) {
+  const std::vector<LoopPosition> loops = loops_of(ranks);
+  return loops.empty() ? std::nullopt : std::optional(loops.back());
 }
 
-std::optional<LoopPosition> training_loop() {
-  for (const auto& running : std::views::reverse(running_loops())) {
-    if (const auto loop = running.lock(); loop && loop->is_joined) return *loop;
+std::optional<LoopPosition> training_loop(const core::ProcessGroup& ranks) {
+  const std::vector<LoopPosition> loops = loops_of(ranks);
+  for (const LoopPosition& loop : std::views::reverse(loops)) {
+    if (loop.is_joined) return loop;
   }
-  return present_loop();
+  return present_loop(ranks);
 }
 
-std::optional<Share> training_share() {
-  if (const auto loop = training_loop(); loop && loop->is_joined) return loop->share;
-  const std::vector<LoopPosition> loops = loops_trained_on();
+std::optional<Share> training_share(const core::ProcessGroup& ranks) {
+  if (const auto loop = training_loop(ranks); loop && loop->is_joined) return loop->share;
+  const std::vector<LoopPosition> loops = loops_trained_on(ranks);
   const auto uneven = std::ranges::find_if(loops, [](const auto& loop) { return !!loop.share; });
   if (uneven == loops.end()) return std::nullopt;
   const Share share = uneven->share.value();
@@ -73,8 +81,8 @@ std::optional<Share> training_share() {
   return share;
 }
 
-std::shared_ptr<LoopPosition> start_loop() {
-  auto loop = std::make_shared<LoopPosition>();
+std::shared_ptr<LoopPosition> start_loop(const core::ProcessGroup& ranks) {
+  auto loop = std::make_shared<LoopPosition>(LoopPosition{.transport = &ranks.transport()});
   running_loops().push_back(loop);
   return loop;
 }

@@ -6,6 +6,8 @@
 #include <memory>
 #include <optional>
 
+#include "core/comm/process_group.h"
+
 namespace muster::detail {
 
 /// How the real examples of one step are spread, where the ranks do not have equally many.
@@ -18,6 +20,8 @@ struct Share {
 
 /// Where a loop over a prepared loader stands.
 struct LoopPosition {
+  /// That of its job.
+  const core::Transport* transport = nullptr;
   /// Whether the present batch is the epoch's last.
   bool is_last = false;
   /// Whether the loop is over `join_uneven_inputs`.
@@ -34,16 +38,18 @@ struct LoopPosition {
   std::optional<std::uint64_t> shared_epoch;
 };
 
+// Each of these takes any group of the job whose loops are meant.
+
 /// That of the loop which was started last, of those that are still running. Not collective.
-std::optional<LoopPosition> present_loop();
+std::optional<LoopPosition> present_loop(const core::ProcessGroup& ranks);
 /// The one whose batches are trained on: the same, but a joined loop comes before others.
-std::optional<LoopPosition> training_loop();
+std::optional<LoopPosition> training_loop(const core::ProcessGroup& ranks);
 /// That of the batch which a backward pass would be about. Empty if all ranks count alike. Throws,
 /// on all ranks alike, if no weighing of the loss would make each example count once.
-std::optional<Share> training_share();
+std::optional<Share> training_share(const core::ProcessGroup& ranks);
 
 /// A loop runs for as long as the result is held.
-std::shared_ptr<LoopPosition> start_loop();
+std::shared_ptr<LoopPosition> start_loop(const core::ProcessGroup& ranks);
 
 /// Those of prepared models, in a job of several ranks.
 std::uint64_t backward_passes();

@@ -16,9 +16,9 @@ namespace {
 
 constexpr const char* kMetricsTag = "gather_for_metrics()";
 
-BatchInfo examples_behind(const Loader* loader) {
+BatchInfo examples_behind(const Job& job, const Loader* loader) {
   if (loader != nullptr) return loader->handed_out;
-  if (const auto loop = present_loop()) return loop->batch;
+  if (const auto loop = present_loop(*job.world)) return loop->batch;
   fail(
       "gather_for_metrics() was called outside of a loop over a prepared loader; for the rows of a "
       "loop that has ended, pass the loader too, and for anything else use gather()");
@@ -44,12 +44,12 @@ std::vector<std::size_t> gather_real_rows(Job& job, const std::vector<RowCount>&
   core::SharedFailure failure(*job.world, kMetricsTag);
   BatchInfo info;
   failure.attempt([&] {
-    info = examples_behind(loader);
+    info = examples_behind(job, loader);
     require_row_for_each_example(counts, info.examples, loader ? "the loop" : "the batch",
                                  job.membership.rank);
   });
   failure.raise_if_any();
-  const std::uint64_t epoch = loader ? 0 : present_loop()->shared_epoch.value_or(0);
+  const std::uint64_t epoch = loader ? 0 : present_loop(*job.world)->shared_epoch.value_or(0);
   const auto all =
       core::gather_numbers(job.data_parallel(), kMetricsTag, {info.real_examples, epoch});
   if (const auto [earliest, latest] = std::ranges::minmax(all[1]); earliest != latest) {

@@ -13,21 +13,21 @@ namespace muster::detail {
 void TrainingInput::add_model(const std::vector<at::Tensor>& parameters) {
   if (process_group_.size() == 1) return;
   listings_.push_back(list_as_prepared(parameters));
-  random_streams::join();
+  random_streams::join(process_group_);
   stock_loaders::watch();
   steps_ = 0;
 }
 
 void TrainingInput::clear() {
-  if (!std::exchange(listings_, {}).empty()) random_streams::join();
+  if (!std::exchange(listings_, {}).empty()) random_streams::join(process_group_);
 }
 
 // Outside a joined loop, a short batch is as large a part of its window as it is in one process.
 std::optional<double> TrainingInput::start_batch(std::optional<double> weight) {
-  random_streams::part();
-  const auto loop = training_loop();
+  random_streams::part(process_group_);
+  const auto loop = training_loop(process_group_);
   is_weighed_ = weight || (loop && loop->is_joined);
-  const auto share = is_weighed_ ? training_share() : std::nullopt;
+  const auto share = is_weighed_ ? training_share(process_group_) : std::nullopt;
   if (share && (!weight || share->own_examples == 0)) {
     return static_cast<double>(share->own_examples);
   }
@@ -36,8 +36,9 @@ std::optional<double> TrainingInput::start_batch(std::optional<double> weight) {
 
 double TrainingInput::start_backward(bool is_in_accumulate) const {
   if (process_group_.size() == 1) return 1;
-  const auto share = is_in_accumulate && is_weighed_ ? std::nullopt : training_share();
-  random_streams::part();
+  const auto share =
+      is_in_accumulate && is_weighed_ ? std::nullopt : training_share(process_group_);
+  random_streams::part(process_group_);
   stock_loaders::note_backward();
   count_backward_pass();
   if (!share) return 1;

@@ -54,22 +54,19 @@ void unslice_assigned_gradients(const core::NamedTensors& model) {
   }
 }
 
-/// One for all accelerators, and never destroyed, as the job is not.
 fsdp::Requests& requests_of(Job& job) {
-  static fsdp::Requests* const requests = [&] {
-    auto* made = new fsdp::Requests(*job.world);
-    job.transport->call_before_collectives([made, &job](const core::Members& members) {
-      if (!made->may_skip_units()) return;
-      // The ranks of a tensor-parallel group skip the same units, so one stands for all.
-      std::set<int> readers;
-      for (const int rank : members.ranks) readers.insert(rank / job.settings.tp_size);
-      if (readers.size() > 1 && std::ssize(readers) * job.settings.tp_size == job.membership.size) {
-        made->let_others_catch_up();
-      }
-    });
-    return made;
-  }();
-  return *requests;
+  if (job.requests) return *job.requests;
+  job.requests = std::make_shared<fsdp::Requests>(*job.world);
+  job.transport->call_before_collectives([&job](const core::Members& members) {
+    if (!job.requests->may_skip_units()) return;
+    // The ranks of a tensor-parallel group skip the same units, so one stands for all.
+    std::set<int> readers;
+    for (const int rank : members.ranks) readers.insert(rank / job.settings.tp_size);
+    if (readers.size() > 1 && std::ssize(readers) * job.settings.tp_size == job.membership.size) {
+      job.requests->let_others_catch_up();
+    }
+  });
+  return *job.requests;
 }
 
 }  // namespace
@@ -119,6 +116,10 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 
 void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
   torch::nn::Module holder;
+  if (tensors.empty()) {
+    catalogue_.push_back({core::NamedTensors(holder), {}, false, /*is_loose=*/true});
+    return;
+  }
   std::vector<at::Tensor> gradients;
   for (const at::Tensor& tensor : tensors) {
     holder.register_parameter(fmt::format("loose_tensor_{}", gradients.size()), tensor,
@@ -134,6 +135,21 @@ void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (gradients[i].defined()) tensors[i].mutable_grad() = gradients[i].to(tensors[i].device());
   }
+}
+
+void PreparedModels::replace_loose(std::size_t place, const std::vector<at::Tensor>& tensors) {
+  for (const at::Tensor& old : catalogue_.at(place).named_tensors.parameters) {
+    const DistributedModel* owner = param_of(old).owner;
+    std::erase_if(models_, [&](const auto& model) { return model.get() == owner; });
+    gradient_factor_.remove(old);
+    known_.erase(old.unsafeGetTensorImpl());
+  }
+  std::erase_if(parameters_, [&](const at::Tensor& parameter) { return !knows(parameter); });
+  catalogue_[place].named_tensors = core::NamedTensors(torch::nn::Module());
+  catalogue_[place].parameters.clear();
+  add_loose(tensors);
+  catalogue_[place] = std::move(catalogue_.back());
+  catalogue_.pop_back();
 }
 
 void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options,
@@ -163,13 +179,15 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
 
   const core::NamedTensors named_tensors(module);
   // See Note [One model goes first].
-  const bool goes_first =
-      !has_first_ && std::ranges::any_of(named_tensors.parameters, &at::Tensor::requires_grad);
+  const bool goes_first = !has_first_ && !is_loose &&
+                          std::ranges::any_of(named_tensors.parameters, &at::Tensor::requires_grad);
   std::vector<std::string> description = named_tensors.describe();
   description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
   std::ranges::move(describe_parallel_plan(options.plan), std::back_inserter(description));
   core::require_same(process_group(), "the model", description);
-  const std::string label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";
+  // Lists may be replaced without end, and each label makes groups of its own.
+  std::string label = ", for loose tensors";
+  if (!is_loose) label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";
   auto added =
       distribute({.job = job_,
                   .settings = settings_,
@@ -194,7 +212,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   models_.insert(goes_first ? models_.begin() : models_.end(),
                  std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
   // What loading freed is of other sizes than training will ask for.
-  core::trim_cpu_allocator();
+  if (!is_loose) core::trim_cpu_allocator();
   catalogue_.push_back(
       {named_tensors, module.named_parameters().pairs(), options.broadcast_buffers, is_loose});
   for (const at::Tensor& parameter : named_tensors.parameters) {

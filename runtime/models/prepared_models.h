@@ -34,6 +34,7 @@ class PreparedModels {
   PreparedModels& operator=(const PreparedModels&) = delete;
   ~PreparedModels();
 
+  Job& job() const { return job_; }
   const Settings& settings() const { return settings_; }
   core::ProcessGroup& process_group() const { return *job_.world; }
 
@@ -41,6 +42,8 @@ class PreparedModels {
   void add(const torch::nn::Module& module, const PrepareOptions& options);
   /// Collective. Adds tensors of no model as one more, which is replicated under any strategy.
   void add_loose(const std::vector<at::Tensor>& tensors);
+  /// Collective. The same in place of the loose tensors at that place in the catalogue.
+  void replace_loose(std::size_t place, const std::vector<at::Tensor>& tensors);
   void clear();
   /// In the order in which they were added.
   const std::vector<Listing>& catalogue() const { return catalogue_; }

@@ -87,6 +87,7 @@ bool steps_on_shards(const optim::Optimizer& optimizer, const Settings& settings
 }  // namespace
 
 void adopt_parameters(Training& training, OptimizerRecord& record) {
+  training.follow_lists();
   adopt_loose_tensors(training, record);
   const PreparedModels& models = training.models();
   optim::Optimizer& optimizer = record.optimizer;

@@ -3,6 +3,7 @@
 #include <torch/optim.h>
 
 #include <muster/muon.h>
+#include <muster/optimizer.h>
 #include <memory>
 #include <string_view>
 
@@ -13,6 +14,13 @@ namespace muster::detail {
 template <typename Derived, typename Base>
 Derived* exactly(Base& object) {
   return typeid(object) == typeid(Derived) ? static_cast<Derived*>(&object) : nullptr;
+}
+
+/// The optimizer that a prepared one drives, or else itself.
+template <typename Stock>
+Stock& unwrapped(Stock& optimizer) {
+  if (typeid(optimizer) != typeid(Optimizer)) return optimizer;
+  return static_cast<const Optimizer&>(optimizer).unwrap();
 }
 
 /// Whether an optimizer is one of these, and not derived from one.

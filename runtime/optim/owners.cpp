@@ -40,6 +40,12 @@ void forget_owner(const Training& training) {
                 [&](const auto& entry) { return entry.second.address == &training; });
 }
 
+void forget_owner(const at::Tensor& tensor) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  owners.by_tensor.erase(tensor.unsafeGetTensorImpl());
+}
+
 std::shared_ptr<Training> owner_of(const at::Tensor& tensor) {
   Owners& owners = Owners::all();
   const std::scoped_lock lock(owners.mutex);

@@ -12,6 +12,7 @@ class Training;
 /// For as long as `training` lives, or until `forget_owner`.
 void note_owner(const std::shared_ptr<Training>& training, const at::Tensor& tensor);
 void forget_owner(const Training& training);
+void forget_owner(const at::Tensor& tensor);
 
 /// Null unless it is a prepared parameter, or the shard of one.
 std::shared_ptr<Training> owner_of(const at::Tensor& tensor);

@@ -3,6 +3,7 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
+#include "core/comm/process_group.h"
 #include "runtime/step/zeroing.h"
 
 namespace muster::detail {
@@ -29,6 +30,8 @@ struct OptimizerRecord {
 struct SchedulerRecord {
   torch::optim::LRScheduler* scheduler = nullptr;
   torch::optim::ReduceLROnPlateauScheduler* plateau = nullptr;
+  /// For a prepared `plateau`: the ranks whose metrics it gets the mean of.
+  core::ProcessGroup* ranks = nullptr;
   /// The steps of its optimizer that it has advanced for.
   std::uint64_t steps_seen = 0;
   // As they were at its last call.

@@ -71,7 +71,7 @@ void Scheduler::step() { record_->scheduler->step(); }
 
 void PlateauScheduler::step(double metric) {
   const detail::OwnCall own_call;
-  record_->plateau->step(detail::shared_metric(static_cast<float>(metric)));
+  record_->plateau->step(detail::shared_metric(*record_->ranks, static_cast<float>(metric)));
 }
 
 }  // namespace muster

@@ -159,7 +159,7 @@ at::Tensor step_optimizer(Training& training, OptimizerRecord& record, const Upd
   if (!closure) training.before_update();
   const core::Traced traced(core::Activity::kOptimizer, "optimizer step");
   training.note_use_of_gradients(record.trained);
-  Loader::note_step();
+  Loader::note_step(training.models().job());
   training.models().settle_held();
   const auto clip = closure ? std::nullopt : finish_gradients(training, record);
   record.was_skipped = overflows(training, record, clip);
@@ -229,10 +229,9 @@ bool takes_its_turn(Training& training, SchedulerRecord& scheduler,
   return scheduler.has_advanced;
 }
 
-float shared_metric(float metric) {
+float shared_metric(core::ProcessGroup& ranks, float metric) {
   const at::Tensor mean = at::scalar_tensor(metric, at::kDouble);
-  Job::of_this_process().world->run(
-      core::all_reduce("averaging a scheduler's metric", mean, Reduction::kMean));
+  ranks.run(core::all_reduce("averaging a scheduler's metric", mean, Reduction::kMean));
   return mean.item<float>();
 }
 

@@ -20,6 +20,6 @@ bool zero_through_optimizers(Training& training, const std::vector<at::Tensor>& 
 bool takes_its_turn(Training& training, SchedulerRecord& scheduler,
                     const OptimizerRecord& optimizer);
 /// Collective. The mean of the ranks' metrics.
-float shared_metric(float metric);
+float shared_metric(core::ProcessGroup& ranks, float metric);
 
 }  // namespace muster::detail

@@ -8,6 +8,7 @@
 #include "core/tensor/storage.h"
 #include "core/text.h"
 #include "core/torch/interposed.h"
+#include "runtime/optim/archive_scope.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/optimizer_fields.h"
 #include "runtime/optim/own_call.h"
@@ -26,7 +27,7 @@ std::shared_ptr<Training> training_of(const StockOptimizer& optimizer) {
 }
 
 std::shared_ptr<OptimizerRecord> record_of(Training& training, StockOptimizer& optimizer) {
-  auto record = training.registry().for_call(optimizer);
+  auto record = training.registry().for_call(unwrapped(optimizer));
   if (record->trained.empty()) {
     adopt_parameters(training, *record);
     training.join_window(*record);
@@ -53,7 +54,8 @@ void require_values(const std::string& key, const at::Tensor& tensor) {
     std::ignore = tensor.storage().data();
   } catch (const c10::Error& error) {
     fail(
-        "torch::save() cannot write '{}', and has written nothing; use Accelerator::save_model. {}",
+        "torch::save() cannot write '{}', and has written nothing; use Accelerator::save_archive "
+        "or save_model. {}",
         key, core::plain_message(error));
   }
 }
@@ -72,7 +74,8 @@ void refuse_to_save_shards(const StockOptimizer& optimizer) {
   if (!training || !holds_shards(training->models(), optimizer)) return;
   fail(
       "under FSDP or tensor parallelism each rank's optimizer has only a part of the state, so "
-      "torch::save() cannot write it, and has written nothing; use Accelerator::save_state");
+      "torch::save() cannot write it, and has written nothing; use Accelerator::save_archive "
+      "or save_state");
 }
 
 void stock_load(StockOptimizer& optimizer, const std::function<void()>& load) {
@@ -133,21 +136,24 @@ torch::serialize::OutputArchive& torch::optim::operator<<(serialize::OutputArchi
 
 torch::serialize::InputArchive& torch::optim::operator>>(serialize::InputArchive& archive,
                                                          Optimizer& optimizer) {
-  muster::detail::stock_load(optimizer, [&] { optimizer.load(archive); });
+  Optimizer& own = muster::detail::unwrapped(optimizer);
+  muster::detail::stock_load(own, [&] { own.load(archive); });
   return archive;
 }
 
 void torch::optim::Optimizer::add_param_group(const OptimizerParamGroup& param_group) {
   static auto* const own = muster::core::original<void(Optimizer*, const OptimizerParamGroup&)>(
       "_ZN5torch5optim9Optimizer15add_param_groupERKNS0_19OptimizerParamGroupE");
-  own(this, param_group);
+  own(&muster::detail::unwrapped(*this), param_group);
   muster::detail::note_listed(param_group.params());
 }
 
 void torch::optim::Optimizer::zero_grad(bool set_to_none) {
   static auto* const own =
       muster::core::original<void(Optimizer*, bool)>("_ZN5torch5optim9Optimizer9zero_gradEb");
-  if (const auto training = muster::detail::training_of(*this)) {
+  if (const auto* prepared = muster::detail::exactly<muster::Optimizer>(*this)) {
+    muster::detail::zero_gradients(*prepared->training_, *prepared->record_, set_to_none);
+  } else if (const auto training = muster::detail::training_of(*this)) {
     muster::detail::zero_gradients(*training, *muster::detail::record_of(*training, *this),
                                    set_to_none);
   } else {
@@ -168,7 +174,7 @@ void torch::optim::LRScheduler::step() {
       muster::core::original<void(LRScheduler*)>("_ZN5torch5optim11LRScheduler4stepEv");
   if (const auto training = muster::detail::training_of(optimizer_)) {
     const auto stepped = muster::detail::record_of(*training, optimizer_);
-    const auto record = training->registry().for_call({.scheduler = this}, optimizer_);
+    const auto record = training->registry().for_call({.scheduler = this}, stepped->optimizer);
     if (!muster::detail::takes_its_turn(*training, *record, *stepped)) return;
   }
   const muster::detail::OwnCall own_call;
@@ -179,8 +185,8 @@ void torch::optim::ReduceLROnPlateauScheduler::step(float metric) {
   static auto* const own = muster::core::original<void(ReduceLROnPlateauScheduler*, float)>(
       "_ZN5torch5optim26ReduceLROnPlateauScheduler4stepEf");
   if (const auto training = muster::detail::training_of(optimizer)) {
-    training->registry().for_call({.plateau = this}, optimizer);
-    metric = muster::detail::shared_metric(metric);
+    training->registry().for_call({.plateau = this}, muster::detail::unwrapped(optimizer));
+    metric = muster::detail::shared_metric(training->models().process_group(), metric);
   }
   own(this, metric);
 }
@@ -191,6 +197,7 @@ void torch::serialize::OutputArchive::write(const std::string& key, const at::Te
       muster::core::original<void(OutputArchive*, const std::string&, const at::Tensor&, bool)>(
           "_ZN5torch9serialize13OutputArchive5writeERKNSt7__cxx1112basic_stringIcSt11char_"
           "traitsIcESaIcEEERKN2at6TensorEb");
-  muster::detail::require_values(key, tensor);
-  own(this, key, tensor, is_buffer);
+  const at::Tensor written = muster::detail::ArchiveScope::values_of(tensor);
+  muster::detail::require_values(key, written);
+  own(this, key, written, is_buffer);
 }

@@ -13,16 +13,16 @@
 #include <algorithm>
 #include "base/error_channel.h"
 #include "base/fail.h"
+#include "base/table.h"
 #include "base/text.h"
 #include "core/comm/device/gpus.h"
 #include "core/comm/mpi/mpi_transport.h"
 #include "core/comm/shm/shm_transport.h"
-#include "core/kernels/cpu_kernels.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
-#include "core/torch/cpu_allocator.h"
 #include "muster/error.h"
 #include "muster/run.h"
+#include "runtime/ranks/takeover.h"
 
 namespace muster::detail {
 namespace {
@@ -94,23 +94,40 @@ void leave_at_exit(Job& job) {
   ::on_exit(leave, job.transport.get());
 }
 
-/// 0 until the ranks meet.
-std::atomic<int> tp_size_of_job = 0;
+struct AllJobs {
+  std::mutex mutex;
+  /// In the order in which they were joined.
+  std::vector<Job*> jobs;
+  std::atomic<const Job*> of_launcher = nullptr;
 
-Job* join(const Job::Connect& connect) {
-  auto job =
-      std::make_unique<Job>(settings_from_environment(), core::Membership::from_environment());
-  check_consistent(job->settings);
-  job->set_tp_size(job->settings.tp_size);
-  mention_idle_cores(job->membership);
-  if (job->settings.cpu_allocator_cache) core::use_caching_cpu_allocator();
-  core::choose_cpu_kernels(job->settings.cpu_matmul);
-  if (job->membership.size > 1) error_channel::send({&error_channel::kArrived, 1});
-  job->transport = connect(job->settings, job->membership);
-  job->world = &job->transport->world();
-  core::autocast_losses_to_float32(job->world->device().type());
-  leave_at_exit(*job);
-  return job.release();
+  static AllJobs& get() {
+    static auto* const all = new AllJobs;
+    return *all;
+  }
+};
+
+/// The allocator and the kernels are the program's, unless it or its launcher says otherwise.
+Settings settings_of_this_process() {
+  Settings settings = settings_from_environment();
+  const auto is_asked_for = [](const char* name) {
+    return is_inside_run() || environment_variable(setting_named(name).variable());
+  };
+  if (!is_asked_for("cpu_allocator_cache")) settings.cpu_allocator_cache = false;
+  if (!is_asked_for("cpu_matmul")) settings.cpu_matmul = CpuMatmul::kLibtorch;
+  return settings;
+}
+
+Job* join_launchers_job(const Job::Connect& connect) {
+  const Settings settings = settings_of_this_process();
+  const auto announce_and_connect = [&](const Settings& chosen, const core::Membership& place) {
+    mention_idle_cores(place);
+    if (place.size > 1) error_channel::send({&error_channel::kArrived, 1});
+    return connect(chosen, place);
+  };
+  Job& job = Job::join(settings, core::Membership::from_environment(), announce_and_connect);
+  AllJobs::get().of_launcher = &job;
+  leave_at_exit(job);
+  return &job;
 }
 
 }  // namespace
@@ -143,11 +160,16 @@ void Job::set_tp_size(int size) {
         "Accelerator, and make that before any loader",
         size, settings.tp_size);
   }
-  tp_size_of_job = settings.tp_size = size;
+  settings.tp_size = size;
 }
 
-int Job::present_tp_size() {
-  return tp_size_of_job > 0 ? tp_size_of_job.load() : settings_from_environment().tp_size;
+int Job::present_reader() {
+  AllJobs& all = AllJobs::get();
+  const std::scoped_lock lock(all.mutex);
+  if (!all.jobs.empty()) {
+    return all.jobs.back()->membership.rank / all.jobs.back()->settings.tp_size;
+  }
+  return core::Membership::from_environment().rank / settings_from_environment().tp_size;
 }
 
 int Job::default_shard_size(const Settings& chosen) const {
@@ -181,16 +203,54 @@ core::ProcessGroup& Job::tensor_parallel() const {
   return mesh(*world, 1).group({core::kTensorAxis});
 }
 
-void Job::fail_at_exit(const std::string& message) {
-  if (of_this_process().membership.rank == 0) core::warn(message);
+void Job::fail_at_exit(const std::string& message) const {
+  if (membership.rank == 0) core::warn(message);
   // A program that catches the exception has had its failure, and may well recover.
-  if (std::uncaught_exceptions() == 0) late_failure() = message;
+  if (this == AllJobs::get().of_launcher && std::uncaught_exceptions() == 0) {
+    late_failure() = message;
+  }
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only if not even a message can be allocated.
+void Job::close() noexcept {
+  try {
+    transport->close(/*after_error=*/std::uncaught_exceptions() > 0);
+  } catch (const std::exception& error) {
+    core::warn("the ranks did not part cleanly: " + core::plain_message(error));
+  }
+  signal_handlers.reset();
+  cpu_kernels.reset();
+  cpu_allocator.reset();
+}
+
+Job& Job::join(Settings settings, core::Membership membership, const Connect& connect) {
+  auto job = std::make_unique<Job>(std::move(settings), std::move(membership));
+  check_consistent(job->settings);
+  job->set_tp_size(job->settings.tp_size);
+  if (job->settings.cpu_allocator_cache) job->cpu_allocator = take_cpu_allocator();
+  if (job->settings.cpu_matmul != CpuMatmul::kLibtorch) {
+    job->cpu_kernels = take_cpu_kernels(job->settings.cpu_matmul);
+  }
+  job->transport = connect(job->settings, job->membership);
+  job->world = &job->transport->world();
+  core::autocast_losses_to_float32(job->world->device().type());
+  AllJobs& all = AllJobs::get();
+  const std::scoped_lock lock(all.mutex);
+  return *all.jobs.emplace_back(job.release());
 }
 
 Job& Job::of_this_process(const Connect& connect) {
-  // Never destroyed, so that no destructor waits for another rank.
-  static Job* const job = join(connect);
+  // Never closed, so that no destructor waits for another rank.
+  static Job* const job = join_launchers_job(connect);
   return *job;
+}
+
+Job& Job::of(const core::ProcessGroup& group) {
+  AllJobs& all = AllJobs::get();
+  const std::scoped_lock lock(all.mutex);
+  return **std::ranges::find(
+      all.jobs, &group.transport(),
+      [](const Job* job) -> const core::Transport* { return job->transport.get(); });
 }
 
 }  // namespace muster::detail

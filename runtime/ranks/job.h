@@ -8,9 +8,17 @@
 #include "core/comm/mesh.h"
 #include "core/comm/transport.h"
 
+namespace muster::fsdp {
+class Requests;
+}  // namespace muster::fsdp
+
 namespace muster::detail {
 
-/// What is true of the whole process: which rank it is, and how it reaches the others.
+class Loader;
+
+/// Which rank of some ranks this process is, and how it reaches the others. One is the launcher's,
+/// and each `World` has another. None is ever destroyed, since groups, tensors and graphs point to
+/// it; `close` frees what it holds.
 struct Job {
   Settings settings;
   core::Membership membership;
@@ -22,13 +30,21 @@ struct Job {
   /// See `PartialState::set_trigger`.
   std::atomic<bool> trigger = false;
 
+  /// In the order in which they were prepared.
+  std::vector<std::weak_ptr<Loader>> loaders{};
+  /// One for all of its accelerators.
+  std::shared_ptr<fsdp::Requests> requests{};
+  // What it has taken of the process. See runtime/ranks/takeover.h.
+  std::shared_ptr<void> cpu_allocator{};
+  std::shared_ptr<void> cpu_kernels{};
+  std::shared_ptr<void> signal_handlers{};
   /// Whether anything has been divided along the tensor axis, whose size is then fixed.
   mutable std::atomic<bool> has_mesh = false;
 
   /// Throws if that does not divide the ranks, or comes too late.
   void set_tp_size(int size);
-  /// That of the job, or before the ranks have met, of the launcher's settings.
-  static int present_tp_size();
+  /// The data-parallel rank in the latest job, or before there is one, by the launcher's variables.
+  static int present_reader();
   /// How many data-parallel ranks share one copy of a model under those settings.
   int default_shard_size(const Settings& chosen) const;
   /// The mesh of a model of which `dp_shard` data-parallel ranks share one copy. `all` is `world`,
@@ -44,10 +60,18 @@ struct Job {
   /// Chooses the device and the back end.
   static std::unique_ptr<core::Transport> connect_as_set(const Settings& settings,
                                                          const core::Membership& membership);
-  /// For a loss that a destructor finds: says so now, and turns an exit status of 0 into 1.
-  static void fail_at_exit(const std::string& message);
-  /// The first call meets the other ranks.
+  /// For a loss that a destructor finds: says so now. In the launcher's job it also turns an exit
+  /// status of 0 into 1.
+  void fail_at_exit(const std::string& message) const;
+  /// Unless an exception is on its way, it may wait for the other ranks.
+  void close() noexcept;
+
+  /// Collective. Meets the other ranks.
+  static Job& join(Settings settings, core::Membership membership,
+                   const Connect& connect = connect_as_set);
+  /// That of the launcher's variables. The first call joins it.
   static Job& of_this_process(const Connect& connect = connect_as_set);
+  static Job& of(const core::ProcessGroup& group);
 };
 
 }  // namespace muster::detail

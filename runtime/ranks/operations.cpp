@@ -26,7 +26,7 @@ bool has_dimension(const at::Tensor& tensor, std::int64_t dim) {
 
 /// Collective. Where a loop has left even batches short, repeats the rows that stem from them.
 at::Tensor as_if_filled(detail::Job& job, const at::Tensor& tensor, const std::string& path) {
-  const auto loop = detail::present_loop();
+  const auto loop = detail::present_loop(*job.world);
   if (!loop || !loop->filled_size || tensor.dim() == 0) return tensor;
   const auto rows = static_cast<std::size_t>(tensor.size(0));
   const std::size_t examples = loop->batch.examples;

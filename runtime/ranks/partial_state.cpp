@@ -41,7 +41,7 @@ void print_all_lines(Job& job, const std::string& text) {
 
 }  // namespace detail
 
-PartialState::PartialState() : job_(&detail::Job::of_this_process()) {}
+PartialState::PartialState(const World& world) : world_(world), job_(world.job_.get()) {}
 
 int PartialState::process_index() const { return job_->membership.rank; }
 int PartialState::local_process_index() const { return job_->membership.local_rank; }
@@ -76,8 +76,7 @@ bool PartialState::check_trigger() {
 void set_seed(std::uint64_t seed, const SeedOptions& options) {
   if (options.device_specific) {
     // Tensor-parallel ranks must draw the same.
-    seed += static_cast<std::uint64_t>(core::Membership::from_environment().rank /
-                                       detail::Job::present_tp_size());
+    seed += static_cast<std::uint64_t>(detail::Job::present_reader());
   }
   at::manual_seed(seed);
   if (options.device_specific) detail::random_streams::keep(seed);

@@ -14,7 +14,6 @@
 #include "core/tensor/observer.h"
 #include "core/torch/default_generators.h"
 #include "core/torch/samplers.h"
-#include "runtime/ranks/job.h"
 #include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/object_collectives.h"
 #include "runtime/ranks/prepared_parameters.h"
@@ -26,7 +25,14 @@ namespace {
 using Seeds = std::array<std::uint64_t, 2>;
 using States = std::vector<at::Tensor>;
 
-core::ProcessGroup& ranks() { return Job::of_this_process().data_parallel(); }
+/// The readers that were named last. One rank by itself takes the place of no others.
+std::atomic<core::ProcessGroup*> latest_readers = nullptr;
+
+core::ProcessGroup& ranks() { return *latest_readers; }
+
+void name_readers(core::ProcessGroup& readers) {
+  if (readers.size() > 1 || latest_readers == nullptr) latest_readers = &readers;
+}
 
 /// Calls `visit(generator, index)` with the generator locked.
 template <typename Visit>
@@ -233,8 +239,9 @@ class Streams final : public core::Observer {
 };
 
 /// The process's streams, if they have anything to part from and this thread draws from them.
-Streams* streams_in_use() {
-  if (ranks().size() == 1 || core::GeneratorScope::is_open()) return nullptr;
+Streams* streams_in_use(core::ProcessGroup& readers) {
+  name_readers(readers);
+  if (readers.size() == 1 || core::GeneratorScope::is_open()) return nullptr;
   [[maybe_unused]] static const bool is_listening = [] {
     core::call_after_seeding([] { Streams::get().watch(); });
     core::shuffle_samplers_with([] { return Streams::get().common(); });
@@ -246,25 +253,29 @@ Streams* streams_in_use() {
 }  // namespace
 
 void part() {
-  Streams* streams = streams_in_use();
+  if (latest_readers != nullptr) part(ranks());
+}
+
+void part(core::ProcessGroup& readers) {
+  Streams* streams = streams_in_use(readers);
   if (streams != nullptr && !core::in_backward_pass()) streams->part();
 }
 
-std::shared_ptr<void> part_for_batch() {
-  Streams* streams = streams_in_use();
+std::shared_ptr<void> part_for_batch(core::ProcessGroup& readers) {
+  Streams* streams = streams_in_use(readers);
   return streams != nullptr ? streams->part_for_batch() : nullptr;
 }
 
-void join() {
-  if (Streams* streams = streams_in_use()) {
+void join(core::ProcessGroup& readers) {
+  if (Streams* streams = streams_in_use(readers)) {
     streams->join();
     streams->watch();
   }
 }
 
-void tie_tensor_parallel_ranks() {
-  core::ProcessGroup& group = Job::of_this_process().tensor_parallel();
+void tie_tensor_parallel_ranks(core::ProcessGroup& group) {
   if (group.size() == 1 || core::GeneratorScope::is_open()) return;
+  name_readers(group.subgroup({group.rank()}));
   set_states(send_packed(group, "tying the random streams of tensor-parallel ranks",
                          pack_object(present_states()), 0)
                  .take<States>());
@@ -274,10 +285,13 @@ void keep(std::uint64_t seed) {
   if (!core::GeneratorScope::is_open()) Streams::get().keep(seed);
 }
 
-at::Tensor state() { return Streams::get().state(); }
+at::Tensor state(core::ProcessGroup& readers) {
+  name_readers(readers);
+  return Streams::get().state();
+}
 
-void set_state(const at::Tensor& saved) {
-  Streams* streams = streams_in_use();
+void set_state(core::ProcessGroup& readers, const at::Tensor& saved) {
+  Streams* streams = streams_in_use(readers);
   if (streams == nullptr) return;
   streams->set_state(saved);
   if (!saved.defined()) streams->join();

@@ -1,14 +1,19 @@
 #include <muster/run.h>
 
+#include <c10/util/ScopeExit.h>
+#include <atomic>
 #include <cstdio>
 #include <new>
 
 #include "base/error_channel.h"
 #include "base/text.h"
 #include "core/text.h"
+#include "runtime/ranks/takeover.h"
 
 namespace muster {
 namespace {
+
+std::atomic<int> running = 0;
 
 int report(const std::string& message) {
   std::fflush(nullptr);
@@ -19,7 +24,11 @@ int report(const std::string& message) {
 
 }  // namespace
 
+bool detail::is_inside_run() { return running > 0; }
+
 int run(const std::function<void()>& body) noexcept {
+  ++running;
+  const auto end = c10::make_scope_exit([] { --running; });
   try {
     body();
     return 0;

@@ -137,7 +137,7 @@ at::Tensor batch_norm_kernel(const at::Tensor& input, const OptionalTensor& weig
   }
   *known->was_synchronised = true;
   known->owner->is_in_use = true;
-  const std::optional<LoopPosition> loop = training_loop();
+  const std::optional<LoopPosition> loop = training_loop(*known->process_group);
   const bool only_fills = loop && loop->share && loop->share->own_examples == 0;
   return synchronised_batch_norm(call, {known->process_group, known->name, !only_fills});
 }

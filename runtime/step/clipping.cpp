@@ -107,6 +107,7 @@ at::Tensor clip_gradient_norm(Training& training, const std::vector<at::Tensor>&
     fail("cannot clip to a {}-norm of {}: the type must be above 0, and the limit at least 0",
          norm_type, max_norm);
   }
+  training.follow_lists();
   if (training.state().window_is_open()) return at::zeros({}, at::kDouble);
   const NormClip clip(training.models(), with_gradients(training, parameters), max_norm, norm_type);
   // An infinite limit only asks for the norm.

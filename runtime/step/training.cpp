@@ -54,28 +54,16 @@ void Training::add_model(const torch::nn::Module& module, const PrepareOptions& 
   }
   checkpointing_.add(module.parameters());
   late_tensors_.add(module);
-  random_streams::tie_tensor_parallel_ranks();
+  random_streams::tie_tensor_parallel_ranks(models_.job().tensor_parallel());
   input_.add_model(module.parameters());
-  take_in_last_model();
+  take_in_model(models_.catalogue().size() - 1);
   if (compute_type(settings()) && options_.autocast_after_prepare) core::heed_model_autocast();
 }
 
-void Training::add_loose(const std::vector<at::Tensor>& tensors) {
-  // A graph may have saved them already, and getting rank 0's values is not to spoil it.
-  std::vector<std::int64_t> versions(tensors.size());
-  std::ranges::transform(tensors, versions.begin(), &at::Tensor::_version);
-  models_.add_loose(tensors);
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    c10::VariableVersion version = tensors[i].unsafeGetTensorImpl()->version_counter();
-    version.set_version(versions[i]);
-  }
-  take_in_last_model();
-}
-
-void Training::take_in_last_model() {
+void Training::take_in_model(std::size_t place) {
   apply_sync();
   set_autocast(compute_type(settings()));
-  for (const auto& [name, parameter] : models_.catalogue().back().parameters) {
+  for (const auto& [name, parameter] : models_.catalogue().at(place).parameters) {
     note_owner(shared_from_this(), parameter);
     note_owner(shared_from_this(), models_.trained_tensor(parameter));
   }
@@ -100,6 +88,7 @@ void Training::join_window(OptimizerRecord& record) const {
 void Training::clear() {
   checkpointing_.clear();
   late_tensors_.clear();
+  lists_.clear();
   guard_.reset();
   probe_.reset();
   strays_.clear();
@@ -140,10 +129,11 @@ std::shared_ptr<void> Training::accumulate(std::optional<double> weight) {
     fail("accumulate() was called while its last result still lives; use one for each batch");
   }
   refuse_unseen_update();
+  follow_lists();
   if (state_.window_is_open()) require_window_intact();
   guard_.reset();
   if (!state_.window_is_open()) start_window();
-  const std::optional<LoopPosition> loop = training_loop();
+  const std::optional<LoopPosition> loop = training_loop(models_.process_group());
   weight = input_.start_batch(weight);
   const bool is_last =
       state_.is_one_batch_short() || (options_.sync_with_dataloader && loop && loop->is_last);
@@ -256,6 +246,7 @@ void Training::note_use_of_gradients(const std::vector<at::Tensor>& trained) {
 }
 
 void Training::before_load() {
+  follow_lists();
   for (const auto& record : optimizers()) adopt_parameters(*this, *record);
 }
 
@@ -265,7 +256,7 @@ void Training::complete_gradients() {
     refuse_unseen_update();
   }
   adopt_new_groups();
-  if (const auto loop = training_loop();
+  if (const auto loop = training_loop(models_.process_group());
       !state_.is_in_batch() && loop && loop->is_joined &&
       models_.gradient_factor().seen() != gradients_accounted_for_) {
     fail(

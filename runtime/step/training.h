@@ -38,6 +38,15 @@ class Training : public std::enable_shared_from_this<Training> {
   void add_model(const torch::nn::Module& module, const PrepareOptions& options);
   /// Collective. For tensors that an optimizer has, and no prepared model.
   void add_loose(const std::vector<at::Tensor>& tensors);
+  /// Collective. For a list of the program's own, which it may change between steps.
+  void add_list(std::vector<at::Tensor>& tensors);
+  /// Collective if a list has changed. Prepares its new tensors, and lets go of the old.
+  void follow_lists();
+  /// Collective. For a checkpoint: gives the tensors of the lists the shapes that `shape_of` has
+  /// for their places in the catalogue and names. The result undoes that.
+  using ShapeOf =
+      std::function<std::optional<std::vector<std::int64_t>>(std::size_t, const std::string&)>;
+  std::function<void()> reshape_lists(const ShapeOf& shape_of);
   Registry& registry() { return registry_; }
   // The prepared ones.
   std::vector<std::shared_ptr<OptimizerRecord>> optimizers() const {
@@ -92,7 +101,15 @@ class Training : public std::enable_shared_from_this<Training> {
     std::unordered_set<const void*> gradients_before{};
   };
 
-  void take_in_last_model();
+  struct List {
+    std::vector<at::Tensor>* tensors;
+    /// In the catalogue.
+    std::size_t place;
+  };
+
+  void take_in_model(std::size_t place);
+  /// Collective.
+  void replace_list(const List& list, const std::vector<at::Tensor>& tensors);
   void set_autocast(std::optional<at::ScalarType> dtype) const;
   /// Returns false for a pass that is none of this accelerator's business.
   bool take_pass(const core::BackwardCall& call);
@@ -135,6 +152,7 @@ class Training : public std::enable_shared_from_this<Training> {
   /// For `strays_`.
   std::uint64_t stray_time_ = 0;
   LateTensors late_tensors_;
+  std::vector<List> lists_;
   std::thread::id thread_ = std::this_thread::get_id();
   OwnGradients own_gradients_{models_, [this](bool are_own) { share_for_reading(are_own); }};
 

@@ -30,6 +30,7 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
 
 bool Training::take_pass(const core::BackwardCall& call) {
   if (asked_for_pass != nullptr && asked_for_pass != this) return false;
+  if (std::this_thread::get_id() == thread_) follow_lists();
   const auto is_own = [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; };
   std::vector<at::Tensor> strays = call.leaves;
   const bool has_own = std::erase_if(strays, is_own) > 0;
@@ -113,9 +114,11 @@ void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Te
 
 void Training::adopt_new_groups() {
   for (const auto& record : optimizers()) {
-    std::size_t listed = 0;
-    for (const auto& group : record->optimizer.param_groups()) listed += group.params().size();
-    if (listed != record->trained.size()) adopt_parameters(*this, *record);
+    const auto is_known = [&](const at::Tensor& trained) { return models_.knows(trained); };
+    if (record->optimizer.size() != record->trained.size() ||
+        (!lists_.empty() && !std::ranges::all_of(record->trained, is_known))) {
+      adopt_parameters(*this, *record);
+    }
   }
 }
 

@@ -26,7 +26,7 @@ def squeezed(code: str) -> str:
 
 def stray_code(text: str, examples: str) -> Iterator[str]:
     """A block's paragraphs must each be in an example. So must both sides of a diff."""
-    for language, block in re.findall(r"^```(cpp|diff)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    for language, block in re.findall(r"^```(c|cpp|diff)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         sides = [block]
         if language == "diff":
             lines = block.splitlines()
@@ -59,9 +59,9 @@ def unknown_messages(text: str) -> Iterator[str]:
 
 
 def main() -> int:
-    examples = squeezed("".join(file.read_text() for file in ROOT.glob("apps/examples/*.cpp")))
+    examples = squeezed("".join(file.read_text() for file in ROOT.glob("apps/examples/*.[ch]*")))
     faults = []
-    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]:
         found = [*stray_code(page.read_text(), examples), *broken_links(page)]
         if page.name == "troubleshooting.md":
             found += unknown_messages(page.read_text())

@@ -42,7 +42,7 @@ install_once() {
     rm -rf "$prefix"
     "$@" || die "could not install ${prefix##*/}; the installer's message is above"
     touch "$prefix/.complete"
-  ) 9>"$cache/envs/.lock" >&2
+  ) 9>"$prefix.lock" >&2
 }
 
 # conda_env NAME FILE: prints the prefix of the environment that the file describes. The prefix
@@ -75,8 +75,10 @@ install_debian_packages() {
       die "install micromamba, or have root run: apt-get install ${missing[*]}"
     as_root=(sudo -n)
   fi
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+  # Two scripts may get here at once, and apt-get does not wait for its own locks.
+  mkdir -p "$cache"
+  flock "$cache/apt.lock" "${as_root[@]}" apt-get update -qq
+  flock "$cache/apt.lock" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 

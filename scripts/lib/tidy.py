@@ -61,7 +61,7 @@ def portable_flags(command: str) -> list[str]:
 def read_units(build: Path, name: str) -> list[Unit]:
     units = []
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        if not Path(entry["file"]).match(name):
+        if not Path(entry["file"]).match(name) or entry["file"].endswith(".c"):
             continue
         words = shlex.split(entry["command"])
         target = words[words.index("-o") + 1]

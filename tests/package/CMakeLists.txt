@@ -10,6 +10,9 @@ else()
   find_package(muster 0.1 REQUIRED)
 endif()
 
+add_library(wrong OBJECT EXCLUDE_FROM_ALL wrong.cpp)
+target_link_libraries(wrong PRIVATE muster::runtime)
+
 enable_testing()
 foreach(program minimal manual)
   add_executable(${program} ${program}.cpp)

@@ -22,7 +22,7 @@ class CollectivesOfData : public RankTest {
       const auto all = accelerator.gather_for_metrics(batch);
       EXPECT_TRUE(same(all.target, -all.data));
       std::ranges::copy(ids_of(all.data), std::back_inserter(ids));
-      is_last.push_back(detail::present_loop().value().is_last);
+      is_last.push_back(detail::present_loop(process_group).value().is_last);
     }
     std::vector<bool> only_at_the_end(is_last.size());
     if (!is_last.empty()) only_at_the_end.back() = true;
@@ -153,7 +153,7 @@ TEST_F(CollectivesOfData, AJoinedLoopFillsInForRanksThatHaveRunDry) {
         std::ranges::copy(ids_below(first + examples(r, step), first), std::back_inserter(all));
       }
       EXPECT_EQ(ids_of(accelerator.gather_for_metrics(batch.data)), all);
-      const detail::LoopPosition position = detail::present_loop().value();
+      const detail::LoopPosition position = detail::present_loop(process_group).value();
       EXPECT_EQ(position.share.value().own_examples, examples(own, step));
       EXPECT_EQ(position.share.value().all_examples, all.size());
       EXPECT_EQ(position.is_last, step == (ranks == 1 ? 2U : 4U));

@@ -17,6 +17,9 @@ class ToolkitTest : public RankTest, public testing::WithParamInterface<std::str
   void SetUp() override {
     const std::string& name = GetParam();
     if (name.ends_with("offload") && device().is_cpu()) GTEST_SKIP() << "nothing to offload from";
+    if ((name == "hybrid" && ranks < 3) || (name == "hybrid_zero2" && ranks < 4)) {
+      GTEST_SKIP() << "shard groups of one rank are the same as no_shard";
+    }
     settings.ddp_bucket_cap_mib = 0.002;
     settings.use_fsdp = name != "ddp";
     settings.fsdp_min_num_params = 200;

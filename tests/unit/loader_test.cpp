@@ -4,6 +4,7 @@
 #include <muster/partial_state.h>
 
 #include "runtime/data/loop_position.h"
+#include "runtime/ranks/job.h"
 #include "tests/support/datasets.h"
 #include "tests/support/matchers.h"
 #include "tests/support/subprocess.h"
@@ -275,7 +276,7 @@ TEST_F(Loading, AWorkersExceptionComesInItsTurn) {
   auto batch = state.prepare(broken, {.num_workers = 3}).begin();
   EXPECT_EQ(ids_of((++batch)->data), Ids{1});
   EXPECT_THROW(++batch, std::out_of_range);
-  EXPECT_FALSE(detail::present_loop());
+  EXPECT_FALSE(detail::present_loop(*detail::Job::of_this_process().world));
 }
 
 TEST_F(Loading, DataIsReadWithoutAutocast) {
@@ -302,9 +303,9 @@ TEST_F(Loading, LoopsNestAndANewOneReplacesTheOld) {
   auto batch = outer.begin();
   {
     auto inner = state.prepare(Numbers(1)).begin();
-    EXPECT_TRUE(detail::present_loop().value().is_last);
+    EXPECT_TRUE(detail::present_loop(*detail::Job::of_this_process().world).value().is_last);
     ++inner;
-    EXPECT_FALSE(detail::present_loop().value().is_last);
+    EXPECT_FALSE(detail::present_loop(*detail::Job::of_this_process().world).value().is_last);
   }
   auto old = batch;
   batch = outer.begin();
@@ -312,7 +313,7 @@ TEST_F(Loading, LoopsNestAndANewOneReplacesTheOld) {
   EXPECT_EQ(ids_of((++batch)->data), Ids{1});
   EXPECT_TRUE(outer.batch_info().is_last);
   ++batch;
-  EXPECT_FALSE(detail::present_loop());
+  EXPECT_FALSE(detail::present_loop(*detail::Job::of_this_process().world));
   EXPECT_THAT([&] { outer.batch_info(); }, fails_with("in a loop"));
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 void interrupt_twice() {
   std::signal(SIGINT, SIG_DFL);
-  state::catch_preemption();
+  const auto caught = state::catch_preemption();
   std::raise(SIGINT);
   if (state::take_preemption()) std::fputs("noted\n", stderr);
   std::raise(SIGINT);

@@ -177,13 +177,24 @@ TEST_F(TorchFile, AnyRunOfAnyLayoutIsReadInRowMajorOrder) {
   }
 }
 
+TEST_F(TorchFile, AnArchiveOfLibTorchsHasItsModulesTensors) {
+  const TempDir place;
+  const torch::nn::Sequential model(torch::nn::Linear(3, 4), torch::nn::ReLU(),
+                                    torch::nn::BatchNorm1d(4));
+  model->named_buffers()["2.running_mean"].normal_();
+  torch::save(model, place / "model.pt");
+  expect_close(load_tensors(place / "model.pt"), state_of(*model), 0);
+  const std::vector<torch::Tensor> list = {torch::arange(3), torch::eye(2).t()};
+  torch::save(list, place / "list.pt");
+  expect_close(load_tensors(place / "list.pt"), {{"0", list[0]}, {"1", list[1]}}, 0);
+}
+
 TEST_F(TorchFile, WhatIsNoStateDictIsRefusedWithARemedy) {
   const std::vector<std::array<std::string, 3>> cases = {
       {"command.bin", "posix.mkdir", "runs nothing"},
       {"command-legacy.bin", "posix.mkdir", "runs nothing"},
       {"module.bin", "torch.nn.modules.linear.Identity", "model.state_dict()"},
       {"module-legacy.bin", "torch.nn.modules.linear.Identity", "model.state_dict()"},
-      {"torchscript.pt", "TorchScript", "torch.jit.load"},
       {"big-endian.bin", "from a big-endian", "save it again"},
       {"big-endian-legacy.bin", "from a big-endian", "save it again"},
       {"compressed.bin", "is compressed", "save it again"},

@@ -37,7 +37,9 @@ bool is_done_within(const std::future<void>& work, Seconds timeout) {
 class MpiTransport final : public HostTransport {
  public:
   MpiTransport(const Membership& membership, Seconds timeout)
-      : HostTransport(membership.rank, membership.size), timeout_(timeout) {
+      : HostTransport(membership.rank, membership.size),
+        timeout_(timeout),
+        given_(membership.mpi_communicator) {
     int is_running = 0;
     MPI_Initialized(&is_running);
     owns_mpi_ = is_running == 0;
@@ -65,7 +67,7 @@ class MpiTransport final : public HostTransport {
   void leave() override {
     int has_ended = 0;
     MPI_Finalized(&has_ended);
-    if (has_ended != 0 || !all_leave() || !owns_mpi_) return;
+    if (has_ended != 0 || !all_leave(time_to_leave()) || !owns_mpi_) return;
     if (is_done_within(worker().start([] { MPI_Finalize(); }), timeout_)) return;
     fail(
         "all ranks have done their work, but MPI did not shut down within {} s. mpirun or one of "
@@ -97,31 +99,44 @@ class MpiTransport final : public HostTransport {
     require_permitted_thread();
     int mpi_rank = 0;
     int mpi_size = 0;
-    MPI_Comm_rank(MPI_COMM_WORLD, &mpi_rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &mpi_size);
+    MPI_Comm ranks = given_ ? MPI_Comm_f2c(*given_) : MPI_COMM_WORLD;
+    MPI_Comm_rank(ranks, &mpi_rank);
+    MPI_Comm_size(ranks, &mpi_size);
     if (mpi_rank != world().rank() || mpi_size != world().size()) {
       fail("this is rank {} of {}, but to MPI it is rank {} of {}; {}", world().rank(),
            world().size(), mpi_rank, mpi_size, kHowToStart);
     }
     // A communicator of its own keeps Muster's messages from the program's. This cannot be
     // cancelled, so MPI may write the result after we have given up.
-    static MPI_Comm comm = MPI_COMM_NULL;
+    comm_ = new MPI_Comm(MPI_COMM_NULL);
     MPI_Request request = MPI_REQUEST_NULL;
-    mpi::check(MPI_Comm_idup(MPI_COMM_WORLD, &comm, &request), kMeetingCall);
+    mpi::check(MPI_Comm_idup(ranks, comm_, &request), kMeetingCall);
     int is_done = 0;
     for (Deadline deadline(timeout_); is_done == 0; deadline.nap(std::chrono::milliseconds(1))) {
       if (deadline.has_run_out()) fail_unconnected(timeout_);
       mpi::check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), kMeetingCall);
     }
-    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
-    channel_.emplace(comm, world().members(), timeout_);
+    MPI_Comm_set_errhandler(*comm_, MPI_ERRORS_RETURN);
+    channel_.emplace(*comm_, world().members(), timeout_);
+  }
+
+  /// muster launch has told mpirun to kill nobody, so there a rank need not outwait a busy one.
+  Seconds time_to_leave() const {
+    return environment_variable(error_channel::kVariable) ? timeout_ : Seconds::max();
+  }
+
+  void disconnect(bool after_error) override {
+    int has_ended = 0;
+    MPI_Finalized(&has_ended);
+    // A communicator that may still get messages is kept, since the next could take them for its
+    // own.
+    if (has_ended == 0 && all_leave(after_error ? Seconds(0) : timeout_)) MPI_Comm_free(comm_);
+    stop_worker();
+    scratch_ = {};
   }
 
   /// Waits for the other ranks to end too. False if they do not, or if a call has failed before.
-  bool all_leave() try {
-    // muster launch has told mpirun to kill nobody, so there a rank need not outwait a busy one.
-    const Seconds limit =
-        environment_variable(error_channel::kVariable) ? timeout_ : Seconds::max();
+  bool all_leave(Seconds limit) try {
     bool all_do = false;
     worker().run([&] {
       require_permitted_thread();
@@ -144,6 +159,9 @@ class MpiTransport final : public HostTransport {
   }
 
   Seconds timeout_;
+  std::optional<int> given_;
+  /// Never deleted.
+  MPI_Comm* comm_ = nullptr;
   bool owns_mpi_ = false;
   int level_ = MPI_THREAD_SINGLE;
   std::optional<mpi::Channel> channel_;

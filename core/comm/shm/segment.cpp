@@ -108,6 +108,11 @@ std::string Segment::card() const {
 
 bool Segment::is_limited() const { return size_ < physical_bytes(); }
 
+void Segment::give_up() const {
+  const flock lock{.l_type = F_UNLCK};
+  ::fcntl(file_.get(), F_SETLK, &lock);
+}
+
 bool Segment::owner_is_alive() const {
   flock lock{.l_type = F_WRLCK};
   return ::fcntl(file_.get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;

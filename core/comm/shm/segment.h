@@ -28,6 +28,8 @@ class Segment {
   std::size_t size() const { return size_; }
   /// Whether a `ulimit` has made it smaller than the machine's memory.
   bool is_limited() const;
+  /// For this process's own. The others take it for ended, though tensors may still lie here.
+  void give_up() const;
   /// For another process's segment: whether that process still has it.
   bool owner_is_alive() const;
 

@@ -52,6 +52,12 @@ class ShmTransport final : public HostTransport {
   }
 
  private:
+  void disconnect(bool /*after_error*/) override {
+    stop_worker();
+    memory_->own.give_up();
+    memory_.reset();
+  }
+
   void exchange(const Members& members, const Collective& op) override {
     shm::exchange(memory_->peers, members, op);
   }

@@ -91,6 +91,11 @@ Global look_up_global(const InputFile& file, std::string_view name) {
   for (const auto& [known, role] : kRoles) {
     if (name == known) return {role};
   }
+  if (name.starts_with("__torch__.") && !name.starts_with("__torch__.torch.classes.")) {
+    return {Role::kModule};
+  }
+  // These give the types of TorchScript's lists and dicts, which are no weights of a module.
+  if (name.starts_with("torch.jit._pickle.")) return {Role::kOther};
   if (name == "torch.storage.UntypedStorage") return {Role::kStorage, Dtype::Byte};
   const std::size_t dot = name.rfind('.');
   const std::string_view scope = name.substr(0, dot);

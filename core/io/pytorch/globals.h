@@ -11,6 +11,8 @@ namespace muster::core::pytorch {
 
 enum class Role : std::uint8_t {
   kOrderedDict,
+  /// A module in an archive of LibTorch's or of TorchScript. It stands for the dict of its members.
+  kModule,
   /// Makes a tensor of its storage's type from (storage, offset, shape, strides, ...).
   kTensor,
   /// The same, with the type as its seventh argument.

@@ -43,6 +43,7 @@ enum class Opcode : std::uint8_t {
   kSetItems = 'u',
   kEmptyDict = '}',
   kProto = 0x80,
+  kNewObject = 0x81,
   kTuple1 = 0x85,
   kTuple2 = 0x86,
   kTuple3 = 0x87,
@@ -224,10 +225,18 @@ class Unpickler {
     } else if (opcode == Opcode::kReduce) {
       const Value& arguments = expect(Kind::kSequence, pop());
       push_call(expect(Kind::kGlobal, pop()).global, arguments);
-    } else if (opcode == Opcode::kBuild) {
-      // An OrderedDict's attributes: `_metadata`, which has only the versions of modules.
+    } else if (opcode == Opcode::kNewObject) {
       pop();
-      expect(Kind::kDict, top());
+      const Global type = expect(Kind::kGlobal, pop()).global;
+      if (type.role != Role::kModule) refuse("makes an object that is no module");
+      push({.kind = Kind::kDict, .global = type});
+    } else if (opcode == Opcode::kBuild) {
+      // An OrderedDict's attributes are `_metadata`, which has only the versions of modules.
+      const Value& attributes = pop();
+      if (expect(Kind::kDict, top()).global.role == Role::kModule) {
+        spend(attributes.items.size());
+        top().items = expect(Kind::kDict, attributes).items;
+      }
     } else if (opcode == Opcode::kBinPersId) {
       push({.kind = Kind::kExternal, .items = take(1)});
     } else {

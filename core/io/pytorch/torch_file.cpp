@@ -40,12 +40,6 @@ bool starts_like_pickle(const InputFile& file) {
 WeightFile read_zip_format(const std::shared_ptr<const InputFile>& file) {
   const ZipArchive zip(*file);
   const std::string& folder = zip.top_folder();
-  if (zip.contains(folder + "constants.pkl")) {
-    fail(
-        "{} is a TorchScript or LibTorch archive, not a state dict; in Python, save "
-        "torch.jit.load(path).state_dict() with torch.save",
-        file->path().string());
-  }
   if (!zip.contains(folder + "data.pkl")) {
     fail("{} is a zip file with no data.pkl, so not from torch.save; unpack it, or check the path",
          file->path().string());
