@@ -12,7 +12,7 @@ class Digits : public torch::data::Dataset<Digits> {
   Digits(std::int64_t count, std::uint64_t seed) {
     const at::Generator random = at::detail::createCPUGenerator(seed);
     labels_ = torch::randint(10, {count}, random, torch::kLong);
-    images_ = 0.6 * torch::randn({count, 1, 28, 28}, random);
+    images_ = 0.4 * torch::randn({count, 1, 28, 28}, random);
     const torch::Tensor corners = torch::randint(2, 9, {count, 2}, random, torch::kLong);
     const torch::Tensor glyphs = draw_glyphs();
     for (std::int64_t i = 0; i < count; ++i) {

@@ -29,7 +29,9 @@ class Tensors:
 
     def __init__(self, *arrays: NDArray[np.float32]) -> None:
         self.capsules = [array.__dlpack__() for array in arrays]
-        pointers = [pythonapi.PyCapsule_GetPointer(py_object(c), CAPSULE_NAME) for c in self.capsules]
+        pointers = [
+            pythonapi.PyCapsule_GetPointer(py_object(c), CAPSULE_NAME) for c in self.capsules
+        ]
         self._as_parameter_ = (c_void_p * len(arrays))(*pointers)
 
 

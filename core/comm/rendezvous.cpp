@@ -157,6 +157,8 @@ Rendezvous::Rendezvous(const Membership& membership, const std::string& backend,
 
 Rendezvous::~Rendezvous() = default;
 
+void Rendezvous::stop_serving() { server_.reset(); }
+
 Rendezvous::Beckon Rendezvous::meet_at_the_port(const Membership& membership) {
   if (membership.rank == 0) {
     server_ = std::make_unique<store::Server>(

@@ -40,6 +40,9 @@ class Rendezvous {
   /// A new connection to a part of the store.
   c10::intrusive_ptr<c10d::Store> open_part(const std::string& name) const;
 
+  /// Frees the port.
+  void stop_serving();
+
  private:
   /// To be called for each rank that rank 0 waits for, again and again.
   using Beckon = std::function<void(int)>;

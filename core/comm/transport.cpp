@@ -59,8 +59,7 @@ void Transport::require_open() const {
   if (!is_closed_) return;
   fail(
       "the ranks of this muster::World have parted; keep it, or its Accelerator, for as long as "
-      "its "
-      "models, loaders and groups are used");
+      "its models, loaders and groups are used");
 }
 
 at::Tensor Transport::allocate(std::int64_t count, at::ScalarType dtype) {

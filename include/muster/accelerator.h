@@ -51,8 +51,9 @@ class Accelerator : public PartialState {
   /// collective too.
   void prepare(ModuleRef model, const PrepareOptions& options = {});
   /// Collective. Prepares tensors of no module, which are replicated under any strategy. Between
-  /// steps, all ranks may add, remove and replace tensors alike; new ones get rank 0's values. The
-  /// list must live for as long as the accelerator trains.
+  /// steps, all ranks may add, remove and replace tensors alike, and call this again to
+  /// give the new ones rank 0's values. The list must outlive the accelerator and its optimizers,
+  /// or last until `free_memory`.
   void prepare(std::vector<at::Tensor>& tensors);
   /// Collective. Prepares the list, then its optimizer.
   [[nodiscard]] Optimizer prepare(std::vector<at::Tensor>& tensors,
@@ -73,13 +74,18 @@ class Accelerator : public PartialState {
   template <typename First, typename... Rest>
     requires detail::WrongForPrepare<First, Rest...>
   auto prepare(First&& /*first*/, Rest&&... /*rest*/) {
-    return detail::refuse_to_prepare<First>();
+    static_assert(
+        sizeof(First) == 0,
+        "prepare() takes (model), (model, optimizer), (optimizer), (scheduler, prepared "
+        "optimizer), a named std::vector of tensors, or a dataset. Give optimizers and "
+        "schedulers as themselves, not as pointers, and the dataset in place of a loader");
+    return detail::Refused{};
   }
   /// The same, with options in braces.
   template <typename First>
     requires detail::Unpreparable<First>
-  auto prepare(First&& /*first*/, const LoaderOptions& /*options*/) {
-    return detail::refuse_to_prepare<First>();
+  auto prepare(First&& first, const LoaderOptions& /*options*/) {
+    return prepare(std::forward<First>(first));
   }
 
   /// Collective. Adds the gradients of `loss`, averaged over the ranks, to those of the models.

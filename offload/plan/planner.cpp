@@ -142,8 +142,7 @@ DeviceMap given_map(std::string_view choice) {
     const Likeness likeness = nearest(word, names);
     fail(
         "the device map is '{:.200}'{}; expected auto, balanced, balanced_low_0, sequential, cpu, "
-        "disk, "
-        "a GPU such as 0 or cuda:0, or a JSON file",
+        "disk, a GPU such as 0 or cuda:0, or a JSON file",
         choice, likeness.edits <= 2 ? fmt::format(" (the nearest is '{}')", likeness.name) : "");
   }
 }

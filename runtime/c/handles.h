@@ -27,4 +27,6 @@ struct MusterAccelerator {
   std::list<MusterModel> models;
   std::list<MusterGroup> groups;
   muster::Accelerator accelerator;
+  /// The model that had the latest batch.
+  const MusterModel* accumulating = nullptr;
 };

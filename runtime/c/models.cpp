@@ -50,6 +50,17 @@ Optimizer& optimizer_of(MusterModel* model) {
   return *model->optimizer;
 }
 
+/// Each call that adds gradients is a batch of the accelerator's one window.
+Scope begin_batch(MusterModel& model) {
+  MusterAccelerator& owner = *model.owner;
+  if (owner.accelerator.gradient_accumulation_steps() > 1 && owner.accumulating != nullptr &&
+      owner.accumulating != &model) {
+    fail("with gradient_accumulation_steps above 1, each model needs an accelerator of its own");
+  }
+  owner.accumulating = &model;
+  return owner.accelerator.accumulate();
+}
+
 /// The first result of a method of the model's file.
 at::Tensor call(MusterModel& model, const std::string& method,
                 const std::vector<at::Tensor>& inputs, bool trains) {
@@ -148,7 +159,7 @@ MusterStatus muster_backward(MusterModel* model, DLManagedTensor* const* inputs,
       muster::fail("the first result of 'forward' has the shape {}, so it is no loss",
                    muster::core::shape_text(result.sizes()));
     }
-    const muster::Scope batch = model->owner->accelerator.accumulate();
+    const muster::Scope batch = begin_batch(*model);
     model->owner->accelerator.backward(result);
     if (loss != nullptr) *loss = result.item<double>();
   });
@@ -177,7 +188,7 @@ MusterStatus muster_add_gradients(MusterModel* model, DLManagedTensor* const* gr
       }
       loss = loss + (parameters[i] * given[i].to(ranks.device())).sum();
     }
-    const muster::Scope batch = ranks.accumulate();
+    const muster::Scope batch = begin_batch(*model);
     ranks.backward(loss);
   });
 }

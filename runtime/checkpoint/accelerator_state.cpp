@@ -35,9 +35,14 @@ void Accelerator::register_for_checkpointing(const std::string& name,
 }
 
 bool Accelerator::preempted() {
-  training_->models().job().signal_handlers = state::catch_preemption();
+  std::uint64_t& seen = job().preemptions_seen;
+  if (!job().signal_handlers) {
+    seen = state::preemptions();
+    job().signal_handlers = state::catch_preemption();
+  }
   if (training_->state().has_unused_gradients()) return false;
-  std::vector<std::uint8_t> flags = {state::take_preemption()};
+  const std::uint64_t now = state::preemptions();
+  std::vector<std::uint8_t> flags = {std::exchange(seen, now) != now};
   core::any_rank(training_->models().process_group(), "preempted()", flags);
   return flags.front() != 0;
 }

@@ -12,7 +12,7 @@ namespace muster::state {
 namespace {
 
 constexpr std::array kWarnings = {SIGTERM, SIGUSR1, SIGINT};
-std::atomic<bool> is_preempted = false;
+std::atomic<std::uint64_t> warnings_so_far = 0;
 /// The program's own handlers still run.
 std::array<struct sigaction, kWarnings.size()> earlier_actions{};
 
@@ -27,7 +27,7 @@ bool is_second_interrupt(const siginfo_t& info) {
 }
 
 void note_warning(int signal, siginfo_t* info, void* context) {
-  is_preempted = true;
+  ++warnings_so_far;
   const struct sigaction& earlier = earlier_actions[static_cast<std::size_t>(
       std::ranges::find(kWarnings, signal) - kWarnings.begin())];
   if ((earlier.sa_flags & SA_SIGINFO) != 0) {
@@ -64,6 +64,6 @@ std::shared_ptr<void> catch_preemption() {
   });
 }
 
-bool take_preemption() { return is_preempted.exchange(false); }
+std::uint64_t preemptions() { return warnings_so_far; }
 
 }  // namespace muster::state

@@ -45,7 +45,7 @@ Erased Loop::next() {
     const bool need_not_wait = loader_->options.pin_memory && !device.is_cpu();
     tensor = tensor.to(device, tensor.scalar_type(), need_not_wait);
   });
-  position_ = position ? std::move(position) : start_loop(loader_->process_group);
+  position_ = position ? std::move(position) : start_loop();
   iterator_ = std::move(iterator);
   own_noise_ = random_streams::part_for_batch(loader_->process_group);
   record(loaded, is_for_training);
@@ -67,6 +67,7 @@ void Loop::record(const LoadedBatch& loaded, bool is_for_training) {
                 .is_in_step = is_for_training && !looks_ahead_,
                 .filled_size = loaded.filled_size,
                 .batch = info};
+  position_->transport = &loader_->process_group.transport();
   if (can_train_now()) position_->passes_before = passes_;
   if (loader_->options.shard) position_->shared_epoch = place_.epoch;
   place_.examples += loader_->examples_in(1);

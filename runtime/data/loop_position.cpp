@@ -81,8 +81,8 @@ std::optional<Share> training_share(const core::ProcessGroup& ranks) {
   return share;
 }
 
-std::shared_ptr<LoopPosition> start_loop(const core::ProcessGroup& ranks) {
-  auto loop = std::make_shared<LoopPosition>(LoopPosition{.transport = &ranks.transport()});
+std::shared_ptr<LoopPosition> start_loop() {
+  auto loop = std::make_shared<LoopPosition>();
   running_loops().push_back(loop);
   return loop;
 }

@@ -49,7 +49,7 @@ std::optional<LoopPosition> training_loop(const core::ProcessGroup& ranks);
 std::optional<Share> training_share(const core::ProcessGroup& ranks);
 
 /// A loop runs for as long as the result is held.
-std::shared_ptr<LoopPosition> start_loop(const core::ProcessGroup& ranks);
+std::shared_ptr<LoopPosition> start_loop();
 
 /// Those of prepared models, in a job of several ranks.
 std::uint64_t backward_passes();

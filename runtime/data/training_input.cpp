@@ -18,6 +18,10 @@ void TrainingInput::add_model(const std::vector<at::Tensor>& parameters) {
   steps_ = 0;
 }
 
+std::shared_ptr<void> TrainingInput::listing_of(const std::vector<at::Tensor>& parameters) const {
+  return process_group_.size() == 1 ? nullptr : list_as_prepared(parameters);
+}
+
 void TrainingInput::clear() {
   if (!std::exchange(listings_, {}).empty()) random_streams::join(process_group_);
 }

@@ -16,6 +16,8 @@ class TrainingInput {
 
   /// Collective.
   void add_model(const std::vector<at::Tensor>& parameters);
+  /// For parameters that come and go. They count as a model's while the result is held.
+  std::shared_ptr<void> listing_of(const std::vector<at::Tensor>& parameters) const;
   /// Collective.
   void clear();
 

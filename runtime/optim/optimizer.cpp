@@ -2,6 +2,7 @@
 
 #include "runtime/optim/groups.h"
 #include "runtime/optim/optimizer_fields.h"
+#include "runtime/optim/owners.h"
 #include "runtime/optim/step.h"
 
 namespace muster {
@@ -12,6 +13,7 @@ Optimizer::Optimizer(torch::optim::Optimizer& optimizer, std::shared_ptr<detail:
       record_(training_->registry().prepare(detail::unwrapped(optimizer))) {
   detail::adopt_parameters(*training_, *record_);
   training_->join_window(*record_);
+  detail::note_owner(training_, record_);
 }
 
 // NOLINTNEXTLINE(bugprone-copy-constructor-init): the base has nothing to copy.

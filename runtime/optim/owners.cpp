@@ -3,6 +3,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "runtime/optim/records.h"
+
 namespace muster::detail {
 namespace {
 
@@ -14,6 +16,8 @@ struct Owners {
 
   std::mutex mutex;
   std::unordered_map<const void*, Entry> by_tensor;
+  /// By the address of its groups, which its handles share.
+  std::unordered_map<const void*, std::pair<std::weak_ptr<OptimizerRecord>, Entry>> by_optimizer;
   /// The weak pointers keep addresses from being used again.
   std::unordered_map<const void*,
                      c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>
@@ -33,9 +37,18 @@ void note_owner(const std::shared_ptr<Training>& training, const at::Tensor& ten
   owners.by_tensor[tensor.unsafeGetTensorImpl()] = {training, training.get()};
 }
 
+void note_owner(const std::shared_ptr<Training>& training,
+                const std::shared_ptr<OptimizerRecord>& prepared) {
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  owners.by_optimizer[&prepared->optimizer.param_groups()] = {prepared, {training, training.get()}};
+}
+
 void forget_owner(const Training& training) {
   Owners& owners = Owners::all();
   const std::scoped_lock lock(owners.mutex);
+  std::erase_if(owners.by_optimizer,
+                [&](const auto& entry) { return entry.second.second.address == &training; });
   std::erase_if(owners.by_tensor,
                 [&](const auto& entry) { return entry.second.address == &training; });
 }
@@ -59,7 +72,12 @@ std::shared_ptr<Training> owner_of(const torch::optim::Optimizer& optimizer) {
       if (auto training = owner_of(tensor)) return training;
     }
   }
-  return nullptr;
+  // The tensors of a prepared list may all have been replaced.
+  Owners& owners = Owners::all();
+  const std::scoped_lock lock(owners.mutex);
+  const auto found = owners.by_optimizer.find(&optimizer.param_groups());
+  if (found == owners.by_optimizer.end() || found->second.first.expired()) return nullptr;
+  return found->second.second.training.lock();
 }
 
 void note_listed(const std::vector<at::Tensor>& tensors) {

@@ -8,9 +8,13 @@
 namespace muster::detail {
 
 class Training;
+struct OptimizerRecord;
 
 /// For as long as `training` lives, or until `forget_owner`.
 void note_owner(const std::shared_ptr<Training>& training, const at::Tensor& tensor);
+/// The same, and only while the optimizer has a handle.
+void note_owner(const std::shared_ptr<Training>& training,
+                const std::shared_ptr<OptimizerRecord>& prepared);
 void forget_owner(const Training& training);
 void forget_owner(const at::Tensor& tensor);
 

@@ -90,7 +90,8 @@ void stock_load(StockOptimizer& optimizer, const std::function<void()>& load) {
     const OwnCall own_call;
     load();
   }
-  if (is_sharded) shard_loaded_state(training->models(), optimizer);
+  // It is on the device that it was saved from, too.
+  if (training && is_stock(typeid(optimizer))) shard_loaded_state(training->models(), optimizer);
 }
 
 }  // namespace muster::detail

@@ -19,7 +19,6 @@
 #include "core/comm/mpi/mpi_transport.h"
 #include "core/comm/shm/shm_transport.h"
 #include "core/text.h"
-#include "core/torch/autocast.h"
 #include "muster/error.h"
 #include "muster/run.h"
 #include "runtime/ranks/takeover.h"
@@ -166,8 +165,13 @@ void Job::set_tp_size(int size) {
 int Job::present_reader() {
   AllJobs& all = AllJobs::get();
   const std::scoped_lock lock(all.mutex);
-  if (!all.jobs.empty()) {
-    return all.jobs.back()->membership.rank / all.jobs.back()->settings.tp_size;
+  const auto readers = [](const Job* job) {
+    return job->is_closed ? 0 : job->membership.size / job->settings.tp_size;
+  };
+  const auto widest = std::ranges::max_element(all.jobs, {}, readers);
+  // The launcher's may be still to come.
+  if (widest != all.jobs.end() && (readers(*widest) > 1 || all.of_launcher != nullptr)) {
+    return (*widest)->membership.rank / (*widest)->settings.tp_size;
   }
   return core::Membership::from_environment().rank / settings_from_environment().tp_size;
 }
@@ -213,6 +217,7 @@ void Job::fail_at_exit(const std::string& message) const {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only if not even a message can be allocated.
 void Job::close() noexcept {
+  is_closed = true;
   try {
     transport->close(/*after_error=*/std::uncaught_exceptions() > 0);
   } catch (const std::exception& error) {
@@ -233,7 +238,6 @@ Job& Job::join(Settings settings, core::Membership membership, const Connect& co
   }
   job->transport = connect(job->settings, job->membership);
   job->world = &job->transport->world();
-  core::autocast_losses_to_float32(job->world->device().type());
   AllJobs& all = AllJobs::get();
   const std::scoped_lock lock(all.mutex);
   return *all.jobs.emplace_back(job.release());

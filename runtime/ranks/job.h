@@ -38,12 +38,16 @@ struct Job {
   std::shared_ptr<void> cpu_allocator{};
   std::shared_ptr<void> cpu_kernels{};
   std::shared_ptr<void> signal_handlers{};
+  /// See `state::preemptions`.
+  std::uint64_t preemptions_seen = 0;
+  std::atomic<bool> is_closed = false;
   /// Whether anything has been divided along the tensor axis, whose size is then fixed.
   mutable std::atomic<bool> has_mesh = false;
 
   /// Throws if that does not divide the ranks, or comes too late.
   void set_tp_size(int size);
-  /// The data-parallel rank in the latest job, or before there is one, by the launcher's variables.
+  /// The data-parallel rank in the widest open job, or before there is one, by the launcher's
+  /// variables.
   static int present_reader();
   /// How many data-parallel ranks share one copy of a model under those settings.
   int default_shard_size(const Settings& chosen) const;

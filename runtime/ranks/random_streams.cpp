@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "core/autograd/backward_hooks.h"
 #include "core/comm/agreement.h"
@@ -27,6 +28,9 @@ using States = std::vector<at::Tensor>;
 
 /// The readers that were named last. One rank by itself takes the place of no others.
 std::atomic<core::ProcessGroup*> latest_readers = nullptr;
+
+/// Tensor-parallel ranks must go on drawing alike, whatever other jobs they are in.
+std::atomic<bool> has_tied_ranks = false;
 
 core::ProcessGroup& ranks() { return *latest_readers; }
 
@@ -103,7 +107,7 @@ class Streams final : public core::Observer {
 
   void part() {
     const std::scoped_lock lock(mutex_);
-    if (kind() == Kind::kJoined) reseed();
+    if (kind() == Kind::kJoined || is_parted_elsewhere()) reseed();
     trial_.reset();
     is_watching_ = false;
   }
@@ -114,6 +118,8 @@ class Streams final : public core::Observer {
       States before = present_states();
       reseed();
       trial_ = {std::move(before), present_states()};
+    } else if (is_parted_elsewhere()) {
+      reseed();
     }
     std::shared_ptr<void> held = loops_.lock();
     if (!held) loops_ = held = std::shared_ptr<Streams>(this, std::mem_fn(&Streams::end_trial));
@@ -159,6 +165,7 @@ class Streams final : public core::Observer {
     const auto loaded =
         saved.defined() ? static_cast<Kind>(saved[0].item<std::uint8_t>()) : Kind::kJoined;
     if (loaded == Kind::kParted) common_ = generator_with(saved.slice(0, 1).clone());
+    parted_among_.insert(&ranks().transport());
     become(loaded, present_seeds());
   }
 
@@ -201,9 +208,19 @@ class Streams final : public core::Observer {
     is_watching_ = next == Kind::kJoined;
   }
 
+  /// Two of these readers may have had one number in the job that the streams have parted for.
+  bool is_parted_elsewhere() const {
+    return kind() == Kind::kParted && !has_tied_ranks &&
+           !parted_among_.contains(&ranks().transport());
+  }
+
   void reseed() {
     const at::Tensor joined = present_states().front();
-    common_ = generator_with(joined);
+    if (kind() == Kind::kJoined) {
+      common_ = generator_with(joined);
+      parted_among_.clear();
+    }
+    parted_among_.insert(&ranks().transport());
     if (ranks().rank() > 0) {
       const std::uint64_t next = generator_with(joined).get<at::CPUGeneratorImpl>()->random64();
       // Added last, because the CPU's generator reads only the low half of a seed.
@@ -233,6 +250,7 @@ class Streams final : public core::Observer {
   std::uint64_t seedings_ = 0;
   /// Goes on from where the streams parted, so that stock loaders still shuffle alike on all ranks.
   at::Generator common_;
+  std::set<const core::Transport*> parted_among_;
   std::optional<Trial> trial_;
   std::weak_ptr<void> loops_;
   std::atomic<bool> is_watching_ = false;
@@ -275,6 +293,7 @@ void join(core::ProcessGroup& readers) {
 
 void tie_tensor_parallel_ranks(core::ProcessGroup& group) {
   if (group.size() == 1 || core::GeneratorScope::is_open()) return;
+  has_tied_ranks = true;
   name_readers(group.subgroup({group.rank()}));
   set_states(send_packed(group, "tying the random streams of tensor-parallel ranks",
                          pack_object(present_states()), 0)

@@ -52,8 +52,9 @@ std::shared_ptr<detail::Job> join_for_a_while(Settings settings, core::Membershi
 core::Membership place_through(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                Seconds timeout, Descriptor& reservation) {
   // So that the store can serve one world after another.
-  const std::int64_t turn = (store->add("muster/arrivals", 1) - 1) / size;
-  const auto own = c10::make_intrusive<c10d::PrefixStore>(fmt::format("muster/{}", turn), store);
+  const std::int64_t turn = store->add(fmt::format("muster/turns/{}/{}", size, rank), 1);
+  const auto own =
+      c10::make_intrusive<c10d::PrefixStore>(fmt::format("muster/{}/{}", size, turn), store);
   const auto await = [&](const std::string& key) {
     own->wait({key}, std::chrono::ceil<std::chrono::milliseconds>(timeout));
     return std::istringstream(own->get_to_str(key));

@@ -32,6 +32,7 @@ Training::Training(Job& job, const AcceleratorOptions& options)
     : options_(options),
       models_(job, settings_with(job, options)),
       watcher_([this](const core::BackwardCall& call) { return take_pass(call); }) {
+  if (compute_type(settings())) core::autocast_losses_to_float32(job.world->device().type());
   if (settings().mixed_precision == Precision::kFp16) scaler_.emplace(options.loss_scale);
   models_.watch_optimizers([this] {
     Optimizers alike;

@@ -105,11 +105,13 @@ class Training : public std::enable_shared_from_this<Training> {
     std::vector<at::Tensor>* tensors;
     /// In the catalogue.
     std::size_t place;
+    /// From `list_as_prepared`.
+    std::shared_ptr<void> listing{};
   };
 
   void take_in_model(std::size_t place);
   /// Collective.
-  void replace_list(const List& list, const std::vector<at::Tensor>& tensors);
+  void replace_list(List& list, const std::vector<at::Tensor>& tensors);
   void set_autocast(std::optional<at::ScalarType> dtype) const;
   /// Returns false for a pass that is none of this accelerator's business.
   bool take_pass(const core::BackwardCall& call);

@@ -26,7 +26,9 @@ def squeezed(code: str) -> str:
 
 def stray_code(text: str, examples: str) -> Iterator[str]:
     """A block's paragraphs must each be in an example. So must both sides of a diff."""
-    for language, block in re.findall(r"^```(c|cpp|diff)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    for language, block in re.findall(
+        r"^```(c|cpp|diff)\n(.*?)^```", text, re.MULTILINE | re.DOTALL
+    ):
         sides = [block]
         if language == "diff":
             lines = block.splitlines()

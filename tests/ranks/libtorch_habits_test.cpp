@@ -36,7 +36,7 @@ TEST_F(Porting, ARunMovesInAndOutThroughArchives) {
   const auto model = init_empty_weights([] { return std::make_shared<Net>(); });
   torch::optim::AdamW adamw(model->parameters());
   Optimizer optimizer = accelerator.prepare(model, adamw, {.weights = weights});
-  torch::load(optimizer, state);
+  torch::load(optimizer, state, torch::kCPU);
   for (int step = 2; step < 4; ++step) own_step(*model, optimizer, step);
   accelerator.save_archive(model, weights);
   accelerator.save_archive(optimizer, state);
@@ -163,6 +163,39 @@ TEST_F(Porting, AListOfTensorsGrowsAndResumesAtItsNewSize) {
 
   cloud.tensors.push_back(cloud.tensors[1] * 2);
   EXPECT_THAT([&] { optimizer.zero_grad(); }, fails_with("tensor 2", "detach()"));
+  accelerator.free_memory();
+}
+
+TEST_F(Porting, AListsNewTensorsAreAlikeBeforeTheyTrain) {
+  Cloud cloud(0);
+  Optimizer optimizer = accelerator.prepare(cloud.tensors, *cloud.sgd);
+  const auto draw_anew = [&] {
+    cloud.tensors = Cloud(rank + 1).tensors;
+    cloud.sgd->param_groups()[0].params() = cloud.tensors;
+  };
+  draw_anew();
+  torch::optim::ReduceLROnPlateauScheduler plateau(
+      *cloud.sgd, torch::optim::ReduceLROnPlateauScheduler::min, 0.5, /*patience=*/0);
+  // The ranks' mean falls, though rank 0's own value rises.
+  plateau.step(10);
+  plateau.step(rank == 0 && ranks > 1 ? 11 : 1);
+  EXPECT_EQ(cloud.sgd->param_groups()[0].options().get_lr(), 0.05);
+  if (ranks > 1) {
+    EXPECT_THAT([&] { cloud.loss(input(data_rank, 0)).backward(); }, fails_with("prepare(list)"));
+  }
+
+  draw_anew();
+  accelerator.prepare(cloud.tensors);
+  EXPECT_TRUE(same(cloud.tensors[0], Cloud(1).tensors[0]));
+  accelerator.set_gradient_accumulation_steps(2);
+  {
+    const Scope batch = accelerator.accumulate();
+    cloud.loss(input(data_rank, 0)).backward();
+    optimizer.step();
+    optimizer.zero_grad();
+  }
+  cloud.split();
+  EXPECT_THAT([&] { std::ignore = accelerator.accumulate(); }, fails_with("being added up"));
   accelerator.free_memory();
 }
 

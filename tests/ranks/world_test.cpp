@@ -96,16 +96,61 @@ TEST_F(Worlds, ComeOneAfterAnotherThroughAStoreAndLeaveNothingOpen) {
   EXPECT_THAT([&] { group->barrier(); }, fails_with("have parted"));
 }
 
+TEST_F(Worlds, OfDifferentSizesShareAStore) {
+  const auto store = c10::make_intrusive<c10d::FileStore>(folder() / "store", -1);
+  for (int size = 2; size <= ranks; ++size) {
+    if (rank >= size) continue;
+    const PartialState state(World::from_store(store, rank, size));
+    EXPECT_EQ(state.world_group().all_reduce(torch::ones({})).item<int>(), size);
+  }
+}
+
+TEST_F(Worlds, LeaveEachRankNoiseOfItsOwn) {
+  const auto distinct_draws = [&] {
+    const auto draws = accelerator.gather_object(torch::rand({}, torch::kDouble).item<double>());
+    return std::ssize(std::set(draws.begin(), draws.end()));
+  };
+  Learner all(World::from_launcher());
+  Learner some(half());
+  torch::manual_seed(1);
+  some.step(0);
+  all.step(0);
+  EXPECT_EQ(distinct_draws(), ranks);
+
+  const World alone = World::alone();
+  set_seed(1, {.device_specific = true});
+  EXPECT_EQ(distinct_draws(), ranks);
+  all.accelerator.free_memory();
+}
+
+TEST(WorldsOnDevices, FreeTheirPortWithAndWithoutAnError) {
+  if (device() != mock::kDevice) GTEST_SKIP() << "it connects the mock";
+  const detail::Job* const launchers = &detail::Job::of_this_process();
+  const Descriptor reservation = Address::resolve(kLoopback, 0).bind();
+  const ProcessGroup everyone = PartialState().world_group();
+  core::Membership place = launchers->membership;
+  place.port =
+      everyone.broadcast(torch::tensor(Address::local_end(reservation).port()), 0).item<int>();
+  for (const bool after_error : {false, true, false}) {
+    detail::Job* const job = &detail::Job::join(launchers->settings, place, mock::connect);
+    job->world->run(core::barrier("a test"));
+    everyone.barrier();
+    job->transport->close(after_error);
+    EXPECT_THAT([&] { job->world->run(core::barrier("a test")); }, fails_with("have parted"));
+    everyone.barrier();
+  }
+}
+
 TEST_F(Worlds, ARankThatHasLeftIsNamed) {
+  if (ranks < 3) GTEST_SKIP() << "it takes three ranks";
   std::optional<Accelerator> left(half());
-  if (left->num_processes() == 1) GTEST_SKIP() << "it takes three ranks";
   const Tensor kept = [&] {
     const auto model = seeded<Net>();
     left->prepare(model);
     left->backward(model->loss(input(0, 0)));
     return model->block(0).weight.grad();
   }();
-  if (left->is_main_process()) {
+  if (left->is_main_process() && left->num_processes() > 1) {
     EXPECT_THAT([&] { left->wait_for_everyone(); }, fails_with("rank 1 ended"));
   }
   left.reset();

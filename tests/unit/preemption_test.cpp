@@ -12,7 +12,7 @@ void interrupt_twice() {
   std::signal(SIGINT, SIG_DFL);
   const auto caught = state::catch_preemption();
   std::raise(SIGINT);
-  if (state::take_preemption()) std::fputs("noted\n", stderr);
+  if (state::preemptions() == 1) std::fputs("noted\n", stderr);
   std::raise(SIGINT);
 }
 

@@ -56,6 +56,16 @@ TEST(World, GivesBackWhatItTookOnceTheLastHasGone) {
   EXPECT_EQ(state_of_process(), before);
 }
 
+TEST(World, EachHearsOfAPreemptionOnce) {
+  Accelerator first(World::alone());
+  Accelerator second(World::alone());
+  EXPECT_FALSE(first.preempted() || second.preempted());
+  std::raise(SIGUSR1);
+  EXPECT_TRUE(first.preempted());
+  EXPECT_TRUE(second.preempted());
+  EXPECT_FALSE(first.preempted() || Accelerator(World::alone()).preempted());
+}
+
 TEST(World, RefusesWhatItCannotUse) {
   EXPECT_THAT([] { World::alone({{"use_fspd", "true"}}); }, fails_with("'use_fspd'", "'use_fsdp'"));
   EXPECT_THAT([] { World::alone({{"mixed_precision", "fp4"}}); }, fails_with("fp4", "bf16"));

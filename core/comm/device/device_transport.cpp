@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
 #include "core/comm/device/host_reducer.h"
@@ -29,7 +30,7 @@ class DeviceTransport final : public Transport {
         sequence_(*rendezvous_, membership.rank),
         hosts_(*rendezvous_) {
     watchdog_.emplace(backends_, device, *rendezvous_, membership.rank, timeout);
-    worker_.start([device] { device::move_this_thread_to(device); });
+    worker_->start([device] { device::move_this_thread_to(device); });
   }
 
   Work start(const Members& members, Collective op) override {
@@ -70,6 +71,16 @@ class DeviceTransport final : public Transport {
   }
 
  private:
+  void disconnect(bool after_error) override {
+    const auto free_the_rest = c10::make_scope_exit([this] {
+      // The worker may be stuck after an error, so then it stays, and so does what it uses.
+      if (watchdog_) watchdog_->abort_and_stop();
+      if (!watchdog_) worker_.reset();
+      rendezvous_->stop_serving();
+    });
+    if (!after_error) leave();
+  }
+
   /// What one group has for itself.
   struct Lane {
     c10::Stream stream;
@@ -113,7 +124,7 @@ class DeviceTransport final : public Transport {
     const std::shared_ptr<WorkItem> previous = op.follows_previous ? last_.lock() : nullptr;
     last_ = lane.last = item;
     watchdog_->watch(item);
-    worker_.start(
+    worker_->start(
         [this, item, previous, stream = lane.stream] { launch(*item, previous.get(), stream); });
     return item;
   }
@@ -190,7 +201,7 @@ class DeviceTransport final : public Transport {
   device::CallCounts calls_;
   std::weak_ptr<WorkItem> last_;
   std::optional<device::Watchdog> watchdog_;
-  Worker worker_;
+  std::optional<Worker> worker_{std::in_place};
 };
 
 }  // namespace

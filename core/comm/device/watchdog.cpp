@@ -54,6 +54,11 @@ void Watchdog::raise(std::exception_ptr error) {
   }
 }
 
+void Watchdog::abort_and_stop() {
+  raise(std::make_exception_ptr(Error("the ranks of this muster::World have parted")));
+  thread_.request_stop();
+}
+
 void Watchdog::end_stuck_rank() try { pass_on_failure(); } catch (const std::exception& error) {
   warn(fmt::format("{}\nRank {} is stuck in its device's driver, where no error can reach it",
                    plain_message(error), rank_));

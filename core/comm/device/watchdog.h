@@ -39,6 +39,8 @@ class Watchdog {
   void watch(std::shared_ptr<WorkItem> item);
   /// Takes an error that was found elsewhere. Only the first counts, and aborts the back end.
   void raise(std::exception_ptr error);
+  /// For a transport that is closed while collectives may be under way.
+  void abort_and_stop();
   /// After an error, what the device has computed since means nothing.
   void throw_if_failed();
   /// The same for a thread of our own, which does not tell the program.

@@ -43,13 +43,4 @@ struct Refused {
   operator T() const;
 };
 
-template <typename First>
-Refused refuse_to_prepare() {
-  static_assert(sizeof(First) == 0,
-                "prepare() takes (model), (model, optimizer), (optimizer), (scheduler, prepared "
-                "optimizer), a named std::vector of tensors, or a dataset. Give optimizers and "
-                "schedulers as themselves, not as pointers, and the dataset in place of a loader");
-  return {};
-}
-
 }  // namespace muster::detail
