@@ -13,6 +13,7 @@ constexpr int kRounds = 60;
 
 torch::nn::Sequential make_policy() {
   using namespace torch::nn;
+  // NOLINTNEXTLINE(modernize-return-braced-init-list): the constructor is explicit.
   return Sequential(Linear(kDoors, 32), Tanh(), Linear(32, kDoors));
 }
 

@@ -53,6 +53,7 @@ class Digits : public torch::data::Dataset<Digits> {
 
 inline torch::nn::Sequential make_net() {
   using namespace torch::nn;
+  // NOLINTNEXTLINE(modernize-return-braced-init-list): the constructor is explicit.
   return Sequential(Conv2d(1, 10, 5), MaxPool2d(2), ReLU(), Conv2d(10, 20, 5), MaxPool2d(2), ReLU(),
                     Flatten(), Linear(320, 50), ReLU(), Linear(50, 10));
 }

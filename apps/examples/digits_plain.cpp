@@ -4,7 +4,7 @@
 
 #include "apps/examples/digits.h"
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape)
   torch::manual_seed(0);
   auto net = make_net();
   torch::optim::Adam optimizer(net->parameters(), 0.002);

@@ -71,6 +71,7 @@ class PartialState {
   /// Collective. The same, with each epoch in the order that the sampler gives. All ranks give the
   /// same sampler, which is for the whole dataset.
   template <IndexedDataset Data, IndexSampler Sampler, typename Collate = detail::DefaultCollate>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some samplers can only be moved.
   [[nodiscard]] auto prepare(Data dataset, Sampler sampler, const LoaderOptions& options = {},
                              Collate collate = {}) {
     return prepare(detail::SampledDataset(*job_, std::move(dataset), std::move(sampler), options),

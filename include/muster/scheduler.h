@@ -53,8 +53,8 @@ class Scheduler {
 
  private:
   friend class Accelerator;
-  Scheduler(std::shared_ptr<detail::SchedulerRecord> record, Optimizer optimizer)
-      : record_(std::move(record)), optimizer_(std::move(optimizer)) {}
+  Scheduler(std::shared_ptr<detail::SchedulerRecord> record, const Optimizer& optimizer)
+      : record_(std::move(record)), optimizer_(optimizer) {}
 
   std::shared_ptr<detail::SchedulerRecord> record_;
   Optimizer optimizer_;

@@ -65,8 +65,9 @@ std::vector<Tensor>& Optimizer::parameters() noexcept { return param_groups().fr
 const std::vector<Tensor>& Optimizer::parameters() const noexcept {
   return param_groups().front().params();
 }
-void Optimizer::add_parameters(const std::vector<Tensor>& added) {
-  parameters().insert(parameters().end(), added.begin(), added.end());
+void Optimizer::add_parameters(const std::vector<Tensor>& parameters) {
+  std::vector<Tensor>& first = param_groups().front().params();
+  first.insert(first.end(), parameters.begin(), parameters.end());
 }
 std::size_t Optimizer::size() const noexcept {
   std::size_t count = 0;

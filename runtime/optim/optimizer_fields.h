@@ -19,6 +19,7 @@ Derived* exactly(Base& object) {
 /// The optimizer that a prepared one drives, or else itself.
 template <typename Stock>
 Stock& unwrapped(Stock& optimizer) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): no optimizer is a temporary.
   if (typeid(optimizer) != typeid(Optimizer)) return optimizer;
   return static_cast<const Optimizer&>(optimizer).unwrap();
 }

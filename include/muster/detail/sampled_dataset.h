@@ -21,6 +21,7 @@ template <IndexedDataset Data, IndexSampler Sampler>
 class SampledDataset {
  public:
   /// Collective.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some samplers can only be moved.
   SampledDataset(Job& job, Data dataset, Sampler sampler, const LoaderOptions& options)
       : dataset_(std::move(dataset)), sampler_(std::move(sampler)) {
     order_.resize(try_sampler(job, options, [this] { return draw(); }));
