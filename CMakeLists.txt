@@ -14,6 +14,13 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
+if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12) OR
+   (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16))
+  message(FATAL_ERROR "Building Muster takes GCC 12 or Clang 16, or a later one, but "
+    "${CMAKE_CXX_COMPILER} is version ${CMAKE_CXX_COMPILER_VERSION}. Name another in the variable "
+    "CXX, and configure afresh.")
+endif()
+
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 find_package(LibTorch REQUIRED)
 muster_read_torch(MUSTER_TORCH_VERSION MUSTER_TORCH_PREFIX)

@@ -6,7 +6,11 @@ channels:
 dependencies:
   # Left unpinned, the newest fmt drags LibTorch back by several releases.
   - libtorch=2.14.1=cpu_mkl*
+  # Clang keeps LibTorch's instantiated templates in a precompiled header, and so builds three times
+  # as fast as GCC, whose standard library it uses.
+  - clangxx=22
   - gxx=15
+  - lld=22
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14

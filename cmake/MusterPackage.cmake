@@ -3,16 +3,26 @@
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
+include(MusterBundle)
 
 set(programs muster muster-c muster-inspect muster-infer muster-train)
 # They find LibTorch beside themselves, or else where it was when they were built.
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY "${CMAKE_INSTALL_FULL_BINDIR}"
   OUTPUT_VARIABLE to_libraries)
-# INSTALL_RPATH_USE_LINK_PATH passes over folders in the checkout, such as a .venv.
 set(search_path "$ORIGIN/${to_libraries}")
+foreach(name ${MUSTER_BUNDLED})
+  list(APPEND search_path "$ORIGIN/${to_libraries}/muster/${name}/lib")
+endforeach()
 foreach(library "${MUSTER_TORCH_PREFIX}/lib/libtorch_cpu.so" "${LibTorchCuda_RUNTIME}"
                 ${LibTorchCuda_NVRTC})
   cmake_path(GET library PARENT_PATH folder)
+  # A wheel has CUDA beside it, wherever it lies.
+  if(folder MATCHES "/nvidia/([^/]+/lib)$")
+    foreach(torch "$ORIGIN/${to_libraries}/.." "$ORIGIN/${to_libraries}/muster/torch")
+      list(APPEND search_path "${torch}/../nvidia/${CMAKE_MATCH_1}")
+    endforeach()
+  endif()
+  # INSTALL_RPATH_USE_LINK_PATH passes over folders in the checkout, such as a .venv.
   cmake_path(IS_PREFIX CMAKE_SOURCE_DIR "${folder}" NORMALIZE is_in_source)
   cmake_path(IS_PREFIX CMAKE_BINARY_DIR "${folder}" NORMALIZE is_in_build)
   if(is_in_source OR is_in_build)
@@ -33,8 +43,12 @@ set(parts base core plan offload ddp fsdp tensor-parallel ranks)
 if(MUSTER_OFFLINE_DIR)
   list(APPEND parts sodium)
 else()
-  cmake_path(GET LibSodium_INCLUDE_DIR PARENT_PATH MUSTER_SODIUM_PREFIX)
+  cmake_path(GET LibSodium_INCLUDE_DIR PARENT_PATH sodium_prefix)
 endif()
+set(torch_prefix "${MUSTER_TORCH_PREFIX}")
+foreach(name ${MUSTER_BUNDLED})
+  set(${name}_prefix "\${muster_folder}/${MUSTER_BUNDLE}/${name}")
+endforeach()
 foreach(part ${parts})
   set_target_properties(muster-${part} PROPERTIES EXPORT_NAME private-${part})
   install(TARGETS muster-${part} EXPORT muster)

@@ -13,7 +13,11 @@ function(muster_target target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
     target_compile_options(${target} PRIVATE -Wno-restrict)
   endif()
-  # Every file costs ten seconds or more in LibTorch's and fmt's templates, whatever its own size, so
+  # Without this, ccache cannot keep a precompiled header.
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:${LibTorch_STANDARD_LIBRARY}>)
+  # Every file costs GCC and clang-tidy ten seconds in LibTorch's templates, whatever its own size, so
   # a target's files are compiled together. Names in anonymous namespaces must not clash within one.
   set_target_properties(${target} PROPERTIES
     UNITY_BUILD ON

@@ -2,18 +2,20 @@
 # Shared by the scripts: finds or installs what they need, under the user's cache folder.
 #
 #   MUSTER_SETUP      conda, system or installed; by default conda where there is a conda tool
+#   MUSTER_TORCH      the folder of a LibTorch of your own, to build with the system's compiler
 #   MUSTER_BUILD_DIR  the build folder; by default build/
 #   MUSTER_JOBS       compilers to run at once; by default what cores and memory allow
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/muster
 [[ -z ${MUSTER_BUILD_DIR:-} ]] || MUSTER_BUILD_DIR=$(realpath -m "$MUSTER_BUILD_DIR")
+[[ -z ${MUSTER_TORCH:-} ]] || MUSTER_TORCH=$(realpath -m "$MUSTER_TORCH")
 build=${MUSTER_BUILD_DIR:-$root/build}
 # For CMake.
 options=()
 # The user's own settings must not change what the scripts run.
 for name in "${!MUSTER_@}"; do
-  [[ $name =~ ^MUSTER_(SETUP|BUILD_DIR|JOBS)$ ]] || unset "$name"
+  [[ $name =~ ^MUSTER_(SETUP|TORCH|BUILD_DIR|JOBS)$ ]] || unset "$name"
 done
 export MUSTER_CONFIG_FILE=none
 
@@ -96,25 +98,34 @@ torch_of() {
 set_up_toolchain() {
   local route=${MUSTER_SETUP:-} venv=$cache/envs/torch-2.11.0-cu13
   if [[ -z $route ]]; then
-    if conda_tool >/dev/null; then route=conda; else route=system; fi
+    if [[ -z ${MUSTER_TORCH:-} ]] && conda_tool >/dev/null; then route=conda; else route=system; fi
+  fi
+  if [[ -n ${MUSTER_TORCH:-} ]]; then
+    [[ $route != conda ]] || die "the conda set-up brings its own LibTorch; unset MUSTER_TORCH"
+    [[ -e $MUSTER_TORCH/lib/libtorch_cpu.so ]] ||
+      die "MUSTER_TORCH is $MUSTER_TORCH, which has no lib/libtorch_cpu.so. Name an unpacked" \
+        "LibTorch, a conda environment that has one, or the folder site-packages/torch."
   fi
   case $route in
     conda)
       toolchain=$(conda_env build "$root/environment.yml")
       PATH=$toolchain/bin:$PATH
-      cxx=$toolchain/bin/g++
+      cxx=$toolchain/bin/clang++
+      # With the older tag, another LibTorch on LD_LIBRARY_PATH does not take the place of this one.
+      options+=(-DCMAKE_C_COMPILER="$toolchain/bin/clang" -DCMAKE_LINKER_TYPE=LLD
+        -DCMAKE_{EXE,SHARED,MODULE}"_LINKER_FLAGS=-Wl,--disable-new-dtags")
       ;;
     system)
       install_debian_packages g++ cmake ninja-build ccache libcli11-dev libfmt-dev \
         nlohmann-json3-dev libtomlplusplus-dev libyaml-cpp-dev libgtest-dev libgmock-dev \
         libhwloc-dev libxxhash-dev libsodium-dev libopenmpi-dev openmpi-bin python3-venv
       # The other two hold the headers that the wheel's own CUDA headers include.
-      install_once "$venv" install_wheel "$venv" torch==2.11.0 'nvidia-cuda-crt==13.0.*' \
-        'nvidia-cuda-cccl==13.0.*'
-      toolchain=$(torch_of "$venv/bin/python")
+      [[ -n ${MUSTER_TORCH:-} ]] || install_once "$venv" install_wheel "$venv" torch==2.11.0 \
+        'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
+      toolchain=${MUSTER_TORCH:-$(torch_of "$venv/bin/python")}
       ;;
     installed)
-      toolchain=$(torch_of python3)
+      toolchain=${MUSTER_TORCH:-$(torch_of python3)}
       [[ ! -d $root/offline ]] || options+=(-DMUSTER_OFFLINE_DIR="$root/offline")
       ;;
     *) die "MUSTER_SETUP is '$route'; use conda, system or installed" ;;
@@ -124,6 +135,7 @@ set_up_toolchain() {
     # Each compiler has warnings of its own, which must not stop a user. A script's own choice wins.
     options=(-DMUSTER_WARNINGS_AS_ERRORS=OFF "${options[@]}")
   fi
+  options=(-DMUSTER_BUNDLE_FROM="$cache" "${options[@]}")
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   export CCACHE_DEPEND=1
@@ -143,8 +155,12 @@ build_targets() {
   configure_and_build "$@"
 }
 
-configure_and_build() {
+configure_and_build() (
   local choice="$root $toolchain $cxx ${options[*]}"
+  # Two scripts may get here at once, and Ninja has no lock of its own.
+  mkdir -p "$build"
+  exec 9>"$build/.lock"
+  flock 9
   if [[ $(cat "$build/.toolchain" 2>/dev/null) != "$choice" ]]; then
     cmake --fresh -S "$root" -B "$build" -G Ninja --log-level=WARNING "${options[@]}" \
       -DCMAKE_PREFIX_PATH="$toolchain" -DCMAKE_CXX_COMPILER="$cxx" \
@@ -152,7 +168,7 @@ configure_and_build() {
     echo "$choice" >"$build/.toolchain"
   fi
   cmake --build "$build" --parallel "$(job_count)" --target "$@" >&2
-}
+)
 
 # Sets `peers` to the environment that holds PyTorch, Accelerate and Transformers.
 set_up_peers() {

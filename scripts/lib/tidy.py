@@ -41,7 +41,7 @@ def standard_library_flags(compiler: str) -> list[str]:
     for folder in (Path(line.strip()).resolve() for line in folders.strip().splitlines()):
         if "c++" in folder.parts:
             flags += ["-isystem", str(folder)]
-        elif "gcc" not in folder.parts:
+        elif not {"gcc", "clang"} & set(folder.parts):
             flags += ["-idirafter", str(folder)]
     return flags
 

@@ -1,0 +1,6 @@
+name: muster-packaging
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - rattler-build
