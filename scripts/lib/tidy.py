@@ -47,7 +47,7 @@ def standard_library_flags(compiler: str) -> list[str]:
 
 
 def portable_flags(command: str) -> list[str]:
-    """The flags that say what the code means, without GCC's warnings and precompiled header."""
+    """The flags that say what the code means, without the warnings and the precompiled header."""
     words = iter(shlex.split(command))
     flags = []
     for word in words:
@@ -71,7 +71,7 @@ def read_units(build: Path, name: str) -> list[Unit]:
             sys.exit(f"{target} has not been built, so what it includes is not known")
         inputs = sorted(path for path in read if path.is_relative_to(ROOT))
         if any(not path.is_relative_to(build) for path in inputs):
-            header = Path(words[words.index("-include") + 1]) if "-Winvalid-pch" in words else None
+            header = next((Path(word) for word in words if word.endswith("cmake_pch.hxx")), None)
             flags = portable_flags(entry["command"])
             units.append(Unit(Path(entry["file"]), flags, inputs, header))
     return units
