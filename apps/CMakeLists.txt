@@ -10,8 +10,9 @@ muster_target(muster-app-common)
 target_include_directories(muster-app-common PRIVATE "${PROJECT_SOURCE_DIR}/include")
 
 add_executable(muster-train
-  train/arguments.cpp train/checkpoints.cpp train/fit.cpp train/main.cpp train/optimizers.cpp
-  train/progress.cpp train/run_record.cpp train/token_dataset.cpp)
+  train/arguments.cpp train/checkpoints.cpp train/file_task.cpp train/fit.cpp
+  train/language_task.cpp train/main.cpp train/optimizers.cpp train/progress.cpp
+  train/run_record.cpp train/task.cpp train/token_dataset.cpp)
 target_link_libraries(muster-train PRIVATE xxHash::headers)
 add_executable(muster-infer
   infer/arguments.cpp infer/execution.cpp infer/main.cpp infer/placement.cpp infer/task.cpp)
@@ -20,9 +21,9 @@ foreach(program muster-train muster-infer)
   target_link_libraries(${program} PRIVATE muster-app-common muster-hub CLI11::CLI11)
 endforeach()
 
-# They need CLI11 and little of LibTorch, and are large enough to compile alongside the rest.
+# They need CLI11 and little of LibTorch. They run once, and would be slow to optimise.
 set_source_files_properties(train/arguments.cpp infer/arguments.cpp PROPERTIES
-  SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+  SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O0)
 
 add_custom_target(muster-programs)
 add_dependencies(muster-programs muster muster-c muster-inspect muster-infer muster-train)

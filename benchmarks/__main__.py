@@ -9,6 +9,7 @@ from benchmarks import (
     checkpoint,
     checks,
     collectives,
+    exported,
     load,
     loss,
     offload,
@@ -25,6 +26,7 @@ from benchmarks.results import Comparison, print_comparisons
 BENCHMARKS: dict[str, Callable[[int], list[Comparison] | None]] = {
     "step": step.measure,
     "tensor-parallel": tensor_parallel.measure,
+    "exported": exported.measure,
     "loss": lambda _: loss.measure(),
     "collectives": collectives.measure,
     "load": load.measure,

@@ -8,6 +8,7 @@ function(muster_target target)
   # Leaving out a field of a designated initialiser is how callers ask for its default.
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wshadow -Wnon-virtual-dtor -Wno-missing-field-initializers
+    $<$<CXX_COMPILER_ID:Clang>:-Wreserved-identifier>
     $<$<BOOL:${MUSTER_WARNINGS_AS_ERRORS}>:-Werror>)
   # GCC 12 finds overlapping copies in plain std::string concatenation (GCC bug 105329).
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)

@@ -12,7 +12,7 @@ muster_source_group(muster-core torch
   tensor/routing.cpp tensor/stamp.cpp tensor/storage.cpp tensor/tie_weights.cpp tensor/views.cpp
   tensor/init/deferred.cpp tensor/init/recorder.cpp tensor/init/tape.cpp autograd/backward_hooks.cpp
   autograd/engine.cpp autograd/gradient_factor.cpp autograd/gradient_guard.cpp)
-muster_source_group(muster-core recompute
+muster_source_group(muster-core torch
   autograd/recompute.cpp autograd/recompute/block_call.cpp autograd/recompute/draws.cpp
   autograd/recompute/provenance.cpp autograd/recompute/replaced_state.cpp
   autograd/recompute/undo_log.cpp)
@@ -29,14 +29,18 @@ muster_source_group(muster-core comm
   comm/store/client.cpp comm/store/protocol.cpp comm/store/server.cpp comm/store/torchrun.cpp
   comm/shm/exchange.cpp comm/shm/peers.cpp comm/shm/segment.cpp comm/shm/shm_transport.cpp)
 muster_source_group(muster-core io
-  io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/manifest_checksums.cpp
+  io/archived.cpp io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/manifest_checksums.cpp
   io/mapping.cpp io/safetensors.cpp io/stored_tensor.cpp io/tensor_file.cpp io/writer.cpp
   model/blocks.cpp model/loader.cpp model/match.cpp model/module_tree.cpp model/named_tensors.cpp
   model/placer.cpp model/saver.cpp)
-muster_source_group(muster-core pytorch
+muster_source_group(muster-core graph
+  graph/archive.cpp graph/arithmetic.cpp graph/expression.cpp graph/fusion.cpp graph/graph.cpp
+  graph/graph_reader.cpp graph/interpreter.cpp graph/model_state.cpp graph/modes.cpp
+  graph/operators.cpp graph/passes.cpp graph/program.cpp graph/schema.cpp graph/signature.cpp)
+muster_source_group(muster-core io
   io/pytorch/byte_reader.cpp io/pytorch/globals.cpp io/pytorch/pickle.cpp io/pytorch/state_dict.cpp
   io/pytorch/torch_file.cpp io/pytorch/zip.cpp)
-muster_source_group(muster-core backends
+muster_source_group(muster-core comm
   comm/device/backends.cpp comm/device/copy_stream.cpp comm/device/device_transport.cpp
   comm/device/host_reducer.cpp comm/device/launch.cpp comm/device/sequence_check.cpp
   comm/device/nccl_setup.cpp comm/device/watchdog.cpp)
@@ -45,20 +49,20 @@ target_compile_definitions(muster-core PRIVATE
   MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
   MUSTER_HAS_NCCL=$<IF:$<BOOL:${MUSTER_HAS_NCCL}>,true,false>)
 if(MUSTER_HAS_MPI)
-  muster_source_group(muster-core backends comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/membership.cpp comm/mpi/mpi_transport.cpp)
+  muster_source_group(muster-core comm comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/membership.cpp comm/mpi/mpi_transport.cpp)
   # Its compiler flags would not fit the precompiled header.
   target_link_libraries(muster-core PRIVATE $<LINK_ONLY:MPI::MPI_CXX>)
   target_include_directories(muster-core SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
   target_compile_definitions(muster-core PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
 else()
-  muster_source_group(muster-core backends comm/mpi/no_mpi.cpp)
+  muster_source_group(muster-core comm comm/mpi/no_mpi.cpp)
 endif()
 
 if(MUSTER_HAS_NCCL)
   target_sources(muster-core PRIVATE comm/device/nccl.cpp)
   target_link_libraries(muster-core PRIVATE LibTorch::Cuda)
 else()
-  muster_source_group(muster-core backends comm/device/no_nccl.cpp)
+  muster_source_group(muster-core comm comm/device/no_nccl.cpp)
 endif()
 
 # Their loops must be vectorised.

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "base/fail.h"
+#include "core/io/archived.h"
 #include "core/model/match.h"
 #include "core/model/placer.h"
 #include "core/tensor/init/deferred.h"
@@ -18,11 +19,11 @@
 #include "offload/providers.h"
 #include "offload/scratch_file.h"
 #include "offload/shared_storage.h"
-#include "offload/torchscript.h"
 
 namespace muster::offload {
 namespace {
 
+using core::Archived;
 using core::ModelTensor;
 
 template <typename Visit>
@@ -45,7 +46,7 @@ class Dispatch {
     for (const ModelTensor& entry : named_tensors_.tensors) {
       if (const auto archived = Archived::of(entry.tensor)) {
         stored_[entry.index] = archived->locate(entry.name(), entry.tensor);
-      } else if (core::provider_of(entry.tensor) && !core::Deferred::of(entry.tensor)) {
+      } else if (core::provider_of(entry.tensor) && !core::Pending::of(entry.tensor)) {
         fail("'{}' is dispatched or sharded already; build the model again for another device map",
              entry.name());
       }

@@ -10,6 +10,7 @@
 #include <ranges>
 
 #include "base/fail.h"
+#include "core/io/archived.h"
 #include "core/tensor/interceptor.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
@@ -76,7 +77,7 @@ void Fetcher::verify(std::size_t weight) {
   const Entry& entry = entries_[weight];
   if (!entry.memory.mapping) return;
   const core::StoredTensor& stored = *entry.weight.source.stored();
-  require_unchanged(*stored.file);
+  core::require_unchanged(*stored.file);
   if (!entry.memory.mapping->is_intact()) {
     fail("cannot read '{}' from {}; check the disk", stored.spec.name,
          stored.file->path().string());

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "core/comm/device/gpus.h"
+#include "core/io/archived.h"
 #include "core/io/checkpoint.h"
 
 namespace muster::offload {
@@ -53,7 +54,7 @@ at::Tensor Source::piece(std::int64_t first, std::int64_t count, bool is_for_dev
 void Source::read(std::int64_t first, const at::Tensor& out) const {
   // `out` may have been made in this mode, and on another thread.
   const c10::InferenceMode no_autograd;
-  if (stored_) require_unchanged(*stored_->file);
+  if (stored_) core::require_unchanged(*stored_->file);
   if (stored_ && out.is_cpu() && is_exactly(out.scalar_type())) {
     core::read_elements(*stored_, first, out);
   } else if (is_pinned_ && is_exactly(out.scalar_type())) {
@@ -70,7 +71,7 @@ void Source::read(std::int64_t first, const at::Tensor& out) const {
       out.narrow(0, start, count).copy_(values, non_blocking);
     });
   }
-  if (stored_) require_unchanged(*stored_->file);
+  if (stored_) core::require_unchanged(*stored_->file);
 }
 
 at::Tensor Source::whole(c10::Device device, at::ScalarType dtype) const {
@@ -80,14 +81,6 @@ at::Tensor Source::whole(c10::Device device, at::ScalarType dtype) const {
                   at::device(device).dtype(dtype));
   read(0, all);
   return all;
-}
-
-void require_unchanged(const InputFile& file) {
-  if (!file.has_changed()) return;
-  fail(
-      "{} has changed, and a model still reads its weights from it. Load the model again. To "
-      "replace such a file safely, write the new one beside it and rename that",
-      file.path().string());
 }
 
 }  // namespace muster::offload

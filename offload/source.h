@@ -44,7 +44,4 @@ class Source {
   bool is_pinned_ = false;
 };
 
-/// Throws if the file was written to since it was opened.
-void require_unchanged(const InputFile& file);
-
 }  // namespace muster::offload

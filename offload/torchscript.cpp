@@ -1,5 +1,3 @@
-#include "offload/torchscript.h"
-
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <caffe2/serialize/read_adapter_interface.h>
@@ -13,6 +11,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "core/io/archived.h"
 #include "core/io/bad_file.h"
 #include "core/io/pytorch/torch_file.h"
 #include "core/io/pytorch/zip.h"
@@ -21,7 +20,6 @@
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
 #include "core/torch/interposed.h"
-#include "offload/source.h"
 
 // LibTorch's loader reads each storage into new memory, and at once puts a tensor on it with
 // `set_`. Here the reading is left out, and at the `set_` that untouched memory is exchanged for a
@@ -29,11 +27,8 @@
 namespace muster::offload {
 namespace {
 
+using core::Archived;
 using core::pytorch::Extent;
-
-constexpr const char* kArchivedExplanation =
-    "This tensor is from muster::load_torchscript, and is still in its file. Call "
-    "muster::dispatch_model on its module first.";
 
 /// The size of each storage of the module, by its offset.
 std::map<std::uint64_t, std::uint64_t> find_storages(const InputFile& file) {
@@ -103,8 +98,7 @@ class SkippingReader final : public caffe2::serialize::ReadAdapterInterface {
     const Extent extent = std::exchange(skipped_, {})->extent;
     if (storage.nbytes() > extent.bytes) core::refuse_damaged(*file_, "a storage is too short");
     call.run();
-    core::bind_provider(storage, std::make_shared<Archived>(file_, extent.offset));
-    core::hollow_out(storage, kArchivedExplanation);
+    Archived::leave_pending(storage, std::make_shared<Archived>(file_, extent.offset));
     claimed_.push_back(core::make_view(storage, {0}, {1}, 0, at::kByte));
     return true;
   }
@@ -167,33 +161,6 @@ void mention_unplaced(const std::filesystem::path& file, std::uint64_t weight_by
 }
 
 }  // namespace
-
-std::shared_ptr<Archived> Archived::of(const at::Tensor& tensor) {
-  return std::dynamic_pointer_cast<Archived>(core::provider_of(tensor));
-}
-
-core::StoredTensor Archived::locate(const std::string& name, const at::Tensor& tensor) const {
-  const auto [first, end] = core::byte_span(tensor);
-  if (end > tensor.storage().nbytes()) {
-    core::refuse_damaged(*file_, fmt::format("'{}' is larger than its storage", name));
-  }
-  return {.spec = {name, tensor.scalar_type(), tensor.sizes().vec()},
-          .file = file_,
-          .offset = offset_ + first,
-          .strides = tensor.is_contiguous() ? std::vector<std::int64_t>() : tensor.strides().vec()};
-}
-
-void Archived::acquire(const at::Tensor& tensor) {
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  // One operator can name the same storage twice.
-  if (core::provider_of(tensor).get() != this) return;
-  const std::size_t bytes = tensor.storage().nbytes();
-  c10::DataPtr memory = c10::GetCPUAllocator()->allocate(bytes);
-  file_->read(offset_, {static_cast<std::byte*>(memory.get()), bytes});
-  require_unchanged(*file_);
-  core::unbind(tensor.storage(), std::move(memory));
-}
 
 }  // namespace muster::offload
 

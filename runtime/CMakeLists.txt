@@ -8,14 +8,14 @@ muster_source_group(muster-runtime step
   step/training_settings.cpp step/step_state.cpp step/window_weights.cpp step/zeroing.cpp
   precision/loss_scaler.cpp precision/master_weights.cpp
   profile/chrome_trace.cpp profile/device_activity.cpp profile/profile.cpp profile/profile_summary.cpp)
-muster_source_group(muster-runtime optim
+muster_source_group(muster-runtime step
   optim/fused_step.cpp optim/groups.cpp optim/muon.cpp optim/optimizer.cpp
   optim/optimizer_fields.cpp optim/own_gradients.cpp optim/owners.cpp optim/registry.cpp
   optim/scheduler.cpp optim/sharded_step.cpp optim/step.cpp optim/stock_calls.cpp
   optim/unseen_updates.cpp)
 muster_source_group(muster-runtime models
-  models/distribute.cpp models/distributed_model.cpp models/fsdp_units.cpp models/hold_weights.cpp
-  models/late_tensors.cpp models/prepared_models.cpp
+  models/distribute.cpp models/distributed_model.cpp models/exported.cpp models/fsdp_units.cpp
+  models/hold_weights.cpp models/late_tensors.cpp models/prepared_models.cpp models/torchscript.cpp
   replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
   replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp)
 muster_source_group(muster-runtime checkpoint

@@ -35,7 +35,7 @@ MixedPrecision Accelerator::mixed_precision() const {
 }
 
 void Accelerator::prepare(ModuleRef model, const PrepareOptions& options) {
-  training_->add_model(model.get(), options);
+  training_->add_model(model, options);
 }
 
 void Accelerator::prepare(std::vector<at::Tensor>& tensors) { training_->add_list(tensors); }
@@ -124,7 +124,7 @@ void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folde
                              const SaveModelOptions& options) {
   detail::PreparedModels& models = training_->models();
   models.before_save(/*with_optimizers=*/false);
-  const core::NamedTensors named_tensors(model.get());
+  const core::NamedTensors named_tensors(model);
   core::ProcessGroup& process_group = models.process_group_for(named_tensors);
   core::SharedFailure failure(process_group, "saving a model");
   if (process_group.rank() == 0) {

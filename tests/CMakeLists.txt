@@ -42,7 +42,7 @@ muster_torch_target(muster-mock-device)
 target_link_libraries(muster-mock-device PRIVATE muster-core)
 muster_test_program(rank-tests ranks
   muster::runtime muster-core muster-mock-device muster-models muster-test-support)
-set_target_properties(rank-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 10)
+set_target_properties(rank-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 14)
 configure_file(ranks/rank-tests.sh bin/rank-tests.sh COPYONLY)
 # Models under a device map.
 muster_test_program(offload-tests offload
@@ -56,16 +56,16 @@ muster_test_program(oracle oracle muster-models)
 
 include(GoogleTest)
 gtest_discover_tests(launcher-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
-  PROPERTIES TIMEOUT 60 LABELS launcher)
+  PROPERTIES PROCESSORS 2 TIMEOUT 60 LABELS launcher)
 gtest_discover_tests(unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  PROPERTIES TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
+  PROPERTIES PROCESSORS 2 TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
 gtest_discover_tests(offload-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  PROPERTIES TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
+  PROPERTIES PROCESSORS 2 TIMEOUT 120 ENVIRONMENT MUSTER_CPU=true)
 add_test(NAME Offload/gpu COMMAND offload-tests --gtest_filter=OnDevices.*)
 set_tests_properties(Offload/gpu PROPERTIES
   ENVIRONMENT TEST_DEVICE=gpu TIMEOUT 120 SKIP_REGULAR_EXPRESSION "there is no GPU")
 gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-  PROPERTIES TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle LABELS jobs)
+  PROPERTIES PROCESSORS 2 TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle LABELS jobs)
 
 # Test programs read the oracle's results from their working folder.
 add_test(NAME oracle COMMAND oracle)
@@ -76,6 +76,7 @@ if(CMAKE_BUILD_TYPE STREQUAL "Sanitized")
   set(rank_test_seconds 1200)
 endif()
 
+# scripts/test has six slots. A test takes two, and these, which never wait for long, three.
 # `place` is a back end for CPUs, the mock of a GPU, or a real one.
 function(add_rank_test place name ranks filter)
   string(APPEND filter ":*PastTwoBillion*")  # Each filter ends in its exclusions.
@@ -96,7 +97,7 @@ function(add_rank_test place name ranks filter)
             ${CMAKE_CURRENT_BINARY_DIR}/bin/rank-tests.sh --gtest_filter=${filter})
   set_tests_properties(${test} PROPERTIES
     ENVIRONMENT "${variables}" TIMEOUT ${rank_test_seconds} FIXTURES_REQUIRED oracle
-    SKIP_RETURN_CODE 77 LABELS ${place})
+    SKIP_RETURN_CODE 77 LABELS ${place} PROCESSORS 3)
 endfunction()
 
 function(add_rank_tests place)
@@ -146,7 +147,7 @@ add_rank_test(shm HabitsSlicedFsdp 4 "Habits*-" --tp-size 2 ${units})
 set_property(TEST Ranks.HabitsSlicedFsdp.4/shm APPEND PROPERTY ENVIRONMENT TEST_PROGRAMS=150)
 
 # Tensor parallelism alone, and with each kind of data parallelism.
-set(sliced "TensorParallel*:*Parity*:Plans*:Porting*-")
+set(sliced "TensorParallel*:*Parity*:Plans*:Porting*:FromPython*-")
 foreach(ranks 2 3 4 6)
   add_rank_test(shm TensorParallel ${ranks} ${sliced} --tp-size ${ranks})
 endforeach()
@@ -179,7 +180,7 @@ endif()
 # Device maps: tables and properties, and a program for tests/peers to compare with Python.
 muster_test_program(device-map-tests device_maps muster-plan muster-test-support GTest::gtest_main)
 gtest_discover_tests(device-map-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-  PROPERTIES TIMEOUT 120)
+  PROPERTIES PROCESSORS 2 TIMEOUT 120)
 muster_test_program(placement-probe placement
   muster::runtime muster-mock-device nlohmann_json::nlohmann_json)
 

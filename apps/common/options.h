@@ -32,6 +32,17 @@ inline CLI::Option* add_path(CLI::App& app, const char* flag, std::filesystem::p
       ->type_name("PATH");
 }
 
+inline void add_weights(CLI::App& app, const std::filesystem::path& model,
+                        std::filesystem::path& weights) {
+  add_path(app, "--weights", weights,
+           "A folder or a file of weights, in place of a model file's own.");
+  app.final_callback([&] {
+    if (std::error_code absent; !weights.empty() && std::filesystem::is_directory(model, absent)) {
+      throw CLI::ValidationError("--weights", "it is for a model file, and --model is a folder");
+    }
+  });
+}
+
 inline void add_load_mode(CLI::App& app, LoadMode& mode) {
   const auto set = [&](const std::string& name) {
     mode = LoadMode::kAuto;

@@ -14,6 +14,7 @@ muster_example(muster-example-manual manual.cpp)
 muster_example(muster-example-parallel parallel.cpp)
 muster_example(muster-example-plain plain.cpp)
 muster_example(muster-example-actors actors.cpp)
+muster_example(muster-example-exported exported.cpp)
 muster_example(muster-example-digits digits.cpp)
 muster_example(muster-example-digits-plain digits_plain.cpp)
 

@@ -79,11 +79,12 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   CLI::App app("Runs a model, alone with a device map or under muster launch.", "muster-infer");
   app.option_defaults()->take_last();
   add_path(app, "--model", parsed.model,
-           "A Hugging Face folder with GPT-2, Llama, T5 or ResNet, or a TorchScript file.")
+           "A Hugging Face folder with GPT-2, Llama, T5 or ResNet, or a .pt2 or TorchScript file.")
       ->required();
+  apps::add_weights(app, parsed.model, parsed.weights);
   auto* input = add_path(app, "--input", parsed.input,
                          "A safetensors file with input_ids and attention_mask, or pixel_values; "
-                         "with input for TorchScript.");
+                         "or with a model file's arguments.");
   add_path(app, "--output", parsed.output,
            "Write output (the logits, or the first result) or sequences to this safetensors file.")
       ->needs(input);

@@ -13,6 +13,8 @@ namespace muster::infer {
 
 struct Arguments {
   std::filesystem::path model;
+  /// For a model file, in place of its own.
+  std::filesystem::path weights;
   std::filesystem::path input;
   std::filesystem::path output;
   std::filesystem::path metrics;

@@ -12,8 +12,8 @@
 #include "apps/infer/execution.h"
 #include "apps/infer/placement.h"
 #include "apps/infer/task.h"
-#include "models/hub/file_kinds.h"
 #include "models/hub/model_folder.h"
+#include "models/hub/parameters.h"
 
 namespace muster::infer {
 namespace {
@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 
 void require_writable_outputs(const Arguments& arguments) {
-  const std::vector<fs::path> inputs = {arguments.model, arguments.input,
+  const std::vector<fs::path> inputs = {arguments.model, arguments.weights, arguments.input,
                                         arguments.device_map.value_or("")};
   apps::require_not_an_input("--output", arguments.output, inputs);
   apps::require_not_an_input("--metrics", arguments.metrics, inputs);
@@ -56,6 +56,11 @@ void run_task(Accelerator& accelerator, const Task& task, c10::Device device,
   if (accelerator.is_main_process()) report(outcome, task, arguments);
 }
 
+/// So that no strategy sets memory aside for gradients.
+void freeze(ModuleRef model) {
+  for (const at::Tensor& parameter : hub::parameters_of(model)) parameter.set_requires_grad(false);
+}
+
 void run_folder(Accelerator& accelerator, const Arguments& arguments) {
   const hub::ModelFolder folder(accelerator, arguments.model);
   if (arguments.dtype == at::kHalf && folder.title() == "T5") {
@@ -63,8 +68,7 @@ void run_folder(Accelerator& accelerator, const Arguments& arguments) {
   }
   const auto model = folder.make_model({.dtype = arguments.dtype.value_or(at::kFloat)});
   model->eval();
-  // So that no strategy sets memory aside for gradients.
-  for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+  freeze(model);
   const Placement placement(accelerator, model, arguments);
   if (arguments.input.empty()) return;
   const Task task = make_task(*model, folder, arguments);
@@ -76,18 +80,17 @@ void run_folder(Accelerator& accelerator, const Arguments& arguments) {
   run_task(accelerator, task, placement.device(), arguments);
 }
 
-void run_script(Accelerator& accelerator, const Arguments& arguments) {
-  hub::refuse_other_model_formats(arguments.model);
+void run_file(Accelerator& accelerator, const Arguments& arguments) {
+  hub::ModelFile model(arguments.model);
   if (arguments.dtype) {
-    throw Error(
-        "a TorchScript file computes in the types that it was saved with; leave out --dtype");
+    throw Error("a model file computes in the types that it was saved with; leave out --dtype");
   }
-  torch::jit::Module model = load_torchscript(arguments.model);
   model.eval();
-  const Placement placement(accelerator, model, arguments);
+  freeze(model.module());
+  const Placement placement(accelerator, model.module(), arguments);
   if (arguments.input.empty()) return;
   const Task task = make_task(model, arguments);
-  placement.load();
+  placement.load({.weights = arguments.weights, .load_mode = arguments.load_mode});
   run_task(accelerator, task, placement.device(), arguments);
 }
 
@@ -99,16 +102,7 @@ void infer(const Arguments& arguments) {
     throw Error(fmt::format("there is no {}; --model takes a folder or a file on this machine",
                             arguments.model.string()));
   }
-  const fs::path extension = arguments.model.extension();
-  if (fs::is_directory(arguments.model)) {
-    run_folder(accelerator, arguments);
-  } else if (extension == ".safetensors" || extension == ".json" ||
-             arguments.model.filename() == "pytorch_model.bin") {
-    throw Error(fmt::format("{} is only a part of a model; give --model its folder",
-                            arguments.model.string()));
-  } else {
-    run_script(accelerator, arguments);
-  }
+  (fs::is_directory(arguments.model) ? run_folder : run_file)(accelerator, arguments);
 }
 
 }  // namespace

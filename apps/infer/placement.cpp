@@ -12,17 +12,15 @@ namespace muster::infer {
 namespace {
 
 /// What only `Accelerator::prepare` does would otherwise be left out in silence.
-void refuse_launcher_settings(const Accelerator& accelerator, const char* subject) {
+void refuse_launcher_settings(const Accelerator& accelerator) {
   if (accelerator.distributed_type() == DistributedType::kFsdp) {
-    throw Error(fmt::format("{} does not go with FSDP; launch without it", subject));
+    throw Error("a device map does not go with FSDP; launch without it");
   }
   if (accelerator.data_parallel_group().size() < accelerator.num_processes()) {
-    throw Error(
-        fmt::format("{} does not go with tensor parallelism; launch without --tp-size", subject));
+    throw Error("a device map does not go with tensor parallelism; launch without --tp-size");
   }
   if (accelerator.mixed_precision() != MixedPrecision::kNo) {
-    throw Error(fmt::format("{} does not go with mixed precision; launch with --mixed-precision no",
-                            subject));
+    throw Error("a device map does not go with mixed precision; launch with --mixed-precision no");
   }
 }
 
@@ -30,22 +28,14 @@ void refuse_launcher_settings(const Accelerator& accelerator, const char* subjec
 
 Placement::Placement(Accelerator& accelerator, ModuleRef model, const Arguments& arguments)
     : accelerator_(accelerator), model_(model), arguments_(arguments) {
-  if (!arguments.device_map) {
-    if (model_.script() == nullptr) return;
-    refuse_launcher_settings(accelerator, "a TorchScript file");
-    if (arguments.load_mode == LoadMode::kRank0 && accelerator.num_processes() > 1) {
-      throw Error("every rank has to read a TorchScript file; leave out --load-mode rank0");
-    }
-    map_ = {{"", accelerator.device()}};
-    return;
-  }
+  if (!arguments.device_map) return;
   if (accelerator.num_processes() > 1) {
     throw Error(fmt::format(
         "a device map is for one process, but this job has {}; run muster-infer alone, or drop the "
         "flags for device maps and shard the model with `muster launch --use-fsdp`",
         accelerator.num_processes()));
   }
-  refuse_launcher_settings(accelerator, "a device map");
+  refuse_launcher_settings(accelerator);
   const PlanOptions options{.max_memory = parse_max_memory(arguments.max_memory),
                             .no_split_classes = arguments.no_split_classes,
                             .offload_buffers = arguments.offload_buffers};
@@ -59,14 +49,14 @@ Placement::Placement(Accelerator& accelerator, ModuleRef model, const Arguments&
 
 void Placement::load(PrepareOptions weights) const {
   if (map_.empty()) {
-    accelerator_.prepare(model_.get(), weights);
+    accelerator_.prepare(model_, weights);
     return;
   }
   const DispatchOptions options{.offload_folder = arguments_.offload_folder,
                                 .offload_buffers = arguments_.offload_buffers,
                                 .no_split_classes = arguments_.no_split_classes,
                                 .pin_memory = !arguments_.no_pin_memory};
-  if (model_.script() != nullptr) {
+  if (weights.weights.empty()) {
     dispatch_model(model_, map_, options);
     return;
   }

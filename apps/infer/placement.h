@@ -13,8 +13,8 @@ class Placement {
   /// Makes the plan, and prints it if asked to. It reads no weights.
   Placement(Accelerator& accelerator, ModuleRef model, const Arguments& arguments);
 
-  /// Collective. Puts the weights in their places. A TorchScript module brings its own.
-  void load(PrepareOptions weights = {}) const;
+  /// Collective. Puts the weights in their places. A model file may bring its own.
+  void load(PrepareOptions weights) const;
   /// Where the model's inputs belong.
   c10::Device device() const;
 

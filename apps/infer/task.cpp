@@ -166,21 +166,6 @@ Task image_task(models::ImageClassifier& model, const Arguments& arguments) {
           }};
 }
 
-/// Undefined if there is none.
-at::Tensor first_tensor(const c10::IValue& value) {
-  if (value.isTensor()) return value.toTensor();
-  std::vector<c10::IValue> parts;
-  if (value.isTuple()) parts = value.toTupleRef().elements().vec();
-  if (value.isList()) parts = value.toListRef().vec();
-  if (value.isGenericDict()) {
-    for (const auto& entry : value.toGenericDict()) parts.push_back(entry.value());
-  }
-  for (const c10::IValue& part : parts) {
-    if (at::Tensor found = first_tensor(part); found.defined()) return found;
-  }
-  return {};
-}
-
 }  // namespace
 
 Task make_task(torch::nn::Module& model, const hub::ModelFolder& folder,
@@ -194,30 +179,12 @@ Task make_task(torch::nn::Module& model, const hub::ModelFolder& folder,
   return image_task(dynamic_cast<models::ImageClassifier&>(model), arguments);
 }
 
-Task make_task(torch::jit::Module& model, const Arguments& arguments) {
-  refuse_generation(arguments, "TorchScript");
-  const auto forward = model.find_method("forward");
-  if (!forward) throw Error(arguments.model.string() + " has no method forward to run");
-  const hub::InputCheck check = check_for(arguments);
-  const TensorMap file = load_tensors(arguments.input);
-  Task task;
-  std::vector<std::string> known;
-  const std::vector<c10::Argument>& wanted = forward->function().getSchema().arguments();
-  // The first is the module itself.
-  for (std::size_t i = 1; i < wanted.size(); ++i) {
-    const std::string& name = wanted[i].name();
-    known.push_back(i == 1 && !file.contains(name) ? "input" : name);
-    if (file.contains(known.back()) || !wanted[i].default_value()) {
-      task.inputs[name] = check.find(file, known.back());
-    }
-  }
-  check.require_only(file, known);
-  task.run = [&model, path = arguments.model](const TensorMap& batch, std::int64_t /*first_row*/) {
-    const at::Tensor result = first_tensor(model.forward({}, {batch.begin(), batch.end()}));
-    if (!result.defined()) throw Error(path.string() + " returns no tensor, so there is no output");
-    return Result{result.cpu()};
-  };
-  return task;
+Task make_task(hub::ModelFile& model, const Arguments& arguments) {
+  refuse_generation(arguments, model.title());
+  return {.inputs = model.find_inputs(load_tensors(arguments.input), check_for(arguments)),
+          .run = [&model](const TensorMap& batch, std::int64_t /*first_row*/) {
+            return Result{model.call(batch).value.cpu()};
+          }};
 }
 
 }  // namespace muster::infer

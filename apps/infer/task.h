@@ -1,11 +1,11 @@
 #pragma once
 
 #include <muster/tensor_file.h>
-#include <torch/csrc/jit/api/module.h>
 
 #include <functional>
 
 #include "apps/infer/arguments.h"
+#include "models/hub/model_file.h"
 #include "models/hub/model_folder.h"
 
 namespace muster::infer {
@@ -32,6 +32,6 @@ struct Task {
 /// The model must outlive the task.
 Task make_task(torch::nn::Module& model, const hub::ModelFolder& folder,
                const Arguments& arguments);
-Task make_task(torch::jit::Module& model, const Arguments& arguments);
+Task make_task(hub::ModelFile& model, const Arguments& arguments);
 
 }  // namespace muster::infer

@@ -9,13 +9,16 @@ using apps::between;
 std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) {
   constexpr double kLarge = 1e12;
   Arguments parsed;
-  CLI::App app("Trains a GPT-2, Llama or T5 model, alone or under muster launch.", "muster-train");
+  CLI::App app("Trains a model, alone or under muster launch.", "muster-train");
   app.option_defaults()->take_last();
   add_path(app, "--model", parsed.model,
-           "A Hugging Face model folder. With config.json alone, weights are drawn from --seed.")
+           "A Hugging Face folder with GPT-2, Llama or T5, or a .pt2 or TorchScript file whose "
+           "first result is its loss. With config.json alone, weights are drawn from --seed.")
       ->required();
+  apps::add_weights(app, parsed.model, parsed.weights);
   add_path(app, "--data", parsed.data,
-           "A safetensors file with input_ids [rows, length]; for a byte-level model also text.");
+           "A safetensors file with input_ids [rows, length], or with a model file's arguments; "
+           "for a byte-level model also text.");
   app.add_option("--steps", parsed.steps,
                  "Optimizer steps; by default one pass over the data. 0 only loads the weights.")
       ->check(between(0, kLarge));
@@ -49,7 +52,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.add_option("--local-sgd-steps", parsed.local_sgd_steps,
                  "Let replicas train apart, and average their weights this often.")
       ->check(between(1, 1e9));
-  app.add_option("--dropout", parsed.dropout, "Use this in place of the config's dropout rates.")
+  app.add_option("--dropout", parsed.dropout, "Use this in place of the model's dropout rates.")
       ->check(between(0, 1));
   app.add_option("--seed", parsed.seed, "For new weights, the order of the rows and dropout.")
       ->check(between(0, 1e19))

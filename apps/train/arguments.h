@@ -13,6 +13,8 @@ namespace muster::train {
 
 struct Arguments {
   std::filesystem::path model;
+  /// For a model file, in place of its own.
+  std::filesystem::path weights;
   std::filesystem::path data;
   std::filesystem::path metrics;
   std::filesystem::path output;

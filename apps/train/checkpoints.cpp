@@ -50,6 +50,13 @@ bool resumes_unrecorded_run(const Arguments& arguments) {
   return false;
 }
 
+/// Adds rows from the start, until there is a multiple of that number.
+void repeat_to_multiple_of(Dataset& dataset, std::size_t count) {
+  dataset.select = [select = dataset.select, rows = static_cast<std::int64_t>(dataset.rows)](
+                       const at::Tensor& numbers) { return select(numbers.remainder(rows)); };
+  dataset.rows = (dataset.rows + count - 1) / count * count;
+}
+
 }  // namespace
 
 void require_fit_for_checkpoints(const Arguments& arguments) {
@@ -83,24 +90,21 @@ void require_output_beside_checkpoints(const Arguments& arguments) {
                           arguments.output.string()));
 }
 
-Checkpoints::Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folder,
-                         std::string class_name, TokenDataset& dataset, const Arguments& arguments)
-    : accelerator_(accelerator),
-      folder_(folder),
-      arguments_(arguments),
-      model_{.class_name = std::move(class_name), .is_byte_level = dataset.is_bytes()} {
+Checkpoints::Checkpoints(Accelerator& accelerator, const Task& task, Dataset& dataset,
+                         const Arguments& arguments)
+    : accelerator_(accelerator), task_(task), arguments_(arguments) {
   if (arguments.checkpoint_dir.empty() && arguments.resume_from.empty()) return;
   const std::int64_t rows_per_step =
       arguments.batch_size * accelerator.gradient_accumulation_steps() *
       (arguments.split_batches ? 1 : accelerator.data_parallel_group().size());
   if (accelerator.broadcast(accelerator.is_main_process() && resumes_unrecorded_run(arguments))) {
     // Its order and its place are those of a dataset that was filled in this way.
-    dataset.repeat_to_multiple_of(static_cast<std::size_t>(rows_per_step));
+    repeat_to_multiple_of(dataset, static_cast<std::size_t>(rows_per_step));
     return;
   }
   const std::string data =
       accelerator.broadcast(accelerator.is_main_process() ? dataset.fingerprint() : std::string());
-  record_.emplace(accelerator_, arguments, data, folder.settings(), rows_per_step);
+  record_.emplace(accelerator_, arguments, data, task.settings(), rows_per_step);
   accelerator.register_for_checkpointing("muster-train", *record_);
 }
 
@@ -152,7 +156,7 @@ void Checkpoints::require_same_run(DataLoaderBase& loader, bool has_steps_left) 
 
 void Checkpoints::write_model_files() {
   if (std::exchange(has_model_files_, true) || !accelerator_.is_main_process()) return;
-  folder_.copy_to(arguments_.checkpoint_dir / "model-files", model_);
+  task_.write_model_files(arguments_.checkpoint_dir / "model-files");
 }
 
 }  // namespace muster::train

@@ -3,8 +3,7 @@
 #include <muster/accelerator.h>
 
 #include "apps/train/run_record.h"
-#include "apps/train/token_dataset.h"
-#include "models/hub/model_folder.h"
+#include "apps/train/task.h"
 
 namespace muster::train {
 
@@ -18,8 +17,8 @@ void require_output_beside_checkpoints(const Arguments& arguments);
 class Checkpoints {
  public:
   /// Collective. Gives `dataset` the rows that it has in the run that is to be resumed.
-  Checkpoints(Accelerator& accelerator, const hub::ModelFolder& folder, std::string class_name,
-              TokenDataset& dataset, const Arguments& arguments);
+  Checkpoints(Accelerator& accelerator, const Task& task, Dataset& dataset,
+              const Arguments& arguments);
   Checkpoints(const Checkpoints&) = delete;
   Checkpoints& operator=(const Checkpoints&) = delete;
   ~Checkpoints() = default;
@@ -35,9 +34,8 @@ class Checkpoints {
   void write_model_files();
 
   Accelerator& accelerator_;
-  const hub::ModelFolder& folder_;
+  const Task& task_;
   const Arguments& arguments_;
-  hub::SavedModel model_;
   std::optional<RunRecord> record_;
   bool has_model_files_ = false;
 };

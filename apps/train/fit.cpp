@@ -9,13 +9,13 @@
 #include "apps/train/checkpoints.h"
 #include "apps/train/optimizers.h"
 #include "apps/train/progress.h"
-#include "models/label_loss.h"
+#include "models/hub/parameters.h"
 
 namespace muster::train {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Loader = DataLoader<TokenBatch>;
+using Loader = DataLoader<TensorMap>;
 
 LoaderOptions loader_options(const Arguments& arguments) {
   return {.batch_size = static_cast<std::size_t>(arguments.batch_size),
@@ -26,40 +26,31 @@ LoaderOptions loader_options(const Arguments& arguments) {
           .num_workers = arguments.num_workers};
 }
 
-torch::Tensor loss_of(models::LanguageModel& model, const TokenBatch& batch,
-                      LossReduction reduction) {
-  // In a decoder alone, padding on the right is hidden by the causal mask.
-  const bool needs_mask = model.traits().has_encoder() && batch.mask;
-  return models::label_loss(model, {batch.ids, needs_mask ? *batch.mask : torch::Tensor()},
-                            batch.targets, reduction);
-}
-
-/// The sum of the losses, and the number of labels, for each row.
-torch::Tensor row_losses(models::LanguageModel& model, const TokenBatch& batch) {
-  return torch::stack({loss_of(model, batch, LossReduction::kNone).sum(1, false, torch::kDouble),
-                       batch.targets.ne(models::kIgnoredLabel).sum(1, false, torch::kDouble)},
-                      1);
-}
-
 class Run {
  public:
-  Run(Accelerator& accelerator, models::LanguageModel& model, Checkpoints& checkpoints,
-      TokenDataset dataset, std::optional<TokenDataset> held_out, const Arguments& arguments)
+  Run(Accelerator& accelerator, Task& task, Checkpoints& checkpoints, const Dataset& dataset,
+      std::optional<Dataset> held_out, const Arguments& arguments)
       : accelerator_(accelerator),
-        model_(model),
+        task_(task),
+        parameters_(hub::parameters_of(task.model())),
         checkpoints_(checkpoints),
         arguments_(arguments),
         held_out_(std::move(held_out)),
-        loader_(accelerator.prepare(std::move(dataset), loader_options(arguments))),
+        loader_(accelerator.prepare(dataset, loader_options(arguments))),
         steps_(arguments.steps.value_or(
             ((std::ssize(loader_) - 1) / accelerator.gradient_accumulation_steps()) + 1)),
-        optimizers_(accelerator, model, arguments, steps_) {}
+        optimizers_(accelerator, task.model(), arguments, steps_) {
+    const std::int64_t batches = steps_ * accelerator.gradient_accumulation_steps();
+    require_batch_sizes(dataset.rows, /*reaches_end=*/batches >= std::ssize(loader_));
+    if (held_out_) require_batch_sizes(held_out_->rows, /*reaches_end=*/true);
+  }
 
   bool train() {
     // Each data-parallel rank drops out different elements.
     set_seed(arguments_.seed + 1, {.device_specific = true});
     resume();
-    if (accelerator_.is_main_process()) progress_.emplace(step_, steps_, arguments_.metrics);
+    if (accelerator_.is_main_process())
+      progress_.emplace(step_, steps_, arguments_.metrics, task_.unit());
     if (!arguments_.log_with.empty()) start_trackers();
     bool is_finished = true;
     const auto loop = [&] { is_finished = take_steps(); };
@@ -126,47 +117,61 @@ class Run {
     return step_ == steps_ || (every > 0 && step_ % every == 0);
   }
 
-  /// Rows that only keep the ranks even have no labels.
-  TokenBatch next_batch() {
+  const TensorMap& next_batch() {
     if (batch_) ++*batch_;
     while (!batch_ || *batch_ == loader_.end()) batch_ = loader_.begin();
-    TokenBatch batch = **batch_;
-    const auto real = static_cast<std::int64_t>(loader_.batch_info().real_examples);
-    if (real < batch.targets.size(0)) {
-      batch.targets = batch.targets.clone();
-      batch.targets.slice(0, real).fill_(models::kIgnoredLabel);
-    }
-    return batch;
+    return **batch_;
+  }
+
+  static std::int64_t real_rows_of(const Loader& loader) {
+    return static_cast<std::int64_t>(loader.batch_info().real_examples);
+  }
+
+  /// The last batch of a pass may be short, and must not end the run when it comes.
+  void require_batch_sizes(std::size_t rows, bool reaches_end) const {
+    const std::int64_t ranks =
+        arguments_.split_batches ? accelerator_.data_parallel_group().size() : 1;
+    const std::int64_t full = std::max<std::int64_t>(arguments_.batch_size / ranks, 1);
+    task_.require_batch_size(full);
+    const std::int64_t rest = static_cast<std::int64_t>(rows) % full;
+    if (reaches_end && rest > 0) task_.require_batch_size(rest);
+  }
+
+  /// Over the ranks.
+  double mean_of(const torch::Tensor& sum, std::int64_t count) {
+    const torch::Tensor sums =
+        accelerator_.reduce(torch::stack({sum, torch::full_like(sum, count)})).cpu();
+    return sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
+  }
+
+  torch::Tensor zero() const {
+    return torch::zeros({}, torch::device(accelerator_.device()).dtype(torch::kDouble));
   }
 
   StepResult take_step() {
     const auto start = Clock::now();
     StepResult result{.lr = optimizers_.rate()};
-    torch::Tensor losses =
-        torch::zeros({}, torch::device(accelerator_.device()).dtype(torch::kDouble));
-    std::int64_t all_labels = 0;
+    torch::Tensor losses = zero();
+    std::int64_t all_counted = 0;
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
-      const TokenBatch batch = next_batch();
+      const TensorMap& batch = next_batch();
+      const auto [loss, counted] = task_.loss(batch, real_rows_of(loader_));
       // Batches can have different numbers of labels, and each label is to count once.
-      const auto labels = batch.targets.ne(models::kIgnoredLabel).sum().item<std::int64_t>();
-      const Scope window = accelerator_.accumulate(labels);
-      const torch::Tensor loss = loss_of(model_, batch, LossReduction::kMean);
+      const Scope window = accelerator_.accumulate(counted);
       accelerator_.backward(loss);
-      if (labels > 0) losses.add_(loss.detach(), labels);
-      all_labels += labels;
-      result.tokens += batch.ids.numel() * accelerator_.data_parallel_group().size();
+      if (counted > 0) losses.add_(loss.detach(), counted);
+      all_counted += counted;
+      result.units += task_.units_in(batch) * accelerator_.data_parallel_group().size();
     }
     if (arguments_.max_grad_value > 0) {
-      accelerator_.clip_grad_value_(model_.parameters(), arguments_.max_grad_value);
+      accelerator_.clip_grad_value_(parameters_, arguments_.max_grad_value);
     }
     if (arguments_.max_grad_norm > 0) {
-      accelerator_.clip_grad_norm_(model_.parameters(), arguments_.max_grad_norm);
+      accelerator_.clip_grad_norm_(parameters_, arguments_.max_grad_norm);
     }
     optimizers_.step();
 
-    const torch::Tensor sums =
-        accelerator_.reduce(torch::stack({losses, torch::full_like(losses, all_labels)})).cpu();
-    result.loss = sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
+    result.loss = mean_of(losses, all_counted);
     result.was_skipped = optimizers_.step_was_skipped();
     result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
     return result;
@@ -193,17 +198,19 @@ class Run {
     log({{"loss", result.loss}, {"lr", result.lr}, {"seconds", result.seconds}});
   }
 
-  void evaluate(const TokenDataset& dataset) {
+  void evaluate(const Dataset& dataset) {
     LoaderOptions options = loader_options(arguments_);
     options.shuffle = false;
     const torch::NoGradGuard no_grad;
-    model_.eval();
-    torch::Tensor sums = torch::zeros({2}, torch::kDouble);
-    for (const auto& batch : accelerator_.prepare(dataset, options)) {
-      sums += accelerator_.gather_for_metrics(row_losses(model_, batch)).sum(0).cpu();
+    const std::function<void()> switch_back = task_.eval();
+    BatchLoss total{zero()};
+    Loader loader = accelerator_.prepare(dataset, options);
+    for (const TensorMap& batch : loader) {
+      const auto [sum, count] = task_.held_out_loss(batch, real_rows_of(loader));
+      total = {total.value + sum, total.count + count};
     }
-    model_.train();
-    const double loss = sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
+    switch_back();
+    const double loss = mean_of(total.value, total.count);
     say(fmt::format("step {}: held-out loss {:.6f}", step_, loss));
     log({{"eval_loss", loss}});
   }
@@ -226,10 +233,11 @@ class Run {
   }
 
   Accelerator& accelerator_;
-  models::LanguageModel& model_;
+  Task& task_;
+  std::vector<at::Tensor> parameters_;
   Checkpoints& checkpoints_;
   const Arguments& arguments_;
-  std::optional<TokenDataset> held_out_;
+  std::optional<Dataset> held_out_;
 
   Loader loader_;
   std::int64_t steps_;
@@ -242,11 +250,10 @@ class Run {
 
 }  // namespace
 
-bool fit(Accelerator& accelerator, models::LanguageModel& model, const hub::ModelFolder& folder,
-         TokenDataset dataset, std::optional<TokenDataset> held_out, const Arguments& arguments) {
-  Checkpoints checkpoints(accelerator, folder, model.name(), dataset, arguments);
-  return Run(accelerator, model, checkpoints, std::move(dataset), std::move(held_out), arguments)
-      .train();
+bool fit(Accelerator& accelerator, Task& task, Dataset dataset, std::optional<Dataset> held_out,
+         const Arguments& arguments) {
+  Checkpoints checkpoints(accelerator, task, dataset, arguments);
+  return Run(accelerator, task, checkpoints, dataset, std::move(held_out), arguments).train();
 }
 
 }  // namespace muster::train

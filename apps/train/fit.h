@@ -1,10 +1,6 @@
 #pragma once
 
-#include <muster/muster.h>
-
-#include "apps/train/arguments.h"
-#include "apps/train/token_dataset.h"
-#include "models/language_model.h"
+#include "apps/train/task.h"
 
 namespace muster::train {
 
@@ -12,7 +8,7 @@ namespace muster::train {
 inline constexpr const char* kProjectName = "muster-train";
 
 /// Trains a prepared model. Returns false if it was pre-empted, and has saved a checkpoint instead.
-bool fit(Accelerator& accelerator, models::LanguageModel& model, const hub::ModelFolder& folder,
-         TokenDataset dataset, std::optional<TokenDataset> held_out, const Arguments& arguments);
+bool fit(Accelerator& accelerator, Task& task, Dataset dataset, std::optional<Dataset> held_out,
+         const Arguments& arguments);
 
 }  // namespace muster::train

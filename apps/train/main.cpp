@@ -6,7 +6,6 @@
 #include <torch/utils.h>
 
 #include <iostream>
-#include <unordered_set>
 
 #include "apps/common/outputs.h"
 #include "apps/common/remedies.h"
@@ -14,9 +13,7 @@
 #include "apps/train/checkpoints.h"
 #include "apps/train/fit.h"
 #include "apps/train/progress.h"
-#include "apps/train/token_dataset.h"
-#include "models/hub/model_files.h"
-#include "models/hub/model_folder.h"
+#include "models/hub/parameters.h"
 
 namespace muster::train {
 namespace {
@@ -32,17 +29,14 @@ std::string parallelism_text(const Accelerator& accelerator) {
   return fmt::format("{} on {} rank{}", strategy, ranks, ranks > 1 ? "s" : "");
 }
 
-void print_summary(const Accelerator& accelerator, const std::string& title,
-                   const torch::nn::Module& model, const PrepareOptions& options) {
-  std::unordered_set<const void*> seen;
+void print_summary(const Accelerator& accelerator, const Task& task) {
   std::int64_t count = 0;
-  for (const torch::Tensor& parameter : model.parameters()) {
-    if (seen.insert(parameter.unsafeGetTensorImpl()).second) count += parameter.numel();
-  }
-  std::cout << fmt::format("{}, {:.1f}M parameters, {}; {}, on the {}\n", title,
+  for (const torch::Tensor& parameter : hub::parameters_of(task.model()))
+    count += parameter.numel();
+  const std::filesystem::path weights = task.source_of_weights();
+  std::cout << fmt::format("{}, {:.1f}M parameters, {}; {}, on the {}\n", task.title(),
                            static_cast<double>(count) / 1e6,
-                           options.weights.empty() ? "new weights"
-                                                   : "weights from " + options.weights.string(),
+                           weights.empty() ? "new weights" : "weights from " + weights.string(),
                            parallelism_text(accelerator),
                            accelerator.device().is_cpu() ? "CPU" : "GPU")
             << std::flush;
@@ -59,14 +53,14 @@ void print_peak_memory(Accelerator& accelerator) {
 }
 
 /// On rank 0, which writes them.
-void require_writable_outputs(const Arguments& arguments) {
-  const std::vector inputs = {arguments.model, arguments.data, arguments.eval_data};
+void require_writable_outputs(const Task& task, const Arguments& arguments) {
+  const std::vector inputs = {arguments.model, arguments.weights, arguments.data,
+                              arguments.eval_data};
   apps::require_not_an_input("--metrics", arguments.metrics, inputs);
   apps::require_not_an_input("--profile", arguments.profile, inputs);
   if (!arguments.output.empty()) {
     require_output_beside_checkpoints(arguments);
-    hub::require_replaceable(arguments.model, arguments.output,
-                             {arguments.data, arguments.eval_data});
+    task.require_replaceable_output();
     apps::require_writable("--output", arguments.output);
   }
   if (!arguments.log_with.empty()) {
@@ -77,55 +71,34 @@ void require_writable_outputs(const Arguments& arguments) {
   apps::require_different("--metrics and --profile", arguments.metrics, arguments.profile);
 }
 
-void save_output(Accelerator& accelerator, models::LanguageModel& model,
-                 const hub::ModelFolder& folder, bool is_byte_level, const Arguments& arguments) {
-  const c10::ScalarType dtype = arguments.output_dtype.value_or(folder.weights().dtype);
-  accelerator.save_model(model, arguments.output, {.dtype = dtype});
-  if (!accelerator.is_main_process()) return;
-  const auto removed =
-      folder.copy_to(arguments.output,
-                     {.class_name = model.name(), .dtype = dtype, .is_byte_level = is_byte_level});
-  for (const auto& file : removed) std::cout << "removed the outdated " << file.string() << '\n';
-  std::cout << "saved to " << arguments.output.string() << '\n';
-}
-
 void train(const Arguments& arguments) {
   Accelerator accelerator;
-  const hub::ModelFolder folder(accelerator, arguments.model);
-  torch::manual_seed(arguments.seed);
-  const auto model = std::dynamic_pointer_cast<models::LanguageModel>(
-      folder.make_model({.dropout = arguments.dropout}));
-  if (!model) {
-    throw Error(fmt::format("{} holds a {}, but this program trains only GPT-2, Llama and T5",
-                            arguments.model.string(), folder.title()));
-  }
-  std::optional<TokenDataset> dataset;
-  std::optional<TokenDataset> held_out;
+  std::error_code absent;
+  const std::unique_ptr<Task> task = std::filesystem::is_regular_file(arguments.model, absent)
+                                         ? make_file_task(arguments)
+                                         : make_language_task(accelerator, arguments);
+  std::optional<Dataset> dataset;
+  std::optional<Dataset> held_out;
   if (arguments.steps != 0) {
-    dataset.emplace(arguments.data, arguments.seq_len, folder, model->traits());
-    if (!arguments.eval_data.empty()) {
-      held_out.emplace(arguments.eval_data, arguments.seq_len, folder, model->traits());
-    }
+    dataset = task->read_data(arguments.data);
+    if (!arguments.eval_data.empty()) held_out = task->read_data(arguments.eval_data);
   }
-  const bool is_byte_level = dataset ? dataset->is_bytes() : folder.is_byte_level();
-  PrepareOptions options =
-      folder.weights().exist ? folder.weight_options(arguments.load_mode) : PrepareOptions{};
-  options.plan.head_width = model->traits().head_width;
-  if (accelerator.is_main_process()) require_writable_outputs(arguments);
+  if (accelerator.is_main_process()) require_writable_outputs(*task, arguments);
   if (!arguments.checkpoint_dir.empty()) require_fit_for_checkpoints(arguments);
 
-  model->call_blocks_through(&maybe_checkpoint<models::Block, std::vector<torch::Tensor>>);
-  accelerator.prepare(model, options);
-  if (accelerator.is_main_process()) print_summary(accelerator, folder.title(), *model, options);
+  accelerator.prepare(task->model(), task->prepare_options());
+  if (accelerator.is_main_process()) print_summary(accelerator, *task);
 
   if (dataset) {
-    if (!fit(accelerator, *model, folder, std::move(*dataset), std::move(held_out), arguments)) {
-      return;
-    }
+    if (!fit(accelerator, *task, std::move(*dataset), std::move(held_out), arguments)) return;
   } else if (accelerator.is_main_process()) {
     const Progress empty_metrics_file(0, 0, arguments.metrics);
   }
-  if (!arguments.output.empty()) save_output(accelerator, *model, folder, is_byte_level, arguments);
+  if (!arguments.output.empty()) {
+    task->save(accelerator);
+    if (accelerator.is_main_process())
+      std::cout << "saved to " << arguments.output.string() << '\n';
+  }
   print_peak_memory(accelerator);
 }
 

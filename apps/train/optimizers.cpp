@@ -1,11 +1,12 @@
 #include "apps/train/optimizers.h"
 
-#include <torch/nn/modules/embedding.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
 #include <algorithm>
 #include <cmath>
+
+#include "models/hub/parameters.h"
 
 namespace muster::train {
 namespace {
@@ -17,18 +18,6 @@ WarmupOptions schedule_options(const Arguments& arguments, std::int64_t steps) {
           .total_steps = steps};
 }
 
-/// Blocks are numbered. T5's first has an embedding of distances, which is no layer's matrix.
-std::vector<at::Tensor> matrices_of_blocks(const torch::nn::Module& model) {
-  std::vector<at::Tensor> matrices;
-  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
-    const bool is_in_block = item.key().find_first_of("0123456789") != std::string::npos;
-    if (!is_in_block || item.value()->as<torch::nn::Embedding>() != nullptr) continue;
-    std::ranges::copy_if(item.value()->parameters(/*recurse=*/false), std::back_inserter(matrices),
-                         [](const at::Tensor& parameter) { return parameter.dim() == 2; });
-  }
-  return matrices;
-}
-
 }  // namespace
 
 Optimizers::Member::Member(Accelerator& accelerator, std::unique_ptr<torch::optim::Optimizer> given,
@@ -38,17 +27,20 @@ Optimizers::Member::Member(Accelerator& accelerator, std::unique_ptr<torch::opti
       schedule(*original, options),
       scheduler(accelerator.prepare(schedule, prepared)) {}
 
-Optimizers::Optimizers(Accelerator& accelerator, const torch::nn::Module& model,
-                       const Arguments& arguments, std::int64_t steps) {
+Optimizers::Optimizers(Accelerator& accelerator, ModuleRef model, const Arguments& arguments,
+                       std::int64_t steps) {
   const WarmupOptions schedule = schedule_options(arguments, steps);
-  std::vector<at::Tensor> rest = model.parameters();
+  std::vector<at::Tensor> rest = hub::parameters_of(model);
   if (arguments.optimizer == "sgd") {
     members_.emplace_back(accelerator, std::make_unique<torch::optim::SGD>(rest, arguments.lr),
                           schedule);
     return;
   }
   if (arguments.optimizer == "muon") {
-    const std::vector<at::Tensor> matrices = matrices_of_blocks(model);
+    const std::vector<at::Tensor> matrices = hub::matrices_of_blocks(model);
+    if (matrices.empty()) {
+      throw Error("the model has no matrices in numbered blocks for --optimizer muon; use adamw");
+    }
     std::erase_if(rest, [&](const at::Tensor& parameter) {
       return std::ranges::any_of(
           matrices, [&](const at::Tensor& matrix) { return matrix.is_same(parameter); });

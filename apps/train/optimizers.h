@@ -11,7 +11,7 @@ namespace muster::train {
 /// What --optimizer names, prepared: one optimizer or two, each under the run's schedule.
 class Optimizers {
  public:
-  Optimizers(Accelerator& accelerator, const torch::nn::Module& model, const Arguments& arguments,
+  Optimizers(Accelerator& accelerator, ModuleRef model, const Arguments& arguments,
              std::int64_t steps);
 
   /// Collective. Steps, clears the gradients and advances the schedule.

@@ -41,8 +41,10 @@ std::uintmax_t length_up_to(const std::filesystem::path& metrics, std::int64_t s
 
 }  // namespace
 
-Progress::Progress(std::int64_t done, std::int64_t steps, std::filesystem::path metrics)
-    : steps_(steps),
+Progress::Progress(std::int64_t done, std::int64_t steps, std::filesystem::path metrics,
+                   std::string unit)
+    : unit_(std::move(unit)),
+      steps_(steps),
       metrics_path_(std::move(metrics)),
       on_terminal_(::isatty(STDOUT_FILENO) == 1),
       first_(done + 1),
@@ -89,9 +91,9 @@ void Progress::say(const std::string& line) const {
 void Progress::show(const StepResult& result) {
   seconds_since_shown_ = 0;
   std::string line =
-      fmt::format("step {:>{}}/{}  loss {:7.4f}  {:6.0f} tokens/s  {:>5} left", step_,
+      fmt::format("step {:>{}}/{}  loss {:7.4f}  {:6.0f} {}/s  {:>5} left", step_,
                   std::to_string(steps_).size(), steps_, result.loss,
-                  static_cast<double>(result.tokens) / seconds_per_step_,
+                  static_cast<double>(result.units) / seconds_per_step_, unit_,
                   clock_text(static_cast<double>(steps_ - step_) * seconds_per_step_));
   if (!on_terminal_) {
     std::cout << line << '\n' << std::flush;

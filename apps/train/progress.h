@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <string>
 
 namespace muster::train {
 
@@ -10,7 +11,8 @@ struct StepResult {
   double loss = 0;
   double lr = 0;
   bool was_skipped = false;
-  std::int64_t tokens = 0;
+  /// Tokens or rows.
+  std::int64_t units = 0;
   double seconds = 0;
 };
 
@@ -19,7 +21,8 @@ struct StepResult {
 class Progress {
  public:
   /// `metrics` may be empty. Its lines for the steps that are `done` stay.
-  Progress(std::int64_t done, std::int64_t steps, std::filesystem::path metrics);
+  Progress(std::int64_t done, std::int64_t steps, std::filesystem::path metrics,
+           std::string unit = {});
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -32,6 +35,7 @@ class Progress {
   void show(const StepResult& result);
   void require_metrics_written() const;
 
+  std::string unit_;
   std::int64_t steps_;
   std::filesystem::path metrics_path_;
   std::ofstream metrics_;

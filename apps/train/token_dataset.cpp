@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 #include <muster/tensor_file.h>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
+#include "apps/train/task.h"
 #include "models/hub/file_kinds.h"
 #include "models/hub/model_files.h"
 
@@ -65,7 +63,6 @@ TokenDataset::TokenDataset(const fs::path& file, std::optional<std::int64_t> len
     }
     check.require_in_vocabulary("label", labels_.masked_fill(is_ignored, 0), model);
   }
-  rows_ = static_cast<std::size_t>(ids_.size(0));
 }
 
 void TokenDataset::read_bytes(const fs::path& file, std::int64_t length,
@@ -103,23 +100,15 @@ void TokenDataset::read_tensors(const fs::path& file, const hub::InputCheck& che
 }
 
 std::string TokenDataset::fingerprint() const {
-  XXH64_hash_t checksum = 0;
-  for (const at::Tensor& part : {ids_, mask_, labels_}) {
-    if (part.defined()) {
-      checksum = XXH3_64bits_withSeed(part.const_data_ptr(), part.nbytes(), checksum);
-    }
-  }
   return fmt::format("{} rows of {} tokens with the checksum {:016x}", ids_.size(0), ids_.size(1),
-                     checksum);
+                     checksum_of({ids_, mask_, labels_}));
 }
 
-TokenBatch TokenDataset::get_batch(c10::ArrayRef<std::size_t> rows) const {
-  const std::vector<std::int64_t> numbers(rows.begin(), rows.end());
-  const at::Tensor index = at::tensor(numbers).remainder(ids_.size(0));
-  const at::Tensor labels = labels_.index_select(0, index).to(at::kLong);
-  TokenBatch batch{.ids = ids_.index_select(0, index).to(at::kLong),
-                   .targets = has_encoder_ ? labels : models::next_labels(labels)};
-  if (mask_.defined()) batch.mask = mask_.index_select(0, index);
+TensorMap TokenDataset::select(const at::Tensor& rows) const {
+  const at::Tensor labels = labels_.index_select(0, rows).to(at::kLong);
+  TensorMap batch = {{"ids", ids_.index_select(0, rows).to(at::kLong)},
+                     {"targets", has_encoder_ ? labels : models::next_labels(labels)}};
+  if (mask_.defined()) batch["mask"] = mask_.index_select(0, rows);
   return batch;
 }
 

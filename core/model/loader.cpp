@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "core/io/archived.h"
 #include "core/tensor/init/deferred.h"
 #include "core/tensor/views.h"
 
@@ -102,6 +103,16 @@ WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
       failure_.attempt([&] { read_elements(*match_.sources[index], first, out); });
     };
   }
+  if (const auto archived = Archived::of(wanted.tensor); archived && process_group_.rank() == 0) {
+    StoredTensor stored;
+    failure_.attempt([&] { stored = archived->locate(wanted.name(), wanted.tensor); });
+    return [this, stored](std::int64_t first, const at::Tensor& out) {
+      failure_.attempt([&] {
+        read_elements(stored, first, out);
+        require_unchanged(*stored.file);
+      });
+    };
+  }
   at::Tensor values;
   if (process_group_.rank() == 0) {
     failure_.attempt([&] { values = values_of(wanted.tensor).reshape(-1); });
@@ -120,7 +131,7 @@ void WeightLoader::load_whole(const ModelTensor& wanted) {
   // After a failure the tensor may have no memory, yet this rank must go on receiving.
   const at::Tensor whole = wanted.tensor.detach();
   const c10::Device device = process_group_.device();
-  const bool in_place = whole.is_contiguous() && !Deferred::of(whole) && whole.device() == device;
+  const bool in_place = whole.is_contiguous() && !Pending::of(whole) && whole.device() == device;
   const at::Tensor flat =
       in_place ? whole.view(-1) : at::empty({whole.numel()}, whole.options().device(device));
   const Source source = source_of(wanted);

@@ -46,7 +46,12 @@ void save_model(ProcessGroup& process_group, const NamedTensors& model,
   const auto type_of = [&](const ModelTensor& entry) {
     return stored_type(entry.tensor.scalar_type(), options);
   };
-  std::vector<ModelTensor> tensors = model.tensors;
+  std::vector<ModelTensor> tensors;
+  for (const ModelTensor& entry : model.tensors) {
+    for (std::size_t i = 0; i < (options.repeat_tied_weights ? entry.names.size() : 1); ++i) {
+      tensors.emplace_back(entry).names = {entry.names[i]};
+    }
+  }
   std::ranges::stable_sort(tensors, CheckpointWriter::comes_before, type_of);
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
@@ -56,7 +61,7 @@ void save_model(ProcessGroup& process_group, const NamedTensors& model,
     failure.attempt([&] {
       const at::Tensor& tensor = entry.tensor;
       const bool is_whole = !provider_of(tensor) && !SlicedStorage::of(tensor);
-      if (is_whole || shard_of(tensor) || is_dispatched(tensor) || Deferred::of(tensor)) return;
+      if (is_whole || shard_of(tensor) || is_dispatched(tensor) || Pending::of(tensor)) return;
       fail(
           "cannot save '{}': its shards are gone, or belong to another Accelerator; save with the "
           "one that prepared it, before free_memory()",

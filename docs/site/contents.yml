@@ -8,6 +8,7 @@ subtrees:
     entries:
       - file: docs/building
       - file: docs/porting
+      - file: docs/exported
       - file: docs/embedding
       - file: docs/from-accelerate
       - file: docs/launching

@@ -71,7 +71,7 @@ MusterStatus muster_all_gather(MusterGroup* group, const struct DLManagedTensor*
 MusterStatus muster_prepare_tensors(MusterAccelerator* accelerator,
                                     struct DLManagedTensor* const* tensors, int count,
                                     MusterModel** model);
-/** Collective. Trains a TorchScript file, under the strategy of the settings. */
+/** Collective. Trains a .pt2 or TorchScript file, under the strategy of the settings. */
 MusterStatus muster_prepare_file(MusterAccelerator* accelerator, const char* path,
                                  MusterModel** model);
 /** Collective, and once for a model. `kind` is "sgd", "adam" or "adamw". */

@@ -31,7 +31,7 @@ class ModuleRef {
   /// The `torch::nn` module. Throws for a TorchScript one.
   const torch::nn::Module& get() const {
     if (module_ != nullptr) return *module_;
-    throw Error("this call takes a torch::nn module; run TorchScript through dispatch_model");
+    throw Error("this call takes a torch::nn module, and was given a TorchScript one");
   }
   /// Null for a `torch::nn` module.
   const torch::jit::Module* script() const { return script_; }

@@ -16,6 +16,7 @@
 #include <muster/device_map.h>
 #include <muster/empty_init.h>
 #include <muster/error.h>
+#include <muster/exported.h>
 #include <muster/fsdp_units.h>
 #include <muster/gradient_norm.h>
 #include <muster/loader_options.h>

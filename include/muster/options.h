@@ -55,6 +55,9 @@ struct SaveModelOptions {
   std::uint64_t max_shard_bytes = 5'000'000'000;
   /// What floating-point tensors are stored as. Empty: each keeps its own type.
   std::optional<c10::ScalarType> dtype{};
+  /// Whether a tied weight is stored under each of its names, as Python's `load_state_dict` wants
+  /// it. Otherwise it has the first alone, as with Transformers and `safetensors.torch.load_model`.
+  bool repeat_tied_weights = false;
 };
 
 }  // namespace muster

@@ -63,13 +63,6 @@ std::string for_shell(const fs::path& path) {
   return "'" + std::regex_replace(text, std::regex("'"), R"('\'')") + "'";
 }
 
-bool is_exported_program(const InputFile& file) {
-  if (!file.read_text(0, 4).starts_with(core::pytorch::kZipSignature)) return false;
-  const core::pytorch::ZipArchive zip(file);
-  return zip.contains(zip.top_folder() + "archive_format") ||
-         zip.contains("serialized_exported_program.json");
-}
-
 }  // namespace
 
 DataKind DataKind::of(const fs::path& file) {
@@ -116,16 +109,17 @@ bool holds_ended_texts(const fs::path& file) {
 
 void refuse_other_model_formats(const fs::path& file) {
   const std::string extension = lower_extension(file);
+  if (extension == ".safetensors" || extension == ".json" ||
+      file.filename() == "pytorch_model.bin") {
+    fail("{} is only a part of a model; give --model its folder", file.string());
+  }
   const char* format = nullptr;
   if (extension == ".gguf") format = "a GGUF file";
   if (extension == ".onnx") format = "an ONNX file";
-  if (extension == ".pt2" || is_exported_program(InputFile(file))) {
-    format = "a .pt2 file from torch.export";
-  }
   if (format == nullptr) return;
   fail(
-      "{} is {}, which this program cannot run; give --model a folder from save_pretrained(), or "
-      "for muster-infer a TorchScript file from torch.jit.save()",
+      "{} is {}, which this program cannot run; give --model a folder from save_pretrained(), or a "
+      "file from torch.export.save() or torch.jit.save()",
       file.string(), format);
 }
 

@@ -27,7 +27,7 @@ std::string conversion_advice(const DataKind& kind, const std::filesystem::path&
 /// Whether scripts/tokens wrote it, and ended each row with the end-of-text token.
 bool holds_ended_texts(const std::filesystem::path& file);
 
-/// Throws if it is a model in a format that no program here runs.
+/// Throws if it is a part of a model, or one in a format that no program here runs.
 void refuse_other_model_formats(const std::filesystem::path& file);
 
 }  // namespace muster::hub

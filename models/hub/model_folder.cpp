@@ -11,7 +11,6 @@
 #include "base/json_limits.h"
 #include "core/text.h"
 #include "models/gpt2.h"
-#include "models/hub/file_kinds.h"
 #include "models/hub/foreign_keys.h"
 #include "models/hub/model_files.h"
 #include "models/llama.h"
@@ -148,11 +147,6 @@ auto blaming(const fs::path& file, const Body& body) {
 
 ModelFolder::ModelFolder(PartialState& job, fs::path path) : path_(std::move(path)) {
   std::error_code absent;
-  if (fs::is_regular_file(path_, absent)) {
-    refuse_other_model_formats(path_);
-    throw Error(fmt::format("{} is a file; give --model the folder that holds the model's {}",
-                            path_.string(), kConfigName));
-  }
   refuse_adapter(path_);
   const fs::path file = path_ / kConfigName;
   if (!fs::is_regular_file(file, absent)) {

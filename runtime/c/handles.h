@@ -2,6 +2,7 @@
 
 #include <muster/accelerator.h>
 #include <muster/c_api.h>
+#include <muster/exported.h>
 #include <torch/csrc/jit/api/module.h>
 
 #include <list>
@@ -15,11 +16,13 @@ struct MusterGroup {
 
 struct MusterModel {
   MusterAccelerator* owner = nullptr;
-  /// It has the caller's tensors, or those of `script`.
+  /// An exported model, or one with the caller's tensors or those of `script`.
   std::shared_ptr<torch::nn::Module> module;
   std::optional<torch::jit::Module> script{};
   std::unique_ptr<torch::optim::Optimizer> own_optimizer{};
   std::optional<muster::Optimizer> optimizer{};
+
+  bool is_file() const { return script || module->as<muster::ExportedModule>() != nullptr; }
 };
 
 struct MusterAccelerator {

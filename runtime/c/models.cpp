@@ -1,35 +1,16 @@
 #include <ATen/DLConvertor.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/jit/python/update_graph_executor_opt.h>
-#include <torch/csrc/jit/serialization/import.h>
+#include <muster/big_model.h>
 #include <torch/optim.h>
 
 #include "base/file.h"
-#include "core/model/module_tree.h"
+#include "core/graph/archive.h"
 #include "core/text.h"
 #include "runtime/c/boundary.h"
 #include "runtime/c/handles.h"
+#include "runtime/models/torchscript.h"
 
 namespace muster::c {
 namespace {
-
-/// A `torch::nn` module with the same names, classes and tensors.
-std::shared_ptr<torch::nn::Module> mirror_of(const core::ModuleTree& tree) {
-  const auto name_in_parent = [](const std::string& path) {
-    return path.substr(path.rfind('.') + 1);
-  };
-  auto module = std::make_shared<torch::nn::Module>(tree.class_name);
-  for (const auto& [path, tensor] : tree.parameters) {
-    module->register_parameter(name_in_parent(path), tensor, tensor.requires_grad());
-  }
-  for (const auto& [path, tensor] : tree.buffers) {
-    module->register_buffer(name_in_parent(path), tensor);
-  }
-  for (const core::ModuleTree& child : tree.children) {
-    module->register_module(name_in_parent(child.path), mirror_of(child));
-  }
-  return module;
-}
 
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::string& kind,
                                                         const std::vector<at::Tensor>& parameters,
@@ -61,10 +42,27 @@ Scope begin_batch(MusterModel& model) {
   return owner.accelerator.accumulate();
 }
 
+at::Tensor call_exported(ExportedModule& model, const std::string& method,
+                         const std::vector<at::Tensor>& inputs, c10::Device device) {
+  if (method != "forward") fail("an exported model has only 'forward', and no '{:.200}'", method);
+  const std::vector<ExportedInput> wanted = model.inputs();
+  if (inputs.size() != wanted.size()) {
+    fail("the model takes {} tensors, but is given {}", wanted.size(), inputs.size());
+  }
+  TensorMap batch;
+  for (std::size_t i = 0; i < inputs.size(); ++i) batch[wanted[i].name] = inputs[i].to(device);
+  return model.first_result(batch);
+}
+
 /// The first result of a method of the model's file.
 at::Tensor call(MusterModel& model, const std::string& method,
                 const std::vector<at::Tensor>& inputs, bool trains) {
-  if (!model.script) fail("the model is tensors, and no file; use muster_add_gradients");
+  if (!model.is_file()) fail("the model is tensors, and no file; use muster_add_gradients");
+  const c10::AutoGradMode gradients(trains);
+  if (auto* exported = model.module->as<ExportedModule>()) {
+    if (exported->is_training() != trains) exported->train(trains);
+    return call_exported(*exported, method, inputs, model.owner->accelerator.device());
+  }
   const auto found = model.script->find_method(method);
   if (!found) fail("the file has no method '{:.200}'; mark it with @torch.jit.export", method);
   std::vector<c10::IValue> arguments;
@@ -72,12 +70,6 @@ at::Tensor call(MusterModel& model, const std::string& method,
   for (const at::Tensor& input : inputs) {
     arguments.emplace_back(input.to(model.owner->accelerator.device()));
   }
-  // A fused kernel would read sharded weights past the dispatcher.
-  const auto restore = c10::make_scope_exit([optimises = torch::jit::getGraphExecutorOptimize()] {
-    torch::jit::setGraphExecutorOptimize(optimises);
-  });
-  torch::jit::setGraphExecutorOptimize(false);
-  const c10::AutoGradMode gradients(trains);
   model.script->train(trains);
   c10::IValue result = (*found)(arguments);
   if (result.isTuple() && result.toTupleRef().size() > 0) {
@@ -122,9 +114,15 @@ MusterStatus muster_prepare_file(MusterAccelerator* accelerator, const char* pat
     required(model, "model") = nullptr;
     muster::Accelerator& ranks = required(accelerator, "accelerator").accelerator;
     const muster::InputFile file(text_of(path, "path"));
-    const torch::jit::Module script = torch::jit::load(file.path(), c10::Device(c10::kCPU));
-    const auto module = mirror_of(muster::core::ModuleTree(script));
-    ranks.prepare(module);
+    if (muster::core::graph::is_exported_program(file)) {
+      const auto module = muster::load_exported(file.path());
+      ranks.prepare(module);
+      *model = &accelerator->models.emplace_back(MusterModel{accelerator, module});
+      return;
+    }
+    const torch::jit::Module script = muster::load_torchscript(file.path());
+    ranks.prepare(script);
+    const auto module = muster::detail::mirror_of(script);
     *model = &accelerator->models.emplace_back(MusterModel{accelerator, module, script});
   });
 }
@@ -169,7 +167,8 @@ MusterStatus muster_add_gradients(MusterModel* model, DLManagedTensor* const* gr
                                   int count) {
   using namespace muster::c;
   return guarded(__func__, [&] {
-    if (required(model, "model").script) muster::fail("the model is a file; use muster_backward");
+    if (required(model, "model").is_file())
+      muster::fail("the model is a file; use muster_backward");
     const std::vector<at::Tensor> parameters = model->module->parameters();
     const std::vector<at::Tensor> given = borrow(gradients, count, "gradients");
     if (given.size() != parameters.size()) {

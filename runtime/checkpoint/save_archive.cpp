@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "core/model/saver.h"
 #include "core/tensor/init/deferred.h"
+#include "runtime/models/torchscript.h"
 #include "runtime/optim/archive_scope.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/optimizer_fields.h"
@@ -113,7 +114,7 @@ void Accelerator::save_archive(ModuleRef model, const std::filesystem::path& fil
       }
       return copy.set_requires_grad(tensor.requires_grad());
     });
-    model.get().save(archive);
+    (model.script() != nullptr ? *detail::mirror_of(*model.script()) : model.get()).save(archive);
   }
   write_archive(models.process_group(), file, [&] { return std::move(archive); });
 }

@@ -1,12 +1,11 @@
 #include "runtime/precision/master_weights.h"
 
 #include <c10/core/GradMode.h>
-#include <muster/empty_init.h>
 
 #include <unordered_set>
 
 #include "core/model/named_tensors.h"
-#include "core/tensor/init/deferred.h"
+#include "core/tensor/init/pending.h"
 
 namespace muster::detail {
 namespace {
@@ -29,6 +28,12 @@ void find_trained_halves(const torch::nn::Module& module, std::unordered_set<con
   for (const auto& child : module.children()) find_trained_halves(*child, found);
 }
 
+/// A tensor that has no memory yet gets none.
+at::Tensor widened(const at::Tensor& tensor) {
+  const auto pending = core::Pending::of(tensor);
+  return pending ? pending->converted(tensor, at::kFloat) : tensor.to(at::kFloat);
+}
+
 }  // namespace
 
 bool make_master_weights(const torch::nn::Module& model) {
@@ -37,8 +42,7 @@ bool make_master_weights(const torch::nn::Module& model) {
   const c10::NoGradGuard no_grad;
   for (const core::ModelTensor& entry : core::NamedTensors(model).tensors) {
     if (!halves.contains(entry.tensor.unsafeGetTensorImpl())) continue;
-    const auto widen = [&] { return entry.tensor.to(at::kFloat); };
-    const at::Tensor wide = core::Deferred::of(entry.tensor) ? init_empty_weights(widen) : widen();
+    const at::Tensor wide = widened(entry.tensor);
     entry.tensor.mutable_grad().reset();
     entry.tensor.set_data(wide);
     for (const at::Tensor& twin : entry.twins) twin.set_data(wide);

@@ -7,6 +7,7 @@
 #include "core/torch/autocast.h"
 #include "core/torch/model_autocast.h"
 #include "runtime/data/loop_position.h"
+#include "runtime/models/torchscript.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/owners.h"
 #include "runtime/ranks/random_streams.h"
@@ -48,7 +49,12 @@ Training::~Training() {
   forget_owner(*this);
 }
 
-void Training::add_model(const torch::nn::Module& module, const PrepareOptions& options) {
+void Training::add_model(ModuleRef model, const PrepareOptions& options) {
+  if (const torch::jit::Module* script = model.script()) {
+    make_trainable(*script, models_.process_group().device());
+    model = mirrors_.emplace_back(mirror_of(*script));
+  }
+  const torch::nn::Module& module = model.get();
   {
     const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
     models_.add(module, options);
@@ -96,6 +102,7 @@ void Training::clear() {
   set_autocast(std::nullopt);
   forget_owner(*this);
   models_.clear();
+  mirrors_.clear();
   registry_ = {};
   in_window_.clear();
   state_.close_window();

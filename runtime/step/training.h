@@ -35,7 +35,7 @@ class Training : public std::enable_shared_from_this<Training> {
   LossScaler* scaler() { return scaler_ ? &*scaler_ : nullptr; }
 
   /// Collective.
-  void add_model(const torch::nn::Module& module, const PrepareOptions& options);
+  void add_model(ModuleRef model, const PrepareOptions& options);
   /// Collective. For tensors that an optimizer has, and no prepared model.
   void add_loose(const std::vector<at::Tensor>& tensors);
   /// Collective. For a list of the program's own, which it may change between steps.
@@ -154,6 +154,8 @@ class Training : public std::enable_shared_from_this<Training> {
   /// For `strays_`.
   std::uint64_t stray_time_ = 0;
   LateTensors late_tensors_;
+  /// What stands for each TorchScript module.
+  std::vector<std::shared_ptr<torch::nn::Module>> mirrors_;
   std::vector<List> lists_;
   std::thread::id thread_ = std::this_thread::get_id();
   OwnGradients own_gradients_{models_, [this](bool are_own) { share_for_reading(are_own); }};

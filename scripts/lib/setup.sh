@@ -85,7 +85,7 @@ install_debian_packages() {
 }
 
 install_wheel() {
-  PATH=/usr/bin:$PATH python3 -m venv "$1" && "$1/bin/pip" install --quiet "${@:2}"
+  PATH=/usr/bin:$PATH python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-compile "${@:2}"
 }
 
 # torch_of PYTHON: prints the folder of its PyTorch, without the seconds that importing it takes.

@@ -7,7 +7,7 @@ target_link_libraries(muster-fuzz-parsers PRIVATE
 add_executable(parser-tests seeded_test.cpp)
 target_link_libraries(parser-tests PRIVATE GTest::gtest_main)
 gtest_discover_tests(parser-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-  PROPERTIES TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true)
+  PROPERTIES PROCESSORS 2 TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true)
 
 # Only clang has libFuzzer. Without it this is compiled alone, so that it cannot fall behind.
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")

@@ -17,7 +17,7 @@
 #include "models/config_reader.h"
 #include "models/hub/model_folder.h"
 #include "runtime/checkpoint/manifest.h"
-#include "tests/support/source_tree.h"
+#include "tests/support/exported.h"
 
 namespace muster::test {
 namespace {
@@ -75,6 +75,22 @@ void read_index(const std::string& text) {
   static const Samples shards = {saved("one.safetensors", {{"a", torch::ones({2})}}),
                                  saved("two.safetensors", {{"b", torch::ones({3})}})};
   read_weights(as_file("index.json", text));
+}
+
+void read_exported(const std::string& path) {
+  for (const at::Tensor& parameter : load_exported(path)->parameters()) {
+    // A stride of 0 lets a few bytes stand for any number of elements.
+    if (parameter.numel() < 1000) std::ignore = parameter.detach().clone();
+  }
+}
+
+/// With the right checksum, as a file that was made on purpose would have.
+Parser exported_entry(const std::string& entry, const std::string& model) {
+  return {[=] { return Samples{entry_of(exported_file(model), entry)}; },
+          [entry, file = exported_file(model)](const std::string& text) {
+            copy_with_entry(file, scratch("edited.pt2"), entry, text);
+            read_exported(scratch("edited.pt2"));
+          }};
 }
 
 /// A run that has taken a step, with one of each thing that a checkpoint holds.
@@ -259,6 +275,12 @@ const std::map<std::string, Parser>& parsers() {
       {"state_dict",
        {[] { return files_in({"tests/fixtures/pytorch"}, {".bin", ".pt", ".pth"}); },
         [](const std::string& bytes) { read_weights(as_file("model.bin", bytes)); }}},
+      {"exported",
+       {[] { return Samples{read_file(exported_file("modes-training"))}; },
+        [](const std::string& bytes) { read_exported(as_file("model.pt2", bytes)); }}},
+      {"exported_graph", exported_entry("models/model.json", "features")},
+      {"exported_passes", exported_entry("models/model.json", "language")},
+      {"exported_weights", exported_entry("data/weights/model_weights_config.json", "features")},
       {"manifest", {manifests, read_manifest}},
       {"model_config", {model_configs, read_model_config}},
       {"config", {configs, read_config}},

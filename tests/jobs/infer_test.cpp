@@ -82,11 +82,10 @@ TEST_F(Infer, RunsATorchScriptFile) {
   const torch::Tensor input = torch::randn({5, 3});
   save_tensors({{"input", input}}, data);
   const Command command = infer({"--model", folder / "model.pt"});
-  for (const Command& job :
-       {command, command + Command{"--device-map", "disk"}, launch(2) + command}) {
+  for (const Command& job : {command, command + Command{"--device-map", "disk"},
+                             launch(2) + command, fsdp(2) + command}) {
     EXPECT_TRUE(close(result_of(job), input.mm(weight), kParityTolerance));
   }
-  EXPECT_THAT(refusal_of(fsdp(2) + command), mentions("TorchScript", "FSDP"));
 }
 
 TEST_F(Infer, PrintsAPlanFromTheConfigAlone) {

@@ -297,8 +297,8 @@ TEST_F(Train, RemediesAreForSomeoneWhoHasOnlyFlags) {
   std::filesystem::remove(weights);
   EXPECT_THAT(run(train({"--resume-from", folder / "model"})).err,
               testing::AllOf(mentions("--checkpoint-dir"), testing::Not(for_authors)));
-  write_file(folder / "model.pt2", "");
-  EXPECT_THAT(run(train({"--model", folder / "model.pt2"})).err, mentions("is a .pt2 file"));
+  write_file(folder / "model.onnx", "");
+  EXPECT_THAT(run(train({"--model", folder / "model.onnx"})).err, mentions("is an ONNX file"));
 }
 
 TEST_F(Train, TheOutputHasTheInputsFilesAndNoStaleOnes) {

@@ -58,7 +58,8 @@ def kill_a_rank_after(step, job, launcher, command):
 
 def loss_of(model, batch):
     if "labels" in batch:
-        return model(**batch).loss
+        result = model(**batch)
+        return result if torch.is_tensor(result) else result[0]
     labels = batch["input_ids"].masked_fill(batch.get("attention_mask", torch.ones(1)) == 0, -100)
     return model(**batch, labels=labels).loss
 
@@ -92,7 +93,7 @@ class Training:
     def command(self, ranks):
         return [
             *[BIN / "muster-train", "--model", self.model, "--data", self.data, "--no-shuffle"],
-            *["--batch-size", len(self.batches[0]["input_ids"]) // ranks, "--dropout", 0],
+            *["--batch-size", len(next(iter(self.batches[0].values()))) // ranks, "--dropout", 0],
             *[
                 "--optimizer",
                 self.optimizer,

@@ -222,13 +222,6 @@ def test_runs_a_relative_of_llama_only_where_they_agree(tmp_path):
             expect_logits(job, model, inputs)
 
 
-@pytest.mark.parametrize("name", ["model.pt2", "model.pt"])
-def test_calls_an_exported_program_by_its_name(tmp_path, name):
-    with (tmp_path / name).open("wb") as file:
-        torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), file)
-    assert "is a .pt2 file" in Inference(tmp_path, tmp_path / name, prompts()).refusal()
-
-
 def test_refuses_by_name_what_would_change_the_result(tmp_path):
     job = Inference(tmp_path, random_model("llama"), prompts())
     edit_json(job.model / "generation_config.json", num_beams=4)

@@ -173,11 +173,11 @@ TEST_F(Weights, AMissingBufferIsRefusedUnlessPythonDoesNotSaveIt) {
 TEST_F(Weights, ThousandsOfMismatchesTakeAFewLines) {
   TensorMap file;
   const Tensor one = torch::ones({1});
-  for (int i = 0; i < 20'000; ++i) file["other." + std::to_string(i)] = one;
+  for (int i = 0; i < 3'000; ++i) file["other." + std::to_string(i)] = one;
   const auto path = write_checkpoint(file);
   EXPECT_THAT([&] { accelerator.prepare(empty(), {.weights = path}); },
               testing::ThrowsMessage<Error>(testing::AllOf(
-                  mentions("other.0", "and 19994 more"),
+                  mentions("other.0", "and 2994 more"),
                   testing::ResultOf([](const std::string& text) { return text.size(); },
                                     testing::Lt(1000U)))));
 }

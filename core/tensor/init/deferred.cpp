@@ -1,6 +1,7 @@
 #include "core/tensor/init/deferred.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <muster/empty_init.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -94,6 +95,10 @@ Tape::View Deferred::record(const at::Tensor& tensor) {
   return Tape::View::of(cell_, tensor);
 }
 
+at::Tensor Deferred::converted(const at::Tensor& tensor, at::ScalarType dtype) const {
+  return init_empty_weights([&] { return tensor.to(dtype); });
+}
+
 void Deferred::materialise(const at::Tensor& tensor) {
   const std::scoped_lock lock(mutex());
   // One operator can name the same storage twice.
@@ -138,15 +143,15 @@ void Deferred::acquire(const at::Tensor& tensor) {
 }
 
 at::Tensor values_of(const at::Tensor& tensor) {
-  const auto deferred = Deferred::of(tensor);
-  return deferred ? deferred->values(tensor) : tensor.detach();
+  const auto pending = Pending::of(tensor);
+  return pending ? pending->values(tensor) : tensor.detach();
 }
 
 void materialise(const at::Tensor& tensor, bool keep_values) {
-  const auto deferred = Deferred::of(tensor);
-  if (!deferred) return;
+  const auto pending = Pending::of(tensor);
+  if (!pending) return;
   if (keep_values || !fills_its_storage(tensor)) {
-    deferred->materialise(tensor);
+    pending->materialise(tensor);
   } else {
     unbind(tensor.storage(), c10::GetCPUAllocator()->allocate(tensor.storage().nbytes()));
   }

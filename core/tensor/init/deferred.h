@@ -3,8 +3,8 @@
 #include <memory>
 #include <mutex>
 
+#include "core/tensor/init/pending.h"
 #include "core/tensor/init/tape.h"
-#include "core/tensor/storage.h"
 
 // Note [Deferred tensors]
 // A tensor made under `init_empty_weights` is in one of two states.
@@ -14,7 +14,7 @@
 //   only on the tape. See Note [Hollow tensors].
 namespace muster::core {
 
-class Deferred final : public Provider {
+class Deferred final : public Pending {
  public:
   /// Null for any other tensor.
   static std::shared_ptr<Deferred> of(const at::Tensor& tensor);
@@ -37,11 +37,10 @@ class Deferred final : public Provider {
 
   /// Makes it hollow, and returns where `tensor` is on the tape.
   Tape::View record(const at::Tensor& tensor);
-  /// Makes it an ordinary tensor, with its values.
-  void materialise(const at::Tensor& tensor);
-  /// The values in a tensor of their own.
-  at::Tensor values(const at::Tensor& tensor) const;
 
+  at::Tensor converted(const at::Tensor& tensor, at::ScalarType dtype) const override;
+  void materialise(const at::Tensor& tensor) override;
+  at::Tensor values(const at::Tensor& tensor) const override;
   bool take_over(OperatorCall& call) override;
   void acquire(const at::Tensor& tensor) override;
 
@@ -58,10 +57,10 @@ class Deferred final : public Provider {
   bool lost_autograd_;
 };
 
-/// The values of any tensor that is whole on this rank. A deferred one stays deferred.
+/// The values of any tensor that is whole on this rank. A pending one stays so.
 at::Tensor values_of(const at::Tensor& tensor);
 
-/// Gives a deferred tensor memory; any other is left alone. Without `keep_values`, the caller is
+/// Gives a pending tensor memory; any other is left alone. Without `keep_values`, the caller is
 /// about to overwrite it.
 void materialise(const at::Tensor& tensor, bool keep_values);
 

@@ -24,7 +24,7 @@ void tell_epoch([[maybe_unused]] T& dataset, [[maybe_unused]] std::uint64_t epoc
   if constexpr (requires { dataset.set_epoch(epoch); }) {
     dataset.set_epoch(epoch);
   } else if constexpr (kIs<T, torch::data::datasets::MapDataset>) {
-    tell_epoch(const_cast<T::DatasetType&>(dataset.dataset()), epoch);
+    tell_epoch(const_cast<typename T::DatasetType&>(dataset.dataset()), epoch);
   } else if constexpr (kIs<T, torch::data::datasets::SharedBatchDataset>) {
     tell_epoch(*dataset, epoch);
   }
@@ -62,7 +62,8 @@ auto read_examples(T& dataset, std::size_t count) {
 template <IndexedDataset T>
 auto examples_type(T& dataset) -> decltype(read_examples(dataset, std::vector<std::size_t>()));
 template <StreamDataset T>
-auto examples_type(T& dataset) -> decltype(read_examples(dataset, std::size_t{}))::value_type;
+auto examples_type(T& dataset) ->
+    typename decltype(read_examples(dataset, std::size_t{}))::value_type;
 
 /// What a collate function is given.
 template <Dataset T>

@@ -62,7 +62,8 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
         return Check("Against Transformers", command, read_tests, PROGRAMS, for_tests | device)
 
     def ctest(needs: Sequence[str], *selection: str) -> Check:
-        command = ["ctest", "--test-dir", str(build_folder), *selection, "--parallel", at_once]
+        slots = str(3 * int(at_once))  # A test of ranks takes three.
+        command = ["ctest", "--test-dir", str(build_folder), *selection, "--parallel", slots]
         command += ["--output-on-failure", "--no-tests=error", "--output-junit", RESULTS]
         return Check("The device tests", command, read_tests, needs, for_tests)
 

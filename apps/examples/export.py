@@ -1,0 +1,100 @@
+"""Exports a Transformers or timm model with its loss, for muster-train or muster::load_exported.
+
+python export.py google-bert/bert-base-uncased --auto SequenceClassification --data data.safetensors
+python export.py timm/resnet18.a1_in1k --timm --data data.safetensors
+
+The data has the arguments of the model's forward, labels among them. Those of a timm model are
+pixel_values and labels.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import Dim
+
+
+def export(model: torch.nn.Module, example: dict[str, Tensor], file: Path) -> None:
+    """The rows of a batch stay dynamic, and so does the length of a sequence."""
+    shapes = {
+        name: [Dim.AUTO] * 2 if x.dim() == 2 else {0: Dim.AUTO} for name, x in example.items()
+    }
+    rand = torch.rand
+    # Transformers asks `torch.rand([]) < layerdrop` before each layer, even if that is 0.
+    with mock.patch(
+        "torch.rand", lambda *size, **rest: 1.0 if size == ([],) else rand(*size, **rest)
+    ):
+        program = torch.export.export(model.train(), (), example, dynamic_shapes=shapes)
+    torch.export.save(program, file)
+
+
+def without_python_state(model: Any) -> Any:
+    """Turns off what a graph cannot hold: a cache object, and choices that Python or NumPy draws."""
+    for module in model.modules():
+        for name in ("use_cache", "apply_spec_augment", "layerdrop"):
+            for holder in (module, getattr(module, "config", None)):
+                if hasattr(holder, name):
+                    setattr(holder, name, type(getattr(holder, name))())
+    return model
+
+
+def without_weights(model: torch.nn.Module) -> None:
+    """Fake parameters take no room in the file. Unlike those on `meta`, they leave constants real."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, mode.from_tensor(parameter, static_shapes=True))
+
+
+def from_transformers(name: str, auto_class: str, labels: int | None) -> Any:
+    import transformers
+
+    settings = {"num_labels": labels, "ignore_mismatched_sizes": True} if labels else {}
+    kind = getattr(transformers, f"AutoModelFor{auto_class}")
+    return without_python_state(kind.from_pretrained(name, dtype=torch.float32, **settings))
+
+
+def from_timm(name: str, labels: int | None) -> Any:
+    import timm
+
+    model = timm.create_model(name, pretrained=True, num_classes=labels)
+    logits = model.forward
+
+    def loss(pixel_values: Tensor, labels: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(logits(pixel_values), labels)
+
+    # A wrapper would put its own name before those of the weights.
+    model.forward = loss
+    return model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a name on the hub, or a folder")
+    parser.add_argument("--data", required=True, help="safetensors; two rows are the example")
+    parser.add_argument("--output", type=Path, default="model.pt2")
+    parser.add_argument("--auto", default="CausalLM", help="the X of Transformers' AutoModelForX")
+    parser.add_argument("--timm", action="store_true")
+    parser.add_argument("--labels", type=int, help="the number of classes, for a new head")
+    parser.add_argument("--no-weights", action="store_true", help="to be given with --weights")
+    given = parser.parse_args()
+    with safe_open(given.data, "pt") as data:
+        example = {name: data.get_slice(name)[:2].clone() for name in data.keys()}  # noqa: SIM118
+    if given.timm:
+        model = from_timm(given.model.removeprefix("timm/"), given.labels)
+    else:
+        model = from_transformers(given.model, given.auto, given.labels)
+    if given.no_weights:
+        without_weights(model)
+    export(model, example, given.output)
+
+
+if __name__ == "__main__":
+    main()

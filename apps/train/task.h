@@ -1,0 +1,79 @@
+#pragma once
+
+#include <muster/muster.h>
+
+#include <functional>
+
+#include "apps/train/arguments.h"
+
+namespace muster::train {
+
+/// The rows of a data file.
+struct Dataset {
+  std::size_t rows = 0;
+  /// Gives the rows with those numbers.
+  std::function<TensorMap(const at::Tensor&)> select;
+  /// Gives the shape and a checksum of the rows, however the file stores them.
+  std::function<std::string()> fingerprint;
+
+  TensorMap get_batch(c10::ArrayRef<std::size_t> numbers) const {
+    return select(at::tensor(std::vector<std::int64_t>(numbers.begin(), numbers.end())));
+  }
+  std::optional<std::size_t> size() const { return rows; }
+};
+
+/// Of those that are defined.
+std::uint64_t checksum_of(const std::vector<at::Tensor>& tensors);
+
+struct BatchLoss {
+  /// For training, the mean. For evaluating, the sum, in float64.
+  at::Tensor value;
+  /// The labels or rows that count in it.
+  std::int64_t count = 0;
+};
+
+/// A model of some kind, with what it takes to train it and to save it.
+class Task {
+ public:
+  Task() = default;
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  virtual ~Task() = default;
+
+  virtual ModuleRef model() const = 0;
+  /// Such as "GPT-2".
+  virtual std::string title() const = 0;
+  /// Empty: they are new.
+  virtual std::filesystem::path source_of_weights() const = 0;
+  virtual PrepareOptions prepare_options() const = 0;
+  /// As JSON, what a run that resumes must have kept.
+  virtual std::string settings() const = 0;
+
+  /// Checks the whole file, so that a bad row cannot end a run halfway. --data comes first.
+  virtual Dataset read_data(const std::filesystem::path& file) = 0;
+  /// Throws if the model cannot take a batch of so many rows.
+  virtual void require_batch_size(std::int64_t /*rows*/) const {}
+  /// What the progress line counts, as "tokens", and how many of them a batch has.
+  virtual const char* unit() const = 0;
+  virtual std::int64_t units_in(const TensorMap& batch) const = 0;
+
+  /// Only the first `real_rows` count. The others keep the ranks even.
+  virtual BatchLoss loss(TensorMap batch, std::int64_t real_rows) = 0;
+  virtual BatchLoss held_out_loss(TensorMap batch, std::int64_t real_rows) = 0;
+  /// Switches to evaluation. The result switches back.
+  virtual std::function<void()> eval() = 0;
+
+  /// On rank 0, before training. Throws if writing --output would cost the user a file.
+  virtual void require_replaceable_output() const = 0;
+  /// On rank 0. Writes what the model needs beside its weights.
+  virtual void write_model_files(const std::filesystem::path& folder) const = 0;
+  /// Collective. Writes --output.
+  virtual void save(Accelerator& accelerator) = 0;
+};
+
+/// Collective. For a Hugging Face folder with one of the reference models.
+std::unique_ptr<Task> make_language_task(Accelerator& accelerator, const Arguments& arguments);
+/// For a .pt2 or TorchScript file, whose first result is its loss.
+std::unique_ptr<Task> make_file_task(const Arguments& arguments);
+
+}  // namespace muster::train

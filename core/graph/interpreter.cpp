@@ -1,0 +1,247 @@
+#include "core/graph/interpreter.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/core/Reduction.h>
+#include <c10/core/GradMode.h>
+#include <muster/loss.h>
+
+#include "base/fail.h"
+#include "core/graph/operators.h"
+#include "core/torch/autocast.h"
+
+namespace muster::core::graph {
+namespace {
+
+Tensors tensors_among(const Values& values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) tensors.push_back(value.toTensor());
+  }
+  return tensors;
+}
+
+at::Tensor fused_loss(const Values& x) {
+  const std::int64_t reduction = x[4].toInt();
+  return linear_cross_entropy(
+      x[0].toTensor(), x[1].toTensor(), x[3].toTensor(),
+      {.bias = x[2].isNone() ? at::Tensor() : x[2].toTensor(),
+       .ignore_index = x[5].toInt(),
+       .label_smoothing = x[6].toDouble(),
+       .reduction = reduction == at::Reduction::Mean  ? LossReduction::kMean
+                    : reduction == at::Reduction::Sum ? LossReduction::kSum
+                                                      : LossReduction::kNone});
+}
+
+/// All of Transformers' mixtures of experts call this operator, which is defined in Python.
+at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& matrices,
+                           const at::Tensor& ends) {
+  const at::Tensor counts = ends.to(at::kCPU, at::kLong).diff(1, 0, at::zeros({1}, at::kLong));
+  std::vector<std::int64_t> sizes(counts.const_data_ptr<std::int64_t>(),
+                                  counts.const_data_ptr<std::int64_t>() + counts.numel());
+  // Rows past the last group give zeros.
+  sizes.push_back(rows.size(0) - counts.sum().item<std::int64_t>());
+  const Tensors parts = rows.split_with_sizes(sizes);
+  Tensors products;
+  for (const at::Tensor& matrix : matrices.unbind()) {
+    products.push_back(parts.at(products.size()).mm(matrix).to(rows.scalar_type()));
+  }
+  products.push_back(rows.new_zeros({sizes.back(), matrices.size(-1)}));
+  return at::cat(products);
+}
+
+class Frame {
+ public:
+  Frame(const Graph& graph, Values inputs, const std::shared_ptr<const Context>& context)
+      : graph_(graph), values_(std::move(inputs)), context_(context) {
+    values_.resize(graph.values.size());
+  }
+
+  Values run() && {
+    Values stack;
+    for (const Node& node : graph_.nodes) {
+      const bool is_training = context_->is_training[node.calls.empty() ? 0 : call_of(node).module];
+      stack.clear();
+      for (const Operand& operand : node.operands) stack.push_back(value_of(operand, is_training));
+      for (const Slot slot : node.last_uses) values_[slot] = {};
+      if (is_training || node.in_eval == Node::InEval::kRuns) {
+        execute_and_explain(node, stack);
+      } else if (node.in_eval == Node::InEval::kGivesFirstOperand) {
+        stack.resize(1);
+      } else {
+        fail(
+            "the model was exported while it trained, and {} draws random numbers with {}, which "
+            "eval() cannot switch off; export it a second time for evaluating, after model.eval()",
+            place_of(node), node.name);
+      }
+      store(node, stack);
+    }
+    Values results;
+    for (const Operand& output : graph_.outputs) results.push_back(value_of(output, true));
+    return results;
+  }
+
+ private:
+  const ModuleCall& call_of(const Node& node) const {
+    return (*context_->calls)[node.calls.back()];
+  }
+
+  std::string place_of(const Node& node) const {
+    if (node.calls.empty() || call_of(node).path.empty()) return "its forward";
+    return fmt::format("'{}' ({})", call_of(node).path, call_of(node).class_name);
+  }
+
+  c10::IValue value_of(const Operand& operand, bool is_training) const {
+    switch (operand.kind) {
+      case Operand::Kind::kConstant:
+        return operand.constant;
+      case Operand::Kind::kValue:
+        return converted(values_[operand.slot], operand.type);
+      case Operand::Kind::kDevice:
+        return context_->device;
+      case Operand::Kind::kByMode:
+        return operand.elements[is_training ? 0 : 1].constant;
+      case Operand::Kind::kList:
+        break;
+    }
+    c10::impl::GenericList list(operand.type ? operand.type : c10::AnyType::get());
+    list.reserve(operand.elements.size());
+    for (const Operand& element : operand.elements) list.push_back(value_of(element, is_training));
+    return list;
+  }
+
+  void store(const Node& node, Values& stack) {
+    if (node.results.empty()) return;
+    std::size_t count = 0;
+    const auto put = [&](c10::IValue value) {
+      if (count < node.results.size() && node.results[count] != kNoSlot) {
+        values_[node.results[count]] = std::move(value);
+      }
+      ++count;
+    };
+    for (c10::IValue& result : stack) {
+      if (result.isList()) {
+        std::ranges::for_each(result.toListRef(), put);
+      } else {
+        put(std::move(result));
+      }
+    }
+    if (count == node.results.size()) return;
+    fail("{} in {} gives {} results for these inputs, but gave {} when the model was exported",
+         node.name, place_of(node), count, node.results.size());
+  }
+
+  /// The error keeps its type, by which a program knows that memory has run out.
+  void execute_and_explain(const Node& node, Values& stack) const {
+    try {
+      execute(node, stack);
+    } catch (c10::Error& error) {
+      if (node.graphs.empty()) {
+        error.add_context(
+            fmt::format("at {} in {} of the exported model", node.name, place_of(node)));
+      }
+      throw;
+    }
+  }
+
+  /// On the stack, after the first few of its values.
+  Values run_inner(const Graph& graph, Values& stack, std::ptrdiff_t settings) const {
+    stack.erase(stack.begin(), stack.begin() + settings);
+    return run_graph(graph, std::move(stack), context_);
+  }
+
+  /// Replaces the operands on the stack with the results.
+  void execute(const Node& node, Values& stack) const {
+    switch (node.kind) {
+      case Node::Kind::kOperator:
+        node.op->callBoxed(stack);
+        break;
+      case Node::Kind::kArithmetic:
+        stack = {node.arithmetic(stack)};
+        break;
+      case Node::Kind::kIdentity:
+        break;
+      case Node::Kind::kAssign: {
+        const c10::NoGradGuard no_grad;
+        stack[0].toTensor().copy_(stack[1].toTensor());
+        break;
+      }
+      case Node::Kind::kFunctionalBatchNorm: {
+        const Values statistics = {stack[3] = stack[3].toTensor().clone(),
+                                   stack[4] = stack[4].toTensor().clone()};
+        node.op->callBoxed(stack);
+        stack.insert(stack.end(), statistics.begin(), statistics.end());
+        break;
+      }
+      case Node::Kind::kFusedLoss:
+        stack = {fused_loss(stack)};
+        break;
+      case Node::Kind::kGroupedProduct:
+        stack = {grouped_product(stack[0].toTensor(), stack[1].toTensor(), stack[2].toTensor())};
+        break;
+      case Node::Kind::kCall:
+        stack = run_inner(node.graphs[0], stack, 0);
+        break;
+      case Node::Kind::kBlock:
+        stack = context_->checkpoint ? run_checkpointed(node.graphs[0], stack)
+                                     : run_inner(node.graphs[0], stack, 0);
+        break;
+      case Node::Kind::kGradMode: {
+        const c10::AutoGradMode mode(is_true(stack[0]));
+        stack = run_inner(node.graphs[0], stack, 1);
+        break;
+      }
+      case Node::Kind::kAutocast: {
+        const c10::DeviceType device = context_->device.type();
+        const at::ScalarType dtype =
+            stack[0].isNone() ? at::autocast::get_autocast_dtype(device) : stack[0].toScalarType();
+        // Python switches it off for a type that it cannot cast to.
+        const bool is_on = is_true(stack[1]) && (dtype == at::kHalf || dtype == at::kBFloat16);
+        const AutocastScope autocast(device, is_on ? std::optional(dtype) : std::nullopt);
+        stack = run_inner(node.graphs[0], stack, 2);
+        break;
+      }
+      case Node::Kind::kCond:
+        stack = run_inner(node.graphs[is_true(stack[0]) ? 0 : 1], stack, 1);
+        break;
+    }
+  }
+
+  Values run_checkpointed(const Graph& graph, Values& inputs) const {
+    // The second call is given stand-ins for the activations, and finds the rest as it was.
+    Values others = inputs;
+    std::vector<std::size_t> places;
+    Tensors activations;
+    Tensors buffers;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!inputs[i].isTensor() || !inputs[i].toTensor().defined()) continue;
+      if (!graph.values[i].is_state) {
+        places.push_back(i);
+        activations.push_back(std::exchange(others[i], {}).toTensor());
+      } else if (graph.values[i].is_buffer) {
+        buffers.push_back(inputs[i].toTensor());
+      }
+    }
+    Values results;
+    context_->checkpoint(
+        [&] { return tensors_among(results = run_graph(graph, std::move(inputs), context_)); },
+        [&graph, others, places, context = context_](const Tensors& stand_ins) {
+          Values again = others;
+          for (std::size_t i = 0; i < places.size(); ++i) again[places[i]] = stand_ins[i];
+          return tensors_among(run_graph(graph, std::move(again), context));
+        },
+        std::move(activations), std::move(buffers));
+    return results;
+  }
+
+  const Graph& graph_;
+  Values values_;
+  const std::shared_ptr<const Context>& context_;
+};
+
+}  // namespace
+
+Values run_graph(const Graph& graph, Values inputs, const std::shared_ptr<const Context>& context) {
+  return Frame(graph, std::move(inputs), context).run();
+}
+
+}  // namespace muster::core::graph

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/graph/model_state.h"
+#include "core/graph/signature.h"
+
+namespace muster::core::graph {
+
+/// An exported model, ready to run. It is made in two steps, because its module needs its name.
+class Program : public std::enable_shared_from_this<Program> {
+ public:
+  Program(Archive& archive, const ExportedOptions& options);
+  /// Fills `root`, which must outlive all calls but those in a backward pass.
+  void attach(torch::nn::Module& root, Archive& archive, const ExportedOptions& options);
+
+  std::string class_name() const;
+  const Signature& signature() const { return *signature_; }
+
+  /// Each takes what `Signature::flatten` gives.
+  Values all_results(Values inputs, Context::Checkpoint checkpoint) const;
+  /// The first tensor, with nothing computed that it does not need. If it is a mean over labels,
+  /// their number follows.
+  Values first_result(Values inputs, Context::Checkpoint checkpoint) const;
+
+ private:
+  std::vector<const Json*> user_inputs(const Json& module) const;
+  void apply_mutations(const Json& module);
+  void optimise(Graph& graph, const ExportedOptions& options) const;
+  Values run(const Graph& graph, Values inputs, Context::Checkpoint checkpoint) const;
+
+  std::vector<ModuleCall> calls_;
+  Graph whole_;
+  /// Empty if no result is a tensor.
+  std::optional<Graph> first_;
+  std::optional<ModelState> state_;
+  std::optional<Signature> signature_;
+};
+
+}  // namespace muster::core::graph

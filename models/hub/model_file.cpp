@@ -1,0 +1,129 @@
+#include "models/hub/model_file.h"
+
+#include <muster/big_model.h>
+
+#include "base/fail.h"
+#include "core/graph/archive.h"
+#include "core/model/module_tree.h"
+#include "core/text.h"
+#include "models/hub/file_kinds.h"
+
+namespace muster::hub {
+namespace {
+
+/// Undefined if there is none.
+at::Tensor first_tensor(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor();
+  std::vector<c10::IValue> parts;
+  if (value.isTuple()) parts = value.toTupleRef().elements().vec();
+  if (value.isList()) parts = value.toListRef().vec();
+  if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict()) parts.push_back(entry.value());
+  }
+  for (const c10::IValue& part : parts) {
+    if (at::Tensor found = first_tensor(part); found.defined()) return found;
+  }
+  return {};
+}
+
+/// Ids may be stored in fewer bits than the model takes, and pixels in more.
+at::Tensor in_type_of(const ExportedInput& input, const at::Tensor& tensor,
+                      const InputCheck& check) {
+  at::Tensor converted = tensor.to(input.dtype);
+  const bool fits = at::isFloatingType(input.dtype)
+                        ? tensor.is_floating_point()
+                        : converted.to(tensor.scalar_type()).equal(tensor);
+  if (fits) return converted;
+  check.refuse(fmt::format("its {} is {}, but the model was exported for {}", input.name,
+                           core::dtype_text(tensor.scalar_type()), core::dtype_text(input.dtype)));
+}
+
+}  // namespace
+
+ModelFile::ModelFile(const std::filesystem::path& path, std::optional<double> dropout)
+    : path_(path) {
+  refuse_other_model_formats(path);
+  if (path.extension() == ".pt2" || core::graph::is_exported_program(InputFile(path))) {
+    exported_ = load_exported(path, {.dropout = dropout});
+    return;
+  }
+  script_ = load_torchscript(path);
+  if (!script_->find_method("forward")) fail("{} has no method forward to run", path.string());
+  if (dropout) fail("the code of a TorchScript file has its rates in it; leave out --dropout");
+}
+
+ModuleRef ModelFile::module() const {
+  return exported_ ? ModuleRef(exported_) : ModuleRef(*script_);
+}
+
+std::string ModelFile::title() const {
+  return exported_ ? exported_->name() + " from torch.export"
+                   : core::plain_class_name(script_->type()->name()->name()) + " in TorchScript";
+}
+
+void ModelFile::train() {
+  if (exported_ && !exported_->is_training()) exported_->train();
+  if (script_ && !script_->is_training()) script_->train();
+}
+
+std::function<void()> ModelFile::eval() {
+  // Each comes before those below it, whose modes it sets too.
+  std::vector<std::function<void()>> switches;
+  if (exported_) {
+    for (const auto& module : exported_->modules()) {
+      switches.emplace_back([module, was_on = module->is_training()] { module->train(was_on); });
+    }
+    exported_->eval();
+  } else {
+    for (torch::jit::Module module : script_->modules()) {
+      switches.emplace_back(
+          [module, was_on = module.is_training()]() mutable { module.train(was_on); });
+    }
+    script_->eval();
+  }
+  return [switches] {
+    for (const auto& switch_back : switches) switch_back();
+  };
+}
+
+TensorMap ModelFile::find_inputs(const TensorMap& tensors, const InputCheck& check) const {
+  TensorMap inputs;
+  std::vector<std::string> known;
+  const auto name_in_file = [&](const std::string& name) {
+    const bool is_input = known.empty() && !tensors.contains(name) && tensors.contains("input");
+    return known.emplace_back(is_input ? "input" : name);
+  };
+  if (exported_) {
+    for (const ExportedInput& input : exported_->inputs()) {
+      inputs[input.name] = in_type_of(input, check.find(tensors, name_in_file(input.name)), check);
+    }
+  } else {
+    // The first is the module itself.
+    const c10::FunctionSchema& schema = script_->get_method("forward").function().getSchema();
+    for (const c10::Argument& argument : std::span(schema.arguments()).subspan(1)) {
+      const std::string name = name_in_file(argument.name());
+      if (tensors.contains(name) || !argument.default_value()) {
+        inputs[argument.name()] = check.find(tensors, name);
+      }
+    }
+  }
+  check.require_only(tensors, known);
+  return inputs;
+}
+
+std::optional<std::int64_t> ModelFile::fixed_rows() const {
+  for (const ExportedInput& input :
+       exported_ ? exported_->inputs() : std::vector<ExportedInput>()) {
+    if (!input.shape.empty() && input.shape.front() >= 0) return input.shape.front();
+  }
+  return std::nullopt;
+}
+
+ExportedLoss ModelFile::call(const TensorMap& inputs) {
+  if (exported_) return exported_->loss(inputs);
+  const at::Tensor result = first_tensor(script_->forward({}, {inputs.begin(), inputs.end()}));
+  if (!result.defined()) fail("{} returns no tensor", path_.string());
+  return {result};
+}
+
+}  // namespace muster::hub

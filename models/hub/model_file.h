@@ -1,0 +1,42 @@
+#pragma once
+
+#include <muster/exported.h>
+#include <muster/module_ref.h>
+#include <torch/csrc/jit/api/module.h>
+
+#include <functional>
+
+#include "models/hub/input_check.h"
+
+namespace muster::hub {
+
+/// A model that Python has saved with its code, through `torch.export` or as TorchScript.
+class ModelFile {
+ public:
+  /// Leaves the weights in the file. Only an exported model takes a `dropout`.
+  explicit ModelFile(const std::filesystem::path& path, std::optional<double> dropout = {});
+
+  ModuleRef module() const;
+  /// Its class and its format.
+  std::string title() const;
+
+  /// Lets it train. A module that was saved as the exception in a training model stays one.
+  void train();
+  /// Switches to evaluation. The result switches each module back.
+  std::function<void()> eval();
+
+  /// Finds the arguments among a file's tensors, by name. The first may also be called `input`.
+  TensorMap find_inputs(const TensorMap& tensors, const InputCheck& check) const;
+  /// The number of rows that the model must be given, if that is baked in.
+  std::optional<std::int64_t> fixed_rows() const;
+  /// The first tensor that its `forward` returns.
+  ExportedLoss call(const TensorMap& inputs);
+
+ private:
+  std::filesystem::path path_;
+  /// Just one of them is set.
+  std::shared_ptr<ExportedModule> exported_;
+  std::optional<torch::jit::Module> script_;
+};
+
+}  // namespace muster::hub

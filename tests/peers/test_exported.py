@@ -1,0 +1,170 @@
+"""muster-train and muster-infer with files from torch.export and TorchScript."""
+
+import copy
+import re
+import subprocess
+
+import pytest
+import torch
+from export import export, without_python_state, without_weights
+from exported import FileRun, without_dropout
+from inference import Inference
+from jobs import BIN, launch, load_strictly, loss_of, run, small_model
+from safetensors.torch import load_file, save_file
+from test_exported_families import LAYERS, T5, TEXT, make_model, text
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    model = without_dropout(without_python_state(small_model()))
+    return FileRun(tmp_path_factory.mktemp("gpt2"), model, [text() for _ in range(4)])
+
+
+def refusal(*command):
+    words = list(map(str, ["env", "MUSTER_CPU=true", *command]))
+    job = subprocess.run(words, capture_output=True, text=True, timeout=60)
+    assert job.returncode == 1, job.stderr
+    return job.stderr
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (1, []),
+        (2, ["--activation-checkpointing", "true"]),
+        (3, ["--use-fsdp", "--fsdp-transformer-layer-cls-to-wrap", "GPT2Block"]),
+        (4, ["--use-fsdp", "--tp-size", 2, "--activation-checkpointing", "true"]),
+    ],
+)
+def test_trains_under_each_strategy(gpt2, ranks, flags):
+    gpt2.expect_like_pytorch(ranks, *flags)
+    gpt2.eager.config.save_pretrained(gpt2.output)
+    assert load_strictly(gpt2.output).lm_head.weight.equal(
+        load_file(gpt2.output / "model.safetensors")["lm_head.weight"]
+    )
+
+
+def test_follows_autocast_and_reports_the_held_out_loss(gpt2):
+    flags = ["--use-fsdp", "--mixed-precision", "bf16"]
+    launch(2, *flags, *gpt2.command(2))
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        expected = gpt2.train_in_pytorch(copy.deepcopy(gpt2.eager))
+    assert gpt2.losses_of_muster() == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)
+
+    # The last batches are short, and one rank has none.
+    held_out = ["--batch-size", 7, "--lr", 0, "--eval-data", gpt2.data]
+    printed = launch(3, "--use-fsdp", *gpt2.command(3), *held_out)
+    loss = float(re.search(r"held-out loss (\S+)", printed)[1])
+    assert loss == pytest.approx(loss_of(gpt2.eager, load_file(gpt2.data)).item(), abs=1e-5)
+
+
+def test_resumes_on_other_ranks(gpt2, tmp_path):
+    saving = ["--checkpoint-dir", tmp_path, "--resume"]
+    launch(2, "--use-fsdp", *gpt2.command(2), *saving, "--steps", 2)
+    gpt2.expect_like_pytorch(3, also=saving)
+
+
+def test_the_example_trains(gpt2, tmp_path):
+    launch(3, "--use-fsdp", BIN / "muster-example-exported", gpt2.model, gpt2.data, tmp_path)
+    model = copy.deepcopy(gpt2.eager)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for batch in gpt2.batches:
+        for first in (0, 2, 4):
+            own = {name: rows[first : first + 2] for name, rows in batch.items()}
+            (loss_of(model, own) / 3).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    expected = dict(model.named_parameters())
+    torch.testing.assert_close(
+        load_file(tmp_path / "model.safetensors"), expected, atol=1e-5, rtol=0
+    )
+
+
+def fake(model, example, file):
+    model = copy.deepcopy(model)
+    without_weights(model)
+    export(model, example, file)
+
+
+def on_meta(model, example, file):
+    with torch.device("meta"):
+        model = type(model)(model.config)
+    export(model, {name: rows.to("meta") for name, rows in example.items()}, file)
+
+
+@pytest.mark.parametrize(
+    ("class_name", "settings", "write"),
+    [("GPT2LMHeadModel", LAYERS, on_meta), ("T5ForConditionalGeneration", T5, fake)],
+)
+def test_a_file_without_weights_takes_a_folder_of_them(tmp_path, class_name, settings, write):
+    model = make_model(class_name, settings)
+    model.save_pretrained(tmp_path / "weights")
+    job = FileRun(tmp_path, model, [text() for _ in range(4)], write=write)
+    assert "give --weights" in refusal(*job.command(1))
+    job.expect_like_pytorch(2, "--use-fsdp", also=["--weights", tmp_path / "weights"])
+
+
+def test_a_buffer_that_the_meta_device_has_lost_is_named(tmp_path):
+    job = FileRun(tmp_path, make_model("LlamaForCausalLM", TEXT), [text()], write=on_meta)
+    assert "inv_freq are not in state_dict()" in refusal(*job.command(1))
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = [torch.nn.Linear(4, 16, bias=False), torch.nn.BatchNorm1d(16), torch.nn.Tanh()]
+        self.layers = torch.nn.Sequential(*layers, torch.nn.Linear(16, 3))
+
+    def forward(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(self.layers(x), labels)
+
+
+def classifier_run(folder, write):
+    torch.manual_seed(0)
+    batches = [{"x": torch.randn(6, 4), "labels": torch.randint(3, (6,))} for _ in range(4)]
+    return FileRun(folder, Classifier(), batches, write=write)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("traced", [False, True])
+def test_trains_torchscript(tmp_path, traced):
+    def write(model, example, file):
+        model = copy.deepcopy(model)
+        script = (
+            torch.jit.trace(model, tuple(example.values())) if traced else torch.jit.script(model)
+        )
+        script.load_state_dict(job_start)
+        script.save(file.with_suffix(".pt"))
+
+    job_start = classifier_run(tmp_path, lambda *_: None).eager.state_dict()
+    job = classifier_run(tmp_path, write)
+    job.model = job.model.with_suffix(".pt")
+    job.expect_like_pytorch(3, "--use-fsdp", "--fsdp-min-num-params", 10)
+
+
+def test_what_cannot_train_is_refused_before_the_first_step(tmp_path):
+    def fixed(model, example, file):
+        torch.export.save(torch.export.export(model, (), example), file)
+
+    job = classifier_run(tmp_path, fixed)
+    job.expect_like_pytorch(3)
+    assert "exported for batches of 2 rows" in refusal(*job.command(1))
+    save_file({"x": torch.ones(5, 4), "labels": torch.ones(5).long()}, job.data)
+    assert "would have one of 1" in refusal(*job.command(3))
+    save_file({"x": torch.ones(4, 4)}, job.data)
+    assert "it has no labels" in refusal(*job.command(3))
+    export(torch.nn.Linear(4, 3), {"input": torch.ones(2, 4)}, job.model)
+    save_file({"input": torch.ones(4, 4)}, job.data)
+    assert "so it is no loss" in refusal(*job.command(3))
+
+
+def test_infers_in_evaluation_mode_wherever_the_weights_are(tmp_path):
+    model, inputs = without_python_state(small_model()), {"input_ids": text()["input_ids"]}
+    export(model, {"input_ids": inputs["input_ids"][:2, :5].clone()}, tmp_path / "model.pt2")
+    expected = model.eval()(**inputs).logits
+    job = Inference(tmp_path, tmp_path / "model.pt2", inputs)
+    torch.testing.assert_close(job.result("--device-map", "disk", "--batch-size", 4), expected)
+    torch.testing.assert_close(job.result(ranks=3, launcher=["--use-fsdp"]), expected)
+    assert "transformer.h" in run(
+        "env", "MUSTER_CPU=true", *job.command("--print-plan", "--max-memory", "cpu=400kB")
+    )
