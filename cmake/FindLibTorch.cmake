@@ -80,6 +80,7 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
   add_library(LibTorch::LibTorch INTERFACE IMPORTED GLOBAL)
   target_include_directories(LibTorch::LibTorch INTERFACE
     "${LibTorch_INCLUDE_DIR}" "${LibTorch_INCLUDE_DIR}/torch/csrc/api/include")
+  target_compile_features(LibTorch::LibTorch INTERFACE cxx_std_20)
   muster_find_standard_library("${LibTorch_INCLUDE_DIR}/..")
   target_link_libraries(LibTorch::LibTorch INTERFACE
     "${LibTorch_CPU_LIBRARY}" "${LibTorch_C10_LIBRARY}" ${LibTorch_STANDARD_LIBRARY})

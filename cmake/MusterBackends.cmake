@@ -41,6 +41,10 @@ if(MUSTER_MPI)
   if(MPI_CXX_FOUND)
     set(found ON)
   endif()
+  # Its flags would put its own folder before an installation's on the programs' search path.
+  if(MPI_CXX_FOUND AND MUSTER_BUNDLE_FROM)
+    set_property(TARGET MPI::MPI_CXX PROPERTY INTERFACE_LINK_OPTIONS "")
+  endif()
 endif()
 muster_backend(MPI ${found} "Open MPI")
 

@@ -48,6 +48,7 @@ if(torch IN_LIST MUSTER_BUNDLED)
   endif()
 endif()
 
+muster_bundle(stdcxx "${LibTorch_STANDARD_LIBRARY}")
 if(MUSTER_HAS_MPI)
   muster_bundle(mpi "${MPI_mpi_LIBRARY}")
 endif()

@@ -56,7 +56,10 @@ endforeach()
 install(TARGETS muster-inspect muster-infer muster-train)
 install(DIRECTORY include/muster TYPE INCLUDE)
 install(DIRECTORY docs configs TYPE DOC)
-install(FILES CHANGELOG.md README.md LICENSE TYPE DOC)
+# The manual links to these.
+install(DIRECTORY apps/examples DESTINATION ${CMAKE_INSTALL_DOCDIR}/apps PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY packaging TYPE DOC)
+install(FILES CHANGELOG.md CONTRIBUTING.md README.md LICENSE TYPE DOC)
 
 set(completions "${PROJECT_BINARY_DIR}/completions")
 file(MAKE_DIRECTORY "${completions}")

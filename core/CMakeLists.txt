@@ -2,7 +2,7 @@ add_library(muster-core STATIC)
 muster_torch_target(muster-core)
 target_link_libraries(muster-core
   PUBLIC muster-base
-  PRIVATE Threads::Threads $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+  PRIVATE Threads::Threads ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
           $<BUILD_INTERFACE:xxHash::headers>)
 
 muster_source_group(muster-core torch

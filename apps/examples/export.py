@@ -34,7 +34,7 @@ def export(model: torch.nn.Module, example: dict[str, Tensor], file: Path) -> No
 
 
 def without_python_state(model: Any) -> Any:
-    """Turns off what a graph cannot hold: a cache object, and choices that Python or NumPy draws."""
+    """Turns off what a graph cannot hold: a cache object, and what Python or NumPy draws."""
     for module in model.modules():
         for name in ("use_cache", "apply_spec_augment", "layerdrop"):
             for holder in (module, getattr(module, "config", None)):
@@ -44,7 +44,7 @@ def without_python_state(model: Any) -> Any:
 
 
 def without_weights(model: torch.nn.Module) -> None:
-    """Fake parameters take no room in the file. Unlike those on `meta`, they leave constants real."""
+    """Fake parameters take no room in the file. Unlike `meta`, they leave the constants real."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):

@@ -86,6 +86,11 @@ void train(muster::Accelerator& accelerator, std::size_t batch_size) {
     for (auto& batch : loader) train_on(batch);
   });
 
+  double best_loss = INFINITY;
+  accelerator.register_for_checkpointing(
+      "best", [&] { return muster::TensorMap{{"loss", torch::tensor(best_loss, torch::kDouble)}}; },
+      [&](const muster::TensorMap& state) { best_loss = state.at("loss").item<double>(); });
+
   const std::uint64_t epochs = 8;
   // First prepare the models, optimizers, schedulers and loaders.
   accelerator.load_state_if_any("checkpoints/");
@@ -198,6 +203,9 @@ void move_a_run(muster::Accelerator& accelerator) {
 
   accelerator.save_archive(net, "model.pt");
   accelerator.save_archive(optimizer, "optimizer.pt");
+
+  torch::optim::StepLR decay(optimizer, 10, 0.5);
+  auto scheduler = accelerator.prepare(decay, optimizer);
   accelerator.free_memory();
 }
 

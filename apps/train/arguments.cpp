@@ -54,6 +54,8 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->check(between(1, 1e9));
   app.add_option("--dropout", parsed.dropout, "Use this in place of the model's dropout rates.")
       ->check(between(0, 1));
+  app.add_flag("--keep-mode", parsed.keep_mode,
+               "Leave a model file that was saved in evaluation mode so.");
   app.add_option("--seed", parsed.seed, "For new weights, the order of the rows and dropout.")
       ->check(between(0, 1e19))
       ->capture_default_str();

@@ -33,6 +33,7 @@ struct Arguments {
   double max_grad_value = 0;
   std::optional<int> local_sgd_steps;
   std::optional<double> dropout;
+  bool keep_mode = false;
   std::uint64_t seed = 0;
   bool shuffle = true;
   LoadMode load_mode = LoadMode::kAuto;

@@ -12,11 +12,14 @@ namespace {
 
 class FileTask final : public Task {
  public:
-  explicit FileTask(const Arguments& arguments)
+  FileTask(Accelerator& accelerator, const Arguments& arguments)
       : arguments_(arguments), file_(arguments.model, arguments.dropout) {
     if (arguments.seq_len)
       throw Error("--seq-len is for text files, which a model file cannot read");
-    file_.train();
+    if (arguments.keep_mode || !file_.train()) return;
+    accelerator.print(arguments.model.string(),
+                      " was saved in evaluation mode, and is switched to training. To leave its "
+                      "dropout off and its batch norms frozen, give --keep-mode.");
   }
 
   ModuleRef model() const override { return file_.module(); }
@@ -60,6 +63,17 @@ class FileTask final : public Task {
         "{0} was exported for batches of {1} rows, but this run would have one of {2}; export it "
         "with a dynamic first size, or give --batch-size {1} and data with a multiple of {1} rows",
         arguments_.model.string(), *file_.fixed_rows(), rows));
+  }
+
+  void rehearse_evaluation(const Dataset& held_out, std::int64_t rows,
+                           c10::Device device) override {
+    const torch::NoGradGuard no_grad;
+    const std::function<void()> switch_back = eval();
+    TensorMap batch =
+        held_out.select(at::arange(rows).remainder(static_cast<std::int64_t>(held_out.rows)));
+    for (auto& [name, tensor] : batch) tensor = tensor.to(device);
+    loss(std::move(batch), rows);
+    switch_back();
   }
 
   const char* unit() const override { return "rows"; }
@@ -114,8 +128,8 @@ class FileTask final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_file_task(const Arguments& arguments) {
-  return std::make_unique<FileTask>(arguments);
+std::unique_ptr<Task> make_file_task(Accelerator& accelerator, const Arguments& arguments) {
+  return std::make_unique<FileTask>(accelerator, arguments);
 }
 
 }  // namespace muster::train

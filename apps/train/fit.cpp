@@ -42,7 +42,9 @@ class Run {
         optimizers_(accelerator, task.model(), arguments, steps_) {
     const std::int64_t batches = steps_ * accelerator.gradient_accumulation_steps();
     require_batch_sizes(dataset.rows, /*reaches_end=*/batches >= std::ssize(loader_));
-    if (held_out_) require_batch_sizes(held_out_->rows, /*reaches_end=*/true);
+    if (!held_out_) return;
+    require_batch_sizes(held_out_->rows, /*reaches_end=*/true);
+    task.rehearse_evaluation(*held_out_, rows_of_a_rank(), accelerator.device());
   }
 
   bool train() {
@@ -127,11 +129,14 @@ class Run {
     return static_cast<std::int64_t>(loader.batch_info().real_examples);
   }
 
+  std::int64_t rows_of_a_rank() const {
+    const int ranks = arguments_.split_batches ? accelerator_.data_parallel_group().size() : 1;
+    return std::max<std::int64_t>(arguments_.batch_size / ranks, 1);
+  }
+
   /// The last batch of a pass may be short, and must not end the run when it comes.
   void require_batch_sizes(std::size_t rows, bool reaches_end) const {
-    const std::int64_t ranks =
-        arguments_.split_batches ? accelerator_.data_parallel_group().size() : 1;
-    const std::int64_t full = std::max<std::int64_t>(arguments_.batch_size / ranks, 1);
+    const std::int64_t full = rows_of_a_rank();
     task_.require_batch_size(full);
     const std::int64_t rest = static_cast<std::int64_t>(rows) % full;
     if (reaches_end && rest > 0) task_.require_batch_size(rest);

@@ -74,9 +74,11 @@ void require_writable_outputs(const Task& task, const Arguments& arguments) {
 void train(const Arguments& arguments) {
   Accelerator accelerator;
   std::error_code absent;
-  const std::unique_ptr<Task> task = std::filesystem::is_regular_file(arguments.model, absent)
-                                         ? make_file_task(arguments)
-                                         : make_language_task(accelerator, arguments);
+  const bool is_file = std::filesystem::is_regular_file(arguments.model, absent) ||
+                       arguments.model.extension() == ".pt2" ||
+                       arguments.model.extension() == ".pt";
+  const std::unique_ptr<Task> task =
+      (is_file ? make_file_task : make_language_task)(accelerator, arguments);
   std::optional<Dataset> dataset;
   std::optional<Dataset> held_out;
   if (arguments.steps != 0) {

@@ -50,6 +50,7 @@ RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const 
                     {"--max-grad-value", arguments.max_grad_value},
                     {"--dropout", or_null(arguments.dropout)},
                     {"--local-sgd-steps", or_null(arguments.local_sgd_steps)}};
+  if (arguments.keep_mode) own_["tuning"]["--keep-mode"] = true;
   const auto note_launchers = [&](const char* flag, json value) {
     own_["tuning"][flag] = std::move(value);
     given_.insert(flag);

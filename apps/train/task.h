@@ -53,6 +53,9 @@ class Task {
   virtual Dataset read_data(const std::filesystem::path& file) = 0;
   /// Throws if the model cannot take a batch of so many rows.
   virtual void require_batch_size(std::int64_t /*rows*/) const {}
+  /// Collective. Throws now if evaluating a batch of so many of those rows would later.
+  virtual void rehearse_evaluation(const Dataset& /*held_out*/, std::int64_t /*rows*/,
+                                   c10::Device /*device*/) {}
   /// What the progress line counts, as "tokens", and how many of them a batch has.
   virtual const char* unit() const = 0;
   virtual std::int64_t units_in(const TensorMap& batch) const = 0;
@@ -74,6 +77,6 @@ class Task {
 /// Collective. For a Hugging Face folder with one of the reference models.
 std::unique_ptr<Task> make_language_task(Accelerator& accelerator, const Arguments& arguments);
 /// For a .pt2 or TorchScript file, whose first result is its loss.
-std::unique_ptr<Task> make_file_task(const Arguments& arguments);
+std::unique_ptr<Task> make_file_task(Accelerator& accelerator, const Arguments& arguments);
 
 }  // namespace muster::train

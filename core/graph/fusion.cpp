@@ -36,10 +36,8 @@ class Producers {
 };
 
 bool is_number(const Operand& operand, double wanted) {
-  const c10::IValue& value = operand.constant;
-  if (!value.isTensor() && !value.isDouble() && !value.isInt()) return false;
-  const double found = (value.isTensor() ? value.toTensor().item() : value.toScalar()).toDouble();
-  return std::abs(found - wanted) <= 1e-7 * wanted;
+  const std::optional<double> found = operand.number();
+  return found && std::abs(*found - wanted) <= 1e-7 * wanted;
 }
 
 bool is_same_value(const Operand& first, const Operand& second) {

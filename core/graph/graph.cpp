@@ -4,6 +4,13 @@
 
 namespace muster::core::graph {
 
+std::optional<double> Operand::number() const {
+  const c10::IValue value =
+      constant.isTensor() ? c10::IValue(constant.toTensor().item()) : constant;
+  return value.isDouble() || value.isInt() ? std::optional(value.toScalar().toDouble())
+                                           : std::nullopt;
+}
+
 Operand* Node::operand(std::string_view argument) {
   if (!op) return nullptr;
   const auto place = op->schema().argumentIndexWithName(argument);
@@ -12,7 +19,7 @@ Operand* Node::operand(std::string_view argument) {
 
 bool Node::writes() const {
   // The schemas of the norms do not say that they change their running statistics.
-  if (op && op->schema().argumentIndexWithName("running_mean")) return kind == Kind::kOperator;
+  if (op && op->schema().argumentIndexWithName("running_mean")) return true;
   if (op) return op->schema().is_mutable();
   return kind == Kind::kAssign || std::ranges::any_of(graphs, [](const Graph& inner) {
            return std::ranges::any_of(inner.nodes, &Node::writes);

@@ -35,6 +35,8 @@ struct Operand {
   c10::TypePtr type{};
 
   static Operand value(Slot slot) { return {.kind = Kind::kValue, .slot = slot}; }
+  /// Empty unless it is a constant real number, which an operator may take as a tensor.
+  std::optional<double> number() const;
   bool is_none() const { return kind == Kind::kConstant && constant.isNone(); }
 };
 
@@ -78,8 +80,6 @@ struct Node {
     kIdentity,
     /// Copies its second operand into its first, unseen by autograd.
     kAssign,
-    /// `aten::batch_norm` on copies of the running statistics, which are its last two results.
-    kFunctionalBatchNorm,
     /// `linear_cross_entropy`: input, weight, bias, labels, reduction, ignored label, smoothing.
     kFusedLoss,
     /// Transformers' `grouped_mm_fallback`: rows, a matrix for each group, and where each ends.

@@ -39,22 +39,17 @@ std::string registered_path(const std::string& path) {
   return plain;
 }
 
-bool is_functional_batch_norm(const std::string& name) {
-  return name == "aten::_native_batch_norm_legit_functional" ||
-         name == "aten::_native_batch_norm_legit_no_training";
-}
-
-/// Only `aten::batch_norm` is synchronised between ranks, and can be switched by `train()`.
-Node as_plain_batch_norm(Node& functional) {
-  const Operand* training = functional.operand("training");
-  Node node = operator_node(
-      "aten::batch_norm",
-      {*functional.operand("input"), *functional.operand("weight"), *functional.operand("bias"),
-       *functional.operand("running_mean"), *functional.operand("running_var"),
-       training != nullptr ? *training : Operand{.constant = false},
-       *functional.operand("momentum"), *functional.operand("eps"), Operand{.constant = true}});
-  if (training != nullptr) node.kind = Node::Kind::kFunctionalBatchNorm;
-  return node;
+/// Only `aten::batch_norm` checks that. Those below it would read through a null pointer.
+void require_statistics(Node& node) {
+  if (node.name.find("batch_norm") == std::string::npos || node.name == "aten::batch_norm") return;
+  const Operand* training = node.operand("training");
+  const auto lacks = [&](const char* name) {
+    return node.operand(name) == nullptr || node.operand(name)->is_none();
+  };
+  if (training != nullptr && training->constant != true &&
+      (lacks("running_mean") || lacks("running_var"))) {
+    fail("{} evaluates without running statistics", node.name);
+  }
 }
 
 }  // namespace
@@ -131,15 +126,7 @@ Graph GraphReader::read(const Json& json, const Calls& outer) {
     node.calls = std::move(calls);
     node.results = scope.define_all(entry.at("outputs"));
     if (node.op && node.op->schema().returns().empty()) node.results.clear();
-    if (is_functional_batch_norm(node.name)) {
-      Node plain = as_plain_batch_norm(node);
-      plain.calls = node.calls;
-      plain.results = node.results;
-      // The batch's own statistics, which follow the first result, serve only a backward graph.
-      if (plain.results.size() < 3) fail("a batch norm has too few results");
-      plain.results.erase(plain.results.begin() + 1, plain.results.begin() + 3);
-      node = std::move(plain);
-    }
+    require_statistics(node);
     scope.graph.nodes.push_back(std::move(node));
   }
   for (const Json& output : read_array(json.at("outputs"))) {

@@ -149,11 +149,27 @@ class Frame {
     return run_graph(graph, std::move(stack), context_);
   }
 
+  /// Python refuses one value for each channel before it calls the operator. Here the other ranks
+  /// may have more, which only the result tells.
+  void batch_norm(const Node& node, Values& stack) const {
+    const at::Tensor& input = stack[0].toTensor();
+    const bool has_one_value =
+        input.dim() > 1 && input.numel() == input.size(1) && is_true(stack[5]);
+    const c10::IValue variance = stack[4];
+    node.op->callBoxed(stack);
+    if (!has_one_value || !variance.isTensor() || !is_true(variance.toTensor().isnan().any()))
+      return;
+    fail(
+        "the batch norm in {} trains on one value for each channel, which has no variance; leave "
+        "no batch with a single row",
+        place_of(node));
+  }
+
   /// Replaces the operands on the stack with the results.
   void execute(const Node& node, Values& stack) const {
     switch (node.kind) {
       case Node::Kind::kOperator:
-        node.op->callBoxed(stack);
+        node.name == "aten::batch_norm" ? batch_norm(node, stack) : node.op->callBoxed(stack);
         break;
       case Node::Kind::kArithmetic:
         stack = {node.arithmetic(stack)};
@@ -163,13 +179,6 @@ class Frame {
       case Node::Kind::kAssign: {
         const c10::NoGradGuard no_grad;
         stack[0].toTensor().copy_(stack[1].toTensor());
-        break;
-      }
-      case Node::Kind::kFunctionalBatchNorm: {
-        const Values statistics = {stack[3] = stack[3].toTensor().clone(),
-                                   stack[4] = stack[4].toTensor().clone()};
-        node.op->callBoxed(stack);
-        stack.insert(stack.end(), statistics.begin(), statistics.end());
         break;
       }
       case Node::Kind::kFusedLoss:

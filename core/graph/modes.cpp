@@ -1,6 +1,7 @@
 #include "core/graph/modes.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "base/text.h"
@@ -13,9 +14,9 @@ namespace {
 /// The argument that tells an operator whether it trains. Null if it has none, or if it is a norm
 /// with no running statistics, which is told so in either mode.
 Operand* mode_of(Node& node) {
-  if (const Operand* mean = node.operand("running_mean"); mean != nullptr && mean->is_none()) {
+  const Operand* mean = node.operand("running_mean");
+  if (node.name.find("_norm") != std::string::npos && (mean == nullptr || mean->is_none()))
     return nullptr;
-  }
   for (const char* name : {"train", "training", "use_input_stats"}) {
     if (Operand* mode = node.operand(name); mode != nullptr && mode->constant.isBool()) return mode;
   }
@@ -33,6 +34,34 @@ bool draws(const Node& node) {
          std::ranges::none_of(node.op->schema().arguments(), [](const c10::Argument& argument) {
            return argument.name() == "dropout_p" || argument.name().starts_with("train");
          });
+}
+
+/// Whether it only multiplies by a random mask, and perhaps scales that to a mean of 1.
+bool is_stochastic_depth(const Graph& graph) {
+  static const std::vector<std::string> others = {"aten::*empty", "aten::rand", "aten::floor*",
+                                                  "aten::sym_size"};
+  double keep = 0;
+  double scale = 1;
+  int products = 0;
+  for (const Node& node : graph.nodes) {
+    if (!node.op) return false;
+    const std::string& name = node.op->schema().name();
+    if (matches_any(others, name)) continue;
+    const std::optional<double> number =
+        node.operands.size() > 1 ? node.operands[1].number() : std::nullopt;
+    if (name.starts_with("aten::mul")) {
+      scale *= number.value_or(1);
+      products += number ? 0 : 1;
+    } else if (number && name.starts_with("aten::div")) {
+      scale /= *number;
+    } else if (number && keep == 0 &&
+               (name.starts_with("aten::bernoulli") || name.starts_with("aten::add"))) {
+      keep = *number;
+    } else {
+      return false;
+    }
+  }
+  return products == 1 && (scale == 1 || std::abs((scale * keep) - 1) < 1e-6);
 }
 
 Operand by_mode(c10::IValue training, c10::IValue evaluating) {
@@ -133,8 +162,7 @@ class Unbaker {
       if (node.kind != Node::Kind::kCall || node.results.size() != 1) continue;
       const Graph& inner = node.graphs.front();
       const auto inputs = std::span(inner.values).first(inner.inputs);
-      if (std::ranges::count_if(inputs, &ValueInfo::is_tensor) == 1 &&
-          inputs.front().sizes == graph.values[node.results.front()].sizes) {
+      if (std::ranges::count_if(inputs, &ValueInfo::is_tensor) == 1 && is_stochastic_depth(inner)) {
         node.in_eval = Node::InEval::kGivesFirstOperand;
       }
     }

@@ -9,7 +9,9 @@
 
 namespace muster::core::graph {
 
-Program::Program(Archive& archive, const ExportedOptions& options) {
+Program::Program(Archive& archive, const ExportedOptions& options)
+    : is_decomposed_(
+          std::ranges::count(read_array(archive.program().at("verifiers")), "TRAINING") == 0) {
   const Json& graph = archive.program().at("graph_module").at("graph");
   GraphReader reader(home_device(graph), options.trusted_namespaces);
   whole_ = reader.read(graph);
@@ -112,6 +114,15 @@ Values Program::first_result(Values inputs, Context::Checkpoint checkpoint) cons
 Values Program::run(const Graph& graph, Values inputs, Context::Checkpoint checkpoint) const {
   Values values = state_->values();
   std::ranges::move(inputs, std::back_inserter(values));
+  const auto takes_gradient = [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().requires_grad();
+  };
+  if (is_decomposed_ && c10::GradMode::is_enabled() &&
+      std::ranges::any_of(values, takes_gradient)) {
+    fail(
+        "the model went through run_decompositions(), which drops no_grad and detach, so its "
+        "gradients could be wrong; to train it, save the result of torch.export.export as it is");
+  }
   const auto tensor = std::ranges::find_if(values, &c10::IValue::isTensor);
   const c10::Device device = tensor != values.end() ? tensor->toTensor().device() : c10::kCPU;
   state_->add_constants(values, device);

@@ -27,6 +27,7 @@ class Program : public std::enable_shared_from_this<Program> {
   void optimise(Graph& graph, const ExportedOptions& options) const;
   Values run(const Graph& graph, Values inputs, Context::Checkpoint checkpoint) const;
 
+  bool is_decomposed_;
   std::vector<ModuleCall> calls_;
   Graph whole_;
   /// Empty if no result is a tensor.

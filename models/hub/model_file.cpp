@@ -61,9 +61,10 @@ std::string ModelFile::title() const {
                    : core::plain_class_name(script_->type()->name()->name()) + " in TorchScript";
 }
 
-void ModelFile::train() {
-  if (exported_ && !exported_->is_training()) exported_->train();
-  if (script_ && !script_->is_training()) script_->train();
+bool ModelFile::train() {
+  if (exported_ ? exported_->is_training() : script_->is_training()) return false;
+  exported_ ? exported_->train() : script_->train();
+  return true;
 }
 
 std::function<void()> ModelFile::eval() {

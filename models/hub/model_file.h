@@ -20,8 +20,8 @@ class ModelFile {
   /// Its class and its format.
   std::string title() const;
 
-  /// Lets it train. A module that was saved as the exception in a training model stays one.
-  void train();
+  /// Returns whether it was evaluating. In a model that trains already, each module keeps its mode.
+  bool train();
   /// Switches to evaluation. The result switches each module back.
   std::function<void()> eval();
 

@@ -13,7 +13,8 @@ build:
       JOBS: ${{ env.get("MUSTER_JOBS", default="2") }}
     content:
       - >-
-        cmake -S . -B build-conda -G Ninja ${CMAKE_ARGS} -DCMAKE_INSTALL_PREFIX="$PREFIX"
+        cmake -S . -B build-conda -G Ninja -DCMAKE_CXX_COMPILER=clang++
+        -DCMAKE_INSTALL_PREFIX="$PREFIX"
         -DCMAKE_PREFIX_PATH="$PREFIX" -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_BUILD_TYPE=Release
         -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" -DMUSTER_BUILD_TESTS=OFF
         -DMUSTER_WARNINGS_AS_ERRORS=OFF -DMUSTER_MPI=ON -DMUSTER_NCCL=OFF
@@ -22,12 +23,13 @@ build:
 
 requirements:
   build:
-    - clangxx_linux-64 22.*
+    - clangxx 22.*
+    - gxx 15.*
     - sysroot_linux-64 2.28.*
     - cmake >=3.25
     - ninja
   host:
-    - libtorch 2.14.1 cpu_mkl*
+    - libtorch ==2.14.1 cpu_mkl*
     - cli11
     - fmt 12.1.*
     - libhwloc
@@ -39,8 +41,9 @@ requirements:
     - yaml-cpp
   run:
     # Its binary interface changes with each release.
-    - libtorch 2.14.1 cpu_mkl*
-    - libstdcxx
+    - libtorch ==2.14.1 cpu_mkl*
+    - libstdcxx >=15
+    - __glibc >=2.28
   ignore_run_exports:
     # Only their headers are used.
     from_package: [fmt, tomlplusplus, xxhash]

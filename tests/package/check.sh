@@ -53,7 +53,7 @@ programs_train() {
 installed() {
   local prefix="$PWD/moved away" file errors
   mv installed "$prefix"
-  for file in bash-completion/completions/muster zsh/site-functions/_muster doc/muster/LICENSE; do
+  for file in bash-completion/completions/muster zsh/site-functions/_muster doc/muster/{LICENSE,apps/examples/export.py}; do
     [[ -s $prefix/share/$file ]] || die "the installation lacks $file"
   done
   if grep -rF -e "$root" -e "$cache" "$prefix"/lib*/cmake; then

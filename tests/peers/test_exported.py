@@ -158,6 +158,36 @@ def test_what_cannot_train_is_refused_before_the_first_step(tmp_path):
     assert "so it is no loss" in refusal(*job.command(3))
 
 
+def test_a_model_that_was_saved_evaluating_trains_in_either_mode(tmp_path):
+    def evaluating(model, example, file):
+        torch.export.save(torch.export.export(copy.deepcopy(model).eval(), (), example), file)
+
+    job = classifier_run(tmp_path, evaluating)
+    job.expect_like_pytorch(3)
+    job.eager.eval()
+    job.expect_like_pytorch(3, also=["--keep-mode"])
+
+
+class Noisy(Classifier):
+    def forward(self, x, labels):
+        return super().forward(x + torch.randn_like(x), labels)
+
+
+def test_a_model_that_cannot_evaluate_is_refused_before_the_first_step(tmp_path):
+    job = FileRun(tmp_path, Noisy(), classifier_run(tmp_path, export).batches)
+    assert "randn_like" in refusal(*job.command(1), "--eval-data", job.data)
+    assert not job.metrics.exists() or not job.losses_of_muster()
+
+
+def test_infers_with_decomposed_norms(tmp_path):
+    model = torch.nn.Sequential(torch.nn.InstanceNorm1d(3), torch.nn.BatchNorm1d(3))
+    x = torch.randn(4, 3, 5)
+    program = torch.export.export(copy.deepcopy(model), (x,)).run_decompositions()
+    torch.export.save(program, tmp_path / "model.pt2")
+    job = Inference(tmp_path, tmp_path / "model.pt2", {"input": x})
+    torch.testing.assert_close(job.result(), model.eval()(x))
+
+
 def test_infers_in_evaluation_mode_wherever_the_weights_are(tmp_path):
     model, inputs = without_python_state(small_model()), {"input_ids": text()["input_ids"]}
     export(model, {"input_ids": inputs["input_ids"][:2, :5].clone()}, tmp_path / "model.pt2")

@@ -22,6 +22,7 @@ for side in ("encoder", "decoder"):
     BART |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
 T5 = IDS | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
 T5 |= {"decoder_start_token_id": 0}
+MOBILE = FAMILIES["mobilenet_v2"]
 WAVES = TEXT | {"conv_dim": [8, 8], "conv_stride": [4, 2], "conv_kernel": [5, 3]}
 WAVES |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 
@@ -47,8 +48,8 @@ def targets():
     return {"labels": tokens(5).masked_fill(padded(5) == 0, -100)}
 
 
-def pixels():
-    return {"pixel_values": torch.randn(ROWS, 3, 32, 32)}
+def pixels(size=32):
+    return {"pixel_values": torch.randn(ROWS, 3, size, size)}
 
 
 BATCHES = {
@@ -56,6 +57,7 @@ BATCHES = {
     "sentences": lambda: text() | classes(),
     "pairs": lambda: text() | targets(),
     "images": lambda: pixels() | classes(),
+    "large images": lambda: pixels(128) | classes(),
     "masks": lambda: pixels() | {"labels": torch.randint(2, (ROWS, 32, 32))},
     "captions": lambda: pixels() | targets(),
     "spectra": lambda: {"input_features": torch.randn(ROWS, 8, 20)} | targets(),
@@ -100,10 +102,12 @@ ARCHITECTURES = [
     ("DeiTForImageClassification", VIT, "images"),
     *((*FAMILIES[name][:2], "masks") for name in ("segformer", "upernet")),
     (*FAMILIES["trocr"][:2], "captions"),
+    # With its kinks, small images or the others' rate, PyTorch's own float32 and float64 runs part.
+    (MOBILE[0], MOBILE[1] | {"hidden_act": "silu"}, "large images"),
     *(
         (*family[:2], "images")
         for family in FAMILIES.values()
-        if family[0].endswith("ImageClassification")
+        if family[0].endswith("ImageClassification") and family != MOBILE
     ),
 ]
 IN_CI = {"Llama", "Mixtral", "T5", "ResNet"}
@@ -140,7 +144,8 @@ def case(architecture):
 def test_trains_as_in_eager_pytorch(tmp_path, class_name, settings, kind):
     model = make_model(class_name, settings)
     batches = [BATCHES[kind]() for _ in range(4)]
-    FileRun(tmp_path, model, batches).expect_like_pytorch(
+    lr = 0.001 if class_name == MOBILE[0] else 0.01
+    FileRun(tmp_path, model, batches, lr=lr).expect_like_pytorch(
         3, "--use-fsdp", "--fsdp-min-num-params", 2000
     )
 

@@ -1,8 +1,8 @@
 #include "tests/support/exported.h"
 
+#include <ATen/record_function.h>
 #include <torch/csrc/jit/api/module.h>
 
-#include "core/tensor/interceptor.h"
 #include "tests/ranks/harness.h"
 
 namespace muster::test {
@@ -68,18 +68,20 @@ TEST_F(FromPython, OneFromTheMetaDeviceTakesItsWeightsFromAFolderAndCheckpointsI
   const auto model = load_exported(exported_file("language-meta"));
   torch::optim::SGD sgd(model->parameters(), 0.1);
   Optimizer optimizer = accelerator.prepare(model, sgd, {.weights = write_checkpoint(weights)});
-  int activations = 0;
-  {
-    const core::HandlerScope scope([&](core::OperatorCall& call) {
-      activations += call.name() == "aten::gelu" ? 1 : 0;
-      return false;
-    });
-    step(*model, optimizer);
-  }
-  // A device's backward pass has a thread of its own.
-  if (device().is_cpu()) {
-    EXPECT_EQ(activations, 4);
-  }
+  static int activations;
+  activations = 0;
+  const auto counting = at::addThreadLocalCallback(at::RecordFunctionCallback(
+      [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+        activations += std::string_view(call.name()) == "aten::gelu" ? 1 : 0;
+        return nullptr;
+      }));
+  const TensorMap rows = {{"ids", own(batch.at("ids"))}, {"labels", own(batch.at("labels"))}};
+  model->loss(rows);
+  const int of_forward = std::exchange(activations, 0);
+  step(*model, optimizer);
+  at::removeCallback(counting);
+  EXPECT_GT(of_forward, 0);
+  EXPECT_EQ(activations, 2 * of_forward);
   step(*model, optimizer);
   expect_saved(model, eager_results("language", "after"));
 }

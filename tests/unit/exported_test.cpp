@@ -128,6 +128,10 @@ TEST_F(Exported, TrainAndEvalSwitchItHoweverItWasExported) {
     const auto model = load("modes-" + form);
     EXPECT_EQ(model->is_training(), form != "evaluating");
     EXPECT_EQ(model->children()[1]->is_training(), form != "evaluating" && form != "frozen");
+    if (form == "functional") {
+      EXPECT_THAT([&] { model->first_result(x); }, fails_with("run_decompositions", "gradients"));
+    }
+    const torch::NoGradGuard no_grad;
     model->train();
     torch::manual_seed(0);
     EXPECT_TRUE(close(model->first_result(x), expected.at("training"), kEagerTolerance));
@@ -142,6 +146,12 @@ TEST_F(Exported, TrainAndEvalSwitchItHoweverItWasExported) {
   EXPECT_TRUE(close(with_depth->first_result(x), expected.at("new"), kEagerTolerance));
   with_depth->children()[3]->train();
   EXPECT_FALSE(close(with_depth->first_result(x), expected.at("new"), kEagerTolerance));
+  const auto with_more = loading_edited("modes-depth", R"({"as_int": 2})", R"({"as_int": 3})")();
+  with_more->eval();
+  EXPECT_THAT([&] { with_more->first_result(x); }, fails_with("'3' (DropPath)", "eval()"));
+  const TensorMap one_row = {{"input", expected.at("x").slice(0, 0, 1)}};
+  EXPECT_THAT([&] { load("modes-training")->first_result(one_row); },
+              fails_with("'1'", "single row"));
   const auto with_noise = load("modes-noise");
   with_noise->eval();
   EXPECT_THAT([&] { with_noise->first_result(x); },
