@@ -103,7 +103,7 @@ through_fetch_content() {
   lay_out_zip
   configure fetching "${CXX:-g++}" -DCMAKE_PREFIX_PATH="$zip" -DMUSTER_NCCL=OFF \
     -DMUSTER_GIT_URL="file://$root" -DMUSTER_GIT_TAG="$(git -C "$root" rev-parse HEAD)"
-  cmake --build fetching --parallel "$JOBS"
+  cmake --build fetching --parallel "$JOBS" -- -k 0
   project_trains fetching minimal manual
   programs_train "$PWD/fetching/_deps/muster-build"
 }
