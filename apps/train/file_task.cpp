@@ -14,8 +14,9 @@ class FileTask final : public Task {
  public:
   FileTask(Accelerator& accelerator, const Arguments& arguments)
       : arguments_(arguments), file_(arguments.model, arguments.dropout) {
-    if (arguments.seq_len)
+    if (arguments.seq_len) {
       throw Error("--seq-len is for text files, which a model file cannot read");
+    }
     if (arguments.keep_mode || !file_.train()) return;
     accelerator.print(arguments.model.string(),
                       " was saved in evaluation mode, and is switched to training. To leave its "
@@ -81,8 +82,9 @@ class FileTask final : public Task {
 
   BatchLoss loss(TensorMap batch, std::int64_t real_rows) override {
     // With no real row, the rank still has to use the model as the others do.
-    for (auto& [name, tensor] : batch)
+    for (auto& [name, tensor] : batch) {
       tensor = real_rows > 0 ? tensor.slice(0, 0, real_rows) : tensor;
+    }
     const auto [value, labels] = file_.call(batch);
     if (value.numel() != 1 || !value.is_floating_point()) {
       throw Error(fmt::format(

@@ -51,8 +51,9 @@ class Run {
     // Each data-parallel rank drops out different elements.
     set_seed(arguments_.seed + 1, {.device_specific = true});
     resume();
-    if (accelerator_.is_main_process())
+    if (accelerator_.is_main_process()) {
       progress_.emplace(step_, steps_, arguments_.metrics, task_.unit());
+    }
     if (!arguments_.log_with.empty()) start_trackers();
     bool is_finished = true;
     const auto loop = [&] { is_finished = take_steps(); };

@@ -31,8 +31,9 @@ std::string parallelism_text(const Accelerator& accelerator) {
 
 void print_summary(const Accelerator& accelerator, const Task& task) {
   std::int64_t count = 0;
-  for (const torch::Tensor& parameter : hub::parameters_of(task.model()))
+  for (const torch::Tensor& parameter : hub::parameters_of(task.model())) {
     count += parameter.numel();
+  }
   const std::filesystem::path weights = task.source_of_weights();
   std::cout << fmt::format("{}, {:.1f}M parameters, {}; {}, on the {}\n", task.title(),
                            static_cast<double>(count) / 1e6,
@@ -98,8 +99,9 @@ void train(const Arguments& arguments) {
   }
   if (!arguments.output.empty()) {
     task->save(accelerator);
-    if (accelerator.is_main_process())
+    if (accelerator.is_main_process()) {
       std::cout << "saved to " << arguments.output.string() << '\n';
+    }
   }
   print_peak_memory(accelerator);
 }

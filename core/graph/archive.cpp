@@ -1,6 +1,8 @@
 #include "core/graph/archive.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/strides.h>
 
 #include "base/fail.h"
 #include "base/json_limits.h"
@@ -41,9 +43,9 @@ class Valueless final : public Pending {
   std::filesystem::path file_;
 };
 
-const InputFile& require_exported(const InputFile& file) {
-  if (is_exported_program(file)) return file;
-  refuse_stand_ins(file);
+std::shared_ptr<const InputFile> require_exported(std::shared_ptr<const InputFile> file) {
+  if (is_exported_program(*file)) return file;
+  refuse_stand_ins(*file);
   fail("it is not from torch.export.save; check the path");
 }
 
@@ -57,7 +59,7 @@ bool is_exported_program(const InputFile& file) {
 }
 
 Archive::Archive(std::shared_ptr<const InputFile> file)
-    : file_(std::move(file)), zip_(require_exported(*file_)) {
+    : file_(require_exported(std::move(file))), zip_(*file_) {
   const std::string weights = "data/weights/model_weights_config.json";
   if (!zip_.contains(zip_.top_folder() + weights)) {
     fail("it is from an older PyTorch, or holds only compiled code; {}", kExportAgain);
@@ -72,8 +74,9 @@ Archive::Archive(std::shared_ptr<const InputFile> file)
   }
   weights_ = read_json(weights).at("config");
   constants_ = read_json("data/constants/model_constants_config.json").at("config");
-  if (weights_.size() + constants_.size() > kMaxTensors)
+  if (weights_.size() + constants_.size() > kMaxTensors) {
     fail("it has over {} tensors", kMaxTensors);
+  }
   for (const Checksum& checksum : zip_.checksums()) checksums_.emplace(checksum.offset, checksum);
 }
 
@@ -138,8 +141,9 @@ at::Tensor Archive::tensor(const std::string& name) {
   const pytorch::Extent extent = zip_.locate(path);
   const std::size_t needed = at::detail::computeStorageNbytes(
       info.sizes, strides, c10::elementSize(info.dtype), static_cast<std::size_t>(offset));
-  if (needed == 0)
+  if (needed == 0) {
     return tensor = at::empty(info.sizes, info.dtype).set_requires_grad(requires_grad);
+  }
   if (needed > extent.bytes) fail("'{:.200}' is larger than its data", name);
   c10::Storage& storage = storages_[path];
   if (!storage) {

@@ -94,8 +94,9 @@ class Expression::Parser {
     result.function_ = find_arithmetic(function, operands.size());
     if (result.function_ == nullptr) refuse(fmt::format("'{:.60}' is not known", function));
     result.height_ = std::ranges::max_element(operands, {}, &Expression::height_)->height_ + 1;
-    if (result.height_ > kMaxDepth)
+    if (result.height_ > kMaxDepth) {
       refuse(fmt::format("it is nested more than {} deep", kMaxDepth));
+    }
     result.operands_ = std::move(operands);
     return result;
   }
@@ -161,7 +162,7 @@ class Expression::Parser {
     if (!rest_.empty() && std::isdigit(static_cast<unsigned char>(rest_.front())) != 0) {
       return number();
     }
-    const char* const start = rest_.data();
+    const auto start = rest_.begin();
     const std::string_view word = name();
     if (word == "True" || word == "False") return constant(word == "True");
     if (word == "inf" || word == "math.inf") {
@@ -173,7 +174,7 @@ class Expression::Parser {
       variable.variable_ = until('\'');
       until(')');
     } else if (word == "L") {
-      while (skip_accessor()) variable.variable_.assign(start, rest_.data());
+      while (skip_accessor()) variable.variable_.assign(start, rest_.begin());
     } else {
       return call(word, arguments());
     }
@@ -199,11 +200,12 @@ class Expression::Parser {
   }
 
   Expression number() {
-    const char* const end = rest_.data() + rest_.size();
+    const char* const start = std::to_address(rest_.begin());
+    const char* const end = std::to_address(rest_.end());
     std::int64_t whole = 0;
     double real = 0;
-    const auto as_whole = std::from_chars(rest_.data(), end, whole);
-    const auto as_real = std::from_chars(rest_.data(), end, real);
+    const auto as_whole = std::from_chars(start, end, whole);
+    const auto as_real = std::from_chars(start, end, real);
     if (as_real.ec != std::errc()) refuse("a number is out of range");
     rest_ = {as_real.ptr, end};
     const bool is_whole = as_whole.ec == std::errc() && as_whole.ptr == as_real.ptr;

@@ -71,8 +71,9 @@ std::optional<Operand> match_gelu(const Node& product, const Producers& producer
     return std::nullopt;
   }
   const Operand& x = half->operands[0];
-  if (!is_same_value(x, sum->operands[0]) || !is_same_value(x, cube->operands[0]))
+  if (!is_same_value(x, sum->operands[0]) || !is_same_value(x, cube->operands[0])) {
     return std::nullopt;
+  }
   return x;
 }
 

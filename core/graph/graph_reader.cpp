@@ -112,8 +112,9 @@ Graph GraphReader::read(const Json& json, const Calls& outer) {
       node = read_higher_order(target.substr(kHigherOrder.size()), inputs, scope, calls);
     } else if (target == "torch.ops.transformers.grouped_mm_fallback.default") {
       node.kind = Node::Kind::kGroupedProduct;
-      for (std::size_t i = 0; i < 3; ++i)
+      for (std::size_t i = 0; i < 3; ++i) {
         node.operands.push_back(read_operand(inputs.at(i).at("arg"), scope));
+      }
     } else if (target.starts_with(kOperators)) {
       node = read_operator(target.substr(kOperators.size()), inputs, scope);
     } else {
@@ -167,8 +168,9 @@ Node GraphReader::read_operator(std::string name, const Json& inputs, const Scop
   if (name.ends_with(".default")) name.erase(name.rfind('.'));
   Node node{.name = name, .op = find_operator(name, trusted_)};
   std::map<std::string, const Json*> given;
-  for (const Json& input : read_array(inputs))
+  for (const Json& input : read_array(inputs)) {
     given[read_string(input.at("name"))] = &input.at("arg");
+  }
   for (const c10::Argument& argument : node.op->schema().arguments()) {
     const auto found = given.extract(argument.name());
     if (found.empty() && !argument.default_value()) {

@@ -2,6 +2,8 @@
 
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <muster/loss.h>
 
@@ -157,8 +159,9 @@ class Frame {
         input.dim() > 1 && input.numel() == input.size(1) && is_true(stack[5]);
     const c10::IValue variance = stack[4];
     node.op->callBoxed(stack);
-    if (!has_one_value || !variance.isTensor() || !is_true(variance.toTensor().isnan().any()))
+    if (!has_one_value || !variance.isTensor() || !is_true(variance.toTensor().isnan().any())) {
       return;
+    }
     fail(
         "the batch norm in {} trains on one value for each channel, which has no variance; leave "
         "no batch with a single row",

@@ -1,5 +1,6 @@
 #include "core/graph/model_state.h"
 
+#include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -130,8 +131,9 @@ void ModelState::add_modules(const Json& module_calls, std::vector<ModuleCall>& 
 }
 
 std::size_t ModelState::add_module(const std::string& path) {
-  if (const auto found = module_places_.find(path); found != module_places_.end())
+  if (const auto found = module_places_.find(path); found != module_places_.end()) {
     return found->second;
+  }
   if (std::cmp_greater_equal(std::ranges::count(path, '.'), kMaxModuleDepth)) {
     fail("its modules are nested more than {} deep", kMaxModuleDepth);
   }
@@ -175,8 +177,9 @@ void ModelState::restore_ties(const Archive& archive, Graph& graph,
   // wrong, the checkpoint has two values for the one tensor, which is an error.
   for (const auto& [module, slot] : unread) {
     const auto fits = [&, own = slot](Slot other) { return may_be_tied(own, other); };
-    if (std::ranges::count_if(tied, fits) == 1)
+    if (std::ranges::count_if(tied, fits) == 1) {
       tensors[slot] = tensors[*std::ranges::find_if(tied, fits)];
+    }
   }
 }
 

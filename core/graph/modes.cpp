@@ -15,8 +15,9 @@ namespace {
 /// with no running statistics, which is told so in either mode.
 Operand* mode_of(Node& node) {
   const Operand* mean = node.operand("running_mean");
-  if (node.name.find("_norm") != std::string::npos && (mean == nullptr || mean->is_none()))
+  if (node.name.find("_norm") != std::string::npos && (mean == nullptr || mean->is_none())) {
     return nullptr;
+  }
   for (const char* name : {"train", "training", "use_input_stats"}) {
     if (Operand* mode = node.operand(name); mode != nullptr && mode->constant.isBool()) return mode;
   }

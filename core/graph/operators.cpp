@@ -36,8 +36,9 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
 
 void fit_to_type(Operand& operand, const c10::TypePtr& type) {
   operand.type = type;
-  if (operand.kind == Operand::Kind::kConstant)
+  if (operand.kind == Operand::Kind::kConstant) {
     operand.constant = converted(operand.constant, type);
+  }
   if (operand.kind != Operand::Kind::kList) return;
   const auto list = without_optional(type)->cast<c10::ListType>();
   if (!list) fail("a list is given for a {}", type->str());
@@ -106,8 +107,9 @@ Node operator_node(const std::string& name, std::vector<Operand> operands) {
   Node node{.name = name, .op = find_operator(name, {}), .operands = std::move(operands)};
   const std::vector<c10::Argument>& arguments = node.op->schema().arguments();
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (i == node.operands.size())
+    if (i == node.operands.size()) {
       node.operands.push_back({.constant = *arguments[i].default_value()});
+    }
     fit_to_argument(node.operands[i], arguments[i]);
   }
   return node;

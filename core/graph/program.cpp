@@ -127,8 +127,9 @@ Values Program::run(const Graph& graph, Values inputs, Context::Checkpoint check
   const c10::Device device = tensor != values.end() ? tensor->toTensor().device() : c10::kCPU;
   state_->add_constants(values, device);
   std::vector<bool> is_training;
-  for (const torch::nn::Module* module : state_->modules())
+  for (const torch::nn::Module* module : state_->modules()) {
     is_training.push_back(module->is_training());
+  }
   return run_graph(
       graph, std::move(values),
       std::make_shared<const Context>(Context{

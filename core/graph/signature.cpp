@@ -41,8 +41,9 @@ Nesting read_nesting(const Json& json) {
   if (!keys.empty() && keys.front().is_array()) keys = Json(keys.front());
   if (keys.size() != nesting.children.size()) return nesting;
   nesting.kind = Nesting::Kind::kDict;
-  for (const Json& key : keys)
+  for (const Json& key : keys) {
     nesting.keys.push_back(key.is_string() ? read_string(key) : key.dump());
+  }
   return nesting;
 }
 
@@ -155,7 +156,7 @@ void Signature::name_inputs(const Nesting& nesting, const std::string& name,
     const std::string key = has_keys ? nesting.keys[i] : std::to_string(i);
     std::vector<std::string> below = sources;
     for (std::string& source : below) source += has_keys ? "['" + key + "']" : "[" + key + "]";
-    name_inputs(nesting.children[i], name + "." + key, below);
+    name_inputs(nesting.children[i], fmt::format("{}.{}", name, key), below);
   }
 }
 
@@ -226,8 +227,9 @@ std::vector<IValue> Signature::flatten(const TensorMap& batch) const {
   for (const Input& input : inputs_) {
     const auto found = batch.find(input.name);
     given.emplace_back();
-    if (found != batch.end())
+    if (found != batch.end()) {
       given.back() = input.tensor ? found->second : IValue(found->second.item());
+    }
   }
   return checked(given);
 }

@@ -167,8 +167,9 @@ MusterStatus muster_add_gradients(MusterModel* model, DLManagedTensor* const* gr
                                   int count) {
   using namespace muster::c;
   return guarded(__func__, [&] {
-    if (required(model, "model").is_file())
+    if (required(model, "model").is_file()) {
       muster::fail("the model is a file; use muster_backward");
+    }
     const std::vector<at::Tensor> parameters = model->module->parameters();
     const std::vector<at::Tensor> given = borrow(gradients, count, "gradients");
     if (given.size() != parameters.size()) {

@@ -11,7 +11,10 @@ namespace {
 
 core::graph::Context::Checkpoint block_checkpointing() {
   if (!detail::checkpointing_is_on()) return {};
-  return [](auto... block) { detail::call_checkpointed(std::move(block)..., /*is_forced=*/false); };
+  return [](auto first, auto again, detail::Tensors inputs, detail::Tensors buffers) {
+    detail::call_checkpointed(std::move(first), std::move(again), std::move(inputs),
+                              std::move(buffers), /*is_forced=*/false);
+  };
 }
 
 }  // namespace
