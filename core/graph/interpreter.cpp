@@ -51,6 +51,25 @@ at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& matrices,
   return at::cat(products);
 }
 
+/// Transformers always builds a mask while it is exported, and attention is faster with none. A
+/// GPU's host would have to wait to look at it.
+void drop_plain_mask(Values& attention) {
+  c10::IValue& given = attention[3];
+  c10::IValue& is_causal = attention[5];
+  if (!given.isTensor() || is_true(is_causal)) return;
+  const at::Tensor mask = given.toTensor();
+  if (!mask.is_cpu() || mask.scalar_type() != at::kBool || mask.dim() != 4 ||
+      mask.size(2) != attention[0].toTensor().size(-2) ||
+      mask.size(3) != attention[1].toTensor().size(-2)) {
+    return;
+  }
+  const bool hides_nothing = is_true(mask.all());
+  if (!hides_nothing && !is_true(mask.eq(mask.new_ones(mask.sizes().slice(2)).tril()).all()))
+    return;
+  given = {};
+  is_causal = !hides_nothing;
+}
+
 class Frame {
  public:
   Frame(const Graph& graph, Values inputs, const std::shared_ptr<const Context>& context)
@@ -172,6 +191,7 @@ class Frame {
   void execute(const Node& node, Values& stack) const {
     switch (node.kind) {
       case Node::Kind::kOperator:
+        if (node.name == "aten::scaled_dot_product_attention") drop_plain_mask(stack);
         node.name == "aten::batch_norm" ? batch_norm(node, stack) : node.op->callBoxed(stack);
         break;
       case Node::Kind::kArithmetic:

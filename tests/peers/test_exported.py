@@ -58,6 +58,13 @@ def test_follows_autocast_and_reports_the_held_out_loss(gpt2):
     assert loss == pytest.approx(loss_of(gpt2.eager, load_file(gpt2.data)).item(), abs=1e-5)
 
 
+@pytest.mark.parametrize("class_name", ["GPT2LMHeadModel", "BertForMaskedLM"])
+def test_a_mask_may_hide_nothing_or_only_what_comes_later(tmp_path, class_name):
+    batches = [text() | {"attention_mask": torch.ones(6, 9, dtype=torch.long)} for _ in range(2)]
+    job = FileRun(tmp_path, make_model(class_name, TEXT), batches)
+    job.expect_like_pytorch(2, "--activation-checkpointing", "true")
+
+
 def test_resumes_on_other_ranks(gpt2, tmp_path):
     saving = ["--checkpoint-dir", tmp_path, "--resume"]
     launch(2, "--use-fsdp", *gpt2.command(2), *saving, "--steps", 2)
