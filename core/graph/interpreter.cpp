@@ -64,8 +64,9 @@ void drop_plain_mask(Values& attention) {
     return;
   }
   const bool hides_nothing = is_true(mask.all());
-  if (!hides_nothing && !is_true(mask.eq(mask.new_ones(mask.sizes().slice(2)).tril()).all()))
+  if (!hides_nothing && !is_true(mask.eq(mask.new_ones(mask.sizes().slice(2)).tril()).all())) {
     return;
+  }
   given = {};
   is_causal = !hides_nothing;
 }
