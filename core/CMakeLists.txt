@@ -32,11 +32,11 @@ muster_source_group(muster-core io
   io/archived.cpp io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/manifest_checksums.cpp
   io/mapping.cpp io/safetensors.cpp io/stored_tensor.cpp io/tensor_file.cpp io/writer.cpp
   model/blocks.cpp model/loader.cpp model/match.cpp model/module_tree.cpp model/named_tensors.cpp
-  model/placer.cpp model/saver.cpp)
+  model/placer.cpp model/saver.cpp model/training_mode.cpp)
 muster_source_group(muster-core graph
-  graph/archive.cpp graph/arithmetic.cpp graph/expression.cpp graph/fusion.cpp graph/graph.cpp
-  graph/graph_reader.cpp graph/interpreter.cpp graph/model_state.cpp graph/modes.cpp
-  graph/operators.cpp graph/passes.cpp graph/program.cpp graph/schema.cpp graph/signature.cpp)
+  graph/archive.cpp graph/arithmetic.cpp graph/expression.cpp graph/functions.cpp graph/fusion.cpp
+  graph/graph.cpp graph/graph_reader.cpp graph/interpreter.cpp graph/model_state.cpp
+  graph/modes.cpp graph/operators.cpp graph/passes.cpp graph/program.cpp graph/schema.cpp graph/signature.cpp)
 muster_source_group(muster-core io
   io/pytorch/byte_reader.cpp io/pytorch/globals.cpp io/pytorch/pickle.cpp io/pytorch/state_dict.cpp
   io/pytorch/torch_file.cpp io/pytorch/zip.cpp)

@@ -43,6 +43,12 @@ inline void add_weights(CLI::App& app, const std::filesystem::path& model,
   });
 }
 
+inline void add_keep_noise(CLI::App& app, bool& keep_noise) {
+  app.add_flag(
+      "--keep-noise", keep_noise,
+      "An exported model's random numbers, dropout aside, are drawn when it evaluates too.");
+}
+
 inline void add_load_mode(CLI::App& app, LoadMode& mode) {
   const auto set = [&](const std::string& name) {
     mode = LoadMode::kAuto;

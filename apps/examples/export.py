@@ -15,8 +15,47 @@ from unittest import mock
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.export import Dim
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.autograd.function import BackwardCFunction
+from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+
+def loss_of(model: torch.nn.Module, example: dict[str, Tensor]) -> Tensor:
+    """Each call draws the same numbers, and leaves the buffers as they are."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with torch.random.fork_rng():
+        first: Tensor = tree_leaves(torch.func.functional_call(model, buffers, (), example))[0]
+    return first.sum()
+
+
+def functions_behind(loss: Tensor) -> set[str]:
+    """The backward passes that are written in Python."""
+    nodes, seen = [loss.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return {type(node).__name__ for node in seen if isinstance(node, BackwardCFunction)}
+
+
+def require_same_gradients(
+    model: torch.nn.Module, program: ExportedProgram, example: dict[str, Tensor]
+) -> None:
+    """An export has only the forward of an autograd.Function."""
+    if not (functions := functions_behind(loss := loss_of(model, example))):
+        return
+    parameters = [x for x in model.parameters() if x.requires_grad]
+    meant, found = (
+        torch.autograd.grad(x + 0 * parameters[0].sum(), parameters, materialize_grads=True)
+        for x in (loss, loss_of(program.module(), example))
+    )
+    noise = 1e-6 * max(gradient.norm() for gradient in meant)
+    if any((a - b).norm() > 1e-3 * a.norm() + noise for a, b in zip(meant, found, strict=True)):
+        raise ValueError(
+            f"an export loses {' and '.join(sorted(functions))}, which is not the derivative of "
+            "its forward; write it with detach instead"
+        )
 
 
 def export(model: torch.nn.Module, example: dict[str, Tensor], file: Path) -> None:
@@ -30,6 +69,8 @@ def export(model: torch.nn.Module, example: dict[str, Tensor], file: Path) -> No
         "torch.rand", lambda *size, **rest: 1.0 if size == ([],) else rand(*size, **rest)
     ):
         program = torch.export.export(model.train(), (), example, dynamic_shapes=shapes)
+        if not any(is_fake(x) or x.is_meta for x in model.parameters()):
+            require_same_gradients(model, program, example)
     torch.export.save(program, file)
 
 

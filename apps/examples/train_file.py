@@ -60,13 +60,13 @@ def main() -> None:
     for x, y in zip(data["x"], data["y"], strict=True):
         check(muster.muster_backward(model, Tensors(x[own], y[own]), 2, None))
         check(muster.muster_step(model))
+    check(muster.muster_save_model(model, b"trained"))
 
     result = Result()
     check(muster.muster_call(model, b"predict", Tensors(data["x"][0]), 1, byref(result)))
     predicted = np.from_dlpack(result)  # type: ignore[arg-type]
     if rank == 0:
         np.save("predicted.npy", predicted)
-    check(muster.muster_save_model(model, b"trained"))
     muster.muster_destroy(accelerator)
 
 

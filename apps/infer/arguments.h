@@ -22,6 +22,7 @@ struct Arguments {
   std::optional<std::int64_t> batch_size;
   /// Only for a folder. Empty: float32.
   std::optional<c10::ScalarType> dtype;
+  bool keep_noise = false;
   LoadMode load_mode = LoadMode::kAuto;
 
   /// Empty: one forward pass.

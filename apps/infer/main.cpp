@@ -81,7 +81,7 @@ void run_folder(Accelerator& accelerator, const Arguments& arguments) {
 }
 
 void run_file(Accelerator& accelerator, const Arguments& arguments) {
-  hub::ModelFile model(arguments.model);
+  hub::ModelFile model(arguments.model, {.keep_noise = arguments.keep_noise});
   if (arguments.dtype) {
     throw Error("a model file computes in the types that it was saved with; leave out --dtype");
   }

@@ -61,6 +61,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->capture_default_str();
   app.add_flag("--shuffle,!--no-shuffle", parsed.shuffle,
                "Shuffle the rows for each pass (the default).");
+  apps::add_keep_noise(app, parsed.keep_noise);
   apps::add_load_mode(app, parsed.load_mode);
   add_path(app, "--metrics", parsed.metrics, "Write a line of JSON for each step to this file.");
   add_path(app, "--output", parsed.output,

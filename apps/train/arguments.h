@@ -36,6 +36,7 @@ struct Arguments {
   bool keep_mode = false;
   std::uint64_t seed = 0;
   bool shuffle = true;
+  bool keep_noise = false;
   LoadMode load_mode = LoadMode::kAuto;
   bool split_batches = false;
   bool dispatch_batches = false;

@@ -13,10 +13,12 @@ namespace {
 class FileTask final : public Task {
  public:
   FileTask(Accelerator& accelerator, const Arguments& arguments)
-      : arguments_(arguments), file_(arguments.model, arguments.dropout) {
+      : arguments_(arguments),
+        file_(arguments.model, {.dropout = arguments.dropout, .keep_noise = arguments.keep_noise}) {
     if (arguments.seq_len) {
       throw Error("--seq-len is for text files, which a model file cannot read");
     }
+    if (!arguments.eval_data.empty()) file_.require_evaluable();
     if (arguments.keep_mode || !file_.train()) return;
     accelerator.print(arguments.model.string(),
                       " was saved in evaluation mode, and is switched to training. To leave its "
@@ -25,7 +27,9 @@ class FileTask final : public Task {
 
   ModuleRef model() const override { return file_.module(); }
   std::string title() const override { return file_.title(); }
-  std::string settings() const override { return "{}"; }
+  std::string settings() const override {
+    return fmt::format(R"({{"the checksum of the model's code": "{}"}})", file_.fingerprint());
+  }
 
   std::filesystem::path source_of_weights() const override {
     return arguments_.weights.empty() ? arguments_.model : arguments_.weights;
@@ -66,17 +70,6 @@ class FileTask final : public Task {
         arguments_.model.string(), *file_.fixed_rows(), rows));
   }
 
-  void rehearse_evaluation(const Dataset& held_out, std::int64_t rows,
-                           c10::Device device) override {
-    const torch::NoGradGuard no_grad;
-    const std::function<void()> switch_back = eval();
-    TensorMap batch =
-        held_out.select(at::arange(rows).remainder(static_cast<std::int64_t>(held_out.rows)));
-    for (auto& [name, tensor] : batch) tensor = tensor.to(device);
-    loss(std::move(batch), rows);
-    switch_back();
-  }
-
   const char* unit() const override { return "rows"; }
   std::int64_t units_in(const TensorMap& batch) const override { return rows_in(batch); }
 
@@ -85,7 +78,7 @@ class FileTask final : public Task {
     for (auto& [name, tensor] : batch) {
       tensor = real_rows > 0 ? tensor.slice(0, 0, real_rows) : tensor;
     }
-    const auto [value, labels] = file_.call(batch);
+    const auto [value, labels, is_sum] = file_.call(batch);
     if (value.numel() != 1 || !value.is_floating_point()) {
       throw Error(fmt::format(
           "the first result of {} has the shape {}, so it is no loss; save a model whose forward "
@@ -98,13 +91,13 @@ class FileTask final : public Task {
           arguments_.model.string()));
     }
     const bool has_labels = labels.defined() && real_rows > 0;
-    return {value.reshape({}), has_labels ? labels.item<std::int64_t>() : real_rows};
+    return {value.reshape({}), has_labels ? labels.item<std::int64_t>() : real_rows, is_sum};
   }
 
   BatchLoss held_out_loss(TensorMap batch, std::int64_t real_rows) override {
-    const auto [mean, count] = loss(std::move(batch), real_rows);
-    const at::Tensor wide = mean.to(torch::kDouble);
-    return {count > 0 ? wide * count : torch::zeros_like(wide), count};
+    const auto [value, count, is_sum] = loss(std::move(batch), real_rows);
+    const at::Tensor wide = value.to(torch::kDouble);
+    return {count > 0 ? wide * (is_sum ? 1 : count) : torch::zeros_like(wide), count};
   }
 
   std::function<void()> eval() override { return file_.eval(); }

@@ -35,6 +35,7 @@ class Run {
         parameters_(hub::parameters_of(task.model())),
         checkpoints_(checkpoints),
         arguments_(arguments),
+        rows_(static_cast<std::int64_t>(dataset.rows)),
         held_out_(std::move(held_out)),
         loader_(accelerator.prepare(dataset, loader_options(arguments))),
         steps_(arguments.steps.value_or(
@@ -42,9 +43,7 @@ class Run {
         optimizers_(accelerator, task.model(), arguments, steps_) {
     const std::int64_t batches = steps_ * accelerator.gradient_accumulation_steps();
     require_batch_sizes(dataset.rows, /*reaches_end=*/batches >= std::ssize(loader_));
-    if (!held_out_) return;
-    require_batch_sizes(held_out_->rows, /*reaches_end=*/true);
-    task.rehearse_evaluation(*held_out_, rows_of_a_rank(), accelerator.device());
+    if (held_out_) require_batch_sizes(held_out_->rows, /*reaches_end=*/true);
   }
 
   bool train() {
@@ -154,14 +153,25 @@ class Run {
     return torch::zeros({}, torch::device(accelerator_.device()).dtype(torch::kDouble));
   }
 
+  std::int64_t rows_of_next_step() const {
+    const std::int64_t full = rows_of_a_rank() * accelerator_.data_parallel_group().size() *
+                              accelerator_.gradient_accumulation_steps();
+    const std::int64_t left = rows_ - static_cast<std::int64_t>(loader_.state().examples);
+    return std::min(full, left > 0 ? left : rows_);
+  }
+
   StepResult take_step() {
     const auto start = Clock::now();
     StepResult result{.lr = optimizers_.rate()};
     torch::Tensor losses = zero();
     std::int64_t all_counted = 0;
+    const std::int64_t step_rows = rows_of_next_step();
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
       const TensorMap& batch = next_batch();
-      const auto [loss, counted] = task_.loss(batch, real_rows_of(loader_));
+      const auto [value, counted, is_sum] = task_.loss(batch, real_rows_of(loader_));
+      // The weighted mean of these is the sum over the whole step.
+      const at::Tensor loss =
+          is_sum ? value * step_rows / std::max<std::int64_t>(counted, 1) : value;
       // Batches can have different numbers of labels, and each label is to count once.
       const Scope window = accelerator_.accumulate(counted);
       accelerator_.backward(loss);
@@ -192,7 +202,7 @@ class Run {
 
   /// The loss is from before the update, and a save may prune the last good checkpoint.
   void require_finite_weights() {
-    const bool is_finite = optimizers_.are_weights_finite();
+    const bool is_finite = optimizers_.are_weights_finite() && !hub::has_nan_buffer(task_.model());
     if (!std::ranges::all_of(accelerator_.gather_object(is_finite), std::identity())) {
       refuse_divergence("some weights are not finite");
     }
@@ -212,8 +222,8 @@ class Run {
     BatchLoss total{zero()};
     Loader loader = accelerator_.prepare(dataset, options);
     for (const TensorMap& batch : loader) {
-      const auto [sum, count] = task_.held_out_loss(batch, real_rows_of(loader));
-      total = {total.value + sum, total.count + count};
+      const BatchLoss sum = task_.held_out_loss(batch, real_rows_of(loader));
+      total = {total.value + sum.value, total.count + sum.count};
     }
     switch_back();
     const double loss = mean_of(total.value, total.count);
@@ -243,6 +253,7 @@ class Run {
   std::vector<at::Tensor> parameters_;
   Checkpoints& checkpoints_;
   const Arguments& arguments_;
+  std::int64_t rows_;
   std::optional<Dataset> held_out_;
 
   Loader loader_;

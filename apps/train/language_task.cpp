@@ -53,8 +53,8 @@ class LanguageTask final : public Task {
   }
 
   BatchLoss held_out_loss(TensorMap batch, std::int64_t real_rows) override {
-    const auto [losses, labels] = loss_of(batch, real_rows, LossReduction::kNone);
-    return {losses.sum(torch::kDouble), labels};
+    const BatchLoss each = loss_of(batch, real_rows, LossReduction::kNone);
+    return {each.value.sum(torch::kDouble), each.count};
   }
 
   std::function<void()> eval() override {

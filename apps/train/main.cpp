@@ -29,17 +29,21 @@ std::string parallelism_text(const Accelerator& accelerator) {
   return fmt::format("{} on {} rank{}", strategy, ranks, ranks > 1 ? "s" : "");
 }
 
+std::string count_text(std::int64_t count) {
+  return count < 100'000 ? std::to_string(count)
+                         : fmt::format("{:.1f}M", static_cast<double>(count) / 1e6);
+}
+
 void print_summary(const Accelerator& accelerator, const Task& task) {
   std::int64_t count = 0;
   for (const torch::Tensor& parameter : hub::parameters_of(task.model())) {
     count += parameter.numel();
   }
   const std::filesystem::path weights = task.source_of_weights();
-  std::cout << fmt::format("{}, {:.1f}M parameters, {}; {}, on the {}\n", task.title(),
-                           static_cast<double>(count) / 1e6,
-                           weights.empty() ? "new weights" : "weights from " + weights.string(),
-                           parallelism_text(accelerator),
-                           accelerator.device().is_cpu() ? "CPU" : "GPU")
+  std::cout << fmt::format(
+                   "{}, {} parameters, {}; {}, on the {}\n", task.title(), count_text(count),
+                   weights.empty() ? "new weights" : "weights from " + weights.string(),
+                   parallelism_text(accelerator), accelerator.device().is_cpu() ? "CPU" : "GPU")
             << std::flush;
 }
 

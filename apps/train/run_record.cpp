@@ -84,8 +84,9 @@ std::vector<std::string> RunRecord::changes(bool has_steps_left) const {
     for (const std::string& key : keys_that_differ(before, now)) {
       if (part == "tuning" && given_.contains(key)) continue;
       if (!has_steps_left && (part == "tuning" || key == kBatchKey)) continue;
+      const bool is_json_key = part == "config" && !key.starts_with("the ");
       lines.push_back(fmt::format("{} was {}, and is {}",
-                                  part == "config" ? '"' + key + "\" in config.json" : key,
+                                  is_json_key ? '"' + key + "\" in config.json" : key,
                                   shown(before.value(key, json())), shown(now.value(key, json()))));
     }
   }

@@ -30,6 +30,8 @@ struct BatchLoss {
   at::Tensor value;
   /// The labels or rows that count in it.
   std::int64_t count = 0;
+  /// Whether, for training too, it is the sum over the rows.
+  bool is_sum = false;
 };
 
 /// A model of some kind, with what it takes to train it and to save it.
@@ -53,9 +55,6 @@ class Task {
   virtual Dataset read_data(const std::filesystem::path& file) = 0;
   /// Throws if the model cannot take a batch of so many rows.
   virtual void require_batch_size(std::int64_t /*rows*/) const {}
-  /// Collective. Throws now if evaluating a batch of so many of those rows would later.
-  virtual void rehearse_evaluation(const Dataset& /*held_out*/, std::int64_t /*rows*/,
-                                   c10::Device /*device*/) {}
   /// What the progress line counts, as "tokens", and how many of them a batch has.
   virtual const char* unit() const = 0;
   virtual std::int64_t units_in(const TensorMap& batch) const = 0;

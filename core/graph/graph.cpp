@@ -26,6 +26,11 @@ bool Node::writes() const {
          });
 }
 
+std::string Node::place(const std::vector<ModuleCall>& all_calls) const {
+  if (calls.empty() || all_calls[calls.back()].path.empty()) return "its forward";
+  return "'" + all_calls[calls.back()].path + "' (" + all_calls[calls.back()].class_name + ")";
+}
+
 Slot Graph::add_value(ValueInfo info) {
   values.push_back(std::move(info));
   return static_cast<Slot>(values.size() - 1);

@@ -57,6 +57,8 @@ struct ValueInfo {
   /// A parameter, a buffer or a constant of the model.
   bool is_state = false;
   bool is_buffer = false;
+  bool is_trained_parameter = false;
+  bool is_frozen_parameter = false;
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   /// -1 stands for one that is dynamic.
   std::vector<std::int64_t> sizes{};
@@ -119,6 +121,8 @@ struct Node {
   Operand* operand(std::string_view argument);
   /// Whether it may change a tensor.
   bool writes() const;
+  /// Its module, for a message.
+  std::string place(const std::vector<ModuleCall>& all_calls) const;
 };
 
 /// Calls `visit(slot)` for each that the operands read. It may change them.

@@ -8,6 +8,7 @@
 #include <muster/loss.h>
 
 #include "base/fail.h"
+#include "core/graph/modes.h"
 #include "core/graph/operators.h"
 #include "core/torch/autocast.h"
 
@@ -90,10 +91,7 @@ class Frame {
       } else if (node.in_eval == Node::InEval::kGivesFirstOperand) {
         stack.resize(1);
       } else {
-        fail(
-            "the model was exported while it trained, and {} draws random numbers with {}, which "
-            "eval() cannot switch off; export it a second time for evaluating, after model.eval()",
-            place_of(node), node.name);
+        refuse_evaluation(node, *context_->calls);
       }
       store(node, stack);
     }
@@ -107,10 +105,7 @@ class Frame {
     return (*context_->calls)[node.calls.back()];
   }
 
-  std::string place_of(const Node& node) const {
-    if (node.calls.empty() || call_of(node).path.empty()) return "its forward";
-    return fmt::format("'{}' ({})", call_of(node).path, call_of(node).class_name);
-  }
+  std::string place_of(const Node& node) const { return node.place(*context_->calls); }
 
   c10::IValue value_of(const Operand& operand, bool is_training) const {
     switch (operand.kind) {

@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "core/graph/passes.h"
+#include "core/model/named_tensors.h"
 #include "core/tensor/init/deferred.h"
 
 namespace muster::core::graph {
@@ -59,6 +60,7 @@ ModelState::ModelState(torch::nn::Module& root, Archive& archive, Graph& graph,
   add_modules(module.at("module_call_graph"), calls);
   const std::string home = home_device(module.at("graph"));
   const std::vector<int> reads = count_reads(graph);
+  const std::vector<bool> is_changed = changed_inputs(graph);
   std::vector<std::string> valueless;
   Tensors tensors;
   for (const Json& spec : read_array(module.at("signature").at("input_specs"))) {
@@ -76,8 +78,14 @@ ModelState::ModelState(torch::nn::Module& root, Archive& archive, Graph& graph,
     info.is_buffer = field == "buffer";
     Member& member = members_.emplace_back(Member{path, field == "parameter"});
     tensors.push_back(archive.tensor(path));
+    info.is_trained_parameter = member.is_parameter && tensors.back().requires_grad();
+    info.is_frozen_parameter = member.is_parameter && !info.is_trained_parameter;
     if (archive.is_saved(path)) {
       member.module = add_module(parent_of(path));
+    } else if (is_changed[members_.size() - 1] && archive.has_values(path)) {
+      member.module = add_module(parent_of(path));
+      member.path += kNonPersistent;
+      info.is_buffer = true;
     } else if (!archive.has_values(path)) {
       // No checkpoint of the model has it either.
       if (reads[members_.size() - 1] > 0) valueless.push_back(path);
@@ -190,8 +198,9 @@ Slot ModelState::slot_of(const std::string& name) const {
 
 std::map<std::size_t, Slot> ModelState::batch_counters() const {
   std::map<std::size_t, Slot> counters;
-  for (const Member& member : members_) {
-    if (member.name() == "num_batches_tracked") counters[member.module] = slots_.at(member.path);
+  for (const auto& [path, slot] : slots_) {
+    const Member& member = members_[slot];
+    if (member.name() == "num_batches_tracked") counters[member.module] = slot;
   }
   return counters;
 }

@@ -37,7 +37,7 @@ class ModelState {
     std::string path;
     bool is_parameter = false;
     std::size_t module = 0;
-    /// False for what is not in `state_dict()`, which is kept here instead.
+    /// False for what is not in `state_dict()` and never changes. That is kept here instead.
     bool is_registered = true;
     mutable at::Tensor constant{};
     /// For one that a model on a GPU has kept there.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/fail.h"
 #include "base/text.h"
 #include "core/graph/operators.h"
 #include "core/graph/passes.h"
@@ -22,6 +23,14 @@ Operand* mode_of(Node& node) {
     if (Operand* mode = node.operand(name); mode != nullptr && mode->constant.isBool()) return mode;
   }
   return nullptr;
+}
+
+bool is_frozen_norm(Node& node, const Graph& graph) {
+  const Operand* weight =
+      node.operand("running_mean") != nullptr ? node.operand("weight") : nullptr;
+  return weight != nullptr && weight->kind == Operand::Kind::kValue &&
+         graph.values[weight->slot].is_frozen_parameter && mode_of(node) != nullptr &&
+         !mode_of(node)->constant.toBool();
 }
 
 bool drops_in_attention(Node& node) {
@@ -75,11 +84,14 @@ class Unbaker {
   Unbaker(const std::vector<ModuleCall>& calls, const std::map<std::size_t, Slot>& counters)
       : calls_(calls), counters_(counters) {}
 
-  ExportedModes run(Graph& graph) && {
+  ExportedModes run(Graph& graph, bool keeps_noise) && {
     bool any_trains = false;
     bool any_evaluates = false;
+    const bool has_trainable = std::ranges::any_of(graph.values, &ValueInfo::is_trained_parameter);
     for_each_graph(graph, [&](Graph& one) {
       for (Node& node : one.nodes) {
+        // In a model that trains, such a norm evaluates too.
+        if (has_trainable && is_frozen_norm(node, one)) continue;
         const Operand* mode = mode_of(node);
         any_trains |= drops_in_attention(node) || (mode != nullptr && mode->constant.toBool()) ||
                       (draws(node) && is_in(node, kDroppers));
@@ -89,7 +101,7 @@ class Unbaker {
     modes_.is_training = any_trains || !any_evaluates;
     count_batches(graph);
     for_each_graph(graph, [&](Graph& one) {
-      for (Node& node : one.nodes) unbake(node, /*draws_only_in_training=*/any_trains);
+      for (Node& node : one.nodes) unbake(node, modes_.is_training && !keeps_noise);
       bypass_droppers(one);
     });
     return std::move(modes_);
@@ -132,13 +144,13 @@ class Unbaker {
     }
   }
 
-  void unbake(Node& node, bool draws_only_in_training) {
+  void unbake(Node& node, bool may_draw_only_in_training) {
     if (drops_in_attention(node)) {
       Operand& rate = *node.operand("dropout_p");
       rate = by_mode(rate.constant, 0.0);
     }
     // The graph does not say what the model would compute in place of such a draw.
-    if (draws(node) && draws_only_in_training) node.in_eval = Node::InEval::kIsRefused;
+    if (draws(node) && may_draw_only_in_training) node.in_eval = Node::InEval::kIsRefused;
     Operand* mode = mode_of(node);
     if (mode == nullptr) return;
     if (!mode->constant.toBool()) {
@@ -177,8 +189,23 @@ class Unbaker {
 }  // namespace
 
 ExportedModes unbake_modes(Graph& graph, const std::vector<ModuleCall>& calls,
-                           const std::map<std::size_t, Slot>& counters) {
-  return Unbaker(calls, counters).run(graph);
+                           const std::map<std::size_t, Slot>& counters, bool keeps_noise) {
+  return Unbaker(calls, counters).run(graph, keeps_noise);
+}
+
+void refuse_evaluation(const Node& node, const std::vector<ModuleCall>& calls) {
+  fail(
+      "{} draws random numbers with {}, and the export does not show whether it does so after "
+      "eval() too; if not, export it again after model.eval(), and if so, set .keep_noise",
+      node.place(calls), node.name);
+}
+
+void require_evaluable(const Graph& graph, const std::vector<ModuleCall>& calls) {
+  for (const Node& node : graph.nodes) {
+    if (node.in_eval == Node::InEval::kIsRefused) refuse_evaluation(node, calls);
+    if (node.in_eval != Node::InEval::kRuns) continue;
+    for (const Graph& inner : node.graphs) require_evaluable(inner, calls);
+  }
 }
 
 void set_dropout(Graph& graph, double rate) {

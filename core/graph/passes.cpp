@@ -71,6 +71,36 @@ std::vector<int> count_reads(const Graph& graph) {
   return reads;
 }
 
+std::vector<bool> changed_inputs(const Graph& graph) {
+  std::vector<bool> is_changed(graph.values.size());
+  // Backwards, so that a view is known to be changed when the node that makes it comes.
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    const auto change = [&](const Operand& operand) {
+      const std::span one(&operand, 1);
+      for_each_slot(one, [&](Slot slot) { is_changed[slot] = true; });
+    };
+    for (const Graph& inner : node.graphs) {
+      const std::vector<bool> within = changed_inputs(inner);
+      const auto operands = std::span(node.operands).last(inner.inputs);
+      for (std::size_t i = 0; i < inner.inputs; ++i) {
+        if (within[i]) change(operands[i]);
+      }
+    }
+    const bool has_changed_result =
+        std::ranges::any_of(node.results, [&](Slot slot) -> bool { return is_changed[slot]; });
+    for (std::size_t i = 0; node.op && i < node.operands.size(); ++i) {
+      const c10::Argument& argument = node.op->schema().arguments().at(i);
+      const c10::AliasInfo* alias = argument.alias_info();
+      if ((alias != nullptr && (alias->isWrite() || has_changed_result)) ||
+          argument.name().starts_with("running_")) {
+        change(node.operands[i]);
+      }
+    }
+  }
+  is_changed.resize(graph.inputs);
+  return is_changed;
+}
+
 void prune(Graph& graph) {
   std::vector<bool> is_needed(graph.values.size());
   const auto need = [&](Slot slot) { is_needed[slot] = true; };

@@ -10,6 +10,9 @@ namespace muster::core::graph {
 /// How often each slot is read, by nodes and as an output.
 std::vector<int> count_reads(const Graph& graph);
 
+/// For each input, whether a node changes it, or a view of it.
+std::vector<bool> changed_inputs(const Graph& graph);
+
 /// Removes the nodes that neither an output needs nor have an effect.
 void prune(Graph& graph);
 

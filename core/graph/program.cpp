@@ -6,6 +6,7 @@
 #include "core/graph/modes.h"
 #include "core/graph/passes.h"
 #include "core/model/blocks.h"
+#include "core/text.h"
 
 namespace muster::core::graph {
 
@@ -16,6 +17,7 @@ Program::Program(Archive& archive, const ExportedOptions& options)
   GraphReader reader(home_device(graph), options.trusted_namespaces);
   whole_ = reader.read(graph);
   calls_ = reader.take_calls();
+  lost_backward_ = find_lost_backward(graph);
 }
 
 std::string Program::class_name() const {
@@ -30,7 +32,8 @@ void Program::attach(torch::nn::Module& root, Archive& archive, const ExportedOp
   signature_.emplace(archive.program(), user_inputs(module), whole_.outputs.size());
 
   if (options.dropout) set_dropout(whole_, *options.dropout);
-  const ExportedModes modes = unbake_modes(whole_, calls_, state_->batch_counters());
+  const ExportedModes modes =
+      unbake_modes(whole_, calls_, state_->batch_counters(), options.keep_noise);
   root.train(modes.is_training);
   for (const std::size_t place : modes.exceptions) state_->modules()[place]->eval();
 
@@ -40,6 +43,7 @@ void Program::attach(torch::nn::Module& root, Archive& archive, const ExportedOp
   if (tensor != whole_.outputs.end()) {
     first_ = whole_;
     first_->outputs = {*tensor};
+    first_is_sum_ = is_sum_over_rows(*first_);
     add_label_count(*first_);
     optimise(*first_, options);
   }
@@ -111,17 +115,40 @@ Values Program::first_result(Values inputs, Context::Checkpoint checkpoint) cons
   return run(*first_, std::move(inputs), std::move(checkpoint));
 }
 
+void Program::require_evaluable() const {
+  if (first_) graph::require_evaluable(*first_, calls_);
+}
+
+void Program::require_right_gradients() const {
+  if (is_decomposed_) {
+    fail(
+        "the model went through run_decompositions(), which drops no_grad and detach, so its "
+        "gradients could be wrong; to train it, save the result of torch.export.export as it is");
+  }
+  if (!lost_backward_.wrong.empty()) {
+    fail(
+        "the export has lost the backward of an autograd.Function ({}), so its gradients would be "
+        "wrong; write it with detach, as in x + (x.round() - x).detach(), and export it with "
+        "strict=False",
+        lost_backward_.wrong);
+  }
+  if (lost_backward_.unknown.empty()) return;
+  std::call_once(warning_, [&] {
+    warn(fmt::format(
+        "an export has no backward for an autograd.Function ({}), so the derivative of its forward "
+        "is used; export.py checks that the two agree",
+        lost_backward_.unknown));
+  });
+}
+
 Values Program::run(const Graph& graph, Values inputs, Context::Checkpoint checkpoint) const {
   Values values = state_->values();
   std::ranges::move(inputs, std::back_inserter(values));
   const auto takes_gradient = [](const c10::IValue& value) {
     return value.isTensor() && value.toTensor().requires_grad();
   };
-  if (is_decomposed_ && c10::GradMode::is_enabled() &&
-      std::ranges::any_of(values, takes_gradient)) {
-    fail(
-        "the model went through run_decompositions(), which drops no_grad and detach, so its "
-        "gradients could be wrong; to train it, save the result of torch.export.export as it is");
+  if (c10::GradMode::is_enabled() && std::ranges::any_of(values, takes_gradient)) {
+    require_right_gradients();
   }
   const auto tensor = std::ranges::find_if(values, &c10::IValue::isTensor);
   const c10::Device device = tensor != values.end() ? tensor->toTensor().device() : c10::kCPU;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/graph/functions.h"
 #include "core/graph/model_state.h"
 #include "core/graph/signature.h"
 
@@ -15,6 +16,11 @@ class Program : public std::enable_shared_from_this<Program> {
   std::string class_name() const;
   const Signature& signature() const { return *signature_; }
 
+  /// Whether `first_result` adds up its rows' terms.
+  bool first_is_sum() const { return first_is_sum_; }
+  /// Throws what `first_result` would once all modules evaluate.
+  void require_evaluable() const;
+
   /// Each takes what `Signature::flatten` gives.
   Values all_results(Values inputs, Context::Checkpoint checkpoint) const;
   /// The first tensor, with nothing computed that it does not need. If it is a mean over labels,
@@ -25,9 +31,13 @@ class Program : public std::enable_shared_from_this<Program> {
   std::vector<const Json*> user_inputs(const Json& module) const;
   void apply_mutations(const Json& module);
   void optimise(Graph& graph, const ExportedOptions& options) const;
+  void require_right_gradients() const;
   Values run(const Graph& graph, Values inputs, Context::Checkpoint checkpoint) const;
 
   bool is_decomposed_;
+  LostBackward lost_backward_;
+  mutable std::once_flag warning_;
+  bool first_is_sum_ = false;
   std::vector<ModuleCall> calls_;
   Graph whole_;
   /// Empty if no result is a tensor.

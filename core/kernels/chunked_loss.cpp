@@ -222,8 +222,7 @@ void require_labels_in_range(const ChunkedLoss& loss) {
     if (labels[i] >= 0 && labels[i] < classes) continue;
     fail(
         "linear_cross_entropy() was given the label {}, but the weight has {} classes; a label "
-        "must "
-        "be from 0 to {}, or the ignore_index {}",
+        "must be from 0 to {}, or the ignore_index {}",
         labels[i], classes, classes - 1, loss.ignore_index);
   }
 }

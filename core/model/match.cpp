@@ -96,7 +96,8 @@ bool may_be_missing(const ModelTensor& wanted, const NamedTensors& model, const 
                     const PrepareOptions& options) {
   if (has_name_like(options.allow_missing, wanted)) return true;
   return !wanted.is_parameter &&
-         (wanted.tensor.numel() == 0 || has_name_like(options.ignore, wanted) ||
+         (wanted.tensor.numel() == 0 || wanted.name().ends_with(kNonPersistent) ||
+          has_name_like(options.ignore, wanted) ||
           std::ranges::any_of(wanted.names, is_usually_unsaved) ||
           views_a_loaded_one(wanted, model, match));
 }

@@ -9,6 +9,10 @@
 
 namespace muster::core {
 
+/// Ends the name of a buffer that Python keeps out of `state_dict()`. A checkpoint has it, and a
+/// saved model does not.
+inline constexpr std::string_view kNonPersistent = ":non_persistent";
+
 /// One set of values in a model, however many names it is tied to.
 struct ModelTensor {
   /// Its place in `NamedTensors::tensors`.

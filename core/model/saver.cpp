@@ -48,6 +48,7 @@ void save_model(ProcessGroup& process_group, const NamedTensors& model,
   };
   std::vector<ModelTensor> tensors;
   for (const ModelTensor& entry : model.tensors) {
+    if (entry.name().ends_with(kNonPersistent)) continue;
     for (std::size_t i = 0; i < (options.repeat_tied_weights ? entry.names.size() : 1); ++i) {
       tensors.emplace_back(entry).names = {entry.names[i]};
     }

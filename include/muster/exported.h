@@ -26,6 +26,10 @@ struct ExportedOptions {
   /// Whether a linear layer and the cross-entropy of its result become `linear_cross_entropy`,
   /// which has no second derivative.
   bool fuse_loss = true;
+  /// Whether the random numbers that the graph draws, other than dropout's, are drawn after
+  /// `eval()` too, as a variational autoencoder's are. Otherwise evaluating such a graph is an
+  /// error.
+  bool keep_noise = false;
   /// Whose operators the file may call beside ATen's, such as `torchvision`. The program must be
   /// linked with them.
   std::vector<std::string> trusted_namespaces{};
@@ -48,6 +52,8 @@ struct ExportedLoss {
   /// If that is a cross-entropy's mean, the number of labels that count, by which
   /// `Accelerator::accumulate` can weigh the batch. Else it is undefined.
   at::Tensor labels;
+  /// Whether it is a sum over the rows, and no mean. `Accelerator::backward` averages the ranks'.
+  bool is_sum = false;
 };
 
 /// A model from Python's `torch.export.save`. It has the modules, parameters and buffers of the
@@ -68,6 +74,9 @@ class ExportedModule : public torch::nn::Module {
   at::Tensor first_result(const TensorMap& batch) { return loss(batch).value; }
   /// The same, for a model whose first result is its loss.
   ExportedLoss loss(const TensorMap& batch);
+
+  /// Throws now if `first_result` would after `eval()`.
+  void require_evaluable() const;
 
   /// In the order of the arguments.
   std::vector<ExportedInput> inputs() const;

@@ -1,10 +1,12 @@
 #include "models/hub/model_file.h"
 
 #include <muster/big_model.h>
+#include <torch/csrc/jit/passes/inliner.h>
 
 #include "base/fail.h"
 #include "core/graph/archive.h"
 #include "core/model/module_tree.h"
+#include "core/model/training_mode.h"
 #include "core/text.h"
 #include "models/hub/file_kinds.h"
 
@@ -40,16 +42,17 @@ at::Tensor in_type_of(const ExportedInput& input, const at::Tensor& tensor,
 
 }  // namespace
 
-ModelFile::ModelFile(const std::filesystem::path& path, std::optional<double> dropout)
+ModelFile::ModelFile(const std::filesystem::path& path, const ExportedOptions& options)
     : path_(path) {
   refuse_other_model_formats(path);
   if (path.extension() == ".pt2" || core::graph::is_exported_program(InputFile(path))) {
-    exported_ = load_exported(path, {.dropout = dropout});
+    exported_ = load_exported(path, options);
     return;
   }
   script_ = load_torchscript(path);
   if (!script_->find_method("forward")) fail("{} has no method forward to run", path.string());
-  if (dropout) fail("the code of a TorchScript file has its rates in it; leave out --dropout");
+  if (options.dropout)
+    fail("the code of a TorchScript file has its rates in it; leave out --dropout");
 }
 
 ModuleRef ModelFile::module() const {
@@ -61,30 +64,34 @@ std::string ModelFile::title() const {
                    : core::plain_class_name(script_->type()->name()->name()) + " in TorchScript";
 }
 
-bool ModelFile::train() {
-  if (exported_ ? exported_->is_training() : script_->is_training()) return false;
-  exported_ ? exported_->train() : script_->train();
-  return true;
+std::string ModelFile::fingerprint() const {
+  std::string code;
+  if (exported_) {
+    // Without the metadata, which has the paths of Python's files.
+    const core::graph::Archive archive(std::make_shared<const InputFile>(path_));
+    const std::function<void(const nlohmann::json&)> add = [&](const nlohmann::json& value) {
+      if (value.is_primitive()) {
+        code += value.dump();
+        return;
+      }
+      for (const auto& entry : value.items()) {
+        if (entry.key() != "metadata" && entry.key() != "tensor_values") add(entry.value());
+      }
+    };
+    add(archive.program().at("graph_module").at("graph").at("nodes"));
+  } else {
+    const auto graph = script_->get_method("forward").graph()->copy();
+    torch::jit::Inline(*graph);
+    code = graph->toString(/*print_source_locations=*/false);
+  }
+  return core::checksum_of(std::as_bytes(std::span(code)));
 }
 
-std::function<void()> ModelFile::eval() {
-  // Each comes before those below it, whose modes it sets too.
-  std::vector<std::function<void()>> switches;
-  if (exported_) {
-    for (const auto& module : exported_->modules()) {
-      switches.emplace_back([module, was_on = module->is_training()] { module->train(was_on); });
-    }
-    exported_->eval();
-  } else {
-    for (torch::jit::Module module : script_->modules()) {
-      switches.emplace_back(
-          [module, was_on = module.is_training()]() mutable { module.train(was_on); });
-    }
-    script_->eval();
-  }
-  return [switches] {
-    for (const auto& switch_back : switches) switch_back();
-  };
+bool ModelFile::train() { return core::start_training(module()); }
+std::function<void()> ModelFile::eval() { return core::start_evaluating(module()); }
+
+void ModelFile::require_evaluable() const {
+  if (exported_) exported_->require_evaluable();
 }
 
 TensorMap ModelFile::find_inputs(const TensorMap& tensors, const InputCheck& check) const {

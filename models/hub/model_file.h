@@ -13,17 +13,21 @@ namespace muster::hub {
 /// A model that Python has saved with its code, through `torch.export` or as TorchScript.
 class ModelFile {
  public:
-  /// Leaves the weights in the file. Only an exported model takes a `dropout`.
-  explicit ModelFile(const std::filesystem::path& path, std::optional<double> dropout = {});
+  /// Leaves the weights in the file. The options are for an exported model.
+  explicit ModelFile(const std::filesystem::path& path, const ExportedOptions& options);
 
   ModuleRef module() const;
   /// Its class and its format.
   std::string title() const;
+  /// A checksum of what it computes, without its weights.
+  std::string fingerprint() const;
 
   /// Returns whether it was evaluating. In a model that trains already, each module keeps its mode.
   bool train();
   /// Switches to evaluation. The result switches each module back.
   std::function<void()> eval();
+  /// Throws now if a call would after that.
+  void require_evaluable() const;
 
   /// Finds the arguments among a file's tensors, by name. The first may also be called `input`.
   TensorMap find_inputs(const TensorMap& tensors, const InputCheck& check) const;

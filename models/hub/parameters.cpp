@@ -1,5 +1,6 @@
 #include "models/hub/parameters.h"
 
+#include <algorithm>
 #include <set>
 
 #include "core/model/named_tensors.h"
@@ -8,6 +9,12 @@ namespace muster::hub {
 
 std::vector<at::Tensor> parameters_of(ModuleRef model) {
   return core::NamedTensors(model).parameters;
+}
+
+bool has_nan_buffer(ModuleRef model) {
+  return std::ranges::any_of(core::NamedTensors(model).tensors, [](const core::ModelTensor& entry) {
+    return !entry.is_parameter && entry.tensor.isnan().any().item<bool>();
+  });
 }
 
 std::vector<at::Tensor> matrices_of_blocks(ModuleRef model) {

@@ -9,6 +9,9 @@ namespace muster::hub {
 
 std::vector<at::Tensor> parameters_of(ModuleRef model);
 
+/// As the statistics of a batch norm that has trained on one row.
+bool has_nan_buffer(ModuleRef model);
+
 /// The matrices of the layers in its numbered blocks. An embedding is no layer.
 std::vector<at::Tensor> matrices_of_blocks(ModuleRef model);
 

@@ -45,8 +45,7 @@ core::Partition owners_for(const Layer& layer, std::int64_t size, const ModuleSt
   const auto refuse = [&] {
     fail(
         "the plan cuts the {} features of '{}' into the segments {} of {} blocks each, which do "
-        "not "
-        "divide them; correct its segments or its blocks",
+        "not divide them; correct its segments or its blocks",
         size, layer.module->path, segments, style.blocks);
   };
   if (std::ranges::min(segments) < 1 || style.blocks < 0 || size % total != 0) refuse();

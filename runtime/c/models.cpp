@@ -1,9 +1,11 @@
 #include <ATen/DLConvertor.h>
+#include <c10/util/ScopeExit.h>
 #include <muster/big_model.h>
 #include <torch/optim.h>
 
 #include "base/file.h"
 #include "core/graph/archive.h"
+#include "core/model/training_mode.h"
 #include "core/text.h"
 #include "runtime/c/boundary.h"
 #include "runtime/c/handles.h"
@@ -59,8 +61,15 @@ at::Tensor call(MusterModel& model, const std::string& method,
                 const std::vector<at::Tensor>& inputs, bool trains) {
   if (!model.is_file()) fail("the model is tensors, and no file; use muster_add_gradients");
   const c10::AutoGradMode gradients(trains);
+  const ModuleRef module = model.script ? ModuleRef(*model.script) : ModuleRef(model.module);
+  std::function<void()> switch_back = [] {};
+  if (trains) {
+    core::start_training(module);
+  } else {
+    switch_back = core::start_evaluating(module);
+  }
+  const auto restore = c10::make_scope_exit(switch_back);
   if (auto* exported = model.module->as<ExportedModule>()) {
-    if (exported->is_training() != trains) exported->train(trains);
     return call_exported(*exported, method, inputs, model.owner->accelerator.device());
   }
   const auto found = model.script->find_method(method);
@@ -70,7 +79,6 @@ at::Tensor call(MusterModel& model, const std::string& method,
   for (const at::Tensor& input : inputs) {
     arguments.emplace_back(input.to(model.owner->accelerator.device()));
   }
-  model.script->train(trains);
   c10::IValue result = (*found)(arguments);
   if (result.isTuple() && result.toTupleRef().size() > 0) {
     result = c10::IValue(result.toTupleRef().elements()[0]);

@@ -23,6 +23,7 @@ void write_merged(state::Reader& reader, const state::SavedPart& model,
   std::vector<state::Want> all;
   std::vector<core::TensorSpec> specs;
   for (const auto& [name, saved] : model) {
+    if (name.ends_with(core::kNonPersistent)) continue;
     specs.push_back({name, core::stored_type(saved.dtype, options), saved.shape});
     all.push_back({&saved, only({0, specs.back().count()})});
   }

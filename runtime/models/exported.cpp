@@ -34,8 +34,11 @@ c10::IValue ExportedModule::forward(const std::vector<c10::IValue>& arguments,
 ExportedLoss ExportedModule::loss(const TensorMap& batch) {
   const std::vector<c10::IValue> results =
       program_->first_result(program_->signature().flatten(batch), block_checkpointing());
-  return {results.front().toTensor(), results.size() > 1 ? results[1].toTensor() : at::Tensor()};
+  return {results.front().toTensor(), results.size() > 1 ? results[1].toTensor() : at::Tensor(),
+          program_->first_is_sum()};
 }
+
+void ExportedModule::require_evaluable() const { program_->require_evaluable(); }
 
 std::vector<ExportedInput> ExportedModule::inputs() const {
   return program_->signature().tensor_inputs();

@@ -42,8 +42,7 @@ void refuse_new_buffers(const torch::jit::Block& block) {
     }
     fail(
         "the TorchScript class {} assigns a new tensor to its '{}', which checkpoints and the "
-        "other "
-        "ranks would miss; change it in place, as with copy_(), or use torch.export",
+        "other ranks would miss; change it in place, as with copy_(), or use torch.export",
         core::plain_class_name(owner->name()->name()), name);
   }
 }

@@ -15,3 +15,6 @@ dependencies:
   # conda-forge's needs a gRPC that does not go with this PyTorch's Abseil.
   - pip:
       - tensorboard==2.21.*
+      # conda-forge has only old ones. TRL brings pyarrow.
+      - peft==0.22.*
+      - trl==1.21.*

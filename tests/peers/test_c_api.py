@@ -51,6 +51,16 @@ def run_ranks(folder, ranks, settings, model="model.pt"):
                 job.kill()
 
 
+def expect_trained(folder, model, x, y):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)
+    for batch in zip(x, y, strict=True):
+        model(*batch)[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    trained = load_file(folder / "trained/model.safetensors")
+    torch.testing.assert_close(trained, dict(model.state_dict()), atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("settings", ["", "use_fsdp = true\nfsdp_min_num_params = 10", "tp_size=2"])
 def test_two_ranks_train_a_torchscript_file(tmp_path, settings):
     torch.manual_seed(0)
@@ -60,15 +70,19 @@ def test_two_ranks_train_a_torchscript_file(tmp_path, settings):
     errors, statuses = run_ranks(tmp_path, 2, "cpu = true\n" + settings)
     assert statuses == [0, 0], errors
 
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1)
-    for batch in zip(x, y, strict=True):
-        model(*batch)[0].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    trained = load_file(tmp_path / "trained/model.safetensors")
-    torch.testing.assert_close(trained, dict(model.state_dict()), atol=1e-5, rtol=0)
+    expect_trained(tmp_path, model, x, y)
     predicted = torch.from_numpy(np.load(tmp_path / "predicted.npy"))
     torch.testing.assert_close(predicted, model.predict(x[0]), atol=1e-5, rtol=0)
+
+
+def test_two_ranks_train_an_exported_file(tmp_path):
+    torch.manual_seed(0)
+    model, x, y = Regression(), torch.randn(5, 6, 8), torch.randn(5, 6, 8)
+    torch.export.save(torch.export.export(model, (x[0, :3], y[0, :3])), tmp_path / "model.pt2")
+    np.savez(tmp_path / "data.npz", x=x.numpy(), y=y.numpy())
+    errors, _ = run_ranks(tmp_path, 2, "cpu = true\nuse_fsdp = true", model="model.pt2")
+    assert "only 'forward', and no 'predict'" in errors[0]
+    expect_trained(tmp_path, model, x, y)
 
 
 def test_errors_come_as_a_status_and_a_message(tmp_path):

@@ -184,6 +184,99 @@ def test_a_model_that_cannot_evaluate_is_refused_before_the_first_step(tmp_path)
     job = FileRun(tmp_path, Noisy(), classifier_run(tmp_path, export).batches)
     assert "randn_like" in refusal(*job.command(1), "--eval-data", job.data)
     assert not job.metrics.exists() or not job.losses_of_muster()
+    job.eager.layers[1] = torch.nn.Identity()
+    export(job.eager, job.batches[0], job.model)
+    assert "--keep-noise" in refusal(*job.command(1), "--eval-data", job.data)
+    assert "held-out" in launch(1, *job.command(1), "--eval-data", job.data, "--keep-noise")
+
+
+def function_of(forward, backward):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return backward(*ctx.saved_tensors) * gradient
+
+    return Function.apply
+
+
+class Applying(Classifier):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.function = torch.nn.Linear(4, 4, bias=False), function
+
+    def forward(self, x, labels):
+        x = self.function(self.first(x))
+        return super().forward(x, labels)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("forward", [torch.round, torch.clone, lambda x: (x > 0).float()])
+def test_a_backward_that_the_export_has_lost_is_refused(tmp_path, forward, strict):
+    def plain(model, example, file):
+        torch.export.save(torch.export.export(model, (), example, strict=strict), file)
+
+    model = Applying(function_of(forward, lambda _: -1))
+    batches = classifier_run(tmp_path, lambda *_: None).batches
+    with pytest.raises(ValueError, match="loses FunctionBackward"):
+        export(model, batches[0], tmp_path / "unused")
+    job = FileRun(tmp_path, model, batches, write=plain)
+    assert "lost the backward" in refusal(*job.command(3))
+
+
+def test_a_function_with_the_true_derivative_trains(tmp_path):
+    batches = classifier_run(tmp_path, lambda *_: None).batches
+    FileRun(tmp_path, Applying(function_of(torch.sin, torch.cos)), batches).expect_like_pytorch(2)
+    with pytest.raises(ValueError, match="not the derivative"):
+        export(Applying(function_of(torch.sin, torch.sin)), batches[0], tmp_path / "unused")
+
+
+class Warming(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.calls = torch.nn.Buffer(torch.zeros(2), persistent=False)
+
+    def forward(self, x, labels):
+        self.calls[1] += 1
+        return super().forward(x, labels) * self.calls[1].clone()
+
+
+def test_a_resume_has_the_buffers_that_are_not_saved_and_the_same_code(tmp_path):
+    job = FileRun(tmp_path, Warming(), classifier_run(tmp_path, lambda *_: None).batches)
+    saving = ["--checkpoint-dir", tmp_path / "saved", "--resume"]
+    launch(2, *job.command(2), *saving, "--steps", 2)
+    export(job.eager, {name: rows[:2].clone() for name, rows in job.batches[0].items()}, job.model)
+    job.expect_like_pytorch(3, "--use-fsdp", also=saving)
+    job.eager.layers[2] = torch.nn.ReLU()
+    export(job.eager, job.batches[0], job.model)
+    assert "the model's code" in refusal(*job.command(1), *saving)
+
+
+class Summing(Classifier):
+    def forward(self, x, labels):
+        logits = self.layers[3](self.layers[0](x).tanh())
+        total = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        return total + 0.1 * logits.square().sum()
+
+
+def test_a_summed_loss_is_summed_over_ranks_and_windows(tmp_path):
+    batches = classifier_run(tmp_path, lambda *_: None).batches
+    batches[-1] = {name: rows[:1] for name, rows in batches[-1].items()}
+    job = FileRun(tmp_path, Summing(), batches)
+    job.expect_like_pytorch(3)
+    job.expect_like_pytorch(2, "--gradient-accumulation-steps", 3, also=["--batch-size", 1])
+
+
+def test_a_frozen_batch_norm_stays_frozen(tmp_path):
+    def frozen(model, example, file):
+        model.layers[1].eval().requires_grad_(False)
+        torch.export.save(torch.export.export(model, (), example), file)
+
+    classifier_run(tmp_path, frozen).expect_like_pytorch(3)
 
 
 def test_infers_with_decomposed_norms(tmp_path):
