@@ -5,20 +5,32 @@ add_executable(muster-inspect inspect/main.cpp inspect/self_test.cpp inspect/uni
 muster_torch_target(muster-inspect)
 target_link_libraries(muster-inspect PRIVATE muster::runtime nlohmann_json::nlohmann_json)
 
-add_library(muster-app-common STATIC common/outputs.cpp common/remedies.cpp)
-muster_target(muster-app-common)
-target_include_directories(muster-app-common PRIVATE "${PROJECT_SOURCE_DIR}/include")
+add_library(muster-app-common STATIC common/outputs.cpp common/remedies.cpp common/text_helper.cpp)
+muster_torch_target(muster-app-common)
+target_link_libraries(muster-app-common PUBLIC muster::runtime nlohmann_json::nlohmann_json)
+
+# The helper for text and the hub, laid out as it is installed.
+configure_file(text/muster-text "${PROJECT_BINARY_DIR}/bin" COPYONLY)
+set(helper_folder "${PROJECT_BINARY_DIR}/share/muster/python")
+file(MAKE_DIRECTORY "${helper_folder}")
+foreach(part text/muster_text text/requirements.txt examples/export.py)
+  cmake_path(GET part FILENAME name)
+  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/${part}" "${helper_folder}/${name}" SYMBOLIC)
+endforeach()
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/scripts/install-text" "${helper_folder}/install" SYMBOLIC)
 
 add_executable(muster-train
-  train/arguments.cpp train/checkpoints.cpp train/file_task.cpp train/fit.cpp
-  train/language_task.cpp train/main.cpp train/optimizers.cpp train/progress.cpp
-  train/run_record.cpp train/task.cpp train/token_dataset.cpp)
+  train/arguments.cpp train/checkpoints.cpp train/dataset.cpp train/exported_task.cpp
+  train/file_task.cpp train/fit.cpp train/language_task.cpp train/main.cpp train/optimizers.cpp
+  train/output.cpp train/progress.cpp train/run_record.cpp train/text_dataset.cpp
+  train/token_dataset.cpp)
 target_link_libraries(muster-train PRIVATE xxHash::headers)
 add_executable(muster-infer
-  infer/arguments.cpp infer/execution.cpp infer/main.cpp infer/placement.cpp infer/task.cpp)
+  infer/arguments.cpp infer/execution.cpp infer/main.cpp infer/placement.cpp
+  infer/generation_task.cpp infer/task.cpp infer/text_output.cpp infer/token_input.cpp)
 foreach(program muster-train muster-infer)
   muster_torch_target(${program})
-  target_link_libraries(${program} PRIVATE muster-app-common muster-hub CLI11::CLI11)
+  target_link_libraries(${program} PRIVATE muster-app-common muster::models CLI11::CLI11)
 endforeach()
 
 # They need CLI11 and little of LibTorch. They run once, and would be slow to optimise.

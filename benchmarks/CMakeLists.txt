@@ -9,7 +9,7 @@ endfunction()
 
 foreach(name checks checkpoint products stock)
   add_executable(muster-bench-${name} ${name}.cpp)
-  muster_benchmark(muster-bench-${name} muster::runtime muster-core muster-hub)
+  muster_benchmark(muster-bench-${name} muster::runtime muster-core muster::models)
 endforeach()
 
 add_library(muster-bench-help MODULE help.cpp)

@@ -19,6 +19,7 @@ from benchmarks import (
     step,
     tensor_parallel,
     training_memory,
+    tuning,
 )
 from benchmarks.results import Comparison, print_comparisons
 
@@ -27,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[int], list[Comparison] | None]] = {
     "step": step.measure,
     "tensor-parallel": tensor_parallel.measure,
     "exported": exported.measure,
+    "tuning": tuning.measure,
     "loss": lambda _: loss.measure(),
     "collectives": collectives.measure,
     "load": load.measure,

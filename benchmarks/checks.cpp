@@ -7,8 +7,8 @@
 
 #include <chrono>
 
+#include <muster/models/label_loss.h>
 #include "models/gpt2.h"
-#include "models/label_loss.h"
 #include "runtime/ranks/job.h"
 
 namespace muster {

@@ -61,21 +61,22 @@ def watch(command: Command) -> Usage:
     return Usage(sum(own.values()), sum(resident.values()), time.perf_counter() - start)
 
 
-def own_mib(pid: int) -> float:
+def own_mib(pid: int, *, with_files: bool = False) -> float:
     """A page that several processes share counts for each in part. 0 once it has ended."""
     try:
         text = Path(f"/proc/{pid}/smaps_rollup").read_text()
     except (FileNotFoundError, ProcessLookupError):
         return 0
-    return sum(int(kib) for kib in re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)) / 1024
+    kinds = "Anon|Shmem|File" if with_files else "Anon|Shmem"
+    return sum(int(kib) for kib in re.findall(rf"Pss_(?:{kinds}): +(\d+)", text)) / 1024
 
 
-def samples(command: Command, output: Path) -> Iterator[float]:
+def samples(command: Command, output: Path, *, with_files: bool = False) -> Iterator[float]:
     """The memory of all of the job's processes, again and again until it ends."""
     deadline = time.monotonic() + TIMEOUT_SECONDS
     with output.open("w") as file, subprocess.Popen(command, stdout=file) as job:
         while job.poll() is None:
-            yield sum(own_mib(pid) for pid in family_of(job.pid))
+            yield sum(own_mib(pid, with_files=with_files) for pid in family_of(job.pid))
             if time.monotonic() > deadline:
                 job.terminate()
             time.sleep(0.01)

@@ -37,9 +37,10 @@ set_target_properties(${programs} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
 
 set_target_properties(muster PROPERTIES EXPORT_NAME launcher)
 set_target_properties(muster-runtime PROPERTIES EXPORT_NAME runtime)
-install(TARGETS muster muster-c muster-runtime EXPORT muster
+set_target_properties(muster-models PROPERTIES EXPORT_NAME models)
+install(TARGETS muster muster-c muster-models muster-runtime EXPORT muster
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-set(parts base core plan offload ddp fsdp tensor-parallel ranks)
+set(parts base core plan offload ddp fsdp tensor-parallel ranks plain-models)
 if(MUSTER_OFFLINE_DIR)
   list(APPEND parts sodium)
 else()
@@ -54,6 +55,11 @@ foreach(part ${parts})
   install(TARGETS muster-${part} EXPORT muster)
 endforeach()
 install(TARGETS muster-inspect muster-infer muster-train)
+install(PROGRAMS apps/text/muster-text TYPE BIN)
+set(helper_folder ${CMAKE_INSTALL_BINDIR}/../share/muster/python)
+cmake_path(NORMAL_PATH helper_folder)
+install(DIRECTORY apps/text/muster_text DESTINATION ${helper_folder} PATTERN __pycache__ EXCLUDE)
+install(FILES apps/examples/export.py apps/text/requirements.txt DESTINATION ${helper_folder})
 install(DIRECTORY include/muster TYPE INCLUDE)
 install(DIRECTORY docs configs TYPE DOC)
 # The manual links to these.

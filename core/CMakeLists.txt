@@ -7,7 +7,8 @@ target_link_libraries(muster-core
 
 muster_source_group(muster-core torch
   text.cpp trace.cpp torch/autocast.cpp torch/cpu_allocator.cpp torch/default_generators.cpp
-  torch/model_autocast.cpp torch/samplers.cpp torch/scheduler_fields.cpp tensor/data_calls.cpp
+  torch/model_autocast.cpp torch/samplers.cpp torch/scheduler_fields.cpp tensor/adapter.cpp
+  tensor/data_calls.cpp
   tensor/interceptor.cpp tensor/observer.cpp tensor/operator_call.cpp tensor/recast.cpp
   tensor/routing.cpp tensor/stamp.cpp tensor/storage.cpp tensor/tie_weights.cpp tensor/views.cpp
   tensor/init/deferred.cpp tensor/init/recorder.cpp tensor/init/tape.cpp autograd/backward_hooks.cpp
@@ -30,9 +31,9 @@ muster_source_group(muster-core comm
   comm/shm/exchange.cpp comm/shm/peers.cpp comm/shm/segment.cpp comm/shm/shm_transport.cpp)
 muster_source_group(muster-core io
   io/archived.cpp io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/manifest_checksums.cpp
-  io/mapping.cpp io/safetensors.cpp io/stored_tensor.cpp io/tensor_file.cpp io/writer.cpp
+  io/mapping.cpp io/peft.cpp io/safetensors.cpp io/stored_tensor.cpp io/tensor_file.cpp io/writer.cpp
   model/blocks.cpp model/loader.cpp model/match.cpp model/module_tree.cpp model/named_tensors.cpp
-  model/placer.cpp model/saver.cpp model/training_mode.cpp)
+  model/placer.cpp model/adapted_layers.cpp model/saver.cpp model/training_mode.cpp)
 muster_source_group(muster-core graph
   graph/archive.cpp graph/arithmetic.cpp graph/expression.cpp graph/functions.cpp graph/fusion.cpp
   graph/graph.cpp graph/graph_reader.cpp graph/interpreter.cpp graph/model_state.cpp

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "models/language_model.h"
+#include <muster/models/language_model.h>
 
 namespace muster::models {
 
@@ -21,6 +21,9 @@ class LayerCache {
   /// Adds those of new tokens, and returns all.
   KeysAndValues extend(const KeysAndValues& fresh);
 
+  /// Goes on with the rows at those places, which may repeat.
+  void select(const torch::Tensor& places, bool with_encoded);
+
   /// Of the encoder's states, which do not change. Undefined at first.
   KeysAndValues encoded;
 
@@ -35,6 +38,7 @@ class Cache {
  public:
   std::int64_t length() const { return layers_.empty() ? 0 : layers_.front().length(); }
   LayerCache& layer(std::size_t index);
+  void select(const torch::Tensor& places, bool with_encoded);
 
  private:
   std::deque<LayerCache> layers_;
@@ -50,18 +54,22 @@ torch::Tensor positions_of(const DecoderInput& input);
 torch::Tensor split_heads(const torch::Tensor& x, std::int64_t heads);
 torch::Tensor join_heads(const torch::Tensor& x);
 
-/// Which tokens each new token may see: those up to itself that are not padding.
+/// Which tokens each new token may see: those of its text, up to itself, that are not padding.
 class CausalMask {
  public:
-  explicit CausalMask(const DecoderInput& input);
+  /// With a `window`, only so many of the latest.
+  explicit CausalMask(const DecoderInput& input, std::optional<std::int64_t> window = {});
 
   /// Attention under this mask, with the heads joined. Heads of keys may each serve a group.
   torch::Tensor attend(const torch::Tensor& queries, const KeysAndValues& seen, double scale,
                        double dropout) const;
 
  private:
-  /// Undefined where the kernel needs none, which is faster.
-  torch::Tensor allowed_;
+  /// Of the texts that are packed into the row, if any are.
+  std::vector<std::int64_t> lengths_;
+  /// One for each of those, or else for the batch. Undefined where the kernel needs none, which is
+  /// faster.
+  std::vector<torch::Tensor> allowed_;
 };
 
 }  // namespace muster::models

@@ -149,6 +149,10 @@ void ConfigReader::require_multiple(const char* key, std::int64_t value, const c
                                           path_, key, value, divisor_key, divisor));
 }
 
+bool ConfigReader::is_null(const char* key) const {
+  return config_.contains(key) && find(key) == nullptr;
+}
+
 const json* ConfigReader::find(const char* key) const {
   const auto found = config_.find(key);
   return found == config_.end() || found->is_null() ? nullptr : &*found;

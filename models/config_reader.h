@@ -46,6 +46,8 @@ class ConfigReader {
   void require_multiple(const char* key, std::int64_t value, const char* divisor_key,
                         std::int64_t divisor) const;
 
+  /// Whether the key is there, and null.
+  bool is_null(const char* key) const;
   const nlohmann::json* find(const char* key) const;
   [[noreturn]] void refuse(const char* key, std::string_view expected) const;
 

@@ -11,15 +11,14 @@
 namespace muster::models {
 namespace {
 
+constexpr std::int64_t kMaxBeams = 1024;
+
 void refuse_other_strategies(const ConfigReader& read) {
-  std::int64_t beams = 1;
-  read.size("num_beams", beams);
-  if (beams > 1) read.refuse("num_beams", "1, as there is no beam search; give --num-beams 1");
+  read.require("num_beam_groups", 1);
   read.require("num_return_sequences", 1);
   read.require("guidance_scale", 1);
   read.require("token_healing", false);
-  for (const char* key : {"force_words_ids", "constraints", "stop_strings", "watermarking_config",
-                          "dola_layers", "max_time"}) {
+  for (const char* key : {"force_words_ids", "constraints", "watermarking_config", "dola_layers"}) {
     read.require(key, nullptr);
   }
   std::string cache;
@@ -116,9 +115,37 @@ void read_lengths(const ConfigReader& read, GenerationConfig& config) {
   config.decay_factor = decay->at(1).get<double>();
 }
 
+void read_beams(const ConfigReader& read, GenerationConfig& config) {
+  read.size("num_beams", config.num_beams);
+  if (config.num_beams > kMaxBeams) read.refuse("num_beams", fmt::format("{} at most", kMaxBeams));
+  read.flag("renormalize_logits", config.renormalize_logits);
+  if (const nlohmann::json* penalty = read.find("length_penalty")) {
+    if (!penalty->is_number()) read.refuse("length_penalty", "a number, without quotes");
+    config.length_penalty = penalty->get<double>();
+  }
+  const nlohmann::json* early = read.find("early_stopping");
+  if (early == nullptr || *early == false) return;
+  if (*early != true && *early != "never")
+    read.refuse("early_stopping", R"(true, false or "never")");
+  config.early_stopping = *early == true ? EarlyStopping::kAtOnce : EarlyStopping::kNever;
+}
+
+void read_stops(const ConfigReader& read, GenerationConfig& config) {
+  if (read.find("max_new_tokens") != nullptr)
+    read.size("max_new_tokens", config.max_new_tokens.emplace());
+  if (read.find("max_length") != nullptr) read.size("max_length", config.max_length.emplace());
+  if (read.find("max_time") != nullptr) read.positive("max_time", config.max_time.emplace());
+  const nlohmann::json* stops = read.find("stop_strings");
+  if (stops == nullptr) return;
+  for (const nlohmann::json& stop : *stops) {
+    if (!stop.is_string() || stop == "") read.refuse("stop_strings", "a list of texts, none empty");
+    config.stop_strings.push_back(stop.get<std::string>());
+  }
+}
+
 }  // namespace
 
-GenerationConfig GenerationConfig::from_json(const nlohmann::json& json, const TextTraits& traits) {
+GenerationConfig read_generation_config(const nlohmann::json& json, const TextTraits& traits) {
   const ConfigReader read(json);
   refuse_other_strategies(read);
   GenerationConfig config;
@@ -137,6 +164,8 @@ GenerationConfig GenerationConfig::from_json(const nlohmann::json& json, const T
   read.count("no_repeat_ngram_size", config.no_repeat_ngram_size);
   read.count("encoder_no_repeat_ngram_size", config.encoder_no_repeat_ngram_size);
   read_lengths(read, config);
+  read_beams(read, config);
+  read_stops(read, config);
   read_biases(read, traits, config);
   config.suppress_tokens = read_possible_tokens(read, "suppress_tokens", traits);
   config.begin_suppress_tokens = read_possible_tokens(read, "begin_suppress_tokens", traits);
@@ -149,6 +178,17 @@ GenerationConfig GenerationConfig::from_json(const nlohmann::json& json, const T
 torch::Tensor GenerationConfig::mask_for(const torch::Tensor& ids) const {
   if (start_token || !pad_token || std::ranges::count(end_tokens, *pad_token) > 0) return {};
   return ids.ne(*pad_token);
+}
+
+std::int64_t GenerationConfig::filler() const {
+  // So it is in Transformers.
+  if (num_beams > 1 && pad_token == 0 && !end_tokens.empty()) return end_tokens.front();
+  return pad_token.value_or(0);
+}
+
+std::int64_t GenerationConfig::room_after(std::int64_t prompt_length) const {
+  constexpr std::int64_t kDefault = 20;
+  return max_new_tokens.value_or(max_length ? *max_length - prompt_length : kDefault);
 }
 
 }  // namespace muster::models

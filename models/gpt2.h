@@ -4,8 +4,8 @@
 
 #include <memory>
 
+#include <muster/models/language_model.h>
 #include "models/gpt2_config.h"
-#include "models/language_model.h"
 
 // GPT-2 as a plain LibTorch model, which knows nothing of Muster. Its parameters have the names and
 // shapes of Transformers' `GPT2LMHeadModel`.

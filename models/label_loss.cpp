@@ -1,4 +1,4 @@
-#include "models/label_loss.h"
+#include <muster/models/label_loss.h>
 
 namespace muster::models {
 

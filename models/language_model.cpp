@@ -1,4 +1,4 @@
-#include "models/language_model.h"
+#include <muster/models/language_model.h>
 
 #include <stdexcept>
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <set>
+#include <span>
 
 namespace muster::models {
 
@@ -81,85 +82,113 @@ Tensor untypical(const Tensor& chances, double mass) {
   return distance.gt(nearest.gather(1, last.clamp_max(chances.size(1) - 1)));
 }
 
-}  // namespace
-
-LogitsProcessor::LogitsProcessor(const GenerationConfig& config, const Tokens& prompts,
-                                 std::int64_t max_new_tokens)
-    : config_(config), max_new_tokens_(max_new_tokens) {
-  if (is_idle()) return;
-  prompts_ = lists_of(prompts.ids);
-  if (config.start_token) {
-    histories_.assign(prompts_.size(), TokenList{*config.start_token});
-    return;
-  }
-  if (prompts.mask.defined()) move_padding_left(prompts_, prompts.mask);
-  histories_ = prompts_;
+bool changes_no_logits(const GenerationConfig& config) {
+  return config.repetition_penalty == 1 && config.encoder_repetition_penalty == 1 &&
+         config.no_repeat_ngram_size == 0 && config.encoder_no_repeat_ngram_size == 0 &&
+         config.min_new_tokens.value_or(config.min_length) == 0 && config.sequence_bias.empty() &&
+         config.suppress_tokens.empty() && config.begin_suppress_tokens.empty() &&
+         config.forced_first_tokens.empty() && config.forced_last_tokens.empty() &&
+         !config.remove_invalid_values && config.decay_factor == 1;
 }
 
-bool LogitsProcessor::is_idle() const {
-  return config_.repetition_penalty == 1 && config_.encoder_repetition_penalty == 1 &&
-         config_.no_repeat_ngram_size == 0 && config_.encoder_no_repeat_ngram_size == 0 &&
-         config_.min_new_tokens.value_or(config_.min_length) == 0 &&
-         config_.sequence_bias.empty() && config_.suppress_tokens.empty() &&
-         config_.begin_suppress_tokens.empty() && config_.forced_first_tokens.empty() &&
-         config_.forced_last_tokens.empty() && !config_.remove_invalid_values &&
-         config_.decay_factor == 1;
-}
-
-Tensor LogitsProcessor::process(const Tensor& logits) const {
-  if (is_idle()) return logits;
-  Tensor scores = torch::empty(logits.sizes(), torch::kFloat).copy_(logits);
-  const auto width = static_cast<std::size_t>(scores.size(1));
-  const std::span all(scores.mutable_data_ptr<float>(), histories_.size() * width);
-  for (std::size_t row = 0; row < histories_.size(); ++row) {
-    apply_history(row, all.subspan(row * width, width));
-    apply_length(all.subspan(row * width, width));
-  }
-  return scores;
-}
-
-void LogitsProcessor::append(const Tensor& chosen) {
-  ++new_tokens_;
-  const auto tokens = chosen.accessor<std::int64_t, 1>();
-  for (std::int64_t row = 0; TokenList& history : histories_) history.push_back(tokens[row++]);
-}
-
-void LogitsProcessor::apply_history(std::size_t row, std::span<float> scores) const {
-  const TokenList& history = histories_[row];
-  for (const auto& [tokens, bias] : config_.sequence_bias) {
+void apply_history(std::span<float> scores, const Sequence& sequence,
+                   const GenerationConfig& config) {
+  const TokenList& history = sequence.tokens;
+  for (const auto& [tokens, bias] : config.sequence_bias) {
     // Transformers passes over a sequence that is longer than the history, if only by one.
     if (tokens.size() > history.size()) continue;
     if (ends_in(history, TokenSpan(tokens).first(tokens.size() - 1))) {
       score_of(scores, tokens.back()) += static_cast<float>(bias);
     }
   }
-  penalise(scores, prompts_[row], 1 / config_.encoder_repetition_penalty);
-  penalise(scores, history, config_.repetition_penalty);
-  ban_ngrams(scores, history, history, config_.no_repeat_ngram_size);
-  ban_ngrams(scores, prompts_[row], history, config_.encoder_no_repeat_ngram_size);
+  penalise(scores, sequence.prompt, 1 / config.encoder_repetition_penalty);
+  penalise(scores, history, config.repetition_penalty);
+  ban_ngrams(scores, history, history, config.no_repeat_ngram_size);
+  ban_ngrams(scores, sequence.prompt, history, config.encoder_no_repeat_ngram_size);
 }
 
-void LogitsProcessor::apply_length(std::span<float> scores) const {
-  const std::int64_t length = std::ssize(histories_.front());
-  const std::int64_t prompt_length = length - new_tokens_;
-  if (new_tokens_ < config_.min_new_tokens.value_or(config_.min_length - prompt_length)) {
-    ban(scores, config_.end_tokens);
+void apply_length(std::span<float> scores, const Sequence& sequence,
+                  const GenerationConfig& config) {
+  const std::int64_t length = std::ssize(sequence.tokens);
+  const std::int64_t prompt_length = length - sequence.new_tokens;
+  if (sequence.new_tokens < config.min_new_tokens.value_or(config.min_length - prompt_length)) {
+    ban(scores, config.end_tokens);
   }
-  if (length == 1) force(scores, config_.forced_first_tokens);
-  if (new_tokens_ == max_new_tokens_ - 1) force(scores, config_.forced_last_tokens);
-  if (config_.remove_invalid_values) {
+  if (length == 1) force(scores, config.forced_first_tokens);
+  if (sequence.new_tokens == sequence.max_new_tokens - 1) force(scores, config.forced_last_tokens);
+  if (config.remove_invalid_values) {
     torch::from_blob(scores.data(), {std::ssize(scores)}, torch::kFloat).nan_to_num_();
   }
-  if (config_.decay_factor != 1 && new_tokens_ > config_.decay_start) {
-    const double gain = std::pow(config_.decay_factor, new_tokens_ - config_.decay_start) - 1;
-    for (const std::int64_t token : config_.end_tokens) {
+  if (config.decay_factor != 1 && sequence.new_tokens > config.decay_start) {
+    const double gain = std::pow(config.decay_factor, sequence.new_tokens - config.decay_start) - 1;
+    for (const std::int64_t token : config.end_tokens) {
       float& score = score_of(scores, token);
       if (std::isfinite(score)) score += std::abs(score) * static_cast<float>(gain);
     }
   }
-  ban(scores, config_.suppress_tokens);
-  const bool first_is_forced = prompt_length == 1 && !config_.forced_first_tokens.empty();
-  if (new_tokens_ == (first_is_forced ? 1 : 0)) ban(scores, config_.begin_suppress_tokens);
+  ban(scores, config.suppress_tokens);
+  const bool first_is_forced = prompt_length == 1 && !config.forced_first_tokens.empty();
+  if (sequence.new_tokens == (first_is_forced ? 1 : 0)) ban(scores, config.begin_suppress_tokens);
+}
+
+bool completes_stop_string(const TokenList& tokens, const GenerationConfig& config) {
+  const auto text_of = [&](std::int64_t token) {
+    // A model may have more tokens than its tokenizer.
+    return token < std::ssize(config.token_texts) ? config.token_texts[token] : std::string();
+  };
+  const std::string last = text_of(tokens.back());
+  return std::ranges::any_of(config.stop_strings, [&](const std::string& stop) {
+    std::string before;
+    for (auto token = tokens.rbegin() + 1; token != tokens.rend() && before.size() < stop.size();
+         ++token) {
+      before.insert(0, text_of(*token));
+    }
+    before.erase(0, before.size() - std::min(before.size(), stop.size() - 1));
+    return (before + last).find(stop) != std::string::npos;
+  });
+}
+
+}  // namespace
+
+bool Sequence::has_ended(const GenerationConfig& config) const {
+  return new_tokens > 0 && (new_tokens >= max_new_tokens ||
+                            std::ranges::count(config.end_tokens, tokens.back()) > 0 ||
+                            completes_stop_string(tokens, config));
+}
+
+std::vector<Sequence> start_sequences(const Tokens& prompts, const GenerationConfig& config,
+                                      bool ignores_padding) {
+  std::vector<TokenList> rows = lists_of(prompts.ids);
+  if (prompts.mask.defined() && ignores_padding) {
+    const std::vector<TokenList> masks = lists_of(prompts.mask);
+    for (std::size_t row = 0; row < rows.size(); ++row) {
+      const TokenList padded = std::exchange(rows[row], {});
+      for (std::size_t i = 0; i < padded.size(); ++i) {
+        if (masks[row][i] != 0) rows[row].push_back(padded[i]);
+      }
+    }
+  } else if (prompts.mask.defined() && !config.start_token) {
+    move_padding_left(rows, prompts.mask);
+  }
+  std::vector<Sequence> sequences;
+  for (const TokenList& prompt : rows) {
+    const TokenList read = config.start_token ? TokenList{*config.start_token} : prompt;
+    sequences.push_back({sequences.size(), prompt, read, 0, config.room_after(std::ssize(read))});
+  }
+  return sequences;
+}
+
+Tensor process_logits(const Tensor& logits, const std::vector<Sequence>& sequences,
+                      const GenerationConfig& config) {
+  if (changes_no_logits(config)) return logits;
+  Tensor scores = torch::empty(logits.sizes(), torch::kFloat).copy_(logits);
+  const auto width = static_cast<std::size_t>(scores.size(1));
+  const std::span all(scores.mutable_data_ptr<float>(), sequences.size() * width);
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    apply_history(all.subspan(i * width, width), sequences[i], config);
+    apply_length(all.subspan(i * width, width), sequences[i], config);
+  }
+  return scores;
 }
 
 Tensor sampling_chances(const Tensor& sorted, const Sampling& sampling) {

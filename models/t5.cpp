@@ -282,6 +282,8 @@ class T5ForConditionalGeneration : public LanguageModel {
   }
 
   Encoded encode(const Tokens& tokens) override {
+    if (!tokens.lengths.empty())
+      throw std::invalid_argument("T5 takes padded rows, and no packed ones");
     return {encoder_->forward({.tokens = tokens}, block_caller()), tokens.mask};
   }
 

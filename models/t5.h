@@ -3,7 +3,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 
-#include "models/language_model.h"
+#include <muster/models/language_model.h>
 
 namespace muster::models {
 

@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "core/model/match.h"
+#include "core/tensor/adapter.h"
 #include "core/text.h"
 #include "offload/plan/blocks.h"
 #include "offload/plan/places.h"
@@ -51,7 +52,8 @@ Placement placement_of(const core::ModelTensor& entry, const Place& place, const
   const bool is_away = place.is_disk() || (place.is_cpu() && main.is_gpu());
   Placement placement{.device = (is_away ? main : place).device(), .dtype = tensor.scalar_type()};
   if (tensor.is_floating_point()) placement.dtype = options.compute_dtype.value_or(placement.dtype);
-  if (tensor.numel() == 0) return placement;
+  // An adapter is small, and in no checkpoint that it could be read from.
+  if (tensor.numel() == 0 || core::is_adapter_parameter(tensor)) return placement;
 
   if (tensor.is_floating_point() && entry.is_parameter &&
       options.storage_dtype != placement.dtype && !core::has_name_like(options.keep_dtype, entry)) {

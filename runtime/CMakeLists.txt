@@ -15,11 +15,12 @@ muster_source_group(muster-runtime step
   optim/unseen_updates.cpp)
 muster_source_group(muster-runtime models
   models/distribute.cpp models/distributed_model.cpp models/exported.cpp models/fsdp_units.cpp
-  models/hold_weights.cpp models/late_tensors.cpp models/prepared_models.cpp models/torchscript.cpp
+  models/hold_weights.cpp models/late_tensors.cpp models/frozen_base.cpp models/lora.cpp
+  models/prepared_models.cpp models/torchscript.cpp
   replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
   replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp)
 muster_source_group(muster-runtime checkpoint
-  checkpoint/accelerator_state.cpp checkpoint/archives.cpp checkpoint/buffers.cpp
+  checkpoint/accelerator_state.cpp checkpoint/adapters.cpp checkpoint/archives.cpp checkpoint/buffers.cpp
   checkpoint/directory.cpp checkpoint/folder_lock.cpp checkpoint/load_plan.cpp
   checkpoint/loaders.cpp checkpoint/manager.cpp checkpoint/manifest.cpp checkpoint/merge.cpp
   checkpoint/optimizers.cpp checkpoint/parts.cpp checkpoint/preemption.cpp checkpoint/progress.cpp

@@ -11,6 +11,22 @@
 #include "runtime/step/training_settings.h"
 
 namespace muster {
+namespace {
+
+/// Collective. Returns the ranks that hold the model.
+core::ProcessGroup& begin_save(detail::PreparedModels& models, const core::NamedTensors& model,
+                               const std::filesystem::path& folder) {
+  models.before_save(/*with_optimizers=*/false);
+  core::ProcessGroup& process_group = models.process_group_for(model);
+  core::SharedFailure failure(process_group, "saving a model");
+  if (process_group.rank() == 0) {
+    failure.attempt([&] { state::require_no_checkpoint(folder, "a model"); });
+  }
+  failure.raise_if_any();
+  return process_group;
+}
+
+}  // namespace
 
 Accelerator::Accelerator(const World& world, const AcceleratorOptions& options)
     : PartialState(world),
@@ -123,17 +139,16 @@ std::string Accelerator::stop_profile(const std::filesystem::path& trace_file) {
 void Accelerator::save_model(ModuleRef model, const std::filesystem::path& folder,
                              const SaveModelOptions& options) {
   detail::PreparedModels& models = training_->models();
-  models.before_save(/*with_optimizers=*/false);
   const core::NamedTensors named_tensors(model);
-  core::ProcessGroup& process_group = models.process_group_for(named_tensors);
-  core::SharedFailure failure(process_group, "saving a model");
-  if (process_group.rank() == 0) {
-    failure.attempt([&] { state::require_no_checkpoint(folder, "a model"); });
-  }
-  failure.raise_if_any();
-  core::save_model(
-      process_group, named_tensors,
-      [&](const at::Tensor& tensor) { return models.shard_of(tensor); }, folder, options);
+  core::save_model(begin_save(models, named_tensors, folder), named_tensors,
+                   std::bind_front(&detail::PreparedModels::shard_of, &models), folder, options);
+}
+
+void Accelerator::save_lora(ModuleRef model, const std::filesystem::path& folder) {
+  detail::PreparedModels& models = training_->models();
+  const core::NamedTensors named_tensors(model);
+  core::save_adapters(begin_save(models, named_tensors, folder), named_tensors,
+                      std::bind_front(&detail::PreparedModels::shard_of, &models), folder);
 }
 
 void Accelerator::free_memory() {

@@ -34,14 +34,14 @@ add_dependencies(muster-tests muster-programs muster-examples)
 muster_test_program(launcher-tests launcher muster-test-support muster-launcher GTest::gtest_main)
 # Parts of the runtime, in one process.
 muster_test_program(unit-tests unit
-  muster::runtime muster-fsdp muster-models muster-test-support GTest::gtest_main)
+  muster::runtime muster-fsdp muster-plain-models muster-test-support GTest::gtest_main)
 # Tests that every rank of a job runs at once.
 file(GLOB mock_sources CONFIGURE_DEPENDS mock/*.cpp)
 add_library(muster-mock-device STATIC ${mock_sources})
 muster_torch_target(muster-mock-device)
 target_link_libraries(muster-mock-device PRIVATE muster-core)
 muster_test_program(rank-tests ranks
-  muster::runtime muster-core muster-mock-device muster-models muster-test-support)
+  muster::runtime muster-core muster-mock-device muster-plain-models muster-test-support)
 set_target_properties(rank-tests PROPERTIES UNITY_BUILD_BATCH_SIZE 14)
 configure_file(ranks/rank-tests.sh bin/rank-tests.sh COPYONLY)
 # Models under a device map.
@@ -50,9 +50,9 @@ muster_test_program(offload-tests offload
 add_dependencies(offload-tests muster-example-big-model)
 # Whole jobs, seen from outside.
 muster_test_program(job-tests jobs
-  muster::runtime muster-core muster-models muster-test-support GTest::gtest_main)
+  muster::runtime muster-core muster-plain-models muster-test-support GTest::gtest_main)
 # Plain LibTorch in one process, with no Muster linked in.
-muster_test_program(oracle oracle muster-models)
+muster_test_program(oracle oracle muster-plain-models)
 
 include(GoogleTest)
 gtest_discover_tests(launcher-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
@@ -147,7 +147,7 @@ add_rank_test(shm HabitsSlicedFsdp 4 "Habits*-" --tp-size 2 ${units})
 set_property(TEST Ranks.HabitsSlicedFsdp.4/shm APPEND PROPERTY ENVIRONMENT TEST_PROGRAMS=150)
 
 # Tensor parallelism alone, and with each kind of data parallelism.
-set(sliced "TensorParallel*:*Parity*:Plans*:Porting*:FromPython*-")
+set(sliced "TensorParallel*:*Parity*:Plans*:Porting*:FromPython*:Lora*-")
 foreach(ranks 2 3 4 6)
   add_rank_test(shm TensorParallel ${ranks} ${sliced} --tp-size ${ranks})
 endforeach()

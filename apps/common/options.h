@@ -10,6 +10,8 @@
 
 #include <muster/detail/flags.h>
 
+#include "apps/common/data_flags.h"
+
 // What the command lines of muster-train and muster-infer have in common.
 namespace muster::apps {
 
@@ -32,15 +34,26 @@ inline CLI::Option* add_path(CLI::App& app, const char* flag, std::filesystem::p
       ->type_name("PATH");
 }
 
-inline void add_weights(CLI::App& app, const std::filesystem::path& model,
-                        std::filesystem::path& weights) {
+inline void add_weights(CLI::App& app, std::filesystem::path& weights) {
   add_path(app, "--weights", weights,
            "A folder or a file of weights, in place of a model file's own.");
-  app.final_callback([&] {
-    if (std::error_code absent; !weights.empty() && std::filesystem::is_directory(model, absent)) {
-      throw CLI::ValidationError("--weights", "it is for a model file, and --model is a folder");
-    }
-  });
+}
+
+inline void add_data_flags(CLI::App& app, DataFlags& flags,
+                           const std::vector<std::string>& columns) {
+  for (const std::string& column : columns) {
+    app.add_option_function<std::string>(
+           "--" + column + "-column",
+           [&flags, column](const std::string& name) { flags.columns[column] = name; },
+           "The column to read in place of '" + column + "'.")
+        ->type_name("NAME");
+  }
+  app.add_option("--data-format", flags.format, "For a file whose name misleads.")
+      ->check(CLI::IsMember({"text", "json", "csv", "parquet"}));
+  app.add_option("--encoding", flags.encoding,
+                 "For a file that is not in UTF-8 or UTF-16, as in cp1252.");
+  app.add_flag("--chat", flags.is_chat,
+               "Make each prompt a user's turn in the model's chat template.");
 }
 
 inline void add_keep_noise(CLI::App& app, bool& keep_noise) {

@@ -20,6 +20,8 @@ constexpr std::array kRemedies = {
            "Check that config.json and the weights in --model are from the same model, and that it "
            "was saved with the head that this program runs. For a model file, check --weights."},
     Remedy{"give weights that have it", "give --weights that have it"},
+    Remedy{"set that to 0, or leave the layer",
+           "leave out --lora-dropout, or leave the layer out of --lora-targets"},
     Remedy{"set .keep_noise", "give --keep-noise"},
     Remedy{"if you trust it, add", "this program runs only those"},
     Remedy{"untie them, or ignore one", "load the model in Transformers, and save it again"},

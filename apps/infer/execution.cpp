@@ -53,7 +53,8 @@ Result join(const std::vector<Result>& parts, std::optional<std::int64_t> pad_to
   for (const Result& part : parts) {
     rows.push_back(part.rows);
     longest = std::max(longest, part.rows.size(-1));
-    joined.new_tokens += part.new_tokens;
+    joined.new_tokens.insert(joined.new_tokens.end(), part.new_tokens.begin(),
+                             part.new_tokens.end());
   }
   for (at::Tensor& part : rows) {
     if (pad_token) part = at::constant_pad_nd(part, {0, longest - part.size(-1)}, *pad_token);

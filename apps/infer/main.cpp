@@ -10,6 +10,7 @@
 #include "apps/common/remedies.h"
 #include "apps/infer/arguments.h"
 #include "apps/infer/execution.h"
+#include "apps/infer/generation_task.h"
 #include "apps/infer/placement.h"
 #include "apps/infer/task.h"
 #include "models/hub/model_folder.h"
@@ -21,8 +22,9 @@ namespace {
 namespace fs = std::filesystem;
 
 void require_writable_outputs(const Arguments& arguments) {
-  const std::vector<fs::path> inputs = {arguments.model, arguments.weights, arguments.input,
-                                        arguments.device_map.value_or("")};
+  const std::vector<fs::path> inputs = {arguments.model,   arguments.weights,
+                                        arguments.input,   arguments.prompts_file,
+                                        arguments.adapter, arguments.device_map.value_or("")};
   apps::require_not_an_input("--output", arguments.output, inputs);
   apps::require_not_an_input("--metrics", arguments.metrics, inputs);
   apps::require_writable_file("--output", arguments.output);
@@ -31,8 +33,11 @@ void require_writable_outputs(const Arguments& arguments) {
 }
 
 void report(const Outcome& outcome, const Task& task, const Arguments& arguments) {
-  const auto& [rows, new_tokens] = outcome.result;
-  if (!arguments.output.empty()) save_tensors({{task.output_name, rows}}, arguments.output);
+  const at::Tensor& rows = outcome.result.rows;
+  std::size_t new_tokens = 0;
+  for (const models::TokenList& row : outcome.result.new_tokens) new_tokens += row.size();
+  if (!arguments.output.empty() && arguments.output.extension() != ".jsonl")
+    save_tensors({{task.output_name, rows}}, arguments.output);
   if (!arguments.metrics.empty()) {
     std::ofstream file(arguments.metrics);
     file << fmt::format(R"({{"seconds": {}, "new_tokens": {}}})", outcome.seconds, new_tokens)
@@ -43,6 +48,7 @@ void report(const Outcome& outcome, const Task& task, const Arguments& arguments
                               "cannot write " + arguments.metrics.string());
     }
   }
+  if (arguments.prints_text()) return;
   // A plan may be on its way to another program.
   (arguments.print_plan ? std::cerr : std::cout) << fmt::format(
       "{} {} in {:.2f} s{}; {}\n", task.output_name, rows.sizes().vec(), outcome.seconds,
@@ -51,33 +57,45 @@ void report(const Outcome& outcome, const Task& task, const Arguments& arguments
 }
 
 void run_task(Accelerator& accelerator, const Task& task, c10::Device device,
-              const Arguments& arguments) {
-  const Outcome outcome = execute(accelerator, task, device, arguments.batch_size);
-  if (accelerator.is_main_process()) report(outcome, task, arguments);
+              const Arguments& arguments, Generation* generation = nullptr) {
+  constexpr std::int64_t kTextsAtOnce = 16;
+  const Outcome outcome = execute(
+      accelerator, task, device,
+      arguments.has_text() ? arguments.batch_size.value_or(kTextsAtOnce) : arguments.batch_size);
+  if (!accelerator.is_main_process()) return;
+  if (generation != nullptr) generation->put_out_texts(outcome.result);
+  report(outcome, task, arguments);
 }
 
-/// So that no strategy sets memory aside for gradients.
-void freeze(ModuleRef model) {
+void adapt_and_freeze(ModuleRef model, const Arguments& arguments) {
+  if (!arguments.adapter.empty()) load_lora(model, arguments.adapter);
+  // So that no strategy sets memory aside for gradients.
   for (const at::Tensor& parameter : hub::parameters_of(model)) parameter.set_requires_grad(false);
 }
 
-void run_folder(Accelerator& accelerator, const Arguments& arguments) {
+void run_folder(Accelerator& accelerator, apps::TextHelper& helper, const Arguments& arguments) {
+  if (!arguments.weights.empty())
+    throw Error("--weights is for a model file, and --model is a folder");
   const hub::ModelFolder folder(accelerator, arguments.model);
   if (arguments.dtype == at::kHalf && folder.title() == "T5") {
     throw Error("T5's activations overflow in --dtype float16; use bfloat16");
   }
   const auto model = folder.make_model({.dtype = arguments.dtype.value_or(at::kFloat)});
   model->eval();
-  freeze(model);
+  adapt_and_freeze(model, arguments);
   const Placement placement(accelerator, model, arguments);
-  if (arguments.input.empty()) return;
-  const Task task = make_task(*model, folder, arguments);
+  if (!arguments.has_input()) return;
+  auto* text_model = dynamic_cast<models::LanguageModel*>(model.get());
+  std::optional<Generation> generation;
+  if (text_model != nullptr && arguments.generates())
+    generation.emplace(accelerator, helper, *text_model, folder, arguments);
+  const Task task = generation ? generation->task() : make_task(*model, folder, arguments);
   PrepareOptions options = folder.weight_options(arguments.load_mode);
-  if (const auto* text_model = dynamic_cast<const models::LanguageModel*>(model.get())) {
+  if (text_model != nullptr) {
     options.plan.head_width = text_model->traits().head_width;
   }
   placement.load(options);
-  run_task(accelerator, task, placement.device(), arguments);
+  run_task(accelerator, task, placement.device(), arguments, generation ? &*generation : nullptr);
 }
 
 void run_file(Accelerator& accelerator, const Arguments& arguments) {
@@ -86,23 +104,30 @@ void run_file(Accelerator& accelerator, const Arguments& arguments) {
     throw Error("a model file computes in the types that it was saved with; leave out --dtype");
   }
   model.eval();
-  freeze(model.module());
+  adapt_and_freeze(model.module(), arguments);
   const Placement placement(accelerator, model.module(), arguments);
-  if (arguments.input.empty()) return;
+  if (!arguments.has_input()) return;
   const Task task = make_task(model, arguments);
   placement.load({.weights = arguments.weights, .load_mode = arguments.load_mode});
   run_task(accelerator, task, placement.device(), arguments);
 }
 
-void infer(const Arguments& arguments) {
+void infer(Arguments arguments) {
   Accelerator accelerator;
+  std::optional<apps::TextHelper> helper(std::in_place);
+  arguments.model = apps::locate_model(accelerator, *helper, arguments.model,
+                                       /*with_weights=*/arguments.has_input());
+  arguments.adapter = apps::locate_model(accelerator, *helper, arguments.adapter);
+  // Its memory is the model's, unless it has more to do.
+  if (!arguments.has_text()) helper.emplace();
   if (accelerator.is_main_process()) require_writable_outputs(arguments);
   std::error_code absent;
   if (!fs::exists(arguments.model, absent)) {
-    throw Error(fmt::format("there is no {}; --model takes a folder or a file on this machine",
+    throw Error(fmt::format("there is no {}; --model takes a folder, a file, or a name on the hub",
                             arguments.model.string()));
   }
-  (fs::is_directory(arguments.model) ? run_folder : run_file)(accelerator, arguments);
+  fs::is_directory(arguments.model) ? run_folder(accelerator, *helper, arguments)
+                                    : run_file(accelerator, arguments);
 }
 
 }  // namespace

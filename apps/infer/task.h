@@ -13,7 +13,8 @@ namespace muster::infer {
 struct Result {
   /// On the CPU.
   at::Tensor rows;
-  std::int64_t new_tokens = 0;
+  /// Those of each row, if it generates.
+  std::vector<models::TokenList> new_tokens{};
 };
 
 inline auto tie_members(Result& result) { return std::tie(result.rows, result.new_tokens); }
@@ -29,7 +30,7 @@ struct Task {
   std::optional<std::int64_t> pad_token;
 };
 
-/// The model must outlive the task.
+/// For one forward pass. The model must outlive the task.
 Task make_task(torch::nn::Module& model, const hub::ModelFolder& folder,
                const Arguments& arguments);
 Task make_task(hub::ModelFile& model, const Arguments& arguments);

@@ -12,22 +12,26 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   CLI::App app("Trains a model, alone or under muster launch.", "muster-train");
   app.option_defaults()->take_last();
   add_path(app, "--model", parsed.model,
-           "A Hugging Face folder with GPT-2, Llama or T5, or a .pt2 or TorchScript file whose "
+           "A name on the Hugging Face hub, its folder, or a .pt2 or TorchScript file whose "
            "first result is its loss. With config.json alone, weights are drawn from --seed.")
       ->required();
-  apps::add_weights(app, parsed.model, parsed.weights);
+  apps::add_weights(app, parsed.weights);
   add_path(app, "--data", parsed.data,
-           "A safetensors file with input_ids [rows, length], or with a model file's arguments; "
-           "for a byte-level model also text.");
+           "Text, JSON Lines, JSON, CSV or Parquet, with text, prompt and completion, or messages; "
+           "or safetensors with input_ids [rows, length], or with a model file's arguments.");
+  auto* epochs = app.add_option("--epochs", parsed.epochs, "Passes over the data.")
+                     ->check(between(1e-9, 1e6))
+                     ->capture_default_str();
   app.add_option("--steps", parsed.steps,
-                 "Optimizer steps; by default one pass over the data. 0 only loads the weights.")
+                 "Optimizer steps, in place of epochs. 0 only loads the weights.")
+      ->excludes(epochs)
       ->check(between(0, kLarge));
   app.add_option("--batch-size", parsed.batch_size, "Rows per data-parallel rank and batch.")
       ->check(between(1, 1e9))
       ->capture_default_str();
-  app.add_option(
-         "--seq-len", parsed.seq_len,
-         "Bytes per row of a text file; by default 128, or the model's limit if that is less.")
+  app.add_option("--seq-len", parsed.seq_len,
+                 "The most tokens in a row of text; by default 1024 for plain text, 128 for bytes, "
+                 "and else the model's limit.")
       ->check(between(2, kLarge));
   app.add_option("--optimizer", parsed.optimizer,
                  "sgd is plain. muon steps the blocks' matrices, and AdamW the rest.")
@@ -36,6 +40,10 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.add_option("--lr", parsed.lr, "The learning rate.")
       ->check(between(0, kLarge))
       ->capture_default_str();
+  app.add_option(
+         "--weight-decay", parsed.weight_decay,
+         "For all but norms and biases. By default, all parameters get the optimizer's own.")
+      ->check(between(0, kLarge));
   app.add_option("--max-grad-norm", parsed.max_grad_norm,
                  "Clip gradients to this norm. 0: do not clip.")
       ->check(between(0, kLarge));
@@ -70,7 +78,29 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
                   "What its weights are stored as; by default as in --model.")
       ->needs("--output");
 
+  app.option_defaults()->group("LoRA");
+  auto* rank = app.add_option("--lora-rank", parsed.lora_rank,
+                              "Train adapters of this rank, and save them for PEFT.")
+                   ->check(between(1, 65536));
+  app.add_option("--lora-alpha", parsed.lora_alpha,
+                 "They are scaled by this over the rank; by default by 1.")
+      ->check(between(1e-9, 1e9))
+      ->needs(rank);
+  app.add_option("--lora-dropout", parsed.lora_dropout, "On their input.")
+      ->check(between(0, 0.99))
+      ->needs(rank);
+  app.add_option("--lora-targets", parsed.lora_targets,
+                 "Layers by name, with commas between; by default all linear ones but the head.")
+      ->delimiter(',')
+      ->take_all()
+      ->needs(rank);
+  add_path(app, "--adapter", parsed.adapter, "Start from this PEFT folder's adapters instead.")
+      ->excludes(rank);
+  app.add_flag("--merge-lora", parsed.merge_lora,
+               "Make --output the whole model, with the adapters merged in.");
+
   app.option_defaults()->group("Reading data");
+  apps::add_data_flags(app, parsed.data_flags, {"text", "prompt", "completion", "messages"});
   app.add_flag("--split-batches", parsed.split_batches,
                "--batch-size counts the rows of all ranks together.");
   app.add_flag("--dispatch-batches", parsed.dispatch_batches,
@@ -81,10 +111,13 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.option_defaults()->group("Watching a run");
   auto* eval_data = add_path(app, "--eval-data", parsed.eval_data,
                              "Print the loss on this file, of the same kinds as --data.");
+  app.add_option("--eval-split", parsed.eval_split,
+                 "Or on this share of --data, which is not trained on.")
+      ->check(between(1e-9, 0.99))
+      ->excludes(eval_data);
   app.add_option("--eval-every", parsed.eval_every,
-                 "Do so every so many steps, and not only at the end.")
-      ->check(between(0, kLarge))
-      ->needs(eval_data);
+                 "Do so every so many steps, and not after each epoch.")
+      ->check(between(0, kLarge));
   auto* log_with = app.add_option("--log-with", parsed.log_with, "Trackers, with commas between.")
                        ->delimiter(',')
                        ->take_all()
@@ -105,6 +138,10 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
                  "Keep only the newest ones. 0: keep all.")
       ->check(between(0, kLarge))
       ->needs(folder);
+  app.add_flag("--keep-best", parsed.keep_best,
+               "Keep the one with the lowest held-out loss in its folder best/, and make that the "
+               "--output.")
+      ->needs(folder);
   app.add_flag("--async-save", parsed.async_save, "Train on while a checkpoint is written.")
       ->needs(folder);
   app.add_flag("--resume", parsed.resume, "Go on from the newest checkpoint, if there is one.")
@@ -116,11 +153,22 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
 
   if (!apps::parse(app, words)) return std::nullopt;
   for (const CLI::Option* option : app.parse_order()) parsed.given.insert(option->get_name());
+  parsed.model_name = parsed.model.string();
+  for (const char* flag : {"--eval-every", "--keep-best"}) {
+    if (parsed.given.contains(flag) && !parsed.evaluates()) {
+      throw std::invalid_argument(fmt::format("{} requires --eval-data or --eval-split", flag));
+    }
+  }
+  if (parsed.merge_lora && !parsed.has_adapters())
+    throw std::invalid_argument("--merge-lora requires --lora-rank or --adapter");
+  if (parsed.output_dtype && parsed.saves_adapters()) {
+    throw std::invalid_argument(
+        "adapters are saved in float32; leave out --output-dtype, or add --merge-lora");
+  }
   if (parsed.data.empty() && parsed.steps != 0) {
     throw std::invalid_argument("--data is required, unless --steps is 0");
   }
-  if (parsed.steps == 0 &&
-      (parsed.resume || !parsed.resume_from.empty() || !parsed.eval_data.empty())) {
+  if (parsed.steps == 0 && (parsed.resume || !parsed.resume_from.empty() || parsed.evaluates())) {
     throw std::invalid_argument(
         "--steps 0 only loads and saves the model, so it does not go with --resume, --resume-from "
         "or --eval-data; for a checkpoint's weights, use muster merge-weights");

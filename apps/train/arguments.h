@@ -9,23 +9,32 @@
 #include <string>
 #include <vector>
 
+#include "apps/common/data_flags.h"
+
 namespace muster::train {
 
 struct Arguments {
+  /// A name on the hub is replaced with its folder.
   std::filesystem::path model;
+  /// As it was given.
+  std::string model_name;
   /// For a model file, in place of its own.
   std::filesystem::path weights;
   std::filesystem::path data;
+  apps::DataFlags data_flags;
   std::filesystem::path metrics;
   std::filesystem::path output;
   /// Empty: that of the model's weights.
   std::optional<c10::ScalarType> output_dtype;
-  /// Empty: one pass over the data.
+  /// Empty: as the epochs say.
   std::optional<std::int64_t> steps;
+  double epochs = 1;
   std::int64_t batch_size = 8;
   std::optional<std::int64_t> seq_len;
   std::string optimizer = "adamw";
   double lr = 1e-4;
+  /// Empty: the optimizer's own, for all parameters.
+  std::optional<double> weight_decay;
   std::string lr_schedule = "constant";
   std::int64_t warmup_steps = 0;
   /// 0: no clipping.
@@ -42,8 +51,16 @@ struct Arguments {
   bool dispatch_batches = false;
   std::size_t num_workers = 0;
 
+  std::optional<std::int64_t> lora_rank;
+  std::optional<double> lora_alpha;
+  double lora_dropout = 0;
+  std::vector<std::string> lora_targets;
+  std::filesystem::path adapter;
+  bool merge_lora = false;
+
   std::filesystem::path eval_data;
-  /// 0: only at the end.
+  double eval_split = 0;
+  /// 0: after each of several epochs, and at the end.
   std::int64_t eval_every = 0;
   std::vector<std::string> log_with;
   std::filesystem::path logging_dir = "runs";
@@ -54,6 +71,7 @@ struct Arguments {
   std::int64_t checkpoint_every = 0;
   /// 0: all.
   std::size_t keep_checkpoints = 0;
+  bool keep_best = false;
   bool async_save = false;
   bool resume = false;
   std::filesystem::path resume_from;
@@ -61,6 +79,10 @@ struct Arguments {
 
   /// The flags that were on the command line, with dashes.
   std::set<std::string> given;
+
+  bool evaluates() const { return !eval_data.empty() || eval_split > 0; }
+  bool has_adapters() const { return lora_rank || !adapter.empty(); }
+  bool saves_adapters() const { return has_adapters() && !merge_lora; }
 };
 
 /// Empty if the arguments only asked for help, which has then been printed.

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <muster/error.h>
 
+#include <cmath>
 #include <fstream>
 #include <utility>
 
@@ -69,7 +70,9 @@ void require_fit_for_checkpoints(const Arguments& arguments) {
   }
   apps::require_writable("--checkpoint-dir", folder);
   if (arguments.resume || !arguments.resume_from.empty()) return;
-  if (const std::vector<fs::path> earlier = checkpoints_at(folder); !earlier.empty()) {
+  for (const fs::path& place : {folder, folder / "best"}) {
+    const std::vector<fs::path> earlier = checkpoints_at(place);
+    if (earlier.empty()) continue;
     throw Error(
         fmt::format("{} is from an earlier run; add --resume to go on with it, or give "
                     "--checkpoint-dir another folder",
@@ -91,20 +94,25 @@ void require_output_beside_checkpoints(const Arguments& arguments) {
 }
 
 Checkpoints::Checkpoints(Accelerator& accelerator, const Task& task, Dataset& dataset,
-                         const Arguments& arguments)
+                         const std::optional<Dataset>& held_out, const Arguments& arguments)
     : accelerator_(accelerator), task_(task), arguments_(arguments) {
   if (arguments.checkpoint_dir.empty() && arguments.resume_from.empty()) return;
-  const std::int64_t rows_per_step =
-      arguments.batch_size * accelerator.gradient_accumulation_steps() *
-      (arguments.split_batches ? 1 : accelerator.data_parallel_group().size());
+  const std::int64_t rows = rows_per_step(accelerator, arguments);
   if (accelerator.broadcast(accelerator.is_main_process() && resumes_unrecorded_run(arguments))) {
     // Its order and its place are those of a dataset that was filled in this way.
-    repeat_to_multiple_of(dataset, static_cast<std::size_t>(rows_per_step));
+    if (arguments.keep_best)
+      throw Error(
+          "a run that Muster 0.1 began has no place for its best loss; leave out --keep-best");
+    repeat_to_multiple_of(dataset, static_cast<std::size_t>(rows));
     return;
   }
   const std::string data =
       accelerator.broadcast(accelerator.is_main_process() ? dataset.fingerprint() : std::string());
-  record_.emplace(accelerator_, arguments, data, task.settings(), rows_per_step);
+  if (arguments.keep_best) {
+    held_out_fingerprint_ = accelerator.broadcast(
+        accelerator.is_main_process() ? held_out.value().fingerprint() : std::string());
+  }
+  record_.emplace(accelerator_, arguments, data, task.settings(), rows);
   accelerator.register_for_checkpointing("muster-train", *record_);
 }
 
@@ -116,7 +124,16 @@ std::optional<std::uint64_t> Checkpoints::resume(DataLoaderBase& loader, std::in
   // A new run finds nothing there, but so has the folder to itself from its start.
   const bool opens_folder =
       !arguments_.checkpoint_dir.empty() && (arguments_.resume || arguments_.resume_from.empty());
-  if (opens_folder) step = accelerator_.load_state_if_any(arguments_.checkpoint_dir, options);
+  // The best one has its own loss in it, so no crash can part the two.
+  if (opens_folder && arguments_.keep_best)
+    step = accelerator_.load_state_if_any(best_folder(), options);
+  if (const auto loss =
+          step ? record_.value().saved_held_out_loss(held_out_fingerprint_) : std::nullopt)
+    best_ = {*step, *loss};
+  if (const auto latest = opens_folder
+                              ? accelerator_.load_state_if_any(arguments_.checkpoint_dir, options)
+                              : std::nullopt)
+    step = latest;
   if (!step && !arguments_.resume_from.empty()) {
     step = accelerator_.load_state(arguments_.resume_from, options);
   }
@@ -138,6 +155,20 @@ void Checkpoints::save(std::uint64_t step, std::function<void(const fs::path&)> 
   write_model_files();
 }
 
+bool Checkpoints::keep_if_best(std::uint64_t step, double loss) {
+  if (!arguments_.keep_best || !std::isfinite(loss) || (best_ && best_->loss <= loss)) return false;
+  record_.value().set_held_out_loss(held_out_fingerprint_, loss);
+  accelerator_.save_state(best_folder(), {.step = step, .total_limit = 1, .overwrite = true});
+  best_ = {step, loss};
+  write_model_files();
+  return true;
+}
+
+std::optional<std::uint64_t> Checkpoints::return_to_best(std::uint64_t step) {
+  if (!best_ || best_->step == step) return std::nullopt;
+  return accelerator_.load_state(best_folder(), {.allow_other_data = true});
+}
+
 void Checkpoints::require_same_run(DataLoaderBase& loader, bool has_steps_left) const {
   if (!record_) return;
   std::vector<std::string> changes = record_->changes(has_steps_left);
@@ -155,8 +186,11 @@ void Checkpoints::require_same_run(DataLoaderBase& loader, bool has_steps_left) 
 }
 
 void Checkpoints::write_model_files() {
-  if (std::exchange(has_model_files_, true) || !accelerator_.is_main_process()) return;
+  if (std::exchange(has_model_files_, true) || !accelerator_.is_main_process() ||
+      arguments_.has_adapters())
+    return;
   task_.write_model_files(arguments_.checkpoint_dir / "model-files");
+  if (arguments_.keep_best) task_.write_model_files(best_folder() / "model-files");
 }
 
 }  // namespace muster::train

@@ -18,7 +18,7 @@ class Checkpoints {
  public:
   /// Collective. Gives `dataset` the rows that it has in the run that is to be resumed.
   Checkpoints(Accelerator& accelerator, const Task& task, Dataset& dataset,
-              const Arguments& arguments);
+              const std::optional<Dataset>& held_out, const Arguments& arguments);
   Checkpoints(const Checkpoints&) = delete;
   Checkpoints& operator=(const Checkpoints&) = delete;
   ~Checkpoints() = default;
@@ -27,8 +27,19 @@ class Checkpoints {
   std::optional<std::uint64_t> resume(DataLoaderBase& loader, std::int64_t last_step);
   /// Collective.
   void save(std::uint64_t step, std::function<void(const std::filesystem::path&)> on_complete);
+  /// Collective. Under --keep-best, saves this step if its held-out loss is the lowest so far, and
+  /// then returns true.
+  bool keep_if_best(std::uint64_t step, double loss);
+  /// Collective. Loads that one, unless the run is at its step. Returns its step if it has.
+  std::optional<std::uint64_t> return_to_best(std::uint64_t step);
 
  private:
+  struct Best {
+    std::uint64_t step;
+    double loss;
+  };
+
+  std::filesystem::path best_folder() const { return arguments_.checkpoint_dir / "best"; }
   void require_same_run(DataLoaderBase& loader, bool has_steps_left) const;
   /// For `muster merge-weights`. Only once the folder is known to be this run's.
   void write_model_files();
@@ -37,6 +48,8 @@ class Checkpoints {
   const Task& task_;
   const Arguments& arguments_;
   std::optional<RunRecord> record_;
+  std::string held_out_fingerprint_;
+  std::optional<Best> best_;
   bool has_model_files_ = false;
 };
 

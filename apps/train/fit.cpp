@@ -26,6 +26,14 @@ LoaderOptions loader_options(const Arguments& arguments) {
           .num_workers = arguments.num_workers};
 }
 
+Loader make_loader(Accelerator& accelerator, const Dataset& dataset, const Arguments& arguments) {
+  LoaderOptions options = loader_options(arguments);
+  if (!dataset.padded_length || !options.shuffle) return accelerator.prepare(dataset, options);
+  options.shuffle = false;
+  return accelerator.prepare(dataset, LengthSampler(dataset, rows_per_step(accelerator, arguments)),
+                             options);
+}
+
 class Run {
  public:
   Run(Accelerator& accelerator, Task& task, Checkpoints& checkpoints, const Dataset& dataset,
@@ -37,9 +45,10 @@ class Run {
         arguments_(arguments),
         rows_(static_cast<std::int64_t>(dataset.rows)),
         held_out_(std::move(held_out)),
-        loader_(accelerator.prepare(dataset, loader_options(arguments))),
-        steps_(arguments.steps.value_or(
-            ((std::ssize(loader_) - 1) / accelerator.gradient_accumulation_steps()) + 1)),
+        loader_(make_loader(accelerator, dataset, arguments)),
+        epoch_steps_(((std::ssize(loader_) - 1) / accelerator.gradient_accumulation_steps()) + 1),
+        steps_(arguments.steps.value_or(std::max<std::int64_t>(
+            std::llround(arguments.epochs * static_cast<double>(epoch_steps_)), 1))),
         optimizers_(accelerator, task.model(), arguments, steps_) {
     const std::int64_t batches = steps_ * accelerator.gradient_accumulation_steps();
     require_batch_sizes(dataset.rows, /*reaches_end=*/batches >= std::ssize(loader_));
@@ -60,6 +69,10 @@ class Run {
     accelerator_.wait_for_save();
     if (!arguments_.log_with.empty()) accelerator_.end_training();
     progress_.reset();
+    if (!is_finished || arguments_.output.empty()) return is_finished;
+    if (const auto best = checkpoints_.return_to_best(static_cast<std::uint64_t>(step_))) {
+      say(fmt::format("going back to step {}, which had the lowest held-out loss", *best));
+    }
     return is_finished;
   }
 
@@ -81,7 +94,7 @@ class Run {
   void start_trackers() {
     accelerator_.init_trackers(kProjectName, {.log_with = arguments_.log_with,
                                               .logging_dir = arguments_.logging_dir,
-                                              .config = {{"model", arguments_.model.string()},
+                                              .config = {{"model", arguments_.model_name},
                                                          {"batch_size", arguments_.batch_size},
                                                          {"lr", arguments_.lr},
                                                          {"steps", steps_},
@@ -105,7 +118,7 @@ class Run {
         }
       }
       report(result);
-      if (held_out_ && is_due(arguments_.eval_every)) evaluate(*held_out_);
+      if (held_out_ && is_due(eval_every())) evaluate(*held_out_);
       is_preempted = saves && accelerator_.preempted();
       const bool saves_now = saves && (is_preempted || is_due(arguments_.checkpoint_every));
       if (saves_now || step_ == steps_) require_finite_weights();
@@ -113,6 +126,10 @@ class Run {
     }
     if (step_ < steps_) say(fmt::format("stopping after step {}; go on with --resume", step_));
     return step_ == steps_;
+  }
+
+  std::int64_t eval_every() const {
+    return arguments_.eval_every == 0 && !arguments_.steps ? epoch_steps_ : arguments_.eval_every;
   }
 
   bool is_due(std::int64_t every) const {
@@ -142,11 +159,17 @@ class Run {
     if (reaches_end && rest > 0) task_.require_batch_size(rest);
   }
 
-  /// Over the ranks.
-  double mean_of(const torch::Tensor& sum, std::int64_t count) {
+  /// Over the ranks, with the sum of their `units`.
+  std::pair<double, std::int64_t> mean_of(const torch::Tensor& sum, std::int64_t count,
+                                          std::int64_t units = 0) {
     const torch::Tensor sums =
-        accelerator_.reduce(torch::stack({sum, torch::full_like(sum, count)})).cpu();
-    return sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0);
+        accelerator_
+            .reduce(torch::stack({sum, torch::full_like(sum, count), torch::full_like(sum, units)}))
+            .cpu();
+    // The ranks of a tensor-parallel group have the same rows.
+    const int copies = accelerator_.num_processes() / accelerator_.data_parallel_group().size();
+    return {sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0),
+            sums[2].item<std::int64_t>() / copies};
   }
 
   torch::Tensor zero() const {
@@ -154,10 +177,8 @@ class Run {
   }
 
   std::int64_t rows_of_next_step() const {
-    const std::int64_t full = rows_of_a_rank() * accelerator_.data_parallel_group().size() *
-                              accelerator_.gradient_accumulation_steps();
     const std::int64_t left = rows_ - static_cast<std::int64_t>(loader_.state().examples);
-    return std::min(full, left > 0 ? left : rows_);
+    return std::min(rows_per_step(accelerator_, arguments_), left > 0 ? left : rows_);
   }
 
   StepResult take_step() {
@@ -165,9 +186,11 @@ class Run {
     StepResult result{.lr = optimizers_.rate()};
     torch::Tensor losses = zero();
     std::int64_t all_counted = 0;
+    std::int64_t units = 0;
     const std::int64_t step_rows = rows_of_next_step();
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
       const TensorMap& batch = next_batch();
+      const std::int64_t batch_units = task_.units_in(batch, real_rows_of(loader_));
       const auto [value, counted, is_sum] = task_.loss(batch, real_rows_of(loader_));
       // The weighted mean of these is the sum over the whole step.
       const at::Tensor loss =
@@ -177,7 +200,7 @@ class Run {
       accelerator_.backward(loss);
       if (counted > 0) losses.add_(loss.detach(), counted);
       all_counted += counted;
-      result.units += task_.units_in(batch) * accelerator_.data_parallel_group().size();
+      units += batch_units;
     }
     if (arguments_.max_grad_value > 0) {
       accelerator_.clip_grad_value_(parameters_, arguments_.max_grad_value);
@@ -187,7 +210,7 @@ class Run {
     }
     optimizers_.step();
 
-    result.loss = mean_of(losses, all_counted);
+    std::tie(result.loss, result.units) = mean_of(losses, all_counted, units);
     result.was_skipped = optimizers_.step_was_skipped();
     result.seconds = std::chrono::duration<double>(Clock::now() - start).count();
     return result;
@@ -226,9 +249,11 @@ class Run {
       total = {total.value + sum.value, total.count + sum.count};
     }
     switch_back();
-    const double loss = mean_of(total.value, total.count);
+    const double loss = mean_of(total.value, total.count).first;
     say(fmt::format("step {}: held-out loss {:.6f}", step_, loss));
     log({{"eval_loss", loss}});
+    if (checkpoints_.keep_if_best(static_cast<std::uint64_t>(step_), loss))
+      say("saved as the best so far");
   }
 
   void save() {
@@ -257,6 +282,7 @@ class Run {
   std::optional<Dataset> held_out_;
 
   Loader loader_;
+  std::int64_t epoch_steps_;
   std::int64_t steps_;
   Optimizers optimizers_;
   std::int64_t step_ = 0;
@@ -269,7 +295,7 @@ class Run {
 
 bool fit(Accelerator& accelerator, Task& task, Dataset dataset, std::optional<Dataset> held_out,
          const Arguments& arguments) {
-  Checkpoints checkpoints(accelerator, task, dataset, arguments);
+  Checkpoints checkpoints(accelerator, task, dataset, held_out, arguments);
   return Run(accelerator, task, checkpoints, dataset, std::move(held_out), arguments).train();
 }
 

@@ -1,11 +1,10 @@
-#include <fmt/format.h>
 
-#include <iostream>
-
+#include <muster/models/label_loss.h>
+#include "apps/train/output.h"
 #include "apps/train/task.h"
 #include "apps/train/token_dataset.h"
 #include "models/hub/model_files.h"
-#include "models/label_loss.h"
+#include "models/hub/model_folder.h"
 
 namespace muster::train {
 namespace {
@@ -15,15 +14,7 @@ class LanguageTask final : public Task {
   LanguageTask(Accelerator& accelerator, const Arguments& arguments)
       : arguments_(arguments), folder_(accelerator, arguments.model) {
     torch::manual_seed(arguments.seed);
-    model_ = std::dynamic_pointer_cast<models::LanguageModel>(
-        folder_.make_model({.dropout = arguments.dropout}));
-    if (!model_) {
-      throw Error(fmt::format(
-          "{} holds a {}, but of folders this program trains only GPT-2, Llama and T5; export the "
-          "model with its loss, and give --model that file",
-          arguments.model.string(), folder_.title()));
-    }
-    model_->call_blocks_through(&maybe_checkpoint<models::Block, std::vector<torch::Tensor>>);
+    model_ = folder_.make_language_model({.dropout = arguments.dropout});
   }
 
   ModuleRef model() const override { return model_; }
@@ -32,21 +23,24 @@ class LanguageTask final : public Task {
   std::string settings() const override { return folder_.settings(); }
 
   PrepareOptions prepare_options() const override {
-    PrepareOptions options =
-        folder_.weights().exist ? folder_.weight_options(arguments_.load_mode) : PrepareOptions{};
-    options.plan.head_width = model_->traits().head_width;
-    return options;
+    return folder_.prepare_options(*model_, arguments_.load_mode);
   }
 
-  Dataset read_data(const std::filesystem::path& file) override {
-    const TokenDataset tokens(file, arguments_.seq_len, folder_, model_->traits());
-    if (!trains_on_bytes_) trains_on_bytes_ = tokens.is_bytes();
-    return {tokens.size(), std::bind_front(&TokenDataset::select, tokens),
-            std::bind_front(&TokenDataset::fingerprint, tokens)};
+  std::string peft_task() const override { return text_model().peft_task(); }
+
+  Dataset read_data(Accelerator& accelerator, apps::TextHelper& helper,
+                    const std::filesystem::path& file) override {
+    TokenData data = read_tokens(accelerator, helper, file, arguments_, text_model());
+    if (!trains_on_bytes_) trains_on_bytes_ = data.are_bytes;
+    // Its batches are packed.
+    if (!model_->traits().has_encoder()) data.dataset.padded_length = {};
+    return data.dataset;
   }
 
   const char* unit() const override { return "tokens"; }
-  std::int64_t units_in(const TensorMap& batch) const override { return batch.at("ids").numel(); }
+  std::int64_t units_in(const TensorMap& batch, std::int64_t rows) const override {
+    return tokens_in(batch, rows);
+  }
 
   BatchLoss loss(TensorMap batch, std::int64_t real_rows) override {
     return loss_of(batch, real_rows, LossReduction::kMean);
@@ -75,12 +69,14 @@ class LanguageTask final : public Task {
     const c10::ScalarType dtype = arguments_.output_dtype.value_or(folder_.weights().dtype);
     accelerator.save_model(model_, arguments_.output, {.dtype = dtype});
     if (!accelerator.is_main_process()) return;
-    for (const auto& file : folder_.copy_to(arguments_.output, saved_as(dtype))) {
-      std::cout << "removed the outdated " << file.string() << '\n';
-    }
+    print_removed(folder_.copy_to(arguments_.output, saved_as(dtype)));
   }
 
  private:
+  TextModel text_model() const {
+    return {folder_.path(), model_->traits(), folder_.is_byte_level()};
+  }
+
   hub::SavedModel saved_as(c10::ScalarType dtype) const {
     return {model_->name(), dtype, trains_on_bytes_.value_or(folder_.is_byte_level())};
   }
@@ -95,7 +91,25 @@ class LanguageTask final : public Task {
     const auto labels = targets.ne(models::kIgnoredLabel).sum().item<std::int64_t>();
     // In a decoder alone, padding on the right is hidden by the causal mask.
     const at::Tensor mask = batch.contains("mask") ? batch.at("mask") : at::Tensor();
-    return {models::label_loss(*model_, {batch.at("ids"), mask}, targets, reduction), labels};
+    models::Tokens tokens{batch.at("ids"), mask};
+    if (batch.contains("lengths") && !model_->traits().has_encoder()) {
+      const at::Tensor lengths =
+          batch.at("lengths").slice(0, 0, std::max<std::int64_t>(real_rows, 1)).cpu();
+      const auto* first = lengths.const_data_ptr<std::int64_t>();
+      tokens.lengths.assign(first, first + lengths.numel());
+      tokens.ids = packed(tokens.ids, tokens.lengths);
+      targets = packed(targets, tokens.lengths);
+    }
+    return {models::label_loss(*model_, tokens, targets, reduction), labels};
+  }
+
+  /// One row of the first rows, without their padding.
+  static at::Tensor packed(const at::Tensor& rows, const std::vector<std::int64_t>& lengths) {
+    std::vector<at::Tensor> parts;
+    parts.reserve(lengths.size());
+    for (const std::int64_t length : lengths)
+      parts.push_back(rows[std::ssize(parts)].narrow(0, 0, length));
+    return at::cat(parts).unsqueeze(0);
   }
 
   const Arguments& arguments_;

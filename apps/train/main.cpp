@@ -7,12 +7,15 @@
 
 #include <iostream>
 
-#include "apps/common/outputs.h"
 #include "apps/common/remedies.h"
 #include "apps/train/arguments.h"
 #include "apps/train/checkpoints.h"
+#include "apps/train/file_task.h"
 #include "apps/train/fit.h"
+#include "apps/train/output.h"
 #include "apps/train/progress.h"
+#include "models/hub/model_files.h"
+#include "models/hub/model_folder.h"
 #include "models/hub/parameters.h"
 
 namespace muster::train {
@@ -34,15 +37,21 @@ std::string count_text(std::int64_t count) {
                          : fmt::format("{:.1f}M", static_cast<double>(count) / 1e6);
 }
 
-void print_summary(const Accelerator& accelerator, const Task& task) {
+void print_summary(const Accelerator& accelerator, const Task& task, const Arguments& arguments) {
   std::int64_t count = 0;
+  std::int64_t trained = 0;
   for (const torch::Tensor& parameter : hub::parameters_of(task.model())) {
     count += parameter.numel();
+    if (parameter.requires_grad()) trained += parameter.numel();
   }
   const std::filesystem::path weights = task.source_of_weights();
   std::cout << fmt::format(
-                   "{}, {} parameters, {}; {}, on the {}\n", task.title(), count_text(count),
-                   weights.empty() ? "new weights" : "weights from " + weights.string(),
+                   "{}, {} parameters{}, {}; {}, on the {}\n", task.title(), count_text(count),
+                   trained < count ? fmt::format(" ({} trained)", count_text(trained)) : "",
+                   weights.empty()
+                       ? "new weights"
+                       : "weights from " +
+                             (weights == arguments.model ? arguments.model_name : weights.string()),
                    parallelism_text(accelerator), accelerator.device().is_cpu() ? "CPU" : "GPU")
             << std::flush;
 }
@@ -57,56 +66,62 @@ void print_peak_memory(Accelerator& accelerator) {
   }
 }
 
-/// On rank 0, which writes them.
-void require_writable_outputs(const Task& task, const Arguments& arguments) {
-  const std::vector inputs = {arguments.model, arguments.weights, arguments.data,
-                              arguments.eval_data};
-  apps::require_not_an_input("--metrics", arguments.metrics, inputs);
-  apps::require_not_an_input("--profile", arguments.profile, inputs);
-  if (!arguments.output.empty()) {
-    require_output_beside_checkpoints(arguments);
-    task.require_replaceable_output();
-    apps::require_writable("--output", arguments.output);
+std::unique_ptr<Task> make_task(Accelerator& accelerator, const Arguments& arguments) {
+  const std::filesystem::path& model = arguments.model;
+  if (std::error_code absent; std::filesystem::is_regular_file(model, absent) ||
+                              model.extension() == ".pt2" || model.extension() == ".pt") {
+    return std::make_unique<FileTask>(accelerator, arguments, model);
   }
-  if (!arguments.log_with.empty()) {
-    apps::require_writable("--logging-dir", arguments.logging_dir / kProjectName);
-  }
-  apps::require_writable_file("--metrics", arguments.metrics);
-  apps::require_writable_file("--profile", arguments.profile);
-  apps::require_different("--metrics and --profile", arguments.metrics, arguments.profile);
+  if (!arguments.weights.empty())
+    throw Error("--weights is for a model file, and --model is a folder");
+  hub::refuse_adapter(model);
+  return (hub::ModelFolder::foreign_type(model) ? make_exported_task : make_language_task)(
+      accelerator, arguments);
 }
 
-void train(const Arguments& arguments) {
+void add_adapters(const Task& task, const Arguments& arguments) {
+  if (!arguments.adapter.empty()) load_lora(task.model(), arguments.adapter);
+  if (!arguments.lora_rank) return;
+  torch::manual_seed(arguments.seed);
+  add_lora(task.model(), {.rank = *arguments.lora_rank,
+                          .alpha = arguments.lora_alpha,
+                          .dropout = arguments.lora_dropout,
+                          .targets = arguments.lora_targets,
+                          .base_model = arguments.model_name,
+                          .task_type = task.peft_task()});
+}
+
+void train(Arguments arguments) {
   Accelerator accelerator;
-  std::error_code absent;
-  const bool is_file = std::filesystem::is_regular_file(arguments.model, absent) ||
-                       arguments.model.extension() == ".pt2" ||
-                       arguments.model.extension() == ".pt";
-  const std::unique_ptr<Task> task =
-      (is_file ? make_file_task : make_language_task)(accelerator, arguments);
+  std::optional<apps::TextHelper> helper(std::in_place);
+  arguments.model = apps::locate_model(accelerator, *helper, arguments.model);
+  arguments.adapter = apps::locate_model(accelerator, *helper, arguments.adapter);
+  const std::unique_ptr<Task> task = make_task(accelerator, arguments);
+  add_adapters(*task, arguments);
   std::optional<Dataset> dataset;
   std::optional<Dataset> held_out;
   if (arguments.steps != 0) {
-    dataset = task->read_data(arguments.data);
-    if (!arguments.eval_data.empty()) held_out = task->read_data(arguments.eval_data);
+    dataset = task->read_data(accelerator, *helper, arguments.data);
+    if (!arguments.eval_data.empty())
+      held_out = task->read_data(accelerator, *helper, arguments.eval_data);
+    if (arguments.eval_split > 0) {
+      held_out = hold_out(*dataset, arguments.eval_split);
+      accelerator.print(held_out->rows, " rows are held out, and ", dataset->rows, " trained on");
+    }
   }
+  helper.reset();
   if (accelerator.is_main_process()) require_writable_outputs(*task, arguments);
   if (!arguments.checkpoint_dir.empty()) require_fit_for_checkpoints(arguments);
 
   accelerator.prepare(task->model(), task->prepare_options());
-  if (accelerator.is_main_process()) print_summary(accelerator, *task);
+  if (accelerator.is_main_process()) print_summary(accelerator, *task, arguments);
 
   if (dataset) {
     if (!fit(accelerator, *task, std::move(*dataset), std::move(held_out), arguments)) return;
   } else if (accelerator.is_main_process()) {
     const Progress empty_metrics_file(0, 0, arguments.metrics);
   }
-  if (!arguments.output.empty()) {
-    task->save(accelerator);
-    if (accelerator.is_main_process()) {
-      std::cout << "saved to " << arguments.output.string() << '\n';
-    }
-  }
+  if (!arguments.output.empty()) save_output(accelerator, *task, arguments);
   print_peak_memory(accelerator);
 }
 

@@ -76,6 +76,7 @@ void Progress::add(const StepResult& result) {
   // The first step is slow, so the average starts afresh at the second.
   const double weight = 1 / static_cast<double>(std::clamp<std::int64_t>(step_ - first_, 1, 20));
   seconds_per_step_ += weight * (result.seconds - seconds_per_step_);
+  units_per_step_ += weight * (static_cast<double>(result.units) - units_per_step_);
   seconds_since_shown_ += result.seconds;
   if (step_ == first_ || step_ == steps_ ||
       seconds_since_shown_ >= (on_terminal_ ? kSecondsBetweenRedraws : kSecondsBetweenLines)) {
@@ -90,11 +91,10 @@ void Progress::say(const std::string& line) const {
 
 void Progress::show(const StepResult& result) {
   seconds_since_shown_ = 0;
-  std::string line =
-      fmt::format("step {:>{}}/{}  loss {:7.4f}  {:6.0f} {}/s  {:>5} left", step_,
-                  std::to_string(steps_).size(), steps_, result.loss,
-                  static_cast<double>(result.units) / seconds_per_step_, unit_,
-                  clock_text(static_cast<double>(steps_ - step_) * seconds_per_step_));
+  std::string line = fmt::format(
+      "step {:>{}}/{}  loss {:7.4f}  {:6.0f} {}/s  {:>5} left", step_,
+      std::to_string(steps_).size(), steps_, result.loss, units_per_step_ / seconds_per_step_,
+      unit_, clock_text(static_cast<double>(steps_ - step_) * seconds_per_step_));
   if (!on_terminal_) {
     std::cout << line << '\n' << std::flush;
     return;

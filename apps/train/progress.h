@@ -44,6 +44,7 @@ class Progress {
   std::int64_t step_;
   /// Smoothed over the last steps.
   double seconds_per_step_ = 0;
+  double units_per_step_ = 0;
   double seconds_since_shown_ = 0;
 };
 

@@ -51,6 +51,10 @@ RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const 
                     {"--dropout", or_null(arguments.dropout)},
                     {"--local-sgd-steps", or_null(arguments.local_sgd_steps)}};
   if (arguments.keep_mode) own_["tuning"]["--keep-mode"] = true;
+  // The optimizer's state brings its own back.
+  if (arguments.weight_decay)
+    own_["config"]["the value of --weight-decay"] = *arguments.weight_decay;
+  if (arguments.lora_dropout > 0) own_["tuning"]["--lora-dropout"] = arguments.lora_dropout;
   const auto note_launchers = [&](const char* flag, json value) {
     own_["tuning"][flag] = std::move(value);
     given_.insert(flag);
@@ -91,6 +95,15 @@ std::vector<std::string> RunRecord::changes(bool has_steps_left) const {
     }
   }
   return lines;
+}
+
+void RunRecord::set_held_out_loss(const std::string& data, double loss) {
+  own_["held_out"] = {{"data", data}, {"loss", loss}};
+}
+
+std::optional<double> RunRecord::saved_held_out_loss(const std::string& data) const {
+  if (!saved_.contains("held_out") || saved_.at("held_out").at("data") != data) return std::nullopt;
+  return saved_.at("held_out").at("loss").get<double>();
 }
 
 bool RunRecord::has_other_order() const {

@@ -29,6 +29,11 @@ class RunRecord {
   /// Whether the checkpoint's place in the data means nothing here.
   bool has_other_order() const;
 
+  /// For the best checkpoint. `data` is the fingerprint of the rows that it was taken on.
+  void set_held_out_loss(const std::string& data, double loss);
+  /// Empty if the checkpoint has none for those rows.
+  std::optional<double> saved_held_out_loss(const std::string& data) const;
+
  private:
   std::set<std::string> given_;
   nlohmann::json own_;

@@ -4,26 +4,11 @@
 
 #include <functional>
 
+#include "apps/common/text_helper.h"
 #include "apps/train/arguments.h"
+#include "apps/train/dataset.h"
 
 namespace muster::train {
-
-/// The rows of a data file.
-struct Dataset {
-  std::size_t rows = 0;
-  /// Gives the rows with those numbers.
-  std::function<TensorMap(const at::Tensor&)> select;
-  /// Gives the shape and a checksum of the rows, however the file stores them.
-  std::function<std::string()> fingerprint;
-
-  TensorMap get_batch(c10::ArrayRef<std::size_t> numbers) const {
-    return select(at::tensor(std::vector<std::int64_t>(numbers.begin(), numbers.end())));
-  }
-  std::optional<std::size_t> size() const { return rows; }
-};
-
-/// Of those that are defined.
-std::uint64_t checksum_of(const std::vector<at::Tensor>& tensors);
 
 struct BatchLoss {
   /// For training, the mean. For evaluating, the sum, in float64.
@@ -48,16 +33,20 @@ class Task {
   /// Empty: they are new.
   virtual std::filesystem::path source_of_weights() const = 0;
   virtual PrepareOptions prepare_options() const = 0;
+  /// PEFT's name for what it does, or nothing.
+  virtual std::string peft_task() const { return {}; }
   /// As JSON, what a run that resumes must have kept.
   virtual std::string settings() const = 0;
 
-  /// Checks the whole file, so that a bad row cannot end a run halfway. --data comes first.
-  virtual Dataset read_data(const std::filesystem::path& file) = 0;
+  /// Collective. Checks the whole file, so that a bad row cannot end a run halfway. --data comes
+  /// first.
+  virtual Dataset read_data(Accelerator& accelerator, apps::TextHelper& helper,
+                            const std::filesystem::path& file) = 0;
   /// Throws if the model cannot take a batch of so many rows.
   virtual void require_batch_size(std::int64_t /*rows*/) const {}
-  /// What the progress line counts, as "tokens", and how many of them a batch has.
+  /// What the progress line counts, as "tokens", and how many of them a batch's first rows have.
   virtual const char* unit() const = 0;
-  virtual std::int64_t units_in(const TensorMap& batch) const = 0;
+  virtual std::int64_t units_in(const TensorMap& batch, std::int64_t rows) const = 0;
 
   /// Only the first `real_rows` count. The others keep the ranks even.
   virtual BatchLoss loss(TensorMap batch, std::int64_t real_rows) = 0;
@@ -73,9 +62,15 @@ class Task {
   virtual void save(Accelerator& accelerator) = 0;
 };
 
+/// Of all ranks and batches.
+inline std::int64_t rows_per_step(const Accelerator& accelerator, const Arguments& arguments) {
+  return arguments.batch_size * accelerator.gradient_accumulation_steps() *
+         (arguments.split_batches ? 1 : accelerator.data_parallel_group().size());
+}
+
 /// Collective. For a Hugging Face folder with one of the reference models.
 std::unique_ptr<Task> make_language_task(Accelerator& accelerator, const Arguments& arguments);
-/// For a .pt2 or TorchScript file, whose first result is its loss.
-std::unique_ptr<Task> make_file_task(Accelerator& accelerator, const Arguments& arguments);
+/// Collective. For a folder with any other model of Transformers, which is exported first.
+std::unique_ptr<Task> make_exported_task(Accelerator& accelerator, const Arguments& arguments);
 
 }  // namespace muster::train

@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <muster/tensor_file.h>
 
-#include "apps/train/task.h"
+#include "apps/train/text_dataset.h"
 #include "models/hub/file_kinds.h"
-#include "models/hub/model_files.h"
+#include "models/hub/input_check.h"
 
 namespace muster::train {
 
@@ -13,43 +13,33 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr std::int64_t kDefaultLength = 128;
+/// Rows of one length: tensors of ids, or the bytes of a text.
+class TokenDataset {
+ public:
+  TokenDataset(const fs::path& file, bool are_bytes, std::optional<std::int64_t> length,
+               const models::TextTraits& model, const hub::InputCheck& check);
 
-[[noreturn]] void refuse_unconverted(const hub::DataKind& kind, const fs::path& file,
-                                     const hub::ModelFolder& folder, bool has_encoder,
-                                     const hub::InputCheck& check) {
-  const bool is_text = kind.form == hub::DataKind::Form::kPlainText;
-  std::string advice = hub::conversion_advice(kind, file, folder.path(),
-                                              has_encoder && is_text ? "--targets FILE " : "");
-  if (!has_encoder && !folder.is_byte_level() && !hub::has_tokenizer(folder.path())) {
-    advice +=
-        "\nThat needs the model's tokenizer in its folder. If its tokens are bytes, add "
-        R"("byte_level": true to its config.json instead.)";
-  }
-  check.refuse(advice);
-}
+  TensorMap select(const at::Tensor& rows) const;
+  std::size_t size() const { return static_cast<std::size_t>(ids_.size(0)); }
+  std::string fingerprint() const;
 
-}  // namespace
+ private:
+  void read_bytes(const fs::path& file, std::int64_t length, const hub::InputCheck& check);
+  void read_tensors(const fs::path& file, const hub::InputCheck& check);
 
-TokenDataset::TokenDataset(const fs::path& file, std::optional<std::int64_t> length,
-                           const hub::ModelFolder& folder, const models::TextTraits& model)
+  bool has_encoder_;
+  at::Tensor ids_;
+  at::Tensor mask_;
+  at::Tensor labels_;
+};
+
+TokenDataset::TokenDataset(const fs::path& file, bool are_bytes, std::optional<std::int64_t> length,
+                           const models::TextTraits& model, const hub::InputCheck& check)
     : has_encoder_(model.has_encoder()) {
-  const hub::InputCheck check("cannot train on " + file.string());
-  if (std::error_code error; !fs::is_regular_file(file, error)) {
-    check.refuse(error ? error.message() : "it is not a file");
-  }
-  const hub::DataKind kind = hub::DataKind::of(file);
-  if (kind.form == hub::DataKind::Form::kTensors) {
-    read_tensors(file, check);
-  } else if (kind.form == hub::DataKind::Form::kPlainText && folder.is_byte_level() &&
-             !has_encoder_) {
-    const std::int64_t limit =
-        std::min({kDefaultLength, model.max_positions.value_or(kDefaultLength),
-                  model.context_length.value_or(kDefaultLength)});
-    read_bytes(file, length.value_or(limit), check);
-  } else {
-    refuse_unconverted(kind, file, folder, has_encoder_, check);
-  }
+  constexpr std::int64_t kDefaultLength = 128;
+  const std::int64_t limit = std::min({kDefaultLength, model.max_positions.value_or(kDefaultLength),
+                                       model.context_length.value_or(kDefaultLength)});
+  are_bytes ? read_bytes(file, length.value_or(limit), check) : read_tensors(file, check);
   if (length && *length != ids_.size(1)) {
     check.refuse(fmt::format("its rows have {} tokens, not {}; --seq-len is for text files",
                              ids_.size(1), *length));
@@ -110,6 +100,58 @@ TensorMap TokenDataset::select(const at::Tensor& rows) const {
                      {"targets", has_encoder_ ? labels : models::next_labels(labels)}};
   if (mask_.defined()) batch["mask"] = mask_.index_select(0, rows);
   return batch;
+}
+
+}  // namespace
+
+TokenData read_tokens(PartialState& job, apps::TextHelper& helper, const fs::path& file,
+                      const Arguments& arguments, const TextModel& model) {
+  using enum hub::DataKind::Form;
+  const std::string preface = "cannot train on " + file.string();
+  const hub::InputCheck check(preface);
+  if (std::error_code error; !fs::is_regular_file(file, error)) {
+    check.refuse(error ? error.message() : "it is not a file");
+  }
+  const hub::DataKind kind = hub::DataKind::of(file);
+  const apps::DataFlags& flags = arguments.data_flags;
+  const bool has_flags = flags.format || flags.encoding || flags.is_chat || !flags.columns.empty();
+  if (kind.form == kOther && !flags.encoding)
+    check.refuse(fmt::format("it is {}; {}", kind.name, kind.preparation));
+  if (kind.form == kTensors && has_flags)
+    check.refuse("it holds token ids already; leave out the flags for reading text");
+  const bool are_bytes =
+      kind.form == kPlainText && model.is_byte_level && !model.traits.has_encoder() && !has_flags;
+  if (kind.form == kTensors || are_bytes) {
+    const TokenDataset tokens(file, are_bytes, arguments.seq_len, model.traits, check);
+    return {{tokens.size(), std::bind_front(&TokenDataset::select, tokens),
+             std::bind_front(&TokenDataset::fingerprint, tokens)},
+            are_bytes};
+  }
+
+  const models::TextTraits& traits = model.traits;
+  nlohmann::json settings = {{"model", model.folder.string()},
+                             {"vocab_size", traits.vocab_size},
+                             {"has_encoder", traits.has_encoder()},
+                             {"is_byte_level", model.is_byte_level},
+                             {"as_chat", flags.is_chat}};
+  if (arguments.seq_len) {
+    check.require_context(*arguments.seq_len, traits);
+    settings["seq_len"] = *arguments.seq_len;
+  }
+  for (const std::optional<std::int64_t>& limit : {traits.max_positions, traits.context_length}) {
+    if (limit) settings["context"] = std::min(*limit, settings.value("context", *limit));
+  }
+  const nlohmann::json made = helper.make_once(
+      job, {{"do", "rows"}, {"data", apps::data_file(file, flags)}, {"settings", settings}},
+      preface);
+  for (const nlohmann::json& note : made.at("notes"))
+    job.print(file.string(), ": ", note.get<std::string>());
+  return {map_token_files(made, traits.has_encoder()), model.is_byte_level};
+}
+
+std::int64_t tokens_in(const TensorMap& batch, std::int64_t rows) {
+  if (!batch.contains("lengths")) return rows * batch.at("ids").size(1);
+  return batch.at("lengths").slice(0, 0, rows).sum().item<std::int64_t>();
 }
 
 }  // namespace muster::train

@@ -1,37 +1,35 @@
 #pragma once
 
-#include <filesystem>
-#include <optional>
+#include <muster/models/language_model.h>
 
-#include "models/hub/input_check.h"
-#include "models/hub/model_folder.h"
+#include "apps/common/text_helper.h"
+#include "apps/train/arguments.h"
+#include "apps/train/dataset.h"
 
+// A batch of tokens has the `ids`, and the `targets` that the model is to predict in each place of
+// its output. Only an encoder needs a `mask`. Rows of text have their `lengths` too.
 namespace muster::train {
 
-/// Rows of token ids with their labels.
-class TokenDataset {
- public:
-  /// Checks the whole file against the model, so that a bad row cannot end a run halfway.
-  TokenDataset(const std::filesystem::path& file, std::optional<std::int64_t> length,
-               const hub::ModelFolder& folder, const models::TextTraits& model);
+/// What reading data needs to know of a language model.
+struct TextModel {
+  std::filesystem::path folder;
+  models::TextTraits traits;
+  bool is_byte_level = false;
 
-  /// The `ids`, and the `targets` that the model is to predict in each place of its output. Only an
-  /// encoder needs a `mask`.
-  TensorMap select(const at::Tensor& rows) const;
-  std::size_t size() const { return static_cast<std::size_t>(ids_.size(0)); }
-  bool is_bytes() const { return ids_.scalar_type() == at::kByte; }
-  /// The shape and a checksum of the rows, however the file stores them.
-  std::string fingerprint() const;
-
- private:
-  void read_bytes(const std::filesystem::path& file, std::int64_t length,
-                  const hub::InputCheck& check);
-  void read_tensors(const std::filesystem::path& file, const hub::InputCheck& check);
-
-  bool has_encoder_;
-  at::Tensor ids_;
-  at::Tensor mask_;
-  at::Tensor labels_;
+  std::string peft_task() const { return traits.has_encoder() ? "SEQ_2_SEQ_LM" : "CAUSAL_LM"; }
 };
+
+struct TokenData {
+  Dataset dataset;
+  bool are_bytes = false;
+};
+
+/// Collective. Checks the whole file against the model, so that a bad row cannot end a run halfway.
+TokenData read_tokens(PartialState& job, apps::TextHelper& helper,
+                      const std::filesystem::path& file, const Arguments& arguments,
+                      const TextModel& model);
+
+/// In so many of a batch's first rows.
+std::int64_t tokens_in(const TensorMap& batch, std::int64_t rows);
 
 }  // namespace muster::train

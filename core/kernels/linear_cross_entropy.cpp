@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "core/kernels/chunked_loss.h"
+#include "core/tensor/adapter.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
 #include "core/torch/model_autocast.h"
@@ -141,6 +142,9 @@ at::ScalarType check_loss_arguments(const at::Tensor& input, const at::Tensor& w
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight,
                                 const at::Tensor& labels,
                                 const LinearCrossEntropyOptions& options) {
+  if (weight.defined() && core::adapter_of(weight)) {
+    return linear_cross_entropy(input, core::with_adapter(weight), labels, options);
+  }
   const at::Tensor& bias = options.bias;
   const auto call = c10::make_intrusive<LossCall>();
   call->loss = {.ignore_index = options.ignore_index,

@@ -19,10 +19,15 @@ void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, con
 /// What a tensor of that type is saved as.
 at::ScalarType stored_type(at::ScalarType own, const SaveModelOptions& options);
 
-/// Collective. Streams a model to rank 0, which writes it. A tied tensor is stored under its first
-/// name. `shard_of` gives null for a tensor that is whole.
-void save_model(ProcessGroup& process_group, const NamedTensors& model,
-                const std::function<const Shard*(const at::Tensor&)>& shard_of,
+/// Gives null for a tensor that is whole.
+using ShardOf = std::function<const Shard*(const at::Tensor&)>;
+
+/// Collective. Streams a model to rank 0, which writes it, with its adapters merged. A tied tensor
+/// is stored under its first name.
+void save_model(ProcessGroup& process_group, const NamedTensors& model, const ShardOf& shard_of,
                 const std::filesystem::path& folder, const SaveModelOptions& options);
+/// Collective. Writes the adapters alone, for PEFT.
+void save_adapters(ProcessGroup& process_group, const NamedTensors& model, const ShardOf& shard_of,
+                   const std::filesystem::path& folder);
 
 }  // namespace muster::core

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-// The dispatch keys that Muster puts on tensors or on threads. LibTorch has no kernels for them.
+// The dispatch keys that Muster puts on tensors or on threads. LibTorch has no operators for them.
 namespace muster::core {
 
 /// The key that LibTorch reserves for libraries such as this one. It is above autograd, and the
@@ -10,6 +10,10 @@ namespace muster::core {
 inline constexpr c10::DispatchKey kInterceptKey = c10::DispatchKey::DeferredInit;
 /// For a `GradientGuard`, which must see an operator before the interceptor does.
 inline constexpr c10::DispatchKey kGuardKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+
+/// Above the interceptor. `set_data` keeps it, and no view or shallow copy inherits it. Its
+/// fallback only passes the call on. See Note [Adapters follow the weight].
+inline constexpr c10::DispatchKey kAdapterKey = c10::DispatchKey::PythonTLSSnapshot;
 
 /// Below autograd, for the rules of tensor parallelism. See Note [Sliced tensors].
 inline constexpr c10::DispatchKey kSlicedKey = c10::DispatchKey::Fake;

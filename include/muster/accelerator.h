@@ -135,9 +135,12 @@ class Accelerator : public PartialState {
   /// sums up this rank's time and memory.
   std::string stop_profile(const std::filesystem::path& trace_file);
 
-  /// Collective. Writes the weights as safetensors through rank 0, a piece at a time.
+  /// Collective. Writes the weights as safetensors through rank 0, a piece at a time. LoRA adapters
+  /// are merged into what is written.
   void save_model(ModuleRef model, const std::filesystem::path& folder,
                   const SaveModelOptions& options = {});
+  /// Collective. Writes the model's LoRA adapters alone, as a folder that PEFT loads.
+  void save_lora(ModuleRef model, const std::filesystem::path& folder);
   /// Collective. Writes what `torch::save(model, file)` would in one process, for `torch::load`.
   /// Rank 0 holds the whole model in the CPU's memory meanwhile.
   void save_archive(ModuleRef model, const std::filesystem::path& file);

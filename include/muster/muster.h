@@ -20,6 +20,7 @@
 #include <muster/fsdp_units.h>
 #include <muster/gradient_norm.h>
 #include <muster/loader_options.h>
+#include <muster/lora.h>
 #include <muster/loss.h>
 #include <muster/module_ref.h>
 #include <muster/muon.h>

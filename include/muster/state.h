@@ -48,7 +48,8 @@ struct RegisterOptions {
 /// Writes a model of a checkpoint as `save_model` would, a few MiB at a time. `checkpoint` may also
 /// be a folder of checkpoints, for its newest. Models count in the order of their `prepare`. It
 /// needs no `Accelerator`, and no other rank. What is in a folder `model-files` beside the
-/// checkpoints, such as a config and a tokenizer, is copied along with the first model.
+/// checkpoints, such as a config and a tokenizer, is copied along with the first model. Of a model
+/// with LoRA adapters it writes those, as `save_lora` would.
 void merge_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& folder,
                    const SaveModelOptions& options = {}, std::size_t model = 0);
 

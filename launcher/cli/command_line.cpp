@@ -37,6 +37,7 @@ class Parser {
     add_config();
     add_diagnostics();
     add_merge();
+    add_tokenize();
     CLI::App* completion = add(app_, "completion", "Print a completion script for bash or zsh.",
                                {.examples = "  source <(muster completion bash)\n"
                                             "  muster completion zsh > \"${fpath[1]}/_muster\"\n"});
@@ -202,6 +203,19 @@ class Parser {
         ->type_name("float32|bfloat16|float16");
     merge->add_option("--model", request_.model, "Which of the prepared models, from 0.")
         ->type_name("N");
+  }
+
+  void add_tokenize() {
+    CLI::App* tokenize =
+        add(app_, "tokenize", "Turn each line's JSON text or chat into token ids, or back.",
+            {Action::kTokenize,
+             "  echo '\"Hello\"' | muster tokenize --model openai-community/gpt2\n"
+             "  echo '[15496]' | muster tokenize --model model/ --decode\n"});
+    tokenize
+        ->add_option("--model", request_.input, "A folder with a tokenizer, or a name on the hub.")
+        ->type_name("DIR")
+        ->required();
+    tokenize->add_flag("--decode", request_.decodes, "Read lists of ids, and write their texts.");
   }
 
   void add_setting_flags(CLI::App& app, bool is_listed) {

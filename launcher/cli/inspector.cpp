@@ -9,9 +9,9 @@
 
 namespace muster::cli {
 
-std::string inspector_path() {
+std::string program_beside(const char* name) {
   const std::filesystem::path path =
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("muster-inspect");
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
   if (!std::filesystem::exists(path)) {
     fail("{} is missing; it comes with muster, and must stay in the same folder", path.string());
   }
@@ -25,8 +25,7 @@ nlohmann::json ask_inspector(std::vector<std::string> arguments) {
   return nlohmann::json::parse(launcher::capture(arguments, kTimeout));
 }
 
-void become_inspector(std::vector<std::string> arguments) {
-  std::string path = inspector_path();
+void become(std::string path, std::vector<std::string> arguments) {
   std::vector<char*> words = {path.data()};
   for (std::string& argument : arguments) words.push_back(argument.data());
   words.push_back(nullptr);

@@ -56,9 +56,15 @@ int self_test(const Request& request) {
   } catch (const Error& error) {
     fail("--max-shard-size is '{}': {}", request.max_shard_size, error.what());
   }
-  become_inspector({"merge", with_home(request.input), with_home(request.output),
-                    std::to_string(bytes), lower_snake(request.dtype),
-                    std::to_string(request.model)});
+  become(inspector_path(),
+         {"merge", with_home(request.input), with_home(request.output), std::to_string(bytes),
+          lower_snake(request.dtype), std::to_string(request.model)});
+}
+
+[[noreturn]] void tokenize(const Request& request) {
+  std::vector<std::string> words = {"tokenize", with_home(request.input)};
+  if (request.decodes) words.emplace_back("--decode");
+  become(program_beside("muster-text"), words);
 }
 
 int carry_out(const Request& request) {
@@ -88,6 +94,8 @@ int carry_out(const Request& request) {
       break;
     case kMerge:
       merge_weights(request);
+    case kTokenize:
+      tokenize(request);
   }
   return 0;
 }

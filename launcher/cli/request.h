@@ -19,7 +19,8 @@ struct Request {
     kEnv,
     kTest,
     kEstimate,
-    kMerge
+    kMerge,
+    kTokenize
   };
 
   Action action = Action::kLaunch;
@@ -37,6 +38,7 @@ struct Request {
   std::size_t model = 0;
   bool dry_run = false;
   bool json = false;
+  bool decodes = false;
   bool force = false;
   std::vector<std::string> dtypes;
   std::vector<int> rank_counts;

@@ -4,11 +4,9 @@
 #include <array>
 #include <cctype>
 #include <map>
-#include <regex>
 
 #include "base/fail.h"
 #include "core/io/pytorch/zip.h"
-#include "core/io/safetensors.h"
 
 namespace muster::hub {
 
@@ -31,7 +29,7 @@ constexpr std::array kSignatures = {
     Signature{"\x28\xb5\x2f\xfd", "compressed by Zstandard", kUnpack},
     Signature{"PK\x03\x04", "a zip archive", "unpack it, or export a spreadsheet as CSV"},
     Signature{"\x93NUMPY", "a NumPy array"},
-    Signature{"PAR1\x15", "a Parquet file", kExport},
+    Signature{"PAR1\x15", "a Parquet file"},
     Signature{"ARROW1", "an Arrow file", kExport},
     Signature{"\xff\xff\xff\xff", "an Arrow file", kExport},
     Signature{"%PDF-", "a PDF file", "save it as plain text"},
@@ -57,54 +55,28 @@ bool is_tensor_file(const InputFile& file, const std::string& start) {
          (may_be_pickled && (extension == ".pt" || extension == ".pth" || extension == ".bin"));
 }
 
-std::string for_shell(const fs::path& path) {
-  std::string text = path.string();
-  if (std::regex_match(text, std::regex(R"([\w./+@=-]+)"))) return text;
-  return "'" + std::regex_replace(text, std::regex("'"), R"('\'')") + "'";
-}
-
 }  // namespace
 
 DataKind DataKind::of(const fs::path& file) {
-  static const std::map<std::string, std::string> records = {{".jsonl", "JSON Lines"},
-                                                             {".ndjson", "JSON Lines"},
-                                                             {".json", "JSON"},
-                                                             {".csv", "a CSV table"},
-                                                             {".tsv", "a TSV table"}};
+  static const std::map<std::string, std::string> records = {
+      {".jsonl", "JSON Lines"}, {".ndjson", "JSON Lines"}, {".json", "JSON"},
+      {".csv", "a CSV table"},  {".tsv", "a TSV table"},   {".parquet", "a Parquet file"}};
   if (std::error_code absent; fs::is_directory(file, absent)) return {Form::kTensors};
   const InputFile input(file);
   const std::string start = input.read_text(0, std::uint64_t{64} << 10);
   if (is_tensor_file(input, start)) return {Form::kTensors};
   const std::string extension = lower_extension(file);
-  if (extension == ".npz") return {Form::kOther, "a NumPy archive"};
+  if (extension == ".npz")
+    return {Form::kOther, "a NumPy archive", "save its arrays as safetensors"};
   for (const auto& [bytes, title, step] : kSignatures) {
-    if (start.starts_with(bytes)) return {Form::kOther, title, step};
+    if (start.starts_with(bytes)) return {*step == 0 ? Form::kRecords : Form::kOther, title, step};
   }
-  if (records.contains(extension)) return {Form::kOther, records.at(extension)};
+  if (records.contains(extension)) return {Form::kRecords, records.at(extension)};
   if (start.find('\0') != std::string::npos) {
     return {Form::kOther, "binary data", "save it as UTF-8 text, or its ids as a .npy file"};
   }
-  if (start.starts_with("{\"") && extension != ".txt") return {Form::kOther, "JSON"};
+  if (start.starts_with("{\"") && extension != ".txt") return {Form::kRecords, "JSON"};
   return {Form::kPlainText, "text"};
-}
-
-std::string conversion_advice(const DataKind& kind, const fs::path& file, const fs::path& model,
-                              std::string_view flags) {
-  const bool is_ready = kind.preparation.empty();
-  return fmt::format(
-      "it is {}, not a safetensors file of the model's token ids; {}convert it with: "
-      "scripts/tokens "
-      "encode --model {} --file {} {}--output tokens.safetensors",
-      kind.name, is_ready ? "" : kind.preparation + ", and then ", for_shell(model),
-      is_ready ? for_shell(file) : "FILE", flags);
-}
-
-bool holds_ended_texts(const fs::path& file) {
-  if (std::error_code absent; !fs::is_regular_file(file, absent)) return false;
-  const InputFile input(file);
-  // The metadata comes first.
-  return core::starts_like_safetensors(input) &&
-         input.read_text(core::kLengthBytes, 64).starts_with(R"({"__metadata__":{"texts":"ended")");
 }
 
 void refuse_other_model_formats(const fs::path& file) {

@@ -80,17 +80,17 @@ void InputCheck::require_in_vocabulary(const char* what, const at::Tensor& ids,
 void InputCheck::require_positions(std::int64_t length, const models::TextTraits& model) const {
   if (length <= model.max_positions.value_or(length)) return;
   refuse(fmt::format(R"(rows of {} tokens are longer than the model's {} positions ("{}" in its )"
-                     "config); make them shorter, as --seq-len does for scripts/tokens",
+                     "config); make them shorter",
                      length, *model.max_positions, model.positions_key));
 }
 
 void InputCheck::require_context(std::int64_t length, const models::TextTraits& model) const {
   require_positions(length, model);
   if (length <= model.context_length.value_or(length)) return;
-  refuse(fmt::format(
-      "rows of {} tokens are longer than the model's {} positions; make them shorter, as --seq-len "
-      R"(does for scripts/tokens, or to teach it longer ones raise "max_position_embeddings")",
-      length, *model.context_length));
+  refuse(
+      fmt::format("rows of {} tokens are longer than the model's {} positions; make them shorter, "
+                  R"(or to teach it longer ones raise "max_position_embeddings")",
+                  length, *model.context_length));
 }
 
 void InputCheck::refuse(const std::string& cause) const { throw Error(preface_ + ": " + cause); }

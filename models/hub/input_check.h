@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "models/language_model.h"
+#include <muster/models/language_model.h>
 
 namespace muster::hub {
 

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/file.h"
+#include "core/io/peft.h"
 
 namespace muster::hub {
 
@@ -84,8 +85,9 @@ void refuse_adapter(const fs::path& folder) {
   const std::vector<fs::path> files = files_like(folder, {kAdapterFiles});
   if (files.empty()) return;
   fail(
-      "{} belongs to a PEFT adapter, which this program cannot apply; merge it into the model with "
-      "PEFT's merge_and_unload(), or for the base model give --model a folder without it",
+      "{} belongs to a PEFT adapter, which goes on top of a model; give its folder to --adapter, "
+      "and "
+      "--model a folder that has only the base model",
       (folder / std::ranges::min(files)).string());
 }
 
@@ -109,6 +111,8 @@ void require_replaceable(const fs::path& input, const fs::path& output,
       "it away, or give --output another folder",
       stale.front().string());
 }
+
+void require_room_for_adapter(const fs::path& output) { core::require_room_for_adapter(output); }
 
 std::vector<fs::path> copy_model_files(const fs::path& input, const fs::path& output) {
   if (fs::equivalent(input, output)) return {};

@@ -16,6 +16,9 @@ void refuse_adapter(const std::filesystem::path& folder);
 void require_replaceable(const std::filesystem::path& input, const std::filesystem::path& output,
                          const std::vector<std::filesystem::path>& data);
 
+/// Throws if an adapter must not be saved there.
+void require_room_for_adapter(const std::filesystem::path& output);
+
 /// Gives `output` the tokenizer, chat templates and generation config of `input`, and removes those
 /// of an earlier model, with its adapter and its weights in other formats. A model card and a
 /// licence are added where there is none. Any other file stays as it is. Returns what it removed.

@@ -1,6 +1,7 @@
 #include "models/hub/model_folder.h"
 
 #include <fmt/format.h>
+#include <muster/activation_checkpoint.h>
 #include <muster/empty_init.h>
 
 #include <algorithm>
@@ -42,10 +43,24 @@ struct ModelFolder::Family {
   /// The defaults of its config.
   json special_tokens = json::object();
 
+  static const std::vector<Family>& all();
   static const Family& of(const json& config);
 };
 
-const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
+const std::vector<ModelFolder::Family>& ModelFolder::Family::all() {
+  const auto like_llama = [](const char* type, const char* name, Names stems, const json& end) {
+    return Family{.model_type = type,
+                  .title = name,
+                  .class_stems = std::move(stems),
+                  .make = [](const json& settings, models::StoredHead /*head*/) -> ModulePointer {
+                    return models::make_llama(settings);
+                  },
+                  .embedding = "embed_tokens.weight",
+                  .prefix = "model.",
+                  .leftovers = {"*.rotary_emb.inv_freq"},
+                  .dropout_keys = {"attention_dropout"},
+                  .special_tokens = {{"eos_token_id", end}}};
+  };
   static const std::vector<Family> families = {
       {.model_type = "gpt2",
        .title = "GPT-2",
@@ -58,17 +73,10 @@ const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
        .leftovers = {"*.attn.bias", "*.attn.masked_bias"},
        .dropout_keys = {"attn_pdrop", "embd_pdrop", "resid_pdrop"},
        .special_tokens = {{"eos_token_id", 50256}}},
-      {.model_type = "llama",
-       .title = "Llama",
-       .class_stems = {"llama(?!4)", "mistral"},
-       .make = [](const json& settings, models::StoredHead /*head*/) -> ModulePointer {
-         return models::make_llama(settings);
-       },
-       .embedding = "embed_tokens.weight",
-       .prefix = "model.",
-       .leftovers = {"*.rotary_emb.inv_freq"},
-       .dropout_keys = {"attention_dropout"},
-       .special_tokens = {{"eos_token_id", 2}}},
+      like_llama("llama", "Llama", {"llama(?!4)", "mistral"}, 2),
+      like_llama("mistral", "Mistral", {"mistral", "ministral"}, 2),
+      like_llama("qwen2", "Qwen2", {"qwen2"}, nullptr),
+      like_llama("qwen3", "Qwen3", {"qwen3"}, nullptr),
       {.model_type = "t5",
        .title = "T5",
        .class_stems = {"t5"},
@@ -86,11 +94,17 @@ const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
          return models::make_resnet(settings);
        },
        .optional = {"*.num_batches_tracked"}}};
+  return families;
+}
+
+const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
+  const std::vector<Family>& families = all();
   const models::ConfigReader read(config);
   std::string type;
   read.text("model_type", type);
   const auto family = std::ranges::find(families, type, &Family::model_type);
-  if (family == families.end()) read.refuse("model_type", "gpt2, llama, t5 or resnet");
+  if (family == families.end())
+    read.refuse("model_type", "gpt2, llama, mistral, qwen2, qwen3, t5 or resnet");
   read.require("quantization_config", nullptr);
   read.require("pruned_heads", nullptr);
   read.require("transformers_weights", nullptr);
@@ -126,6 +140,14 @@ json parse_config(const std::string& text) {
   return config;
 }
 
+void write_config(json config, const fs::path& folder, c10::ScalarType dtype) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key)) config[key] = core::dtype_text(dtype);
+  }
+  make_folders(folder);
+  write_whole_file(folder / kConfigName, config.dump(2) + "\n");
+}
+
 /// Puts the file's name before what is wrong with its contents.
 template <typename Body>
 auto blaming(const fs::path& file, const Body& body) {
@@ -145,13 +167,26 @@ auto blaming(const fs::path& file, const Body& body) {
 
 }  // namespace
 
+std::optional<std::string> ModelFolder::foreign_type(const fs::path& path) {
+  const fs::path file = path / kConfigName;
+  if (std::error_code absent; !fs::is_regular_file(file, absent)) return std::nullopt;
+  const json type = blaming(file, [&] {
+                      return parse_config(read_whole_file(file, kLargestConfigBytes));
+                    }).value("model_type", json());
+  if (!type.is_string() ||
+      std::ranges::count(Family::all(), type.get<std::string>(), &Family::model_type) > 0)
+    return std::nullopt;
+  return type.get<std::string>();
+}
+
 ModelFolder::ModelFolder(PartialState& job, fs::path path) : path_(std::move(path)) {
   std::error_code absent;
   refuse_adapter(path_);
   const fs::path file = path_ / kConfigName;
   if (!fs::is_regular_file(file, absent)) {
-    throw Error(fmt::format("there is no {}; --model takes a folder on this machine that holds one",
-                            file.string()));
+    throw Error(
+        fmt::format("there is no {}; --model takes a folder that holds one, or a name on the hub",
+                    file.string()));
   }
   config_text_ = read_whole_file(file, kLargestConfigBytes);
   const json stated = blaming(file, [&] { return parse_config(config_text_); });
@@ -206,6 +241,22 @@ ModulePointer ModelFolder::make_model(const BuildOptions& options) const {
   });
 }
 
+std::shared_ptr<models::LanguageModel> ModelFolder::make_language_model(
+    const BuildOptions& options) const {
+  auto model = std::dynamic_pointer_cast<models::LanguageModel>(make_model(options));
+  if (!model)
+    throw Error(fmt::format("{} holds a {}, which is no language model", path_.string(), title()));
+  model->call_blocks_through(&maybe_checkpoint<models::Block, std::vector<torch::Tensor>>);
+  return model;
+}
+
+PrepareOptions ModelFolder::prepare_options(const models::LanguageModel& model,
+                                            LoadMode mode) const {
+  PrepareOptions options = weights_.exist ? weight_options(mode) : PrepareOptions{};
+  options.plan.head_width = model.traits().head_width;
+  return options;
+}
+
 PrepareOptions ModelFolder::weight_options(LoadMode mode) const {
   return {.weights = path_,
           .load_mode = mode,
@@ -230,21 +281,25 @@ models::GenerationConfig ModelFolder::generation_config(const models::TextTraits
     for (const auto& entry : defaults.items()) {
       if (!samples && merged[entry.key()].is_null()) merged[entry.key()] = entry.value();
     }
+    if (overrides.contains("max_length")) merged.erase("max_new_tokens");
     merged.update(overrides);
-    return models::GenerationConfig::from_json(merged, traits);
+    return models::read_generation_config(merged, traits);
   });
 }
 
 std::vector<fs::path> ModelFolder::copy_to(const fs::path& output, const SavedModel& model) const {
   json saved = config();
   saved["architectures"] = json::array({model.class_name});
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (saved.contains(key)) saved[key] = core::dtype_text(model.dtype);
-  }
   if (model.is_byte_level && !has_byte_vocabulary(saved)) saved[kByteLevelKey] = true;
-  make_folders(output);
-  write_whole_file(output / kConfigName, saved.dump(2) + "\n");
+  write_config(std::move(saved), output, model.dtype);
   return copy_model_files(path_, output);
+}
+
+std::vector<fs::path> copy_foreign_model(const fs::path& input, const fs::path& config_folder,
+                                         const fs::path& output, c10::ScalarType dtype) {
+  write_config(parse_config(read_whole_file(config_folder / kConfigName, kLargestConfigBytes)),
+               output, dtype);
+  return copy_model_files(input, output);
 }
 
 }  // namespace muster::hub

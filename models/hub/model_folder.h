@@ -31,6 +31,9 @@ class ModelFolder {
   /// Collective. Only rank 0 needs the weights.
   ModelFolder(PartialState& job, std::filesystem::path path);
 
+  /// The folder's `model_type`, if that is none of the models here.
+  static std::optional<std::string> foreign_type(const std::filesystem::path& path);
+
   const std::filesystem::path& path() const { return path_; }
   /// Such as "GPT-2".
   const std::string& title() const;
@@ -43,8 +46,12 @@ class ModelFolder {
 
   /// A `LanguageModel` or an `ImageClassifier`, with empty weights.
   std::shared_ptr<torch::nn::Module> make_model(const BuildOptions& options) const;
+  /// Throws for any other. Its blocks follow `--activation-checkpointing`.
+  std::shared_ptr<models::LanguageModel> make_language_model(const BuildOptions& options) const;
   /// For loading the weights into that model.
   PrepareOptions weight_options(LoadMode mode) const;
+  /// The same if there are any, with what tensor parallelism needs to know of it.
+  PrepareOptions prepare_options(const models::LanguageModel& model, LoadMode mode) const;
   /// The keys of `overrides` win over the folder's. Unless that samples, those of `defaults` win
   /// over Transformers' defaults.
   models::GenerationConfig generation_config(const models::TextTraits& traits,
@@ -67,5 +74,11 @@ class ModelFolder {
   StoredWeights weights_;
   bool is_byte_level_ = false;
 };
+
+/// What `ModelFolder::copy_to` does, for a model of any type and with the config in another folder.
+std::vector<std::filesystem::path> copy_foreign_model(const std::filesystem::path& input,
+                                                      const std::filesystem::path& config_folder,
+                                                      const std::filesystem::path& output,
+                                                      c10::ScalarType dtype);
 
 }  // namespace muster::hub

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <tuple>
 
-#include "models/language_model.h"
+#include <muster/models/language_model.h>
 
 namespace muster::hub {
 

@@ -44,6 +44,13 @@ requirements:
     - libtorch ==2.14.1 cpu_mkl*
     - libstdcxx >=15
     - __glibc >=2.28
+    # For text and the hub. With pytorch beside them, any model of Transformers can be exported.
+    - bash
+    - python >=3.11
+    - transformers >=5.9,<6
+    - jinja2
+    - pyarrow-core
+    - libparquet
   ignore_run_exports:
     # Only their headers are used.
     from_package: [fmt, tomlplusplus, xxhash]

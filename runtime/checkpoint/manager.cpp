@@ -7,6 +7,7 @@
 #include "core/layout/sliced_tensor.h"
 #include "core/tensor/operator_call.h"
 #include "core/tensor/storage.h"
+#include "runtime/checkpoint/adapters.h"
 #include "runtime/checkpoint/buffers.h"
 #include "runtime/checkpoint/optimizers.h"
 #include "runtime/checkpoint/progress.h"
@@ -96,8 +97,11 @@ void CheckpointManager::capture_models(state::Saver::Order& order, state::Part& 
     const std::string name = state::part_name("model", order.state["models"].size());
     order.state["models"].push_back(
         state::capture_buffers(models.process_group(), model, name, own));
+    const BaseChecksums left_out =
+        state::capture_adapters(models, model, order.state["models"].back());
     state::Part weights{name};
     for (const core::ModelTensor& entry : model.named_tensors.tensors) {
+      if (left_out.contains(entry.name())) continue;
       const core::Shard* shard = models.shard_of(entry.tensor);
       // A forward pass since the last backward one may have changed a buffer, differently on each
       // rank.
@@ -200,12 +204,13 @@ void CheckpointManager::restore_model(std::size_t index, state::LoadPlan& load_p
   const PreparedModels::Listing& model = models.catalogue()[index];
   const state::Manifest& manifest = load_plan.manifest();
   const std::string name = state::part_name("model", index);
-  state::restore_buffers(models.process_group(), model, name, manifest.state.at("models").at(index),
-                         load_plan);
+  const json& stated = manifest.state.at("models").at(index);
+  state::restore_buffers(models.process_group(), model, name, stated, load_plan);
+  const BaseChecksums left_out = state::check_adapters(models, model, stated, load_plan);
   std::set<std::string> used;
   for (const core::ModelTensor& entry : model.named_tensors.tensors) {
     used.insert(entry.name());
-    if (!entry.is_parameter) continue;
+    if (!entry.is_parameter || left_out.contains(entry.name())) continue;
     const core::Shard* shard = models.shard_of(entry.tensor);
     load_plan.fill(name, entry.name(), entry.tensor.sizes(),
                    shard != nullptr ? shard->local : entry.tensor, shard);

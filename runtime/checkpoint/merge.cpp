@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "core/comm/transport.h"
 #include "core/io/checkpoint.h"
+#include "core/io/peft.h"
 #include "core/io/writer.h"
 #include "core/model/saver.h"
 #include "core/text.h"
@@ -39,6 +40,24 @@ void write_merged(state::Reader& reader, const state::SavedPart& model,
     });
   }
   writer.publish();
+}
+
+void write_adapter(state::Reader& reader, const state::SavedPart& model,
+                   const nlohmann::json& config, const std::filesystem::path& folder,
+                   const SaveModelOptions& options) {
+  TensorMap parameters;
+  std::vector<state::Want> all;
+  for (const auto& [name, saved] : model) {
+    if (!name.ends_with(core::kLoraDown) && !name.ends_with(core::kLoraUp)) continue;
+    const at::Tensor flat = (parameters[name] = at::empty(saved.shape, saved.dtype)).view(-1);
+    all.push_back(
+        {&saved, [count = flat.numel()](int /*rank*/) { return core::Range{0, count}; }, flat});
+  }
+  reader.verify(all);
+  reader.read(all);
+  for (auto& [name, tensor] : parameters)
+    tensor = tensor.to(core::stored_type(tensor.scalar_type(), options));
+  core::write_peft(folder, config, parameters);
 }
 
 /// Transformers loads weights in the type that the config names.
@@ -119,6 +138,11 @@ void merge_weights(const std::filesystem::path& checkpoint, const std::filesyste
   const auto merge = [&](state::Reader& reader, const std::filesystem::path& path) {
     const state::SavedPart& tensors = reader.manifest().part(state::part_name("model", model));
     if (tensors.empty()) fail("{} has no model {}; they count from 0", path.string(), model);
+    const nlohmann::json::json_pointer lora(fmt::format("/models/{}/lora", model));
+    if (reader.manifest().state.contains(lora)) {
+      write_adapter(reader, tensors, reader.manifest().state.at(lora), folder, options);
+      return;
+    }
     if (model == 0) refuse_stale_files(model_files_beside(path), folder);
     write_merged(reader, tensors, folder, options);
     if (model == 0) copy_model_files(model_files_beside(path), folder, options);

@@ -185,6 +185,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
   std::ranges::move(describe_parallel_plan(options.plan), std::back_inserter(description));
   core::require_same(process_group(), "the model", description);
+  const std::vector<std::string> base = frozen_base(named_tensors, options);
   // Lists may be replaced without end, and each label makes groups of its own.
   std::string label = ", for loose tensors";
   if (!is_loose) label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";
@@ -228,6 +229,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
       holder_groups_.push_back(param.holders);
     }
   }
+  catalogue_.back().base = checksums_of(catalogue_.back(), base);
 }
 
 void PreparedModels::clear() {

@@ -10,6 +10,7 @@
 #include "core/model/named_tensors.h"
 #include "core/model/strategy.h"
 #include "fsdp/requests.h"
+#include "runtime/models/frozen_base.h"
 #include "runtime/models/param.h"
 #include "runtime/ranks/job.h"
 #include "runtime/replicas/batch_norms.h"
@@ -27,6 +28,8 @@ class PreparedModels {
     bool shares_buffers;
     /// Whether it stands for tensors that an optimizer has brought.
     bool is_loose = false;
+    /// As it was loaded. See Note [A checkpoint without its base].
+    BaseChecksums base{};
   };
 
   PreparedModels(Job& job, Settings settings);
@@ -75,6 +78,11 @@ class PreparedModels {
 
   /// Null if the tensor is whole on this rank.
   const core::Shard* shard_of(const at::Tensor& tensor) const;
+  /// Collective. Of those parameters, as they are now.
+  BaseChecksums checksums_of(const Listing& model, const std::vector<std::string>& names) const {
+    return base_checksums(process_group(), model.named_tensors,
+                          std::bind_front(&PreparedModels::shard_of, this), names);
+  }
   /// The one with which to exchange that model's shards.
   core::ProcessGroup& process_group_for(const core::NamedTensors& named_tensors) const;
   /// The tensor that has the gradient and takes the step: the parameter's shard if it has one, else

@@ -175,6 +175,20 @@ set_up_peers() {
   peers=$(conda_env peers "$root/tests/peers/environment.yml")
 }
 
+# Makes envs/text the Python in which build/bin/muster-text looks for Transformers.
+set_up_text() {
+  local prefix list=$root/apps/text/requirements.txt
+  [[ ${MUSTER_SETUP:-} != installed ]] || return 0
+  if [[ ${MUSTER_SETUP:-} != system ]] && conda_tool >/dev/null; then
+    prefix=$(conda_env text "$root/apps/text/environment.yml")
+  else
+    install_debian_packages python3-venv
+    prefix=$cache/envs/text-$(sha256sum <"$list" | cut -c1-12)
+    install_once "$prefix" install_wheel "$prefix" --compile --requirement "$list"
+  fi
+  ln -sfn "$prefix" "$cache/envs/text"
+}
+
 lint_prefix() { conda_env lint "$root/scripts/lib/lint-environment.yml"; }
 
 # run_clang_tidy PATTERN: checks the built sources whose names match.

@@ -1,7 +1,7 @@
 add_library(muster-fuzz-parsers STATIC parsers.cpp)
 muster_torch_target(muster-fuzz-parsers)
 target_link_libraries(muster-fuzz-parsers PRIVATE
-  muster::runtime muster-config muster-core muster-hub muster-launcher muster-test-support
+  muster::runtime muster-config muster-core muster::models muster-launcher muster-test-support
   nlohmann_json::nlohmann_json)
 
 add_executable(parser-tests seeded_test.cpp)

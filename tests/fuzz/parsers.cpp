@@ -1,5 +1,6 @@
 #include "tests/fuzz/parsers.h"
 
+#include <c10/util/ScopeExit.h>
 #include <muster/muster.h>
 #include <torch/torch.h>
 
@@ -166,8 +167,23 @@ Samples model_configs() {
       R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "eos_token_id": [1]})",
       R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64, "pad_token_id": 0,
               "rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}})",
+      R"({"model_type": "qwen3", "num_hidden_layers": 1, "use_sliding_window": true, "num_beams": 2,
+              "layer_types": ["sliding_attention"], "stop_strings": ["a"], "early_stopping": "never"})",
       R"({"model_type": "t5", "num_layers": 1, "feed_forward_proj": "gated-gelu"})",
       R"({"model_type": "resnet", "depths": [1], "hidden_sizes": [8], "id2label": {"0": "a"}})"};
+}
+
+void read_adapter_config(const std::string& text) {
+  const std::filesystem::path folder =
+      std::filesystem::path(as_file("adapter_config.json", text)).parent_path();
+  save_tensors({{"base_model.model.0.lora_A.weight", torch::ones({1, 2})},
+                {"base_model.model.0.lora_B.weight", torch::ones({2, 1})}},
+               folder / "adapter_model.safetensors");
+  const auto tidy = c10::make_scope_exit([&] {
+    std::filesystem::remove(folder / "adapter_config.json");
+    std::filesystem::remove(folder / "adapter_model.safetensors");
+  });
+  load_lora(torch::nn::Sequential(torch::nn::Linear(2, 2)), folder);
 }
 
 /// DeepSpeed's own file is read through one of Accelerate's.
@@ -283,6 +299,12 @@ const std::map<std::string, Parser>& parsers() {
       {"exported_weights", exported_entry("data/weights/model_weights_config.json", "features")},
       {"manifest", {manifests, read_manifest}},
       {"model_config", {model_configs, read_model_config}},
+      {"adapter_config",
+       {[] {
+          return Samples{R"({"peft_type": "LORA", "lora_alpha": 4, "alpha_pattern": {"^[0-9]": 2},
+                             "use_rslora": true, "lora_dropout": 0.1, "bias": "none"})"};
+        },
+        read_adapter_config}},
       {"config", {configs, read_config}},
       {"device_map",
        {[] {

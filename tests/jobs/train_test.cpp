@@ -256,20 +256,23 @@ TEST_F(Train, OnlyPlainTextIsBytesAndOnlyForAByteLevelModel) {
   const auto attempt = [&](const std::string& name, const std::string& content,
                            const Command& flags = {}) {
     write_file(folder / name, content + std::string(40, 'A'));
-    return run(train(Command{"--data", folder / name, "--steps", "1"} + flags)).err;
+    return run(Command{"env", "MUSTER_PYTHON=absent"} +
+               train(Command{"--data", folder / name, "--steps", "1"} + flags))
+        .err;
   };
-  EXPECT_THAT(attempt("a.jsonl", ""), mentions("JSON Lines", "scripts/tokens encode --model"));
-  EXPECT_THAT(attempt("a.CSV", ""), mentions("CSV"));
-  EXPECT_THAT(attempt("a.txt", "\x1f\x8b"), mentions("gzip"));
-  EXPECT_THAT(attempt("a.npy", "\x93NUMPY"), mentions("NumPy"));
+  const auto needs_helper = mentions("needs Python", "pip install", "MUSTER_PYTHON");
+  EXPECT_THAT(attempt("a.jsonl", ""), needs_helper);
+  EXPECT_THAT(attempt("a.CSV", ""), needs_helper);
+  EXPECT_THAT(attempt("a.txt", "\x1f\x8b"), needs_helper);
+  EXPECT_THAT(attempt("a.npy", "\x93NUMPY"), needs_helper);
   EXPECT_THAT(attempt("a.bin", std::string("A\0", 2)), mentions("binary data"));
   EXPECT_EQ(attempt("a.txt", ""), "");
   const Command trained_on_bytes = {"--model", folder / "out"};
   EXPECT_EQ(attempt("a.txt", "", trained_on_bytes), "");
   write_file(folder / "out/tokenizer.json", "{}");
-  EXPECT_THAT(attempt("a.txt", "", trained_on_bytes), mentions("scripts/tokens encode"));
+  EXPECT_THAT(attempt("a.txt", "", trained_on_bytes), needs_helper);
   save_tensors(oracle.before, weights);
-  EXPECT_THAT(attempt("a.txt", ""), mentions("scripts/tokens encode", "byte_level"));
+  EXPECT_THAT(attempt("a.txt", ""), needs_helper);
 }
 
 TEST_F(Train, RefusesWhatItWouldHaveToIgnore) {

@@ -1,4 +1,4 @@
-# The Python peers, for interoperability tests and benchmarks. Muster itself needs no Python.
+# The Python peers, for interoperability tests and benchmarks.
 name: muster-peers
 channels:
   - conda-forge

@@ -28,6 +28,10 @@ SIZES = {
     },
     "resnet": {"embedding_size": 6, "hidden_sizes": [8, 16], "depths": [2, 2], "num_labels": 5},
 }
+SIZES |= dict.fromkeys(
+    ["mistral", "qwen2", "qwen3", "gpt_neox"], SIZES["llama"] | {"max_position_embeddings": 80}
+)
+SIZES["umt5"] = SIZES["t5"]
 FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 
 

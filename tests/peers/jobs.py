@@ -65,8 +65,11 @@ def loss_of(model, batch):
 
 
 def model_class(config):
-    others = {"t5": AutoModelForSeq2SeqLM, "resnet": AutoModelForImageClassification}
-    return others.get(config.model_type, AutoModelForCausalLM)
+    others = {"resnet": AutoModelForImageClassification}
+    return others.get(
+        config.model_type,
+        AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM,
+    )
 
 
 def load_strictly(folder):

@@ -224,8 +224,8 @@ def test_runs_a_relative_of_llama_only_where_they_agree(tmp_path):
 
 def test_refuses_by_name_what_would_change_the_result(tmp_path):
     job = Inference(tmp_path, random_model("llama"), prompts())
-    edit_json(job.model / "generation_config.json", num_beams=4)
-    assert '"num_beams" is 4' in job.refusal("--max-new-tokens", 1)
+    edit_json(job.model / "generation_config.json", num_beams=4, num_beam_groups=2)
+    assert '"num_beam_groups" is 2' in job.refusal("--max-new-tokens", 1)
     save_file(prompts() | {"position_ids": torch.zeros(5, 12)}, job.input)
     assert "position_ids, which would not be used" in job.refusal()
     edit_json(job.model / "config.json", rope_parameters={"rope_type": "longrope"})

@@ -22,7 +22,7 @@ class FromPython : public RankTest {
   }
 
   void step(ExportedModule& model, Optimizer& optimizer) {
-    const auto [loss, labels] =
+    const auto [loss, labels, is_sum] =
         model.loss({{"ids", own(batch.at("ids"))}, {"labels", own(batch.at("labels"))}});
     const Scope window = accelerator.accumulate(labels.item<double>());
     accelerator.backward(loss);

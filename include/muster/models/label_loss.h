@@ -2,7 +2,7 @@
 
 #include <muster/loss.h>
 
-#include "models/language_model.h"
+#include <muster/models/language_model.h>
 
 namespace muster::models {
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <torch/nn/module.h>
+#include <torch/types.h>
 
 #include <functional>
 #include <optional>
@@ -19,7 +20,10 @@ using BlockCaller =
 /// Tensors of [rows, length]. A mask is false for padding, and undefined if there is none.
 struct Tokens {
   torch::Tensor ids;
-  torch::Tensor mask;
+  torch::Tensor mask{};
+  /// For a model with no encoder: one row without a mask may hold texts of these lengths, one after
+  /// the other. None of them sees another.
+  std::vector<std::int64_t> lengths{};
 };
 
 /// What an encoder made of some tokens, with their mask.
