@@ -15,6 +15,8 @@ muster_example(muster-example-parallel parallel.cpp)
 muster_example(muster-example-plain plain.cpp)
 muster_example(muster-example-actors actors.cpp)
 muster_example(muster-example-exported exported.cpp)
+muster_example(muster-example-tune tune.cpp)
+target_link_libraries(muster-example-tune PRIVATE muster::models)
 muster_example(muster-example-digits digits.cpp)
 muster_example(muster-example-digits-plain digits_plain.cpp)
 

@@ -7,27 +7,18 @@
 namespace {
 
 constexpr std::int64_t kWidth = 256;
-constexpr std::int64_t kRank = 8;
 
 struct Block : torch::nn::Module {
   torch::nn::Linear base = register_module("base", torch::nn::Linear(kWidth, kWidth));
-  torch::Tensor lora_a = register_parameter("lora_a", torch::randn({kRank, kWidth}) / 16);
-  torch::Tensor lora_b = register_parameter("lora_b", torch::zeros({kWidth, kRank}));
 
-  Block() {
-    base->to(torch::kBFloat16);
-    for (const torch::Tensor& parameter : base->parameters()) parameter.set_requires_grad(false);
-  }
+  Block() { base->to(torch::kBFloat16); }
 
-  torch::Tensor forward(const torch::Tensor& x) {
-    return x +
-           (base(x.to(torch::kBFloat16)) + torch::linear(torch::linear(x, lora_a), lora_b)).tanh();
-  }
+  torch::Tensor forward(const torch::Tensor& x) { return x + base(x.to(torch::kBFloat16)).tanh(); }
 };
 
 }  // namespace
 
-/// An argument names pretrained weights, which need not have the adapters.
+/// An argument names pretrained weights.
 int main(int argc, char** argv) {
   return muster::run([&] {
     muster::Accelerator accelerator;
@@ -36,9 +27,9 @@ int main(int argc, char** argv) {
         torch::randn({512, 4}).mm(torch::randn({4, kWidth})) / 4);
     auto model =
         muster::init_empty_weights([] { return torch::nn::Sequential(Block(), Block(), Block()); });
+    muster::add_lora(model, {.rank = 8});
     torch::optim::AdamW adamw(model->parameters(), 0.01);
-    auto optimizer = accelerator.prepare(
-        model, adamw, {.weights = argc > 1 ? argv[1] : "", .allow_missing = {"*.lora_?"}});
+    auto optimizer = accelerator.prepare(model, adamw, {.weights = argc > 1 ? argv[1] : ""});
 
     for (auto& batch : accelerator.prepare(dataset, {.batch_size = 8, .shuffle = true})) {
       const auto window = accelerator.accumulate();

@@ -120,8 +120,10 @@ class CachingAllocator final : public c10::Allocator {
         after != cached_.begin() && std::prev(after)->first.first == size) {
       block = uncache(std::prev(after)->first);
     } else {
-      evict_down_to(peak + (peak / 4) - used_bytes_ - size);
-      block = map_pages(size);
+      const std::size_t room = peak + (peak / 4) - used_bytes_ - size;
+      if (cached_bytes_ > room) block = resize_similar(size);
+      evict_down_to(room);
+      if (block == nullptr) block = map_pages(size);
     }
     if (block == nullptr) {
       evict_down_to(0);
@@ -130,6 +132,20 @@ class CachingAllocator final : public c10::Allocator {
     used_.emplace(block, size);
     used_bytes_ += size;
     peak_bytes_ = peak;
+    return block;
+  }
+
+  /// Where each batch has another length, the blocks of the last are nearly right, and their pages
+  /// need not be faulted in again. Null if there is none.
+  void* resize_similar(std::size_t size) {
+    auto found = cached_.lower_bound({size, 0});
+    if (found == cached_.end() || found->first.first > size + (size / 2)) {
+      if (found == cached_.begin() || (--found)->first.first < size / 2) return nullptr;
+    }
+    const Key key = found->first;
+    void* const block = ::mremap(found->second, key.first, size, MREMAP_MAYMOVE);
+    if (block == MAP_FAILED) return nullptr;
+    uncache(key);
     return block;
   }
 

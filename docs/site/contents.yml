@@ -3,12 +3,14 @@ subtrees:
   - caption: Learn
     entries:
       - file: docs/tutorial
+      - file: docs/fine-tuning
       - file: docs/concepts
   - caption: How to
     entries:
       - file: docs/building
       - file: docs/porting
       - file: docs/exported
+      - file: docs/lora
       - file: docs/embedding
       - file: docs/from-accelerate
       - file: docs/launching

@@ -378,8 +378,8 @@ TEST_F(Train, AndSoDoBadConfigsAndFlags) {
   expect_one_plain_message("10000 at most");
   std::filesystem::resize_file(folder / "model/config.json", std::uint64_t{1} << 40);
   expect_one_plain_message("larger than 16 MiB");
-  write_file(folder / "model/config.json", R"({"model_type": "bert"})");
-  expect_one_plain_message(R"("model_type" is "bert")");
+  write_file(folder / "model/config.json", R"({"model_type": 7})");
+  expect_one_plain_message(R"("model_type" is 7)");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-# A user's project. scripts/test-package copies it out of the checkout, with two of the examples.
+# A user's project. scripts/test-package copies it out of the checkout, with some of the examples.
 cmake_minimum_required(VERSION 3.25)
 project(trainer LANGUAGES CXX)
 
@@ -12,6 +12,9 @@ endif()
 
 add_library(wrong OBJECT EXCLUDE_FROM_ALL wrong.cpp)
 target_link_libraries(wrong PRIVATE muster::runtime)
+
+add_executable(tune tune.cpp)
+target_link_libraries(tune PRIVATE muster::models)
 
 enable_testing()
 foreach(program minimal manual)

@@ -49,6 +49,15 @@ programs_train() {
   "$1/bin/muster" estimate-memory model | grep -F ' parameters'
 }
 
+# reads_text PREFIX: a byte-level model, from JSON Lines to an answer.
+reads_text() {
+  printf '{"prompt": "a", "completion": "%s"}\n' b c >rows.jsonl
+  "$1/bin/muster" launch --cpu --num-processes 2 --use-fsdp "$1/bin/muster-train" --model model \
+    --data rows.jsonl --lora-rank 2 --output adapter
+  "$1/bin/muster-infer" --model model --adapter adapter --prompt a --max-new-tokens 2 --output answers.jsonl
+  grep -F '"text"' answers.jsonl
+}
+
 # What scripts/build and `cmake --install` give, which has its own LibTorch.
 installed() {
   local prefix="$PWD/moved away" file errors
@@ -63,12 +72,14 @@ installed() {
     die "a public header shows a private dependency"
   fi
   programs_train "$prefix"
+  MUSTER_PYTHON=$PWD/text/bin/python reads_text "$prefix"
   "$prefix/bin/muster" test --cpu --num-processes 2
   "$prefix/bin/muster" test --cpu --num-processes 2 --backend mpi
 
   is_refused "has another C++ ABI" -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_CXX_FLAGS=-D_GLIBCXX_USE_CXX11_ABI=0
   configure with-gcc g++ -DCMAKE_PREFIX_PATH="$prefix"
   project_trains with-gcc minimal manual
+  cmake --build with-gcc --target tune
   errors=$(cmake --build with-gcc --target wrong 2>&1 || true)
   [[ $(grep -c 'error: .*prepare() takes' <<<"$errors") == 3 && $(wc -l <<<"$errors") -lt 40 ]] ||
     die "three wrong calls of prepare do not give three short errors: $errors"
@@ -110,6 +121,7 @@ through_fetch_content() {
 
 in_conda_environment() {
   programs_train "$PWD/env"
+  reads_text "$PWD/env"
   PATH=$PWD/env/bin:$PATH muster test --cpu --num-processes 2 --backend mpi
   configure with-gcc g++ -DCMAKE_PREFIX_PATH="$PWD/env"
   project_trains with-gcc minimal
@@ -120,7 +132,13 @@ if [[ -n $3 ]]; then
   mkdir site-packages
   mount --bind "$3/.." site-packages
 fi
+if [[ -d $cache/envs/text ]]; then
+  # It stands for a Python of the user's.
+  mkdir text
+  mount --bind "$cache/envs/text" text
+fi
 mount -t tmpfs none "$cache"
+export XDG_CACHE_HOME=$PWD/cache
 mkdir "my project"
-cp "$root"/tests/package/{CMakeLists.txt,wrong.cpp} "$root"/apps/examples/{minimal,manual}.cpp "my project"
+cp "$root"/tests/package/{CMakeLists.txt,wrong.cpp} "$root"/apps/examples/{minimal,manual,tune}.cpp "my project"
 "$1"

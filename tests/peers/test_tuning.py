@@ -8,7 +8,7 @@ import pytest
 import torch
 from inference import FLAN, Inference, edit_json, expect_logits, prompts, random_model
 from jobs import BIN, disturbed, launch, load_strictly, loss_of
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_exported import refusal
 from texts import chat_row, chats, padded_batches, sentences, text_model, write_lines
 
@@ -177,6 +177,21 @@ def test_runs_pefts_adapter_wherever_the_weights_are(tmp_path):
     )
     edit_json(adapter / "adapter_config.json", use_dora=True)
     assert '"use_dora": true' in job.refusal(*flags)
+
+
+def test_the_example_tunes_merges_and_generates(tmp_path):
+    job, ids = Tuning(tmp_path), torch.randint(3, 101, (12, 9))
+    save_file({"input_ids": ids}, tmp_path / "ids")
+    example = [BIN / "muster-example-tune", job.model, tmp_path / "ids", job.output]
+    printed = launch(2, "--use-fsdp", *example)
+    model = with_adapter(job.output / "adapter", job.model)
+    assert (
+        json.loads(printed)
+        == model.generate(ids[:1], num_beams=3, max_new_tokens=8)[0, 9:].tolist()
+    )
+    logits = load_strictly(job.output / "merged")(ids).logits
+    torch.testing.assert_close(logits, model(ids).logits, atol=1e-4, rtol=0)
+    assert (logits - load_strictly(job.model)(ids).logits).abs().max() > 0.1
 
 
 def held_out_losses(printed):

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +42,8 @@ class ByteTokenizer:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return len(os.path.commonprefix([first, second]))
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 class Tokenizer:
