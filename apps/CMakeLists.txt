@@ -10,7 +10,7 @@ muster_torch_target(muster-app-common)
 target_link_libraries(muster-app-common PUBLIC muster::runtime nlohmann_json::nlohmann_json)
 
 # The helper for text and the hub, laid out as it is installed.
-configure_file(text/muster-text "${PROJECT_BINARY_DIR}/bin" COPYONLY)
+configure_file(text/muster-text "${PROJECT_BINARY_DIR}/bin/muster-text" COPYONLY)
 set(helper_folder "${PROJECT_BINARY_DIR}/share/muster/python")
 file(MAKE_DIRECTORY "${helper_folder}")
 foreach(part text/muster_text text/requirements.txt examples/export.py)
