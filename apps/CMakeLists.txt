@@ -22,8 +22,8 @@ file(CREATE_LINK "${PROJECT_SOURCE_DIR}/scripts/install-text" "${helper_folder}/
 add_executable(muster-train
   train/arguments.cpp train/checkpoints.cpp train/dataset.cpp train/exported_task.cpp
   train/file_task.cpp train/fit.cpp train/language_task.cpp train/main.cpp train/optimizers.cpp
-  train/output.cpp train/progress.cpp train/run_record.cpp train/text_dataset.cpp
-  train/token_dataset.cpp)
+  train/output.cpp train/passes.cpp train/progress.cpp train/run_record.cpp
+  train/text_dataset.cpp train/token_dataset.cpp)
 target_link_libraries(muster-train PRIVATE xxHash::headers)
 add_executable(muster-infer
   infer/arguments.cpp infer/execution.cpp infer/main.cpp infer/placement.cpp

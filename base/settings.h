@@ -20,6 +20,7 @@ enum class Sharding : std::uint8_t {
 };
 enum class BackwardPrefetch : std::uint8_t { kPre, kPost, kNone };
 enum class StateDictType : std::uint8_t { kSharded, kFull };
+enum class StageSchedule : std::uint8_t { k1F1B, kInterleaved, kZeroBubble };
 enum class WrapPolicy : std::uint8_t { kAuto, kByClass, kBySize, kNone };
 
 inline constexpr int kMaxProcesses = 65536;
@@ -65,6 +66,11 @@ struct Settings {
   bool fused_optimizer = true;
 
   int tp_size = 1;
+  int cp_size = 1;
+  int pp_size = 1;
+  std::optional<int> pp_microbatches;
+  StageSchedule pp_schedule = StageSchedule::k1F1B;
+  std::vector<std::string> pp_cuts;
 
   bool use_fsdp = false;
   Sharding fsdp_sharding = Sharding::kFullShard;
@@ -81,6 +87,8 @@ struct Settings {
   bool may_use_gpus() const {
     return !cpu && (backend == Backend::kAuto || backend == Backend::kNccl);
   }
+  /// The ranks that read the same rows.
+  std::int64_t model_parallel_size() const { return std::int64_t{pp_size} * cp_size * tp_size; }
   bool is_hybrid() const {
     return fsdp_sharding == Sharding::kHybridShard || fsdp_sharding == Sharding::kHybridShardZero2;
   }

@@ -136,10 +136,22 @@ void add_training(Group group) {
             "Step AdamW, Adam and SGD in one pass over their tensors.");
 }
 
-void add_tensor_parallelism(Group group) {
+void add_model_parallelism(Group group) {
   group.add("tp_size", codec::integer(&Settings::tp_size, "N", 1, kMaxProcesses),
-            "How many neighbouring ranks divide each layer among them, and read the same data. "
-            "What is left of the ranks is data-parallel.");
+            "How many neighbouring ranks divide each layer among them. The ranks that this and the "
+            "next two leave are data-parallel.");
+  group.add("cp_size", codec::integer(&Settings::cp_size, "N", 1, kMaxProcesses),
+            "How many ranks divide each sequence among them.");
+  group.add("pp_size", codec::integer(&Settings::pp_size, "N", 1, kMaxProcesses),
+            "How many ranks divide the layers among them, as the stages of a pipeline.");
+  group.add("pp_microbatches", codec::optional_integer(&Settings::pp_microbatches, 1, 4096),
+            "The parts into which a pipeline cuts each batch. By default four for each rank of "
+            "it.");
+  group.add("pp_schedule",
+            codec::one_of(&Settings::pp_schedule, {{"1f1b"}, {"interleaved"}, {"zero-bubble"}}),
+            "The order of a pipeline's forward and backward passes.");
+  group.add("pp_cuts", codec::names(&Settings::pp_cuts),
+            "The layers at which a pipeline's later stages begin. By default they are balanced.");
 }
 
 // The numbers among the aliases are those of PyTorch's enumerations, which Accelerate once wrote.
@@ -213,7 +225,7 @@ std::vector<Setting> make_table() {
   add_communication({table, "Communication"});
   add_training({table, "Training"});
   add_fsdp({table, "FSDP"});
-  add_tensor_parallelism({table, "Tensor parallelism"});
+  add_model_parallelism({table, "Model parallelism"});
   return table;
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import (
+    activations,
     chart,
     checkpoint,
     checks,
@@ -13,6 +14,7 @@ from benchmarks import (
     load,
     loss,
     offload,
+    pipeline,
     products,
     scaling,
     speedups,
@@ -27,6 +29,8 @@ from benchmarks.results import Comparison, print_comparisons
 BENCHMARKS: dict[str, Callable[[int], list[Comparison] | None]] = {
     "step": step.measure,
     "tensor-parallel": tensor_parallel.measure,
+    "pipeline": pipeline.measure,
+    "activations": lambda _: activations.measure(),
     "exported": exported.measure,
     "tuning": tuning.measure,
     "loss": lambda _: loss.measure(),
@@ -45,7 +49,16 @@ ON_GPU: dict[str, Callable[[int, bool], list[Comparison]]] = {
     "gpu": step.measure_on_gpu,
     "gpu-offload": offload.measure_on_gpu,
 }
-WITH_TARGETS = ["step", "tensor-parallel", "loss", "collectives", "load", "checkpoint", "offload"]
+WITH_TARGETS = [
+    "step",
+    "tensor-parallel",
+    "pipeline",
+    "loss",
+    "collectives",
+    "load",
+    "checkpoint",
+    "offload",
+]
 
 
 def main() -> None:

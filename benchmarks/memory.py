@@ -73,10 +73,23 @@ def own_mib(pid: int, *, with_files: bool = False) -> float:
 
 def samples(command: Command, output: Path, *, with_files: bool = False) -> Iterator[float]:
     """The memory of all of the job's processes, again and again until it ends."""
+    return (sum(each.values()) for each in samples_by_process(command, output, with_files))
+
+
+def peaks_of_processes(command: Command, output: Path) -> list[float]:
+    peaks: dict[int, float] = {}
+    for sample in samples_by_process(command, output, with_files=False):
+        peaks |= {pid: max(mib, peaks.get(pid, 0)) for pid, mib in sample.items()}
+    return list(peaks.values())
+
+
+def samples_by_process(
+    command: Command, output: Path, with_files: bool
+) -> Iterator[dict[int, float]]:
     deadline = time.monotonic() + TIMEOUT_SECONDS
     with output.open("w") as file, subprocess.Popen(command, stdout=file) as job:
         while job.poll() is None:
-            yield sum(own_mib(pid, with_files=with_files) for pid in family_of(job.pid))
+            yield {pid: own_mib(pid, with_files=with_files) for pid in family_of(job.pid)}
             if time.monotonic() > deadline:
                 job.terminate()
             time.sleep(0.01)

@@ -40,7 +40,7 @@ set_target_properties(muster-runtime PROPERTIES EXPORT_NAME runtime)
 set_target_properties(muster-models PROPERTIES EXPORT_NAME models)
 install(TARGETS muster muster-c muster-models muster-runtime EXPORT muster
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-set(parts base core plan offload ddp fsdp tensor-parallel ranks plain-models)
+set(parts base core plan offload ddp fsdp parallel ranks plain-models)
 if(MUSTER_OFFLINE_DIR)
   list(APPEND parts sodium)
 else()

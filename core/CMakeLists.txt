@@ -36,8 +36,9 @@ muster_source_group(muster-core io
   model/placer.cpp model/adapted_layers.cpp model/saver.cpp model/training_mode.cpp)
 muster_source_group(muster-core graph
   graph/archive.cpp graph/arithmetic.cpp graph/expression.cpp graph/functions.cpp graph/fusion.cpp
-  graph/graph.cpp graph/graph_reader.cpp graph/interpreter.cpp graph/model_state.cpp
-  graph/modes.cpp graph/operators.cpp graph/passes.cpp graph/program.cpp graph/schema.cpp graph/signature.cpp)
+  graph/graph.cpp graph/graph_reader.cpp graph/interpreter.cpp graph/loss_kind.cpp
+  graph/model_state.cpp graph/modes.cpp graph/operators.cpp graph/passes.cpp graph/program.cpp
+  graph/program_layers.cpp graph/schema.cpp graph/sections.cpp graph/signature.cpp)
 muster_source_group(muster-core io
   io/pytorch/byte_reader.cpp io/pytorch/globals.cpp io/pytorch/pickle.cpp io/pytorch/state_dict.cpp
   io/pytorch/torch_file.cpp io/pytorch/zip.cpp)

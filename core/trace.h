@@ -18,6 +18,8 @@ enum class Activity : std::uint8_t {
   kCommunication,
   /// The training thread does nothing but wait for one.
   kWaiting,
+  /// A pass of one micro-batch through one stage of a pipeline.
+  kStage,
   /// A kernel or a copy is running on the GPU.
   kDevice,
 };

@@ -49,22 +49,29 @@ void Requests::let_others_catch_up() {
   if (!is_in_round_ && may_skip_units()) serve_until_all_are_done();
 }
 
-void Requests::serve_until_all_are_done() {
+void Requests::pause() {
+  is_open_ ? serve_until_all_are_done(/*only_pauses=*/true) : let_others_catch_up();
+}
+
+void Requests::serve_until_all_are_done(bool only_pauses) {
   const c10::InferenceMode ordinary_tensors(false);
   const c10::NoGradGuard no_grad;
   const core::NoInterception own_operators;
-  while (!play_round({}).empty()) {
+  while (!play_round({.server = only_pauses ? kPausing : -1}).empty() ||
+         (has_seen_pause_ && !only_pauses)) {
   }
 }
 
 std::vector<Requests::Request> Requests::play_round(const Request& own) {
   is_in_round_ = true;
   const auto end = c10::make_scope_exit([&] { is_in_round_ = false; });
-  std::vector<Request> requests(static_cast<std::size_t>(world_.size()), own);
+  core::ProcessGroup& ranks = ranks_();
+  std::vector<Request> requests(static_cast<std::size_t>(ranks.size()), own);
   const auto bytes = static_cast<std::int64_t>(requests.size() * sizeof(Request));
-  world_.run(
+  ranks.run(
       core::all_gather(is_open_ ? "asking for weights in run_uneven()" : "asking for FSDP units",
                        at::from_blob(requests.data(), {bytes}, at::kByte)));
+  has_seen_pause_ = std::ranges::count(requests, kPausing, &Request::server) > 0;
   std::erase_if(requests, [](const Request& request) { return request.server < 0; });
   std::ranges::sort(requests);
   const auto is_later = [&](const Request& request) {

@@ -33,7 +33,8 @@ class Requests {
     virtual void start_afresh() = 0;
   };
 
-  explicit Requests(core::ProcessGroup& world) : world_(world) {}
+  /// `ranks` gives those that meet in the rounds: in a pipeline one stage's, and else all.
+  explicit Requests(std::function<core::ProcessGroup&()> ranks) : ranks_(std::move(ranks)) {}
 
   /// Returns its number. All ranks must add theirs in the same order.
   std::int64_t add(Server& server);
@@ -47,8 +48,13 @@ class Requests {
   bool may_skip_units() const;
   /// Collective if a model may skip units. Serves the other ranks until all have called it.
   void let_others_catch_up();
+  /// The same inside `open_for` too, before this rank waits for another stage of its pipeline.
+  void pause();
 
  private:
+  /// In place of a server: the rank needs nothing now, but has not finished.
+  static constexpr std::int64_t kPausing = -2;
+
   struct Request {
     /// Only the lowest of a round are served. So a rank that has skipped a unit waits for the
     /// others, and the next is all-gathered once for all.
@@ -61,11 +67,13 @@ class Requests {
     auto operator<=>(const Request&) const = default;
   };
 
-  void serve_until_all_are_done();
+  void serve_until_all_are_done(bool only_pauses = false);
   /// Returns the requests that were served.
   std::vector<Request> play_round(const Request& own);
 
-  core::ProcessGroup& world_;
+  std::function<core::ProcessGroup&()> ranks_;
+  /// Whether a rank was pausing in the last round.
+  bool has_seen_pause_ = false;
   std::map<std::int64_t, Server*> servers_;
   std::int64_t added_ = 0;
   bool is_open_ = false;

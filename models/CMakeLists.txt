@@ -12,7 +12,7 @@ target_link_libraries(muster-plain-models PUBLIC $<BUILD_INTERFACE:nlohmann_json
 add_library(muster-models STATIC
   hub/file_kinds.cpp hub/foreign_keys.cpp hub/input_check.cpp hub/model_file.cpp
   hub/model_files.cpp hub/model_folder.cpp hub/parameters.cpp hub/pretrained.cpp
-  hub/stored_weights.cpp label_loss.cpp)
+  hub/stored_weights.cpp label_loss.cpp pipelined_model.cpp)
 muster_torch_target(muster-models)
 target_link_libraries(muster-models
   PUBLIC muster-plain-models muster::runtime PRIVATE muster-core muster-base)

@@ -17,7 +17,6 @@ struct KeysAndValues {
 /// The keys and values that one layer of a decoder has computed so far.
 class LayerCache {
  public:
-  std::int64_t length() const { return length_; }
   /// Adds those of new tokens, and returns all.
   KeysAndValues extend(const KeysAndValues& fresh);
 
@@ -36,12 +35,16 @@ class LayerCache {
 /// Spares generation from computing the earlier tokens again.
 class Cache {
  public:
-  std::int64_t length() const { return layers_.empty() ? 0 : layers_.front().length(); }
+  /// Before the pass that is under way. A stage of a pipeline fills only its own layers.
+  std::int64_t length() const { return length_; }
+  /// After a pass over so many tokens.
+  void advance(std::int64_t tokens) { length_ += tokens; }
   LayerCache& layer(std::size_t index);
   void select(const torch::Tensor& places, bool with_encoded);
 
  private:
   std::deque<LayerCache> layers_;
+  std::int64_t length_ = 0;
 };
 
 /// Null if the input has no cache.

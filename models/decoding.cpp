@@ -15,8 +15,16 @@ Decoding::Decoding(LanguageModel& model, const Tokens& prompts, const Generation
       first_row_(options.first_row),
       sequences_(start_sequences(prompts, config, options.ignores_padding)),
       input_{.tokens = prompts, .cache = &cache_} {
-  for (const Sequence& sequence : sequences_) {
+  const torch::Tensor lengths = prompts.mask.defined() ? prompts.mask.sum(1).cpu() : Tensor();
+  for (Sequence& sequence : sequences_) {
     const std::uint64_t number = first_row_ + sequence.row;
+    if (const auto positions = model.traits().max_positions) {
+      const std::int64_t read =
+          lengths.defined() ? lengths[static_cast<std::int64_t>(sequence.row)].item<std::int64_t>()
+                            : prompts.ids.size(1);
+      // The last token is never read.
+      sequence.max_new_tokens = std::min(sequence.max_new_tokens, *positions - read + 1);
+    }
     if (sequence.max_new_tokens < 1) {
       throw std::invalid_argument(
           fmt::format("row {} has {} tokens, which leaves no room below its max_length; raise that",
@@ -35,6 +43,7 @@ Decoding::Decoding(LanguageModel& model, const Tokens& prompts, const Generation
 
 Tensor Decoding::next_logits() {
   Tensor states = model_.decode(input_);
+  cache_.advance(input_.tokens.ids.size(1));
   if (input_.positions.defined() && states.size(1) > 1) {
     const Tensor columns = torch::arange(states.size(1), input_.tokens.ids.options());
     const Tensor last = (input_.tokens.mask * columns).amax(1).view({-1, 1, 1});

@@ -138,20 +138,48 @@ class Gpt2Impl::GPT2Model : public nn::Module {
 
   Tensor forward(const DecoderInput& input, const BlockCaller& call) {
     const CausalMask mask(input);
-    Tensor x = wte_(input.tokens.ids);
-    x = drop_(x + wpe_(positions_of(input)));
-    for (std::size_t layer = 0; layer < h_->size(); ++layer) {
-      x = call(
-          [block = h_->ptr(layer), mask,
-           cache = layer_cache(input, layer)](const std::vector<Tensor>& inputs) {
-            return block->as<GPT2Block>()->forward(inputs[0], mask, cache);
-          },
-          {x});
-    }
+    Tensor x = embed(input);
+    for (std::size_t layer = 0; layer < h_->size(); ++layer)
+      x = run_block(layer, x, mask, input, call);
     return ln_f_(x);
   }
 
+  /// `call` must outlive them.
+  std::vector<ModelLayer> layers(const BlockCaller& call, const std::shared_ptr<Module>& head) {
+    std::vector<ModelLayer> list = {
+        {"transformer.wte", {wte_.ptr(), wpe_.ptr()}, [this](const auto& input, auto& values) {
+           values["states"] = embed(input);
+         }}};
+    for (std::size_t layer = 0; layer < h_->size(); ++layer) {
+      list.push_back({"transformer.h." + std::to_string(layer),
+                      {h_->ptr(layer)},
+                      [this, layer, &call](const auto& input, auto& values) {
+                        values["states"] =
+                            run_block(layer, values.at("states"), CausalMask(input), input, call);
+                      }});
+    }
+    list.push_back({"lm_head", {ln_f_.ptr(), head}, [this](const auto& /*input*/, auto& values) {
+                      values["states"] = ln_f_(values.at("states"));
+                    }});
+    return list;
+  }
+
  private:
+  Tensor embed(const DecoderInput& input) {
+    const Tensor tokens = wte_(input.tokens.ids);
+    return drop_(tokens + wpe_(positions_of(input)));
+  }
+
+  Tensor run_block(std::size_t layer, const Tensor& x, const CausalMask& mask,
+                   const DecoderInput& input, const BlockCaller& call) {
+    return call(
+        [block = h_->ptr(layer), mask,
+         cache = layer_cache(input, layer)](const std::vector<Tensor>& inputs) {
+          return block->as<GPT2Block>()->forward(inputs[0], mask, cache);
+        },
+        {x});
+  }
+
   nn::Embedding wte_;
   nn::Embedding wpe_;
   nn::Dropout drop_;
@@ -171,6 +199,10 @@ Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
 
 Tensor Gpt2Impl::decode(const DecoderInput& input) {
   return transformer_->forward(input, block_caller());
+}
+
+std::vector<ModelLayer> Gpt2Impl::layers() {
+  return transformer_->layers(block_caller(), lm_head_);
 }
 
 HeadOperands Gpt2Impl::head_operands(const Tensor& states) { return {states, lm_head_->weight()}; }

@@ -22,6 +22,7 @@ class Gpt2Impl : public LanguageModel {
 
   torch::Tensor decode(const DecoderInput& input) override;
   HeadOperands head_operands(const torch::Tensor& states) override;
+  std::vector<ModelLayer> layers() override;
 
  private:
   class GPT2Model;

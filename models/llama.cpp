@@ -253,15 +253,43 @@ class LlamaModel : public nn::Module {
     const LlamaPass sliding{window_ > 0 ? CausalMask(input, window_) : full.mask, full.rotation};
     Tensor x = embed_tokens_(input.tokens.ids);
     for (std::size_t layer = 0; layer < layers_->size(); ++layer) {
-      x = call([block = layers_->ptr<LlamaDecoderLayer>(layer),
-                pass = slides_[layer] ? sliding : full, cache = layer_cache(input, layer)](
-                   const auto& inputs) { return block->forward(inputs[0], pass, cache); },
-               {x});
+      x = run_block(layer, x, slides_[layer] ? sliding : full, input, call);
     }
     return norm_->forward(x);
   }
 
+  /// `call` must outlive them.
+  std::vector<ModelLayer> layers(const BlockCaller& call, const std::shared_ptr<Module>& head) {
+    std::vector<ModelLayer> list = {
+        {"model.embed_tokens", {embed_tokens_.ptr()}, [this](const auto& input, auto& values) {
+           values["states"] = embed_tokens_(input.tokens.ids);
+         }}};
+    for (std::size_t layer = 0; layer < layers_->size(); ++layer) {
+      list.push_back(
+          {"model.layers." + std::to_string(layer),
+           {layers_->ptr(layer)},
+           [this, layer, &call](const DecoderInput& input, ModelLayer::Values& values) {
+             const LlamaPass pass{
+                 CausalMask(input, slides_[layer] ? std::optional(window_) : std::nullopt),
+                 rotary_emb_->forward(positions_of(input))};
+             values["states"] = run_block(layer, values.at("states"), pass, input, call);
+           }});
+    }
+    list.push_back({"lm_head", {norm_, head}, [this](const auto& /*input*/, auto& values) {
+                      values["states"] = norm_->forward(values.at("states"));
+                    }});
+    return list;
+  }
+
  private:
+  Tensor run_block(std::size_t layer, const Tensor& x, const LlamaPass& pass,
+                   const DecoderInput& input, const BlockCaller& call) {
+    return call(
+        [block = layers_->ptr<LlamaDecoderLayer>(layer), pass, cache = layer_cache(input, layer)](
+            const auto& inputs) { return block->forward(inputs[0], pass, cache); },
+        {x});
+  }
+
   std::int64_t window_;
   std::vector<bool> slides_;
   nn::Embedding embed_tokens_;
@@ -288,6 +316,7 @@ class LlamaForCausalLM : public LanguageModel {
   }
 
   HeadOperands head_operands(const Tensor& states) override { return {states, lm_head_->weight()}; }
+  std::vector<ModelLayer> layers() override { return model_->layers(block_caller(), lm_head_); }
 
  private:
   std::shared_ptr<LlamaModel> model_;

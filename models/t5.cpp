@@ -237,24 +237,57 @@ class T5Stack : public nn::Module {
   }
 
   Tensor forward(const DecoderInput& input, const BlockCaller& call) {
-    // All blocks use the bias of the first.
-    std::vector<Tensor> inputs = {dropout_(embed_tokens_(input.tokens.ids)),
-                                  block_->ptr<T5Block>(0)->self_attention().bias_for(
-                                      input.tokens, cached_length(input), side_)};
-    if (side_ == Side::kDecoder) inputs.push_back(input.encoded.states);
+    ModelLayer::Values values;
+    for (const ModelLayer& layer : layers(call)) layer.run(input, values);
+    return values.at(result_name());
+  }
+
+  /// `call` must outlive them.
+  std::vector<ModelLayer> layers(const BlockCaller& call) {
+    const std::string path = side_ == Side::kEncoder ? "encoder." : "decoder.";
+    std::vector<ModelLayer> list = {
+        {path + "embed_tokens", {embed_tokens_.ptr()}, [this](const auto& input, auto& values) {
+           values["states"] = dropout_(embed_tokens_(input.tokens.ids));
+         }}};
     for (std::size_t layer = 0; layer < block_->size(); ++layer) {
-      inputs[0] = call(
-          [block = block_->ptr<T5Block>(layer), mask = input.encoded.mask,
-           cache = layer_cache(input, layer)](const std::vector<Tensor>& given) {
-            const Encoded encoded{given.size() > 2 ? given[2] : Tensor(), mask};
-            return block->forward(given[0], given[1], encoded, cache);
-          },
-          inputs);
+      list.push_back({path + "block." + std::to_string(layer),
+                      {block_->ptr(layer)},
+                      std::bind_front(&T5Stack::run_block, this, layer, std::cref(call))});
     }
-    return dropout_(final_layer_norm_->forward(inputs[0]));
+    list.push_back({path + "final_layer_norm",
+                    {final_layer_norm_},
+                    [this](const auto& /*input*/, auto& values) {
+                      const Tensor states =
+                          dropout_(final_layer_norm_->forward(values.at("states")));
+                      for (const char* name : {"states", "bias", "encoded"}) values.erase(name);
+                      values[result_name()] = states;
+                    }});
+    for (ModelLayer& layer : list) layer.is_of_encoder = side_ == Side::kEncoder;
+    return list;
   }
 
  private:
+  const char* result_name() const { return side_ == Side::kEncoder ? "encoded" : "states"; }
+
+  void run_block(std::size_t layer, const BlockCaller& call, const DecoderInput& input,
+                 ModelLayer::Values& values) {
+    const auto block = block_->ptr<T5Block>(layer);
+    // All blocks use the bias of the first.
+    if (layer == 0)
+      values["bias"] = block->self_attention().bias_for(input.tokens, cached_length(input), side_);
+    std::vector<Tensor> inputs = {values.at("states"), values.at("bias")};
+    if (side_ == Side::kDecoder) {
+      inputs.push_back(values.contains("encoded") ? values.at("encoded") : input.encoded.states);
+    }
+    values["states"] = call(
+        [block, mask = input.encoded.mask,
+         cache = layer_cache(input, layer)](const std::vector<Tensor>& given) {
+          const Encoded encoded{given.size() > 2 ? given[2] : Tensor(), mask};
+          return block->forward(given[0], given[1], encoded, cache);
+        },
+        inputs);
+  }
+
   Side side_;
   nn::Embedding embed_tokens_;
   nn::ModuleList block_;
@@ -293,6 +326,14 @@ class T5ForConditionalGeneration : public LanguageModel {
 
   HeadOperands head_operands(const Tensor& states) override {
     return {states * scale_, lm_head_->weight()};
+  }
+
+  std::vector<ModelLayer> layers() override {
+    std::vector<ModelLayer> list = encoder_->layers(block_caller());
+    std::ranges::move(decoder_->layers(block_caller()), std::back_inserter(list));
+    list.back().name = "lm_head";
+    list.back().modules.push_back(lm_head_);
+    return list;
   }
 
  private:

@@ -16,7 +16,8 @@ muster_source_group(muster-runtime step
 muster_source_group(muster-runtime models
   models/distribute.cpp models/distributed_model.cpp models/exported.cpp models/fsdp_units.cpp
   models/hold_weights.cpp models/late_tensors.cpp models/frozen_base.cpp models/lora.cpp
-  models/prepared_models.cpp models/torchscript.cpp
+  models/prepared_models.cpp models/stage_loader.cpp models/torchscript.cpp
+  pipeline/layers.cpp pipeline/placement.cpp pipeline/prepared_pipeline.cpp
   replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
   replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp)
 muster_source_group(muster-runtime checkpoint
@@ -30,7 +31,7 @@ muster_source_group(muster-runtime checkpoint
 target_include_directories(muster-runtime PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(muster-runtime
   PUBLIC muster-ranks
-  PRIVATE muster-offload muster-plan muster-ddp muster-fsdp muster-tensor-parallel
+  PRIVATE muster-offload muster-plan muster-ddp muster-fsdp muster-parallel
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 add_library(muster::runtime ALIAS muster-runtime)
 

@@ -5,6 +5,7 @@
 #include "core/model/saver.h"
 #include "core/torch/autocast.h"
 #include "runtime/checkpoint/manager.h"
+#include "runtime/pipeline/prepared_pipeline.h"
 #include "runtime/profile/profile.h"
 #include "runtime/step/clipping.h"
 #include "runtime/step/training.h"
@@ -52,6 +53,13 @@ MixedPrecision Accelerator::mixed_precision() const {
 
 void Accelerator::prepare(ModuleRef model, const PrepareOptions& options) {
   training_->add_model(model, options);
+}
+
+Pipeline Accelerator::prepare_pipeline(ModuleRef model, Layers layers,
+                                       const PrepareOptions& options,
+                                       const PipelineOptions& pipeline) {
+  return Pipeline(std::make_shared<detail::PreparedPipeline>(training_, model, std::move(layers),
+                                                             options, pipeline));
 }
 
 void Accelerator::prepare(std::vector<at::Tensor>& tensors) { training_->add_list(tensors); }

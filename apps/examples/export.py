@@ -8,6 +8,7 @@ pixel_values and labels.
 """
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,12 +22,12 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 
-def loss_of(model: torch.nn.Module, example: dict[str, Tensor]) -> Tensor:
-    """Each call draws the same numbers, and leaves the buffers as they are."""
+def call(model: torch.nn.Module, example: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, and what would become of the buffers. Each call draws the same numbers."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     with torch.random.fork_rng():
         first: Tensor = tree_leaves(torch.func.functional_call(model, buffers, (), example))[0]
-    return first.sum()
+    return first.sum(), buffers
 
 
 def functions_behind(loss: Tensor) -> set[str]:
@@ -39,21 +40,35 @@ def functions_behind(loss: Tensor) -> set[str]:
     return {type(node).__name__ for node in seen if isinstance(node, BackwardCFunction)}
 
 
-def require_same_gradients(
+def require_same_training(
     model: torch.nn.Module, program: ExportedProgram, example: dict[str, Tensor]
 ) -> None:
-    """An export has only the forward of an autograd.Function."""
-    if not (functions := functions_behind(loss := loss_of(model, example))):
+    """An export has no backward of an autograd.Function, no hook, and no new buffer."""
+    spy = mock.patch.object(
+        Tensor, "register_hook", autospec=True, side_effect=Tensor.register_hook
+    )
+    with spy as register_hook:
+        loss, buffers = call(model, example)
+    lost = functions_behind(loss) | ({"a gradient's hook"} if register_hook.called else set())
+    before = dict(model.named_buffers())
+    changed = [name for name, buffer in buffers.items() if not buffer.equal(before[name])]
+    if not lost and not changed:
+        return
+    exported_loss, exported_buffers = call(program.module(), example)
+    for name in changed:
+        if exported_buffers.get(name, before[name]).equal(before[name]):
+            raise ValueError(f"an export loses the assignment to {name}; use copy_ instead")
+    if not lost:
         return
     parameters = [x for x in model.parameters() if x.requires_grad]
     meant, found = (
         torch.autograd.grad(x + 0 * parameters[0].sum(), parameters, materialize_grads=True)
-        for x in (loss, loss_of(program.module(), example))
+        for x in (loss, exported_loss)
     )
     noise = 1e-6 * max(gradient.norm() for gradient in meant)
     if any((a - b).norm() > 1e-3 * a.norm() + noise for a, b in zip(meant, found, strict=True)):
         raise ValueError(
-            f"an export loses {' and '.join(sorted(functions))}, which is not the derivative of "
+            f"an export loses {' and '.join(sorted(lost))}, which is not the derivative of "
             "its forward; write it with detach instead"
         )
 
@@ -63,14 +78,20 @@ def export(model: torch.nn.Module, example: dict[str, Tensor], file: Path) -> No
     shapes = {
         name: [Dim.AUTO] * 2 if x.dim() == 2 else {0: Dim.AUTO} for name, x in example.items()
     }
+    # In a model that trains already, a frozen part keeps its mode.
+    if not model.training:
+        model.train()
     rand = torch.rand
-    # Transformers asks `torch.rand([]) < layerdrop` before each layer, even if that is 0.
-    with mock.patch(
-        "torch.rand", lambda *size, **rest: 1.0 if size == ([],) else rand(*size, **rest)
-    ):
-        program = torch.export.export(model.train(), (), example, dynamic_shapes=shapes)
+
+    def without_layerdrop(*size: Any, **rest: Any) -> Any:
+        """Transformers asks `torch.rand([]) < layerdrop` before each layer, even if that is 0."""
+        is_theirs = sys._getframe(1).f_globals["__name__"].startswith("transformers.")
+        return 1.0 if is_theirs and size == ([],) else rand(*size, **rest)
+
+    with mock.patch("torch.rand", without_layerdrop):
+        program = torch.export.export(model, (), example, dynamic_shapes=shapes)
         if not any(is_fake(x) or x.is_meta for x in model.parameters()):
-            require_same_gradients(model, program, example)
+            require_same_training(model, program, example)
     torch.export.save(program, file)
 
 

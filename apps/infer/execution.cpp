@@ -7,6 +7,8 @@
 
 #include <chrono>
 
+#include "apps/common/mesh.h"
+
 namespace muster::infer {
 namespace {
 
@@ -81,14 +83,15 @@ Outcome execute(Accelerator& accelerator, const Task& task, c10::Device device,
     if (is_whole) parts.push_back(run_whole(task, device));
     if (own.numel() == 0) return;
     for (const at::Tensor& numbers : own.split(batch_size.value_or(own.numel()))) {
-      parts.push_back(run_rows(task, device, numbers));
+      at::Tensor& rows = parts.emplace_back(run_rows(task, device, numbers)).rows;
+      // Each rank may have only some positions.
+      if (apps::ranks_along(accelerator, "cp") > 1) rows = at::empty_like(rows).copy_(rows);
     }
   });
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
   if (is_alone) return {join(parts, task.pad_token), seconds};
 
-  // The ranks of a tensor-parallel group have the same results.
-  if (accelerator.device_mesh().group("tp").rank() > 0) parts.clear();
+  if (apps::model_parallel_group(accelerator).rank() > 0) parts.clear();
   std::vector<Result> all;
   for (const std::vector<Result>& theirs : accelerator.gather_object(parts)) {
     all.insert(all.end(), theirs.begin(), theirs.end());

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <iostream>
+
+#include "apps/common/mesh.h"
 #include "apps/infer/token_input.h"
 
 namespace muster::infer {
@@ -47,13 +50,14 @@ Generation::Generation(Accelerator& accelerator, apps::TextHelper& helper,
                        const Arguments& arguments)
     : model_(model),
       arguments_(arguments),
+      is_main_(accelerator.is_main_process()),
       prints_(arguments.prints_text() && accelerator.is_main_process()),
       config_(generation_config_for(model, folder, arguments)),
       output_(helper, folder.path()) {
   const hub::InputCheck check = check_for(arguments);
-  if (config_.max_time && accelerator.device_mesh().group("tp").size() > 1) {
+  if (config_.max_time && apps::model_parallel_group(accelerator).size() > 1) {
     throw Error(
-        "the ranks of a tensor-parallel group would not agree on max_time; use --max-new-tokens");
+        "the ranks that divide one model would not agree on max_time; use --max-new-tokens");
   }
   if (arguments.has_text()) {
     const std::filesystem::path& file = arguments.prompts_file;
@@ -99,8 +103,15 @@ void Generation::limit_length(const hub::InputCheck& check) {
   // The last token is never read.
   const std::int64_t room = *model.max_positions - longest + 1;
   if (wanted <= room) return;
-  config_.max_new_tokens = room;
-  if (!arguments_.has_length()) return;
+  if (!arguments_.has_length()) {
+    if (is_main_) {
+      std::cerr << fmt::format(
+          "muster-infer: a row ends where it fills the model's {} positions; the longest prompt "
+          "leaves room for {} new tokens\n",
+          *model.max_positions, room);
+    }
+    return;
+  }
   check.refuse(fmt::format(
       "after a prompt of {} tokens, the model's {} positions (\"{}\" in its config) leave room for "
       "{} new ones, not {}; lower --max-new-tokens",

@@ -27,6 +27,7 @@ class Generation {
 
   models::LanguageModel& model_;
   const Arguments& arguments_;
+  bool is_main_;
   bool prints_;
   models::GenerationConfig config_;
   /// The helper's answer, if they are texts.

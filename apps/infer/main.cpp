@@ -1,11 +1,13 @@
 // muster-infer: runs a model. It is an ordinary user of Muster's public interface.
 
 #include <fmt/format.h>
+#include <muster/models/pipelined_model.h>
 #include <muster/muster.h>
 
 #include <fstream>
 #include <iostream>
 
+#include "apps/common/mesh.h"
 #include "apps/common/outputs.h"
 #include "apps/common/remedies.h"
 #include "apps/infer/arguments.h"
@@ -85,16 +87,26 @@ void run_folder(Accelerator& accelerator, apps::TextHelper& helper, const Argume
   adapt_and_freeze(model, arguments);
   const Placement placement(accelerator, model, arguments);
   if (!arguments.has_input()) return;
-  auto* text_model = dynamic_cast<models::LanguageModel*>(model.get());
+  auto text_model = std::dynamic_pointer_cast<models::LanguageModel>(model);
+  std::shared_ptr<models::PipelinedModel> pipelined;
+  if (apps::ranks_along(accelerator, "pp") > 1) {
+    if (!text_model) throw Error(folder.title() + " has no stages; leave out --pp-size");
+    text_model = pipelined = std::make_shared<models::PipelinedModel>(text_model);
+  }
   std::optional<Generation> generation;
   if (text_model != nullptr && arguments.generates())
     generation.emplace(accelerator, helper, *text_model, folder, arguments);
-  const Task task = generation ? generation->task() : make_task(*model, folder, arguments);
+  const Task task = generation ? generation->task()
+                               : make_task(pipelined ? *pipelined : *model, folder, arguments);
   PrepareOptions options = folder.weight_options(arguments.load_mode);
   if (text_model != nullptr) {
     options.plan.head_width = text_model->traits().head_width;
   }
-  placement.load(options);
+  if (pipelined) {
+    pipelined->prepare(accelerator, options);
+  } else {
+    placement.load(options);
+  }
   run_task(accelerator, task, placement.device(), arguments, generation ? &*generation : nullptr);
 }
 
@@ -107,8 +119,16 @@ void run_file(Accelerator& accelerator, const Arguments& arguments) {
   adapt_and_freeze(model.module(), arguments);
   const Placement placement(accelerator, model.module(), arguments);
   if (!arguments.has_input()) return;
-  const Task task = make_task(model, arguments);
-  placement.load({.weights = arguments.weights, .load_mode = arguments.load_mode});
+  Task task = make_task(model, arguments);
+  const PrepareOptions options{.weights = arguments.weights, .load_mode = arguments.load_mode};
+  if (apps::ranks_along(accelerator, "pp") > 1) {
+    task.run = [pipeline = accelerator.prepare_pipeline(model.module(), model.layers(), options)](
+                   const TensorMap& batch, std::int64_t /*first_row*/) {
+      return Result{pipeline.forward(batch, /*is_one_microbatch=*/true).at("loss").cpu()};
+    };
+  } else {
+    placement.load(options);
+  }
   run_task(accelerator, task, placement.device(), arguments);
 }
 

@@ -179,7 +179,8 @@ std::string heading(const Settings& settings, int ranks) {
   const int tp_size = std::stoi(settings.at("tp_size"));
   if (settings.at("use_fsdp") == "true") {
     text += ", FSDP with " + settings.at("fsdp_sharding_strategy");
-  } else if (ranks > tp_size) {
+  } else if (ranks >
+             tp_size * std::stoi(settings.at("cp_size")) * std::stoi(settings.at("pp_size"))) {
     text += ", DDP";
   }
   if (tp_size > 1) text += fmt::format(", tensor parallelism in groups of {}", tp_size);

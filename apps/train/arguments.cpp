@@ -64,6 +64,9 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->check(between(0, 1));
   app.add_flag("--keep-mode", parsed.keep_mode,
                "Leave a model file that was saved in evaluation mode so.");
+  app.add_option("--loss-reduction", parsed.loss_reduction,
+                 "What a model file's loss is over the rows; by default as its graph shows.")
+      ->check(CLI::IsMember({"mean", "sum"}));
   app.add_option("--seed", parsed.seed, "For new weights, the order of the rows and dropout.")
       ->check(between(0, 1e19))
       ->capture_default_str();

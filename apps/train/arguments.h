@@ -43,6 +43,8 @@ struct Arguments {
   std::optional<int> local_sgd_steps;
   std::optional<double> dropout;
   bool keep_mode = false;
+  /// Of a model file. Empty: as its graph shows.
+  std::string loss_reduction;
   std::uint64_t seed = 0;
   bool shuffle = true;
   bool keep_noise = false;

@@ -34,12 +34,10 @@ class ExportedTask final : public FileTask {
     return text_ ? tokens_in(batch, rows) : rows;
   }
 
-  BatchLoss loss(TensorMap batch, std::int64_t real_rows) override {
-    if (!text_) return FileTask::loss(std::move(batch), real_rows);
+  TensorMap inputs_for(TensorMap batch, std::int64_t real_rows) const override {
+    if (!text_) return FileTask::inputs_for(std::move(batch), real_rows);
     const at::Tensor& ids = batch.at("ids");
     const at::Tensor& targets = batch.at("targets");
-    const auto labels =
-        targets.slice(0, 0, real_rows).ne(models::kIgnoredLabel).sum().item<std::int64_t>();
     TensorMap inputs = {{"input_ids", ids}, {"labels", targets}};
     if (text_->traits.has_encoder()) {
       inputs["attention_mask"] =
@@ -48,7 +46,22 @@ class ExportedTask final : public FileTask {
       // The graph shifts them itself, and padding on the right is hidden by the causal mask.
       inputs["labels"] = targets.roll(1, 1);
     }
-    return {FileTask::loss(std::move(inputs), real_rows).value, labels};
+    return FileTask::inputs_for(std::move(inputs), real_rows);
+  }
+
+  BatchLoss loss(const TensorMap& inputs) override {
+    if (!text_) return FileTask::loss(inputs);
+    const std::int64_t labels = labels_in(inputs);
+    return {FileTask::loss(inputs).value, labels};
+  }
+
+  Layers layers() const override {
+    Layers layers = FileTask::layers();
+    if (text_)
+      layers.weigh = [this](const TensorMap& inputs) {
+        return static_cast<double>(labels_in(inputs));
+      };
+    return layers;
   }
 
   void require_replaceable_output() const override {
@@ -70,6 +83,12 @@ class ExportedTask final : public FileTask {
   }
 
  private:
+  std::int64_t labels_in(const TensorMap& inputs) const {
+    const at::Tensor labels =
+        inputs.at("labels").slice(1, text_.value().traits.has_encoder() ? 0 : 1);
+    return labels.ne(models::kIgnoredLabel).sum().item<std::int64_t>();
+  }
+
   std::filesystem::path export_folder_;
   /// Empty: it is no language model, and the data has its arguments.
   std::optional<TextModel> text_;

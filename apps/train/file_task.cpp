@@ -5,20 +5,42 @@
 
 #include <ranges>
 
+#include "apps/common/mesh.h"
 #include "apps/common/outputs.h"
 #include "models/hub/file_kinds.h"
+#include "models/hub/parameters.h"
 
 namespace muster::train {
 namespace {
 
 std::int64_t rows_in(const TensorMap& batch) { return batch.begin()->second.size(0); }
 
+bool has_steps_in_parts(const Accelerator& accelerator) {
+  return accelerator.data_parallel_group().size() > 1 ||
+         accelerator.gradient_accumulation_steps() > 1 || apps::has_pipeline(accelerator);
+}
+
 }  // namespace
 
 FileTask::FileTask(Accelerator& accelerator, const Arguments& arguments,
                    const std::filesystem::path& file)
     : arguments_(arguments),
-      file_(file, {.dropout = arguments.dropout, .keep_noise = arguments.keep_noise}) {
+      file_(file, {.dropout = arguments.dropout,
+                   .keep_noise = arguments.keep_noise,
+                   .loss_is_sum = arguments.loss_reduction.empty()
+                                      ? std::nullopt
+                                      : std::optional(arguments.loss_reduction == "sum")}) {
+  if (!file_.loss_is_sum() && has_steps_in_parts(accelerator)) {
+    throw Error(fmt::format(
+        "the loss of {} has a sum over the rows beside other terms, so the losses of ranks and "
+        "batches neither add up nor average to the step's. Make all of it a mean, or say how to "
+        "join them with --loss-reduction sum or mean",
+        arguments.model.string()));
+  }
+  if (file_.loss_is_sum() == true && arguments.loss_reduction.empty()) {
+    accelerator.print("the loss of ", arguments.model.string(),
+                      " is a sum over the rows, so it is summed over the whole step");
+  }
   if (arguments.evaluates()) file_.require_evaluable();
   if (arguments.keep_mode || !file_.train()) return;
   accelerator.print(arguments.model.string(),
@@ -75,12 +97,18 @@ void FileTask::require_batch_size(std::int64_t rows) const {
       arguments_.model.string(), *file_.fixed_rows(), rows));
 }
 
-BatchLoss FileTask::loss(TensorMap batch, std::int64_t real_rows) {
+TensorMap FileTask::inputs_for(TensorMap batch, std::int64_t real_rows) const {
   // With no real row, the rank still has to use the model as the others do.
   for (auto& [name, tensor] : batch) {
     tensor = real_rows > 0 ? tensor.slice(0, 0, real_rows) : tensor;
   }
-  const auto [value, labels, is_sum] = file_.call(batch);
+  return batch;
+}
+
+Layers FileTask::layers() const { return file_.layers(); }
+
+BatchLoss FileTask::loss(const TensorMap& inputs) {
+  const auto [value, labels, is_sum] = file_.call(inputs);
   if (value.numel() != 1 || !value.is_floating_point()) {
     throw Error(fmt::format(
         "the first result of {} has the shape {}, so it is no loss; save a model whose forward "
@@ -92,14 +120,23 @@ BatchLoss FileTask::loss(TensorMap batch, std::int64_t real_rows) {
         "the loss of {} depends on no trainable parameter; save the model with gradients on",
         arguments_.model.string()));
   }
-  const bool has_labels = labels.defined() && real_rows > 0;
-  return {value.reshape({}), has_labels ? labels.item<std::int64_t>() : real_rows, is_sum};
+  return {value.reshape({}), labels.defined() ? labels.item<std::int64_t>() : rows_in(inputs),
+          is_sum};
 }
 
-BatchLoss FileTask::held_out_loss(TensorMap batch, std::int64_t real_rows) {
-  const auto [value, count, is_sum] = loss(std::move(batch), real_rows);
-  const at::Tensor wide = value.to(torch::kDouble);
-  return {count > 0 ? wide * (is_sum ? 1 : count) : torch::zeros_like(wide), count};
+BatchLoss FileTask::held_out_loss(const TensorMap& inputs) { return loss(inputs).summed(); }
+
+// A graph may change its buffers in either mode, and the held-out rows must leave no trace.
+std::function<void()> FileTask::eval() {
+  std::vector<std::pair<at::Tensor, at::Tensor>> kept;
+  for (const at::Tensor& buffer : hub::buffers_of(model()))
+    kept.emplace_back(buffer, buffer.detach().clone());
+  return [kept, switch_back = file_.eval()] {
+    for (const auto& [buffer, values] : kept) {
+      if (!buffer.equal(values)) buffer.detach().copy_(values);
+    }
+    switch_back();
+  };
 }
 
 void FileTask::require_replaceable_output() const {

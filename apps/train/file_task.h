@@ -24,9 +24,11 @@ class FileTask : public Task {
     return rows;
   }
 
-  BatchLoss loss(TensorMap batch, std::int64_t real_rows) override;
-  BatchLoss held_out_loss(TensorMap batch, std::int64_t real_rows) override;
-  std::function<void()> eval() override { return file_.eval(); }
+  TensorMap inputs_for(TensorMap batch, std::int64_t real_rows) const override;
+  BatchLoss loss(const TensorMap& inputs) override;
+  BatchLoss held_out_loss(const TensorMap& inputs) override;
+  Layers layers() const override;
+  std::function<void()> eval() override;
 
   void require_replaceable_output() const override;
   void write_model_files(const std::filesystem::path& /*folder*/) const override {}

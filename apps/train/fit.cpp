@@ -36,10 +36,11 @@ Loader make_loader(Accelerator& accelerator, const Dataset& dataset, const Argum
 
 class Run {
  public:
-  Run(Accelerator& accelerator, Task& task, Checkpoints& checkpoints, const Dataset& dataset,
-      std::optional<Dataset> held_out, const Arguments& arguments)
+  Run(Accelerator& accelerator, Task& task, Passes& passes, Checkpoints& checkpoints,
+      const Dataset& dataset, std::optional<Dataset> held_out, const Arguments& arguments)
       : accelerator_(accelerator),
         task_(task),
+        passes_(passes),
         parameters_(hub::parameters_of(task.model())),
         checkpoints_(checkpoints),
         arguments_(arguments),
@@ -166,7 +167,7 @@ class Run {
         accelerator_
             .reduce(torch::stack({sum, torch::full_like(sum, count), torch::full_like(sum, units)}))
             .cpu();
-    // The ranks of a tensor-parallel group have the same rows.
+    // The ranks of a model-parallel group have the same rows.
     const int copies = accelerator_.num_processes() / accelerator_.data_parallel_group().size();
     return {sums[0].item<double>() / std::max(sums[1].item<double>(), 1.0),
             sums[2].item<std::int64_t>() / copies};
@@ -191,14 +192,9 @@ class Run {
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
       const TensorMap& batch = next_batch();
       const std::int64_t batch_units = task_.units_in(batch, real_rows_of(loader_));
-      const auto [value, counted, is_sum] = task_.loss(batch, real_rows_of(loader_));
-      // The weighted mean of these is the sum over the whole step.
-      const at::Tensor loss =
-          is_sum ? value * step_rows / std::max<std::int64_t>(counted, 1) : value;
-      // Batches can have different numbers of labels, and each label is to count once.
-      const Scope window = accelerator_.accumulate(counted);
-      accelerator_.backward(loss);
-      if (counted > 0) losses.add_(loss.detach(), counted);
+      const auto [loss, counted, is_sum] =
+          passes_.add_gradients(batch, real_rows_of(loader_), step_rows);
+      if (counted > 0) losses.add_(loss, counted);
       all_counted += counted;
       units += batch_units;
     }
@@ -245,7 +241,7 @@ class Run {
     BatchLoss total{zero()};
     Loader loader = accelerator_.prepare(dataset, options);
     for (const TensorMap& batch : loader) {
-      const BatchLoss sum = task_.held_out_loss(batch, real_rows_of(loader));
+      const BatchLoss sum = passes_.held_out_loss(batch, real_rows_of(loader));
       total = {total.value + sum.value, total.count + sum.count};
     }
     switch_back();
@@ -275,6 +271,7 @@ class Run {
 
   Accelerator& accelerator_;
   Task& task_;
+  Passes& passes_;
   std::vector<at::Tensor> parameters_;
   Checkpoints& checkpoints_;
   const Arguments& arguments_;
@@ -293,10 +290,11 @@ class Run {
 
 }  // namespace
 
-bool fit(Accelerator& accelerator, Task& task, Dataset dataset, std::optional<Dataset> held_out,
-         const Arguments& arguments) {
+bool fit(Accelerator& accelerator, Task& task, Passes& passes, Dataset dataset,
+         std::optional<Dataset> held_out, const Arguments& arguments) {
   Checkpoints checkpoints(accelerator, task, dataset, held_out, arguments);
-  return Run(accelerator, task, checkpoints, dataset, std::move(held_out), arguments).train();
+  return Run(accelerator, task, passes, checkpoints, dataset, std::move(held_out), arguments)
+      .train();
 }
 
 }  // namespace muster::train

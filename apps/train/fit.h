@@ -1,6 +1,6 @@
 #pragma once
 
-#include "apps/train/task.h"
+#include "apps/train/passes.h"
 
 namespace muster::train {
 
@@ -8,7 +8,7 @@ namespace muster::train {
 inline constexpr const char* kProjectName = "muster-train";
 
 /// Trains a prepared model. Returns false if it was pre-empted, and has saved a checkpoint instead.
-bool fit(Accelerator& accelerator, Task& task, Dataset dataset, std::optional<Dataset> held_out,
-         const Arguments& arguments);
+bool fit(Accelerator& accelerator, Task& task, Passes& passes, Dataset dataset,
+         std::optional<Dataset> held_out, const Arguments& arguments);
 
 }  // namespace muster::train

@@ -1,5 +1,6 @@
 
 #include <muster/models/label_loss.h>
+#include <muster/models/pipelined_model.h>
 #include "apps/train/output.h"
 #include "apps/train/task.h"
 #include "apps/train/token_dataset.h"
@@ -42,14 +43,26 @@ class LanguageTask final : public Task {
     return tokens_in(batch, rows);
   }
 
-  BatchLoss loss(TensorMap batch, std::int64_t real_rows) override {
-    return loss_of(batch, real_rows, LossReduction::kMean);
+  TensorMap inputs_for(TensorMap batch, std::int64_t real_rows) const override {
+    at::Tensor labels = batch.extract("targets").mapped();
+    if (real_rows < labels.size(0)) {
+      labels = labels.clone();
+      labels.slice(0, real_rows).fill_(models::kIgnoredLabel);
+    }
+    batch["labels"] = labels;
+    for (auto& [name, tensor] : batch)
+      tensor = tensor.slice(0, 0, std::max<std::int64_t>(real_rows, 1));
+    return batch;
   }
 
-  BatchLoss held_out_loss(TensorMap batch, std::int64_t real_rows) override {
-    const BatchLoss each = loss_of(batch, real_rows, LossReduction::kNone);
+  BatchLoss loss(const TensorMap& inputs) override { return loss_of(inputs, LossReduction::kMean); }
+
+  BatchLoss held_out_loss(const TensorMap& inputs) override {
+    const BatchLoss each = loss_of(inputs, LossReduction::kNone);
     return {each.value.sum(torch::kDouble), each.count};
   }
+
+  Layers layers() const override { return models::loss_layers(model_); }
 
   std::function<void()> eval() override {
     model_->eval();
@@ -81,35 +94,12 @@ class LanguageTask final : public Task {
     return {model_->name(), dtype, trains_on_bytes_.value_or(folder_.is_byte_level())};
   }
 
-  BatchLoss loss_of(const TensorMap& batch, std::int64_t real_rows, LossReduction reduction) {
-    at::Tensor targets = batch.at("targets");
-    if (real_rows < targets.size(0)) {
-      targets = targets.clone();
-      targets.slice(0, real_rows).fill_(models::kIgnoredLabel);
-    }
+  BatchLoss loss_of(const TensorMap& inputs, LossReduction reduction) {
+    const TensorMap packed = models::pack_rows(*model_, inputs);
+    const at::Tensor& labels = packed.at("labels");
     // Before the forward pass, so that the host does not wait for that.
-    const auto labels = targets.ne(models::kIgnoredLabel).sum().item<std::int64_t>();
-    // In a decoder alone, padding on the right is hidden by the causal mask.
-    const at::Tensor mask = batch.contains("mask") ? batch.at("mask") : at::Tensor();
-    models::Tokens tokens{batch.at("ids"), mask};
-    if (batch.contains("lengths") && !model_->traits().has_encoder()) {
-      const at::Tensor lengths =
-          batch.at("lengths").slice(0, 0, std::max<std::int64_t>(real_rows, 1)).cpu();
-      const auto* first = lengths.const_data_ptr<std::int64_t>();
-      tokens.lengths.assign(first, first + lengths.numel());
-      tokens.ids = packed(tokens.ids, tokens.lengths);
-      targets = packed(targets, tokens.lengths);
-    }
-    return {models::label_loss(*model_, tokens, targets, reduction), labels};
-  }
-
-  /// One row of the first rows, without their padding.
-  static at::Tensor packed(const at::Tensor& rows, const std::vector<std::int64_t>& lengths) {
-    std::vector<at::Tensor> parts;
-    parts.reserve(lengths.size());
-    for (const std::int64_t length : lengths)
-      parts.push_back(rows[std::ssize(parts)].narrow(0, 0, length));
-    return at::cat(parts).unsqueeze(0);
+    const auto count = labels.ne(models::kIgnoredLabel).sum().item<std::int64_t>();
+    return {models::label_loss(*model_, models::tokens_of(packed), labels, reduction), count};
   }
 
   const Arguments& arguments_;

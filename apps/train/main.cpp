@@ -1,12 +1,14 @@
 // muster-train: the reference trainer, and an ordinary user of Muster's public interface.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <muster/muster.h>
 #include <sys/resource.h>
 #include <torch/utils.h>
 
 #include <iostream>
 
+#include "apps/common/mesh.h"
 #include "apps/common/remedies.h"
 #include "apps/train/arguments.h"
 #include "apps/train/checkpoints.h"
@@ -23,13 +25,21 @@ namespace {
 
 std::string parallelism_text(const Accelerator& accelerator) {
   if (accelerator.distributed_type() == DistributedType::kSingle) return "one process";
+  const auto ranks_text = [](int ranks) {
+    return fmt::format("{} rank{}", ranks, ranks > 1 ? "s" : "");
+  };
+  std::vector<std::string> axes;
+  for (const auto& [axis, words] : {std::pair("pp", "a pipeline"),
+                                    {"cp", "context parallelism"},
+                                    {"tp", "tensor parallelism"}}) {
+    const int size = apps::ranks_along(accelerator, axis);
+    if (size > 1) axes.push_back(fmt::format("{} on {}", words, ranks_text(size)));
+  }
   const int ranks = accelerator.data_parallel_group().size();
-  const int tp_size = accelerator.num_processes() / ranks;
-  std::string sliced = fmt::format("tensor parallelism on {} ranks", tp_size);
-  if (tp_size > 1 && ranks == 1) return sliced;
   const char* strategy = accelerator.distributed_type() == DistributedType::kFsdp ? "FSDP" : "DDP";
-  if (tp_size > 1) return fmt::format("{}, and {} over {} such groups", sliced, strategy, ranks);
-  return fmt::format("{} on {} rank{}", strategy, ranks, ranks > 1 ? "s" : "");
+  if (axes.empty()) return fmt::format("{} on {}", strategy, ranks_text(ranks));
+  if (ranks > 1) axes.push_back(fmt::format("and {} over {} such groups", strategy, ranks));
+  return fmt::to_string(fmt::join(axes, ", "));
 }
 
 std::string count_text(std::int64_t count) {
@@ -113,11 +123,15 @@ void train(Arguments arguments) {
   if (accelerator.is_main_process()) require_writable_outputs(*task, arguments);
   if (!arguments.checkpoint_dir.empty()) require_fit_for_checkpoints(arguments);
 
-  accelerator.prepare(task->model(), task->prepare_options());
+  Passes passes(accelerator, *task);
   if (accelerator.is_main_process()) print_summary(accelerator, *task, arguments);
+  if (passes.stages().size() > 1) {
+    accelerator.print(fmt::format("the stages begin at {}", fmt::join(passes.stages(), ", ")));
+  }
 
   if (dataset) {
-    if (!fit(accelerator, *task, std::move(*dataset), std::move(held_out), arguments)) return;
+    if (!fit(accelerator, *task, passes, std::move(*dataset), std::move(held_out), arguments))
+      return;
   } else if (accelerator.is_main_process()) {
     const Progress empty_metrics_file(0, 0, arguments.metrics);
   }

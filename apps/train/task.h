@@ -17,6 +17,12 @@ struct BatchLoss {
   std::int64_t count = 0;
   /// Whether, for training too, it is the sum over the rows.
   bool is_sum = false;
+
+  /// For evaluating, of one for training.
+  BatchLoss summed() const {
+    const at::Tensor wide = value.to(at::kDouble);
+    return {count > 0 ? wide * (is_sum ? 1 : count) : wide.new_zeros({}), count};
+  }
 };
 
 /// A model of some kind, with what it takes to train it and to save it.
@@ -48,9 +54,14 @@ class Task {
   virtual const char* unit() const = 0;
   virtual std::int64_t units_in(const TensorMap& batch, std::int64_t rows) const = 0;
 
-  /// Only the first `real_rows` count. The others keep the ranks even.
-  virtual BatchLoss loss(TensorMap batch, std::int64_t real_rows) = 0;
-  virtual BatchLoss held_out_loss(TensorMap batch, std::int64_t real_rows) = 0;
+  /// What the model is given for a batch. Only the first `real_rows` count; the others keep the
+  /// ranks even.
+  virtual TensorMap inputs_for(TensorMap batch, std::int64_t real_rows) const = 0;
+  virtual BatchLoss loss(const TensorMap& inputs) = 0;
+  virtual BatchLoss held_out_loss(const TensorMap& inputs) = 0;
+  /// `loss` for a pipeline.
+  virtual Layers layers() const = 0;
+
   /// Switches to evaluation. The result switches back.
   virtual std::function<void()> eval() = 0;
 

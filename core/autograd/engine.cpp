@@ -1,6 +1,8 @@
 #include "core/autograd/engine.h"
 
 #include <ATen/ops/zeros_like.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -16,27 +18,13 @@ namespace {
 
 thread_local const SavedTensorScope::MakeHooks* current_saved_hooks = nullptr;
 
+/// See `take_backward`.
+thread_local const std::function<void(const BackwardCall&)>* next_taker = nullptr;
 /// Not by thread, since a device's nodes run on another.
 std::atomic<int> muted_losses = 0;
 
 using torch::autograd::Node;
 using Nodes = std::vector<Node*>;
-
-/// These nodes and, if `goes_on`, all that they send gradients to. Each comes once.
-Nodes reached_from(const torch::autograd::edge_list& edges, bool goes_on = true) {
-  Nodes nodes;
-  std::unordered_set<const Node*> seen;
-  const auto follow = [&](const torch::autograd::edge_list& next) {
-    for (const torch::autograd::Edge& edge : next) {
-      if (edge.function && seen.insert(edge.function.get()).second) {
-        nodes.push_back(edge.function.get());
-      }
-    }
-  };
-  follow(edges);
-  for (std::size_t done = 0; goes_on && done < nodes.size();) follow(nodes[done++]->next_edges());
-  return nodes;
-}
 
 /// `wanted` is empty unless `backward` was given `inputs`.
 std::vector<at::Tensor> leaves_of(const torch::autograd::edge_list& roots,
@@ -145,11 +133,16 @@ class WatchedEngine final : public torch::autograd::Engine {
                                        outputs);
     };
     const auto watchers = live_watchers();
-    if (in_backward_pass() || watchers.empty()) return run(1);
+    const auto* const taker = std::exchange(next_taker, nullptr);
+    if (in_backward_pass() || (watchers.empty() && taker == nullptr)) return run(1);
     const BackwardCall call{leaves_of(roots, outputs), accumulate_grad, run, [&] {
                               return CollectiveMark::alive > 0 &&
                                      std::ranges::any_of(reached_from(roots), is_collective);
                             }};
+    if (taker != nullptr) {
+      (*taker)(call);
+      return {};
+    }
     for (const auto& take : watchers) {
       if ((*take)(call)) return {};
     }
@@ -176,6 +169,29 @@ class WatchedEngine final : public torch::autograd::Engine {
 };
 
 }  // namespace
+
+Nodes reached_from(const torch::autograd::edge_list& edges, bool goes_on) {
+  Nodes nodes;
+  std::unordered_set<const Node*> seen;
+  const auto follow = [&](const torch::autograd::edge_list& next) {
+    for (const torch::autograd::Edge& edge : next) {
+      if (edge.function && seen.insert(edge.function.get()).second) {
+        nodes.push_back(edge.function.get());
+      }
+    }
+  };
+  follow(edges);
+  for (std::size_t done = 0; goes_on && done < nodes.size();) follow(nodes[done++]->next_edges());
+  return nodes;
+}
+
+void take_backward(const std::vector<at::Tensor>& roots, const std::vector<at::Tensor>& gradients,
+                   const std::function<void(const BackwardCall&)>& take) {
+  WatchedEngine::installed();
+  const auto restore = c10::make_scope_exit([] { next_taker = nullptr; });
+  next_taker = &take;
+  torch::autograd::backward(roots, gradients);
+}
 
 void mark_as_collective(const at::Tensor& result) {
   if (result.grad_fn()) result.grad_fn()->add_post_hook(std::make_unique<CollectiveMark>());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
 #include <functional>
@@ -23,6 +23,14 @@ struct BackwardCall {
   /// Whether the graph has a node that was given to `mark_as_collective`.
   std::function<bool()> has_collectives;
 };
+
+/// Hands `take` the backward pass from these tensors to run, and offers it to no watcher.
+void take_backward(const std::vector<at::Tensor>& roots, const std::vector<at::Tensor>& gradients,
+                   const std::function<void(const BackwardCall&)>& take);
+
+/// These nodes and, if `goes_on`, all that they send gradients to. Each comes once.
+std::vector<torch::autograd::Node*> reached_from(const torch::autograd::edge_list& edges,
+                                                 bool goes_on = true);
 
 /// For a result in whose backward pass the ranks exchange gradients.
 void mark_as_collective(const at::Tensor& result);

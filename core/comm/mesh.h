@@ -9,8 +9,10 @@
 namespace muster::core {
 
 // The axes of a model's mesh, from the outermost in.
+inline constexpr std::string_view kPipelineAxis = "pp";
 inline constexpr std::string_view kReplicateAxis = "dp_replicate";
 inline constexpr std::string_view kShardAxis = "dp_shard";
+inline constexpr std::string_view kContextAxis = "cp";
 inline constexpr std::string_view kTensorAxis = "tp";
 
 /// The ranks of a process group, laid out along named axes. Neighbours lie along the last.

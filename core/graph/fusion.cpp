@@ -158,37 +158,7 @@ void fuse_loss(Node& loss, const Graph& graph, const Producers& producers) {
   replace(*layer, identity_of(layer->operands[0]));
 }
 
-/// `rows` is the first size of the model's inputs.
-bool adds_up_rows(const Operand& value, const Graph& graph, const Producers& producers,
-                  std::int64_t rows, int& nodes_left) {
-  Node* node = producers.of(value);
-  if (node == nullptr || node->operands.empty() || --nodes_left < 0) return false;
-  if (const Operand* reduction = node->operand("reduction")) {
-    return is_number(*reduction, at::Reduction::Sum);
-  }
-  const auto adds_up = [&](std::size_t place) {
-    return adds_up_rows(node->operands[place], graph, producers, rows, nodes_left);
-  };
-  const std::string_view name = node->op->schema().name();
-  if (name == "aten::sum" && node->operands[0].kind == Operand::Kind::kValue) {
-    const std::vector<std::int64_t>& sizes = graph.values[node->operands[0].slot].sizes;
-    return !sizes.empty() && sizes.front() == rows;
-  }
-  if (name == "aten::add" || name == "aten::sub") return adds_up(0) && adds_up(1);
-  if (name == "aten::mul" || name == "aten::div") return node->operands[1].number() && adds_up(0);
-  return name == "aten::neg" && adds_up(0);
-}
-
 }  // namespace
-
-bool is_sum_over_rows(Graph& graph) {
-  const auto inputs = std::span(graph.values).first(graph.inputs);
-  const auto first = std::ranges::find_if(
-      inputs, [](const ValueInfo& input) { return !input.is_state && !input.sizes.empty(); });
-  int nodes_left = 100;
-  return first != inputs.end() && adds_up_rows(graph.outputs.front(), graph, Producers(graph),
-                                               first->sizes.front(), nodes_left);
-}
 
 void fuse_gelu(Graph& graph) {
   const Producers producers(graph);

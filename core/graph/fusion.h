@@ -14,7 +14,4 @@ void fuse_losses(Graph& graph);
 /// If the first output is a cross-entropy's mean over its labels, adds their number as an output.
 void add_label_count(Graph& graph);
 
-/// Whether the first output adds up terms of the rows, with no division by their number.
-bool is_sum_over_rows(Graph& graph);
-
 }  // namespace muster::core::graph

@@ -80,27 +80,34 @@ class Frame {
   }
 
   Values run() && {
-    Values stack;
-    for (const Node& node : graph_.nodes) {
-      const bool is_training = context_->is_training[node.calls.empty() ? 0 : call_of(node).module];
-      stack.clear();
-      for (const Operand& operand : node.operands) stack.push_back(value_of(operand, is_training));
-      for (const Slot slot : node.last_uses) values_[slot] = {};
-      if (is_training || node.in_eval == Node::InEval::kRuns) {
-        execute_and_explain(node, stack);
-      } else if (node.in_eval == Node::InEval::kGivesFirstOperand) {
-        stack.resize(1);
-      } else {
-        refuse_evaluation(node, *context_->calls);
-      }
-      store(node, stack);
-    }
+    for (const Node& node : graph_.nodes) step(node);
     Values results;
     for (const Operand& output : graph_.outputs) results.push_back(value_of(output, true));
     return results;
   }
 
+  /// Returns the frame's values.
+  Values run(const std::vector<std::size_t>& nodes) && {
+    for (const std::size_t place : nodes) step(graph_.nodes[place]);
+    return std::move(values_);
+  }
+
  private:
+  void step(const Node& node) {
+    const bool is_training = context_->is_training[node.calls.empty() ? 0 : call_of(node).module];
+    for (const Operand& operand : node.operands) stack_.push_back(value_of(operand, is_training));
+    for (const Slot slot : node.last_uses) values_[slot] = {};
+    if (is_training || node.in_eval == Node::InEval::kRuns) {
+      execute_and_explain(node, stack_);
+    } else if (node.in_eval == Node::InEval::kGivesFirstOperand) {
+      stack_.resize(1);
+    } else {
+      refuse_evaluation(node, *context_->calls);
+    }
+    store(node, stack_);
+    stack_.clear();
+  }
+
   const ModuleCall& call_of(const Node& node) const {
     return (*context_->calls)[node.calls.back()];
   }
@@ -263,6 +270,7 @@ class Frame {
 
   const Graph& graph_;
   Values values_;
+  Values stack_;
   const std::shared_ptr<const Context>& context_;
 };
 
@@ -270,6 +278,11 @@ class Frame {
 
 Values run_graph(const Graph& graph, Values inputs, const std::shared_ptr<const Context>& context) {
   return Frame(graph, std::move(inputs), context).run();
+}
+
+void run_nodes(const Graph& graph, const std::vector<std::size_t>& nodes, Values& frame,
+               const std::shared_ptr<const Context>& context) {
+  frame = Frame(graph, std::move(frame), context).run(nodes);
 }
 
 }  // namespace muster::core::graph

@@ -30,4 +30,8 @@ struct Context {
 /// Calls the graph's operators through the dispatcher, and lets go of each value at its last use.
 Values run_graph(const Graph& graph, Values inputs, const std::shared_ptr<const Context>& context);
 
+/// Runs only some of its nodes, on `frame`, which has a value for each slot.
+void run_nodes(const Graph& graph, const std::vector<std::size_t>& nodes, Values& frame,
+               const std::shared_ptr<const Context>& context);
+
 }  // namespace muster::core::graph

@@ -226,16 +226,28 @@ Values ModelState::values() const {
   return values;
 }
 
-void ModelState::add_constants(Values& values, c10::Device device) const {
+at::Tensor ModelState::registered(Slot slot) const {
+  const Member& member = members_.at(slot);
+  if (!member.is_registered) return {};
+  const torch::nn::Module& owner = *modules_[member.module];
+  return (member.is_parameter ? owner.named_parameters(/*recurse=*/false)
+                              : owner.named_buffers(/*recurse=*/false))[member.name()];
+}
+
+at::Tensor ModelState::value(Slot slot, c10::Device device) const {
+  const Member& member = members_.at(slot);
+  if (member.is_registered) return registered(slot);
   const std::scoped_lock lock(constants_mutex_);
+  if (member.constant.device() != device && !member.stays_on_cpu) {
+    const c10::InferenceMode for_later_calls_too(false);
+    member.constant = member.constant.to(device);
+  }
+  return member.constant;
+}
+
+void ModelState::add_constants(Values& values, c10::Device device) const {
   for (std::size_t i = 0; i < members_.size(); ++i) {
-    const Member& member = members_[i];
-    if (member.is_registered) continue;
-    if (member.constant.device() != device && !member.stays_on_cpu) {
-      const c10::InferenceMode for_later_calls_too(false);
-      member.constant = member.constant.to(device);
-    }
-    values[i] = member.constant;
+    if (!members_[i].is_registered) values[i] = value(static_cast<Slot>(i), device);
   }
 }
 

@@ -29,6 +29,11 @@ class ModelState {
 
   /// The graph's first inputs, as the modules have them now.
   Values values() const;
+  /// One of those, or a constant.
+  at::Tensor value(Slot slot, c10::Device device) const;
+  /// Undefined for a constant.
+  at::Tensor registered(Slot slot) const;
+  std::size_t size() const { return members_.size(); }
   /// Adds the constants to those, on that device. They stay there.
   void add_constants(Values& values, c10::Device device) const;
 

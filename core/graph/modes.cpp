@@ -33,6 +33,30 @@ bool is_frozen_norm(Node& node, const Graph& graph) {
          !mode_of(node)->constant.toBool();
 }
 
+/// By slot: whether a value is computed from frozen parameters, and from no others.
+std::vector<bool> of_frozen_part(const Graph& graph) {
+  std::vector<bool> is_frozen;
+  std::vector<bool> is_trained;
+  for (const ValueInfo& value : graph.values) {
+    is_frozen.push_back(value.is_frozen_parameter);
+    is_trained.push_back(value.is_trained_parameter);
+  }
+  for (const Node& node : graph.nodes) {
+    bool reads_frozen = false;
+    bool reads_trained = false;
+    for_each_slot(node.operands, [&](Slot slot) {
+      reads_frozen |= is_frozen[slot];
+      reads_trained |= is_trained[slot];
+    });
+    for (const Slot slot : node.results) {
+      if (slot == kNoSlot) continue;
+      is_frozen[slot] = reads_frozen && !reads_trained;
+      is_trained[slot] = reads_trained;
+    }
+  }
+  return is_frozen;
+}
+
 bool drops_in_attention(Node& node) {
   const Operand* rate = node.operand("dropout_p");
   return rate != nullptr && rate->constant.isDouble() && rate->constant.toDouble() > 0;
@@ -89,13 +113,16 @@ class Unbaker {
     bool any_evaluates = false;
     const bool has_trainable = std::ranges::any_of(graph.values, &ValueInfo::is_trained_parameter);
     for_each_graph(graph, [&](Graph& one) {
+      const std::vector<bool> is_frozen = of_frozen_part(one);
       for (Node& node : one.nodes) {
-        // In a model that trains, such a norm evaluates too.
+        // In a model that trains, a frozen norm or backbone evaluates too.
         if (has_trainable && is_frozen_norm(node, one)) continue;
+        const bool is_of_backbone = has_trainable && !node.results.empty() &&
+                                    node.results[0] != kNoSlot && is_frozen[node.results[0]];
         const Operand* mode = mode_of(node);
         any_trains |= drops_in_attention(node) || (mode != nullptr && mode->constant.toBool()) ||
                       (draws(node) && is_in(node, kDroppers));
-        any_evaluates |= mode != nullptr && !mode->constant.toBool();
+        any_evaluates |= mode != nullptr && !mode->constant.toBool() && !is_of_backbone;
       }
     });
     modes_.is_training = any_trains || !any_evaluates;

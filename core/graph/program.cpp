@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "core/graph/fusion.h"
 #include "core/graph/graph_reader.h"
+#include "core/graph/loss_kind.h"
 #include "core/graph/modes.h"
 #include "core/graph/passes.h"
 #include "core/model/blocks.h"
@@ -43,7 +44,7 @@ void Program::attach(torch::nn::Module& root, Archive& archive, const ExportedOp
   if (tensor != whole_.outputs.end()) {
     first_ = whole_;
     first_->outputs = {*tensor};
-    first_is_sum_ = is_sum_over_rows(*first_);
+    first_is_sum_ = options.loss_is_sum ? options.loss_is_sum : is_sum_over_rows(*first_);
     add_label_count(*first_);
     optimise(*first_, options);
   }
@@ -153,14 +154,17 @@ Values Program::run(const Graph& graph, Values inputs, Context::Checkpoint check
   const auto tensor = std::ranges::find_if(values, &c10::IValue::isTensor);
   const c10::Device device = tensor != values.end() ? tensor->toTensor().device() : c10::kCPU;
   state_->add_constants(values, device);
+  return run_graph(graph, std::move(values), context_on(device, std::move(checkpoint)));
+}
+
+std::shared_ptr<const Context> Program::context_on(c10::Device device,
+                                                   Context::Checkpoint checkpoint) const {
   std::vector<bool> is_training;
   for (const torch::nn::Module* module : state_->modules()) {
     is_training.push_back(module->is_training());
   }
-  return run_graph(
-      graph, std::move(values),
-      std::make_shared<const Context>(Context{
-          {shared_from_this(), &calls_}, device, std::move(is_training), std::move(checkpoint)}));
+  return std::make_shared<const Context>(Context{
+      {shared_from_this(), &calls_}, device, std::move(is_training), std::move(checkpoint)});
 }
 
 }  // namespace muster::core::graph

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <muster/layers.h>
+
 #include "core/graph/functions.h"
 #include "core/graph/model_state.h"
+#include "core/graph/sections.h"
 #include "core/graph/signature.h"
 
 namespace muster::core::graph {
@@ -17,7 +20,7 @@ class Program : public std::enable_shared_from_this<Program> {
   const Signature& signature() const { return *signature_; }
 
   /// Whether `first_result` adds up its rows' terms.
-  bool first_is_sum() const { return first_is_sum_; }
+  std::optional<bool> first_is_sum() const { return first_is_sum_; }
   /// Throws what `first_result` would once all modules evaluate.
   void require_evaluable() const;
 
@@ -27,17 +30,26 @@ class Program : public std::enable_shared_from_this<Program> {
   /// their number follows.
   Values first_result(Values inputs, Context::Checkpoint checkpoint) const;
 
+  /// `first_result` for a pipeline, which leaves it as `loss`. `checkpointing` is asked at each
+  /// call.
+  Layers layers(std::function<Context::Checkpoint()> checkpointing) const;
+
  private:
   std::vector<const Json*> user_inputs(const Json& module) const;
   void apply_mutations(const Json& module);
   void optimise(Graph& graph, const ExportedOptions& options) const;
   void require_right_gradients() const;
+  std::shared_ptr<const Context> context_on(c10::Device device,
+                                            Context::Checkpoint checkpoint) const;
+  /// Returns the frame. `values` has the model's inputs, and gives up the section's others.
+  Values run_section(const Section& section, TensorMap& values,
+                     Context::Checkpoint checkpoint) const;
   Values run(const Graph& graph, Values inputs, Context::Checkpoint checkpoint) const;
 
   bool is_decomposed_;
   LostBackward lost_backward_;
   mutable std::once_flag warning_;
-  bool first_is_sum_ = false;
+  std::optional<bool> first_is_sum_ = false;
   std::vector<ModuleCall> calls_;
   Graph whole_;
   /// Empty if no result is a tensor.

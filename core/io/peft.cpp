@@ -111,6 +111,7 @@ PeftAdapter read_peft(const std::filesystem::path& folder) try {
                        .base_model = text_of("base_model_name_or_path"),
                        .task_type = text_of("task_type")},
                       read_peft_layers(folder)};
+  if (!text_of("revision").empty()) adapter.options.base_model += "@" + text_of("revision");
   for (auto& [path, layer] : adapter.layers)
     layer.alpha = alpha_of(config, path, layer.down.size(0));
   return adapter;
@@ -125,17 +126,24 @@ nlohmann::json peft_config(const PeftAdapter& adapter) {
     return alpha == std::floor(alpha) ? json(static_cast<std::int64_t>(alpha)) : json(alpha);
   };
   const PeftLayer& first = adapter.layers.begin()->second;
-  json config = {{"peft_type", "LORA"},
-                 {"task_type", or_null(adapter.options.task_type)},
-                 {"base_model_name_or_path", or_null(adapter.options.base_model)},
-                 {"r", first.down.size(0)},
-                 {"lora_alpha", number(first.alpha)},
-                 {"lora_dropout", adapter.options.dropout},
-                 {"bias", "none"},
-                 {"fan_in_fan_out", first.is_transposed},
-                 {"inference_mode", true},
-                 {"rank_pattern", json::object()},
-                 {"alpha_pattern", json::object()}};
+  // PEFT has a key of its own for what follows the @ in a name on the hub.
+  const std::string& base = adapter.options.base_model;
+  std::error_code absent;
+  const std::size_t at_sign =
+      std::filesystem::exists(base, absent) ? std::string::npos : base.find('@');
+  json config = {
+      {"peft_type", "LORA"},
+      {"task_type", or_null(adapter.options.task_type)},
+      {"base_model_name_or_path", or_null(base.substr(0, at_sign))},
+      {"revision", or_null(at_sign == std::string::npos ? "" : base.substr(at_sign + 1))},
+      {"r", first.down.size(0)},
+      {"lora_alpha", number(first.alpha)},
+      {"lora_dropout", adapter.options.dropout},
+      {"bias", "none"},
+      {"fan_in_fan_out", first.is_transposed},
+      {"inference_mode", true},
+      {"rank_pattern", json::object()},
+      {"alpha_pattern", json::object()}};
   for (const auto& [path, layer] : adapter.layers) {
     config["target_modules"].push_back(path);
     if (layer.down.size(0) != first.down.size(0))

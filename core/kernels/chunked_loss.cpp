@@ -215,6 +215,24 @@ ChunkedLoss::Result run_counted(ChunkedLoss loss, const at::Tensor& factors,
   return result;
 }
 
+/// Collective. For an input of which each rank has some rows.
+ChunkedLoss::Result run_on_own_rows(ChunkedLoss loss, const Slice& rows, at::Tensor factors,
+                                    ChunkedLoss::Wanted wanted) {
+  const std::string tag = "all-gathering the losses of a sequence";
+  const Slicing& slicing = rows.slicing;
+  const LocalOperators local;
+  loss.input = rows.local;
+  loss.labels = local_part(loss.labels, slicing, tag);
+  if (factors.defined() && factors.dim() > 0) factors = local_part(factors, slicing, tag);
+  ChunkedLoss::Result result = loss.run(factors, wanted);
+  result.losses = unsliced(make_sliced(result.losses, slicing), tag);
+  if (wanted[0]) result.gradients[0] = make_sliced(result.gradients[0], slicing);
+  for (at::Tensor& gradient : std::span(result.gradients).subspan(1)) {
+    if (gradient.defined()) gradient = make_partial_sum(gradient, *slicing.group, slicing.axis);
+  }
+  return result;
+}
+
 void require_labels_in_range(const ChunkedLoss& loss) {
   const std::int64_t classes = loss.weight.size(0);
   const auto labels = loss.labels.accessor<const std::int64_t, 1>();
@@ -230,6 +248,9 @@ void require_labels_in_range(const ChunkedLoss& loss) {
 }  // namespace
 
 ChunkedLoss::Result ChunkedLoss::run(const at::Tensor& factors, Wanted wanted) const {
+  if (const auto rows = context_slice_of(input); rows && rows->slicing.dim == 0) {
+    return run_on_own_rows(*this, *rows, factors, wanted);
+  }
   const at::Tensor is_ignored = labels.eq(ignore_index);
   at::Tensor row_factors;
   if (wanted != Wanted{}) row_factors = factors.to(sum_type()).masked_fill(is_ignored, 0);

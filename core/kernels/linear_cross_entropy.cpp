@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "core/kernels/chunked_loss.h"
+#include "core/layout/sliced_tensor.h"
 #include "core/tensor/adapter.h"
 #include "core/text.h"
 #include "core/torch/autocast.h"
@@ -88,6 +89,10 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
         // With no dimension, a GPU would round the factor to a half gradient's type.
         if (gradient.defined()) gradient.mul_(factor.to(gradient.device()).view({1}));
       }
+    }
+    for (const at::Tensor& gradient : *gradients) {
+      if (gradient.defined() && core::term_of(gradient).defined())
+        core::complete_with_pass(gradient);
     }
     return {(*gradients)[0], (*gradients)[1], (*gradients)[2], {}, {}};
   }

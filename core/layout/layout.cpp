@@ -4,7 +4,20 @@
 
 namespace muster::core {
 
+int Layout::holder_of(int rank) const {
+  if (stages.empty()) return rank;
+  const auto stage = std::ranges::find(stages, rank / stage_size);
+  if (stage == stages.end()) return -1;
+  return (static_cast<int>(stage - stages.begin()) * stage_size) + (rank % stage_size);
+}
+
+int Layout::replica_of(int rank) const {
+  const int holder = holder_of(rank);
+  return holder < 0 ? holder : (holder / (stride * parts()) * stride) + (holder % stride);
+}
+
 Range Layout::run_of(int part) const {
+  if (part == kNoPart) return {};
   const int slice = part % slice_count;
   const std::int64_t in_slice = is_sliced() ? slices.count_before(slice, count) : count;
   return runs.empty() ? Range{0, in_slice} : runs[slice].range_at(part / slice_count, in_slice);
@@ -20,6 +33,7 @@ Range Layout::span_in_slice(int slice, Range range) const {
 Range Layout::span_of(int part) const { return span_in_slice(part % slice_count, run_of(part)); }
 
 Range Layout::within(int part, Range range) const {
+  if (part == kNoPart) return {};
   const Range run = run_of(part);
   const auto position_of = [&](std::int64_t index) {
     const std::int64_t in_slice =
@@ -30,6 +44,7 @@ Range Layout::within(int part, Range range) const {
 }
 
 void Layout::read(int part, std::int64_t first, const at::Tensor& out, const Source& source) const {
+  if (part == kNoPart) return;
   constexpr std::int64_t kStep = std::int64_t{1} << 20;
   const int slice = part % slice_count;
   const Range span = span_in_slice(slice, {run_of(part).first + first, out.numel()});

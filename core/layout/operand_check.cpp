@@ -20,8 +20,9 @@ std::atomic<std::uint64_t> operands_seen = 0;
 
 }  // namespace
 
-void require_same_on_all_ranks(const at::Tensor& whole, const SlicedStorage& user) {
-  if (whole.numel() == 0 || whole.is_complex()) return;
+bool is_alike(const at::Tensor& whole, ProcessGroup& ranks) {
+  constexpr const char* kTag = "comparing the operands of model-parallel ranks";
+  if (whole.numel() == 0 || whole.is_complex()) return true;
   // Unlike processors may round differently, so it compares sums and not bits.
   const bool is_exact = !whole.is_floating_point();
   const at::Tensor table = whole.reshape({-1, whole.dim() > 0 ? whole.size(-1) : 1});
@@ -30,19 +31,21 @@ void require_same_on_all_ranks(const at::Tensor& whole, const SlicedStorage& use
   const at::Tensor sums =
       at::cat({table.sum(0, false, wide), table.sum(1, false, wide)}).nan_to_num(0, 0, 0);
   const at::Tensor bounds = at::stack({sums, sums.neg()});
-  user.group().run(
-      all_reduce("comparing the operands of tensor-parallel ranks", bounds, Reduction::kMax));
+  ranks.run(all_reduce(kTag, bounds, Reduction::kMax));
   // Sums can cancel, so the scale is that of the elements.
-  const at::Tensor scale = table.abs().max().to(wide).nan_to_num(0, 0, 0);
-  user.group().run(
-      all_reduce("comparing the operands of tensor-parallel ranks", scale, Reduction::kMax));
+  const at::Tensor scale = (is_exact ? sums : table).abs().max().to(wide).nan_to_num(0, 0, 0);
+  ranks.run(all_reduce(kTag, scale, Reduction::kMax));
   const double share = at::isReducedFloatingType(whole.scalar_type()) ? 0.1 : 1e-2;
-  if ((bounds[0] + bounds[1]).max().le(scale * (is_exact ? 0 : share)).item<bool>()) return;
+  return (bounds[0] + bounds[1]).max().le(scale * (is_exact ? 0 : share)).item<bool>();
+}
+
+void require_same_on_all_ranks(const at::Tensor& whole, const SlicedStorage& user) {
+  if (is_alike(whole, user.group())) return;
   fail(
-      "the ranks of a tensor-parallel group have different values in a tensor of shape {}{}. They "
+      "the ranks of a {}-parallel group have different values in a tensor of shape {}{}. They "
       "must read the same rows and draw the same random numbers: take batches from a prepared "
       "loader or divide them by data_parallel_group().rank(), and seed and draw on all ranks alike",
-      shape_text(whole.sizes()),
+      user.axis == SliceAxis::kTensor ? "tensor" : "context", shape_text(whole.sizes()),
       user.name.empty() ? "" : fmt::format(" that is used with '{}'", user.name));
 }
 

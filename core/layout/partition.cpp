@@ -16,6 +16,30 @@ Partition Partition::even(std::int64_t size, int owners, int first_with_extra) {
   return partition;
 }
 
+Partition Partition::zigzag(std::int64_t size, int owners) {
+  Partition partition;
+  const int chunks = 2 * owners;
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    partition.append((size / chunks) + (chunk < size % chunks ? 1 : 0),
+                     std::min(chunk, chunks - 1 - chunk));
+  }
+  return partition;
+}
+
+std::vector<std::int64_t> Partition::numbers() const {
+  std::vector<std::int64_t> numbers;
+  for (const Run& run : runs_) numbers.insert(numbers.end(), {run.end, run.owner});
+  return numbers;
+}
+
+Partition Partition::of_numbers(const std::vector<std::int64_t>& numbers) {
+  Partition partition;
+  for (std::size_t i = 0; i + 1 < numbers.size(); i += 2) {
+    partition.runs_.push_back({numbers[i], static_cast<int>(numbers[i + 1])});
+  }
+  return partition;
+}
+
 void Partition::append(std::int64_t count, int owner) {
   if (count == 0) return;
   if (empty() || runs_.back().owner != owner) runs_.push_back({size(), owner});

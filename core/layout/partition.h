@@ -23,9 +23,17 @@ class Partition {
   /// A run for each owner in turn. What is left over goes to those from `first_with_extra` on.
   static Partition even(std::int64_t size, int owners, int first_with_extra = 0);
 
+  /// Two chunks for each owner, one from the front and one from the back, so that under a causal
+  /// mask all have the same work.
+  static Partition zigzag(std::int64_t size, int owners);
+  /// The ends and owners of its runs, in turn, and back.
+  std::vector<std::int64_t> numbers() const;
+  static Partition of_numbers(const std::vector<std::int64_t>& numbers);
+
   void append(std::int64_t count, int owner);
   void append(const Partition& other);
 
+  const std::vector<Run>& runs() const { return runs_; }
   bool empty() const { return runs_.empty(); }
   std::int64_t size() const { return empty() ? 0 : runs_.back().end; }
   std::int64_t count_of(int owner) const;

@@ -53,7 +53,9 @@ Layout Shard::flat_layout() const {
   return {.count = layout.count,
           .runs = {FlatPlace{.per_rank = (layout.count + parts - 1) / parts}},
           .run_count = parts,
-          .stride = layout.stride};
+          .stride = layout.stride,
+          .stages = layout.stages,
+          .stage_size = layout.stage_size};
 }
 
 at::Tensor Shard::to_flat_layout(const std::string& tag, const at::Tensor& values) const {

@@ -11,12 +11,15 @@ namespace muster::core {
 /// out alike, such as a gradient or an optimizer's state.
 struct Shard {
   Layout layout;
-  /// Flat. Optimizers step it in place of the tensor.
+  /// Flat, or else the tensor itself. Optimizers step it in place of the tensor.
   at::Tensor local;
   /// The ranks that hold one copy, in the order of their parts.
   ProcessGroup* holders = nullptr;
 
-  int part() const { return holders->rank(); }
+  int part() const {
+    return layout.replica_of(holders->members().ranks[holders->rank()]) < 0 ? Layout::kNoPart
+                                                                            : holders->rank();
+  }
   Range span() const { return layout.span_of(part()); }
 
   /// Collective among the holders. The whole tensor, flat, of which `values` is this rank's part.

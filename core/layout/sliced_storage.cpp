@@ -12,6 +12,8 @@
 namespace muster::core {
 namespace {
 
+thread_local std::optional<SliceAxis> visible_axis;
+
 // As a provider does, it rides in the context of the storage's data pointer.
 using SlicedContext = std::shared_ptr<SlicedStorage>;
 void delete_sliced_context(void* context) { delete static_cast<SlicedContext*>(context); }
@@ -35,6 +37,17 @@ c10::impl::LocalDispatchKeySet keys_for_local_operators() {
 
 }  // namespace
 
+AxisScope::AxisScope(std::optional<SliceAxis> axis) : outer_(std::exchange(visible_axis, axis)) {}
+
+AxisScope::~AxisScope() { visible_axis = outer_; }
+
+at::Tensor view_on(const c10::Storage& storage, at::IntArrayRef sizes, at::IntArrayRef strides,
+                   std::int64_t offset, at::ScalarType dtype) {
+  at::Tensor view = make_view(storage, sizes, strides, offset, dtype);
+  if (sliced_context(storage) != nullptr) keys_of(view) = view.key_set().add(kSlicedKey);
+  return view;
+}
+
 LocalOperators::LocalOperators() : keys_(keys_for_local_operators()) {
   if (Provider::any_alive()) no_handler_.emplace(nullptr);
 }
@@ -46,7 +59,9 @@ bool LocalOperators::are_running() {
 
 std::shared_ptr<SlicedStorage> SlicedStorage::of(const at::Tensor& tensor) {
   const SlicedContext* context = sliced_context(tensor.unsafeGetTensorImpl()->unsafe_storage());
-  return context != nullptr ? *context : nullptr;
+  const bool is_visible =
+      context != nullptr && visible_axis.value_or((*context)->axis) == (*context)->axis;
+  return is_visible ? *context : nullptr;
 }
 
 std::shared_ptr<SlicedStorage> SlicedStorage::of_hollow(const at::Tensor& tensor) {
@@ -63,7 +78,8 @@ void SlicedStorage::bind(const at::Tensor& tensor, std::shared_ptr<SlicedStorage
 
 void SlicedStorage::hollow(const c10::Storage& storage) const {
   static const std::string for_others =
-      "Under tensor parallelism each rank has only a slice of this tensor, so its memory cannot be "
+      "Under tensor or context parallelism each rank has only a slice of this tensor, so its "
+      "memory cannot be "
       "read directly. Copy it on all ranks, as in torch::empty_like(tensor).copy_(tensor).";
   hollow_out(storage,
              role != Role::kParameter
@@ -76,10 +92,14 @@ void SlicedStorage::hollow(const c10::Storage& storage) const {
 
 at::Tensor SlicedStorage::all_gather(const c10::Storage& storage, const std::string& tag) {
   const LocalOperators local;
+  const AxisScope both(std::nullopt);
   at::Tensor whole = shard.local;
+  if (const auto inner = of_hollow(whole)) inner->all_gather(whole.storage(), tag);
   if (role == Role::kPartialSum) {
-    group().run_in_stream(
-        all_reduce("adding up a tensor-parallel product", whole, Reduction::kSum));
+    group().run_in_stream(all_reduce(axis == SliceAxis::kTensor
+                                         ? "adding up a tensor-parallel product"
+                                         : "adding up a sum over the sequence",
+                                     whole, Reduction::kSum));
   } else {
     whole = shard.unshard(name.empty() ? tag : fmt::format("{}, '{}'", tag, name), whole);
   }

@@ -16,7 +16,29 @@
 // Autograd records ordinary operators on these shapes, and the rules run below it, in the backward
 // pass too. An operator with no rule all-gathers its arguments first, which is always right. A
 // tensor that is not sliced is the same on all ranks of the group.
+//
+// Context parallelism slices activations in the same way, along their sequence. Its slices are the
+// outer ones: a rank's part may itself be sliced for tensor parallelism. To the rules of the
+// context axis that is an ordinary tensor, and their operators on it reach those of the other.
 namespace muster::core {
+
+enum class SliceAxis : std::uint8_t { kTensor, kContext };
+
+/// While it lives, this thread sees only the slices of one axis, or with none those of both.
+class AxisScope {
+ public:
+  explicit AxisScope(std::optional<SliceAxis> axis);
+  AxisScope(const AxisScope&) = delete;
+  AxisScope& operator=(const AxisScope&) = delete;
+  ~AxisScope();
+
+ private:
+  std::optional<SliceAxis> outer_;
+};
+
+/// As `make_view`, for a storage that may be sliced.
+at::Tensor view_on(const c10::Storage& storage, at::IntArrayRef sizes, at::IntArrayRef strides,
+                   std::int64_t offset, at::ScalarType dtype);
 
 /// What stands behind the storage of a sliced tensor. See Note [Sliced tensors].
 class SlicedStorage {
@@ -66,6 +88,7 @@ class SlicedStorage {
 
   Shard shard;
   Role role;
+  SliceAxis axis = SliceAxis::kTensor;
   /// Of a parameter, for messages.
   std::string name;
   /// Stands for what the program has written to it, and must be the same on all ranks.

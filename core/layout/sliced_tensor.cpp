@@ -4,6 +4,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/strides.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <numeric>
 
 #include "core/tensor/storage.h"
 
@@ -37,6 +40,20 @@ class LocalSteps {
   std::int64_t stride_ = 1;
 };
 
+at::Tensor flat_view_of(const at::Tensor& dense) {
+  return view_on(dense.storage(), {dense.numel()}, {1}, dense.storage_offset(),
+                 dense.scalar_type());
+}
+
+at::Tensor standing_for(std::shared_ptr<SlicedStorage> sliced, SliceAxis axis,
+                        at::IntArrayRef sizes, at::IntArrayRef strides) {
+  sliced->axis = axis;
+  const at::Tensor& part = sliced->shard.local;
+  at::Tensor tensor = make_hollow(sizes, strides, part.scalar_type(), part.device());
+  SlicedStorage::bind(tensor, std::move(sliced));
+  return tensor;
+}
+
 }  // namespace
 
 std::optional<Slice> slice_of(const at::Tensor& tensor) {
@@ -69,7 +86,7 @@ std::optional<Slice> slice_of(const at::Tensor& tensor) {
   const std::int64_t stride = strides[dim];
   block -= (sizes[dim] - 1) * stride;
 
-  Slicing slicing{&sliced->group(), dim, {}};
+  Slicing slicing{&sliced->group(), dim, {}, sliced->axis};
   c10::SmallVector<LocalSteps, 8> steps(sliced->group().size());
   int changes = 0;
   for (std::int64_t index = 0; index < sizes[dim]; index = slicing.owners.size()) {
@@ -83,14 +100,19 @@ std::optional<Slice> slice_of(const at::Tensor& tensor) {
   sizes[dim] = steps[own].count();
   strides[dim] = steps[own].stride();
   return Slice{std::move(slicing),
-               make_view(elements.storage(), sizes, strides,
-                         elements.storage_offset() + steps[own].first(), elements.scalar_type())};
+               view_on(elements.storage(), sizes, strides,
+                       elements.storage_offset() + steps[own].first(), elements.scalar_type())};
+}
+
+std::optional<Slice> context_slice_of(const at::Tensor& tensor) {
+  const AxisScope context(SliceAxis::kContext);
+  return slice_of(tensor);
 }
 
 std::optional<Range> vocabulary_rows(const at::Tensor& weight) {
   const auto slice = weight.dim() == 2 ? slice_of(weight) : std::nullopt;
   if (!slice || slice->slicing.dim != 0) return std::nullopt;
-  const auto& [group, dim, owners] = slice->slicing;
+  const auto& [group, dim, owners, axis] = slice->slicing;
   for (int rank = 0; rank < group->size(); ++rank) {
     if (owners.ranges_of(rank).size() != 1) return std::nullopt;
   }
@@ -112,6 +134,7 @@ at::Tensor unsliced(const at::Tensor& tensor, const std::string& tag) {
 at::Tensor local_part(const at::Tensor& tensor, const Slicing& slicing, const std::string& tag) {
   if (auto slice = slice_of(tensor); slice && slice->slicing == slicing) return slice->local;
   const at::Tensor whole = unsliced(tensor, tag);
+  if (whole.stride(slicing.dim) == 0) return whole.narrow(slicing.dim, 0, slicing.own_count());
   std::vector<at::Tensor> pieces;
   for (const Range& range : slicing.owners.ranges_of(slicing.group->rank())) {
     pieces.push_back(whole.narrow(slicing.dim, range.first, range.count));
@@ -133,25 +156,42 @@ at::Tensor make_sliced(const at::Tensor& local, const Slicing& slicing, at::IntA
   const std::int64_t step = sizes[dim] > 1 ? global[dim] : 1;
 
   // The part has its elements in the order of the whole's storage.
-  c10::DimVector wanted = global;
-  bool is_in_order = true;
-  for (std::int64_t i = 0; i < local.dim(); ++i) {
-    if (global[i] > step) wanted[i] = global[i] / sizes[dim] * local.size(dim);
-    is_in_order &= local.size(i) <= 1 || local.stride(i) == wanted[i];
-  }
+  c10::DimVector order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](std::int64_t i) { return global[i]; });
   const at::Tensor ordered =
-      is_in_order || local.numel() == 0
-          ? local
-          : at::empty_strided(local.sizes(), wanted, local.options()).copy_(local);
+      (std::ranges::is_sorted(order) ? local : local.permute(order)).contiguous();
   Shard shard{.layout = {.count = count,
                          .slices = slicing.owners.scaled(step).shortest_period(),
                          .slice_count = slicing.group->size()},
-              .local = make_view(ordered.storage(), {ordered.numel()}, {1},
-                                 ordered.storage_offset(), ordered.scalar_type()),
+              .local = flat_view_of(ordered),
               .holders = slicing.group};
-  at::Tensor tensor = make_hollow(sizes, global, local.scalar_type(), local.device());
-  SlicedStorage::bind(tensor, std::make_shared<SlicedStorage>(std::move(shard), role));
-  return tensor;
+  return standing_for(std::make_shared<SlicedStorage>(std::move(shard), role), slicing.axis, sizes,
+                      global);
+}
+
+at::Tensor make_partial_sum(const at::Tensor& term, ProcessGroup& group, SliceAxis axis) {
+  const at::Tensor dense = term.is_non_overlapping_and_dense() ? term : term.contiguous();
+  return standing_for(
+      std::make_shared<SlicedStorage>(Shard{{.count = dense.numel()}, flat_view_of(dense), &group},
+                                      SlicedStorage::Role::kPartialSum),
+      axis, dense.sizes(), dense.strides());
+}
+
+void complete_with_pass(const at::Tensor& sum) {
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [weak = sum.storage().getWeakStorageImpl()] {
+        const c10::Storage storage(weak.lock());
+        if (storage) unsliced(make_view(storage, {0}, {1}, 0, at::kByte), {});
+      });
+}
+
+at::Tensor term_of(const at::Tensor& sum) {
+  const auto sliced = SlicedStorage::of(sum);
+  if (!sliced || sliced->role != SlicedStorage::Role::kPartialSum) return {};
+  const at::Tensor& terms = sliced->shard.local;
+  return view_on(terms.storage(), sum.sizes(), sum.strides(),
+                 terms.storage_offset() + sum.storage_offset(), sum.scalar_type());
 }
 
 }  // namespace muster::core

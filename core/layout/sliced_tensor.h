@@ -11,9 +11,10 @@ struct Slicing {
   ProcessGroup* group = nullptr;
   std::int64_t dim = 0;
   Partition owners;
+  SliceAxis axis = SliceAxis::kTensor;
 
   std::int64_t own_count() const { return owners.count_of(group->rank()); }
-  Slicing along(std::int64_t other) const { return {group, other, owners}; }
+  Slicing along(std::int64_t other) const { return {group, other, owners, axis}; }
   bool operator==(const Slicing&) const = default;
 };
 
@@ -25,6 +26,9 @@ struct Slice {
 
 /// Empty unless the tensor is sliced, and along just one dimension. That is alike on all ranks.
 std::optional<Slice> slice_of(const at::Tensor& tensor);
+
+/// The same for a tensor of which this rank has some positions.
+std::optional<Slice> context_slice_of(const at::Tensor& tensor);
 
 /// This rank's rows of a matrix. Empty unless each rank has one run of them.
 std::optional<Range> vocabulary_rows(const at::Tensor& weight);
@@ -39,5 +43,12 @@ at::Tensor local_part(const at::Tensor& tensor, const Slicing& slicing, const st
 at::Tensor make_sliced(const at::Tensor& local, const Slicing& slicing,
                        at::IntArrayRef strides = {},
                        SlicedStorage::Role role = SlicedStorage::Role::kActivation);
+
+/// The sum of the ranks' terms, which is all-reduced when its values are first needed.
+at::Tensor make_partial_sum(const at::Tensor& term, ProcessGroup& group, SliceAxis axis);
+/// In a backward pass: all-reduces such a sum by the pass's end, if anything still has it then.
+void complete_with_pass(const at::Tensor& sum);
+/// This rank's term of a view of one. Undefined for any other tensor.
+at::Tensor term_of(const at::Tensor& sum);
 
 }  // namespace muster::core

@@ -122,25 +122,40 @@ WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
   };
 }
 
+at::Tensor WeightLoader::flat_target(const ModelTensor& wanted) const {
+  // After a failure the tensor may have no memory, yet this rank must go on receiving.
+  const at::Tensor whole = wanted.tensor.detach();
+  const c10::Device device = process_group_.device();
+  const bool in_place = whole.is_contiguous() && !Pending::of(whole) && whole.device() == device;
+  return in_place ? whole.view(-1) : at::empty({whole.numel()}, whole.options().device(device));
+}
+
+void WeightLoader::load_whole(const ModelTensor& wanted, const Layout& layout) {
+  failure_.attempt(
+      [&] { placer_.place(wanted, is_stored_[wanted.index] == 0 && process_group_.rank() == 0); });
+  const at::Tensor whole = wanted.tensor.detach();
+  const at::Tensor flat = flat_target(wanted);
+  load_shard(wanted, {layout, flat});
+  if (is_on(flat, whole.storage())) return;
+  later_.emplace_back(
+      [=, this] { failure_.attempt([&] { copy_into(whole, flat.view(whole.sizes())); }); });
+}
+
 void WeightLoader::load_whole(const ModelTensor& wanted) {
   const bool is_stored = is_stored_[wanted.index] != 0;
   const bool is_right_already = !is_stored && process_group_.rank() == 0;
   failure_.attempt([&] { placer_.place(wanted, is_right_already); });
   if (is_right_already && process_group_.size() == 1) return;
 
-  // After a failure the tensor may have no memory, yet this rank must go on receiving.
   const at::Tensor whole = wanted.tensor.detach();
-  const c10::Device device = process_group_.device();
-  const bool in_place = whole.is_contiguous() && !Pending::of(whole) && whole.device() == device;
-  const at::Tensor flat =
-      in_place ? whole.view(-1) : at::empty({whole.numel()}, whole.options().device(device));
+  const at::Tensor flat = flat_target(wanted);
   const Source source = source_of(wanted);
   if (is_stored && (is_sliced_ || process_group_.size() == 1)) {
     source(0, flat);
   } else {
     stream(wanted, source, flat.numel(), std::nullopt, flat);
   }
-  if (in_place || is_right_already) return;
+  if (is_on(flat, whole.storage()) || is_right_already) return;
   drain();
   failure_.attempt([&] { copy_into(whole, flat.view(whole.sizes())); });
 }
@@ -156,6 +171,10 @@ void WeightLoader::load_shard(const ModelTensor& wanted, const Shard& shard) {
       layout.read(part, first, out, source);
     };
   };
+  if (each_reads && !layout.stages.empty()) {
+    later_.emplace_back([=] { layout.read(layout.part_of(rank), 0, local, source); });
+    return;
+  }
   if (each_reads || rank == 0) source_for(rank)(0, local);
   for (int receiver = 1; !each_reads && receiver < process_group_.size(); ++receiver) {
     stream(wanted, source_for(receiver), layout.count_of(layout.part_of(receiver)), receiver,
@@ -189,6 +208,7 @@ void WeightLoader::drain() {
 
 void WeightLoader::finish() {
   drain();
+  for (const auto& task : std::exchange(later_, {})) task();
   failure_.raise_if_any();
 }
 

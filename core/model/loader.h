@@ -25,6 +25,8 @@ class WeightLoader {
 
   /// Also moves the tensor to the process group's device.
   void load_whole(const ModelTensor& wanted);
+  /// The same on a rank of the stages that `layout` names. The others call `load_shard`.
+  void load_whole(const ModelTensor& wanted, const Layout& layout);
   /// Fills `shard.local`, and leaves the model's tensor as it is.
   void load_shard(const ModelTensor& wanted, const Shard& shard);
   /// Values are complete, and errors are thrown, only here.
@@ -41,6 +43,8 @@ class WeightLoader {
 
   void open_checkpoint(const NamedTensors& model, const PrepareOptions& options);
   void verify_checkpoint();
+  /// The tensor's own memory if it can be filled there, and else a new one. Either is flat.
+  at::Tensor flat_target(const ModelTensor& wanted) const;
   Source source_of(const ModelTensor& wanted);
   /// Sends `total` elements from rank 0 to one rank, or to all. `target` is defined on those that
   /// receive.
@@ -60,6 +64,8 @@ class WeightLoader {
   /// Rank 0 reads into one while the other is being sent.
   std::array<Lane, 2> lanes_;
   std::size_t pieces_sent_ = 0;
+  /// For `finish`. A pipeline's stages make their calls in turn, but read their files at once.
+  std::vector<std::function<void()>> later_;
 };
 
 }  // namespace muster::core

@@ -25,11 +25,15 @@ void collect_on_rank_0(ProcessGroup& process_group, const std::string& name, con
   const std::string tag = fmt::format("saving '{}'", name);
   const int rank = process_group.rank();
   const Layout layout = shard.flat_layout();
-  const at::Tensor local =
-      layout.replica_of(rank) == 0 ? shard.to_flat_layout(tag, values.detach()) : values;
-  if (rank == 0) write(local);
-  for (int part = 1; part < layout.parts(); ++part) {
+  const at::Tensor local = layout.replica_of(rank) == 0
+                               ? shard.to_flat_layout(tag, values.detach()).reshape(-1)
+                               : values;
+  for (int part = 0; part < layout.parts(); ++part) {
     const int sender = layout.rank_of(part);
+    if (sender == 0) {
+      if (rank == 0) write(local);
+      continue;
+    }
     for_each_piece(layout.count_of(part), local.scalar_type(),
                    [&](std::int64_t first, std::int64_t count) {
                      const at::Tensor piece = process_group.allocate(count, local.scalar_type());

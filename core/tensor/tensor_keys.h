@@ -15,7 +15,11 @@ inline constexpr c10::DispatchKey kGuardKey = c10::DispatchKey::TESTING_ONLY_Gen
 /// fallback only passes the call on. See Note [Adapters follow the weight].
 inline constexpr c10::DispatchKey kAdapterKey = c10::DispatchKey::PythonTLSSnapshot;
 
-/// Below autograd, for the rules of tensor parallelism. See Note [Sliced tensors].
+/// Above all others, for the weights at which context parallelism slices a sequence. Its fallback
+/// only passes the call on.
+inline constexpr c10::DispatchKey kSequenceKey = c10::DispatchKey::PreDispatch;
+
+/// Below autograd, for the rules of tensor and context parallelism. See Note [Sliced tensors].
 inline constexpr c10::DispatchKey kSlicedKey = c10::DispatchKey::Fake;
 /// Above autograd, for the few operators on a vocabulary whose backward pass must know of slices.
 inline constexpr c10::DispatchKey kVocabularyKey = c10::DispatchKey::TESTING_ONLY_GenericMode;

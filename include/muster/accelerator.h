@@ -6,6 +6,7 @@
 #include <muster/optimizer.h>
 #include <muster/options.h>
 #include <muster/partial_state.h>
+#include <muster/pipeline.h>
 #include <muster/scheduler.h>
 #include <muster/scope.h>
 #include <muster/state.h>
@@ -50,6 +51,13 @@ class Accelerator : public PartialState {
   /// and what that does not supply from rank 0's model. Under FSDP, every later use of them is
   /// collective too.
   void prepare(ModuleRef model, const PrepareOptions& options = {});
+  /// Collective. The same for a model that runs as a pipeline of these layers. A rank loads and
+  /// holds only the parameters of its own stages. Prepare the optimizer afterwards, with all of
+  /// them.
+  [[nodiscard]] Pipeline prepare_pipeline(ModuleRef model, Layers layers,
+                                          const PrepareOptions& options = {},
+                                          const PipelineOptions& pipeline = {});
+
   /// Collective. Prepares tensors of no module, which are replicated under any strategy. Between
   /// steps, all ranks may add, remove and replace tensors alike, and call this again to
   /// give the new ones rank 0's values. The list must outlive the accelerator and its optimizers,

@@ -36,10 +36,13 @@ struct AcceleratorOptions {
   /// The type in which gradients travel between ranks: `kFloat`, `kHalf` or `kBFloat16`.
   std::optional<c10::ScalarType> gradient_reduce_dtype{};
 
-  /// The ranks of each tensor-parallel group. It decides which ranks read the same batches, so it
-  /// holds for the whole process, and must come with its first `Accelerator`.
+  /// The ranks that divide each layer. This and the next two decide which ranks read the same
+  /// batches, so they hold for the whole process, and must come with its first `Accelerator`.
   std::optional<int> tp_size{};
-
+  /// The ranks that divide each sequence.
+  std::optional<int> cp_size{};
+  /// The ranks of each pipeline.
+  std::optional<int> pp_size{};
   /// The batches in an accumulation window.
   std::optional<int> gradient_accumulation_steps{};
   /// Whether the last batch of a prepared loader ends an accumulation window.

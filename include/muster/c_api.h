@@ -49,7 +49,8 @@ void muster_destroy(MusterAccelerator* accelerator);
 
 /** All ranks. */
 MusterStatus muster_world(MusterAccelerator* accelerator, MusterGroup** group);
-/** The ranks that divide the data among them: all, unless `tp_size` makes some read the same. */
+/** The ranks that divide the data among them: all, unless model parallelism makes some read the
+ * same. */
 MusterStatus muster_data_parallel_group(MusterAccelerator* accelerator, MusterGroup** group);
 /** This rank's place in the group, and how many ranks that has. */
 MusterStatus muster_group_place(const MusterGroup* group, int* rank, int* size);

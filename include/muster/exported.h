@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+#include <muster/layers.h>
 #include <muster/tensor_file.h>
 #include <torch/nn/module.h>
 
@@ -33,6 +34,8 @@ struct ExportedOptions {
   /// Whose operators the file may call beside ATen's, such as `torchvision`. The program must be
   /// linked with them.
   std::vector<std::string> trusted_namespaces{};
+  /// Whether the loss is a sum over the rows, and no mean. Empty: as the graph shows.
+  std::optional<bool> loss_is_sum{};
 };
 
 /// A tensor that an exported model takes.
@@ -51,7 +54,7 @@ struct ExportedLoss {
   at::Tensor value;
   /// If that is a cross-entropy's mean, the number of labels that count, by which
   /// `Accelerator::accumulate` can weigh the batch. Else it is undefined.
-  at::Tensor labels;
+  at::Tensor labels{};
   /// Whether it is a sum over the rows, and no mean. `Accelerator::backward` averages the ranks'.
   bool is_sum = false;
 };
@@ -74,6 +77,12 @@ class ExportedModule : public torch::nn::Module {
   at::Tensor first_result(const TensorMap& batch) { return loss(batch).value; }
   /// The same, for a model whose first result is its loss.
   ExportedLoss loss(const TensorMap& batch);
+  /// As in its result. Empty if the loss is neither, as a sum plus a penalty on the weights is.
+  std::optional<bool> loss_is_sum() const;
+
+  /// `first_result` for `Accelerator::prepare_pipeline`, cut at the modules. The layers take the
+  /// tensors of `inputs()`, and leave it as `loss`.
+  Layers layers() const;
 
   /// Throws now if `first_result` would after `eval()`.
   void require_evaluable() const;

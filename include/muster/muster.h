@@ -19,6 +19,7 @@
 #include <muster/exported.h>
 #include <muster/fsdp_units.h>
 #include <muster/gradient_norm.h>
+#include <muster/layers.h>
 #include <muster/loader_options.h>
 #include <muster/lora.h>
 #include <muster/loss.h>
@@ -28,9 +29,11 @@
 #include <muster/options.h>
 #include <muster/parallel_plan.h>
 #include <muster/partial_state.h>
+#include <muster/pipeline.h>
 #include <muster/process_group.h>
 #include <muster/run.h>
 #include <muster/sampler.h>
+#include <muster/schedule.h>
 #include <muster/scheduler.h>
 #include <muster/scope.h>
 #include <muster/seed.h>

@@ -58,9 +58,11 @@ class PartialState {
 
   /// All ranks.
   ProcessGroup world_group() const;
-  /// The ranks that divide the data among them: all, unless `--tp-size` makes some read the same.
+  /// The ranks that divide the data among them: those of one pipeline stage, tensor slice and part
+  /// of a sequence.
   ProcessGroup data_parallel_group() const;
-  /// That of the launcher's settings, with the axes `dp_replicate`, `dp_shard` and `tp`.
+  /// That of the launcher's settings, with the axes `pp`, `dp_replicate`, `dp_shard`, `cp` and
+  /// `tp`.
   DeviceMesh device_mesh() const;
 
   /// Collective. Shares a dataset among the data-parallel ranks. `collate` turns its examples into

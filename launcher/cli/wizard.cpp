@@ -244,7 +244,8 @@ class Wizard {
     const Settings settings = now();
     // Where the ranks are only counted at the launch, one machine's ranks are the group.
     if (!settings.num_processes) return;
-    const int ranks = std::max(*settings.num_processes / settings.tp_size, 1);
+    const int ranks =
+        std::max(static_cast<int>(*settings.num_processes / settings.model_parallel_size()), 1);
     if (ranks % settings.fsdp_shard_size.value_or(1) != 0) values_.erase("fsdp_shard_size");
     const int machines = settings.num_machines.value_or(1);
     const int groups = machines == 1 && ranks % 2 == 0 && ranks > 2 ? 2 : machines;

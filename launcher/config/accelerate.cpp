@@ -57,8 +57,10 @@ Entries merged(const Statements& statements, Warnings& warnings) {
     file.take("machine_rank");
   }
   // Two names for one thing.
-  if (above.find("tp_size") != nullptr) file.take("parallelism_config_tp_size");
-  if (above.find("parallelism_config_tp_size") != nullptr) file.take("tp_size");
+  for (const std::string size : {"tp_size", "cp_size"}) {
+    if (above.find(size) != nullptr) file.take("parallelism_config_" + size);
+    if (above.find("parallelism_config_" + size) != nullptr) file.take(size);
+  }
   file.lay_under(std::move(above));
   return file;
 }
@@ -74,8 +76,10 @@ class Translator {
     const std::string mode = type ? upper_snake(type->text) : "";
     translate_device(type, mode);
     translate_fp16();
-    if (const auto size = entries_.take("parallelism_config_tp_size")) {
-      entries_.imply("tp_size", size->text, *size);
+    for (const std::string name : {"tp_size", "cp_size"}) {
+      if (const auto size = entries_.take("parallelism_config_" + name)) {
+        entries_.imply(name, size->text, *size);
+      }
     }
 
     if (type) translate_type(*type, mode);
@@ -280,15 +284,19 @@ class Translator {
         (replicas && (copies > 1 ? !outranks(*shards, *replicas) : outranks(*replicas, *shards)));
     const Entry& source = goes_by_replicas ? *replicas : *shards;
 
-    const Entry* slices = entries_.find("tp_size");
-    const int tp_size = slices != nullptr ? whole_number(*slices, 1, kMaxProcesses) : 1;
-    const std::int64_t ranks = std::int64_t{copies} * group * tp_size;
+    std::int64_t alike = 1;
+    for (const char* name : {"tp_size", "cp_size", "pp_size"}) {
+      const Entry* size = entries_.find(name);
+      if (size != nullptr) alike *= whole_number(*size, 1, kMaxProcesses);
+    }
+    const std::int64_t ranks =
+        std::int64_t{copies} * group * std::min<std::int64_t>(alike, kMaxProcesses + 1);
     const Entry* count = entries_.find("num_processes");
     if (count != nullptr && count->origin.level == source.origin.level &&
         whole_number(*count, 1, kMaxProcesses) != ranks) {
       fail("{}, but {} and its mesh of {} replicas and {} shards{} needs {}; change one of them",
            stated(*count), stated(source), copies, group,
-           tp_size > 1 ? fmt::format(" of {} tensor-parallel ranks", tp_size) : "", ranks);
+           alike > 1 ? fmt::format(" of {} model-parallel ranks", alike) : "", ranks);
     }
     entries_.suggest("num_processes", fmt::to_string(ranks), source);
     if (copies > 1 && group > 1) entries_.imply("fsdp_shard_size", shards->text, *shards);

@@ -25,7 +25,7 @@ std::vector<AccelerateKey> make_accelerate_keys() {
       "fsdp_backward_prefetch_policy");
   add("parallelism_config", kFlag,
       "parallelism_config_dp_replicate_size parallelism_config_dp_shard_size "
-      "parallelism_config_tp_size",
+      "parallelism_config_tp_size parallelism_config_cp_size",
       "1");
   add("deepspeed_config", kFlag,
       "zero_stage offload_optimizer_device offload_param_device deepspeed_config_file");
@@ -59,7 +59,8 @@ std::vector<AccelerateKey> make_accelerate_keys() {
       "deepspeed_hostfile deepspeed_moe_layer_cls_names");
 
   // These would change the computation, or where it runs.
-  const std::string what_it_has = "; it has DDP, FSDP and tensor parallelism";
+  const std::string what_it_has =
+      "; it has DDP, FSDP, and tensor, context and pipeline parallelism";
   add("", kKey, "compute_environment", "local_machine",
       "Muster runs on your own machines only, which is LOCAL_MACHINE");
   add("", kSwitch, "tpu tpu_cluster", "", "Muster does not run on TPUs");
@@ -67,8 +68,8 @@ std::vector<AccelerateKey> make_accelerate_keys() {
   add("", kSwitch, "module", "", "give the whole command, as in muster launch python -m NAME");
   add("deepspeed_config", kFlag, "deepspeed_exclusion_filter deepspeed_inclusion_filter", "none",
       "choose the machines with --mpirun-hostfile and their GPUs with --gpu-ids, and remove this");
-  add("parallelism_config", kFlag, "parallelism_config_cp_size parallelism_config_sp_size", "1",
-      "Muster has no context or sequence parallelism" + what_it_has);
+  add("parallelism_config", kFlag, "parallelism_config_sp_size", "1",
+      "Muster has no Ulysses sequence parallelism; --cp-size divides sequences too");
   return keys;
 }
 
@@ -93,7 +94,8 @@ const AccelerateKey* find_accelerate_key(std::string_view name) {
 bool changes_result(std::string_view name) {
   for (const char* known :
        {"mixed_precision", "fp16", "num_processes", "num_machines", "distributed_type",
-        "deepspeed_config_file", "tp_size", "parallelism_config_tp_size"}) {
+        "deepspeed_config_file", "tp_size", "parallelism_config_tp_size", "cp_size",
+        "parallelism_config_cp_size", "pp_size"}) {
     if (name == known) return true;
   }
   if (const AccelerateKey* key = find_accelerate_key(name)) return !key->refusal.empty();

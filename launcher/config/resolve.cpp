@@ -1,7 +1,10 @@
 #include "launcher/config/resolve.h"
 
+#include <fmt/ranges.h>
+
 #include "base/conflict.h"
 #include "base/fail.h"
+#include "base/mesh_sizes.h"
 #include "base/text.h"
 #include "launcher/config/entries.h"
 #include "launcher/config/toml_file.h"
@@ -37,7 +40,7 @@ class Settler {
     }
     while (const auto conflict = first_conflict(settings())) remove(*conflict);
     check_machines();
-    check_tp_size();
+    check_mesh();
     check_shard_size();
     return std::move(result_);
   }
@@ -80,20 +83,29 @@ class Settler {
     }
   }
 
-  void check_tp_size() const {
+  void check_mesh() const {
     const int ranks = settings().num_processes.value_or(0);
-    if (ranks % settings().tp_size == 0) return;
-    fail("{} is {}, which does not divide the {} ranks of {}; change one of them",
-         described("tp_size"), settings().tp_size, ranks, described("num_processes"));
+    if (ranks % settings().model_parallel_size() == 0) return;
+    std::vector<std::string> sizes;
+    for (const auto& [name, size] : {std::pair("pp_size", settings().pp_size),
+                                     {"cp_size", settings().cp_size},
+                                     {"tp_size", settings().tp_size}}) {
+      if (size > 1) sizes.push_back(fmt::format("{} is {}", described(name), size));
+    }
+    fail("{}, {} does not divide the {} ranks of {}; start a multiple of {}, or {}",
+         fmt::join(sizes, " and "), sizes.size() > 1 ? "whose product" : "which", ranks,
+         described("num_processes"), settings().model_parallel_size(),
+         meshes_that_fit(settings(), ranks));
   }
 
   void check_shard_size() {
-    const int ranks = settings().num_processes.value_or(0) / settings().tp_size;
+    const auto ranks = settings().num_processes.value_or(0) / settings().model_parallel_size();
     const int group = settings().fsdp_shard_size.value_or(1);
     if (ranks % group == 0) return;
     const std::string problem = fmt::format(
         "{} is {}, which does not divide the {} {}ranks of {}", described("fsdp_shard_size"), group,
-        ranks, settings().tp_size > 1 ? "data-parallel " : "", described("num_processes"));
+        ranks, settings().model_parallel_size() > 1 ? "data-parallel " : "",
+        described("num_processes"));
     if (!is_below("fsdp_shard_size", "num_processes")) fail("{}; change one of them", problem);
     result_.warnings.push_back(problem + ", so each machine's ranks are one group");
     drop("fsdp_shard_size");
@@ -174,8 +186,8 @@ Resolution settle(Translation translation, Warnings warnings, const RankCounter&
       fail("{}, so the accumulation steps depend on the number of ranks; give --num-processes",
            stated(sizes->step_rows));
     }
-    // The ranks of a tensor-parallel group read the same rows.
-    const int readers = (ranks ? *ranks : count_ranks(result.settings)) / result.settings.tp_size;
+    const auto readers = static_cast<int>((ranks ? *ranks : count_ranks(result.settings)) /
+                                          result.settings.model_parallel_size());
     sizes->fit_accumulation(std::max(readers, 1), result.given, result.warnings);
     result.settings = settings_of(result.given);
   }

@@ -101,6 +101,8 @@ void check_python_settings(const Plan& plan) {
   note("ddp_bucket_cap_mb", "give the Accelerator DistributedDataParallelKwargs");
   note("fsdp_shard_size", "give the Accelerator a ParallelismConfig");
   note("tp_size", "give the Accelerator a ParallelismConfig");
+  note("cp_size", "give the Accelerator a ParallelismConfig");
+  note("pp_size", "Accelerate cannot train a pipeline");
   if (!settings.use_fsdp) note("activation_checkpointing", "Accelerate has it only under FSDP");
   if (plan.hosts.empty() ? runs_on_cpus(settings) : !settings.may_use_gpus()) {
     note("use_fsdp", "Accelerate does not shard on CPUs");

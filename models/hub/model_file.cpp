@@ -43,10 +43,11 @@ at::Tensor in_type_of(const ExportedInput& input, const at::Tensor& tensor,
 }  // namespace
 
 ModelFile::ModelFile(const std::filesystem::path& path, const ExportedOptions& options)
-    : path_(path) {
+    : path_(path), loss_is_sum_(options.loss_is_sum.value_or(false)) {
   refuse_other_model_formats(path);
   if (path.extension() == ".pt2" || core::graph::is_exported_program(InputFile(path))) {
     exported_ = load_exported(path, options);
+    loss_is_sum_ = exported_->loss_is_sum();
     return;
   }
   script_ = load_torchscript(path);
@@ -68,7 +69,7 @@ std::string ModelFile::fingerprint() const {
   std::string code;
   if (exported_) {
     // Without the metadata, which has the paths of Python's files.
-    const core::graph::Archive archive(std::make_shared<const InputFile>(path_));
+    core::graph::Archive archive(std::make_shared<const InputFile>(path_));
     const std::function<void(const nlohmann::json&)> add = [&](const nlohmann::json& value) {
       if (value.is_primitive()) {
         code += value.dump();
@@ -78,7 +79,17 @@ std::string ModelFile::fingerprint() const {
         if (entry.key() != "metadata" && entry.key() != "tensor_values") add(entry.value());
       }
     };
-    add(archive.program().at("graph_module").at("graph").at("nodes"));
+    const nlohmann::json& module = archive.program().at("graph_module");
+    add(module.at("graph").at("nodes"));
+    // No checkpoint has these.
+    for (const nlohmann::json& input : module.at("signature").at("input_specs")) {
+      if (!input.contains("tensor_constant")) continue;
+      const std::string name = input.at("tensor_constant").at("tensor_constant_name");
+      if (!archive.has_values(name)) continue;
+      const at::Tensor values = archive.tensor(name).clone(at::MemoryFormat::Contiguous);
+      code += core::checksum_of(
+          {static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
+    }
   } else {
     const auto graph = script_->get_method("forward").graph()->copy();
     torch::jit::Inline(*graph);
@@ -127,11 +138,19 @@ std::optional<std::int64_t> ModelFile::fixed_rows() const {
   return std::nullopt;
 }
 
+Layers ModelFile::layers() const {
+  if (exported_) return exported_->layers();
+  fail(
+      "{} is TorchScript, which cannot be cut into stages; save the model with torch.export, or "
+      "leave out --pp-size",
+      path_.string());
+}
+
 ExportedLoss ModelFile::call(const TensorMap& inputs) {
   if (exported_) return exported_->loss(inputs);
   const at::Tensor result = first_tensor(script_->forward({}, {inputs.begin(), inputs.end()}));
   if (!result.defined()) fail("{} returns no tensor", path_.string());
-  return {result};
+  return {.value = result, .is_sum = loss_is_sum_.value_or(false)};
 }
 
 }  // namespace muster::hub

@@ -35,12 +35,17 @@ class ModelFile {
   std::optional<std::int64_t> fixed_rows() const;
   /// The first tensor that its `forward` returns.
   ExportedLoss call(const TensorMap& inputs);
+  /// Empty if that is neither a sum nor a mean over the rows.
+  std::optional<bool> loss_is_sum() const { return loss_is_sum_; }
+  /// `call` for a pipeline. Throws for TorchScript.
+  Layers layers() const;
 
  private:
   std::filesystem::path path_;
   /// Just one of them is set.
   std::shared_ptr<ExportedModule> exported_;
   std::optional<torch::jit::Module> script_;
+  std::optional<bool> loss_is_sum_;
 };
 
 }  // namespace muster::hub

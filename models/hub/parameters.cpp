@@ -11,9 +11,18 @@ std::vector<at::Tensor> parameters_of(ModuleRef model) {
   return core::NamedTensors(model).parameters;
 }
 
+std::vector<at::Tensor> buffers_of(ModuleRef model) {
+  const core::NamedTensors named(model);
+  std::vector<at::Tensor> buffers;
+  for (const core::ModelTensor& entry : named.tensors) {
+    if (!entry.is_parameter) buffers.push_back(entry.tensor);
+  }
+  return buffers;
+}
+
 bool has_nan_buffer(ModuleRef model) {
-  return std::ranges::any_of(core::NamedTensors(model).tensors, [](const core::ModelTensor& entry) {
-    return !entry.is_parameter && entry.tensor.isnan().any().item<bool>();
+  return std::ranges::any_of(buffers_of(model), [](const at::Tensor& buffer) {
+    return buffer.isnan().any().item<bool>();
   });
 }
 

@@ -8,6 +8,7 @@
 namespace muster::hub {
 
 std::vector<at::Tensor> parameters_of(ModuleRef model);
+std::vector<at::Tensor> buffers_of(ModuleRef model);
 
 /// As the statistics of a batch norm that has trained on one row.
 bool has_nan_buffer(ModuleRef model);

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "core/text.h"
-#include "parallel/tensor/rules.h"
+#include "parallel/tensor/own_rules.h"
 
 namespace muster::tp {
 namespace {
@@ -64,7 +64,7 @@ bool attention_rule(core::OperatorCall& call) {
       query.size(kHeadsDim) % key.size(kHeadsDim) != 0 || argument("dropout_p").toDouble() != 0) {
     return false;
   }
-  const auto slice = activation_slice(query);
+  const auto slice = rules::activation_slice(query);
   const auto keys = slice && slice->slicing.dim == kHeadsDim
                         ? key_slicing(slice->slicing, key.size(kHeadsDim))
                         : std::nullopt;
@@ -79,7 +79,7 @@ bool attention_rule(core::OperatorCall& call) {
 
   // The kernels divide by the number of heads, so a rank that has none computes one for nothing.
   const bool has_no_heads = queries.own_count() == 0;
-  const std::string tag = gather_tag(call);
+  const std::string tag = rules::gather_tag(call);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (!arguments[i].isTensor() || !arguments[i].toTensor().defined()) continue;
     const at::Tensor tensor = arguments[i].toTensor();
@@ -100,7 +100,7 @@ bool attention_rule(core::OperatorCall& call) {
     arguments[i] = part;
   }
   const at::Tensor value = call.arguments()[*schema.argumentIndexWithName("value")].toTensor();
-  c10::Stack results = run_on(call, std::move(arguments));
+  c10::Stack results = rules::run_on(call, std::move(arguments));
 
   // Forward, the output and the log-sum-exp. Backward, the gradients of the first arguments.
   const bool is_backward = call.name().ends_with("_backward");

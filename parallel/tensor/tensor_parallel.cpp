@@ -13,7 +13,7 @@
 #include "core/layout/sliced_tensor.h"
 #include "core/tensor/storage.h"
 #include "core/text.h"
-#include "parallel/tensor/rules.h"
+#include "parallel/tensor/own_rules.h"
 
 // Note [Slices are parameters too]
 // Each rank's slice of a parameter is a flat parameter of an inner model, which DDP or FSDP trains
@@ -73,10 +73,11 @@ class TensorParallel final : public core::Strategy,
                              public std::enable_shared_from_this<TensorParallel> {
  public:
   TensorParallel(const core::Mesh& mesh, const core::NamedTensors& model,
-                 const std::vector<SlicedParameter>& parameters, core::WeightLoader& loader,
+                 const std::vector<SlicedParameter>& parameters, const core::LoadShard& load_part,
                  bool are_sharded, const MakeDataParallel& make_inner)
       : group_(mesh.group({core::kTensorAxis})),
-        holders_(are_sharded ? mesh.group({core::kShardAxis, core::kTensorAxis}) : group_) {
+        holders_(are_sharded ? mesh.group({core::kShardAxis, core::kContextAxis, core::kTensorAxis})
+                             : group_) {
     core::NamedTensors slices = model;
     slices.tensors.clear();
     slices.parameters.clear();
@@ -96,7 +97,7 @@ class TensorParallel final : public core::Strategy,
     }
     inner_ = make_inner(slices, [&](const core::ModelTensor& slice, const core::Shard& kept) {
       const std::size_t index = by_index.at(slice.index);
-      load(members_[index], kept, loader);
+      load(members_[index], kept, load_part);
       if (parameters[index].is_vocabulary) {
         const at::Tensor& parameter = members_[index].parameter();
         core::keys_of(parameter) = parameter.key_set().add(core::kVocabularyKey);
@@ -193,7 +194,7 @@ class TensorParallel final : public core::Strategy,
 
   /// Collective. Fills `kept`, which is what the inner strategy keeps of the slice, and then takes
   /// the parameter's own memory.
-  void load(SlicedMember& member, const core::Shard& kept, core::WeightLoader& loader) {
+  void load(SlicedMember& member, const core::Shard& kept, const core::LoadShard& load_part) {
     const core::Layout slices = layout_of_slices(member);
     member.shard = {slices, kept.local, &holders_};
     if (!kept.layout.runs.empty()) {
@@ -208,7 +209,7 @@ class TensorParallel final : public core::Strategy,
       }
       member.shard.layout.run_count = kept.layout.run_count;
     }
-    loader.load_shard(member.source, member.shard);
+    load_part(member.source, member.shard);
 
     const at::Tensor& parameter = member.parameter();
     parameter.mutable_grad().reset();
@@ -318,11 +319,12 @@ class TensorParallel final : public core::Strategy,
 std::shared_ptr<core::Strategy> make_strategy(const core::Mesh& mesh,
                                               const core::NamedTensors& model,
                                               const std::vector<SlicedParameter>& parameters,
-                                              core::WeightLoader& loader, bool are_sharded,
+                                              const core::LoadShard& load_part, bool are_sharded,
                                               const MakeDataParallel& make_inner) {
   install_rules();
   core::start_spot_checks();
-  return std::make_shared<TensorParallel>(mesh, model, parameters, loader, are_sharded, make_inner);
+  return std::make_shared<TensorParallel>(mesh, model, parameters, load_part, are_sharded,
+                                          make_inner);
 }
 
 }  // namespace muster::tp

@@ -13,12 +13,12 @@ using MakeDataParallel = std::function<std::shared_ptr<core::Strategy>(
     const core::NamedTensors& slices, const core::LoadShard& load)>;
 
 /// Collective. Slices the parameters along the mesh's tensor axis, taking their values from
-/// `loader`. They keep their shapes; see Note [Sliced tensors]. `are_sharded` tells whether
+/// `load_part`. They keep their shapes; see Note [Sliced tensors]. `are_sharded` tells whether
 /// `make_inner` gives the slices memory of its own, as FSDP does.
 std::shared_ptr<core::Strategy> make_strategy(const core::Mesh& mesh,
                                               const core::NamedTensors& model,
                                               const std::vector<SlicedParameter>& parameters,
-                                              core::WeightLoader& loader, bool are_sharded,
+                                              const core::LoadShard& load_part, bool are_sharded,
                                               const MakeDataParallel& make_inner);
 
 }  // namespace muster::tp

@@ -36,7 +36,8 @@ struct SlicedEmbedding : torch::autograd::Function<SlicedEmbedding> {
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
     const auto& lookup = static_cast<Lookup&>(*context->saved_data["lookup"].toCapsule());
-    const at::Tensor ids = context->get_saved_variables().front();
+    const at::Tensor ids =
+        core::unsliced(context->get_saved_variables().front(), "all-gathering an embedding's ids");
     if (c10::GradMode::is_enabled()) {
       return {at::embedding_dense_backward(incoming.front(), ids, lookup.slicing.owners.size(),
                                            lookup.padding_id, /*scale_grad_by_freq=*/false),
@@ -72,6 +73,7 @@ at::Tensor vocabulary_embedding(const at::Tensor& weight, const at::Tensor& ids,
 
 /// A model's result must be an ordinary tensor. Its gradient is sliced again.
 at::Tensor whole_logits(at::Tensor logits) {
+  if (core::context_slice_of(logits)) return logits;
   const auto slice = core::slice_of(logits);
   core::unsliced(logits, "all-gathering the logits");
   if (!slice || !logits.requires_grad()) return logits;

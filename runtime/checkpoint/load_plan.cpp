@@ -17,9 +17,14 @@ std::string LoadPlan::describe_other_ranks() const {
   if (manifest_.ranks != job_.membership.size) {
     return fmt::format("{} ranks and this job has {}", manifest_.ranks, job_.membership.size);
   }
-  const int tp_size = value_as<int>(manifest_.state.value("tp_size", nlohmann::json(1)));
-  if (tp_size == job_.settings.tp_size) return "";
-  return fmt::format("--tp-size {} and this job has {}", tp_size, job_.settings.tp_size);
+  for (const auto& [axis, here] : {std::pair("pp", job_.settings.pp_size),
+                                   {"cp", job_.settings.cp_size},
+                                   {"tp", job_.settings.tp_size}}) {
+    const int saved =
+        value_as<int>(manifest_.state.value(fmt::format("{}_size", axis), nlohmann::json(1)));
+    if (saved != here) return fmt::format("--{}-size {} and this job has {}", axis, saved, here);
+  }
+  return "";
 }
 
 const SavedTensor* LoadPlan::find(const std::string& part, const std::string& name) {

@@ -51,7 +51,7 @@ std::vector<std::vector<Stepped>> parameters_of(const detail::PreparedModels& mo
       auto entry = known.extract(models.trained_tensor(tensor).unsafeGetTensorImpl());
       if (!entry) continue;
       Stepped& stepped = groups.back().emplace_back(std::move(entry.mapped()));
-      if (models.is_shard(tensor)) continue;
+      if (stepped.trained.is_same(tensor)) continue;
       stepped.trained = tensor;
       stepped.shard = nullptr;
     }

@@ -61,8 +61,8 @@ class PartWriter {
     // The one that has written least takes it.
     const core::Layout layout =
         entry.shard != nullptr ? entry.shard->flat_layout() : core::Layout();
-    std::vector<std::int64_t>& loads = loads_[layout.parts()];
-    loads.resize(static_cast<std::size_t>(process_group_.size() / layout.parts()));
+    std::vector<std::int64_t>& loads = loads_[{layout.parts(), layout.stages}];
+    loads.resize(static_cast<std::size_t>(layout.replicas(process_group_.size())));
     const auto chosen =
         entry.is_from_first_replica ? loads.begin() : std::ranges::min_element(loads);
     if (!entry.is_from_first_replica) {
@@ -111,8 +111,8 @@ class PartWriter {
   bool whole_tensors_;
   Sink& sink_;
   core::SharedFailure& failure_;
-  /// By the number of ranks in a replica: the bytes that each replica writes.
-  std::map<int, std::vector<std::int64_t>> loads_;
+  /// By the number of ranks in a replica, and their stages: the bytes that each replica writes.
+  std::map<std::pair<int, std::vector<int>>, std::vector<std::int64_t>> loads_;
   Manifest written_;
 };
 

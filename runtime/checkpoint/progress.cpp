@@ -140,7 +140,11 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
     state["loss_scale"] = {{"scale", scaler->scale()}, {"good_steps", scaler->good_steps()}};
   }
   const core::ProcessGroup& process_group = training.models().process_group();
-  if (training.settings().tp_size > 1) state["tp_size"] = training.settings().tp_size;
+  const Settings& mesh = training.settings();
+  for (const auto& [name, size] :
+       {std::pair("pp_size", mesh.pp_size), {"cp_size", mesh.cp_size}, {"tp_size", mesh.tp_size}}) {
+    if (size > 1) state[name] = size;
+  }
   for (auto [device, generator] : generators_of(process_group.device())) {
     const std::scoped_lock lock(generator.mutex());
     add_whole(own, random_name(process_group.rank(), device), generator.get_state());

@@ -132,7 +132,9 @@ void Accelerator::save_archive(torch::optim::Optimizer& prepared,
   std::remove_reference_t<decltype(optimizer.state())> state;
   for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     for (const at::Tensor& stepped : group.params()) {
-      if (!models.knows(stepped) || !models.is_shard(stepped)) continue;
+      const core::Shard* shard =
+          models.knows(stepped) ? models.shard_of(models.parameter_of(stepped)) : nullptr;
+      if (shard == nullptr || !shard->local.is_same(stepped)) continue;
       if (auto whole = whole_state(models, optimizer, stepped)) {
         state[stepped.unsafeGetTensorImpl()] = std::move(whole);
       }

@@ -4,11 +4,11 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "base/fail.h"
+#include "core/mixed_seed.h"
 #include "core/text.h"
 #include "core/torch/default_generators.h"
 #include "runtime/data/epoch.h"
 #include "runtime/data/prefetcher.h"
-#include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/object_collectives.h"
 
 namespace muster::detail {
@@ -118,7 +118,7 @@ class DatasetIterator final : public BatchIterator {
     for (std::size_t rank = 0; rank < plan_.ranks; ++rank) {
       const RankBatch rank_batch = plan_.rank_batch(batch.size, rank);
       if (rank_batch.count == 0 || (rank != loader_.rank() && !loader_.is_dispatched)) continue;
-      core::Generators generators(mixed_seed({seed_, place + rank_batch.first}));
+      core::Generators generators(core::mixed_seed({seed_, place + rank_batch.first}));
       const core::GeneratorScope own_draws(generators);
       batches[rank] =
           loader_.source->collate(batch.read(shortens ? rank_batch.shortened() : rank_batch));

@@ -5,10 +5,10 @@
 
 #include "base/fail.h"
 #include "core/comm/agreement.h"
+#include "core/mixed_seed.h"
 #include "core/torch/default_generators.h"
 #include "runtime/data/loop.h"
 #include "runtime/ranks/job.h"
-#include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/object_collectives.h"
 #include "runtime/ranks/those_alive.h"
 
@@ -164,7 +164,7 @@ std::size_t Loader::batch_count(std::size_t skipped, bool is_joined) const {
 
 std::uint64_t Loader::seed_for_draws(const LoaderState& place) const {
   const auto owner = static_cast<std::uint64_t>(options.shard ? 0 : process_group.rank());
-  return mixed_seed({place.seed, serial, sizes.front().value_or(0), owner, place.epoch});
+  return core::mixed_seed({place.seed, serial, sizes.front().value_or(0), owner, place.epoch});
 }
 
 void Loader::stop_loop() {
@@ -173,7 +173,7 @@ void Loader::stop_loop() {
 
 std::shared_ptr<Loader> make_loader(Job& job, std::unique_ptr<BatchSource> source,
                                     const LoaderOptions& options) {
-  auto loader = std::make_shared<Loader>(job.data_parallel(), job.tensor_parallel(),
+  auto loader = std::make_shared<Loader>(job.data_parallel(), job.model_parallel(),
                                          std::move(source), options);
   std::erase_if(job.loaders, [](const auto& earlier) { return earlier.expired(); });
   job.loaders.push_back(loader);

@@ -9,11 +9,11 @@
 
 #include "base/fail.h"
 #include "core/comm/agreement.h"
+#include "core/mixed_seed.h"
 #include "core/tensor/observer.h"
 #include "core/tensor/storage.h"
 #include "core/torch/default_generators.h"
 #include "core/torch/samplers.h"
-#include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/prepared_parameters.h"
 
 namespace muster::detail::stock_loaders {
@@ -51,12 +51,12 @@ class PassInput {
     has_noise_ |= !is_in_model;
     call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
       if ((draws && is_written) || !is_given(tensor)) return;
-      hash_ = mixed_seed({hash_, hash_of(tensor)});
+      hash_ = core::mixed_seed({hash_, hash_of(tensor)});
       has_tensors_ = true;
     });
     for (const c10::IValue& argument : call.arguments()) {
       if (argument.isDouble() || argument.isInt()) {
-        hash_ = mixed_seed({hash_, c10::IValue::hash(argument)});
+        hash_ = core::mixed_seed({hash_, c10::IValue::hash(argument)});
       }
     }
     return true;
@@ -136,7 +136,7 @@ class PassRecorder final : public core::Observer {
     if (hashes_.size() < 2) return std::nullopt;
     // The rows may have been drawn too, and then all that is left are the model's constants.
     const bool shows_rows = hashes_[0] != hashes_[1] || !has_noise_;
-    const std::uint64_t both = mixed_seed({hashes_[0], hashes_[1]});
+    const std::uint64_t both = core::mixed_seed({hashes_[0], hashes_[1]});
     start();
     return shows_rows ? std::optional(both) : std::nullopt;
   }

@@ -10,6 +10,7 @@
 #include "ddp/ddp.h"
 #include "fsdp/fsdp.h"
 #include "parallel/tensor/tensor_parallel.h"
+#include "runtime/models/stage_loader.h"
 #include "runtime/step/training_settings.h"
 
 namespace muster::detail {
@@ -61,54 +62,28 @@ class Distributor {
       : order_(order),
         named_tensors_(order.named_tensors),
         sharding_(fsdp_options(order.settings, order.job, order.options.plan)),
-        mesh_(
-            order.job.mesh(order.world, shard_size(order.settings, order.job, order.options.plan))),
+        shard_size_(shard_size(order.settings, order.job, order.options.plan)),
+        mesh_(order.job.mesh(order.world, shard_size_)),
         loader_(order.world, order.named_tensors, order.options) {
-    if (sharding_) units_ = fsdp::plan_units(order.module, order.settings);
+    if (sharding_) all_units_ = fsdp::plan_units(order.module, order.settings);
+    if (order.job.settings.tp_size > 1) all_slices_ = choose_slices();
   }
 
   std::vector<std::unique_ptr<DistributedModel>> run() && {
-    core::ProcessGroup& world = order_.world;
-    if (order_.job.settings.tp_size > 1) slice();
-
-    std::shared_ptr<core::Strategy> sharding;
-    std::vector<at::Tensor> sharded;
-    if (sharding_ && (models_.empty() || is_rest_worth_sharding())) {
-      sharding =
-          shard(groups(/*of_slices=*/false), named_tensors_, units_,
-                [&](const auto& entry, const auto& part) { loader_.load_shard(entry, part); });
-      sharded = fsdp::planned_parameters(named_tensors_, units_);
-      for (const at::Tensor& parameter : sharded) divided_.insert(parameter.unsafeGetTensorImpl());
-    }
+    order_.placement.empty() ? spread(named_tensors_.parameters) : spread_stages();
     for (const core::ModelTensor& entry : named_tensors_.tensors) {
-      if (!is_divided(entry.tensor)) loader_.load_whole(entry);
+      if (!entry.is_parameter) loader_.load_whole(entry);
     }
     loader_.finish();
-    if (!sharding && models_.empty() && !world.device().is_cpu()) {
+    if (!sharding_ && divided_.empty() && !stages_ && !order_.world.device().is_cpu()) {
       // Its tensors are there already, but a module may do more: an RNN packs its weights for
       // cuDNN.
-      const_cast<torch::nn::Module&>(order_.module).to(world.device());
+      const_cast<torch::nn::Module&>(order_.module).to(order_.world.device());
     }
-
-    std::unique_ptr<SharedBuffers> buffers;
-    if (order_.options.broadcast_buffers && world.size() > 1) {
-      buffers = std::make_unique<SharedBuffers>(world, order_.module);
-    }
-    // The buffers go with a strategy in which all ranks meet.
-    if (sharding) {
-      add(groups(/*of_slices=*/false), sharding, sharded, /*is_fsdp=*/true,
-          std::exchange(buffers, nullptr));
-    }
-    std::vector<at::Tensor> whole = named_tensors_.parameters;
-    std::erase_if(whole, [&](const at::Tensor& tensor) { return is_divided(tensor); });
-    if (world.size() > 1 && (!sharding || !whole.empty())) {
-      ddp::Options options = ddp_options(order_.settings);
-      options.reduces_last = models_.empty() ? order_.reduces_last : [] { return true; };
-      add(core::DataParallelGroups::replicas(world), ddp::make_strategy(world, whole, options),
-          whole,
-          /*is_fsdp=*/false, std::move(buffers));
-    }
-    return std::move(models_);
+    std::vector<std::unique_ptr<DistributedModel>> models;
+    models.reserve(makers_.size());
+    for (const auto& make : makers_) models.push_back(make());
+    return models;
   }
 
  private:
@@ -116,14 +91,101 @@ class Distributor {
     return divided_.contains(tensor.unsafeGetTensorImpl());
   }
 
+  /// Each rank's own parameters come first, and then those that are tied across ranks.
+  void spread_stages() {
+    const int size = order_.job.stage_size();
+    StageLoader& loader = stages_.emplace(order_.world, loader_, named_tensors_, size);
+    std::map<std::pair<std::size_t, std::vector<int>>, std::vector<at::Tensor>> by_stages;
+    for (int stage = 0; stage < order_.job.settings.pp_size; ++stage) by_stages[{1, {stage}}];
+    for (const core::ModelTensor& entry : named_tensors_.tensors) {
+      const std::vector<int>& stages = order_.placement[entry.index];
+      if (entry.is_parameter) by_stages[{stages.size(), stages}].push_back(entry.tensor);
+    }
+    for (const auto& [key, parameters] : by_stages) {
+      loader.take_turn(key.second, [&, &stages = key.second, &own = parameters] {
+        std::vector<int> ranks;
+        for (const int stage : stages) {
+          for (int rank = 0; rank < size; ++rank) ranks.push_back((stage * size) + rank);
+        }
+        mesh_ = order_.job.mesh(order_.world.subgroup(ranks), shard_size_);
+        spread(own);
+      });
+    }
+    std::vector<pp::StagedParameter> all;
+    std::vector<at::Tensor> others;
+    for (const core::ModelTensor& entry : named_tensors_.tensors) {
+      if (!entry.is_parameter) continue;
+      all.push_back({entry, loader.layout_of(entry)});
+      if (all.back().layout.replica_of(order_.world.rank()) < 0) others.push_back(entry.tensor);
+    }
+    core::ProcessGroup& world = order_.world;
+    add({&world, &world, &world.subgroup({world.rank()})},
+        [&world, all] { return pp::make_strategy(world, all); }, others, {});
+  }
+
+  bool is_tied_across_stages() const { return stages_ && mesh_.axes().front().size > 1; }
+
+  /// Over the ranks of `mesh_`.
+  void spread(const std::vector<at::Tensor>& parameters) {
+    Addresses held;
+    for (const at::Tensor& parameter : parameters) held.insert(parameter.unsafeGetTensorImpl());
+    const auto is_held = [&](const at::Tensor& one) {
+      return held.contains(one.unsafeGetTensorImpl());
+    };
+    units_ = map_units(all_units_,
+                       [&](const at::Tensor& one) { return is_held(one) ? one : at::Tensor(); });
+    // Stages use them at different times, and only the root unit waits for the end of a pass.
+    if (sharding_ && is_tied_across_stages()) {
+      units_ = {{"", fsdp::planned_parameters(named_tensors_, units_)}};
+    }
+    std::vector<tp::SlicedParameter> sliced = all_slices_;
+    std::erase_if(sliced,
+                  [&](const tp::SlicedParameter& one) { return !is_held(one.source.tensor); });
+    if (!sliced.empty()) slice(sliced);
+
+    // The buffers go with a strategy in which all ranks of a stage meet.
+    bool has_buffers =
+        order_.options.broadcast_buffers && mesh_.all().size() > 1 && !is_tied_across_stages();
+    const bool shards = sharding_ && (sliced.empty() || is_rest_worth_sharding(parameters));
+    if (shards) {
+      const core::DataParallelGroups ranks = groups(/*of_slices=*/false);
+      const auto strategy =
+          shard(ranks, named_tensors_, units_, std::bind_front(&Distributor::load_shard, this));
+      const std::vector<at::Tensor> sharded = fsdp::planned_parameters(named_tensors_, units_);
+      for (const at::Tensor& parameter : sharded) divided_.insert(parameter.unsafeGetTensorImpl());
+      add(ranks, [strategy] { return strategy; }, sharded,
+          {.is_fsdp = true, .has_buffers = std::exchange(has_buffers, false)});
+    }
+    for (const core::ModelTensor& entry : named_tensors_.tensors) {
+      if (!entry.is_parameter || !is_held(entry.tensor) || is_divided(entry.tensor)) continue;
+      stages_ ? stages_->load_whole(entry) : loader_.load_whole(entry);
+    }
+    std::vector<at::Tensor> whole = parameters;
+    std::erase_if(whole, [&](const at::Tensor& tensor) { return is_divided(tensor); });
+    if (order_.world.size() == 1 || (shards && whole.empty())) return;
+    ddp::Options options = ddp_options(order_.settings);
+    options.reduces_last = makers_.empty() ? order_.reduces_last : [] { return true; };
+    core::ProcessGroup& ranks = mesh_.all();
+    add(core::DataParallelGroups::replicas(ranks),
+        [&ranks, whole, options] { return ddp::make_strategy(ranks, whole, options); }, whole,
+        {.has_buffers = has_buffers});
+  }
+
+  void load_shard(const core::ModelTensor& entry, const core::Shard& part) {
+    stages_ ? stages_->load_shard(entry, part) : loader_.load_shard(entry, part);
+  }
+
   /// A parameter that is not sliced has its replicas along the tensor axis too. Averaging over
-  /// those keeps them alike where kernels are not deterministic.
+  /// those keeps them alike where kernels are not deterministic. FSDP shards along the context
+  /// axis.
   core::DataParallelGroups groups(bool of_slices) const {
-    std::vector<std::string_view> replicas = {core::kReplicateAxis};
+    std::vector<std::string_view> replicas = {core::kPipelineAxis, core::kReplicateAxis};
+    std::vector<std::string_view> shards = {core::kShardAxis};
+    (sharding_ ? shards : replicas).push_back(core::kContextAxis);
     if (!of_slices) replicas.push_back(core::kTensorAxis);
     std::vector<std::string_view> all = replicas;
-    all.push_back(core::kShardAxis);
-    return {&mesh_.group(all), &mesh_.group({core::kShardAxis}), &mesh_.group(replicas)};
+    all.insert(all.end(), shards.begin(), shards.end());
+    return {&mesh_.group(all), &mesh_.group(shards), &mesh_.group(replicas)};
   }
 
   std::shared_ptr<core::Strategy> shard(const core::DataParallelGroups& ranks,
@@ -132,16 +194,38 @@ class Distributor {
                                         const core::LoadShard& load) const {
     fsdp::Options options = *sharding_;
     options.may_skip_units =
+        !is_tied_across_stages() &&
         order_.options.plan.may_skip_units.value_or(fsdp::has_experts(units, model));
     return fsdp::make_strategy(ranks, model, units, options, order_.requests, load);
   }
 
-  void add(const core::DataParallelGroups& ranks, std::shared_ptr<core::Strategy> strategy,
-           const std::vector<at::Tensor>& parameters, bool is_fsdp,
-           std::unique_ptr<SharedBuffers> buffers) {
-    models_.push_back(std::make_unique<DistributedModel>(ranks, std::move(strategy),
-                                                         with_names(named_tensors_, parameters),
-                                                         is_fsdp, std::move(buffers)));
+  struct Traits {
+    bool is_fsdp = false;
+    bool has_buffers = false;
+  };
+
+  /// The model is made once all tensors have their places and their values.
+  void add(const core::DataParallelGroups& ranks,
+           const std::function<std::shared_ptr<core::Strategy>()>& make_strategy,
+           const std::vector<at::Tensor>& parameters, Traits traits) {
+    const int tied_stages = is_tied_across_stages() ? mesh_.axes().front().size : 1;
+    makers_.emplace_back([=, this, &stage = mesh_.all()] {
+      auto model = std::make_unique<DistributedModel>(
+          ranks, make_strategy(), with_names(named_tensors_, parameters), traits.is_fsdp,
+          traits.has_buffers ? std::make_unique<SharedBuffers>(stage, order_.module) : nullptr);
+      if (stages_) model->place_on_stages(layouts_of(parameters), tied_stages);
+      return model;
+    });
+  }
+
+  std::vector<core::Layout> layouts_of(const std::vector<at::Tensor>& parameters) const {
+    std::vector<core::Layout> layouts;
+    auto entry = named_tensors_.tensors.begin();
+    for (const at::Tensor& parameter : parameters) {
+      while (!entry->tensor.is_same(parameter)) ++entry;
+      layouts.push_back(stages_.value().layout_of(*entry));
+    }
+    return layouts;
   }
 
   std::vector<tp::SlicedParameter> choose_slices() const {
@@ -162,7 +246,7 @@ class Distributor {
     if (!sharding_) return sliced;
     // What FSDP is to ignore stays whole.
     Addresses planned;
-    for (const at::Tensor& parameter : fsdp::planned_parameters(named_tensors_, units_)) {
+    for (const at::Tensor& parameter : fsdp::planned_parameters(named_tensors_, all_units_)) {
       planned.insert(parameter.unsafeGetTensorImpl());
     }
     std::erase_if(sliced, [&](const tp::SlicedParameter& one) {
@@ -172,9 +256,7 @@ class Distributor {
   }
 
   /// Adds the tensor-parallel strategy, and takes its parameters out of the units.
-  void slice() {
-    const std::vector<tp::SlicedParameter> sliced = choose_slices();
-    if (sliced.empty()) return;
+  void slice(const std::vector<tp::SlicedParameter>& sliced) {
     std::vector<at::Tensor> parameters;
     std::unordered_map<const void*, std::size_t> places;
     bool are_even = true;
@@ -204,31 +286,39 @@ class Distributor {
       options.reduces_last = are_even ? order_.reduces_last : [] { return true; };
       return ddp::make_strategy(*ranks.all, slices.parameters, options);
     };
-    add(ranks,
-        tp::make_strategy(mesh_, named_tensors_, sliced, loader_, sharding_.has_value(),
-                          make_inner),
-        parameters, sharding_.has_value(), nullptr);
+    const auto strategy = tp::make_strategy(mesh_, named_tensors_, sliced,
+                                            std::bind_front(&Distributor::load_shard, this),
+                                            sharding_.has_value(), make_inner);
+    add(ranks, [strategy] { return strategy; }, parameters, {.is_fsdp = sharding_.has_value()});
     units_ = map_units(units_, [&](const at::Tensor& parameter) {
       return is_divided(parameter) ? at::Tensor() : parameter;
     });
   }
 
   /// Beside slices. Norms and biases are too little for an all-gather in each block.
-  bool is_rest_worth_sharding() const {
-    const std::int64_t holders = mesh_.group({core::kShardAxis, core::kTensorAxis}).size();
+  bool is_rest_worth_sharding(const std::vector<at::Tensor>& parameters) const {
+    const std::int64_t holders =
+        mesh_.group({core::kShardAxis, core::kContextAxis, core::kTensorAxis}).size();
     return 20 * holders * elements_in(fsdp::planned_parameters(named_tensors_, units_)) >
-           elements_in(named_tensors_.parameters);
+           elements_in(parameters);
   }
 
   const Distribution& order_;
   const core::NamedTensors& named_tensors_;
   std::optional<fsdp::Options> sharding_;
+  int shard_size_;
+  /// In a pipeline, that of the stages whose turn it is.
   core::Mesh mesh_;
   core::WeightLoader loader_;
+  /// Empty unless it is one.
+  std::optional<StageLoader> stages_;
+  std::vector<FsdpUnit> all_units_;
+  std::vector<tp::SlicedParameter> all_slices_;
+  /// Of the parameters that are being spread.
   std::vector<FsdpUnit> units_;
   /// The parameters that are sliced or sharded.
   Addresses divided_;
-  std::vector<std::unique_ptr<DistributedModel>> models_;
+  std::vector<std::function<std::unique_ptr<DistributedModel>()>> makers_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include "core/layout/sliced_tensor.h"
 #include "core/tensor/operator_call.h"
 #include "core/tensor/storage.h"
 #include "core/torch/autocast.h"
@@ -46,6 +47,33 @@ DistributedModel::DistributedModel(const core::DataParallelGroups& groups,
     if (const core::Shard* shard = strategy_->shard_of(i)) trained_[i].tensor = shard->local;
   }
   if (replicas_.size() > 1) check_.emplace(groups, trained_, is_fsdp);
+}
+
+const core::Shard* DistributedModel::shard_of(std::size_t parameter) const {
+  const core::Shard* shard = strategy_->shard_of(parameter);
+  return staged_.empty() ? shard : &staged_[parameter];
+}
+
+void DistributedModel::place_on_stages(const std::vector<core::Layout>& layouts, int tied_stages) {
+  tied_stages_ = tied_stages;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const core::Shard* shard = strategy_->shard_of(i);
+    staged_.push_back(
+        {layouts[i], trained_[i].tensor,
+         shard != nullptr ? shard->holders : &process_group_.subgroup({process_group_.rank()})});
+  }
+}
+
+// The strategy takes the mean over its ranks, where the stages' gradients and the terms of a
+// sequence are to add up.
+void DistributedModel::gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) {
+  core::NewGradient own{gradient.values, gradient.factor * tied_stages_};
+  if (const auto sum = own.values.defined() ? core::SlicedStorage::of(own.values) : nullptr;
+      sum && sum->axis == core::SliceAxis::kContext &&
+      sum->role == core::SlicedStorage::Role::kPartialSum && !sync_.replicas_stay_apart) {
+    own = {core::term_of(own.values), own.factor * sum->group().size()};
+  }
+  strategy_->gradient_arrived(parameter, own);
 }
 
 void DistributedModel::set_sync(core::Sync sync) {

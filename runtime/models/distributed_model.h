@@ -22,6 +22,10 @@ class DistributedModel final : public core::BackwardListener {
   core::Strategy& strategy() const { return *strategy_; }
   /// In the order in which the strategy numbers them.
   const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  /// Null if the parameter is whole on all ranks.
+  const core::Shard* shard_of(std::size_t parameter) const;
+  /// For a part of a pipeline: where each parameter lies, and how many stages add up its gradient.
+  void place_on_stages(const std::vector<core::Layout>& layouts, int tied_stages);
   core::BackwardHooks& hooks() { return hooks_; }
 
   void set_sync(core::Sync sync);
@@ -43,9 +47,7 @@ class DistributedModel final : public core::BackwardListener {
   void gradients_expected(const std::vector<std::size_t>& parameters) override {
     strategy_->gradients_expected(parameters);
   }
-  void gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) override {
-    strategy_->gradient_arrived(parameter, gradient);
-  }
+  void gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) override;
   void backward_finished() override;
 
  private:
@@ -75,6 +77,9 @@ class DistributedModel final : public core::BackwardListener {
   /// Empty if there is one replica.
   std::optional<ParameterCheck> check_;
   std::unique_ptr<SharedBuffers> buffers_;
+  /// By parameter, in a pipeline.
+  std::vector<core::Shard> staged_;
+  int tied_stages_ = 1;
   core::Sync sync_;
   /// Whether a fingerprint has been taken, and the buffers have been shared, since the last step.
   bool has_had_turn_ = false;

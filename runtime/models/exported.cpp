@@ -35,8 +35,12 @@ ExportedLoss ExportedModule::loss(const TensorMap& batch) {
   const std::vector<c10::IValue> results =
       program_->first_result(program_->signature().flatten(batch), block_checkpointing());
   return {results.front().toTensor(), results.size() > 1 ? results[1].toTensor() : at::Tensor(),
-          program_->first_is_sum()};
+          program_->first_is_sum().value_or(false)};
 }
+
+std::optional<bool> ExportedModule::loss_is_sum() const { return program_->first_is_sum(); }
+
+Layers ExportedModule::layers() const { return program_->layers(block_checkpointing); }
 
 void ExportedModule::require_evaluable() const { program_->require_evaluable(); }
 

@@ -40,6 +40,7 @@ LinearLayers linear_layers(ModuleRef model) {
   core::adopt_assigned_ties(model.get());
   std::map<const void*, std::set<const void*>> holders;
   LinearLayers layers;
+  std::vector<at::Tensor> embeddings;
   for (const auto& item : model.get().named_modules("", /*include_self=*/false)) {
     const auto own = item.value()->named_parameters(/*recurse=*/false);
     if (own.contains(core::kLoraDown)) fail("'{}' has an adapter already", item.key());
@@ -47,6 +48,7 @@ LinearLayers linear_layers(ModuleRef model) {
     if (weight == nullptr || weight->dim() != 2) continue;
     const bool is_new = holders[weight->unsafeGetTensorImpl()].insert(item.value().get()).second;
     const std::string name = core::plain_class_name(item.value()->name());
+    if (name.find("Embed") != std::string::npos) embeddings.push_back(*weight);
     if (!is_new || name.find("Embed") != std::string::npos ||
         name.find("Norm") != std::string::npos)
       continue;
@@ -60,6 +62,11 @@ LinearLayers linear_layers(ModuleRef model) {
   }
   for (auto& [path, layer] : layers) {
     layer.is_usual &= holders.at(layer.weight.unsafeGetTensorImpl()).size() == 1;
+  }
+  // A head by another name has a row for each word.
+  for (const at::Tensor& embedding : embeddings) {
+    if (layers.empty() || embedding.sizes() != layers.back().second.weight.sizes()) continue;
+    layers.back().second.is_usual = false;
   }
   return layers;
 }

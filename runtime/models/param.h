@@ -15,9 +15,7 @@ struct Param {
   core::ProcessGroup* holders = nullptr;
 
   /// Its layout, and this rank's part. Null if it is whole.
-  const core::Shard* shard() const {
-    return owner != nullptr ? owner->strategy().shard_of(index) : nullptr;
-  }
+  const core::Shard* shard() const { return owner != nullptr ? owner->shard_of(index) : nullptr; }
   /// The tensor that has the gradient and takes the step.
   const at::Tensor& trained() const {
     const core::Shard* part = shard();

@@ -8,6 +8,7 @@
 
 #include <set>
 #include "base/fail.h"
+#include "core/comm/copies.h"
 #include "core/layout/operand_check.h"
 #include "core/layout/sliced_tensor.h"
 #include "core/tensor/interceptor.h"
@@ -15,7 +16,8 @@
 #include "core/tensor/tie_weights.h"
 #include "core/text.h"
 #include "core/torch/cpu_allocator.h"
-#include "runtime/models/distribute.h"
+#include "parallel/context/context_parallel.h"
+#include "parallel/pipeline/other_stages.h"
 #include "runtime/precision/master_weights.h"
 #include "runtime/step/gradient_kernels.h"
 #include "runtime/step/training_settings.h"
@@ -56,13 +58,15 @@ void unslice_assigned_gradients(const core::NamedTensors& model) {
 
 fsdp::Requests& requests_of(Job& job) {
   if (job.requests) return *job.requests;
-  job.requests = std::make_shared<fsdp::Requests>(*job.world);
+  // The mesh may not be fixed yet.
+  job.requests =
+      std::make_shared<fsdp::Requests>([&job]() -> core::ProcessGroup& { return job.stage(); });
   job.transport->call_before_collectives([&job](const core::Members& members) {
     if (!job.requests->may_skip_units()) return;
-    // The ranks of a tensor-parallel group skip the same units, so one stands for all.
+    // The ranks that read the same rows skip the same units, so one stands for all.
     std::set<int> readers;
-    for (const int rank : members.ranks) readers.insert(rank / job.settings.tp_size);
-    if (readers.size() > 1 && std::ssize(readers) * job.settings.tp_size == job.membership.size) {
+    for (const int rank : members.ranks) readers.insert(job.reader_of(rank));
+    if (readers.size() > 1 && std::ssize(readers) == job.reader_count()) {
       job.requests->let_others_catch_up();
     }
   });
@@ -110,8 +114,16 @@ bool PreparedModels::is_prepared(const core::NamedTensors& named_tensors,
   return true;
 }
 
-void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options) {
-  add(module, options, /*is_loose=*/false);
+void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options,
+                         const StagePlacement& placement) {
+  add(module, options, placement, /*is_loose=*/false);
+}
+
+void PreparedModels::adopt_ties(const torch::nn::Module& module) {
+  for (const core::AssignedTie& tie : core::adopt_assigned_ties(module)) {
+    orphans_.emplace(tie.orphan.unsafeGetTensorImpl(),
+                     Orphan{WeakTensor(tie.orphan.getIntrusivePtr()), tie.replacement});
+  }
 }
 
 void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
@@ -130,7 +142,7 @@ void PreparedModels::add_loose(const std::vector<at::Tensor>& tensors) {
       {.broadcast_buffers = false,
        .sync_batch_norm = false,
        .plan = {.dp_shard_size = 1, .tensor_styles = std::vector<ModuleStyle>()}},
-      /*is_loose=*/true);
+      {}, /*is_loose=*/true);
   // An optimizer may bring them only at its first step.
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (gradients[i].defined()) tensors[i].mutable_grad() = gradients[i].to(tensors[i].device());
@@ -153,18 +165,16 @@ void PreparedModels::replace_loose(std::size_t place, const std::vector<at::Tens
 }
 
 void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& options,
-                         bool is_loose) {
+                         const StagePlacement& placement, bool is_loose) {
   if (is_prepared(core::NamedTensors(module), options)) return;
-  for (const core::AssignedTie& tie : core::adopt_assigned_ties(module)) {
-    orphans_.emplace(tie.orphan.unsafeGetTensorImpl(),
-                     Orphan{WeakTensor(tie.orphan.getIntrusivePtr()), tie.replacement});
-  }
+  adopt_ties(module);
   // A tie may lead into another model.
   if (is_prepared(core::NamedTensors(module), options)) return;
   const bool shards = fsdp_options(settings_, job_, options.plan).has_value();
-  if ((settings_.use_fsdp || shards || settings_.tp_size > 1) && c10::InferenceMode::is_enabled()) {
+  if ((settings_.use_fsdp || shards || settings_.model_parallel_size() > 1) &&
+      c10::InferenceMode::is_enabled()) {
     fail(
-        "under FSDP or tensor parallelism, call prepare() outside InferenceMode; the model can "
+        "under FSDP or model parallelism, call prepare() outside InferenceMode; the model can "
         "then be used inside it");
   }
   if (process_group().size() > 1) refuse_max_norm(module, "model");
@@ -184,7 +194,13 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
   std::vector<std::string> description = named_tensors.describe();
   description.push_back(fmt::format("sync_batch_norm = {}", options.sync_batch_norm));
   std::ranges::move(describe_parallel_plan(options.plan), std::back_inserter(description));
+  description.push_back(fmt::format("the stages {}", placement));
   core::require_same(process_group(), "the model", description);
+  if (settings_.pp_size > 1 && placement.empty() && !is_loose && process_group().rank() == 0) {
+    core::warn(
+        "the model is not prepared as a pipeline, so each stage holds and computes all of it; see "
+        "Accelerator::prepare_pipeline");
+  }
   const std::vector<std::string> base = frozen_base(named_tensors, options);
   // Lists may be replaced without end, and each label makes groups of its own.
   std::string label = ", for loose tensors";
@@ -196,6 +212,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
                   .module = module,
                   .named_tensors = named_tensors,
                   .options = options,
+                  .placement = placement,
                   .requests = requests_,
                   .reduces_last = [this, goes_first] {
                     return !goes_first || pass_has_collectives_ || batch_norms_.are_in_use();
@@ -214,8 +231,16 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
                  std::make_move_iterator(added.begin()), std::make_move_iterator(added.end()));
   // What loading freed is of other sizes than training will ask for.
   if (!is_loose) core::trim_cpu_allocator();
-  catalogue_.push_back(
-      {named_tensors, module.named_parameters().pairs(), options.broadcast_buffers, is_loose});
+  catalogue_.push_back({named_tensors,
+                        module.named_parameters().pairs(),
+                        options.broadcast_buffers,
+                        is_loose,
+                        {},
+                        placement});
+  if (settings_.cp_size > 1 && !is_loose) {
+    catalogue_.back().sequence_slicing =
+        cp::slice_sequences_at(named_tensors.parameters, job_.along(core::kContextAxis));
+  }
   for (const at::Tensor& parameter : named_tensors.parameters) {
     parameters_.push_back(parameter);
     gradient_factor_.add(parameter);
@@ -266,7 +291,7 @@ void PreparedModels::set_sync(core::Sync sync) {
 }
 
 void PreparedModels::share_unsynced() {
-  if (settings_.tp_size > 1) {
+  if (settings_.tp_size > 1 || settings_.cp_size > 1) {
     for (const Listing& model : catalogue_) unslice_assigned_gradients(model.named_tensors);
   }
   const auto share_kept_back = [&] {
@@ -297,6 +322,30 @@ void PreparedModels::before_save(bool with_optimizers) {
   settle_held();
   const Optimizers optimizers = with_optimizers ? optimizers_() : Optimizers();
   for (const auto& model : models_) model->before_save(optimizers);
+  share_buffers_of_stages();
+}
+
+void PreparedModels::share_buffers_of_stages() const {
+  for (const Listing& model : catalogue_) {
+    std::map<int, std::vector<at::Tensor>> by_stage;
+    for (const core::ModelTensor& entry : model.named_tensors.tensors) {
+      if (entry.is_parameter || model.placement.empty()) continue;
+      by_stage[model.placement[entry.index].front()].push_back(entry.tensor);
+    }
+    for (const auto& [stage, buffers] : by_stage) {
+      std::vector<int> order(settings_.pp_size);
+      std::iota(order.begin(), order.end(), 0);
+      std::swap(order.front(), order[stage]);
+      core::copy_from_rank_0(job_.along(core::kPipelineAxis).subgroup(order),
+                             "sharing a stage's buffers", buffers);
+    }
+  }
+}
+
+std::optional<int> PreparedModels::stage_of(const at::Tensor& trained) const {
+  const core::Shard* shard = param_of(trained).shard();
+  if (shard == nullptr || shard->layout.stages.empty()) return std::nullopt;
+  return shard->layout.stages.front();
 }
 
 void PreparedModels::settle_writes_on_request() {
@@ -442,7 +491,11 @@ void PreparedModels::note_new_weights(const std::vector<at::Tensor>& trained) {
 std::shared_ptr<void> PreparedModels::hold(const at::Tensor& parameter) {
   const Param* param = find(parameter);
   if (param == nullptr || param->owner == nullptr) return nullptr;
-  return param->owner->strategy().hold(param->index);
+  std::shared_ptr<void> own = param->owner->strategy().hold(param->index);
+  if (!stage_of(parameter)) return own;
+  return std::make_shared<std::array<std::shared_ptr<void>, 2>>(std::array{
+      own,
+      pp::hold_on_all_stages(job_.along(core::kPipelineAxis), parameter, param->shard()->layout)});
 }
 
 }  // namespace muster::detail

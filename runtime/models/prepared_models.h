@@ -10,6 +10,7 @@
 #include "core/model/named_tensors.h"
 #include "core/model/strategy.h"
 #include "fsdp/requests.h"
+#include "runtime/models/distribute.h"
 #include "runtime/models/frozen_base.h"
 #include "runtime/models/param.h"
 #include "runtime/ranks/job.h"
@@ -30,6 +31,9 @@ class PreparedModels {
     bool is_loose = false;
     /// As it was loaded. See Note [A checkpoint without its base].
     BaseChecksums base{};
+    StagePlacement placement{};
+    /// See `cp::slice_sequences_at`.
+    std::shared_ptr<void> sequence_slicing{};
   };
 
   PreparedModels(Job& job, Settings settings);
@@ -42,7 +46,10 @@ class PreparedModels {
   core::ProcessGroup& process_group() const { return *job_.world; }
 
   /// Collective.
-  void add(const torch::nn::Module& module, const PrepareOptions& options);
+  void add(const torch::nn::Module& module, const PrepareOptions& options,
+           const StagePlacement& placement);
+  /// Makes one parameter of those that the program has tied by assigning a member. `add` does too.
+  void adopt_ties(const torch::nn::Module& module);
   /// Collective. Adds tensors of no model as one more, which is replicated under any strategy.
   void add_loose(const std::vector<at::Tensor>& tensors);
   /// Collective. The same in place of the loose tensors at that place in the catalogue.
@@ -109,6 +116,9 @@ class PreparedModels {
   }
   /// All that the above gives, each once, in an order that is alike on all ranks.
   const std::vector<core::ProcessGroup*>& holder_groups() const { return holder_groups_; }
+  /// The first pipeline rank that holds it. Empty if it is of no pipeline.
+  std::optional<int> stage_of(const at::Tensor& trained) const;
+  fsdp::Requests& requests() const { return requests_; }
   /// The ranks that read different data.
   core::ProcessGroup& data_parallel() const { return job_.data_parallel(); }
   /// Where the shards of gradients are: on the device, unless they are offloaded.
@@ -139,10 +149,13 @@ class PreparedModels {
   }
   /// Null unless it is a prepared parameter, and not its shard.
   const Param* find(const at::Tensor& tensor) const;
-  void add(const torch::nn::Module& module, const PrepareOptions& options, bool is_loose);
+  void add(const torch::nn::Module& module, const PrepareOptions& options,
+           const StagePlacement& placement, bool is_loose);
   /// Whether there is nothing left to do. Throws if the model is prepared in part.
   bool is_prepared(const core::NamedTensors& named_tensors, const PrepareOptions& options) const;
 
+  /// Collective. Gives all stages the buffers as the one that uses them has them.
+  void share_buffers_of_stages() const;
   /// Collective.
   void note_new_weights(const std::vector<at::Tensor>& trained);
 

@@ -108,6 +108,12 @@ void adopt_parameters(Training& training, OptimizerRecord& record) {
             core::shape_text(listed.sizes()));
       }
       if (!is_new) continue;
+      if (models.stage_of(trained) && !is_stock(typeid(optimizer))) {
+        fail(
+            "{} may combine parameters, but a rank of a pipeline has only those of its stages; use "
+            "SGD, Adam, AdamW, RMSprop, Adagrad or muster::Muon, or leave out --pp-size",
+            c10::demangle(typeid(optimizer).name()));
+      }
       const at::Tensor stepped = takes_shards ? trained : models.parameter_of(trained);
       const std::size_t index = all_trained.size();
       const bool is_settled =

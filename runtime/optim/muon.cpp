@@ -100,7 +100,8 @@ void take_muon_step(Muon& muon) {
       MuonUpdate update{stepped, parameter.sizes().vec(),
                         training ? training->models().shard_of(parameter) : nullptr, &options};
       const at::Tensor direction = next_direction(muon, stepped, options);
-      if (update.shard == nullptr) {
+      if (update.shard != nullptr && update.shard->part() == core::Layout::kNoPart) continue;
+      if (stepped.is_same(parameter)) {
         update.apply(orthogonalised(direction, options));
         continue;
       }

@@ -5,13 +5,13 @@
 #include <muster/optimizer.h>
 
 #include "base/fail.h"
+#include "core/mixed_seed.h"
 #include "core/torch/autocast.h"
 #include "core/torch/default_generators.h"
 #include "runtime/data/loader.h"
 #include "runtime/optim/fused_step.h"
 #include "runtime/optim/groups.h"
 #include "runtime/optim/own_call.h"
-#include "runtime/ranks/mixed_seed.h"
 #include "runtime/step/clipping.h"
 #include "runtime/step/gradient_kernels.h"
 
@@ -74,8 +74,8 @@ std::uint64_t seed_of_step(const PreparedModels& models, const OptimizerRecord& 
       if (models.is_shard(stepped)) part = std::max(part, models.holders_of(stepped)->rank());
     }
   }
-  return mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
-                     record.trained.size(), static_cast<std::uint64_t>(part)});
+  return core::mixed_seed({static_cast<std::uint64_t>(first.item<std::int64_t>()), record.steps,
+                           record.trained.size(), static_cast<std::uint64_t>(part)});
 }
 
 /// Collective. A closure does its own clipping.

@@ -16,14 +16,15 @@ struct Look {
   std::size_t lane;
 };
 
-constexpr std::array kLanes = {"phase", "compute", "waiting", "communication"};
+constexpr std::array kLanes = {"phase", "compute", "waiting", "communication", "pipeline"};
 /// In the order of `Activity`.
-constexpr std::array<Look, 7> kLooks = {{{"compute", 1},
+constexpr std::array<Look, 8> kLooks = {{{"compute", 1},
                                          {"backward", 0},
                                          {"optimizer", 0},
                                          {"data", 0},
                                          {"communication", 3},
                                          {"waiting", 2},
+                                         {"pipeline", 4},
                                          {"device", kLanes.size()}}};
 
 /// With commas between them.

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include "base/error_channel.h"
 #include "base/fail.h"
+#include "base/mesh_sizes.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "core/comm/device/gpus.h"
@@ -145,43 +146,48 @@ std::unique_ptr<core::Transport> Job::connect_as_set(const Settings& settings,
   return core::make_shm_transport(membership, timeout);
 }
 
-void Job::set_tp_size(int size) {
-  if (size < 1) fail("tp_size is {}; it must be 1 or more", size);
-  if (membership.size % size != 0) {
-    fail(
-        "--tp-size is {}, which does not divide the job's {} ranks; start it with muster launch "
-        "--num-processes {}, or a multiple of that",
-        size, membership.size, size);
+void Job::set_mesh(const Settings& sizes) {
+  if (std::min({sizes.pp_size, sizes.cp_size, sizes.tp_size}) < 1) {
+    fail("pp_size is {}, cp_size {} and tp_size {}; each must be 1 or more", sizes.pp_size,
+         sizes.cp_size, sizes.tp_size);
   }
-  if (has_mesh && size != settings.tp_size) {
+  if (membership.size % sizes.model_parallel_size() != 0) {
     fail(
-        "tp_size is {}, but the ranks are in groups of {} already; give it to the program's first "
-        "Accelerator, and make that before any loader",
-        size, settings.tp_size);
+        "{} does not divide the job's {} ranks; start it with muster launch --num-processes {} or "
+        "a multiple of that, or {}",
+        mesh_flags(sizes), membership.size, sizes.model_parallel_size(),
+        meshes_that_fit(sizes, membership.size));
   }
-  settings.tp_size = size;
+  if (has_mesh && mesh_flags(sizes) != mesh_flags(settings)) {
+    fail(
+        "the ranks have their mesh already, so pp_size, cp_size and tp_size cannot change; give "
+        "them to the program's first Accelerator, and make that before any loader");
+  }
+  settings.pp_size = sizes.pp_size;
+  settings.cp_size = sizes.cp_size;
+  settings.tp_size = sizes.tp_size;
 }
 
 int Job::present_reader() {
   AllJobs& all = AllJobs::get();
   const std::scoped_lock lock(all.mutex);
-  const auto readers = [](const Job* job) {
-    return job->is_closed ? 0 : job->membership.size / job->settings.tp_size;
-  };
+  const auto readers = [](const Job* job) { return job->is_closed ? 0 : job->reader_count(); };
   const auto widest = std::ranges::max_element(all.jobs, {}, readers);
   // The launcher's may be still to come.
   if (widest != all.jobs.end() && (readers(*widest) > 1 || all.of_launcher != nullptr)) {
-    return (*widest)->membership.rank / (*widest)->settings.tp_size;
+    return (*widest)->reader_of((*widest)->membership.rank);
   }
-  return core::Membership::from_environment().rank / settings_from_environment().tp_size;
+  Job to_come{settings_from_environment(), core::Membership::from_environment()};
+  to_come.set_mesh(to_come.settings);
+  return to_come.reader_of(to_come.membership.rank);
 }
 
 int Job::default_shard_size(const Settings& chosen) const {
   if (!chosen.use_fsdp || chosen.fsdp_sharding == Sharding::kNoShard) return 1;
-  const int ranks = membership.size / settings.tp_size;
+  const int ranks = reader_count();
   if (!chosen.is_hybrid()) return ranks;
-  const int size =
-      chosen.fsdp_shard_size.value_or(std::max(membership.local_size / settings.tp_size, 1));
+  const int size = chosen.fsdp_shard_size.value_or(
+      std::clamp(membership.local_size / settings.cp_size / settings.tp_size, 1, ranks));
   if (ranks % size != 0) {
     fail(
         "{} ranks do not divide into shard groups of {}; give an --fsdp-shard-size that divides {}",
@@ -193,18 +199,28 @@ int Job::default_shard_size(const Settings& chosen) const {
 core::Mesh Job::mesh(core::ProcessGroup& all, int dp_shard) const {
   has_mesh = true;
   return {all,
-          {{std::string(core::kReplicateAxis), all.size() / settings.tp_size / dp_shard},
+          {{std::string(core::kPipelineAxis), all.size() / stage_size()},
+           {std::string(core::kReplicateAxis), reader_count() / dp_shard},
            {std::string(core::kShardAxis), dp_shard},
+           {std::string(core::kContextAxis), settings.cp_size},
            {std::string(core::kTensorAxis), settings.tp_size}}};
 }
 
 core::ProcessGroup& Job::data_parallel() const {
   has_mesh = true;
-  return settings.tp_size == 1 ? *world : mesh(*world, 1).group({core::kReplicateAxis});
+  return settings.model_parallel_size() == 1 ? *world : along(core::kReplicateAxis);
 }
 
-core::ProcessGroup& Job::tensor_parallel() const {
-  return mesh(*world, 1).group({core::kTensorAxis});
+core::ProcessGroup& Job::model_parallel() const {
+  return mesh(*world, 1).group({core::kPipelineAxis, core::kContextAxis, core::kTensorAxis});
+}
+
+core::ProcessGroup& Job::along(std::string_view axis) const {
+  return mesh(*world, 1).group({axis});
+}
+
+core::ProcessGroup& Job::stage() const {
+  return mesh(*world, 1).group({core::kReplicateAxis, core::kContextAxis, core::kTensorAxis});
 }
 
 void Job::fail_at_exit(const std::string& message) const {
@@ -231,7 +247,7 @@ void Job::close() noexcept {
 Job& Job::join(Settings settings, core::Membership membership, const Connect& connect) {
   auto job = std::make_unique<Job>(std::move(settings), std::move(membership));
   check_consistent(job->settings);
-  job->set_tp_size(job->settings.tp_size);
+  job->set_mesh(job->settings);
   if (job->settings.cpu_allocator_cache) job->cpu_allocator = take_cpu_allocator();
   if (job->settings.cpu_matmul != CpuMatmul::kLibtorch) {
     job->cpu_kernels = take_cpu_kernels(job->settings.cpu_matmul);

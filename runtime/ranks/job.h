@@ -41,22 +41,35 @@ struct Job {
   /// See `state::preemptions`.
   std::uint64_t preemptions_seen = 0;
   std::atomic<bool> is_closed = false;
-  /// Whether anything has been divided along the tensor axis, whose size is then fixed.
+  /// Whether anything has been divided along the model-parallel axes, whose sizes are then fixed.
   mutable std::atomic<bool> has_mesh = false;
 
-  /// Throws if that does not divide the ranks, or comes too late.
-  void set_tp_size(int size);
+  /// Takes the sizes of the model-parallel axes. Throws if they do not divide the ranks, or come
+  /// too late.
+  void set_mesh(const Settings& sizes);
+  /// The ranks of one stage of a pipeline. They are neighbours.
+  int stage_size() const { return membership.size / settings.pp_size; }
+  int reader_count() const { return stage_size() / settings.cp_size / settings.tp_size; }
+  /// The data-parallel rank of a rank of the job.
+  int reader_of(int rank) const {
+    return rank % stage_size() / settings.cp_size / settings.tp_size;
+  }
   /// The data-parallel rank in the widest open job, or before there is one, by the launcher's
   /// variables.
   static int present_reader();
   /// How many data-parallel ranks share one copy of a model under those settings.
   int default_shard_size(const Settings& chosen) const;
   /// The mesh of a model of which `dp_shard` data-parallel ranks share one copy. `all` is `world`,
-  /// or a labelled form of it.
+  /// or some of its stages, and may be labelled.
   core::Mesh mesh(core::ProcessGroup& all, int dp_shard) const;
-  /// The ranks that divide the data among them. Tensor-parallel ranks read the same.
+  /// The ranks that divide the data among them.
   core::ProcessGroup& data_parallel() const;
-  core::ProcessGroup& tensor_parallel() const;
+  /// Those that read the same rows as this one.
+  core::ProcessGroup& model_parallel() const;
+  /// Those that differ from this one only along one of the model-parallel axes.
+  core::ProcessGroup& along(std::string_view axis) const;
+  /// Those of this rank's stage.
+  core::ProcessGroup& stage() const;
 
   using Connect =
       std::function<std::unique_ptr<core::Transport>(const Settings&, const core::Membership&)>;

@@ -75,7 +75,7 @@ bool PartialState::check_trigger() {
 
 void set_seed(std::uint64_t seed, const SeedOptions& options) {
   if (options.device_specific) {
-    // Tensor-parallel ranks must draw the same.
+    // Model-parallel ranks must draw the same.
     seed += static_cast<std::uint64_t>(detail::Job::present_reader());
   }
   at::manual_seed(seed);

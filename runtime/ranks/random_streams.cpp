@@ -12,10 +12,10 @@
 
 #include "core/autograd/backward_hooks.h"
 #include "core/comm/agreement.h"
+#include "core/mixed_seed.h"
 #include "core/tensor/observer.h"
 #include "core/torch/default_generators.h"
 #include "core/torch/samplers.h"
-#include "runtime/ranks/mixed_seed.h"
 #include "runtime/ranks/object_collectives.h"
 #include "runtime/ranks/prepared_parameters.h"
 
@@ -29,7 +29,7 @@ using States = std::vector<at::Tensor>;
 /// The readers that were named last. One rank by itself takes the place of no others.
 std::atomic<core::ProcessGroup*> latest_readers = nullptr;
 
-/// Tensor-parallel ranks must go on drawing alike, whatever other jobs they are in.
+/// Model-parallel ranks must go on drawing alike, whatever other jobs they are in.
 std::atomic<bool> has_tied_ranks = false;
 
 core::ProcessGroup& ranks() { return *latest_readers; }
@@ -225,7 +225,7 @@ class Streams final : public core::Observer {
       const std::uint64_t next = generator_with(joined).get<at::CPUGeneratorImpl>()->random64();
       // Added last, because the CPU's generator reads only the low half of a seed.
       const std::uint64_t seed =
-          mixed_seed({next, present_seeds()[1]}) + static_cast<std::uint64_t>(ranks().rank());
+          core::mixed_seed({next, present_seeds()[1]}) + static_cast<std::uint64_t>(ranks().rank());
       for_each_generator([&](at::Generator& each, std::size_t) { each.set_current_seed(seed); });
     }
     become(Kind::kParted, present_seeds());
@@ -291,11 +291,11 @@ void join(core::ProcessGroup& readers) {
   }
 }
 
-void tie_tensor_parallel_ranks(core::ProcessGroup& group) {
+void tie_model_parallel_ranks(core::ProcessGroup& group) {
   if (group.size() == 1 || core::GeneratorScope::is_open()) return;
   has_tied_ranks = true;
   name_readers(group.subgroup({group.rank()}));
-  set_states(send_packed(group, "tying the random streams of tensor-parallel ranks",
+  set_states(send_packed(group, "tying the random streams of model-parallel ranks",
                          pack_object(present_states()), 0)
                  .take<States>());
 }

@@ -27,9 +27,9 @@ void part();
 /// Collective. Ranks whose streams have parted go on with rank 0's, and ranks that have a seed of
 /// their own will keep it. The next forward pass on this thread is a sign.
 void join(core::ProcessGroup& readers);
-/// Collective. The ranks of a tensor-parallel group go on with the first one's numbers. They count
+/// Collective. The ranks of a model-parallel group go on with the first one's numbers. They count
 /// as one rank in all of the above.
-void tie_tensor_parallel_ranks(core::ProcessGroup& group);
+void tie_model_parallel_ranks(core::ProcessGroup& group);
 /// The seed that this rank has just been given is its own.
 void keep(std::uint64_t seed);
 

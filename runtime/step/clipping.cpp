@@ -37,7 +37,9 @@ at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor
   const bool is_largest = std::isinf(norm_type);
   const c10::Device place = models.optimizer_device();
   std::map<core::ProcessGroup*, std::vector<at::Tensor>> by_holders;
+  core::ProcessGroup& stages = models.job().along(core::kPipelineAxis);
   for (const at::Tensor& tensor : trained) {
+    if (models.stage_of(tensor).value_or(0) != stages.rank()) continue;
     by_holders[models.holders_of(tensor)].push_back(tensor.grad());
   }
   at::Tensor total;
@@ -48,21 +50,21 @@ at::Tensor total_norm(const PreparedModels& models, const std::vector<at::Tensor
       total = is_largest ? total.maximum(part) : total.add(part);
     }
   };
-  // Each replica's shards count once, and so does a gradient that every rank has whole.
-  for (core::ProcessGroup* holders : models.holder_groups()) {
-    const at::Tensor part = norm_power(by_holders[holders], norm_type, place);
+  const auto reduced = [&](core::ProcessGroup& ranks, at::Tensor part) {
     core::Collective sum = core::all_reduce("clipping gradients", part,
                                             is_largest ? Reduction::kMax : Reduction::kSum);
-    if (place.is_cpu()) {
-      holders->run(std::move(sum).between_hosts());
-    } else {
-      holders->run_in_stream(std::move(sum));
-    }
-    add(part);
+    place.is_cpu() ? ranks.run(std::move(sum).between_hosts())
+                   : ranks.run_in_stream(std::move(sum));
+    return part;
+  };
+  // Each replica's shards count once, and so does a gradient that every rank has whole.
+  for (core::ProcessGroup* holders : models.holder_groups()) {
+    add(reduced(*holders, norm_power(by_holders[holders], norm_type, place)));
   }
   if (!total.defined() || by_holders.contains(nullptr)) {
     add(norm_power(by_holders[nullptr], norm_type, place));
   }
+  if (stages.size() > 1) total = reduced(stages, total);
   return is_largest ? total : total.pow(1 / norm_type);
 }
 

@@ -49,7 +49,8 @@ Training::~Training() {
   forget_owner(*this);
 }
 
-void Training::add_model(ModuleRef model, const PrepareOptions& options) {
+void Training::add_model(ModuleRef model, const PrepareOptions& options,
+                         const StagePlacement& placement) {
   if (const torch::jit::Module* script = model.script()) {
     make_trainable(*script, models_.process_group().device());
     model = mirrors_.emplace_back(mirror_of(*script));
@@ -57,11 +58,11 @@ void Training::add_model(ModuleRef model, const PrepareOptions& options) {
   const torch::nn::Module& module = model.get();
   {
     const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
-    models_.add(module, options);
+    models_.add(module, options, placement);
   }
   checkpointing_.add(module.parameters());
   late_tensors_.add(module);
-  random_streams::tie_tensor_parallel_ranks(models_.job().tensor_parallel());
+  random_streams::tie_model_parallel_ranks(models_.job().model_parallel());
   input_.add_model(module.parameters());
   take_in_model(models_.catalogue().size() - 1);
   if (compute_type(settings()) && options_.autocast_after_prepare) core::heed_model_autocast();
@@ -214,6 +215,7 @@ void Training::apply_sync(bool forced) {
 void Training::local_sgd(int steps, const std::function<void()>& body) {
   if (steps < 1) fail("local_sgd() was given {} steps; it needs 1 or more", steps);
   if (local_sgd_steps_ > 0) fail("local_sgd() was called inside local_sgd()");
+  if (settings().pp_size > 1) fail("Local SGD does not go with a pipeline; leave out --pp-size");
   const int ranks = models_.process_group().size();
   const auto has_all = [&](const core::ProcessGroup* holders) { return holders->size() == ranks; };
   if (ranks > 1 && std::ranges::any_of(models_.holder_groups(), has_all) &&

@@ -35,7 +35,8 @@ class Training : public std::enable_shared_from_this<Training> {
   LossScaler* scaler() { return scaler_ ? &*scaler_ : nullptr; }
 
   /// Collective.
-  void add_model(ModuleRef model, const PrepareOptions& options);
+  void add_model(ModuleRef model, const PrepareOptions& options,
+                 const StagePlacement& placement = {});
   /// Collective. For tensors that an optimizer has, and no prepared model.
   void add_loose(const std::vector<at::Tensor>& tensors);
   /// Collective. For a list of the program's own, which it may change between steps.
@@ -62,6 +63,9 @@ class Training : public std::enable_shared_from_this<Training> {
 
   // As in `Accelerator`.
   void backward(const at::Tensor& loss, bool retain_graph);
+  /// Makes one pass of all that `run` makes through `core::take_backward`, for losses that are
+  /// multiplied by its argument.
+  void backward_in_parts(const std::function<void(double)>& run);
   std::shared_ptr<void> accumulate(std::optional<double> weight);
   void end_accumulation();
   std::shared_ptr<void> no_sync();
@@ -164,6 +168,8 @@ class Training : public std::enable_shared_from_this<Training> {
   /// 0 outside Local SGD.
   int local_sgd_steps_ = 0;
   bool has_told_window_steps_ = false;
+  /// Inside `backward_in_parts`.
+  bool is_in_parts_ = false;
   /// Of all optimizers together.
   std::uint64_t steps_taken_ = 0;
   bool has_mentioned_local_sgd_ = false;

@@ -28,8 +28,21 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
   loss.backward({}, retain_graph);
 }
 
+void Training::backward_in_parts(const std::function<void(double)>& run) {
+  const auto restore = c10::make_scope_exit([this, outer = std::exchange(asked_for_pass, this)] {
+    asked_for_pass = outer;
+    is_in_parts_ = false;
+  });
+  is_in_parts_ = true;
+  take_pass({.accumulates = true, .run = run, .has_collectives = [] { return true; }});
+}
+
 bool Training::take_pass(const core::BackwardCall& call) {
   if (asked_for_pass != nullptr && asked_for_pass != this) return false;
+  if (is_in_parts_ && !call.leaves.empty()) {
+    if (!call.accumulates) return false;
+    fail("a layer of a pipeline has called backward(); leave a 'loss', and step() does that");
+  }
   if (std::this_thread::get_id() == thread_) follow_lists();
   const auto is_own = [&](const at::Tensor& leaf) { return owner_of(leaf).get() == this; };
   std::vector<at::Tensor> strays = call.leaves;
@@ -90,7 +103,8 @@ void Training::start_probe(bool for_own_gradients) {
 }
 
 void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {
-  const core::Traced traced(core::Activity::kBackward, "backward");
+  std::optional<core::Traced> traced;
+  if (!is_in_parts_) traced.emplace(core::Activity::kBackward, "backward");
   const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
   const double in_window = state_.is_in_batch() ? batch_.loss_factor : plain_loss_factor();
   const double factor = in_window * input_.start_backward(state_.is_in_batch());

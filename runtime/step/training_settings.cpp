@@ -45,10 +45,10 @@ Settings settings_with(Job& job, const AcceleratorOptions& options) {
     prefer(&Settings::gradient_reduce_dtype, reduce_setting(*options.gradient_reduce_dtype),
            "gradient_reduce_dtype");
   }
-  if (options.tp_size) {
-    prefer(&Settings::tp_size, *options.tp_size, "tp_size");
-    job.set_tp_size(*options.tp_size);
-  }
+  if (options.tp_size) prefer(&Settings::tp_size, *options.tp_size, "tp_size");
+  if (options.cp_size) prefer(&Settings::cp_size, *options.cp_size, "cp_size");
+  if (options.pp_size) prefer(&Settings::pp_size, *options.pp_size, "pp_size");
+  job.set_mesh(settings);
   if (options.gradient_accumulation_steps) {
     prefer(&Settings::gradient_accumulation_steps, *options.gradient_accumulation_steps,
            "gradient_accumulation_steps");
@@ -65,7 +65,8 @@ std::vector<std::string> describe_training(const Settings& settings, const Job& 
           fmt::format("{} accumulation steps", settings.gradient_accumulation_steps),
           fmt::format("clipping to {}", settings.gradient_clipping),
           fmt::format("shard groups of {}", job.default_shard_size(settings)),
-          fmt::format("tp_size = {}", settings.tp_size)};
+          fmt::format("pp_size = {}, cp_size = {}, tp_size = {}", settings.pp_size,
+                      settings.cp_size, settings.tp_size)};
 }
 
 std::optional<at::ScalarType> compute_type(const Settings& settings) {

@@ -52,6 +52,15 @@ TEST(Example, EachStepOfTheTutorialLearnsWhatThePlainProgramDoes) {
       as_plain);
 }
 
+TEST(Example, TheCodeOnPipelinesLearnsAloneAndOnTwoStages) {
+  for (const Command& start : {Command{}, launch(2) + Command{"--pp-size", "2"}}) {
+    const Outcome job = run(start + Command{program("muster-example-pipeline")});
+    ASSERT_EQ(job.status, 0) << job.err;
+    // An output of 0 would be off by 1 / 64.
+    EXPECT_LT(std::stod(job.out), 1e-3);
+  }
+}
+
 TEST(Example, TheCodeOnParallelismRunsAndLearns) {
   const Outcome job =
       run(launch(4) + Command{"--tp-size", "2", program("muster-example-parallel")});

@@ -48,6 +48,15 @@ TEST_P(Faults, AnExceptionOnOneRankIsTheOneMessage) {
   }
 }
 
+TEST_P(Faults, AStalledStageIsNamedWithWhoWaitsForIt) {
+  const Outcome job = run(launch(3) + Command{"--pp-size", "3", "--timeout", timeout()} +
+                          scenario("stalls-a-stage"));
+  EXPECT_EQ(job.status, 1);
+  EXPECT_THAT(job.err,
+              testing::ContainsRegex("stage [02] waiting for stage 1|stage 1 waiting for stage 0"));
+  EXPECT_THAT(job.err, mentions("for rank 1"));
+}
+
 TEST_P(Faults, ASaveThatWasNotWaitedForIsFinished) {
   for (const int ranks : {1, 2}) {
     for (const std::string end : {"returns", "exits", "throws"}) {

@@ -192,7 +192,7 @@ TEST_F(Accelerate, RefusesByKeyWhatItCannotDoAsWritten) {
       {"distributed_type: DDP", "distributed_type", "MULTI_GPU"},
       {"base_job_name: a\ncompute_environment: AMAZON_SAGEMAKER", "compute_environment", "line 2"},
       {"num_processes: 3\ntp_config:\n tp_size: 2", "tp_size (", "num_processes ("},
-      {"parallelism_config:\n parallelism_config_cp_size: 2", "cp_size", "context"},
+      {"parallelism_config:\n parallelism_config_sp_size: 2", "sp_size", "--cp-size"},
       {"distributed_type: NO\nnum_processes: 4", "distributed_type (", "num_processes ("},
       {"distributed_type: MULTI_GPU\nuse_cpu: true", "distributed_type (", "use_cpu ("},
       {"num_processes: 4\nparallelism_config:\n dp_shard_size: 3\n" + fsdp, "num_processes (",

@@ -12,6 +12,7 @@ from inference import Inference
 from jobs import BIN, launch, load_strictly, loss_of, run, small_model
 from safetensors.torch import load_file, save_file
 from test_exported_families import LAYERS, T5, TEXT, make_model, text
+from torch.nn.functional import cross_entropy, kl_div, one_hot
 
 
 @pytest.fixture(scope="module")
@@ -150,10 +151,7 @@ def test_trains_torchscript(tmp_path, traced):
 
 
 def test_what_cannot_train_is_refused_before_the_first_step(tmp_path):
-    def fixed(model, example, file):
-        torch.export.save(torch.export.export(model, (), example), file)
-
-    job = classifier_run(tmp_path, fixed)
+    job = classifier_run(tmp_path, with_fixed_rows)
     job.expect_like_pytorch(3)
     assert "exported for batches of 2 rows" in refusal(*job.command(1))
     save_file({"x": torch.ones(5, 4), "labels": torch.ones(5).long()}, job.data)
@@ -256,19 +254,111 @@ def test_a_resume_has_the_buffers_that_are_not_saved_and_the_same_code(tmp_path)
     assert "the model's code" in refusal(*job.command(1), *saving)
 
 
-class Summing(Classifier):
+class Reducing(Classifier):
+    """`reduce` takes the model, the logits and the labels."""
+
+    def __init__(self, reduce):
+        super().__init__()
+        self.reduce = reduce
+
     def forward(self, x, labels):
-        logits = self.layers[3](self.layers[0](x).tanh())
-        total = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-        return total + 0.1 * logits.square().sum()
+        return self.reduce(self, self.layers[3](self.layers[0](x).tanh()), labels)
+
+
+def summed(_, logits, labels):
+    return cross_entropy(logits, labels, reduction="sum") + 0.1 * logits.square().sum()
 
 
 def test_a_summed_loss_is_summed_over_ranks_and_windows(tmp_path):
     batches = classifier_run(tmp_path, lambda *_: None).batches
     batches[-1] = {name: rows[:1] for name, rows in batches[-1].items()}
-    job = FileRun(tmp_path, Summing(), batches)
+    job = FileRun(tmp_path, Reducing(summed), batches)
     job.expect_like_pytorch(3)
     job.expect_like_pytorch(2, "--gradient-accumulation-steps", 3, also=["--batch-size", 1])
+
+
+def with_fixed_rows(model, example, file):
+    torch.export.save(torch.export.export(model, (), example), file)
+
+
+@pytest.mark.parametrize("write", [export, with_fixed_rows])
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda _, x, y: cross_entropy(x, y, reduction="sum") / x.shape[0],
+        lambda _, x, y: kl_div(x.log_softmax(1), one_hot(y, 3).float(), reduction="batchmean"),
+        lambda _, x, y: (cross_entropy(x, y, reduction="none") / x.shape[0]).sum(),
+        lambda _, x, y: (x.square().sum(1) * ((y >= 0) / (y >= 0).sum().clamp(min=1))).sum(),
+        lambda model, x, _: x.square().sum(1).mean() + model.layers[0].weight.square().sum(),
+        lambda _, x, y: 0.3 * x.square().mean(1).sum() - x.sum(0).mean(),
+    ],
+)
+def test_tells_a_mean_from_a_sum(tmp_path, reduce, write):
+    batches = classifier_run(tmp_path, lambda *_: None).batches
+    FileRun(tmp_path, Reducing(reduce), batches, write=write).expect_like_pytorch(3)
+
+
+def test_a_loss_that_is_neither_needs_a_flag_once_a_step_has_parts(tmp_path):
+    def penalised(model, logits, labels):
+        return summed(model, logits, labels) + model.layers[0].weight.square().sum()
+
+    job = FileRun(tmp_path, Reducing(penalised), classifier_run(tmp_path, lambda *_: None).batches)
+    job.expect_like_pytorch(1)
+    assert "--loss-reduction" in refusal("MUSTER_GRADIENT_ACCUMULATION_STEPS=2", *job.command(2))
+    firsts = []
+    for reduction in ("sum", "mean"):
+        launch(2, *job.command(2), "--loss-reduction", reduction)
+        firsts.append(job.losses_of_muster()[0])
+    assert firsts[0] == pytest.approx(2 * firsts[1])
+
+
+def test_a_frozen_backbone_keeps_its_dropout_off(tmp_path):
+    model = Classifier()
+    model.layers[1] = torch.nn.Dropout(0.5)
+    job = FileRun(tmp_path, model, classifier_run(tmp_path, lambda *_: None).batches)
+    model.layers[:2].eval().requires_grad_(False)
+    export(model, job.batches[0], job.model)
+    job.expect_like_pytorch(2)
+
+
+class Averaging(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.nn.Buffer(torch.zeros(4))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        return x - self.mean
+
+
+def test_export_refuses_what_its_graph_would_lose(tmp_path):
+    def reversing(x):
+        if x.requires_grad:
+            x.register_hook(torch.neg)
+        return x
+
+    batch = classifier_run(tmp_path, lambda *_: None).batches[0]
+    with pytest.raises(ValueError, match="hook"):
+        export(Applying(reversing), batch, tmp_path / "unused")
+    with pytest.raises(ValueError, match=r"assignment to function\.mean"):
+        export(Applying(Averaging()), batch, tmp_path / "unused")
+
+
+def test_held_out_rows_leave_the_buffers_alone(tmp_path):
+    job = FileRun(tmp_path, Warming(), classifier_run(tmp_path, lambda *_: None).batches)
+    job.expect_like_pytorch(2, also=["--eval-data", job.data, "--eval-every", 1])
+
+
+def test_a_resume_has_the_same_constants(tmp_path):
+    def scaling_by(factor):
+        factors = torch.full([4], factor)
+        return Applying(lambda x: x * factors)
+
+    job = FileRun(tmp_path, scaling_by(2.0), classifier_run(tmp_path, lambda *_: None).batches)
+    saving = ["--checkpoint-dir", tmp_path / "saved", "--resume"]
+    launch(1, *job.command(1), *saving, "--steps", 2)
+    export(scaling_by(3.0), job.batches[0], job.model)
+    assert "the model's code" in refusal(*job.command(1), *saving)
 
 
 def test_a_frozen_batch_norm_stays_frozen(tmp_path):

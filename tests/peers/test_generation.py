@@ -137,6 +137,21 @@ def test_each_prompt_gets_the_text_that_it_would_alone(tmp_path, kind, beams):
     assert found == [{"prompt": a, "text": b} for a, b in zip(texts, expected, strict=True)]
 
 
+def test_a_long_prompt_takes_no_room_from_the_others(tmp_path):
+    folder, tokenizer = text_model(tmp_path, "gpt2")
+    edit_json(folder / "generation_config.json", "eos_token_id")
+    edit_json(folder / "config.json", eos_token_id=None)
+    texts = ["one", "one two three " * 9]
+    rooms = [41 - len(tokenizer.encode(text)) for text in texts]
+    expected = [
+        text_alone(folder, tokenizer, x, max_new_tokens=n)
+        for x, n in zip(texts, rooms, strict=True)
+    ]
+    given = [word for text in texts for word in ("--prompt", text)]
+    printed = launch(1, BIN / "muster-infer", "--model", folder, *given)
+    assert printed == "".join(f"{text}\n" for text in expected)
+
+
 def test_answers_a_chat_as_far_as_its_config_says(tmp_path):
     folder, tokenizer = text_model(tmp_path)
     edit_json(folder / "generation_config.json", max_new_tokens=7)

@@ -1,12 +1,11 @@
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from huggingface_hub import snapshot_download
 from jobs import BIN, Training, kill_a_rank_after, launch, load_strictly, loss_of
+from muster_text.hub import fetch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
@@ -28,12 +27,7 @@ def loss_in_float64(logits, labels, **_):
 
 
 def test_fine_tunes_distilgpt2_as_transformers_does(tmp_path):
-    published = Path(
-        snapshot_download(
-            "distilbert/distilgpt2",
-            allow_patterns=["config.json", "model.safetensors", "tokenizer*.json", "vocab.json"],
-        )
-    )
+    published = fetch("distilbert/distilgpt2", with_weights=True)
     tokenizer = AutoTokenizer.from_pretrained(published)
     *batches, held_out = batches_of_text(tokenizer, 9, 4, 64)
 
@@ -89,12 +83,7 @@ def train_in_accelerate(accelerator, job):
 
 
 def test_fine_tunes_smollm2_sharded_in_bf16_through_a_kill(tmp_path, bf16_accelerator):
-    files = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
-    published = Path(
-        snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files, ignore_patterns=["*/*"]
-        )
-    )
+    published = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", with_weights=True)
     *batches, held_out = batches_of_text(AutoTokenizer.from_pretrained(published), 21, 4, 64)
     job = Training(tmp_path, published, batches, lr=5e-5, max_norm=1)
     flags = ["--use-fsdp", "--mixed-precision", "bf16"]

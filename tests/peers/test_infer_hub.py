@@ -3,14 +3,13 @@
 import json
 import subprocess
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from inference import FLAN, T5_ON_FOUR_RANKS, Inference, prompts, random_model
 from jobs import BIN, load_strictly
+from muster_text.hub import fetch
 from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.hub
@@ -33,8 +32,7 @@ TEXTS = [
 
 
 def published(name):
-    files = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
-    return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+    return fetch(name, with_weights=True)
 
 
 def tokenized(folder, side):

@@ -1,8 +1,10 @@
 """The text helper: files as people save them, the tokens that count, and its cache."""
 
+import bz2
 import gzip
 import io
 import json
+import os
 import subprocess
 import tracemalloc
 from pathlib import Path
@@ -55,6 +57,13 @@ def rows_of(model, file, how=None, **settings):
         ("b.jsonl", JSON_LINES.encode("utf-16"), {}),
         ("c.jsonl", '\ufeff{"text": "one café"}\r\n\ufeff{"text": "two"}', {}),
         ("a.jsonl.gz", gzip.compress(JSON_LINES.encode()), {}),
+        ("a.jsonl.bz2", bz2.compress(JSON_LINES.encode(), 1), {}),
+        ("f.json", '[{"role": "cook", "text": "one café"}, {"role": "", "text": "two"}]', {}),
+        (
+            "g.json",
+            '[{"content": "one café"}, {"content": "two"}]',
+            {"columns": {"text": "content"}},
+        ),
         ("a.json", TABLE.to_json(orient="records", indent=2), {}),
         ("b.json", '{"version": 1, "data": ["one café", "two"]}', {}),
         ("c.json", '{"data": [{"text": "one café"}, {"text": "two"}], "version": {"a": 1}}', {}),
@@ -126,6 +135,24 @@ def test_finds_the_turns_of_a_template_that_writes_the_last_in_another_way(tmp_p
     ((_, labels),), _ = rows_of(tmp_path, write_lines(tmp_path / "a.jsonl", [{"messages": chat}]))
     said = TOKENIZER.decode([label for label in labels if label >= 0])
     assert said == f"{chat[1]['content']}<end>\nHm{chat[3]['content']}<end>\n"
+
+
+def test_a_turn_of_no_weight_is_only_read_and_an_empty_one_is_told_of(tmp_path, model):
+    chat = chats(2)[1]
+    chat[1]["weight"] = 0
+    silent = [chat[0], {"role": "assistant", "content": " "}]
+    file = write_lines(tmp_path / "a.jsonl", [{"messages": chat}, {"messages": silent}])
+    ((_, labels), _), notes = rows_of(model, file)
+    assert TOKENIZER.decode([x for x in labels if x >= 0]) == chat[3]["content"] + "<end>\n"
+    assert notes[1] == "1 row is kept with an empty answer (the first: line 2)"
+
+
+def test_a_pipe_is_refused(tmp_path, model):
+    os.mkfifo(tmp_path / "a.jsonl")
+    with pytest.raises(ValueError, match="must be a file"):
+        rows_of(model, tmp_path / "a.jsonl")
+    with pytest.raises(ValueError, match="must be a file"):
+        next(DataFile(str(tmp_path / "a.jsonl")).examples(TO_TRAIN_ON))
 
 
 def test_only_completions_count(tmp_path, model):

@@ -112,6 +112,7 @@ def test_lora_trains_as_with_peft(tmp_path, kind, settings, targets, ranks, laun
     launch(1, *command, *saving, "--batch-size", 6, "--steps", 2)
     launch(ranks, *launcher, *command, *saving)
     expected = job.expect_losses_of(with_adapter(tmp_path / "start", job.model))
+    assert targets or not hasattr(expected.get_output_embeddings(), "lora_A")
     expect_same_weights(with_adapter(job.output, job.model), expected)
     stored = sum(file.stat().st_size for file in tmp_path.glob("saved/checkpoint-4/model*"))
     assert stored < 1.5 * (job.output / "adapter_model.safetensors").stat().st_size

@@ -76,6 +76,21 @@ void disturb_a_group(Accelerator& accelerator, const std::string& how) {
   accelerator.wait_for_everyone();
 }
 
+/// The second of three stages stops in its second micro-batch.
+void stall_a_stage(Accelerator& accelerator) {
+  const nn::Sequential model(nn::Linear(kWidth, kWidth), nn::Linear(kWidth, kWidth),
+                             nn::Linear(kWidth, kWidth));
+  Layers layers =
+      layers_of(model, [](const Tensor& output, const Tensor& /*target*/) { return output.sum(); });
+  int calls = 0;
+  layers.list[1].run = [&, run = layers.list[1].run](TensorMap& values) {
+    if (++calls == 2) std::raise(SIGSTOP);
+    run(values);
+  };
+  accelerator.prepare_pipeline(model, layers)
+      .step({{"input", input(0, 0)}, {"target", input(0, 0)}});
+}
+
 }  // namespace
 
 void play_scenario(const std::string& name, const std::string& argument) {
@@ -102,6 +117,8 @@ void play_scenario(const std::string& name, const std::string& argument) {
     accelerator.backward(model->loss(input(0, 0)));
   } else if (name == "disturbs-a-group") {
     disturb_a_group(accelerator, argument);
+  } else if (name == "stalls-a-stage") {
+    stall_a_stage(accelerator);
   } else if (name == "reads-a-cast-weight-alone") {
     read_a_cast_weight_alone();
   } else if (name == "is-stuck-in-the-driver") {

@@ -16,6 +16,11 @@ TO_TRAIN_ON = (("messages",), ("prompt", "completion"), ("text",))
 TO_CONTINUE = (("messages",), ("prompt",), ("text",))
 
 
+def is_answer(turn: dict[str, Any]) -> bool:
+    """Whether the model is to learn it."""
+    return bool(turn["role"] == "assistant" and turn.get("weight", 1) != 0)
+
+
 @dataclass
 class Example:
     #: Such as "line 3".
@@ -27,6 +32,13 @@ class Example:
 
     def is_blank(self) -> bool:
         return not any(x.strip() if isinstance(x, str) else x for x in (self.text, self.completion))
+
+    def has_empty_answer(self) -> bool:
+        said = self.text if self.completion is None else self.completion
+        if isinstance(said, str):
+            return not said.strip()
+        answers = (turn for turn in said if is_answer(turn))
+        return any(not turn["content"].strip() and not turn.get("tool_calls") for turn in answers)
 
 
 @dataclass
@@ -104,4 +116,6 @@ def turn_of(place: str, given: dict[str, Any]) -> dict[str, Any]:
     role = turn.get("role")
     if role not in ("system", "developer", "user", "assistant", "tool", "ipython", "function"):
         raise ValueError(f"{place} has the role {role!r:.40}; use system, user, assistant or tool")
+    if turn.get("weight", 1) not in (0, 1):
+        raise ValueError(f"{place} has a turn of the weight {turn['weight']!r:.40}; use 0 or 1")
     return turn | {"content": content}

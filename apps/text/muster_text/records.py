@@ -16,7 +16,7 @@ from typing import IO, Any
 
 UNPACKERS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
@@ -30,6 +30,11 @@ PIECE = 2**16
 Wanted = Sequence[Sequence[str]]
 #: Where in its file a value is, and the value.
 Record = tuple[str, Any]
+
+
+def require_regular(file: Path) -> None:
+    if file.exists() and not file.is_file():
+        raise ValueError("it is read more than once, so it must be a file; save it to one first")
 
 
 def open_bytes(file: Path) -> IO[bytes]:
@@ -132,6 +137,24 @@ class JsonReader:
             if not self.take(",") and self.peek() != "]":
                 raise ValueError(f"line {self.line} is not JSON: a list lacks a comma, or its end")
 
+    def starts_chat(self) -> bool:
+        """Whether a list follows whose first entry is a turn. Nothing is taken."""
+        self.peek()
+        self.read_on()
+        start = re.compile(r"\[\s*(?=\{)").match(self.text, self.at)
+        if not start:
+            return False
+        offset = start.end() - self.at
+        while True:
+            try:
+                first = self.decoder.raw_decode(self.text, self.at + offset)[0]
+            except json.JSONDecodeError as error:
+                is_final = "\n" in self.text[error.pos :] or len(self.text) >= MAX_CHARACTERS
+                if is_final or not self.read_on():
+                    return False
+            else:
+                return "role" in first and ("content" in first or "tool_calls" in first)
+
     def starts_with(self, pattern: str) -> str:
         """The next text, if it fits. It is taken."""
         self.peek()
@@ -172,8 +195,7 @@ def json_records(stream: IO[str], wanted: Wanted) -> Iterator[Record]:
     """One list, alone or as an object's `data`, or a value on each line."""
     reader = JsonReader(stream)
     is_wrapped = bool(reader.starts_with(r'\{\s*"data"\s*:\s*\[(?=\s*\{\s*"(?!role"|content"))'))
-    # A list of turns is one chat.
-    if is_wrapped or reader.starts_with(r'\[(?!\s*\{\s*"(role|content)")'):
+    if is_wrapped or (not reader.starts_chat() and reader.take("[")):
         yield from reader.elements()
         while is_wrapped and reader.take(","):
             reader.value(), reader.take(":"), reader.value()
@@ -285,6 +307,7 @@ def format_of(file: Path, encoding: str | None) -> str:
 def read_records(
     file: Path, wanted: Wanted, form: str | None, encoding: str | None
 ) -> Iterator[Record]:
+    require_regular(file)
     try:
         form = form or format_of(file, encoding)
         if form == "parquet":

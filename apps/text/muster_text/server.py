@@ -21,9 +21,12 @@ def fetch(name: str, with_weights: bool) -> dict[str, str]:
 def prompts(model: str, texts: list[str], file: dict[str, Any] | None, as_chat: bool) -> list[Any]:
     tokenizer = tokenizer_of(model)
     examples = [Example(f"--prompt {number}", text) for number, text in enumerate(texts, 1)]
+    blank = []
     for example in DataFile(**file).examples(TO_CONTINUE) if file else []:
-        if not example.is_blank():
-            examples.append(example)
+        (blank if example.is_blank() else examples).append(example)
+    if blank:
+        note = f"blank prompts are left out: {len(blank):,} (the first: {blank[0].place})"
+        print(f"muster-infer: {note}", file=sys.stderr)
     rows = []
     for example in examples:
         try:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from muster_text.cache import Summary, cached, checksum_of
 from muster_text.examples import TO_TRAIN_ON, DataFile
+from muster_text.records import require_regular
 from muster_text.tokenizer import Row, tokenizer_of
 
 #: A long text is split into rows of so many tokens, unless a length is given.
@@ -69,6 +70,8 @@ class RowMaker:
             if example.is_blank():
                 self.note("blank, and left out", example.place)
                 continue
+            if example.has_empty_answer():
+                self.note("kept with an empty answer", example.place)
             try:
                 row = tokenizer.row(
                     example, as_chat=settings.as_chat, has_encoder=settings.has_encoder
@@ -139,6 +142,7 @@ def write_rows(data: DataFile, settings: RowSettings, folder: Path) -> Summary:
 
 def token_files(data: DataFile, settings: RowSettings) -> Summary:
     model, file = Path(settings.model), Path(data.path)
+    require_regular(file)
     own = sorted(path for pattern in SMALL_FILES for path in model.glob(pattern) if path.is_file())
     sources = [
         checksum_of([file, *own]),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from muster_text.examples import Chat, Example
+from muster_text.examples import Chat, Example, is_answer
 
 BYTE_VALUES = 256
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
@@ -129,7 +129,7 @@ class Tokenizer:
         chat = turns_of(text, "user")
         first = 0 if completion is None else len(chat)
         chat = chat + ([] if completion is None else turns_of(completion, "assistant"))
-        answers = [i for i in range(first, len(chat)) if chat[i]["role"] == "assistant"]
+        answers = [i for i in range(first, len(chat)) if is_answer(chat[i])]
         if not answers:
             raise ValueError("it has no turn of the assistant, so there is nothing to learn")
         return self.chat_row(chat, answers, example.tools)

@@ -4,6 +4,7 @@
 #include <torch/types.h>
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -70,6 +71,19 @@ struct TextTraits {
   bool has_encoder() const { return decoder_start_token.has_value(); }
 };
 
+/// A part of a model's forward pass, for a pipeline.
+struct ModelLayer {
+  using Values = std::map<std::string, torch::Tensor>;
+
+  /// The path of its module.
+  std::string name;
+  std::vector<std::shared_ptr<torch::nn::Module>> modules;
+  /// It finds what the layers before it have left, and leaves `states`, or as an encoder's last
+  /// `encoded`.
+  std::function<void(const DecoderInput& input, Values& values)> run;
+  bool is_of_encoder = false;
+};
+
 /// What training and generation need of a model.
 class LanguageModel : public torch::nn::Module {
  public:
@@ -84,7 +98,10 @@ class LanguageModel : public torch::nn::Module {
   /// What makes logits of hidden states, for a loss that takes the product itself.
   virtual HeadOperands head_operands(const torch::Tensor& states) = 0;
   /// Hidden states to logits.
-  torch::Tensor head(const torch::Tensor& states);
+  virtual torch::Tensor head(const torch::Tensor& states);
+
+  /// `encode` and `decode` in parts. The last has the head among its modules, and does not run it.
+  virtual std::vector<ModelLayer> layers() = 0;
   /// The head on the last states, [rows, length, vocabulary].
   torch::Tensor logits(const Tokens& input, const Tokens& target = {});
 

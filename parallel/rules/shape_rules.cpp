@@ -2,14 +2,45 @@
 
 #include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/slice_backward.h>
 
 #include <ATen/native/TypeProperties.h>
 #include <cmath>
 
 #include "core/tensor/storage.h"
-#include "parallel/tensor/rules.h"
+#include "parallel/rules/rules.h"
 
-namespace muster::tp {
+namespace muster::rules {
+
+namespace {
+
+/// The backward pass of a `slice` that has cut off the ends of the sliced dimension, which had
+/// `size` indices. The zeros go to the ranks that have their neighbours.
+bool pad_slices(core::OperatorCall& call, const core::Slice& slice, std::int64_t size) {
+  const auto arguments = call.arguments();
+  if (arguments[5].toInt() != 1) return false;
+  const core::Partition& owners = slice.slicing.owners;
+  const std::int64_t start = arguments[3].toInt();
+  const std::int64_t before = std::max<std::int64_t>(start < 0 ? start + size : start, 0);
+  const std::int64_t after = size - before - owners.size();
+  const int first = owners.runs().front().owner;
+  const int last = owners.runs().back().owner;
+  core::Slicing slicing = slice.slicing;
+  slicing.owners = {};
+  slicing.owners.append(before, first);
+  slicing.owners.append(owners);
+  slicing.owners.append(after, last);
+
+  const int own = slicing.group->rank();
+  const std::int64_t skipped = own == first ? before : 0;
+  std::vector<std::int64_t> sizes = slice.local.sizes().vec();
+  const std::int64_t count = std::exchange(sizes[slicing.dim], slicing.own_count());
+  call.answer({core::make_sliced(
+      at::slice_backward(slice.local, sizes, slicing.dim, skipped, skipped + count, 1), slicing)});
+  return true;
+}
+
+}  // namespace
 
 bool reduction_rule(core::OperatorCall& call) {
   c10::Stack arguments(call.arguments().begin(), call.arguments().end());
@@ -30,7 +61,7 @@ bool reduction_rule(core::OperatorCall& call) {
   arguments[0] = slice->local;
   const at::Tensor local = run_on(call, std::move(arguments)).front().toTensor();
   if (crosses_ranks) {
-    call.answer({sum_over_ranks(local.contiguous(), *slicing.group)});
+    call.answer({sum_over_ranks(local.contiguous(), slicing)});
     return true;
   }
   std::int64_t dim = slicing.dim;
@@ -78,7 +109,8 @@ bool cat_rule(core::OperatorCall& call) {
   if (!lead) return false;
 
   // Along the sliced dimension, each brings its own owners.
-  core::Slicing slicing = lead->dim == dim ? core::Slicing{lead->group, dim, {}} : *lead;
+  core::Slicing slicing =
+      lead->dim == dim ? core::Slicing{lead->group, dim, {}, lead->axis} : *lead;
   std::vector<at::Tensor> parts;
   for (const at::Tensor& tensor : tensors) {
     if (lead->dim != dim) {
@@ -115,7 +147,7 @@ bool unslice_rule(core::OperatorCall& call) {
   const std::int64_t cut = c10::maybe_wrap_dim(arguments[2].toInt(), std::ssize(sizes));
   std::int64_t dim = slice->slicing.dim;
   if (call.name() == "aten::select_backward" && cut <= dim) ++dim;
-  if (cut == dim) return false;
+  if (cut == dim) return pad_slices(call, *slice, sizes[dim]);
   sizes[dim] = slice->slicing.own_count();
   arguments[0] = slice->local;
   arguments[1] = sizes;
@@ -124,4 +156,4 @@ bool unslice_rule(core::OperatorCall& call) {
   return true;
 }
 
-}  // namespace muster::tp
+}  // namespace muster::rules

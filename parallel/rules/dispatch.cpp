@@ -3,7 +3,6 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/library.h>
 
 #include <unordered_map>
@@ -12,10 +11,9 @@
 #include "core/layout/operand_check.h"
 #include "core/tensor/storage.h"
 #include "core/torch/autocast.h"
-#include "parallel/tensor/rules.h"
-#include "parallel/tensor/vocabulary.h"
+#include "parallel/rules/rules.h"
 
-namespace muster::tp {
+namespace muster::rules {
 namespace {
 
 using core::OperatorCall;
@@ -39,19 +37,20 @@ Operands sliced_operands(const OperatorCall& call) {
   return operands;
 }
 
-Rule find_rule(const c10::OperatorHandle& op) {
+/// By axis.
+std::array<std::atomic<FindRule>, 2> own_rules{};
+
+Rule find_rule(const c10::OperatorHandle& op, core::SliceAxis axis) {
   static const std::unordered_map<std::string_view, Rule> named = {
       {"aten::mm", product_rule},
       {"aten::addmm", product_rule},
       {"aten::bmm", product_rule},
       {"aten::baddbmm", product_rule},
-      {"aten::embedding", embedding_rule},
       {"aten::_softmax", softmax_rule},
       {"aten::_safe_softmax", softmax_rule},
       {"aten::_log_softmax", softmax_rule},
       {"aten::_softmax_backward_data", softmax_rule},
       {"aten::_log_softmax_backward_data", softmax_rule},
-      {"aten::native_dropout", dropout_rule},
       {"aten::sum", reduction_rule},
       {"aten::mean", reduction_rule},
       {"aten::amax", reduction_rule},
@@ -79,12 +78,8 @@ Rule find_rule(const c10::OperatorHandle& op) {
       {"aten::softplus_backward", pointwise_rule}};
   const c10::FunctionSchema& schema = op.schema();
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return nullptr;
-  const std::string_view name = schema.name();
-  if (const auto found = named.find(name); found != named.end()) return found->second;
-  if (name.starts_with("aten::_scaled_dot_product_") && !name.ends_with("_math") &&
-      schema.overload_name().empty()) {
-    return attention_rule;
-  }
+  if (const Rule own = own_rules.at(static_cast<std::size_t>(axis)).load()(schema)) return own;
+  if (const auto found = named.find(schema.name()); found != named.end()) return found->second;
   const bool gives_one_tensor =
       schema.returns().size() == 1 &&
       schema.returns().front().type()->kind() == c10::TypeKind::TensorType;
@@ -115,14 +110,6 @@ void pass_on(OperatorCall& call, const c10::Stack& stack) {
   }
 }
 
-/// This rank's term of a view of a partial sum.
-at::Tensor term_of(const Operand& operand) {
-  const at::Tensor& terms = operand.sliced->shard.local;
-  const at::Tensor& tensor = operand.tensor;
-  return core::make_view(terms.storage(), tensor.sizes(), tensor.strides(),
-                         terms.storage_offset() + tensor.storage_offset(), tensor.scalar_type());
-}
-
 /// The gradients that several column-wise layers give their common input are added before they are
 /// all-reduced, and not after. Returns whether it has ended the call.
 bool run_on_partial_sums(OperatorCall& call, const Operands& operands) {
@@ -132,20 +119,34 @@ bool run_on_partial_sums(OperatorCall& call, const Operands& operands) {
                       call.arguments()[3].toOptional<c10::Device>().value_or(
                           operands.front().tensor.device()) == operands.front().tensor.device();
   const auto is_term = [&](const Operand& operand) {
-    return operand.sliced->role == Role::kPartialSum &&
-           (!operand.is_written || call.name() == "aten::add_");
+    return operand.sliced->role == Role::kPartialSum;
   };
+  const Operand& first = operands.front();
+  core::ProcessGroup& group = first.sliced->group();
+  const core::SliceAxis axis = first.sliced->axis;
   std::size_t tensors = 0;
   call.for_each_tensor([&](const at::Tensor& /*tensor*/, bool /*is_written*/) { ++tensors; });
-  const bool is_linear = widens || (adds && tensors == 2);
-  if (!is_linear || operands.size() != tensors || !std::ranges::all_of(operands, is_term)) {
+  // A weight's gradient stays a partial sum until its strategy has it.
+  const bool is_context = axis == core::SliceAxis::kContext;
+  const bool scales = is_context && operands.size() == 1 &&
+                      (call.name() == "aten::mul" || call.name() == "aten::mul_");
+  const bool is_linear =
+      widens || scales || (adds && tensors == 2 && (is_context || operands.size() == 2));
+  if (!is_linear || !std::ranges::all_of(operands, is_term) ||
+      call.writes_to(0) != first.is_written ||
+      std::ranges::any_of(call.op().schema().arguments(), &c10::Argument::is_out)) {
     return false;
   }
-  c10::Stack arguments(call.arguments().begin(), call.arguments().end());
-  for (std::size_t i = 0; i < operands.size(); ++i) arguments[i] = term_of(operands[i]);
+
+  const auto given = call.arguments();
+  c10::Stack arguments = core::map_tensors(c10::ArrayRef<c10::IValue>(given.data(), given.size()),
+                                           [&](const at::Tensor& tensor) {
+                                             const at::Tensor term = core::term_of(tensor);
+                                             if (term.defined()) return term;
+                                             return adds ? tensor.div(group.size()) : tensor;
+                                           });
   const at::Tensor term = run_on(call, std::move(arguments)).front().toTensor();
-  const Operand& first = operands.front();
-  call.answer({first.is_written ? first.tensor : sum_over_ranks(term, first.sliced->group())});
+  call.answer({first.is_written ? first.tensor : sum_over_ranks(term, {&group, 0, {}, axis})});
   return true;
 }
 
@@ -182,8 +183,31 @@ bool copies_weight(const OperatorCall& call, const Operand& source) {
          !core::is_in_autocast_rule(source.tensor.device().type());
 }
 
+/// Returns whether a rule of the axis has ended the call.
+bool run_rule(OperatorCall& call, const Operands& operands, core::SliceAxis axis) {
+  if (copies_weight(call, operands.front())) return false;
+  const core::LocalOperators local;
+  if (run_on_partial_sums(call, operands)) return true;
+  for (const Operand& operand : operands) {
+    if (operand.sliced->role == Role::kPartialSum) core::unsliced(operand.tensor, {});
+  }
+  const Rule rule = sliced_operands(call).empty() ? nullptr : find_rule(call.op(), axis);
+  return rule != nullptr && rule(call);
+}
+
+/// If it returns false, no argument is sliced along that axis any more.
+bool run_context_rule(OperatorCall& call) {
+  const core::AxisScope context(core::SliceAxis::kContext);
+  const Operands operands = sliced_operands(call);
+  if (operands.empty()) return false;
+  if (run_rule(call, operands, core::SliceAxis::kContext)) return true;
+  for (const Operand& operand : operands) core::unsliced(operand.tensor, gather_tag(call));
+  return false;
+}
+
 void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, core::kSlicedKey);
+  const core::AxisScope both(std::nullopt);
   OperatorCall call(op, keys & kBelow, *stack);
   Operands operands = sliced_operands(call);
   if (operands.empty() || call.needs() != OperatorCall::Needs::kValues ||
@@ -191,28 +215,27 @@ void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
     pass_on(call, *stack);
     return;
   }
-  if (!copies_weight(call, operands.front())) {
-    const core::LocalOperators local;
-    if (run_on_partial_sums(call, operands)) return;
-    for (const Operand& operand : operands) {
-      if (operand.sliced->role == Role::kPartialSum) core::unsliced(operand.tensor, {});
-    }
+  const auto is_outer = [](const Operand& operand) {
+    return operand.sliced->axis == core::SliceAxis::kContext;
+  };
+  if (std::ranges::any_of(operands, is_outer)) {
+    if (run_context_rule(call)) return;
     operands = sliced_operands(call);
-    const Rule rule = operands.empty() ? nullptr : find_rule(op);
-    if (rule != nullptr && rule(call)) return;
   }
-  run_on_whole(call, sliced_operands(call));
+  if (operands.empty() || !run_rule(call, operands, core::SliceAxis::kTensor)) {
+    run_on_whole(call, sliced_operands(call));
+  }
 }
 
 }  // namespace
 
-void install_rules() {
+void install(core::SliceAxis axis, FindRule find) {
+  own_rules.at(static_cast<std::size_t>(axis)) = find;
   // Never destroyed: operators may still run while the process exits.
   [[maybe_unused]] static const torch::Library* const registration = [] {
     auto* library =
         new torch::Library(torch::Library::IMPL, "_", core::kSlicedKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&dispatch_sliced>());
-    install_vocabulary_kernels();
     return library;
   }();
 }
@@ -231,23 +254,12 @@ std::optional<core::Slice> activation_slice(const at::Tensor& tensor) {
   return sliced && !sliced->is_state() ? core::slice_of(tensor) : std::nullopt;
 }
 
-at::Tensor sum_over_ranks(const at::Tensor& term, core::ProcessGroup& group) {
-  const at::Tensor dense = term.is_non_overlapping_and_dense() ? term : term.contiguous();
-  const at::Tensor flat = core::make_view(dense.storage(), {dense.numel()}, {1},
-                                          dense.storage_offset(), dense.scalar_type());
-  at::Tensor sum =
-      core::make_hollow(dense.sizes(), dense.strides(), dense.scalar_type(), dense.device());
-  SlicedStorage::bind(
-      sum, std::make_shared<SlicedStorage>(core::Shard{{.count = flat.numel()}, flat, &group},
-                                           Role::kPartialSum));
+at::Tensor sum_over_ranks(const at::Tensor& term, const core::Slicing& slicing) {
+  at::Tensor sum = core::make_partial_sum(term, *slicing.group, slicing.axis);
   // A forward pass gives the program ordinary tensors, and so does a backward pass by its end.
   if (!core::in_backward_pass() || c10::GradMode::is_enabled()) return core::unsliced(sum, {});
-  torch::autograd::Engine::get_default_engine().queue_callback(
-      [weak = sum.storage().getWeakStorageImpl()] {
-        const c10::Storage storage(weak.lock());
-        if (storage) core::unsliced(core::make_view(storage, {0}, {1}, 0, at::kByte), {});
-      });
+  core::complete_with_pass(sum);
   return sum;
 }
 
-}  // namespace muster::tp
+}  // namespace muster::rules

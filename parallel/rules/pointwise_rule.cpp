@@ -1,15 +1,12 @@
 // Operators whose result is sliced as their arguments are.
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/mul.h>
-#include <ATen/ops/native_dropout.h>
-#include <ATen/ops/ones_like.h>
 #include <c10/util/strides.h>
 
 #include "core/layout/operand_check.h"
-#include "parallel/tensor/rules.h"
+#include "parallel/rules/rules.h"
 
-namespace muster::tp {
+namespace muster::rules {
 namespace {
 
 using core::SlicedStorage;
@@ -143,15 +140,4 @@ bool softmax_rule(core::OperatorCall& call) {
   return false;
 }
 
-// Each rank draws the whole mask, so their generators stay alike, and as one process's would.
-bool dropout_rule(core::OperatorCall& call) {
-  const auto arguments = call.arguments();
-  const at::Tensor input = arguments[0].toTensor();
-  if (!activation_slice(input)) return false;
-  const auto [factors, mask] = at::native_dropout(at::ones_like(input), arguments[1].toDouble(),
-                                                  arguments[2].toOptional<bool>());
-  call.answer({at::mul(input, factors), mask});
-  return true;
-}
-
-}  // namespace muster::tp
+}  // namespace muster::rules

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-namespace muster::detail {
+namespace muster::core {
 
 /// A seed in which each bit depends on all of the words. It uses SplitMix64's finaliser.
 constexpr std::uint64_t mixed_seed(std::initializer_list<std::uint64_t> words) {
@@ -17,4 +17,4 @@ constexpr std::uint64_t mixed_seed(std::initializer_list<std::uint64_t> words) {
   return seed;
 }
 
-}  // namespace muster::detail
+}  // namespace muster::core

@@ -1,15 +1,11 @@
-// Matrix products and embeddings, where column-wise, row-wise and vocabulary-parallel layers
-// differ.
+// Matrix products, where column-wise and row-wise layers differ.
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/embedding.h>
-#include <ATen/ops/zeros.h>
 
 #include "core/layout/operand_check.h"
-#include "parallel/tensor/rules.h"
-#include "parallel/tensor/vocabulary.h"
+#include "parallel/rules/rules.h"
 
-namespace muster::tp {
+namespace muster::rules {
 namespace {
 
 /// The slicings that a product's operands are given, and that its result has. Empty: whole.
@@ -61,7 +57,8 @@ bool product_rule(core::OperatorCall& call) {
   const bool left_leads = !of_right || (of_left && core::SlicedStorage::of(left)->is_state());
   const core::Slicing& lead = (left_leads ? of_left : of_right)->slicing;
   const auto slicings = slicings_for(lead, left_leads, dims);
-  if (const at::Tensor& other = left_leads ? right : left; !core::SlicedStorage::of_hollow(other)) {
+  if (const at::Tensor& other = left_leads ? right : left;
+      lead.axis == core::SliceAxis::kTensor && !core::SlicedStorage::of_hollow(other)) {
     core::spot_check_operand(other, *core::SlicedStorage::of(left_leads ? left : right));
   }
 
@@ -78,24 +75,8 @@ bool product_rule(core::OperatorCall& call) {
   }
   const at::Tensor local = run_on(call, std::move(arguments)).front().toTensor();
   call.answer({slicings.result ? core::make_sliced(local, *slicings.result)
-                               : sum_over_ranks(local.contiguous(), *lead.group)});
+                               : sum_over_ranks(local.contiguous(), lead)});
   return true;
 }
 
-bool embedding_rule(core::OperatorCall& call) {
-  const at::Tensor weight = call.arguments()[0].toTensor();
-  const auto rows = core::vocabulary_rows(weight);
-  if (!rows) return false;
-  const at::Tensor ids = core::unsliced(call.arguments()[1].toTensor(), gather_tag(call));
-  const auto sliced = core::SlicedStorage::of(weight);
-  core::spot_check_operand(ids, *sliced);
-  // No rank would have an id that is out of range, so this gives LibTorch's error for it.
-  at::embedding(at::zeros({1, 1}, weight.options()).expand({weight.size(0), 1}), ids);
-  const OwnIds own(ids, *rows);
-  const at::Tensor found = at::embedding(core::slice_of(weight)->local, own.ids);
-  call.answer(
-      {sum_over_ranks(found.masked_fill_(own.is_foreign.unsqueeze(-1), 0), sliced->group())});
-  return true;
-}
-
-}  // namespace muster::tp
+}  // namespace muster::rules
