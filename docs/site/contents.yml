@@ -5,6 +5,7 @@ subtrees:
       - file: docs/tutorial
       - file: docs/fine-tuning
       - file: docs/concepts
+      - file: docs/meshes
   - caption: How to
     entries:
       - file: docs/building
@@ -26,6 +27,8 @@ subtrees:
       - file: docs/replicas
       - file: docs/fsdp
       - file: docs/tensor-parallelism
+      - file: docs/pipelines
+      - file: docs/context-parallelism
       - file: docs/process-groups
       - file: docs/data
       - file: docs/ranks

@@ -15,7 +15,7 @@
 #include "core/tensor/init/pending.h"
 #include "core/tensor/tie_weights.h"
 #include "core/text.h"
-#include "runtime/ranks/prepared_parameters.h"
+#include "runtime/optim/owners.h"
 
 namespace muster {
 namespace {
@@ -88,7 +88,7 @@ std::vector<std::string> attach_adapters(ModuleRef model, const LinearLayers& la
   std::map<const void*, std::string> adapted;
   for (const auto& [path, layer] : layers) {
     const at::Tensor& weight = layer.weight;
-    if (detail::is_prepared_parameter(weight) || core::SlicedStorage::of(weight) ||
+    if (detail::owner_of(weight) || core::SlicedStorage::of(weight) ||
         (core::provider_of(weight) && !core::Pending::of(weight))) {
       fail("the model is prepared or dispatched already; give it its adapters before that");
     }

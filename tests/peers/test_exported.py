@@ -292,6 +292,7 @@ def with_fixed_rows(model, example, file):
         lambda model, x, _: x.square().sum(1).mean() + model.layers[0].weight.square().sum(),
         lambda _, x, y: 0.3 * x.square().mean(1).sum() - x.sum(0).mean(),
     ],
+    ids=["divided", "batchmean", "shares", "masked", "penalised", "summed"],
 )
 def test_tells_a_mean_from_a_sum(tmp_path, reduce, write):
     batches = classifier_run(tmp_path, lambda *_: None).batches

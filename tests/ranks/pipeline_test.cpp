@@ -39,7 +39,7 @@ struct Skipping : nn::Module {
   /// With no layers, as the oracle.
   Tensor forward(const Tensor& ids) {
     const Tensor first = words(ids);
-    Tensor x = first.mul(0.5).relu();
+    Tensor x = first.mul(0.5);
     for (std::size_t i = 0; i < kBlocks; ++i) x = block(i, x);
     return logits(x, first, ids.remainder(2).eq(0).unsqueeze(2));
   }
@@ -50,7 +50,7 @@ struct Skipping : nn::Module {
     }};
     all.list.push_back(make_layer("words", {words}, [this](TensorMap& values) {
       values["skipped"] = words(values.at("ids"));
-      values["x"] = values.at("skipped").mul(0.5).relu_();
+      values["x"] = values.at("skipped").mul(0.5);
       values["is_even"] = values.at("ids").remainder(2).eq(0).unsqueeze(2);
     }));
     for (std::size_t i = 0; i < kBlocks; ++i) {
@@ -181,7 +181,7 @@ TEST_F(Pipelined, ASequentialTrainsAndInfers) {
   plain->to(device());
   const nn::Sequential model = make(rank);
   const auto squares = [](const Tensor& output, const Tensor& target) {
-    return torch::mse_loss(output, target);
+    return (output - target).square().mean();
   };
   const Pipeline pipeline = accelerator.prepare_pipeline(model, layers_of(model, squares));
   torch::optim::SGD plain_sgd(plain->parameters(), 0.5);
