@@ -24,3 +24,5 @@ dependencies:
   - yaml-cpp=0.8
   - gtest=1.18
   - openmpi=5.0
+  - zeromq=4.3
+  - cppzmq=4.11

@@ -20,7 +20,7 @@ endforeach()
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/scripts/install-text" "${helper_folder}/install" SYMBOLIC)
 
 add_executable(muster-train
-  train/arguments.cpp train/checkpoints.cpp train/dataset.cpp train/exported_task.cpp
+  train/arguments.cpp train/batches.cpp train/checkpoints.cpp train/dataset.cpp train/exported_task.cpp
   train/file_task.cpp train/fit.cpp train/language_task.cpp train/main.cpp train/optimizers.cpp
   train/output.cpp train/passes.cpp train/progress.cpp train/run_record.cpp
   train/text_dataset.cpp train/token_dataset.cpp)

@@ -1,5 +1,5 @@
 add_library(muster-base STATIC
-  cgroup.cpp codec.cpp conflict.cpp connection.cpp error_channel.cpp file.cpp gate.cpp gpu_files.cpp
+  cgroup.cpp codec.cpp conflict.cpp connection.cpp elastic.cpp error_channel.cpp file.cpp gate.cpp gpu_files.cpp
   json_limits.cpp memory.cpp mesh_sizes.cpp network.cpp secret.cpp secret_file.cpp settings.cpp slurm.cpp table.cpp
   text.cpp)
 muster_target(muster-base)

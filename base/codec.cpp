@@ -49,6 +49,24 @@ Codec optional_integer(std::optional<int> Settings::* field, int lowest, int hig
   return number(field, "N", lowest, highest);
 }
 
+Codec machine_count() {
+  const auto parse = [](Settings& s, std::string_view given) {
+    const std::size_t colon = given.find(':');
+    s.min_machines.reset();
+    if (colon != std::string_view::npos) {
+      s.min_machines = parse_number(trimmed(given.substr(0, colon)), 1, kMaxProcesses);
+      given = trimmed(given.substr(colon + 1));
+    }
+    s.num_machines = parse_number(given, 1, kMaxProcesses);
+    if (s.min_machines > s.num_machines) fail("expected MIN:MAX, with the smaller first");
+  };
+  const auto print = [](const Settings& s) {
+    return (s.min_machines ? fmt::format("{}:", *s.min_machines) : "") +
+           (s.num_machines ? fmt::to_string(*s.num_machines) : "");
+  };
+  return {kInteger, "N", parse, print};
+}
+
 Codec optional_count(std::optional<std::int64_t> Settings::* field) {
   return number(field, "N", std::int64_t{0}, std::numeric_limits<std::int64_t>::max());
 }

@@ -21,6 +21,16 @@ std::optional<Conflict> first_conflict(const Settings& settings) {
     return Conflict{"gpu_ids", settings.cpu ? "cpu" : "backend",
                     "{0} has no effect on CPUs, which {1} asks for", drop_either};
   }
+  if (settings.is_elastic() && (settings.backend == Backend::kMpi || !settings.mpirun_hostfile.empty())) {
+    return Conflict{"num_machines", settings.mpirun_hostfile.empty() ? "backend" : "mpirun_hostfile",
+                    "{0} asks for an elastic job, but {1} for MPI, whose ranks are fixed",
+                    "run muster launch on each machine instead", false};
+  }
+  for (const char* name : {"rdzv_dir", "heartbeat_timeout"}) {
+    if (!settings.is_elastic() && !setting_named(name).is_default(settings)) {
+      return Conflict{name, "num_machines", "{0} has no effect unless {1} is MIN:MAX", add_or_drop};
+    }
+  }
   for (const Setting& setting : setting_table()) {
     if (!settings.use_fsdp && setting.name.starts_with("fsdp_") && !setting.is_default(settings)) {
       return Conflict{setting.name, "use_fsdp", "{0} has no effect without {1}", add_or_drop};

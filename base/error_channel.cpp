@@ -16,14 +16,18 @@ std::string describe(int write_fd) {
   return fmt::format("{}:{}:{}", write_fd, status.st_dev, status.st_ino);
 }
 
-bool send(std::string_view message) {
-  const auto value = environment_variable(kVariable);
-  if (!value) return false;
+int inherited_pipe(const char* variable) {
+  const auto value = environment_variable(variable);
+  if (!value) return -1;
   int fd = -1;
   std::from_chars(value->data(), value->data() + value->size(), fd);
   // A wrapper may have closed the pipe, and its number may now belong to one of the user's files.
-  if (describe(fd) != *value) return false;
-  return ::write(fd, message.data(), message.size()) == static_cast<ssize_t>(message.size());
+  return describe(fd) == *value ? fd : -1;
+}
+
+bool send(std::string_view message) {
+  const int fd = inherited_pipe(kVariable);
+  return fd >= 0 && ::write(fd, message.data(), message.size()) == std::ssize(message);
 }
 
 }  // namespace muster::error_channel

@@ -14,6 +14,7 @@
 namespace muster {
 
 Address Address::resolve(const std::string& host, int port) {
+  if (host.starts_with('[') && host.ends_with(']')) return resolve(host.substr(1, host.size() - 2), port);
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   if (const int code = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first)) {
@@ -32,7 +33,7 @@ Address Address::resolve(const std::string& host, int port) {
 
 Address Address::for_serving(const std::string& host, int port) {
   const Address address = resolve(host, port);
-  const bool means_loopback = host == address.host() || host.starts_with("localhost");
+  const bool means_loopback = host.find(address.host()) != std::string::npos || host.starts_with("localhost");
   return address.is_loopback() && !means_loopback ? resolve("0.0.0.0", port) : address;
 }
 
@@ -102,9 +103,14 @@ Descriptor Address::bind() const {
   return socket;
 }
 
+Descriptor Address::try_listen() const {
+  Descriptor socket = try_bind();
+  return socket && ::listen(socket.get(), SOMAXCONN) == 0 ? std::move(socket) : Descriptor();
+}
+
 Descriptor Address::listen() const {
-  Descriptor socket = bind();
-  if (::listen(socket.get(), SOMAXCONN) != 0) fail_taken();
+  Descriptor socket = try_listen();
+  if (!socket) fail_taken();
   return socket;
 }
 

@@ -43,7 +43,8 @@ class Address {
   Descriptor try_bind() const;
   /// The same, but it throws.
   Descriptor bind() const;
-  /// The same, but it is listening.
+  // The same, but it is listening.
+  Descriptor try_listen() const;
   Descriptor listen() const;
   /// Empty, with `errno` set, if nothing answered in time.
   Descriptor try_connect(Seconds limit) const;

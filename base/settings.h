@@ -7,7 +7,7 @@
 
 namespace muster {
 
-enum class Backend : std::uint8_t { kAuto, kShm, kMpi, kNccl };
+enum class Backend : std::uint8_t { kAuto, kShm, kTcp, kMpi, kNccl };
 enum class CpuMatmul : std::uint8_t { kAuto, kOnednn, kLibtorch };
 enum class Precision : std::uint8_t { kNo, kFp16, kBf16 };
 enum class ReduceDtype : std::uint8_t { kAuto, kFp32, kFp16, kBf16 };
@@ -44,7 +44,10 @@ struct Settings {
   int max_restarts = 0;
   std::string log_dir;
 
+  /// In an elastic job, the most.
   std::optional<int> num_machines;
+  /// Only an elastic job has it.
+  std::optional<int> min_machines;
   std::optional<int> machine_rank;
   std::string main_process_ip;
   int main_process_port = 0;
@@ -52,6 +55,9 @@ struct Settings {
   std::string mpirun_hostfile;
   /// Empty: the user's own.
   std::string secret_file;
+  /// Empty: that of the secret file.
+  std::string rdzv_dir;
+  double heartbeat_timeout_seconds = 10;
 
   Backend backend = Backend::kAuto;
   double timeout_seconds = 1800;
@@ -84,6 +90,7 @@ struct Settings {
   std::vector<std::string> fsdp_wrap_classes;
   std::optional<std::int64_t> fsdp_min_num_params;
 
+  bool is_elastic() const { return min_machines.has_value(); }
   bool may_use_gpus() const {
     return !cpu && (backend == Backend::kAuto || backend == Backend::kNccl);
   }

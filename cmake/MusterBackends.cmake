@@ -1,6 +1,7 @@
 # Finds what the optional back ends need. AUTO builds one if it can; ON makes that a requirement.
-# Sets MUSTER_HAS_MPI, MUSTER_HAS_NCCL and MUSTER_NCCL_VERSION.
+# Sets MUSTER_HAS_TCP, MUSTER_HAS_MPI, MUSTER_HAS_NCCL and MUSTER_NCCL_VERSION.
 
+set(MUSTER_TCP AUTO CACHE STRING "Build the tcp back end: AUTO, ON or OFF")
 set(MUSTER_MPI AUTO CACHE STRING "Build the mpi back end: AUTO, ON or OFF")
 set(MUSTER_NCCL AUTO CACHE STRING "Build for GPUs, with the nccl back end: AUTO, ON or OFF")
 
@@ -33,6 +34,16 @@ function(muster_check_nccl_header fits version)
     message(FATAL_ERROR "${message}")
   endif()
 endfunction()
+
+set(found OFF)
+if(MUSTER_TCP)
+  find_package(LibZmq QUIET)
+  find_path(CPPZMQ_INCLUDE_DIR zmq.hpp)
+  if(LibZmq_FOUND AND CPPZMQ_INCLUDE_DIR)
+    set(found ON)
+  endif()
+endif()
+muster_backend(TCP ${found} "ZeroMQ and cppzmq")
 
 set(found OFF)
 if(MUSTER_MPI)

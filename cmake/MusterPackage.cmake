@@ -46,6 +46,7 @@ if(MUSTER_OFFLINE_DIR)
 else()
   cmake_path(GET LibSodium_INCLUDE_DIR PARENT_PATH sodium_prefix)
 endif()
+cmake_path(SET zmq_prefix NORMALIZE "${LibZmq_LIBRARY}/../..")
 set(torch_prefix "${MUSTER_TORCH_PREFIX}")
 foreach(name ${MUSTER_BUNDLED})
   set(${name}_prefix "\${muster_folder}/${MUSTER_BUNDLE}/${name}")
@@ -88,6 +89,7 @@ install(EXPORT muster NAMESPACE muster:: FILE muster-targets.cmake DESTINATION $
 install(FILES
   "${PROJECT_BINARY_DIR}/muster-config.cmake" "${PROJECT_BINARY_DIR}/muster-config-version.cmake"
   cmake/FindLibSodium.cmake cmake/FindLibTorch.cmake cmake/FindLibTorchCuda.cmake
+  cmake/FindLibZmq.cmake
   DESTINATION ${package_folder})
 
 if(PROJECT_IS_TOP_LEVEL)

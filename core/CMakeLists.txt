@@ -28,7 +28,8 @@ muster_source_group(muster-core comm
   comm/process_group.cpp comm/transport.cpp
   comm/copies.cpp comm/memory_file.cpp comm/rendezvous.cpp comm/waiting.cpp comm/worker.cpp
   comm/store/client.cpp comm/store/protocol.cpp comm/store/server.cpp comm/store/torchrun.cpp
-  comm/shm/exchange.cpp comm/shm/peers.cpp comm/shm/segment.cpp comm/shm/shm_transport.cpp)
+  comm/shm/exchange.cpp comm/shm/peers.cpp comm/shm/segment.cpp comm/shm/shm_transport.cpp
+  comm/shm/tensor_heap.cpp)
 muster_source_group(muster-core io
   io/archived.cpp io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/manifest_checksums.cpp
   io/mapping.cpp io/peft.cpp io/safetensors.cpp io/stored_tensor.cpp io/tensor_file.cpp io/writer.cpp
@@ -49,6 +50,7 @@ muster_source_group(muster-core comm
 
 target_compile_definitions(muster-core PRIVATE
   MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
+  MUSTER_HAS_TCP=$<IF:$<BOOL:${MUSTER_HAS_TCP}>,true,false>
   MUSTER_HAS_NCCL=$<IF:$<BOOL:${MUSTER_HAS_NCCL}>,true,false>)
 if(MUSTER_HAS_MPI)
   muster_source_group(muster-core comm comm/mpi/channel.cpp comm/mpi/exchange.cpp comm/mpi/membership.cpp comm/mpi/mpi_transport.cpp)
@@ -58,6 +60,15 @@ if(MUSTER_HAS_MPI)
   target_compile_definitions(muster-core PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
 else()
   muster_source_group(muster-core comm comm/mpi/no_mpi.cpp)
+endif()
+
+if(MUSTER_HAS_TCP)
+  muster_source_group(muster-core tcp
+    comm/tcp/channel.cpp comm/tcp/exchange.cpp comm/tcp/sockets.cpp comm/tcp/tcp_transport.cpp)
+  target_link_libraries(muster-core PRIVATE ZeroMQ::ZeroMQ)
+  target_include_directories(muster-core SYSTEM PRIVATE "${CPPZMQ_INCLUDE_DIR}")
+else()
+  muster_source_group(muster-core comm comm/tcp/no_tcp.cpp)
 endif()
 
 if(MUSTER_HAS_NCCL)

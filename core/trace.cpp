@@ -21,6 +21,13 @@ Recording& recording() {
   return *instance;
 }
 
+struct Waits {
+  int depth = 0;
+  std::chrono::steady_clock::time_point since;
+  std::chrono::steady_clock::duration total{};
+};
+thread_local Waits waits;
+
 bool is_tracing() { return recording().is_on.load(std::memory_order_relaxed); }
 
 }  // namespace
@@ -35,11 +42,16 @@ std::vector<Span> stop_trace() {
   return std::exchange(recording().spans, {});
 }
 
-Traced::Traced(Activity activity, std::string_view name) : is_recorded_(is_tracing()) {
+std::chrono::steady_clock::duration time_spent_waiting() { return waits.total; }
+
+Traced::Traced(Activity activity, std::string_view name)
+    : is_recorded_(is_tracing()), is_wait_(activity == Activity::kWaiting) {
+  if (is_wait_ && waits.depth++ == 0) waits.since = std::chrono::steady_clock::now();
   if (is_recorded_) span_ = {activity, std::string(name), std::chrono::steady_clock::now()};
 }
 
 Traced::~Traced() {
+  if (is_wait_ && --waits.depth == 0) waits.total += std::chrono::steady_clock::now() - waits.since;
   if (!is_recorded_) return;
   span_.end = std::chrono::steady_clock::now();
   const std::scoped_lock lock(recording().mutex);

@@ -37,6 +37,9 @@ struct Span {
 void start_trace();
 std::vector<Span> stop_trace();
 
+/// How long this thread has spent in `Activity::kWaiting`, with or without a trace.
+std::chrono::steady_clock::duration time_spent_waiting();
+
 /// Records its own lifetime. It costs next to nothing while there is no trace.
 class Traced {
  public:
@@ -47,6 +50,7 @@ class Traced {
 
  private:
   bool is_recorded_;
+  bool is_wait_;
   Span span_;
 };
 

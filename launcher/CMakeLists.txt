@@ -9,6 +9,7 @@ add_library(muster-launcher STATIC
   agent/environment.cpp agent/node_agent.cpp agent/output.cpp agent/worker_group.cpp
   coordinator/coordinator.cpp coordinator/mpirun.cpp coordinator/participants.cpp
   coordinator/run_result.cpp
+  elastic/elastic_coordinator.cpp elastic/lease.cpp elastic/locator.cpp elastic/member.cpp
   dry_run.cpp hardware.cpp job.cpp)
 muster_target(muster-launcher)
 target_link_libraries(muster-launcher

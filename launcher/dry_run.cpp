@@ -29,7 +29,7 @@ std::string command_line(const Variables& variables, const std::vector<std::stri
 
 /// What each rank that this launcher is in charge of gets.
 std::vector<Variables> variables_by_rank(const Plan& plan, int port) {
-  const Settings& settings = plan.settings;
+  const Settings settings = plan.settings_of_ranks(plan.machines());
   Start start{.machine = plan.machine(),
               .machines = plan.machines(),
               .store_host = plan.machines() > 1 ? settings.main_process_ip : kLoopback,

@@ -10,18 +10,10 @@
 #include "launcher/coordinator/coordinator.h"
 #include "launcher/coordinator/mpirun.h"
 #include "launcher/coordinator/participants.h"
+#include "launcher/elastic/member.h"
 #include "launcher/rendezvous/secrets.h"
 
 namespace muster::launcher {
-namespace {
-
-/// Empty, with `errno` set, if the address cannot be had.
-Descriptor try_listen(const std::string& host, int port) {
-  Descriptor socket = Address::for_serving(host, port).try_bind();
-  return socket && ::listen(socket.get(), SOMAXCONN) == 0 ? std::move(socket) : Descriptor();
-}
-
-}  // namespace
 
 int run_job(const Settings& settings, const std::vector<std::string>& command) {
   const Plan plan = make_plan(settings, command);
@@ -30,6 +22,7 @@ int run_job(const Settings& settings, const std::vector<std::string>& command) {
     for (int rank = 0; rank < plan.ranks(); ++rank) open_log(settings.log_dir, rank);
   }
   Events events;
+  if (plan.settings.is_elastic()) return take_part(events, plan);
   if (!plan.uses_mpirun && plan.machines() == 1) return lead(events, plan, {}, kLoopback);
 
   const std::string host =
@@ -39,7 +32,7 @@ int run_job(const Settings& settings, const std::vector<std::string>& command) {
     return follow(events, Address::resolve(host, port), introduce(plan), secret_of(plan),
                   plan.timeout());
   }
-  if (Descriptor listener = try_listen(host, port)) {
+  if (Descriptor listener = Address::for_serving(host, port).try_listen()) {
     return lead(events, plan, std::move(listener), host);
   }
 

@@ -19,10 +19,11 @@ muster_source_group(muster-runtime models
   models/prepared_models.cpp models/stage_loader.cpp models/torchscript.cpp
   pipeline/layers.cpp pipeline/placement.cpp pipeline/prepared_pipeline.cpp
   replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
-  replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp)
+  replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp
+  replicas/stragglers.cpp)
 muster_source_group(muster-runtime checkpoint
   checkpoint/accelerator_state.cpp checkpoint/adapters.cpp checkpoint/archives.cpp checkpoint/buffers.cpp
-  checkpoint/directory.cpp checkpoint/folder_lock.cpp checkpoint/load_plan.cpp
+  checkpoint/directory.cpp checkpoint/fence.cpp checkpoint/folder_lock.cpp checkpoint/load_plan.cpp
   checkpoint/loaders.cpp checkpoint/manager.cpp checkpoint/manifest.cpp checkpoint/merge.cpp
   checkpoint/optimizers.cpp checkpoint/parts.cpp checkpoint/preemption.cpp checkpoint/progress.cpp
   checkpoint/reader.cpp checkpoint/save_archive.cpp checkpoint/saver.cpp checkpoint/search.cpp

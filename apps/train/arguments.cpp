@@ -26,9 +26,18 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
                  "Optimizer steps, in place of epochs. 0 only loads the weights.")
       ->excludes(epochs)
       ->check(between(0, kLarge));
-  app.add_option("--batch-size", parsed.batch_size, "Rows per data-parallel rank and batch.")
+  auto* batch_size = app.add_option("--batch-size", parsed.batch_size, "Rows per data-parallel rank and batch.")
       ->check(between(1, 1e9))
       ->capture_default_str();
+  auto* global_batch_size =
+      app.add_option("--global-batch-size", parsed.global_batch_size,
+                     "In place of that: the rows of a step, at any rank count and accumulation.")
+          ->check(between(1, 1e9))
+          ->excludes(batch_size);
+  app.add_option("--max-batch-size", parsed.max_batch_size,
+                 "A rank whose share of those is larger accumulates it in parts.")
+      ->check(between(1, 1e9))
+      ->needs(global_batch_size);
   app.add_option("--seq-len", parsed.seq_len,
                  "The most tokens in a row of text; by default 1024 for plain text, 128 for bytes, "
                  "and else the model's limit.")
@@ -105,7 +114,8 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   app.option_defaults()->group("Reading data");
   apps::add_data_flags(app, parsed.data_flags, {"text", "prompt", "completion", "messages"});
   app.add_flag("--split-batches", parsed.split_batches,
-               "--batch-size counts the rows of all ranks together.");
+               "--batch-size counts the rows of all ranks together.")
+      ->excludes(global_batch_size);
   app.add_flag("--dispatch-batches", parsed.dispatch_batches,
                "Rank 0 makes the batches, and sends them out.");
   app.add_option("--num-workers", parsed.num_workers, "Threads that make batches ahead.")

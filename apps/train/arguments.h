@@ -30,6 +30,8 @@ struct Arguments {
   std::optional<std::int64_t> steps;
   double epochs = 1;
   std::int64_t batch_size = 8;
+  std::optional<std::int64_t> global_batch_size;
+  std::optional<std::int64_t> max_batch_size;
   std::optional<std::int64_t> seq_len;
   std::string optimizer = "adamw";
   double lr = 1e-4;
@@ -79,6 +81,8 @@ struct Arguments {
   std::filesystem::path resume_from;
   bool allow_changes = false;
 
+  /// Whether the launcher may start it again at any time, with other ranks.
+  bool is_elastic = false;
   /// The flags that were on the command line, with dashes.
   std::set<std::string> given;
 

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <iostream>
 
+#include "apps/train/batches.h"
 #include "apps/train/checkpoints.h"
 #include "apps/train/optimizers.h"
 #include "apps/train/progress.h"
@@ -15,24 +16,6 @@ namespace muster::train {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Loader = DataLoader<TensorMap>;
-
-LoaderOptions loader_options(const Arguments& arguments) {
-  return {.batch_size = static_cast<std::size_t>(arguments.batch_size),
-          .shuffle = arguments.shuffle,
-          .seed = arguments.seed,
-          .split_batches = arguments.split_batches,
-          .dispatch_batches = arguments.dispatch_batches,
-          .num_workers = arguments.num_workers};
-}
-
-Loader make_loader(Accelerator& accelerator, const Dataset& dataset, const Arguments& arguments) {
-  LoaderOptions options = loader_options(arguments);
-  if (!dataset.padded_length || !options.shuffle) return accelerator.prepare(dataset, options);
-  options.shuffle = false;
-  return accelerator.prepare(dataset, LengthSampler(dataset, rows_per_step(accelerator, arguments)),
-                             options);
-}
 
 class Run {
  public:
@@ -46,13 +29,12 @@ class Run {
         arguments_(arguments),
         rows_(static_cast<std::int64_t>(dataset.rows)),
         held_out_(std::move(held_out)),
-        loader_(make_loader(accelerator, dataset, arguments)),
-        epoch_steps_(((std::ssize(loader_) - 1) / accelerator.gradient_accumulation_steps()) + 1),
+        loader_(training_loader(accelerator, dataset, arguments)),
+        epoch_steps_(steps_of_an_epoch(accelerator, loader_, arguments)),
         steps_(arguments.steps.value_or(std::max<std::int64_t>(
             std::llround(arguments.epochs * static_cast<double>(epoch_steps_)), 1))),
         optimizers_(accelerator, task.model(), arguments, steps_) {
-    const std::int64_t batches = steps_ * accelerator.gradient_accumulation_steps();
-    require_batch_sizes(dataset.rows, /*reaches_end=*/batches >= std::ssize(loader_));
+    require_batch_sizes(dataset.rows, /*reaches_end=*/steps_ >= epoch_steps_);
     if (held_out_) require_batch_sizes(held_out_->rows, /*reaches_end=*/true);
   }
 
@@ -61,6 +43,7 @@ class Run {
     set_seed(arguments_.seed + 1, {.device_specific = true});
     resume();
     if (accelerator_.is_main_process()) {
+      if (arguments_.is_elastic) take_from_earlier_writers(arguments_.metrics);
       progress_.emplace(step_, steps_, arguments_.metrics, task_.unit());
     }
     if (!arguments_.log_with.empty()) start_trackers();
@@ -120,12 +103,12 @@ class Run {
       }
       report(result);
       if (held_out_ && is_due(eval_every())) evaluate(*held_out_);
-      is_preempted = saves && accelerator_.preempted();
+      is_preempted = saves && step_ < steps_ && accelerator_.preempted();
       const bool saves_now = saves && (is_preempted || is_due(arguments_.checkpoint_every));
       if (saves_now || step_ == steps_) require_finite_weights();
       if (saves_now) save();
     }
-    if (step_ < steps_) say(fmt::format("stopping after step {}; go on with --resume", step_));
+    if (step_ < steps_) say(fmt::format("stopping after step {}{}", step_, arguments_.is_elastic ? "" : "; go on with --resume"));
     return step_ == steps_;
   }
 
@@ -143,21 +126,12 @@ class Run {
     return **batch_;
   }
 
-  static std::int64_t real_rows_of(const Loader& loader) {
-    return static_cast<std::int64_t>(loader.batch_info().real_examples);
-  }
-
-  std::int64_t rows_of_a_rank() const {
-    const int ranks = arguments_.split_batches ? accelerator_.data_parallel_group().size() : 1;
-    return std::max<std::int64_t>(arguments_.batch_size / ranks, 1);
-  }
-
   /// The last batch of a pass may be short, and must not end the run when it comes.
   void require_batch_sizes(std::size_t rows, bool reaches_end) const {
-    const std::int64_t full = rows_of_a_rank();
-    task_.require_batch_size(full);
-    const std::int64_t rest = static_cast<std::int64_t>(rows) % full;
-    if (reaches_end && rest > 0) task_.require_batch_size(rest);
+    for (const std::int64_t size :
+         batch_sizes(accelerator_, arguments_, static_cast<std::int64_t>(rows), reaches_end)) {
+      task_.require_batch_size(size);
+    }
   }
 
   /// Over the ranks, with the sum of their `units`.
@@ -190,13 +164,12 @@ class Run {
     std::int64_t units = 0;
     const std::int64_t step_rows = rows_of_next_step();
     for (bool is_done = false; !is_done; is_done = accelerator_.sync_gradients()) {
-      const TensorMap& batch = next_batch();
-      const std::int64_t batch_units = task_.units_in(batch, real_rows_of(loader_));
-      const auto [loss, counted, is_sum] =
-          passes_.add_gradients(batch, real_rows_of(loader_), step_rows);
-      if (counted > 0) losses.add_(loss, counted);
-      all_counted += counted;
-      units += batch_units;
+      for (const auto& [batch, rows] : parts_of(next_batch(), loader_, accelerator_, arguments_)) {
+        units += task_.units_in(batch, rows);
+        const auto [loss, counted, is_sum] = passes_.add_gradients(batch, rows, step_rows);
+        if (counted > 0) losses.add_(loss, counted);
+        all_counted += counted;
+      }
     }
     if (arguments_.max_grad_value > 0) {
       accelerator_.clip_grad_value_(parameters_, arguments_.max_grad_value);
@@ -234,15 +207,15 @@ class Run {
   }
 
   void evaluate(const Dataset& dataset) {
-    LoaderOptions options = loader_options(arguments_);
-    options.shuffle = false;
     const torch::NoGradGuard no_grad;
     const std::function<void()> switch_back = task_.eval();
     BatchLoss total{zero()};
-    Loader loader = accelerator_.prepare(dataset, options);
-    for (const TensorMap& batch : loader) {
-      const BatchLoss sum = passes_.held_out_loss(batch, real_rows_of(loader));
-      total = {total.value + sum.value, total.count + sum.count};
+    Loader loader = held_out_loader(accelerator_, dataset, arguments_);
+    for (const TensorMap& share : loader) {
+      for (const auto& [batch, rows] : parts_of(share, loader, accelerator_, arguments_)) {
+        const BatchLoss sum = passes_.held_out_loss(batch, rows);
+        total = {total.value + sum.value, total.count + sum.count};
+      }
     }
     switch_back();
     const double loss = mean_of(total.value, total.count).first;

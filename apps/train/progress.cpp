@@ -41,6 +41,16 @@ std::uintmax_t length_up_to(const std::filesystem::path& metrics, std::int64_t s
 
 }  // namespace
 
+void take_from_earlier_writers(const std::filesystem::path& metrics) {
+  namespace fs = std::filesystem;
+  if (std::error_code absent; !fs::is_regular_file(metrics, absent)) return;
+  const fs::path file = fs::canonical(metrics);
+  const fs::path copy = file.parent_path() / ("." + file.filename().string() + ".next");
+  fs::remove(copy);
+  fs::copy_file(file, copy);
+  fs::rename(copy, file);
+}
+
 Progress::Progress(std::int64_t done, std::int64_t steps, std::filesystem::path metrics,
                    std::string unit)
     : unit_(std::move(unit)),

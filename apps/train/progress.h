@@ -16,6 +16,9 @@ struct StepResult {
   double seconds = 0;
 };
 
+/// Replaces the file with a copy, which a rank of an earlier start that still lives has not open.
+void take_from_earlier_writers(const std::filesystem::path& metrics);
+
 /// Reports steps to a person (a bar on a terminal, else a line now and then) and to the metrics
 /// file.
 class Progress {

@@ -40,7 +40,7 @@ std::set<std::string> keys_that_differ(const json& first, const json& second) {
 
 RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const std::string& data,
                      const std::string& config, std::int64_t rows_per_step)
-    : given_(arguments.given) {
+    : given_(arguments.given), batch_may_change_(arguments.is_elastic && !arguments.global_batch_size) {
   own_["rows"] = {{kDataKey, data}, {kShuffleKey, arguments.shuffle}, {kBatchKey, rows_per_step}};
   own_["config"] = json::parse(config);
   own_["tuning"] = {{"--lr", arguments.lr},
@@ -88,6 +88,7 @@ std::vector<std::string> RunRecord::changes(bool has_steps_left) const {
     for (const std::string& key : keys_that_differ(before, now)) {
       if (part == "tuning" && given_.contains(key)) continue;
       if (!has_steps_left && (part == "tuning" || key == kBatchKey)) continue;
+      if (key == kBatchKey && batch_may_change_) continue;
       const bool is_json_key = part == "config" && !key.starts_with("the ");
       lines.push_back(fmt::format("{} was {}, and is {}",
                                   is_json_key ? '"' + key + "\" in config.json" : key,

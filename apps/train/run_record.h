@@ -36,6 +36,7 @@ class RunRecord {
 
  private:
   std::set<std::string> given_;
+  bool batch_may_change_;
   nlohmann::json own_;
   nlohmann::json saved_;
 };

@@ -75,6 +75,7 @@ class Task {
 
 /// Of all ranks and batches.
 inline std::int64_t rows_per_step(const Accelerator& accelerator, const Arguments& arguments) {
+  if (arguments.global_batch_size) return *arguments.global_batch_size;
   return arguments.batch_size * accelerator.gradient_accumulation_steps() *
          (arguments.split_batches ? 1 : accelerator.data_parallel_group().size());
 }

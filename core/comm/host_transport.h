@@ -5,6 +5,8 @@
 
 namespace muster::core {
 
+inline constexpr const char* kMeetingCall = "meeting the other ranks";
+
 /// A back end for CPU ranks. Its collectives run in order on a worker thread, so that they progress
 /// while the rank computes.
 class HostTransport : public Transport {

@@ -57,6 +57,7 @@ Membership find_place() {
           "WORLD_SIZE asks for several ranks, but MASTER_PORT is not set; start the program with "
           "muster launch");
     }
+    place.launcher = text_of("GROUP_RANK");
     place.launcher_serves_store = text_of("TORCHELASTIC_USE_AGENT_STORE") == "True";
     return place;
   }

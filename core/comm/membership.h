@@ -13,6 +13,8 @@ struct Membership {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
+  /// Which of the job's launchers has started it, if that is known.
+  std::string launcher{};
   /// Where the ranks meet. The host is empty if nothing says where rank 0 is.
   std::string host;
   int port = 0;

@@ -39,10 +39,15 @@ struct Job {
   std::size_t bytes;
   Reduction reduction;
   bool accumulate;
+  /// What a mean divides by.
+  std::size_t ranks;
+  // Which side is of the type that the values are combined in.
+  bool has_wide_sources = false;
+  bool has_wide_destinations = false;
 };
 
 /// `size` is a constant for whole blocks, which turns their copies into a few instructions.
-template <typename Stored, typename Wide>
+template <typename Stored, typename Out, typename Wide>
 void reduce_block(const Job& job, std::size_t start, auto size, auto combine) {
   std::array<Wide, kBlock> block;
   const auto at = [&](std::byte* buffer) { return reinterpret_cast<Stored*>(buffer) + start; };
@@ -61,12 +66,12 @@ void reduce_block(const Job& job, std::size_t start, auto size, auto combine) {
   }
   if constexpr (std::is_floating_point_v<Wide>) {
     if (job.reduction == Reduction::kMean) {
-      const auto ranks = static_cast<Wide>(job.sources.size());
+      const auto ranks = static_cast<Wide>(job.ranks);
       for (std::size_t i = 0; i < size; ++i) block[i] /= ranks;
     }
   }
   for (std::byte* destination : job.destinations) {
-    Stored* out = at(destination);
+    Out* out = reinterpret_cast<Out*>(destination) + start;
     if (job.accumulate) {
       for (std::size_t i = 0; i < size; ++i) out[i] = add(static_cast<Wide>(out[i]), block[i]);
     } else {
@@ -75,14 +80,23 @@ void reduce_block(const Job& job, std::size_t start, auto size, auto combine) {
   }
 }
 
-template <typename Stored, typename Wide>
-void reduce_with(const Job& job, auto combine) {
+template <typename Stored, typename Out, typename Wide>
+void reduce_blocks(const Job& job, auto combine) {
   const std::size_t count = job.bytes / sizeof(Stored);
   std::size_t start = 0;
   for (; start + kBlock <= count; start += kBlock) {
-    reduce_block<Stored, Wide>(job, start, std::integral_constant<std::size_t, kBlock>(), combine);
+    reduce_block<Stored, Out, Wide>(job, start, std::integral_constant<std::size_t, kBlock>(), combine);
   }
-  reduce_block<Stored, Wide>(job, start, count % kBlock, combine);
+  reduce_block<Stored, Out, Wide>(job, start, count % kBlock, combine);
+}
+
+template <typename Stored, typename Wide>
+void reduce_with(const Job& job, auto combine) {
+  if constexpr (!std::is_same_v<Stored, Wide>) {
+    if (job.has_wide_sources) return reduce_blocks<Wide, Stored, Wide>(job, combine);
+    if (job.has_wide_destinations) return reduce_blocks<Stored, Wide, Wide>(job, combine);
+  }
+  reduce_blocks<Stored, Stored, Wide>(job, combine);
 }
 
 template <typename Stored, typename Wide = Stored>
@@ -145,7 +159,43 @@ void reduce_buffers(std::span<std::byte* const> destinations, std::span<std::byt
                     std::size_t bytes, c10::ScalarType dtype, Reduction reduction,
                     bool accumulate) {
   // Real and imaginary parts add up separately.
-  kernel_for(c10::toRealValueType(dtype))({destinations, sources, bytes, reduction, accumulate});
+  kernel_for(c10::toRealValueType(dtype))(
+      {destinations, sources, bytes, reduction, accumulate, sources.size()});
+}
+
+SplitReduction::SplitReduction(c10::ScalarType dtype, Reduction reduction, std::size_t ranks,
+                               bool may_round)
+    : dtype_(c10::toRealValueType(dtype)),
+      reduction_(reduction),
+      ranks_(ranks),
+      may_round_(may_round),
+      widens_(c10::isReducedFloatingType(dtype_) && !may_round) {}
+
+std::size_t SplitReduction::partial_bytes(std::size_t bytes) const {
+  return widens_ ? bytes / c10::elementSize(dtype_) * sizeof(float) : bytes;
+}
+
+// A mean that is rounded divides first, since the sum may not fit in fp16.
+void SplitReduction::start(std::byte* partial, std::span<std::byte* const> sources,
+                           std::size_t bytes) const {
+  kernel_for(dtype_)({.destinations = {&partial, 1},
+                      .sources = sources,
+                      .bytes = bytes,
+                      .reduction = reduction_,
+                      .accumulate = false,
+                      .ranks = may_round_ ? ranks_ : 1,
+                      .has_wide_destinations = widens_});
+}
+
+void SplitReduction::finish(std::byte* destination, std::span<std::byte* const> partials,
+                            std::size_t bytes, bool accumulate) const {
+  kernel_for(dtype_)({.destinations = {&destination, 1},
+                      .sources = partials,
+                      .bytes = partial_bytes(bytes),
+                      .reduction = reduction_,
+                      .accumulate = accumulate,
+                      .ranks = may_round_ ? 1 : ranks_,
+                      .has_wide_sources = widens_});
 }
 
 }  // namespace muster::core

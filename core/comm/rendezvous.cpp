@@ -45,23 +45,9 @@ void await_arrivals(const std::function<std::vector<int>()>& find_absent, bool s
   }
 }
 
-Address meeting_place(const Membership& membership) {
-  if (membership.host.empty()) {
-    fail(
-        "the ranks are on several machines, but nothing says where rank 0 is; set MASTER_ADDR to "
-        "its machine for all of them, as in mpirun -x MASTER_ADDR=NAME");
-  }
-  return Address::resolve(membership.host, membership.port);
-}
-
 bool is_one_machine(const Membership& membership) {
   return membership.local_size == membership.size ||
          Address::for_serving(membership.host, 0).is_loopback();
-}
-
-Secret secret_of(const Membership& membership) {
-  return membership.secret ? *membership.secret
-                           : secret_from_environment(is_one_machine(membership));
 }
 
 std::vector<std::string> collect_cards(store::Client& client, int ranks,
@@ -128,12 +114,27 @@ Outcome await_outcome(store::Client& client, Seconds timeout) {
 
 }  // namespace
 
+Address meeting_place(const Membership& membership) {
+  if (membership.host.empty()) {
+    fail(
+        "the ranks are on several machines, but nothing says where rank 0 is; set MASTER_ADDR to "
+        "its machine for all of them, as in mpirun -x MASTER_ADDR=NAME");
+  }
+  return Address::resolve(membership.host, membership.port);
+}
+
+Secret job_secret(const Membership& membership) {
+  const Secret given =
+      membership.secret ? *membership.secret : secret_from_environment(is_one_machine(membership));
+  // With the job's name, so that the same user's other jobs stay out too.
+  return given.derive("the ranks of " + membership.run_id);
+}
+
 Rendezvous::Rendezvous(const Membership& membership, const std::string& backend,
                        const std::string& card, const Summarise& summarise, Seconds timeout)
     : timeout_(timeout),
       address_(meeting_place(membership)),
-      // With the job's name, so that the same user's other jobs stay out too.
-      secret_(secret_of(membership).derive("the ranks of " + membership.run_id)) {
+      secret_(job_secret(membership)) {
   Outcome outcome;
   try {
     const Beckon beckon = membership.launcher_serves_store ? meet_through_torchrun(membership)

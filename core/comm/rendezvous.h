@@ -21,6 +21,11 @@ namespace store {
 class Server;
 }  // namespace store
 
+/// Where this rank reaches rank 0.
+Address meeting_place(const Membership& membership);
+/// What the ranks prove to each other.
+Secret job_secret(const Membership& membership);
+
 /// The ranks' first meeting, in a store that demands the job's secret. Rank 0 serves it, so keep
 /// this until no rank can need it any more.
 class Rendezvous {

@@ -180,7 +180,8 @@ class Accelerator : public PartialState {
                                   std::function<void(const TensorMap&)> set,
                                   const RegisterOptions& options = {});
   /// Collective. Whether any rank has had SIGTERM, SIGINT or SIGUSR1, which no longer end the
-  /// process once this has been called. It says so once, and only between accumulation windows.
+  /// process once this has been called, or an elastic job wants to change its size. It says so
+  /// once, and only between accumulation windows.
   bool preempted();
 
   /// Collective. Lets go of all that was prepared or registered. Those models cannot train on.

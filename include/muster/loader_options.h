@@ -32,6 +32,9 @@ struct LoaderOptions {
   std::size_t prefetch_factor = 2;
   /// Whether batches go to a GPU through page-locked memory, so that the host need not wait.
   bool pin_memory = true;
+  /// In place of `batch_size`: the examples of all ranks' batches together, which are then the same
+  /// at any rank count. Shares may differ by one, and a rank that has none gets a filler.
+  std::optional<std::size_t> global_batch_size{};
 };
 
 }  // namespace muster

@@ -55,6 +55,9 @@ class Tracker {
   virtual void start(const std::string& /*project*/, const LogValues& /*config*/) {}
   /// Called by `log`.
   virtual void log(const LogValues& values, std::int64_t step) = 0;
+  /// Called after a restart or a loaded checkpoint, before the first new step is logged. What has
+  /// been logged from that step on is about to be logged again.
+  virtual void rewind(std::int64_t /*step*/) {}
   /// Called by `end_training`.
   virtual void finish() {}
 };

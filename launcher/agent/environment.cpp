@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/elastic.h"
 #include "base/secret_file.h"
 #include "base/table.h"
 #include "base/text.h"
@@ -32,11 +33,14 @@ Variables rank_variables(const Settings& settings, const Start& start, int index
                          {"TORCHELASTIC_RUN_ID", start.run_id},
                          {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
   if (!start.secret.empty()) variables[kJobSecretVariable] = start.secret;
+  if (!start.generation.empty()) variables[elastic::kGenerationVariable] = start.generation;
   variables.merge(accelerate_variables(settings));
-  // One place in an MPI job, given to this launcher, cannot serve several ranks.
-  if (start.ranks > 1 && environment_variable("PMIX_RANK")) variables["PMIX_RANK"] = "";
+  // One place in an MPI job, given to this launcher, cannot serve several ranks, or starts.
+  if ((start.ranks > 1 || settings.is_elastic()) && environment_variable("PMIX_RANK")) variables["PMIX_RANK"] = "";
   // Open MPI brings UCX, whose hooks on mmap take 0.4 s to set up, and serve only its networks.
-  if (start.local_size == settings.num_processes && settings.backend != Backend::kMpi &&
+  const bool may_use_mpi = settings.backend == Backend::kMpi || !settings.mpirun_hostfile.empty() ||
+ (start.local_size != settings.num_processes && environment_variable("PMIX_RANK"));
+  if (!may_use_mpi &&
       !environment_variable("UCX_MEM_EVENTS")) {
     variables["UCX_MEM_EVENTS"] = "no";
   }

@@ -69,17 +69,8 @@ class NodeAgent {
     }
     if (connection.is_trusted() && !finish_) {
       greet(std::move(connection), here);
-    } else if (connection.fault() == Connection::Fault::kWrongSecret) {
-      give_up(fmt::format(
-          "the launcher at {} has another secret than {} on {}. Copy machine 0's secret file to "
-          "there, or name a shared one with --secret-file. If the port is in use by another job, "
-          "choose another --main-process-port",
-          place_, secret_.file().empty() ? "this job" : secret_.file(), hello_.host));
-    } else if (connection.fault() == Connection::Fault::kForeign) {
-      give_up(
-          fmt::format("cannot join {}: {}. Check the address, or choose another "
-                      "--main-process-port",
-                      place_, connection.loss()));
+    } else if (const std::string cause = why_refused(connection, place_, secret_); !cause.empty()) {
+      give_up(cause);
     }
     return "it hung up, as another version of Muster would";
   }

@@ -1,7 +1,10 @@
 #include "launcher/agent/worker_group.h"
 
 #include <algorithm>
+#include <tuple>
 
+#include "base/elastic.h"
+#include "base/error_channel.h"
 #include "launcher/agent/environment.h"
 #include "launcher/platform/cores.h"
 
@@ -12,7 +15,7 @@ WorkerGroup::WorkerGroup(const Settings& settings, const std::vector<std::string
     : report_(std::move(report)),
       is_launcher_(is_launcher),
       first_rank_(start.first_rank),
-      host_(start.machines > 1 ? host_name() : ""),
+      host_(start.machines > 1 || settings.is_elastic() ? host_name() : ""),
       grace_(settings.grace_period_seconds),
       timeout_(settings.timeout_seconds),
       output_(settings.log_dir, is_launcher) {
@@ -32,6 +35,7 @@ WorkerGroup::WorkerGroup(const Settings& settings, const std::vector<std::string
 void WorkerGroup::start_ranks(const Settings& settings, const std::vector<std::string>& command,
                               const Start& start) {
   const int cores = usable_cores();
+  if (settings.is_elastic()) regroup_ = make_pipe(O_NONBLOCK);
   for (int index = 0; index < start.ranks && !settings.log_dir.empty(); ++index) {
     open_log(settings.log_dir, first_rank_ + index);
   }
@@ -43,7 +47,11 @@ void WorkerGroup::start_ranks(const Settings& settings, const std::vector<std::s
                      .variables = rank_variables(settings, start, index, cores),
                      .keeps_input = rank == 0,
                      .output_fd = out.get(),
-                     .error_fd = err.get()};
+                     .error_fd = err.get(),
+                     .inherited_fd = regroup_.reader.get()};
+    if (regroup_.reader) {
+      spec.variables[elastic::kRegroupVariable] = error_channel::describe(spec.inherited_fd);
+    }
     if (settings.enable_cpu_affinity) {
       spec.cpus = share_of_cpus(start.first_local_rank + index, start.local_size);
     }
@@ -113,6 +121,10 @@ void WorkerGroup::deliver(int signal) {
 void WorkerGroup::abort() {
   if (!is_launcher_) output_.hurry();  // It may be mpirun that has failed.
   ask_to_end(SIGTERM, kGraceAfterFailure);
+}
+
+void WorkerGroup::ask_to_regroup() const {
+  if (regroup_.writer) std::ignore = ::write(regroup_.writer.get(), "!", 1);
 }
 
 void WorkerGroup::collect_endings(pid_t first) {
@@ -202,6 +214,7 @@ bool WorkerGroup::ranks_are_gone() const {
 
 void WorkerGroup::drain() {
   is_draining_ = true;
+  outcome_.has_yielded = std::ranges::any_of(ranks_, &Process::has_yielded);
   ranks_.clear();  // Kills whatever they left running.
   reaper_.reset();
   output_.finish();

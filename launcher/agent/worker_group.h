@@ -5,12 +5,15 @@
 
 #include "launcher/agent/output.h"
 #include "launcher/platform/events.h"
+#include "launcher/platform/pipe.h"
 #include "launcher/rendezvous/messages.h"
 
 namespace muster::launcher {
 
 /// After a failure the job cannot go on, so the ranks get only a moment to end by themselves.
 inline constexpr Seconds kGraceAfterFailure{1};
+/// How long a worker group may take beyond its grace period to say that it has ended.
+inline constexpr Seconds kReportingTime{5};
 
 /// The ranks that this process runs, from their start to their end. See Note [The coordinator and
 /// its agents].
@@ -32,6 +35,8 @@ class WorkerGroup {
   void deliver(int signal);
   /// Ends the ranks within `kGraceAfterFailure`.
   void abort();
+  /// In an elastic job: makes `Accelerator::preempted` true.
+  void ask_to_regroup() const;
 
  private:
   void start_ranks(const Settings& settings, const std::vector<std::string>& command,
@@ -58,6 +63,8 @@ class WorkerGroup {
   Seconds timeout_;
   std::optional<Reaper> reaper_{std::in_place};
   Output output_;
+  /// See `elastic::kRegroupVariable`.
+  Pipe regroup_;
   std::deque<Process> ranks_;
   std::vector<int> running_;
   /// The fatal errors of the ranks that have ended.

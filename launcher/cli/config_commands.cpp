@@ -55,6 +55,7 @@ ordered_json json_value(const Setting& setting, const Settings& settings) {
     case Codec::Type::kBoolean:
     case Codec::Type::kInteger:
     case Codec::Type::kReal:
+      if (text.find(':') != std::string::npos) return text;
       return text.empty() ? ordered_json() : ordered_json::parse(text);
     case Codec::Type::kList:
       return split(text, ',');
@@ -68,7 +69,7 @@ Settings with_counts(Settings settings) {
   if (!settings.num_processes || !settings.num_machines) {
     try {
       const launcher::Plan plan = launcher::make_plan(settings, {});
-      settings.num_processes = plan.ranks();
+      settings.num_processes = plan.settings.num_processes;
       settings.num_machines = plan.machines();
       settings.machine_rank = plan.machine();
     } catch (const Error& error) {
@@ -83,7 +84,7 @@ Settings with_counts(Settings settings) {
 std::string strategy_name(const Settings& given, const Settings& counted) {
   if (given.use_fsdp) return "fsdp";
   const bool is_for_all_gpus = !given.num_processes && given.backend == Backend::kNccl;
-  return counted.num_processes != 1 || is_for_all_gpus ? "ddp" : "single";
+  return counted.num_processes != 1 || counted.num_machines > 1 || is_for_all_gpus ? "ddp" : "single";
 }
 
 ordered_json json_of(const Resolution& resolution, const std::optional<fs::path>& file) {

@@ -143,8 +143,7 @@ class Wizard {
       choices.push_back(std::move(choice));
     };
     offer(Route::kHere, true, {"here", "On this machine"});
-    // Between machines, CPUs need MPI.
-    offer(Route::kLaunchers, !now().cpu, {"launchers", "On several, with muster launch on each"});
+    offer(Route::kLaunchers, true, {"launchers", "On several, with muster launch on each"});
     offer(Route::kHostfile, hardware_.mpirun.has_value(),
           {"hostfile", "On several, started from here through mpirun and ssh"});
     offer(Route::kSlurm, hardware_.has_slurm, {"slurm", "On whatever Slurm allocates to each job"});
@@ -198,7 +197,8 @@ class Wizard {
 
   void ask_rank_count() {
     const Settings settings = now();
-    const int machines = settings.num_machines.value_or(1);
+    // Those whose ranks the setting counts.
+    const int machines = settings.is_elastic() ? 1 : settings.num_machines.value_or(1);
     const auto gpus = static_cast<int>(!settings.may_use_gpus()   ? 0
                                        : settings.gpu_ids.empty() ? hardware_.gpus.size()
                                                                   : settings.gpu_ids.size());
@@ -243,7 +243,7 @@ class Wizard {
   void ask_shard_size() {
     const Settings settings = now();
     // Where the ranks are only counted at the launch, one machine's ranks are the group.
-    if (!settings.num_processes) return;
+    if (!settings.num_processes || settings.is_elastic()) return;
     const int ranks =
         std::max(static_cast<int>(*settings.num_processes / settings.model_parallel_size()), 1);
     if (ranks % settings.fsdp_shard_size.value_or(1) != 0) values_.erase("fsdp_shard_size");

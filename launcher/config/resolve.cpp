@@ -39,6 +39,8 @@ class Settler {
       drop("fsdp_min_num_params");
     }
     while (const auto conflict = first_conflict(settings())) remove(*conflict);
+    // The plan of an elastic job finds the numbers of machines that fit.
+    if (settings().is_elastic()) return std::move(result_);
     check_machines();
     check_mesh();
     check_shard_size();
@@ -182,6 +184,12 @@ Resolution settle(Translation translation, Warnings warnings, const RankCounter&
   Resolution result = Settler(std::move(translation.given), std::move(warnings)).settle();
   if (const auto& sizes = translation.batch_sizes) {
     const std::optional<int> ranks = result.settings.num_processes;
+    if (result.settings.is_elastic()) {
+      fail(
+          "{}, so the accumulation steps depend on the number of ranks, which an elastic job "
+          "changes; make it \"auto\", and give the program a global batch size",
+          stated(sizes->step_rows));
+    }
     if (!ranks && !count_ranks) {
       fail("{}, so the accumulation steps depend on the number of ranks; give --num-processes",
            stated(sizes->step_rows));

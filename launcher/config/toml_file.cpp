@@ -153,6 +153,7 @@ std::string toml_value(const Setting& setting, const std::string& text) {
     case Codec::Type::kBoolean:
     case Codec::Type::kInteger:
     case Codec::Type::kReal:
+      if (text.find(':') != std::string::npos) return toml_string(text);
       return text.empty() ? setting.codec.value_name : text;
     case Codec::Type::kList: {
       std::vector<std::string> elements = split(text, ',');

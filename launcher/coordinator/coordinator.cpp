@@ -13,9 +13,6 @@
 namespace muster::launcher {
 namespace {
 
-/// How long a worker group may take beyond its grace period to say that it has ended.
-constexpr Seconds kReportingTime{5};
-
 class Coordinator {
  public:
   Coordinator(Events& events, const Plan& plan, Descriptor listener, std::string host)
@@ -79,7 +76,7 @@ class Coordinator {
          !participants_.vacant().empty() && !run_result_.is_bad();) {
       const std::string absent = participants_.name(participants_.vacant());
       const std::string place = fmt::format("{} port {}", host_, reception_->address().port());
-      mention_refused();
+      std::cerr << reception_->take_refusals();
       if (Clock::now() >= deadline) {
         run_result_.note_fault(
             fmt::format("{} did not arrive at {} within {} s; check that each was started and can "
@@ -94,17 +91,6 @@ class Coordinator {
       }
       events_.wake_at(std::min(deadline, reminder.next()));
       step();
-    }
-  }
-
-  void mention_refused() {
-    for (const std::string& host : reception_->refused()) {
-      if (!mentioned_.insert(host).second) continue;
-      const std::string remedy =
-          secret_.file().empty() ? ""
-                                 : "; if it is of this job, give it a copy of " + secret_.file();
-      std::cerr << fmt::format("muster: turned away a launcher at {}: it has another secret{}\n",
-                               host, printable(remedy));
     }
   }
 
@@ -249,8 +235,6 @@ class Coordinator {
   std::string run_id_;
   Participants participants_;
   std::optional<Reception> reception_;
-  /// Those that the reception has refused, and the user knows of.
-  std::set<std::string> mentioned_;
   /// Held for rank 0.
   Descriptor store_port_;
   bool was_interrupted_ = false;

@@ -38,7 +38,7 @@ std::string Participants::name(const std::vector<int>& participants) const {
 
 void Participants::receive(Reception::Guest guest, bool has_started, RunResult& run_result) {
   const Hello& hello = guest.hello;
-  std::string reason = why_foreign(hello);
+  std::string reason = why_foreign(own_, hello);
   const bool may_join = reason.empty() && !has_started;
   if (reason.empty()) reason = clash_with(hello);
   if (may_join && reason.empty()) {
@@ -53,20 +53,8 @@ void Participants::receive(Reception::Guest guest, bool has_started, RunResult& 
       std::cerr << fmt::format("muster: turned away a launcher on {}: {}\n", printable(hello.host),
                                printable(reason));
     }
-    guest.link.send(Finish{
-        1, fmt::format("muster: the port is in use by another job, which turned this launcher "
-                       "away: {}. For a job of its own, choose another --main-process-port\n",
-                       reason)});
+    turn_away(guest, reason);
   }
-}
-
-std::string Participants::why_foreign(const Hello& guest) const {
-  if (guest.job != own_.job) {
-    return fmt::format("its --rdzv-id is '{}', and machine 0's is another", guest.job);
-  }
-  if (!own_.job.empty() || guest.command == own_.command) return {};
-  return "its program or arguments are not machine 0's; if they differ on purpose, give all "
-         "launchers one --rdzv-id";
 }
 
 std::string Participants::clash_with(const Hello& guest) const {

@@ -27,8 +27,6 @@ class Participants {
   void tell_all(const Message& message, int except = -1);
 
  private:
-  /// Empty for a guest of this job: one with its name, or if it has none, with its very command.
-  std::string why_foreign(const Hello& guest) const;
   std::string clash_with(const Hello& guest) const;
 
   Hello own_;

@@ -19,6 +19,7 @@ void RunResult::note(int participant, const Message& report) {
   if (const auto* ended = std::get_if<Ended>(&report)) endings_[participant] = *ended;
   if (const auto* left = std::get_if<LeftEarly>(&report)) left_early_ = left->rank;
   if (const auto* stalled = std::get_if<Stalled>(&report)) {
+    has_stalled_ |= !is_bad();
     note_fault(fmt::format("rank {} has been suspended, as by SIGSTOP, for longer than --timeout",
                            stalled->rank));
   }

@@ -20,6 +20,8 @@ class RunResult {
   bool has_ended(int participant) const { return endings_.contains(participant); }
   /// Whether a rank ran and failed, so that another start might go better.
   bool is_worth_retrying() const;
+  bool has_stalled() const { return has_stalled_; }
+  bool has_arrived() const { return someone_waits_; }
   Finish conclusion() const;
 
  private:
@@ -30,6 +32,7 @@ class RunResult {
   std::string fault_;
   std::optional<int> failed_participant_;
   std::map<int, Ended> endings_;
+  bool has_stalled_ = false;
   bool someone_waits_ = false;
   std::optional<int> left_early_;
 };

@@ -83,8 +83,8 @@ void plan_mpirun(Plan& plan) {
 
 /// Under srun, each task is a launcher.
 void follow_step(Settings& settings, const slurm::Step& step) {
-  if (settings.num_machines.value_or(step.tasks) != step.tasks) return;
-  settings.num_machines = step.tasks;
+  if (!settings.num_machines) settings.num_machines = step.tasks;
+  if (settings.num_machines != step.tasks && !settings.is_elastic()) return;
   if (!settings.machine_rank) settings.machine_rank = step.task;
   if (settings.rdzv_id.empty()) settings.rdzv_id = step.id;
   if (settings.main_process_port == 0) settings.main_process_port = port_for_job(step.id);
@@ -114,13 +114,52 @@ void plan_launchers(Plan& plan) {
   if (settings.main_process_port == 0) settings.main_process_port = kCustomaryPort;
 }
 
+void plan_elastic(Plan& plan) {
+  Settings& settings = plan.settings;
+  if (!settings.num_processes) settings.num_processes = default_ranks_per_machine(settings);
+  if (!settings.machine_rank) settings.machine_rank = std::min(1, plan.machines() - 1);
+  if (settings.main_process_port == 0) settings.main_process_port = kCustomaryPort;
+  if (settings.main_process_ip.empty()) {
+    fail("in an elastic job, each launcher needs the --main-process-ip of machine 0");
+  }
+  if (std::int64_t{*settings.num_processes} * plan.machines() > kMaxProcesses) {
+    fail("{} machines with {} ranks each are more than the {} ranks that a job can have",
+         plan.machines(), *settings.num_processes, kMaxProcesses);
+  }
+  if (plan.machines_to_use(plan.machines()) > 0) return;
+  fail(
+      "the mesh takes ranks in groups of {}, which no {} to {} machines have with --num-processes {} "
+      "each; change one of them",
+      settings.model_parallel_size() * settings.fsdp_shard_size.value_or(1),
+      settings.min_machines.value(), plan.machines(), *settings.num_processes);
+}
+
 }  // namespace
+
+Settings Plan::settings_of_ranks(int machine_count) const {
+  Settings told = settings;
+  told.num_processes = settings.is_elastic() ? settings.num_processes.value() * machine_count : ranks();
+  return told;
+}
+
+int Plan::machines_to_use(int present) const {
+  const std::int64_t group = settings.model_parallel_size() * settings.fsdp_shard_size.value_or(1);
+  for (int count = std::min(present, machines()); count >= settings.min_machines.value(); --count) {
+    if (std::int64_t{count} * settings.num_processes.value() % group == 0) return count;
+  }
+  return 0;
+}
 
 Plan make_plan(Settings given, std::vector<std::string> command) {
   Plan plan{.settings = std::move(given), .command = std::move(command)};
   Settings& settings = plan.settings;
   const auto step = slurm::current_step();
   if (step && step->tasks > 1) follow_step(settings, *step);
+  if (settings.is_elastic()) {
+    plan_elastic(plan);
+    check_python_settings(plan);
+    return plan;
+  }
 
   plan.uses_mpirun = settings.backend == Backend::kMpi || !settings.mpirun_hostfile.empty();
   if (plan.uses_mpirun) {

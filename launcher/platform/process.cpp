@@ -52,6 +52,7 @@ void become_rank(const fs::path& path, ProcessSpec& spec, int error_pipe) {
   }
   if (::dup2(spec.output_fd, STDOUT_FILENO) < 0 || ::dup2(spec.error_fd, STDERR_FILENO) < 0) return;
   ::fcntl(error_pipe, F_SETFD, 0);
+  if (spec.inherited_fd >= 0) ::fcntl(spec.inherited_fd, F_SETFD, 0);
   spec.variables[error_channel::kVariable] = error_channel::describe(error_pipe);
   for (const auto& [name, value] : spec.variables) ::setenv(name.c_str(), value.c_str(), 1);
 
@@ -151,6 +152,7 @@ void Process::read_channel() {
     if (size == 0 || error_message_.size() > kLongestMessage) channel_.close();
     error_message_.append(buffer.data(), static_cast<std::size_t>(size));
     has_arrived_ |= std::erase(error_message_, error_channel::kArrived) > 0;
+    has_yielded_ |= std::erase(error_message_, error_channel::kYielded) > 0;
   }
 }
 

@@ -40,6 +40,8 @@ struct ProcessSpec {
   bool keeps_input = false;
   int output_fd = STDOUT_FILENO;
   int error_fd = STDERR_FILENO;
+  /// One more that it gets, if any.
+  int inherited_fd = -1;
   /// Empty: any.
   std::vector<int> cpus;
 };
@@ -66,6 +68,7 @@ class Process {
   int channel() const { return channel_.get(); }
   void read_channel();
   bool has_arrived() const { return has_arrived_; }
+  bool has_yielded() const { return has_yielded_; }
   const std::string& error_message() const { return error_message_; }
 
  private:
@@ -74,6 +77,7 @@ class Process {
   pid_t pid_ = -1;
   Descriptor channel_;
   bool has_arrived_ = false;
+  bool has_yielded_ = false;
   std::string error_message_;
 };
 

@@ -1,8 +1,11 @@
 #include "launcher/rendezvous/link.h"
 
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "base/json_limits.h"
+#include "base/network.h"
 
 namespace muster::launcher {
 
@@ -18,18 +21,20 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stalled, rank)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Warning, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Start, settings, command, first_rank, ranks, first_local_rank,
                                    local_size, machine, machines, store_host, store_port, run_id,
-                                   restarts)
+                                   restarts, generation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, job, term)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Finish, status, report)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Relay, signal)
 
 void to_json(json& out, const Ended& ended) {
-  out = {{"stopped", ended.stopped}, {"notes", ended.notes}};
+  out = {{"stopped", ended.stopped}, {"notes", ended.notes}, {"has_yielded", ended.has_yielded}};
   if (ended.failure) out["failure"] = *ended.failure;
 }
 
 void from_json(const json& in, Ended& ended) {
   in.at("stopped").get_to(ended.stopped);
   in.at("notes").get_to(ended.notes);
+  in.at("has_yielded").get_to(ended.has_yielded);
   if (in.contains("failure")) ended.failure = in.at("failure").get<Failure>();
 }
 
@@ -82,6 +87,19 @@ std::optional<Message> decode_message(const std::string& bytes) try {
   return is_possible(message) ? std::optional(std::move(message)) : std::nullopt;
 } catch (const json::exception&) {
   return std::nullopt;
+}
+
+std::string why_refused(const Connection& connection, const std::string& place, const Secret& secret) {
+  if (connection.fault() == Connection::Fault::kWrongSecret) {
+    return fmt::format(
+        "the launcher at {} has another secret than {} on {}. Copy machine 0's secret file to "
+        "there, or name a shared one with --secret-file. If the port is in use by another job, "
+        "choose another --main-process-port",
+        place, secret.file().empty() ? "this job" : secret.file(), host_name());
+  }
+  if (connection.fault() != Connection::Fault::kForeign) return {};
+  return fmt::format("cannot join {}: {}. Check the address, or choose another --main-process-port",
+                     place, connection.loss());
 }
 
 std::optional<Message> Link::receive() {

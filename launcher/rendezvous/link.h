@@ -15,6 +15,10 @@ std::optional<Message> decode_message(const std::string& bytes);
 /// How long the other machine may be silent, in a job with that time-out.
 inline Seconds link_timeout(Seconds timeout) { return std::min(timeout, Seconds(60)); }
 
+/// For a handshake that has failed at `place`: the cause and the remedy. Empty if another try may
+/// go better.
+std::string why_refused(const Connection& connection, const std::string& place, const Secret& secret);
+
 /// A connection between two launchers.
 class Link {
  public:

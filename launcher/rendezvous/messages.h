@@ -52,7 +52,12 @@ struct Ended {
   std::vector<int> stopped;
   /// Shown unless the job has failed.
   std::string notes;
+  /// Whether a rank may have ended because it was asked to save and stop.
+  bool has_yielded = false;
 };
+
+/// This machine is about to leave an elastic job.
+struct Leaving {};
 
 // From the coordinator.
 
@@ -73,9 +78,21 @@ struct Start {
   int store_port = 0;
   std::string run_id;
   int restarts = 0;
+  /// In an elastic job, as `elastic::Generation` prints it.
+  std::string generation;
   /// For the ranks. It is never sent: each launcher fills it in.
   std::string secret;
 };
+/// A launcher has been taken into an elastic job.
+struct Welcome {
+  /// See `Lease`.
+  std::string job;
+  std::int64_t term = 0;
+};
+/// It runs without this machine for now.
+struct Spare {};
+/// The ranks are to save and end at their next step's end.
+struct Regroup {};
 /// The job has failed elsewhere.
 struct Abort {};
 struct Finish {
@@ -94,6 +111,6 @@ struct Ping {};
 struct Pong {};
 
 using Message = std::variant<Hello, Failing, Arrived, LeftEarly, Stalled, Ended, Warning, Start,
-                             Abort, Finish, Relay, Ping, Pong, HeldUp>;
+                             Abort, Finish, Relay, Ping, Pong, HeldUp, Leaving, Welcome, Spare, Regroup>;
 
 }  // namespace muster::launcher

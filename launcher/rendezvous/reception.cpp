@@ -3,11 +3,12 @@
 #include <fmt/ranges.h>
 
 #include "base/table.h"
+#include "base/text.h"
 
 namespace muster::launcher {
 
 Reception::Reception(Descriptor listener, const Secret& secret, Seconds timeout)
-    : gate_(std::move(listener), secret, link_timeout(timeout)) {}
+    : gate_(std::move(listener), secret, link_timeout(timeout)), secret_file_(secret.file()) {}
 
 void Reception::watch(Events& events) const {
   for (const int fd : gate_.descriptors()) events.wake_for(fd);
@@ -19,7 +20,11 @@ std::vector<Reception::Guest> Reception::take_guests() {
   Gate::Arrivals arrivals = gate_.admit();
   for (Connection& connection : arrivals.trusted) silent_.emplace_back(std::move(connection));
   for (const std::string& host : arrivals.refused) {
-    if (refused_.size() < kMaxRefused) refused_.insert(host);
+    if (refused_.size() >= kMaxRefused || !refused_.insert(host).second) continue;
+    const std::string remedy =
+        secret_file_.empty() ? "" : "; if it is of this job, give it a copy of " + secret_file_;
+    refusals_ += fmt::format("muster: turned away a launcher at {}: it has another secret{}\n", host,
+                             printable(remedy));
   }
   std::vector<Guest> guests;
   silent_.remove_if([&](Link& link) {
@@ -31,6 +36,22 @@ std::vector<Reception::Guest> Reception::take_guests() {
     return true;
   });
   return guests;
+}
+
+std::string why_foreign(const Hello& own, const Hello& guest) {
+  if (guest.job != own.job) {
+    return fmt::format("its --rdzv-id is '{}', and machine 0's is another", guest.job);
+  }
+  if (!own.job.empty() || guest.command == own.command) return {};
+  return "its program or arguments are not machine 0's; if they differ on purpose, give all "
+         "launchers one --rdzv-id";
+}
+
+void turn_away(Reception::Guest& guest, const std::string& reason) {
+  guest.link.send(
+      Finish{1, fmt::format("muster: the port is in use by another job, which turned this launcher "
+                            "away: {}. For a job of its own, choose another --main-process-port\n",
+                            reason)});
 }
 
 std::string disagreement(const Hello& own, const Hello& guest) {

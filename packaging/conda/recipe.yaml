@@ -17,7 +17,7 @@ build:
         -DCMAKE_INSTALL_PREFIX="$PREFIX"
         -DCMAKE_PREFIX_PATH="$PREFIX" -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_BUILD_TYPE=Release
         -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" -DMUSTER_BUILD_TESTS=OFF
-        -DMUSTER_WARNINGS_AS_ERRORS=OFF -DMUSTER_MPI=ON -DMUSTER_NCCL=OFF
+        -DMUSTER_WARNINGS_AS_ERRORS=OFF -DMUSTER_TCP=ON -DMUSTER_MPI=ON -DMUSTER_NCCL=OFF
       - cmake --build build-conda --parallel "$JOBS"
       - cmake --install build-conda
 
@@ -31,6 +31,7 @@ requirements:
   host:
     - libtorch ==2.14.1 cpu_mkl*
     - cli11
+    - cppzmq
     - fmt 12.1.*
     - libhwloc
     - libsodium
@@ -39,6 +40,7 @@ requirements:
     - tomlplusplus
     - xxhash
     - yaml-cpp
+    - zeromq
   run:
     # Its binary interface changes with each release.
     - libtorch ==2.14.1 cpu_mkl*

@@ -2,6 +2,8 @@
 
 #include <muster/accelerator.h>
 
+#include "base/elastic.h"
+#include "base/error_channel.h"
 #include "runtime/checkpoint/manager.h"
 #include "runtime/checkpoint/preemption.h"
 
@@ -41,10 +43,14 @@ bool Accelerator::preempted() {
     job().signal_handlers = state::catch_preemption();
   }
   if (training_->state().has_unused_gradients()) return false;
-  const std::uint64_t now = state::preemptions();
+  const bool is_elastic = job().settings.is_elastic();
+  const std::uint64_t now =
+      state::preemptions() + (is_elastic && elastic::is_asked_to_regroup() ? 1 : 0);
   std::vector<std::uint8_t> flags = {std::exchange(seen, now) != now};
   core::any_rank(training_->models().process_group(), "preempted()", flags);
-  return flags.front() != 0;
+  if (flags.front() == 0) return false;
+  if (is_elastic) error_channel::send({&error_channel::kYielded, 1});
+  return true;
 }
 
 }  // namespace muster

@@ -143,9 +143,9 @@ void CheckpointDirectory::list_abandoned(std::uint64_t step,
     if (item.step > step || strays.contains(item.step)) text += item.name() + "\n";
   }
   if (text.empty()) {
-    fs::remove(folder_ / kAbandonedName);
+    fs::remove(fenced_ / kAbandonedName);
   } else {
-    write_whole_file(folder_ / kAbandonedName, text);
+    write_whole_file(fenced_ / kAbandonedName, text);
   }
 }
 
@@ -215,15 +215,15 @@ void CheckpointDirectory::publish(const std::string& id, std::uint64_t step,
   list_abandoned(step, standing.strays);
   for (const Item& old : {item, replaced}) {
     if (!is_checkpoint(path_of(old)) || !spares(old, standing)) continue;
-    move_to(path_of(old), folder_ / fmt::format("{}.abandoned-{}", old.name(), id));
+    rename(old.name(), fmt::format("{}.abandoned-{}", old.name(), id));
   }
   if (is_checkpoint(path_of(item))) {
     if (is_checkpoint(path_of(replaced))) {
       hide(standing.damaged.contains(path_of(item)) ? item : replaced);
     }
-    if (is_checkpoint(path_of(item))) move_to(path_of(item), path_of(replaced));
+    if (is_checkpoint(path_of(item))) rename(item.name(), replaced.name());
   }
-  move_to(staging(id), path_of(item));
+  rename(staging(id).filename(), item.name());
   if (std::set<std::uint64_t> others = standing.strays; others.erase(step) > 0) {
     list_abandoned(step, others);
   }
@@ -247,8 +247,11 @@ void CheckpointDirectory::prune(std::uint64_t step, std::size_t limit,
 void CheckpointDirectory::hide(const Item& item) const {
   // A link is the user's, and so is what it points to.
   if (fs::is_symlink(path_of(item)) && !item.is_replaced) return;
-  move_to(path_of(item),
-          folder_ / fmt::format(".muster-{:x}.{}.discarded", std::random_device()(), item.step));
+  rename(item.name(), fmt::format(".muster-{:x}.{}.discarded", std::random_device()(), item.step));
+}
+
+void CheckpointDirectory::rename(const std::string& from, const std::string& to) const {
+  move_to(fenced_ / from, fenced_ / to);
 }
 
 void CheckpointDirectory::sweep(const std::string& id) const try {
@@ -262,9 +265,9 @@ void CheckpointDirectory::sweep(const std::string& id) const try {
     }
     if (!id.empty() && !match[2].matched && fs::exists(entry / kManifestChecksumName)) continue;
     if (match[2].matched && !fs::is_symlink(entry)) {
-      remove_hidden(entry, folder_ / ("checkpoint-" + match[2].str()));
+      remove_hidden(fenced_ / name, fenced_ / ("checkpoint-" + match[2].str()));
     } else {
-      fs::remove_all(entry);
+      fs::remove_all(fenced_ / name);
     }
   }
 } catch (const fs::filesystem_error& error) {

@@ -55,7 +55,10 @@ class CheckpointDirectory {
     bool overwrites = false;
   };
 
-  explicit CheckpointDirectory(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  explicit CheckpointDirectory(const std::filesystem::path& folder) : CheckpointDirectory(folder, folder) {}
+  /// It renames and removes through `fenced`. See Note [Fencing].
+  CheckpointDirectory(std::filesystem::path folder, std::filesystem::path fenced)
+      : folder_(std::move(folder)), fenced_(std::move(fenced)) {}
 
   std::filesystem::path path_of(const Item& item) const { return folder_ / item.name(); }
   /// Empty if the folder does not exist.
@@ -85,8 +88,10 @@ class CheckpointDirectory {
   /// Lists the strays, and all above `step`.
   void list_abandoned(std::uint64_t step, const std::set<std::uint64_t>& strays) const;
   void hide(const Item& item) const;
+  void rename(const std::string& from, const std::string& to) const;
 
   std::filesystem::path folder_;
+  std::filesystem::path fenced_;
 };
 
 }  // namespace muster::state

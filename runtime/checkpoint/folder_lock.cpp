@@ -12,10 +12,12 @@
 #include <map>
 #include <sstream>
 
+#include "base/elastic.h"
 #include "base/fail.h"
 #include "base/file.h"
 #include "core/comm/agreement.h"
 #include "runtime/checkpoint/directory.h"
+#include "runtime/ranks/job.h"
 
 // All ranks try to lock one file, and on each disk one succeeds. The others learn from the file's
 // identity whether that was a rank of their job. The system lets go when a process ends.
@@ -192,6 +194,7 @@ LockAttempt try_to_lock(const std::filesystem::path& folder) {
     if (!is_named(path, identity)) continue;
     const auto lock = std::make_shared<HeldLock>(path, identity, std::move(file));
     own = lock;
+    Fence::remove_foreign(folder);
     return {identity, lock};
   }
   return {"a file that keeps changing"};
@@ -207,15 +210,24 @@ bool can_hold_checkpoints(const std::filesystem::path& folder, bool makes_folder
 
 }  // namespace
 
-std::shared_ptr<void> lock_folder(core::ProcessGroup& process_group,
+FolderLock lock_folder(core::ProcessGroup& process_group,
                                   const std::filesystem::path& folder, bool makes_folder) {
   // So that all ranks have let go of the locks that they are done with.
   process_group.run(core::barrier(kLocking));
-  LockAttempt own;
+  std::shared_ptr<Fence> fence;
+  bool is_lockable = false;
   core::SharedFailure failure(process_group, kLocking);
   failure.attempt([&] {
-    if (!can_hold_checkpoints(folder, makes_folder)) return;
-    own = try_to_lock(std::filesystem::absolute(folder));
+    is_lockable = can_hold_checkpoints(folder, makes_folder);
+    if (is_lockable) fence = Fence::enter(std::filesystem::absolute(folder));
+    if (!fence || detail::Job::of(process_group).membership.local_rank != 0) return;
+    if (!fence->evict_earlier()) return;
+    for (const char* name : {kLockName, kOwnerName}) ::unlink((fence->path() / name).c_str());
+  });
+  if (elastic::Generation::of_this_process()) failure.raise_if_any();
+  LockAttempt own;
+  failure.attempt([&] {
+    if (is_lockable) own = try_to_lock(std::filesystem::absolute(folder));
   });
   const auto locked = core::gather_text(
       process_group, kLocking, fmt::format("|{}|{}|", own.held ? own.identity : "", own.replaced));
@@ -236,7 +248,7 @@ std::shared_ptr<void> lock_folder(core::ProcessGroup& process_group,
         folder.string());
   });
   failure.raise_if_any();
-  return own.held;
+  return {fence, own.held};
 }
 
 }  // namespace muster::state

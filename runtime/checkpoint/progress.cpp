@@ -140,6 +140,7 @@ void capture_progress(detail::Training& training, json& state, Part& own) {
     state["loss_scale"] = {{"scale", scaler->scale()}, {"good_steps", scaler->good_steps()}};
   }
   const core::ProcessGroup& process_group = training.models().process_group();
+  if (const auto step = training.models().job().logged_step) state["logged_step"] = *step;
   const Settings& mesh = training.settings();
   for (const auto& [name, size] :
        {std::pair("pp_size", mesh.pp_size), {"cp_size", mesh.cp_size}, {"tp_size", mesh.tp_size}}) {
@@ -162,6 +163,12 @@ void restore_progress(detail::Training& training, LoadPlan& load_plan) {
         [scaler = training.scaler(), scale = saved->at("scale").get<double>(),
          steps = value_as<int>(saved->at("good_steps"))] { scaler->resume(scale, steps); });
   }
+  std::optional<std::int64_t> logged_step;
+  if (state.contains("logged_step")) read_field(state, "logged_step", logged_step.emplace());
+  load_plan.afterwards([&job = detail::Job::of(training.models().process_group()), logged_step] {
+    job.logged_step = logged_step;
+    job.has_gone_back = true;
+  });
   restore_random(training.models().process_group(), load_plan);
 }
 

@@ -8,7 +8,6 @@
 
 #include "base/fail.h"
 #include "core/text.h"
-#include "runtime/checkpoint/folder_lock.h"
 #include "runtime/ranks/job.h"
 
 namespace muster::state {
@@ -78,7 +77,7 @@ void Saver::Save::write_manifest_of(const std::vector<std::string>& all_shares) 
 void Saver::lock(const std::filesystem::path& folder, bool makes_folder) {
   // A program may save each checkpoint to a new folder, and a lock takes a descriptor.
   constexpr std::size_t kMaxFolders = 16;
-  std::shared_ptr<void> held = lock_folder(process_group_, folder, makes_folder);
+  FolderLock held = lock_folder(process_group_, folder, makes_folder);
   auto known = std::ranges::find(folders_, folder, &Folder::path);
   if (known == folders_.end()) known = folders_.insert(folders_.end(), Folder{folder});
   folders_.splice(folders_.begin(), folders_, known);
@@ -94,7 +93,8 @@ Saver::Save Saver::begin(const Order& order) {
   std::random_device random;
   const std::string id = core::broadcast_text(process_group_, kSaving,
                                               fmt::format("{:08x}{:08x}", random(), random()));
-  Save save{.directory = CheckpointDirectory(order.folder), .options = order.options};
+  const std::shared_ptr<Fence>& fence = folders_.front().lock.fence;
+  Save save{.directory = CheckpointDirectory(order.folder, fence ? fence->path() : order.folder), .options = order.options};
   if (run_.empty()) run_ = id;
   if (branch_.empty()) branch_ = id;
   ++line_[branch_];

@@ -6,6 +6,7 @@
 #include <list>
 
 #include "runtime/checkpoint/directory.h"
+#include "runtime/checkpoint/folder_lock.h"
 #include "runtime/checkpoint/parts.h"
 #include "runtime/checkpoint/shares.h"
 
@@ -52,7 +53,7 @@ class Saver {
  private:
   struct Folder {
     std::filesystem::path path;
-    std::shared_ptr<void> lock{};
+    FolderLock lock{};
     /// Empty until a save has looked at what is there.
     std::optional<CheckpointDirectory::Standing> standing{};
   };

@@ -32,8 +32,11 @@ struct BatchPlan {
   std::size_t batch_size = 1;
   std::size_t ranks = 1;
   Tail tail = Tail::kFill;
+  /// If not 0, the size of a global batch. Each, the last too, is then shared as evenly as can be,
+  /// and `batch_size` is the largest share.
+  std::size_t fixed_total = 0;
 
-  std::size_t global_batch() const { return batch_size * ranks; }
+  std::size_t global_batch() const { return fixed_total > 0 ? fixed_total : batch_size * ranks; }
   /// The size of the next global batch, when that many examples are left. 0 ends the epoch.
   std::size_t next_size(std::size_t left) const;
   RankBatch rank_batch(std::size_t global_size, std::size_t rank) const;

@@ -74,7 +74,7 @@ class StreamEpoch final : public Epoch {
   GlobalBatch next() override {
     ExampleRun batch = take(plan_.global_batch());
     const std::size_t size = plan_.next_size(batch.size);
-    ExampleRun head = size < plan_.global_batch() ? head_ : ExampleRun();
+    ExampleRun head = plan_.repeats(size) ? head_ : ExampleRun();
     return {size,
             [this, batch = std::move(batch), head = std::move(head)](const RankBatch& rank_batch) {
               ExampleRun own;

@@ -42,8 +42,17 @@ void check_options(const Loader& loader) {
     fail("{} shares one dataset among the ranks, so it does not go with shard = false",
          options.split_batches ? "split_batches" : "dispatch_batches");
   }
+  if (const auto total = options.global_batch_size) {
+    require_within("global_batch_size", *total, 1, std::size_t{1} << 40);
+    if (options.batch_size != 1 || options.split_batches || !options.shard) {
+      fail("global_batch_size decides each rank's share, so it does not go with {}",
+           options.batch_size != 1 ? "batch_size"
+           : options.shard         ? "split_batches"
+                                   : "shard = false");
+    }
+  }
   if (options.split_batches && options.batch_size % ranks != 0) {
-    fail("split_batches cannot divide a batch_size of {} among {} ranks; use a multiple of {}",
+    fail("split_batches cannot divide a batch_size of {} among {} ranks; use a multiple of {}, or global_batch_size",
          options.batch_size, ranks, ranks);
   }
   if (options.shuffle && traits.is_stream) {
@@ -59,7 +68,8 @@ void check_options(const Loader& loader) {
 std::vector<std::string> shared_facts(const Loader& loader, std::optional<std::size_t> size) {
   const LoaderOptions& options = loader.options;
   std::vector<std::string> facts = {fmt::format("batch_size {}", options.batch_size),
-                                    fmt::format("shuffle {}", options.shuffle),
+                                    fmt::format("global_batch_size {}", options.global_batch_size.value_or(0)),
+fmt::format("shuffle {}", options.shuffle),
                                     fmt::format("drop_last {}", options.drop_last),
                                     fmt::format("even_batches {}", options.even_batches),
                                     fmt::format("split_batches {}", options.split_batches),
@@ -133,6 +143,10 @@ BatchPlan Loader::plan(bool is_joined) const {
   BatchPlan plan{.batch_size = options.batch_size, .tail = is_dispatched ? kLevel : kFill};
   if (options.shard) plan.ranks = static_cast<std::size_t>(process_group.size());
   if (options.split_batches) plan.batch_size /= plan.ranks;
+  if (options.global_batch_size) {
+    plan.fixed_total = *options.global_batch_size;
+    plan.batch_size = (plan.fixed_total + plan.ranks - 1) / plan.ranks;
+  }
   if (is_joined || !options.even_batches) plan.tail = kLeave;
   if (options.drop_last) plan.tail = kDrop;
   return plan;

@@ -19,6 +19,7 @@
 #include "core/comm/device/gpus.h"
 #include "core/comm/mpi/mpi_transport.h"
 #include "core/comm/shm/shm_transport.h"
+#include "core/comm/tcp/tcp_transport.h"
 #include "core/text.h"
 #include "muster/error.h"
 #include "muster/run.h"
@@ -121,11 +122,12 @@ Job* join_launchers_job(const Job::Connect& connect) {
   const Settings settings = settings_of_this_process();
   const auto announce_and_connect = [&](const Settings& chosen, const core::Membership& place) {
     mention_idle_cores(place);
-    if (place.size > 1) error_channel::send({&error_channel::kArrived, 1});
+    if (place.size > 1 || chosen.is_elastic()) error_channel::send({&error_channel::kArrived, 1});
     return connect(chosen, place);
   };
   Job& job = Job::join(settings, core::Membership::from_environment(), announce_and_connect);
   AllJobs::get().of_launcher = &job;
+  job.has_gone_back = environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0") != "0";
   leave_at_exit(job);
   return &job;
 }
@@ -142,6 +144,9 @@ std::unique_ptr<core::Transport> Job::connect_as_set(const Settings& settings,
   if (settings.backend == Backend::kMpi ||
       (settings.backend == Backend::kAuto && spans_machines && membership.can_use_mpi)) {
     return core::make_mpi_transport(membership, timeout);
+  }
+  if (settings.backend == Backend::kTcp || (settings.backend == Backend::kAuto && spans_machines)) {
+    return core::make_tcp_transport(membership, timeout);
   }
   return core::make_shm_transport(membership, timeout);
 }

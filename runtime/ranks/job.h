@@ -40,6 +40,10 @@ struct Job {
   std::shared_ptr<void> signal_handlers{};
   /// See `state::preemptions`.
   std::uint64_t preemptions_seen = 0;
+  /// The highest that has been logged, as of the present state of the training.
+  std::optional<std::int64_t> logged_step{};
+  /// Whether the trackers may hold later steps than that, from before a restart or a load.
+  bool has_gone_back = false;
   std::atomic<bool> is_closed = false;
   /// Whether anything has been divided along the model-parallel axes, whose sizes are then fixed.
   mutable std::atomic<bool> has_mesh = false;

@@ -30,7 +30,7 @@ Settings parse_world_settings(const WorldSettings& given) {
   for (const char* name :
        {"num_processes", "gpu_ids", "num_cpu_threads_per_process", "enable_cpu_affinity",
         "max_restarts", "log_dir", "num_machines", "machine_rank", "main_process_ip",
-        "main_process_port", "mpirun_hostfile"}) {
+        "main_process_port", "mpirun_hostfile", "rdzv_dir", "heartbeat_timeout"}) {
     if (setting_named(name).is_default(settings)) continue;
     fail("'{}' is a setting of muster launch, and has no effect on a World; leave it out", name);
   }

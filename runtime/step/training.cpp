@@ -283,6 +283,7 @@ void Training::complete_gradients() {
 void Training::note_step(OptimizerRecord& record) {
   ++record.steps;
   input_.note_step();
+  if (local_sgd_steps_ == 0) stragglers_.note_step();
   const bool had_probe = std::exchange(probe_, std::nullopt).has_value();
   if (steps_taken_++ == 0 && models_.process_group().rank() == 0) mention_unused_settings();
   ++stray_time_;

@@ -14,6 +14,7 @@
 #include "runtime/optim/registry.h"
 #include "runtime/optim/unseen_updates.h"
 #include "runtime/precision/loss_scaler.h"
+#include "runtime/replicas/stragglers.h"
 #include "runtime/step/checkpointing_switch.h"
 #include "runtime/step/window_weights.h"
 
@@ -146,6 +147,7 @@ class Training : public std::enable_shared_from_this<Training> {
                    [this] { return backward_calls_ + models_.gradient_factor().seen(); }};
   WindowWeights window_weights_{models_.process_group()};
   TrainingInput input_{models_.data_parallel()};
+  Stragglers stragglers_{models_.job()};
   std::optional<LossScaler> scaler_;
   Registry registry_;
   std::function<void()> after_step_;

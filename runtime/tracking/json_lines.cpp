@@ -1,6 +1,9 @@
 #include <cmath>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "base/elastic.h"
+#include "base/file.h"
 #include "runtime/tracking/file_trackers.h"
 #include "runtime/tracking/log_file.h"
 
@@ -24,9 +27,31 @@ Json json_of(const LogValues& values) {
   return object;
 }
 
+std::optional<std::int64_t> step_in(const std::string& line) {
+  const Json record = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  if (!record.contains("step") || !record.at("step").is_number_integer()) return std::nullopt;
+  return record.at("step").get<std::int64_t>();
+}
+
+/// The line from which on steps never fall, and are `step` or later. Before it is another run, or
+/// what stays of this one.
+std::optional<std::size_t> first_line_from(const std::filesystem::path& path, std::int64_t step) {
+  std::optional<std::size_t> first;
+  std::optional<std::int64_t> last;
+  std::ifstream file(path);
+  std::string line;
+  for (std::size_t number = 0; std::getline(file, line); ++number) {
+    const std::optional<std::int64_t> its = step_in(line);
+    if (!its) continue;
+    if (its < std::exchange(last, its)) first.reset();
+    if (its >= step && !first) first = number;
+  }
+  return first;
+}
+
 class JsonLinesTracker final : public Tracker {
  public:
-  explicit JsonLinesTracker(const std::filesystem::path& folder) : file_(folder / "metrics.jsonl") {
+  explicit JsonLinesTracker(const std::filesystem::path& folder) : path_(folder / "metrics.jsonl"), file_(path_) {
     // An earlier run may have been cut off in the middle of a line.
     if (!file_.is_empty_or_ends_with('\n')) file_.append("\n");
   }
@@ -37,6 +62,27 @@ class JsonLinesTracker final : public Tracker {
   void log(const LogValues& values, std::int64_t step) override {
     write({{"time", wall_time()}, {"step", step}, {"values", json_of(values)}});
   }
+  // Into a new file, which a rank of an earlier start that still lives does not have open.
+  void rewind(std::int64_t step) override {
+    if (!std::filesystem::is_regular_file(path_)) return;
+    const std::optional<std::size_t> first = first_line_from(path_, step);
+    if (!first && !elastic::Generation::of_this_process()) return;
+    std::optional<LogFile> abandoned;
+    if (first) abandoned.emplace(path_.parent_path() / "abandoned.jsonl");
+    OutputFile kept(std::filesystem::canonical(path_));
+    std::ifstream file(path_);
+    std::string line;
+    for (std::size_t number = 0; std::getline(file, line); ++number) {
+      line += '\n';
+      if (abandoned && number >= first && step_in(line)) {
+        abandoned->append(line);
+      } else {
+        kept.append(std::as_bytes(std::span(line)));
+      }
+    }
+    kept.publish();
+    file_ = LogFile(path_);
+  }
 
  private:
   /// In ASCII, since some readers also end a line at Unicode's separators.
@@ -45,6 +91,7 @@ class JsonLinesTracker final : public Tracker {
                  '\n');
   }
 
+  std::filesystem::path path_;
   LogFile file_;
 };
 

@@ -96,6 +96,10 @@ class TensorBoardTracker final : public Tracker {
     for (const auto& [name, value] : values) summary += summary_of(name, value.get());
     write(integer_field(2, step) + bytes_field(5, summary));
   }
+  // `SessionLog.START`. Some readers take the first that they see for the start of the run.
+  void rewind(std::int64_t step) override {
+    for (int i = 0; i < 2; ++i) write(integer_field(2, step) + bytes_field(7, integer_field(1, 1)));
+  }
 
  private:
   void write(const std::string& event) {

@@ -71,6 +71,12 @@ void PartialState::init_trackers(const std::string& project, const TrackerOption
 
 void PartialState::log(const LogValues& values, std::int64_t step) {
   if (!trackers_) fail("log() has nowhere to write; call init_trackers() first");
+  if (step > job_->logged_step) {
+    job_->logged_step = step;
+    if (std::exchange(job_->has_gone_back, false)) {
+      for (const auto& tracker : *trackers_) tracker->rewind(step);
+    }
+  }
   for (const auto& tracker : *trackers_) tracker->log(values, step);
 }
 

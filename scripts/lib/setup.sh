@@ -118,7 +118,8 @@ set_up_toolchain() {
     system)
       install_debian_packages g++ cmake ninja-build ccache libcli11-dev libfmt-dev \
         nlohmann-json3-dev libtomlplusplus-dev libyaml-cpp-dev libgtest-dev libgmock-dev \
-        libhwloc-dev libxxhash-dev libsodium-dev libopenmpi-dev openmpi-bin python3-venv
+        libhwloc-dev libxxhash-dev libsodium-dev libopenmpi-dev openmpi-bin libzmq3-dev \
+        cppzmq-dev python3-venv
       # The other two hold the headers that the wheel's own CUDA headers include.
       [[ -n ${MUSTER_TORCH:-} ]] || install_once "$venv" install_wheel "$venv" torch==2.11.0 \
         'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'

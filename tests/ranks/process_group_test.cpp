@@ -166,7 +166,7 @@ TEST_F(CollectivesInGroups, BadArgumentsAreRefusedAndDoNoHarm) {
   const Tensor own = numbers(rank, {ranks + 1});
   EXPECT_THAT([&] { const DeviceMesh mesh(world, {{"dp", ranks}, {"tp", 2}}); },
               fails_with("tp 2", "multiply"));
-  EXPECT_THAT([&] { accelerator.device_mesh().group("pp"); }, fails_with("'pp'", "dp_shard"));
+  EXPECT_THAT([&] { accelerator.device_mesh().group("ep"); }, fails_with("'ep'", "dp_shard"));
   EXPECT_THAT([&] { world.send(own, rank); }, fails_with("cannot send to"));
   EXPECT_THAT([&] { world.all_gather(own, 1); }, fails_with("dimension 1"));
   EXPECT_THAT([&] { world.all_to_all(own, {}); }, fails_with("a count for each rank"));

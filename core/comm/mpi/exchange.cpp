@@ -3,29 +3,18 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/comm/bytes.h"
 #include "core/comm/reduce_kernel.h"
 #include "core/trace.h"
 
 namespace muster::core::mpi {
 namespace {
 
-using Bytes = std::span<std::byte>;
-
 /// What a rank receives in one round. It bounds the scratch memory, and keeps every count far
 /// below MPI's limit of 2^31.
 constexpr std::size_t kRoundBytes = std::size_t{4} << 20;
 /// In a large job the rounds grow instead, because smaller messages would waste the network.
 constexpr std::size_t kSmallestMessageBytes = std::size_t{64} << 10;
-
-Bytes bytes_of(const at::Tensor& tensor) {
-  return {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()};
-}
-
-/// As much of that run as there is.
-Bytes clipped(Bytes all, std::size_t start, std::size_t size) {
-  start = std::min(start, all.size());
-  return all.subspan(start, std::min(size, all.size() - start));
-}
 
 /// The most that one rank sends another in a round.
 std::size_t message_bytes(const Channel& channel) {
@@ -41,17 +30,16 @@ class Parts {
       : channel_(channel),
         op_(op),
         scratch_(scratch),
-        data_(bytes_of(op.data)),
+        data_(bytes_in(op.data)),
         position_(channel.rank()),
         ranks_(static_cast<std::size_t>(channel.size())),
-        part_bytes_((static_cast<std::size_t>(op.data.numel()) + ranks_ - 1) / ranks_ *
-                    op.data.itemsize()),
+        part_bytes_(part_bytes(op.data, ranks_)),
         piece_bytes_(message_bytes(channel)) {}
 
   void exchange() {
     for (std::size_t start = 0; start < part_bytes_; start += piece_bytes_) {
       if (op_.kind == Collective::Kind::kReduceScatter) {
-        reduce(start, bytes_of(op_.result).subspan(start).data());
+        reduce(start, bytes_in(op_.result).subspan(start).data());
         continue;
       }
       if (op_.kind == Collective::Kind::kAllReduce) {
@@ -122,7 +110,7 @@ void spread(Channel& channel, int source, Bytes piece) {
 }
 
 void copy_from_source(Channel& channel, const Collective& op) {
-  const Bytes data = bytes_of(op.data);
+  const Bytes data = bytes_in(op.data);
   for (std::size_t start = 0; start < data.size(); start += kRoundBytes) {
     const Bytes piece = clipped(data, start, kRoundBytes);
     if (op.kind == Collective::Kind::kBroadcast) {
@@ -142,8 +130,7 @@ void exchange_with_all(Channel& channel, const Collective& op) {
   const std::size_t step = message_bytes(channel);
   for (std::size_t start = 0; start < std::ranges::max(op.counts) * item; start += step) {
     const auto piece = [&](const at::Tensor& tensor, Range message) {
-      return clipped(bytes_of(tensor).subspan(message.first * item, message.count * item), start,
-                     step);
+      return clipped(bytes_in(tensor, message), start, step);
     };
     for (int peer = 0; peer < ranks; ++peer) {
       const Bytes out = piece(op.data, op.sent(own, peer, ranks));

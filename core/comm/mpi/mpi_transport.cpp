@@ -14,8 +14,6 @@ constexpr const char* kHowToStart =
     "start the job with muster launch --backend mpi, with Open MPI's mpirun, or with srun "
     "--mpi=pmix";
 
-constexpr const char* kMeetingCall = "meeting the other ranks";
-
 [[noreturn]] void fail_unconnected(Seconds timeout) {
   fail(
       "MPI did not connect the ranks within {} s; every rank must make a muster::Accelerator, and "

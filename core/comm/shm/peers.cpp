@@ -7,7 +7,6 @@
 #include <array>
 #include <atomic>
 #include <climits>
-#include <fstream>
 
 #include "base/fail.h"
 #include "base/memory.h"
@@ -28,31 +27,6 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
   ::syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
 }
 
-/// Machines of a cluster can have one name, and containers on a machine have one boot.
-std::string machine_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return fmt::format("{} {}", host_name(), boot);
-}
-
-void require_one_machine(const std::vector<std::string>& cards) {
-  const auto machine_of = [&](std::size_t rank) {
-    return cards[rank].substr(0, cards[rank].find('\n'));
-  };
-  const auto name_of = [&](std::size_t rank) {
-    return cards[rank].substr(0, cards[rank].find(' '));
-  };
-  for (std::size_t rank = 1; rank < cards.size(); ++rank) {
-    if (machine_of(rank) == machine_of(0)) continue;
-    fail(
-        "rank 0 is on {} and rank {} on another machine, {}, but CPU ranks on different machines "
-        "need MPI. List the machines in a file, and run on one of them: muster launch --backend "
-        "mpi --mpirun-hostfile FILE. Under Slurm, use muster launch --backend mpi without srun, or "
-        "srun --mpi=pmix without muster launch",
-        name_of(0), rank, name_of(rank));
-  }
-}
-
 }  // namespace
 
 struct Peers::Announcement {
@@ -69,33 +43,19 @@ struct Peers::Link {
   alignas(64) std::array<Announcement, 2> announcements;
 };
 
-Peers::Peers(const Membership& membership, const Members& world, Seconds timeout)
-    : rank_(membership.rank),
-      size_(membership.size),
-      timeout_(timeout),
-      operations_(static_cast<std::size_t>(size_)) {
-  Segment own = Segment::create(size_);
+Peers::Peers(int rank, Segment own, const std::vector<std::string>& cards, Seconds timeout)
+    : rank_(rank), timeout_(timeout), segments_(cards.size()), operations_(cards.size()) {
   if (own.size() <= header_bytes()) fail("`ulimit -f` leaves no room for shared memory; raise it");
-  const auto share_all = [](std::vector<std::string> cards) {
-    require_one_machine(cards);
-    return cards;
-  };
-  const Rendezvous rendezvous(membership, "shm", machine_identity() + "\n" + own.card(), share_all,
-                              timeout);
-  const auto open_peers = [&](int first, int end) {
-    for (int rank = first; rank < end; ++rank) {
-      const std::string& card = rendezvous.summary()[static_cast<std::size_t>(rank)];
-      segments_.push_back(Segment::open(card.substr(card.find('\n') + 1), rank));
-    }
-  };
-  open_peers(0, rank_);
-  segments_.push_back(std::move(own));
-  open_peers(rank_ + 1, size_);
-  begin(world, "meeting the other ranks", std::nullopt);
+  segments_[rank] = std::make_unique<Segment>(std::move(own));
+  for (int peer = 0; peer < std::ssize(cards); ++peer) {
+    if (peer == rank || cards[peer].empty()) continue;
+    segments_[peer] = std::make_unique<Segment>(Segment::open(cards[peer], peer));
+    ++local_size_;
+  }
 }
 
 std::size_t Peers::header_bytes() const {
-  return whole_pages(static_cast<std::size_t>(size_) * sizeof(Link));
+  return whole_pages(segments_.size() * sizeof(Link));
 }
 
 std::vector<std::optional<std::size_t>> Peers::begin(const Members& members,
@@ -146,7 +106,7 @@ bool Peers::has_arrived(int peer) const {
 
 void Peers::wait_for(int peer) const {
   static const auto processors = ::sysconf(_SC_NPROCESSORS_ONLN);
-  for (const auto start = Clock::now(); size_ <= processors && Clock::now() - start < kSpin;) {
+  for (const auto start = Clock::now(); local_size_ <= processors && Clock::now() - start < kSpin;) {
     if (has_arrived(peer)) return;
   }
   Link& theirs = link(peer, rank_);

@@ -1,68 +1,58 @@
 #include "core/comm/shm/shm_transport.h"
 
-#include <ATen/ops/from_blob.h>
-
 #include "base/fail.h"
-#include "base/heap.h"
-#include "base/text.h"
 #include "core/comm/host_transport.h"
 #include "core/comm/shm/exchange.h"
+#include "core/comm/shm/tensor_heap.h"
 
 namespace muster::core {
 namespace {
 
-/// Tensors keep this alive, so they may outlive the process group.
-struct Memory {
-  Memory(const Membership& membership, const Members& world, Seconds timeout)
-      : peers(membership, world, timeout),
-        own(peers.segment(membership.rank)),
-        heap(heap_start(), own.size()) {
-    if (own.size() <= heap_start()) fail("`ulimit -f` leaves no room for shared memory; raise it");
+/// Each card is a machine's identity, and on its second line a segment's card. Returns the latter.
+std::vector<std::string> segments_of_one_machine(std::vector<std::string> cards) {
+  const std::string first = cards.front().substr(0, cards.front().find('\n') + 1);
+  for (std::size_t rank = 0; rank < cards.size(); ++rank) {
+    if (!cards[rank].starts_with(first)) {
+      fail(
+          "rank 0 is on {} and rank {} on another machine or in another container, {}, but the shm "
+          "back end is for one machine; use --backend tcp",
+          first.substr(0, first.find(' ')), rank, cards[rank].substr(0, cards[rank].find(' ')));
+    }
+    cards[rank].erase(0, first.size());
   }
-
-  std::size_t heap_start() const { return peers.header_bytes() + shm::kStagingBytes; }
-
-  shm::Peers peers;
-  const shm::Segment& own;
-  Heap heap;
-};
+  return cards;
+}
 
 class ShmTransport final : public HostTransport {
  public:
   ShmTransport(const Membership& membership, Seconds timeout)
-      : HostTransport(membership.rank, membership.size),
-        memory_(std::make_shared<Memory>(membership, world().members(), timeout)) {}
+      : HostTransport(membership.rank, membership.size) {
+    shm::Segment own = shm::Segment::create(membership.size);
+    const Rendezvous rendezvous(membership, "shm", shm::machine_identity() + "\n" + own.card(),
+                                segments_of_one_machine, timeout);
+    memory_ = std::make_shared<shm::TensorHeap>(
+        shm::Peers(membership.rank, std::move(own), rendezvous.summary(), timeout),
+        shm::kStagingBytes);
+    memory_->peers().begin(world().members(), kMeetingCall, std::nullopt);
+  }
   ~ShmTransport() override { stop_worker(); }
 
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) override {
-    const std::size_t bytes = static_cast<std::size_t>(count) * c10::elementSize(dtype);
-    const std::optional<std::size_t> offset = memory_->heap.take(bytes);
-    // Such a tensor passes through the staging area, to the same bits.
-    if (!offset && memory_->own.is_limited()) return Transport::allocate(count, dtype);
-    if (!offset) {
-      fail(
-          "rank {} is out of memory: {} more do not fit in its {} of shared memory, which "
-          "is all of the machine's memory",
-          world().rank(), size_text(bytes), size_text(memory_->own.size()));
-    }
-    const auto give_back = [memory = memory_, start = *offset, bytes](void* /*data*/) {
-      memory->heap.give_back(start, bytes);
-    };
-    return at::from_blob(memory_->own.data() + *offset, {count}, give_back, dtype);
+    return memory_->allocate(count, dtype);
   }
 
  private:
   void disconnect(bool /*after_error*/) override {
     stop_worker();
-    memory_->own.give_up();
+    memory_->peers().own().give_up();
     memory_.reset();
   }
 
   void exchange(const Members& members, const Collective& op) override {
-    shm::exchange(memory_->peers, members, op);
+    shm::exchange(memory_->peers(), members, op);
   }
 
-  std::shared_ptr<Memory> memory_;
+  std::shared_ptr<shm::TensorHeap> memory_;
 };
 
 }  // namespace
