@@ -21,8 +21,10 @@ std::optional<Conflict> first_conflict(const Settings& settings) {
     return Conflict{"gpu_ids", settings.cpu ? "cpu" : "backend",
                     "{0} has no effect on CPUs, which {1} asks for", drop_either};
   }
-  if (settings.is_elastic() && (settings.backend == Backend::kMpi || !settings.mpirun_hostfile.empty())) {
-    return Conflict{"num_machines", settings.mpirun_hostfile.empty() ? "backend" : "mpirun_hostfile",
+  if (settings.is_elastic() &&
+      (settings.backend == Backend::kMpi || !settings.mpirun_hostfile.empty())) {
+    return Conflict{"num_machines",
+                    settings.mpirun_hostfile.empty() ? "backend" : "mpirun_hostfile",
                     "{0} asks for an elastic job, but {1} for MPI, whose ranks are fixed",
                     "run muster launch on each machine instead", false};
   }

@@ -14,7 +14,8 @@
 namespace muster {
 
 Address Address::resolve(const std::string& host, int port) {
-  if (host.starts_with('[') && host.ends_with(']')) return resolve(host.substr(1, host.size() - 2), port);
+  if (host.starts_with('[') && host.ends_with(']'))
+    return resolve(host.substr(1, host.size() - 2), port);
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   if (const int code = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first)) {
@@ -33,7 +34,8 @@ Address Address::resolve(const std::string& host, int port) {
 
 Address Address::for_serving(const std::string& host, int port) {
   const Address address = resolve(host, port);
-  const bool means_loopback = host.find(address.host()) != std::string::npos || host.starts_with("localhost");
+  const bool means_loopback =
+      host.find(address.host()) != std::string::npos || host.starts_with("localhost");
   return address.is_loopback() && !means_loopback ? resolve("0.0.0.0", port) : address;
 }
 

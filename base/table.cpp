@@ -78,7 +78,8 @@ void add_machines(Group group) {
             "How many machines?");
   group.add_per_machine(
       "machine_rank", codec::optional_integer(&Settings::machine_rank, 0, kMaxProcesses),
-      "Which of the machines this is, from 0. An elastic job needs it only for 0.", "Which of them is this one, from 0?");
+      "Which of the machines this is, from 0. An elastic job needs it only for 0.",
+      "Which of them is this one, from 0?");
   group.add_per_machine("main_process_ip", codec::text(&Settings::main_process_ip, "ADDRESS"),
                         "The name or address at which the others reach machine 0.",
                         "At which name or address do the others reach machine 0?");
@@ -97,18 +98,21 @@ void add_machines(Group group) {
   group.add_per_machine("secret_file", codec::path(&Settings::secret_file, "FILE"),
                         "What the job's machines prove to each other. By default "
                         "~/.config/muster/secret, which is made on first use.");
-  group.add_per_machine("rdzv_dir", codec::path(&Settings::rdzv_dir, "DIR"),
-                        "A folder that an elastic job's machines share, through which another takes "
-                        "over from machine 0. By default that of the secret file.");
-  group.add("heartbeat_timeout",
-            codec::real(&Settings::heartbeat_timeout_seconds, "SECONDS", 2, kLongestSeconds),
-            "How long a machine of an elastic job may be silent before the others go on without it.");
+  group.add_per_machine(
+      "rdzv_dir", codec::path(&Settings::rdzv_dir, "DIR"),
+      "A folder that an elastic job's machines share, through which another takes "
+      "over from machine 0. By default that of the secret file.");
+  group.add(
+      "heartbeat_timeout",
+      codec::real(&Settings::heartbeat_timeout_seconds, "SECONDS", 2, kLongestSeconds),
+      "How long a machine of an elastic job may be silent before the others go on without it.");
 }
 
 void add_communication(Group group) {
-  group.add("backend", codec::one_of(&Settings::backend, {{"auto"}, {"shm"}, {"tcp"}, {"mpi"}, {"nccl"}}),
+  group.add("backend",
+            codec::one_of(&Settings::backend, {{"auto"}, {"shm"}, {"tcp"}, {"mpi"}, {"nccl"}}),
             "How ranks exchange data. auto: nccl on GPUs, shm on one machine, mpi where MPI has "
-"started the ranks, and else tcp.");
+            "started the ranks, and else tcp.");
   group.add_per_machine("timeout",
                         codec::real(&Settings::timeout_seconds, "SECONDS", 0.001, kLongestSeconds),
                         "How long a rank or a launcher waits for the others before it gives up.");

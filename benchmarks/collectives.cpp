@@ -1,4 +1,5 @@
 // One rank of the benchmark of collectives: Muster's, or with the argument `mpi` Open MPI's own.
+// With a second argument, it times only the large all-reduce.
 
 #include <fmt/format.h>
 #include <mpi.h>
@@ -51,10 +52,11 @@ double median_seconds(core::ProcessGroup& process_group, bool by_mpi, bool scatt
   return seconds[kCalls / 2];
 }
 
-void measure(bool by_mpi) {
+void measure(bool by_mpi, bool is_short) {
   core::ProcessGroup& process_group = *detail::Job::of_this_process().world;
   for (const bool scatters : {false, true}) {
     for (const int mib : {1, 32}) {
+      if (is_short && (scatters || mib == 1)) continue;
       const double seconds = median_seconds(process_group, by_mpi, scatters, mib);
       if (process_group.rank() != 0) continue;
       fmt::print("{{\"call\": \"{}\", \"mib\": {}, \"seconds\": {}}}\n",
@@ -67,5 +69,6 @@ void measure(bool by_mpi) {
 }  // namespace muster
 
 int main(int argc, char** argv) {
-  return muster::run([&] { muster::measure(argc > 1 && std::string_view(argv[1]) == "mpi"); });
+  return muster::run(
+      [&] { muster::measure(argc > 1 && std::string_view(argv[1]) == "mpi", argc > 2); });
 }

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 import time
 
 import torch
@@ -35,6 +36,8 @@ def main() -> None:
     join()
     for call in ("All-reduce", "Reduce-scatter"):
         for mib in (1, 32):
+            if len(sys.argv) > 1 and (call, mib) != ("All-reduce", 32):
+                continue
             seconds = median_seconds(call, mib)
             if dist.get_rank() == 0:
                 print(json.dumps({"call": call, "mib": mib, "seconds": seconds}))

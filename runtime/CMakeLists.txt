@@ -18,6 +18,7 @@ muster_source_group(muster-runtime models
   models/hold_weights.cpp models/late_tensors.cpp models/frozen_base.cpp models/lora.cpp
   models/prepared_models.cpp models/stage_loader.cpp models/torchscript.cpp
   pipeline/layers.cpp pipeline/placement.cpp pipeline/prepared_pipeline.cpp
+  pipeline/sequential_loss.cpp
   replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
   replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp
   replicas/stragglers.cpp)

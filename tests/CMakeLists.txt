@@ -3,6 +3,7 @@ muster_target(muster-test-support)
 target_link_libraries(muster-test-support PUBLIC GTest::gmock GTest::gtest)
 target_compile_definitions(muster-test-support PRIVATE
   MUSTER_HAS_MPI=$<IF:$<BOOL:${MUSTER_HAS_MPI}>,true,false>
+  MUSTER_HAS_TCP=$<IF:$<BOOL:${MUSTER_HAS_TCP}>,true,false>
   MUSTER_BIN_DIR="$<PATH:RELATIVE_PATH,${PROJECT_BINARY_DIR}/bin,${PROJECT_BINARY_DIR}/tests/bin>")
 
 # Tests spend their time in the libraries, and optimising them would double that of the build.
@@ -112,6 +113,10 @@ endfunction()
 add_rank_tests(shm 1 2 3 4)
 add_rank_tests(mock 1 2 3)
 add_rank_tests(gpu 1 2)
+if(MUSTER_HAS_TCP)
+  add_rank_tests(tcp 3)
+  add_rank_test(tcp Collectives 5 "Collectives*-")
+endif()
 if(MUSTER_HAS_MPI)
   add_rank_tests(mpi 2 3)
   add_test(NAME Ranks.Large.2/mpi
@@ -186,6 +191,9 @@ foreach(place ${places})
   add_rank_test(${place} PipelineFsdp 4 ${staged} --pp-size 2 ${units})
   add_rank_test(${place} ContextParallelFsdp 4 ${ring} --cp-size 2 ${units})
 endforeach()
+if(MUSTER_HAS_TCP)
+  add_rank_test(tcp PipelineSliced 4 ${staged} --pp-size 2 --tp-size 2)
+endif()
 add_rank_test(mock ContextParallel 4 "ContextParallel*-" --cp-size 4)
 
 add_rank_test(shm FsdpByClass 3 "*Parity*gpt2*-"

@@ -26,9 +26,10 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
                  "Optimizer steps, in place of epochs. 0 only loads the weights.")
       ->excludes(epochs)
       ->check(between(0, kLarge));
-  auto* batch_size = app.add_option("--batch-size", parsed.batch_size, "Rows per data-parallel rank and batch.")
-      ->check(between(1, 1e9))
-      ->capture_default_str();
+  auto* batch_size =
+      app.add_option("--batch-size", parsed.batch_size, "Rows per data-parallel rank and batch.")
+          ->check(between(1, 1e9))
+          ->capture_default_str();
   auto* global_batch_size =
       app.add_option("--global-batch-size", parsed.global_batch_size,
                      "In place of that: the rows of a step, at any rank count and accumulation.")

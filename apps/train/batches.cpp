@@ -4,7 +4,8 @@ namespace muster::train {
 namespace {
 
 LoaderOptions loader_options(const Arguments& arguments, bool shuffle) {
-  return {.batch_size = static_cast<std::size_t>(arguments.global_batch_size ? 1 : arguments.batch_size),
+  return {.batch_size =
+              static_cast<std::size_t>(arguments.global_batch_size ? 1 : arguments.batch_size),
           .shuffle = shuffle,
           .seed = arguments.seed,
           .split_batches = arguments.split_batches,
@@ -15,7 +16,8 @@ LoaderOptions loader_options(const Arguments& arguments, bool shuffle) {
 
 }  // namespace
 
-Loader training_loader(Accelerator& accelerator, const Dataset& dataset, const Arguments& arguments) {
+Loader training_loader(Accelerator& accelerator, const Dataset& dataset,
+                       const Arguments& arguments) {
   if (!dataset.padded_length || !arguments.shuffle) {
     return accelerator.prepare(dataset, loader_options(arguments, arguments.shuffle));
   }
@@ -23,7 +25,8 @@ Loader training_loader(Accelerator& accelerator, const Dataset& dataset, const A
                              loader_options(arguments, /*shuffle=*/false));
 }
 
-Loader held_out_loader(Accelerator& accelerator, const Dataset& dataset, const Arguments& arguments) {
+Loader held_out_loader(Accelerator& accelerator, const Dataset& dataset,
+                       const Arguments& arguments) {
   return accelerator.prepare(dataset, loader_options(arguments, /*shuffle=*/false));
 }
 
@@ -62,7 +65,8 @@ std::set<std::int64_t> batch_sizes(const Accelerator& accelerator, const Argumen
   const std::int64_t parts = std::int64_t{ranks} * accelerator.gradient_accumulation_steps();
   std::set<std::int64_t> sizes;
   for (const std::int64_t total : {std::min(rows, full), reaches_end ? rows % full : 0}) {
-    if (total > 0) sizes.insert({std::max<std::int64_t>(total / parts, 1), ((total - 1) / parts) + 1});
+    if (total > 0)
+      sizes.insert({std::max<std::int64_t>(total / parts, 1), ((total - 1) / parts) + 1});
   }
   return sizes;
 }

@@ -14,14 +14,16 @@ struct Rows {
 };
 
 /// Collective.
-Loader training_loader(Accelerator& accelerator, const Dataset& dataset, const Arguments& arguments);
-Loader held_out_loader(Accelerator& accelerator, const Dataset& dataset, const Arguments& arguments);
+Loader training_loader(Accelerator& accelerator, const Dataset& dataset,
+                       const Arguments& arguments);
+Loader held_out_loader(Accelerator& accelerator, const Dataset& dataset,
+                       const Arguments& arguments);
 
 std::int64_t steps_of_an_epoch(const Accelerator& accelerator, const Loader& loader,
                                const Arguments& arguments);
 
-/// The batches of a window that the loader's present one makes. That is one, but a share of a global
-/// batch makes the whole window.
+/// The batches of a window that the loader's present one makes. That is one, but a share of a
+/// global batch makes the whole window.
 std::vector<Rows> parts_of(const TensorMap& batch, const Loader& loader,
                            const Accelerator& accelerator, const Arguments& arguments);
 

@@ -108,7 +108,9 @@ class Run {
       if (saves_now || step_ == steps_) require_finite_weights();
       if (saves_now) save();
     }
-    if (step_ < steps_) say(fmt::format("stopping after step {}{}", step_, arguments_.is_elastic ? "" : "; go on with --resume"));
+    if (step_ < steps_)
+      say(fmt::format("stopping after step {}{}", step_,
+                      arguments_.is_elastic ? "" : "; go on with --resume"));
     return step_ == steps_;
   }
 

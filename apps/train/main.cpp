@@ -102,11 +102,13 @@ void add_adapters(const Task& task, const Arguments& arguments) {
 }
 
 void adapt_to_launcher(Accelerator& accelerator, Arguments& arguments) {
-  arguments.is_elastic = accelerator.launch_settings().at("num_machines").find(':') != std::string::npos;
+  arguments.is_elastic =
+      accelerator.launch_settings().at("num_machines").find(':') != std::string::npos;
   if (arguments.is_elastic && arguments.steps != 0) {
     arguments.resume = !arguments.checkpoint_dir.empty();
     if (!arguments.resume) {
-      accelerator.print("without --checkpoint-dir, a lost machine costs all steps, and no new one is taken in");
+      accelerator.print(
+          "without --checkpoint-dir, a lost machine costs all steps, and no new one is taken in");
     } else if (!arguments.global_batch_size) {
       accelerator.print("without --global-batch-size, a step's rows change with the machines");
     }
@@ -114,7 +116,8 @@ void adapt_to_launcher(Accelerator& accelerator, Arguments& arguments) {
   if (!arguments.max_batch_size) return;
   const std::int64_t at_once = *arguments.max_batch_size * accelerator.data_parallel_group().size();
   const auto parts = static_cast<int>(((arguments.global_batch_size.value() - 1) / at_once) + 1);
-  accelerator.set_gradient_accumulation_steps(std::max(parts, accelerator.gradient_accumulation_steps()));
+  accelerator.set_gradient_accumulation_steps(
+      std::max(parts, accelerator.gradient_accumulation_steps()));
 }
 
 void train(Arguments arguments) {

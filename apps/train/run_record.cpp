@@ -40,7 +40,8 @@ std::set<std::string> keys_that_differ(const json& first, const json& second) {
 
 RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const std::string& data,
                      const std::string& config, std::int64_t rows_per_step)
-    : given_(arguments.given), batch_may_change_(arguments.is_elastic && !arguments.global_batch_size) {
+    : given_(arguments.given),
+      batch_may_change_(arguments.is_elastic && !arguments.global_batch_size) {
   own_["rows"] = {{kDataKey, data}, {kShuffleKey, arguments.shuffle}, {kBatchKey, rows_per_step}};
   own_["config"] = json::parse(config);
   own_["tuning"] = {{"--lr", arguments.lr},

@@ -85,7 +85,8 @@ void reduce_blocks(const Job& job, auto combine) {
   const std::size_t count = job.bytes / sizeof(Stored);
   std::size_t start = 0;
   for (; start + kBlock <= count; start += kBlock) {
-    reduce_block<Stored, Out, Wide>(job, start, std::integral_constant<std::size_t, kBlock>(), combine);
+    reduce_block<Stored, Out, Wide>(job, start, std::integral_constant<std::size_t, kBlock>(),
+                                    combine);
   }
   reduce_block<Stored, Out, Wide>(job, start, count % kBlock, combine);
 }

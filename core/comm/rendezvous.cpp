@@ -132,9 +132,7 @@ Secret job_secret(const Membership& membership) {
 
 Rendezvous::Rendezvous(const Membership& membership, const std::string& backend,
                        const std::string& card, const Summarise& summarise, Seconds timeout)
-    : timeout_(timeout),
-      address_(meeting_place(membership)),
-      secret_(job_secret(membership)) {
+    : timeout_(timeout), address_(meeting_place(membership)), secret_(job_secret(membership)) {
   Outcome outcome;
   try {
     const Beckon beckon = membership.launcher_serves_store ? meet_through_torchrun(membership)

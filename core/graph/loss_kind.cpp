@@ -27,6 +27,13 @@ enum class RowUse : std::uint8_t {
 };
 using RowUses = std::vector<RowUse>;
 
+/// As in `add` for `aten::add_.Tensor`, and for `_operator.add`.
+std::string verb_of(const Node& node) {
+  std::string name = node.op ? node.op->schema().name() : node.name;
+  if (name.ends_with('_')) name.pop_back();
+  return name.substr(name.find_last_of(":.") + 1);
+}
+
 class RowUseFinder {
  public:
   /// `rows` is the first size of the model's inputs.
@@ -74,13 +81,6 @@ class RowUseFinder {
     if (kinds.size() > 1) kinds.erase(kCount);
     if (kinds.size() > 1) return kinds.contains(kSum) || kinds.contains(kMixed) ? kMixed : kMean;
     return kinds.empty() ? kNone : *kinds.begin();
-  }
-
-  /// As in `add` for `aten::add_.Tensor`, and for `_operator.add`.
-  static std::string verb_of(const Node& node) {
-    std::string name = node.op ? node.op->schema().name() : node.name;
-    if (name.ends_with('_')) name.pop_back();
-    return name.substr(name.find_last_of(":.") + 1);
   }
 
   static RowUse over_count(RowUse use) {
@@ -149,7 +149,91 @@ class RowUseFinder {
   std::int64_t rows_;
 };
 
+/// Looks at how a graph's loss is put together.
+class LossTerms {
+ public:
+  explicit LossTerms(Graph& graph)
+      : producers_(graph.values.size()), has_data_(graph.values.size()), graph_(graph) {
+    for (std::size_t slot = 0; slot < graph.inputs; ++slot) {
+      has_data_[slot] = graph.values[slot].is_tensor && !graph.values[slot].is_state;
+    }
+    for (Node& node : graph.nodes) {
+      bool reads_data = false;
+      bool reads_flags = false;
+      for_each_slot(node.operands, [&](Slot slot) {
+        reads_data |= has_data_[slot];
+        reads_flags |= graph.values[slot].dtype == at::kBool;
+      });
+      const std::string verb = verb_of(node);
+      selects_ |= verb == "masked_select" || verb == "nonzero" || (verb == "index" && reads_flags);
+      for (const Slot slot : node.results) {
+        if (slot == kNoSlot) continue;
+        producers_[slot] = &node;
+        has_data_[slot] = reads_data && !verb.starts_with("sym_");
+      }
+    }
+  }
+
+  /// Whether it depends on the values of a batch, and not only on its sizes.
+  bool has_data(const Operand& operand) const {
+    return operand.kind == Operand::Kind::kValue && has_data_[operand.slot];
+  }
+
+  /// Whether it is linear in means that have equally many terms for each row. `is_over_size` says
+  /// that sums will do.
+  bool is_mean_over_rows(const Operand& operand, bool is_over_size = false) const {
+    static const std::vector<std::string> linear = {
+        "add", "sub", "neg", "to", "alias", "clone", "view", "reshape", "*squeeze", "identity"};
+    if (!has_data(operand)) return true;
+    Node* node = producers_[operand.slot];
+    if (node == nullptr || !node->graphs.empty()) return false;
+    const std::string verb = verb_of(*node);
+    const std::vector<Operand>& operands = node->operands;
+    const auto is_term = [&](const Operand& each) { return is_mean_over_rows(each, is_over_size); };
+    if (matches_any(linear, verb)) return std::ranges::all_of(operands, is_term);
+    if (verb == "mul")
+      return !(has_data(operands[0]) && has_data(operands[1])) &&
+             std::ranges::all_of(operands, is_term);
+    if (verb == "div") {
+      return !has_data(operands[1]) &&
+             is_mean_over_rows(operands[0], is_over_size || !operands[1].number());
+    }
+    if (selects_ || operands[0].kind != Operand::Kind::kValue ||
+        std::ranges::count(graph_.values[operands[0].slot].sizes, -1) == 0) {
+      return false;
+    }
+    const Operand* reduction = node->operand("reduction");
+    const bool adds =
+        reduction != nullptr ? reduction->number() == at::Reduction::Sum : verb == "sum";
+    if (adds) return is_over_size;
+    const Operand* target = node->operand("target");
+    const bool skips_labels = node->operand("ignore_index") != nullptr &&
+                              target->kind == Operand::Kind::kValue &&
+                              graph_.values[target->slot].dtype == at::kLong;
+    return !skips_labels && (reduction != nullptr || verb == "mean");
+  }
+
+ private:
+  std::vector<Node*> producers_;
+  std::vector<bool> has_data_;
+  const Graph& graph_;
+  /// Whether some tensor's size depends on the data.
+  bool selects_ = false;
+};
+
 }  // namespace
+
+std::string why_indivisible(Graph& graph, bool is_sum) {
+  const LossTerms terms(graph);
+  if (graph.outputs.size() > 1) {
+    return terms.has_data(graph.outputs[1]) ? "" : "its loss compares the rows with each other";
+  }
+  const Operand& first = graph.outputs.front();
+  // Such a model is only run forward.
+  const bool has_rows = std::ranges::count(graph.values[first.slot].sizes, -1) > 0;
+  if (is_sum || has_rows || terms.is_mean_over_rows(first)) return {};
+  return "its loss is neither one plain cross-entropy nor a sum or a mean over the rows";
+}
 
 std::optional<bool> is_sum_over_rows(Graph& graph) {
   RowUses inputs;

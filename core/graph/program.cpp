@@ -46,6 +46,7 @@ void Program::attach(torch::nn::Module& root, Archive& archive, const ExportedOp
     first_->outputs = {*tensor};
     first_is_sum_ = options.loss_is_sum ? options.loss_is_sum : is_sum_over_rows(*first_);
     add_label_count(*first_);
+    indivisible_ = why_indivisible(*first_, first_is_sum_.value_or(false));
     optimise(*first_, options);
   }
   optimise(whole_, options);

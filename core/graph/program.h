@@ -50,6 +50,8 @@ class Program : public std::enable_shared_from_this<Program> {
   LostBackward lost_backward_;
   mutable std::once_flag warning_;
   std::optional<bool> first_is_sum_ = false;
+  /// See `Layers::indivisible`.
+  std::string indivisible_;
   std::vector<ModuleCall> calls_;
   Graph whole_;
   /// Empty if no result is a tensor.

@@ -83,13 +83,7 @@ Layers Program::layers(std::function<Context::Checkpoint()> checkpointing) const
   for (const ExportedInput& input : signature().tensor_inputs()) {
     if (!input.shape.empty() && input.shape.front() > 0) layers.fixed_rows = input.shape.front();
   }
-  if (!first_is_sum_) {
-    layers.weigh = [](const TensorMap& /*inputs*/) -> double {
-      fail(
-          "the exported model's loss is neither a sum nor a mean over the rows, so those of "
-          "micro-batches cannot be joined; make it one, or say which with loss_is_sum");
-    };
-  }
+  if (!layers.fixed_rows) layers.indivisible = indivisible_;
   if (first_->outputs.size() == 1) return layers;
 
   const Slot count = first_->outputs[1].slot;

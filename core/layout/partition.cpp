@@ -78,16 +78,20 @@ Partition Partition::scaled(std::int64_t factor) const {
 }
 
 Partition Partition::shortest_period() const {
-  for (std::size_t length = 2; 2 * length <= runs_.size(); ++length) {
-    bool repeats = runs_.size() % length == 0;
-    for (std::size_t i = length; repeats && i < runs_.size(); ++i) {
-      const Run& earlier = runs_[i - length];
-      repeats = runs_[i] == Run{earlier.end + runs_[length - 1].end, earlier.owner};
+  if (runs_.size() < 4) return *this;
+  // Where a period ends with the owner that it starts with, those two runs have become one.
+  const std::int64_t changes =
+      std::ssize(runs_) - (runs_.front().owner == runs_.back().owner ? 1 : 0);
+  for (std::int64_t length = 2; 2 * length <= changes; ++length) {
+    const std::int64_t repeats = changes / length;
+    if (changes % length != 0 || size() % repeats != 0) continue;
+    Partition period;
+    for (const Run& run : runs_) {
+      period.append(std::min(run.end, size() / repeats) - period.size(), run.owner);
     }
-    if (!repeats) continue;
-    Partition period = *this;
-    period.runs_.resize(length);
-    return period;
+    Partition repeated;
+    for (std::int64_t i = 0; i < repeats; ++i) repeated.append(period);
+    if (repeated == *this) return period;
   }
   return *this;
 }

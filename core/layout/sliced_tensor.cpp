@@ -13,7 +13,8 @@
 namespace muster::core {
 namespace {
 
-/// A view that changes its owner more often is not worth following.
+/// A view that changes its owner more often is not worth following, unless it is a batch of
+/// sequences, which does so in each row.
 constexpr int kMaxOwnerChanges = 4096;
 
 /// Where a rank keeps its indices of the sliced dimension, as long as one stride leads through
@@ -92,7 +93,8 @@ std::optional<Slice> slice_of(const at::Tensor& tensor) {
   for (std::int64_t index = 0; index < sizes[dim]; index = slicing.owners.size()) {
     const std::int64_t start = tensor.storage_offset() + (index * stride);
     const auto [end, owner] = pattern.run_at(start);
-    if (start + block > end || ++changes > kMaxOwnerChanges) return std::nullopt;
+    if (start + block > end) return std::nullopt;
+    if (sliced->axis != SliceAxis::kContext && ++changes > kMaxOwnerChanges) return std::nullopt;
     const std::int64_t count = std::min(((end - start - block) / stride) + 1, sizes[dim] - index);
     if (!steps[owner].add(pattern.count_before(owner, start), count, stride)) return std::nullopt;
     slicing.owners.append(count, owner);

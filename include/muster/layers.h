@@ -41,10 +41,14 @@ struct Layers {
   std::function<TensorMap(TensorMap rows)> collate{};
   /// The rows of a micro-batch, if the model takes no other number.
   std::optional<std::int64_t> fixed_rows{};
+  /// If not empty, why the loss of a batch is not that of its parts. A batch is then not cut,
+  /// unless a number of micro-batches is given.
+  std::string indivisible{};
 };
 
 /// A layer for each module. They take `input` and leave `output`. If the batch has a `target`,
-/// they leave `loss(output, target)` instead.
+/// they leave `loss(output, target)` instead. That is taken for a mean over the rows, or over the
+/// integer targets other than -100, and `step` throws if it finds otherwise.
 Layers layers_of(
     const torch::nn::Sequential& model,
     std::function<at::Tensor(const at::Tensor& output, const at::Tensor& target)> loss);

@@ -40,8 +40,8 @@ class Pipeline {
   at::Tensor step(const TensorMap& batch, double factor = 1) const;
 
   /// Collective. Runs the forward passes alone, with no gradients, and gives all stages what the
-  /// layers have left. Rows are joined, and scalars are combined as losses are. With
-  /// `is_one_microbatch` the batch is not cut, and may have any shapes.
+  /// layers have left. Rows are joined, integers added up, and other scalars combined as losses
+  /// are. With `is_one_microbatch` the batch is not cut, and may have any shapes.
   TensorMap forward(const TensorMap& batch, bool is_one_microbatch = false) const;
 
   /// What the batch's loss is the mean of, for `Accelerator::accumulate`.

@@ -84,7 +84,8 @@ Settings with_counts(Settings settings) {
 std::string strategy_name(const Settings& given, const Settings& counted) {
   if (given.use_fsdp) return "fsdp";
   const bool is_for_all_gpus = !given.num_processes && given.backend == Backend::kNccl;
-  return counted.num_processes != 1 || counted.num_machines > 1 || is_for_all_gpus ? "ddp" : "single";
+  return counted.num_processes != 1 || counted.num_machines > 1 || is_for_all_gpus ? "ddp"
+                                                                                   : "single";
 }
 
 ordered_json json_of(const Resolution& resolution, const std::optional<fs::path>& file) {

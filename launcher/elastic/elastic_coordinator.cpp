@@ -43,7 +43,8 @@ void ElasticCoordinator::update(Events& events) {
   for (auto member = members_.begin(); member != members_.end();) {
     member = hear(*member, events) ? std::next(member) : members_.erase(member);
   }
-  if (const std::string lines = reception_.take_refusals(); !lines.empty() && !candidates().empty()) {
+  if (const std::string lines = reception_.take_refusals();
+      !lines.empty() && !candidates().empty()) {
     candidates().front()->guest.link.send(Warning{lines});
   }
   if (attempt_) supervise(*attempt_, events);
@@ -158,9 +159,10 @@ void ElasticCoordinator::meet(Events& events) {
     events.wake_at(last_call_ > Clock::now() ? last_call_ : next_beat_);
   } else if (!candidates().empty() && Clock::now() >= deadline_) {
     // The record stays as it is, since the others may be enough by themselves.
-    const Finish finish{1, fmt::format("muster: gave up after {} s of waiting for {}. Check that they "
-                                       "were started and can reach it, or raise --timeout\n",
-                                       plan_.timeout().count(), shortfall())};
+    const Finish finish{1,
+                        fmt::format("muster: gave up after {} s of waiting for {}. Check that they "
+                                    "were started and can reach it, or raise --timeout\n",
+                                    plan_.timeout().count(), shortfall())};
     for (Member& member : members_) member.guest.link.send(finish);
     has_ended_ = true;
   } else if (!candidates().empty() && reminder_.is_due()) {
@@ -185,8 +187,8 @@ void ElasticCoordinator::start(int machines) {
   const elastic::Generation generation{lease_.job(), record_.term, record_.starts++};
   renew_lease();
   if (has_ended_) return;
-  Attempt& attempt =
-      attempt_.emplace(Attempt{.machines = machines, .store_port = reception_.address().with_port(0).bind()});
+  Attempt& attempt = attempt_.emplace(
+      Attempt{.machines = machines, .store_port = reception_.address().with_port(0).bind()});
   const int ranks = plan_.settings.num_processes.value();
   Start start{.ranks = ranks,
               .local_size = ranks,
@@ -199,7 +201,8 @@ void ElasticCoordinator::start(int machines) {
   const std::vector<Member*> ready = candidates();
   std::vector<std::string> hosts;
   hosts.reserve(machines);
-  for (int machine = 0; machine < machines; ++machine) hosts.push_back(ready[machine]->guest.hello.host);
+  for (int machine = 0; machine < machines; ++machine)
+    hosts.push_back(ready[machine]->guest.hello.host);
   say(fmt::format("starting {} on {}: {}", count_of(machines * ranks, "rank"),
                   count_of(machines, "machine"), some_of(hosts)));
   for (Member* member : ready) {
@@ -218,8 +221,8 @@ void ElasticCoordinator::start(int machines) {
 void ElasticCoordinator::supervise(Attempt& attempt, Events& events) {
   if (attempt.result.is_bad() && !attempt.give_up_at) wind_up(attempt, kGraceAfterFailure);
   // Once some ranks have ended, the job is at its end too.
-  if (attempt.give_up_at || attempt.is_regrouping || std::ssize(attempt.running) < attempt.machines ||
-      machines_to_use() <= attempt.machines) {
+  if (attempt.give_up_at || attempt.is_regrouping ||
+      std::ssize(attempt.running) < attempt.machines || machines_to_use() <= attempt.machines) {
     return;
   }
   if (Clock::now() >= last_call_) {
@@ -249,8 +252,8 @@ void ElasticCoordinator::conclude(const Attempt& attempt) {
   for (Member& member : members_) member.machine.reset();
   const RunResult& result = attempt.result;
   const Finish outcome = result.conclusion();
-  const bool has_changed =
-      attempt.has_lost_machine || (attempt.is_regrouping && (attempt.was_cut_short || result.is_bad()));
+  const bool has_changed = attempt.has_lost_machine ||
+                           (attempt.is_regrouping && (attempt.was_cut_short || result.is_bad()));
   const bool may_retry = (result.is_worth_retrying() || result.has_stalled()) &&
                          record_.failures < plan_.settings.max_restarts;
   if (was_interrupted_ || !(has_changed || may_retry)) {
@@ -286,7 +289,8 @@ std::vector<ElasticCoordinator::Member*> ElasticCoordinator::candidates() {
 }
 
 void ElasticCoordinator::say(const std::string& text) {
-  for (Member& member : members_) member.guest.link.send(Warning{fmt::format("muster: {}\n", text)});
+  for (Member& member : members_)
+    member.guest.link.send(Warning{fmt::format("muster: {}\n", text)});
 }
 
 void ElasticCoordinator::tell_running(const Message& message) {

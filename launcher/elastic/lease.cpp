@@ -67,17 +67,19 @@ std::optional<std::int64_t> Lease::take_after(const std::optional<LeaseRecord>& 
       latest ? latest->term + 1 : std::chrono::duration_cast<milliseconds>(now).count();
   std::error_code no_folder;
   std::filesystem::create_directories(folder(), no_folder);
-  const Descriptor made(::open(file_of(term).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  const Descriptor made(
+      ::open(file_of(term).c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!made && latest) return std::nullopt;
   if (!latest) remove_old_jobs();
   return term;
 }
 
-// In place and at one length, so that a full disk does not stop it. Closing the file is what makes a
-// network file system pass it on.
+// In place and at one length, so that a full disk does not stop it. Closing the file is what makes
+// a network file system pass it on.
 void Lease::write(const LeaseRecord& record) const {
-  const std::string line = fmt::format("{:20} {:10} {:10} {:4} {:5} {}\n", record.beats, record.starts,
-                                       record.failures, record.status, record.port, record.host);
+  const std::string line =
+      fmt::format("{:20} {:10} {:10} {:4} {:5} {}\n", record.beats, record.starts, record.failures,
+                  record.status, record.port, record.host);
   const Descriptor file(::open(file_of(record.term).c_str(), O_WRONLY | O_CLOEXEC));
   if (file) std::ignore = file.write_all(std::as_bytes(std::span(line)));
 }

@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <optional>
 
-#include "launcher/plan/plan.h"
 #include "base/secret.h"
+#include "launcher/plan/plan.h"
 
 // Note [Elastic jobs]
 // Every launcher is a member, and one also runs the coordinator. That starts the ranks whenever it

@@ -113,9 +113,10 @@ Locator::Result Locator::take_term() {
   const bool succeeds = record_ && !record_->has_ended();
   std::optional<Term> term = listen();
   if (!term && !succeeds) {
-    return Finish{1, fmt::format("muster: cannot listen on {} port {}. Machine 0 must be the one at "
-                                 "--main-process-ip, and have --main-process-port free\n",
-                                 plan_.settings.main_process_ip, plan_.settings.main_process_port)};
+    return Finish{1,
+                  fmt::format("muster: cannot listen on {} port {}. Machine 0 must be the one at "
+                              "--main-process-ip, and have --main-process-port free\n",
+                              plan_.settings.main_process_ip, plan_.settings.main_process_port)};
   }
   const std::optional<std::int64_t> number = term ? lease_.take_after(record_) : std::nullopt;
   if (!number) return {};
@@ -135,7 +136,8 @@ std::optional<Locator::Term> Locator::listen() const try {
   const Settings& settings = plan_.settings;
   const bool succeeds = record_ && !record_->has_ended();
   if (plan_.machine() == 0) {
-    const Address address = Address::for_serving(settings.main_process_ip, settings.main_process_port);
+    const Address address =
+        Address::for_serving(settings.main_process_ip, settings.main_process_port);
     Descriptor listener = address.try_listen();
     if (!listener && succeeds) listener = address.with_port(0).try_listen();
     if (listener) return Term{std::move(listener), {.host = settings.main_process_ip}};

@@ -22,7 +22,8 @@ class Locator {
   /// A trusted connection, a term that has been taken, the end for this launcher, or nothing yet.
   using Result = std::variant<std::monostate, Connection, Term, Finish>;
 
-  Locator(const Plan& plan, const Secret& secret) : plan_(plan), secret_(secret), lease_(plan, secret) {}
+  Locator(const Plan& plan, const Secret& secret)
+      : plan_(plan), secret_(secret), lease_(plan, secret) {}
 
   const Lease& lease() const { return lease_; }
   /// Call it after each wait, for as long as there is no link. `own` is the address of this

@@ -66,7 +66,8 @@ class ElasticMember {
                                 "firewall. For another to take its place, share a --rdzv-dir\n",
                                 plan_.timeout().count(), locator_.last_try())};
     } else if (!coordinator_ && reminder_.is_due()) {
-      std::cerr << fmt::format("muster: waiting for machine 0 at {}\n", printable(locator_.last_try()));
+      std::cerr << fmt::format("muster: waiting for machine 0 at {}\n",
+                               printable(locator_.last_try()));
     }
   }
 
@@ -133,8 +134,9 @@ class ElasticMember {
       Events::suspend();
       if (has_ranks()) workers_->deliver(SIGCONT);
     } else if (is_interrupt(signal) && !finish_) {
-      finish_ = {128 + signal, leaves ? "muster: this machine has left the job, as a signal told it\n"
-                                      : interruption_report(signal)};
+      finish_ = {128 + signal, leaves
+                                   ? "muster: this machine has left the job, as a signal told it\n"
+                                   : interruption_report(signal)};
       leave_by_ = from_now(Seconds(plan_.settings.grace_period_seconds) + kReportingTime);
     }
   }

@@ -128,7 +128,8 @@ void plan_elastic(Plan& plan) {
   }
   if (plan.machines_to_use(plan.machines()) > 0) return;
   fail(
-      "the mesh takes ranks in groups of {}, which no {} to {} machines have with --num-processes {} "
+      "the mesh takes ranks in groups of {}, which no {} to {} machines have with --num-processes "
+      "{} "
       "each; change one of them",
       settings.model_parallel_size() * settings.fsdp_shard_size.value_or(1),
       settings.min_machines.value(), plan.machines(), *settings.num_processes);
@@ -138,7 +139,8 @@ void plan_elastic(Plan& plan) {
 
 Settings Plan::settings_of_ranks(int machine_count) const {
   Settings told = settings;
-  told.num_processes = settings.is_elastic() ? settings.num_processes.value() * machine_count : ranks();
+  told.num_processes =
+      settings.is_elastic() ? settings.num_processes.value() * machine_count : ranks();
   return told;
 }
 

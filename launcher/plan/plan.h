@@ -17,7 +17,9 @@ struct Plan {
   std::vector<Host> hosts;
 
   /// In an elastic job, at its largest.
-  int ranks() const { return settings.num_processes.value() * (settings.is_elastic() ? machines() : 1); }
+  int ranks() const {
+    return settings.num_processes.value() * (settings.is_elastic() ? machines() : 1);
+  }
   int machines() const { return settings.num_machines.value(); }
   int machine() const { return settings.machine_rank.value(); }
   Seconds timeout() const { return Seconds(settings.timeout_seconds); }

@@ -89,7 +89,8 @@ std::optional<Message> decode_message(const std::string& bytes) try {
   return std::nullopt;
 }
 
-std::string why_refused(const Connection& connection, const std::string& place, const Secret& secret) {
+std::string why_refused(const Connection& connection, const std::string& place,
+                        const Secret& secret) {
   if (connection.fault() == Connection::Fault::kWrongSecret) {
     return fmt::format(
         "the launcher at {} has another secret than {} on {}. Copy machine 0's secret file to "

@@ -17,7 +17,8 @@ inline Seconds link_timeout(Seconds timeout) { return std::min(timeout, Seconds(
 
 /// For a handshake that has failed at `place`: the cause and the remedy. Empty if another try may
 /// go better.
-std::string why_refused(const Connection& connection, const std::string& place, const Secret& secret);
+std::string why_refused(const Connection& connection, const std::string& place,
+                        const Secret& secret);
 
 /// A connection between two launchers.
 class Link {

@@ -110,7 +110,8 @@ struct Relay {
 struct Ping {};
 struct Pong {};
 
-using Message = std::variant<Hello, Failing, Arrived, LeftEarly, Stalled, Ended, Warning, Start,
-                             Abort, Finish, Relay, Ping, Pong, HeldUp, Leaving, Welcome, Spare, Regroup>;
+using Message =
+    std::variant<Hello, Failing, Arrived, LeftEarly, Stalled, Ended, Warning, Start, Abort, Finish,
+                 Relay, Ping, Pong, HeldUp, Leaving, Welcome, Spare, Regroup>;
 
 }  // namespace muster::launcher

@@ -23,8 +23,8 @@ std::vector<Reception::Guest> Reception::take_guests() {
     if (refused_.size() >= kMaxRefused || !refused_.insert(host).second) continue;
     const std::string remedy =
         secret_file_.empty() ? "" : "; if it is of this job, give it a copy of " + secret_file_;
-    refusals_ += fmt::format("muster: turned away a launcher at {}: it has another secret{}\n", host,
-                             printable(remedy));
+    refusals_ += fmt::format("muster: turned away a launcher at {}: it has another secret{}\n",
+                             host, printable(remedy));
   }
   std::vector<Guest> guests;
   silent_.remove_if([&](Link& link) {

@@ -66,11 +66,15 @@ struct KeepOwnPositions : torch::autograd::Function<KeepOwnPositions> {
 /// See Note [Where a sequence is sliced].
 void slice_input(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
-  const bool is_linear = op.operator_name().name == "aten::linear";
+  const bool is_linear = op.operator_name().name != "aten::embedding";
   c10::IValue& given = arguments[is_linear ? 0 : 1];
   const at::Tensor input = given.toTensor();
-  core::ProcessGroup* ranks =
-      SlicingWeights::get().group_of(arguments[is_linear ? 1 : 0].toTensor());
+  const at::Tensor weight = arguments[is_linear ? 1 : 0].toTensor();
+  core::ProcessGroup* ranks = SlicingWeights::get().group_of(weight);
+  // `torch::nn::Linear` multiplies by the transpose itself.
+  if (ranks == nullptr && weight.dim() == 2 && weight.is_view()) {
+    ranks = SlicingWeights::get().group_of(at::Tensor(weight._base()));
+  }
   const auto sliced = core::SlicedStorage::of(input);
   const bool is_whole_sequence = ranks != nullptr && input.dim() == (is_linear ? 3 : 2) &&
                                  input.layout() == at::kStrided && !input.is_nested() &&
@@ -93,7 +97,7 @@ const torch::Library* install_kernels() {
   // Never destroyed: operators may still run while the process exits.
   auto* library =
       new torch::Library(torch::Library::IMPL, "aten", core::kSequenceKey, __FILE__, __LINE__);
-  for (const char* name : {"embedding", "linear"}) {
+  for (const char* name : {"embedding", "linear", "matmul"}) {
     library->impl(name, torch::CppFunction::makeFromBoxedFunction<&slice_input>());
   }
   return library;

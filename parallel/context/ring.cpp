@@ -3,7 +3,9 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/logaddexp.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include <fmt/format.h>
 
 #include <limits>
@@ -173,19 +175,48 @@ at::Tensor zeros_for_queries(const Ring::Operands& own, std::int64_t width) {
       .transpose(1, 2);
 }
 
+/// A mask such as the lowest float swallows the scores of a query that sees nothing else, which
+/// then attends to all those keys alike. It swallows the logarithm of their number too, so that is
+/// kept apart. It is 0 for other queries.
+class SwallowedCounts {
+ public:
+  explicit SwallowedCounts(const at::Tensor& log_sum_exp) : so_far_(at::zeros_like(log_sum_exp)) {}
+
+  /// Returns what the difference of the two sums lacks.
+  at::Tensor merge(const Chunk& rows, const at::Tensor& bias, const at::Tensor& its_sum,
+                   const at::Tensor& sum_so_far) {
+    constexpr double kSwallows = -1e8;
+    const at::Tensor counts = bias.eq(bias.amax(-1, /*keepdim=*/true)).sum(-1).to(its_sum.dtype());
+    const at::Tensor is_swallowed = its_sum.lt(kSwallows);
+    const at::Tensor its = at::where(is_swallowed, counts.log(), 0);
+    const at::Tensor earlier = rows.in(so_far_);
+    const at::Tensor lacking = its.sub(earlier);
+    earlier.copy_(at::where(is_swallowed.logical_and(its_sum.eq(sum_so_far)),
+                            at::logaddexp(its, earlier),
+                            at::where(its_sum.gt(sum_so_far), its, earlier)));
+    return lacking;
+  }
+
+ private:
+  at::Tensor so_far_;
+};
+
 }  // namespace
 
 std::pair<at::Tensor, at::Tensor> Ring::forward(const Operands& own) const {
   const at::Tensor output = zeros_for_queries(own, own.value.size(3));
   const at::Tensor log_sum_exp = zeros_for_queries(own, 1).squeeze(3).fill_(kUnseen);
   const Round round(*this, own);
+  std::optional<SwallowedCounts> swallowed;
+  if (own.mask.defined() && own.mask.is_floating_point()) swallowed.emplace(log_sum_exp);
   round.go_round([&](int turn, const KeyBuffer& held) {
     round.for_each_block(
         turn, held, [&](const AttentionBlock& block, const Chunk& rows, const Chunk& /*keys*/) {
           const auto [part, its_sum] = block.forward();
           const at::Tensor so_far = rows.in(log_sum_exp);
-          const at::Tensor share =
-              its_sum.sub(so_far).sigmoid_().masked_fill_(its_sum.eq(kUnseen), 0);
+          const at::Tensor share = its_sum.sub(so_far);
+          if (swallowed) share.add_(swallowed->merge(rows, block.bias, its_sum, so_far));
+          share.sigmoid_().masked_fill_(its_sum.eq(kUnseen), 0);
           rows.in(output).lerp_(part.to(output.scalar_type()), share.unsqueeze(3));
           so_far.copy_(at::logaddexp(so_far, its_sum));
         });

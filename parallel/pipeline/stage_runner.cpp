@@ -41,6 +41,9 @@ std::int64_t writes_to(const at::Tensor& tensor) {
   return tensor.is_inference() ? 0 : tensor._version();
 }
 
+/// Among a message's values, it keeps the next stage from taking that input from its own batch.
+std::string erased_mark(const std::string& name) { return "\n" + name; }
+
 class StageRunner {
  public:
   StageRunner(const Stages& stages, const Timetable& timetable,
@@ -97,9 +100,11 @@ class StageRunner {
     const auto [pass, source, microbatch] = instruction.action;
     const int destination = instruction.destination();
     core::ProcessGroup& ranks = *stages_.ranks;
-    const std::string tag =
-        fmt::format("stage {} waiting for stage {}'s {} of micro-batch {}", destination, source,
-                    pass == Pass::kForward ? "activations" : "gradients", microbatch);
+    const std::string tag = fmt::format(
+        "passing the {} of micro-batch {} from stage {} on rank {} to stage {} on rank {}",
+        pass == Pass::kForward ? "activations" : "gradients", microbatch, source,
+        ranks.members().ranks[source % ranks.size()], destination,
+        ranks.members().ranks[destination % ranks.size()]);
     if (instruction.kind == Instruction::Kind::kReceive) {
       inbox_[{destination, microbatch}] =
           receive_message(ranks, source % ranks.size(), tag, *stages_.context);
@@ -117,12 +122,16 @@ class StageRunner {
     // Each tensor that is watched, with how often it has been written.
     std::map<std::string, std::pair<at::Tensor, std::int64_t>> before;
     for (const auto& [name, tensor] : inputs) {
+      if (values.erase(erased_mark(name)) > 0) continue;
       if (values.emplace(name, tensor).second) before[name] = {tensor, writes_to(tensor)};
     }
     for (const std::string& name : message.aliased)
       before[name] = {values.at(name), writes_to(values.at(name))};
     for (std::size_t i = stages_.cuts[place.first]; i < stages_.cuts[place.first + 1]; ++i) {
       stages_.layers->list[i].run(values);
+    }
+    for (const auto& [name, tensor] : inputs) {
+      if (!values.contains(name) && !is_last(place.first)) values[erased_mark(name)] = at::ones({});
     }
     for (const auto& [name, watched] : before) {
       const bool is_unchanged = writes_to(watched.first) == watched.second;
@@ -133,8 +142,7 @@ class StageRunner {
       } else if (!is_unchanged) {
         fail(
             "stage {} changes '{}' in place, which shared its memory with another value on the "
-            "stage "
-            "before; change a clone, or cut the pipeline elsewhere",
+            "stage before; change a clone, or cut the pipeline elsewhere",
             place.first, name);
       }
     }

@@ -55,7 +55,8 @@ class CheckpointDirectory {
     bool overwrites = false;
   };
 
-  explicit CheckpointDirectory(const std::filesystem::path& folder) : CheckpointDirectory(folder, folder) {}
+  explicit CheckpointDirectory(const std::filesystem::path& folder)
+      : CheckpointDirectory(folder, folder) {}
   /// It renames and removes through `fenced`. See Note [Fencing].
   CheckpointDirectory(std::filesystem::path folder, std::filesystem::path fenced)
       : folder_(std::move(folder)), fenced_(std::move(fenced)) {}

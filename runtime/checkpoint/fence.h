@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <memory>
 
-
 // Note [Fencing]
 // When an elastic job has started its ranks again, those of an earlier start may still live: cut
 // off, or suspended with the folder's lock in their hands and a rename to come. No check of theirs

@@ -210,8 +210,8 @@ bool can_hold_checkpoints(const std::filesystem::path& folder, bool makes_folder
 
 }  // namespace
 
-FolderLock lock_folder(core::ProcessGroup& process_group,
-                                  const std::filesystem::path& folder, bool makes_folder) {
+FolderLock lock_folder(core::ProcessGroup& process_group, const std::filesystem::path& folder,
+                       bool makes_folder) {
   // So that all ranks have let go of the locks that they are done with.
   process_group.run(core::barrier(kLocking));
   std::shared_ptr<Fence> fence;

@@ -17,7 +17,7 @@ struct FolderLock {
 /// while the ranks' results live. Throws if another job has. A folder that is absent, cannot be
 /// written or is one checkpoint gets no lock, since nothing can be saved there. An elastic job
 /// takes the lock from its own earlier starts.
-FolderLock lock_folder(core::ProcessGroup& process_group,
-                                  const std::filesystem::path& folder, bool makes_folder);
+FolderLock lock_folder(core::ProcessGroup& process_group, const std::filesystem::path& folder,
+                       bool makes_folder);
 
 }  // namespace muster::state

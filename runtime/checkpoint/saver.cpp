@@ -94,7 +94,8 @@ Saver::Save Saver::begin(const Order& order) {
   const std::string id = core::broadcast_text(process_group_, kSaving,
                                               fmt::format("{:08x}{:08x}", random(), random()));
   const std::shared_ptr<Fence>& fence = folders_.front().lock.fence;
-  Save save{.directory = CheckpointDirectory(order.folder, fence ? fence->path() : order.folder), .options = order.options};
+  Save save{.directory = CheckpointDirectory(order.folder, fence ? fence->path() : order.folder),
+            .options = order.options};
   if (run_.empty()) run_ = id;
   if (branch_.empty()) branch_ = id;
   ++line_[branch_];

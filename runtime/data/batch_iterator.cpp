@@ -53,7 +53,8 @@ class DatasetIterator final : public BatchIterator {
         .info = {.examples = step.is_shortened ? filled.shortened().count : filled.count,
                  .real_examples = filled.real,
                  .is_last = plan_.rank_batch(step.following, loader_.rank()).count == 0}};
-    if (const auto all = has_ended_ || plan_.fixed_total > 0 ? uneven_total(step.size) : std::nullopt) {
+    if (const auto all =
+            has_ended_ || plan_.fixed_total > 0 ? uneven_total(step.size) : std::nullopt) {
       loaded.share = {filled.real, *all, plan_.batch_size};
     }
     if (step.is_shortened) loaded.filled_size = filled.count;
@@ -135,7 +136,9 @@ class DatasetIterator final : public BatchIterator {
     const LoaderOptions& options = loader_.options;
     const auto size = loader_.sizes.at(static_cast<std::size_t>(loader_.process_group.rank()));
     epoch_ = source.traits().is_stream
-                 ? stream_epoch(source, plan_, start_, options.global_batch_size.value_or(options.batch_size), loader_.stream_was_read)
+                 ? stream_epoch(source, plan_, start_,
+                                options.global_batch_size.value_or(options.batch_size),
+                                loader_.stream_was_read)
                  : indexed_epoch(source, plan_, start_, size.value(), options.shuffle);
     ahead_ = epoch_->next();
   }

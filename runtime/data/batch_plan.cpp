@@ -17,7 +17,9 @@ RankBatch BatchPlan::rank_batch(std::size_t global_size, std::size_t rank) const
     const std::size_t share = global_size / ranks;
     const std::size_t rest = global_size % ranks;
     const std::size_t real = share + (rank < rest ? 1 : 0);
-    return {.first = (rank * share) + std::min(rank, rest), .count = std::max<std::size_t>(real, 1), .real = real};
+    return {.first = (rank * share) + std::min(rank, rest),
+            .count = std::max<std::size_t>(real, 1),
+            .real = real};
   }
   const std::size_t each = tail == Tail::kLevel ? (global_size + ranks - 1) / ranks : batch_size;
   const std::size_t first = rank * each;

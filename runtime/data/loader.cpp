@@ -52,8 +52,10 @@ void check_options(const Loader& loader) {
     }
   }
   if (options.split_batches && options.batch_size % ranks != 0) {
-    fail("split_batches cannot divide a batch_size of {} among {} ranks; use a multiple of {}, or global_batch_size",
-         options.batch_size, ranks, ranks);
+    fail(
+        "split_batches cannot divide a batch_size of {} among {} ranks; use a multiple of {}, or "
+        "global_batch_size",
+        options.batch_size, ranks, ranks);
   }
   if (options.shuffle && traits.is_stream) {
     fail("a stream cannot be shuffled by its loader; turn shuffle off, and shuffle in the stream");
@@ -67,14 +69,15 @@ void check_options(const Loader& loader) {
 
 std::vector<std::string> shared_facts(const Loader& loader, std::optional<std::size_t> size) {
   const LoaderOptions& options = loader.options;
-  std::vector<std::string> facts = {fmt::format("batch_size {}", options.batch_size),
-                                    fmt::format("global_batch_size {}", options.global_batch_size.value_or(0)),
-fmt::format("shuffle {}", options.shuffle),
-                                    fmt::format("drop_last {}", options.drop_last),
-                                    fmt::format("even_batches {}", options.even_batches),
-                                    fmt::format("split_batches {}", options.split_batches),
-                                    fmt::format("shard {}", options.shard),
-                                    fmt::format("dispatch_batches {}", loader.is_dispatched)};
+  std::vector<std::string> facts = {
+      fmt::format("batch_size {}", options.batch_size),
+      fmt::format("global_batch_size {}", options.global_batch_size.value_or(0)),
+      fmt::format("shuffle {}", options.shuffle),
+      fmt::format("drop_last {}", options.drop_last),
+      fmt::format("even_batches {}", options.even_batches),
+      fmt::format("split_batches {}", options.split_batches),
+      fmt::format("shard {}", options.shard),
+      fmt::format("dispatch_batches {}", loader.is_dispatched)};
   if (options.shard && !loader.is_dispatched) {
     facts.push_back(size ? fmt::format("{} examples", *size) : "no size");
   }

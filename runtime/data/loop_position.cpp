@@ -64,14 +64,17 @@ std::optional<Share> training_share(const core::ProcessGroup& ranks) {
     if (!loop.share || loop.share->all_examples != share.all_examples ||
         loop.share->batch_size != share.batch_size) {
       fail(
-          "a loader's last {} examples, or its global batch, are shared unevenly among the ranks, and cannot be weighed "
-          "apart from another loader's batch in the same step; set drop_last and a batch that the ranks divide, or fetch batches "
+          "a loader's last {} examples, or its global batch, are shared unevenly among the ranks, "
+          "and cannot be weighed "
+          "apart from another loader's batch in the same step; set drop_last and a batch that the "
+          "ranks divide, or fetch batches "
           "that are not trained on under torch::NoGradGuard",
           share.all_examples);
     }
     if (!loop.is_in_step) {
       fail(
-          "a loader's last {} examples, or its global batch, are shared unevenly among the ranks, and cannot be weighed "
+          "a loader's last {} examples, or its global batch, are shared unevenly among the ranks, "
+          "and cannot be weighed "
           "apart from the batch before them; call backward() for each batch before the loop "
           "fetches the next, skipping neither the first nor the one before an uneven one, or set "
           "drop_last and a batch that the ranks divide",

@@ -1,5 +1,7 @@
 #include "runtime/data/training_input.h"
 
+#include <ATen/ops/scalar_tensor.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -38,13 +40,20 @@ std::optional<double> TrainingInput::start_batch(std::optional<double> weight) {
   return weight;
 }
 
-double TrainingInput::start_backward(bool is_in_accumulate) const {
+double TrainingInput::start_backward(bool is_in_accumulate, std::optional<double> weight) const {
   if (process_group_.size() == 1) return 1;
   const auto share =
       is_in_accumulate && is_weighed_ ? std::nullopt : training_share(process_group_);
   random_streams::part(process_group_);
   stock_loaders::note_backward();
   count_backward_pass();
+  if (weight && !(is_in_accumulate && is_weighed_)) {
+    const double own = share && share->own_examples == 0 ? 0 : *weight;
+    const at::Tensor mean = at::scalar_tensor(own, at::kDouble);
+    process_group_.run(
+        core::all_reduce("weighing the replicas' batches", mean, Reduction::kMean).between_hosts());
+    return own > 0 ? own / mean.item<double>() : 0;
+  }
   if (!share) return 1;
   return static_cast<double>(share->own_examples) * process_group_.size() /
          static_cast<double>(std::max<std::size_t>(share->all_examples, 1));

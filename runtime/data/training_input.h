@@ -23,8 +23,9 @@ class TrainingInput {
 
   /// For `accumulate`. Turns the weight that the program gave into that for the window.
   std::optional<double> start_batch(std::optional<double> weight);
-  /// For each backward pass. Returns a factor for its loss, on top of the window's.
-  double start_backward(bool is_in_accumulate) const;
+  /// For each backward pass. Returns a factor for its loss, on top of the window's. With
+  /// what the loss is the mean of, it is collective.
+  double start_backward(bool is_in_accumulate, std::optional<double> weight) const;
   /// Collective.
   void note_step();
 

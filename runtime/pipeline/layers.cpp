@@ -1,7 +1,9 @@
 #include <muster/layers.h>
+#include <muster/loss.h>
 
 #include "base/fail.h"
 #include "core/model/module_tree.h"
+#include "runtime/pipeline/sequential_loss.h"
 
 namespace muster {
 
@@ -34,11 +36,15 @@ Layers layers_of(const torch::nn::Sequential& model,
           values["output"] = model->begin()[static_cast<std::ptrdiff_t>(i)].forward(given->second);
         }));
   }
-  layers.list.push_back({"loss", [loss = std::move(loss)](TensorMap& values) {
-                           if (!values.contains("target")) return;
-                           values["loss"] = loss(values.at("output"), values.at("target"));
-                           values.erase("output");
-                         }});
+  layers.list.push_back({"loss", detail::SequentialLoss{std::move(loss)}});
+  layers.weigh = [](const TensorMap& inputs) {
+    const auto target = inputs.find("target");
+    if (target != inputs.end() && target->second.scalar_type() == at::kLong) {
+      return target->second.ne(LinearCrossEntropyOptions().ignore_index).sum().item<double>();
+    }
+    const auto input = inputs.find("input");
+    return input != inputs.end() ? static_cast<double>(input->second.size(0)) : 1;
+  };
   return layers;
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/mesh_sizes.h"
+#include "core/model/module_tree.h"
 #include "core/tensor/adapter.h"
 #include "core/text.h"
 
@@ -15,12 +16,46 @@ static_assert(static_cast<ScheduleKind>(StageSchedule::kInterleaved) ==
                   ScheduleKind::kInterleaved &&
               static_cast<ScheduleKind>(StageSchedule::kZeroBubble) == ScheduleKind::kZeroBubble);
 
-PipelineOptions completed(PipelineOptions options, const Settings& settings) {
-  constexpr int kMicrobatchesPerRank = 4;
-  if (!options.microbatches) {
-    options.microbatches = settings.pp_microbatches.value_or(
-        settings.pp_size > 1 ? kMicrobatchesPerRank * settings.pp_size : 1);
+namespace {
+
+std::string why_indivisible(ModuleRef model, const Layers& layers) {
+  if (!layers.indivisible.empty()) return layers.indivisible;
+  const core::ModuleTree tree(model);
+  for (const core::ModuleTree* module : tree.modules()) {
+    const bool counts = std::ranges::any_of(module->buffers, [](const auto& buffer) {
+      return buffer.path.ends_with("num_batches_tracked");
+    });
+    if (counts || module->class_name.starts_with("BatchNorm"))
+      return "its batch norms take statistics over the rows";
   }
+  return {};
+}
+
+int microbatches_for(const std::optional<int>& given, const Job& job,
+                     const std::string& indivisible) {
+  constexpr int kMicrobatchesPerRank = 4;
+  const int stages = job.settings.pp_size;
+  if (indivisible.empty()) return given.value_or(stages > 1 ? kMicrobatchesPerRank * stages : 1);
+  if (job.membership.rank == 0 && given > 1) {
+    core::warn(fmt::format("in micro-batches the model does not train as on whole ones, because {}",
+                           indivisible));
+  } else if (job.membership.rank == 0 && !given && stages > 1) {
+    core::warn(fmt::format(
+        "batches go through the pipeline whole, so one stage works at a time, because {}. "
+        "--pp-microbatches cuts them anyway, and trains on the mean of the parts' losses",
+        indivisible));
+  }
+  return given.value_or(1);
+}
+
+}  // namespace
+
+PipelineOptions completed(PipelineOptions options, const Job& job, ModuleRef model,
+                          const Layers& layers) {
+  const Settings& settings = job.settings;
+  options.microbatches =
+      microbatches_for(options.microbatches ? options.microbatches : settings.pp_microbatches, job,
+                       why_indivisible(model, layers));
   if (*options.microbatches < 1) {
     fail("a pipeline was given {} micro-batches; it needs 1 or more", *options.microbatches);
   }
@@ -42,6 +77,12 @@ pp::Cuts choose_cuts(const Layers& layers, const PipelineOptions& options, const
   pp::Cuts cuts = pp::named_cuts(layers.list, options.cuts);
   if (ranks == 1) return {0, layers.list.size()};
   if (!options.cuts.empty()) {
+    if (options.schedule == ScheduleKind::kInterleaved && std::ssize(options.cuts) + 1 == ranks) {
+      fail(
+          "an interleaved schedule needs two stages on each of the {} ranks; give {} cuts, and not "
+          "{}",
+          ranks, (2 * ranks) - 1, options.cuts.size());
+    }
     if ((options.cuts.size() + 1) % ranks == 0) return cuts;
     fail("{} cuts make {} stages, which {} pipeline ranks cannot share equally; give {} or {}",
          options.cuts.size(), options.cuts.size() + 1, ranks, ranks - 1, (2 * ranks) - 1);

@@ -9,7 +9,8 @@
 namespace muster::detail {
 
 /// With what the launcher's settings and the defaults make of the empty ones.
-PipelineOptions completed(PipelineOptions options, const Settings& settings);
+PipelineOptions completed(PipelineOptions options, const Job& job, ModuleRef model,
+                          const Layers& layers);
 
 /// Throws if the model does not fit the mesh, and names those that it would.
 pp::Cuts choose_cuts(const Layers& layers, const PipelineOptions& options, const Job& job);

@@ -12,6 +12,7 @@
 #include "core/text.h"
 #include "core/torch/default_generators.h"
 #include "runtime/pipeline/placement.h"
+#include "runtime/pipeline/sequential_loss.h"
 
 namespace muster {
 namespace detail {
@@ -39,7 +40,7 @@ PreparedPipeline::PreparedPipeline(const std::shared_ptr<Training>& training, Mo
                                    PipelineOptions pipeline)
     : training_(training),
       layers_(std::move(layers)),
-      options_(completed(std::move(pipeline), training->settings())) {
+      options_(completed(std::move(pipeline), training->models().job(), model, layers_)) {
   PreparedModels& models = training->models();
   const Job& job = models.job();
   stages_ = {&layers_, choose_cuts(layers_, options_, job), &job.along(core::kPipelineAxis),
@@ -60,6 +61,10 @@ PreparedPipeline::PreparedPipeline(const std::shared_ptr<Training>& training, Mo
       place_tensors(tensors, layers_, stages_.cuts, stages_.ranks->size());
   training->add_model(model, options, placement);
   for (const core::ModelTensor& entry : tensors.tensors) {
+    if (!entry.is_parameter && !placement.empty() && placement[entry.index] != std::vector{rank} &&
+        !entry.tensor.is_inference()) {
+      others_buffers_[entry.name()] = entry.tensor;
+    }
     if (!placement.empty() && std::ranges::count(placement[entry.index], rank) == 0) continue;
     stages_.own.insert(entry.tensor.unsafeGetTensorImpl());
     for (const at::Tensor& twin : entry.twins) stages_.own.insert(twin.unsafeGetTensorImpl());
@@ -171,7 +176,16 @@ std::vector<TensorMap> PreparedPipeline::run(const std::vector<pp::Microbatch>& 
                           static_cast<std::uint64_t>(action.microbatch)}));
     std::optional<core::GeneratorScope> own_draws;
     if (seed) own_draws.emplace(own);
+    std::vector<std::int64_t> writes;
+    for (const auto& [name, buffer] : others_buffers_) writes.push_back(buffer._version());
     body();
+    for (auto before = writes.begin(); const auto& [name, buffer] : others_buffers_) {
+      if (buffer._version() == *before++) continue;
+      fail(
+          "stage {} changes the buffer '{}', which is not its own alone; list it in the tensors of "
+          "the layers that use it, and cut the pipeline so that they are in one stage",
+          action.stage, name);
+    }
   };
   fsdp::Requests& requests = training()->models().requests();
   return pp::run_stages(
@@ -196,6 +210,10 @@ TensorMap PreparedPipeline::join(const Parts& parts, const std::vector<TensorMap
             "erase it, or run the batch as one",
             name, core::shape_text(piece.sizes()), parts.rows[i]);
       }
+      if (piece.dim() == 0 && at::isIntegralType(piece.scalar_type(), /*includeBool=*/false)) {
+        sum = sum.defined() ? sum.add(piece) : piece;
+        continue;
+      }
       // The loss of a micro-batch that has no labels is no number.
       if (piece.dim() > 0 || (factor == 0 && parts.weight > 0)) continue;
       const at::Tensor term =
@@ -214,18 +232,17 @@ at::Tensor PreparedPipeline::step(const TensorMap& batch, double factor) {
   }
   Parts parts = cut(batch);
   agree_on(batch, parts, /*is_cut=*/true);
-  // So that the replicas' losses are weighted too.
-  std::shared_ptr<void> window;
-  if (layers_.weigh && !owner->state().is_in_batch() && owner->state().window_steps() == 1) {
-    window = owner->accumulate(parts.weight);
-  }
+  auto* sequential = layers_.list.back().run.target<SequentialLoss>();
+  if (sequential != nullptr) sequential->takes_samples = std::has_single_bit(++steps_);
   const auto autocast = core::AutocastState::of_this_thread(stages_.ranks->device().type());
   at::Tensor loss;
-  owner->backward_in_parts([&](double of_pass) {
+  const auto weight = layers_.loss_is_sum ? std::nullopt : std::optional(parts.weight);
+  owner->backward_in_parts(weight, [&](double of_pass) {
     std::vector<pp::Microbatch> microbatches = parts.microbatches;
     for (pp::Microbatch& part : microbatches) part.factor *= factor * of_pass;
     loss = join(parts, run(microbatches, autocast)).at("loss");
   });
+  if (sequential != nullptr) sequential->require_divisible(layers_);
   return loss;
 }
 

@@ -51,7 +51,10 @@ class PreparedPipeline {
   /// One of the model's, by which to tell that it is still prepared.
   at::Tensor witness_;
   std::map<std::pair<int, bool>, pp::Timetable> timetables_;
+  /// Those that this rank must not change.
+  TensorMap others_buffers_;
   std::uint64_t calls_ = 0;
+  std::uint64_t steps_ = 0;
 };
 
 }  // namespace muster::detail

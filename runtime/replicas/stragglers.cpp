@@ -29,7 +29,8 @@ void Stragglers::note_step() {
   examples_ += loop ? loop->batch.examples : 1;
   if (steps_ % kWindowSteps != 1) return;
 
-  const auto busy = std::chrono::ceil<std::chrono::microseconds>(busy_now() - start_) / kWindowSteps;
+  const auto busy =
+      std::chrono::ceil<std::chrono::microseconds>(busy_now() - start_) / kWindowSteps;
   core::ProcessGroup& peers = job_.stage();
   auto all = core::gather_numbers(peers, "comparing the ranks' speed",
                                   {static_cast<std::size_t>(busy.count()), examples_});

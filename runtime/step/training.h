@@ -66,7 +66,7 @@ class Training : public std::enable_shared_from_this<Training> {
   void backward(const at::Tensor& loss, bool retain_graph);
   /// Makes one pass of all that `run` makes through `core::take_backward`, for losses that are
   /// multiplied by its argument.
-  void backward_in_parts(const std::function<void(double)>& run);
+  void backward_in_parts(std::optional<double> weight, const std::function<void(double)>& run);
   std::shared_ptr<void> accumulate(std::optional<double> weight);
   void end_accumulation();
   std::shared_ptr<void> no_sync();
@@ -172,6 +172,8 @@ class Training : public std::enable_shared_from_this<Training> {
   bool has_told_window_steps_ = false;
   /// Inside `backward_in_parts`.
   bool is_in_parts_ = false;
+  /// What its loss is the mean of, by which the replicas are weighted.
+  std::optional<double> weight_of_parts_;
   /// Of all optimizers together.
   std::uint64_t steps_taken_ = 0;
   bool has_mentioned_local_sgd_ = false;

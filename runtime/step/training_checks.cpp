@@ -123,7 +123,8 @@ void Training::mention_unused_settings() const {
   if (settings().fsdp_offload_params && models_.process_group().device().is_cpu()) {
     core::warn("fsdp_offload_params has no effect: the ranks train on the CPU already");
   }
-  if (checkpointing_.is_unused()) {
+  // Of a pipeline, this rank sees only its own stages.
+  if (checkpointing_.is_unused() && settings().pp_size == 1) {
     core::warn(
         "activation checkpointing is switched on, but the model calls no block through "
         "muster::maybe_checkpoint, so it has no effect");

@@ -28,11 +28,14 @@ void Training::backward(const at::Tensor& loss, bool retain_graph) {
   loss.backward({}, retain_graph);
 }
 
-void Training::backward_in_parts(const std::function<void(double)>& run) {
+void Training::backward_in_parts(std::optional<double> weight,
+                                 const std::function<void(double)>& run) {
   const auto restore = c10::make_scope_exit([this, outer = std::exchange(asked_for_pass, this)] {
     asked_for_pass = outer;
     is_in_parts_ = false;
+    weight_of_parts_.reset();
   });
+  weight_of_parts_ = weight;
   is_in_parts_ = true;
   take_pass({.accumulates = true, .run = run, .has_collectives = [] { return true; }});
 }
@@ -107,7 +110,7 @@ void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Te
   if (!is_in_parts_) traced.emplace(core::Activity::kBackward, "backward");
   const core::AutocastScope full_precision(models_.process_group().device().type(), std::nullopt);
   const double in_window = state_.is_in_batch() ? batch_.loss_factor : plain_loss_factor();
-  const double factor = in_window * input_.start_backward(state_.is_in_batch());
+  const double factor = in_window * input_.start_backward(state_.is_in_batch(), weight_of_parts_);
   const double scale = scaler_ ? scaler_->scale() : 1;
   apply_sync();
   core::GradientFactor& hooks = models_.gradient_factor();

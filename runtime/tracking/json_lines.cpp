@@ -51,7 +51,8 @@ std::optional<std::size_t> first_line_from(const std::filesystem::path& path, st
 
 class JsonLinesTracker final : public Tracker {
  public:
-  explicit JsonLinesTracker(const std::filesystem::path& folder) : path_(folder / "metrics.jsonl"), file_(path_) {
+  explicit JsonLinesTracker(const std::filesystem::path& folder)
+      : path_(folder / "metrics.jsonl"), file_(path_) {
     // An earlier run may have been cut off in the middle of a line.
     if (!file_.is_empty_or_ends_with('\n')) file_.append("\n");
   }

@@ -2,7 +2,8 @@ import shutil
 import subprocess
 
 import pytest
-from machines import Machine, connect, wait_until
+
+from benchmarks.machines import cluster, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -14,14 +15,8 @@ def secret(tmp_path, monkeypatch):
 
 @pytest.fixture
 def machines(tmp_path):
-    made = []
-    try:
-        made.extend(Machine(name, tmp_path) for name in ("alpha", "beta"))
-        connect(*made)
+    with cluster(2, tmp_path) as (_, made):
         yield made
-    finally:
-        for machine in made:
-            machine.shut_down()
 
 
 @pytest.fixture

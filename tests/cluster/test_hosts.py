@@ -5,7 +5,8 @@ import time
 
 import pytest
 from jobs import BIN, GLOO_SUM, SmallRun
-from machines import wait_until
+
+from benchmarks.machines import wait_until
 
 LAUNCH = [BIN / "muster", "launch", "--cpu"]
 
@@ -88,10 +89,10 @@ def test_launchers_on_each_machine_run_python_ranks(machines):
         assert f"{rank} 3" in job.succeed().splitlines()
 
 
-def test_cpu_ranks_without_mpi_are_told_how(machines, tmp_path):
-    for job in on_each(machines, *SmallRun(tmp_path).command(2)):
+def test_shared_memory_between_machines_is_refused(machines, tmp_path):
+    for job in on_each(machines, "--backend", "shm", *SmallRun(tmp_path).command(2)):
         assert job.wait() == 1
-        assert job.output().count("--backend mpi --mpirun-hostfile") == 1, job.output()
+        assert job.output().count("use --backend tcp") == 1, job.output()
 
 
 def test_a_cut_link_ends_both_launchers(machines):

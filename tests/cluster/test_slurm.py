@@ -1,5 +1,10 @@
+import os
+from pathlib import Path
+
 import pytest
 from jobs import BIN, SmallRun
+
+from benchmarks.machines import wait_until
 
 LAUNCH = [BIN / "muster", "launch", "--cpu"]
 SHOW_PLACE = ["sh", "-c", "echo $(hostname) $RANK/$WORLD_SIZE $LOCAL_RANK $MASTER_ADDR"]
@@ -10,6 +15,7 @@ SHOW_PLACE = ["sh", "-c", "echo $(hostname) $RANK/$WORLD_SIZE $LOCAL_RANK $MASTE
     [
         pytest.param(["srun", "-N1", "-n3"], id="srun"),
         pytest.param(["srun", "-N2", "-n3", "--mpi=pmix"], id="srun-on-two-nodes"),
+        pytest.param(["srun", "-N2", "-n3"], id="srun-over-tcp"),
         pytest.param(["salloc", "-N1", "-n3", "-w", "alpha", *LAUNCH], id="launch"),
         pytest.param(
             ["salloc", "-N2", "-n3", *LAUNCH, "--backend", "mpi"], id="launch-on-two-nodes"
@@ -45,3 +51,18 @@ def test_a_batch_job_is_not_taken_for_the_step_that_submitted_it(machines, slurm
 
 def test_nodes_that_would_stay_idle_are_pointed_out(machines, slurm):
     assert "has 2 nodes" in machines[0].run("salloc", "-N2", *LAUNCH, "true", **slurm)
+
+
+def test_the_batch_script_saves_before_its_time_is_up_and_is_requeued(machines, slurm, tmp_path):
+    run = SmallRun(tmp_path)
+    script = Path(__file__).parents[2] / "configs/slurm/elastic.sbatch"
+    saving = ["--checkpoint-dir", tmp_path / "saved", "--steps", 10**9]
+    variables = slurm | {"PATH": f"{BIN}:{os.environ['PATH']}", "MUSTER_CPU": "true"}
+    submit = ["sbatch", "--parsable", "--nodes=2", "-o", tmp_path / "out", script]
+    job = machines[0].run(*submit, *run.command(2), *saving, **variables).strip()
+    wait_until(lambda: run.metrics.exists() and run.metrics.stat().st_size > 0)
+    machines[0].run("scancel", "--batch", "--signal=USR1", job, **slurm)
+    wait_until(lambda: "Restarts=1" in machines[0].run("scontrol", "show", "job", job, **slurm))
+    steps = len(run.losses_of_muster())
+    assert (tmp_path / f"saved/checkpoint-{steps}").is_dir()
+    assert "2 ranks on 2 machines" in (tmp_path / "out").read_text()

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import BIN, SmallRun, small_model
-from machines import Machine, wait_until
+
+from benchmarks.machines import Machine, wait_until
 
 LAUNCH = [BIN / "muster", "launch", "--cpu", "--num-processes"]
 TEXT = Path(__file__)

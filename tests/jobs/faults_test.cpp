@@ -52,8 +52,7 @@ TEST_P(Faults, AStalledStageIsNamedWithWhoWaitsForIt) {
   const Outcome job = run(launch(3) + Command{"--pp-size", "3", "--timeout", timeout()} +
                           scenario("stalls-a-stage"));
   EXPECT_EQ(job.status, 1);
-  EXPECT_THAT(job.err,
-              testing::ContainsRegex("stage [02] waiting for stage 1|stage 1 waiting for stage 0"));
+  EXPECT_THAT(job.err, mentions("of micro-batch", "stage 1 on rank 1"));
   EXPECT_THAT(job.err, mentions("for rank 1"));
 }
 
@@ -68,6 +67,13 @@ TEST_P(Faults, ASaveThatWasNotWaitedForIsFinished) {
       EXPECT_EQ(merged.status, 0) << end << ": " << merged.err;
     }
   }
+}
+
+TEST(Speed, ARankThatIsSteadilySlowerIsNamedOnce) {
+  const Outcome job = run(launch(3) + scenario("is-slow", "steadily"));
+  EXPECT_THAT(job.err, mentions("rank 1 on "));
+  EXPECT_EQ(occurrences(job.err, "steadily slower"), 1U);
+  EXPECT_EQ(run(launch(3) + scenario("is-slow", "once")).err, "");
 }
 
 TEST(Errors, OutliveAWrapperThatSucceedsReachTheLogAndSteerNoTerminal) {
@@ -172,7 +178,9 @@ TEST_P(Faults, AGroupHasTheSameChecks) {
       mentions("s for rank 2,", "all_reduce()"));
 }
 
-INSTANTIATE_TEST_SUITE_P(With, Faults, testing::ValuesIn(cpu_backends() + Command{"mock", "gpu"}),
+INSTANTIATE_TEST_SUITE_P(With, Faults,
+                         testing::ValuesIn(cpu_backends() + network_backends() +
+                                           Command{"mock", "gpu"}),
                          [](const auto& test) { return test.param; });
 
 TEST(Errors, EndAJobThatEvenAnAbortCannotFreeFromTheDriver) {

@@ -76,6 +76,38 @@ def test_trains_as_one_process_does(model, mesh):
     model.expect_like_pytorch()
 
 
+class OwnLoss(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.words = kind, torch.nn.Embedding(20, 8)
+        self.body, self.head = torch.nn.Linear(8, 8), torch.nn.Linear(8, 20)
+
+    def forward(self, ids, labels):
+        x = self.body(self.words(ids)).tanh()
+        logits, cross_entropy = self.head(x).flatten(0, 1), torch.nn.functional.cross_entropy
+        if self.kind == "masked":
+            return cross_entropy(logits, labels.flatten(), reduction="sum") / labels.ge(0).sum()
+        if self.kind == "two terms":
+            return cross_entropy(logits, labels.flatten()) + x.square().mean()
+        if self.kind == "contrastive":
+            return cross_entropy(
+                self.head(x[:, 0]) @ self.head(x[:, 1]).T, torch.arange(ids.shape[0])
+            )
+        return logits.square().mean() + 2 * torch.nn.functional.l1_loss(x, x.cos())
+
+
+@pytest.mark.parametrize("kind", ["masked", "two terms", "contrastive", "means"])
+def test_a_batch_is_cut_only_if_its_loss_allows(tmp_path, kind):
+    ids = torch.randint(20, (10, 9))
+    labels = ids.masked_fill(torch.arange(9) >= torch.arange(10)[:, None], -100)
+    eager = OwnLoss(kind)
+    job = FileRun(tmp_path, eager, [{"ids": ids, "labels": labels}] * 2)
+    job.optimizer, job.lr = "sgd", 0.1
+    printed = launch(2, "--pp-size", 2, "sh", "-c", '"$@" 2>&1', "-", *job.command(1))
+    assert job.losses_of_muster() == pytest.approx(job.train_in_pytorch(eager), abs=1e-5)
+    assert ("one stage works at a time" in printed) == (kind != "means")
+
+
 def test_resumes_on_other_meshes_with_accumulation_and_recomputation(model, tmp_path):
     saving = ["--checkpoint-dir", tmp_path, "--resume"]
     again = ["--activation-checkpointing", "true"]

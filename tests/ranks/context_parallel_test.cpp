@@ -44,10 +44,10 @@ Tensor distances(const Tensor& x) {
 }
 
 struct WholeLlama : LlamaImpl {
-  Tensor loss(int reader, int step, std::int64_t length) {
+  Tensor loss(int reader, int step, std::int64_t length, std::int64_t rows = 3) {
     const auto generator = at::detail::createCPUGenerator((100 * step) + reader);
     const Tensor ids =
-        torch::randint(kVocabulary, {1, length + 1}, generator, torch::kLong).to(device());
+        torch::randint(kVocabulary, {rows, length + 1}, generator, torch::kLong).to(device());
     const auto [states, weight] = model->head_operands(model->last_states({ids.slice(1, 0, -1)}));
     return linear_cross_entropy(states, weight, ids.slice(1, 1));
   }
@@ -85,6 +85,12 @@ TEST_F(ContextParallel, AttentionIsThatOfOneProcessWithAnyMask) {
       [](const Tensor& x) {
         const Tensor is_token = torch::arange(x.size(1), x.device()) < (x.size(1) / 3) + 1;
         return attend(x, torch::stack({is_token, is_token.flip(0)}).view({2, 1, 1, -1}), false);
+      },
+      // Left padding, as Transformers masks it.
+      [](const Tensor& x) {
+        const Tensor is_seen = distances(x).ge(0) & torch::arange(x.size(1), x.device()).ge(2);
+        return attend(x, is_seen.logical_not() * std::numeric_limits<float>::lowest(), false)
+            .detach();
       },
       // The first queries see nothing.
       [](const Tensor& x) { return attend(x, distances(x).ge(2), false); },
@@ -132,6 +138,15 @@ TEST_F(ContextParallel, ALlamaSendsOnlyItsKeysRoundTheRing) {
   };
   // A send and a receive for each turn but the last, forward and backward.
   EXPECT_EQ(starting("passing keys round"), LlamaImpl::kLayers * 4 * (cp_size - 1));
+  EXPECT_THAT(tags, testing::Not(testing::Contains(testing::HasSubstr("argument of"))));
+}
+
+TEST_F(ContextParallel, LibTorchsLinearLayerDividesRowsOfNumbers) {
+  const auto model = seeded<Mixer>();
+  accelerator.prepare(model);
+  const Tensor rows = torch::linspace(-1, 1, 3 * 19 * 8, device()).view({3, 19, 8});
+  const auto tags = collectives_of([&] { attend(model->up(rows), distances(rows).ge(0), false); });
+  EXPECT_THAT(tags, testing::Contains(testing::StartsWith("passing keys round")));
   EXPECT_THAT(tags, testing::Not(testing::Contains(testing::HasSubstr("argument of"))));
 }
 
@@ -192,7 +207,7 @@ TEST_F(ContextParallel, EachRankHasItsShareOfTheActivations) {
   if (device() != mock::kDevice) GTEST_SKIP() << "only the mock counts bytes";
   const auto held_by = [](WholeLlama& llama) {
     const std::size_t before = mock::usage(device()).bytes;
-    const Tensor loss = llama.loss(0, 0, 1024);
+    const Tensor loss = llama.loss(0, 0, 1024, 2);
     return static_cast<double>(mock::usage(device()).bytes - before);
   };
   const double whole = held_by(*reference<WholeLlama>());

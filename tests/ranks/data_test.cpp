@@ -56,6 +56,23 @@ TEST_F(CollectivesOfData, MetricsSeeEachExampleOnce) {
                [&](const auto& loader) { EXPECT_EQ(epoch(loader), ids_below(25)); });
 }
 
+TEST_F(CollectivesOfData, AGlobalBatchIsTheSameAtAnyRankCount) {
+  for (const std::size_t total : {2, 7}) {
+    in_each_mode(15, {.global_batch_size = total}, [&](const auto& loader) {
+      std::size_t first = 0;
+      for (auto& batch : loader) {
+        const std::size_t end = std::min<std::size_t>(first + total, 15);
+        EXPECT_EQ(ids_of(accelerator.gather_for_metrics(batch).data), ids_below(end, first));
+        first = end;
+      }
+      EXPECT_EQ(first, 15U);
+    });
+  }
+  EXPECT_THAT(
+      [&] { (void)accelerator.prepare(Numbers(9), {.batch_size = 2, .global_batch_size = 4}); },
+      fails_with("global_batch_size", "does not go with batch_size"));
+}
+
 TEST_F(CollectivesOfData, WithDropLastNothingMoreIsTrimmed) {
   for (const std::size_t count : {2, 35}) {
     in_each_mode(count, {.batch_size = 8, .drop_last = true}, [&](const auto& loader) {

@@ -206,6 +206,78 @@ TEST_F(Pipelined, ASequentialTrainsAndInfers) {
                     plain->forward(input(0, 0)), kTolerance));
 }
 
+TEST_F(Pipelined, ASequentialsLossIsThatOfTheWholeBatchOrIsRefused) {
+  const auto make = [](bool normalises) {
+    torch::manual_seed(0);
+    nn::Sequential layers(nn::Linear(kWidth, kWidth), nn::Linear(kWidth, kWidth));
+    if (normalises) layers->push_back(nn::BatchNorm1d(kWidth));
+    layers->push_back(nn::Linear(kWidth, kWords));
+    layers->to(device());
+    return layers;
+  };
+  const auto rows_of = [&](int reader) {
+    const Tensor target = batch_of(reader, 0).at("labels").select(1, 0);
+    const Tensor rows = torch::arange(target.numel() * kWidth, device()).add(reader).sin();
+    return TensorMap{{"input", rows.view({-1, kWidth})}, {"target", target}};
+  };
+  const auto mean = [](const Tensor& output, const Tensor& target) {
+    return nn::functional::cross_entropy(output, target);
+  };
+  for (const bool normalises : {false, data_ranks == 1}) {
+    nn::Sequential plain = make(normalises);
+    std::vector<Tensor> outputs;
+    std::vector<Tensor> targets;
+    for (int reader = 0; reader < data_ranks; ++reader) {
+      outputs.push_back(plain->forward(rows_of(reader).at("input")));
+      targets.push_back(rows_of(reader).at("target"));
+    }
+    mean(torch::cat(outputs), torch::cat(targets)).backward();
+    torch::optim::SGD(plain->parameters(), 1).step();
+
+    const nn::Sequential model = make(normalises);
+    const Pipeline pipeline = accelerator.prepare_pipeline(model, layers_of(model, mean));
+    torch::optim::SGD sgd(model->parameters(), 1);
+    Optimizer optimizer = accelerator.prepare(sgd);
+    {
+      const Scope window = accelerator.accumulate();
+      pipeline.step(rows_of(data_rank));
+    }
+    optimizer.step();
+    accelerator.save_model(model, folder());
+    expect_close(whole_state(model.ptr()), state_of(*plain), kTolerance);
+    accelerator.free_memory();
+  }
+
+  const nn::Sequential model = make(false);
+  const auto sum = [](const Tensor& output, const Tensor& /*target*/) {
+    return output.square().sum();
+  };
+  const Pipeline pipeline =
+      accelerator.prepare_pipeline(model, layers_of(model, sum), {}, {.microbatches = 2});
+  const Tensor rows = rows_of(0).at("input");
+  const auto step = [&] { pipeline.step({{"input", rows}, {"target", rows}}); };
+  if (stage + 1 == stages) {
+    EXPECT_THAT(step, fails_with("two micro-batches together", "loss_is_sum"));
+  } else {
+    step();
+  }
+}
+
+TEST_F(Pipelined, AnErasedInputStaysSoAndCountsAddUp) {
+  const auto model = seeded<Skipping>();
+  Layers layers = model->layers();
+  layers.list.front().run = [run = layers.list.front().run](TensorMap& values) {
+    run(values);
+    values.erase("ids");
+  };
+  layers.list.back().run = [](TensorMap& values) {
+    values = {{"count", values.at("labels").ge(0).sum() + (values.contains("ids") ? 1000 : 0)}};
+  };
+  const Pipeline pipeline = accelerator.prepare_pipeline(model, layers, {}, {.microbatches = 3});
+  const TensorMap batch = batch_of(data_rank, 0);
+  expect_close(pipeline.forward(batch), {{"count", batch.at("labels").ge(0).sum()}}, 0);
+}
+
 TEST_F(Pipelined, EvaluationGivesAllStagesTheRowsAndTheLoss) {
   const auto plain = reference<Skipping>();
   const auto model = seeded<Skipping>();

@@ -9,4 +9,6 @@ if [ "${TEST_DEVICE:-}" = gpu ] && [ "$(count_gpus 2>/dev/null)" -lt "$WORLD_SIZ
   export NCCL_HOSTID="rank-$RANK" NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo
   export NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1
 fi
+# Under tcp they pose as machines of one and two ranks.
+[ "${MUSTER_BACKEND:-}" != tcp ] || export GROUP_RANK=$(((RANK + 1) / 2))
 exec "${0%.sh}" "$@"

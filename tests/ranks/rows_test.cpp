@@ -52,6 +52,23 @@ TEST_F(LastBatch, TrainsLikeOneProcessOnTheRealExamples) {
   }
 }
 
+TEST_F(LastBatch, AndEveryOtherCountsOnceInAGlobalBatchThatTheRanksDoNotDivide) {
+  const Tensor rows = random_rows(17);
+  for (const std::int64_t total : {2, 7}) {
+    Twins<Net> twins(accelerator);
+    for (const Tensor& batch : rows.split(total)) {
+      twins.plain->loss(batch.to(device())).backward();
+      twins.step_plain();
+    }
+    for (auto& batch : accelerator.prepare(RowSet(rows), {.global_batch_size = total})) {
+      accelerator.backward(twins.model->loss(batch.data));
+      twins.step();
+    }
+    twins.expect_equal();
+    accelerator.free_memory();
+  }
+}
+
 TEST_F(LastBatch, CountsOnceUnderAccumulation) {
   accelerator.set_gradient_accumulation_steps(2);
   for (const std::int64_t count : {global + 1, (3 * global) - 3, (4 * global) - 1}) {

@@ -91,6 +91,20 @@ void stall_a_stage(Accelerator& accelerator) {
       .step({{"input", input(0, 0)}, {"target", input(0, 0)}});
 }
 
+/// Rank 1 pauses in each step, or only in one.
+void train_with_a_slow_rank(Accelerator& accelerator, bool is_steady) {
+  const auto model = seeded<Net>();
+  torch::optim::SGD sgd(model->parameters(), 0);
+  Optimizer optimizer = accelerator.prepare(model, sgd);
+  for (int step = 0; step < 22; ++step) {
+    if (accelerator.process_index() == 1 && (is_steady || step == 8)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(is_steady ? 150 : 1000));
+    }
+    accelerator.backward(model->loss(input(accelerator.process_index(), step)));
+    optimizer.step();
+  }
+}
+
 }  // namespace
 
 void play_scenario(const std::string& name, const std::string& argument) {
@@ -117,6 +131,8 @@ void play_scenario(const std::string& name, const std::string& argument) {
     accelerator.backward(model->loss(input(0, 0)));
   } else if (name == "disturbs-a-group") {
     disturb_a_group(accelerator, argument);
+  } else if (name == "is-slow") {
+    train_with_a_slow_rank(accelerator, argument == "steadily");
   } else if (name == "stalls-a-stage") {
     stall_a_stage(accelerator);
   } else if (name == "reads-a-cast-weight-alone") {

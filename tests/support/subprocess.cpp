@@ -51,6 +51,8 @@ std::vector<std::string> cpu_backends() {
   return MUSTER_HAS_MPI ? Command{"shm", "mpi"} : Command{"shm"};
 }
 
+std::vector<std::string> network_backends() { return MUSTER_HAS_TCP ? Command{"tcp"} : Command{}; }
+
 std::string read_file(const fs::path& path) {
   std::ostringstream text;
   text << std::ifstream(path, std::ios::binary).rdbuf();

@@ -21,6 +21,8 @@ Command launch(int ranks);
 Command launch_machine(int machine, int machines, int ranks, int port);
 /// Those that this build has.
 std::vector<std::string> cpu_backends();
+/// `tcp`, if this build has it. It differs from `shm` only for ranks that pose as several machines.
+std::vector<std::string> network_backends();
 
 std::string read_file(const std::filesystem::path& path);
 void write_file(const std::filesystem::path& path, const std::string& text);

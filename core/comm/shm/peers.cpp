@@ -54,9 +54,7 @@ Peers::Peers(int rank, Segment own, const std::vector<std::string>& cards, Secon
   }
 }
 
-std::size_t Peers::header_bytes() const {
-  return whole_pages(segments_.size() * sizeof(Link));
-}
+std::size_t Peers::header_bytes() const { return whole_pages(segments_.size() * sizeof(Link)); }
 
 std::vector<std::optional<std::size_t>> Peers::begin(const Members& members,
                                                      std::string description,
@@ -106,7 +104,8 @@ bool Peers::has_arrived(int peer) const {
 
 void Peers::wait_for(int peer) const {
   static const auto processors = ::sysconf(_SC_NPROCESSORS_ONLN);
-  for (const auto start = Clock::now(); local_size_ <= processors && Clock::now() - start < kSpin;) {
+  for (const auto start = Clock::now();
+       local_size_ <= processors && Clock::now() - start < kSpin;) {
     if (has_arrived(peer)) return;
   }
   Link& theirs = link(peer, rank_);

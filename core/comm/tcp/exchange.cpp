@@ -168,8 +168,8 @@ class Exchange {
       partials[machine] = scratch_.data() + (machine * own.size());
       receive(topology_.delegate(machine, own_), {partials[machine], own.size()});
     }
-    const Bytes result =
-        op_.result.defined() ? clipped(bytes_in(op_.result), start, piece_bytes_) : piece(own_, start);
+    const Bytes result = op_.result.defined() ? clipped(bytes_in(op_.result), start, piece_bytes_)
+                                              : piece(own_, start);
     reduction.finish(result.data(), partials, result.size(), op_.accumulate);
     own_partials_.pop_front();
   }

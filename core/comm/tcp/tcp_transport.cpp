@@ -31,7 +31,8 @@ class TcpTransport final : public HostTransport {
     const bool knows_address =
         !meeting.is_loopback() || Address::for_serving(membership.host, 0).is_loopback();
     const Address here = knows_address ? meeting.route_from_here() : meeting.all_interfaces();
-    channel_ = std::make_unique<tcp::Channel>(membership.rank, here, job_secret(membership), timeout);
+    channel_ =
+        std::make_unique<tcp::Channel>(membership.rank, here, job_secret(membership), timeout);
     shm::Segment segment = shm::Segment::create(membership.local_size);
     // Each launcher counts as a machine, since its ranks may have a network of their own.
     const Card own{shm::machine_identity() + " " + membership.launcher, segment.card(),
