@@ -17,6 +17,7 @@ subtrees:
       - file: docs/launching
       - file: docs/configuration
       - file: docs/clusters
+      - file: docs/elastic
       - file: docs/gpus
       - file: docs/checkpoints
       - file: docs/big-models

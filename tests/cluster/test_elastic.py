@@ -190,13 +190,15 @@ class Faults:
 def test_a_hundred_faults_in_one_job(tmp_path):
     with cluster(4, tmp_path) as (switch, machines):
         launcher = ["--num-machines", "2:4", "--max-restarts", 100, "--use-fsdp"]
-        run = ElasticRun(tmp_path, machines, 900, *launcher)
+        run = ElasticRun(tmp_path, machines, 1400, *launcher)
         for machine in machines:
             run.start(machine)
         run.advance(1)
         faults = Faults(run, switch)
-        for _ in range(100):
-            faults.pick_a_moment()
+        for number in range(100):
+            # The faults must keep up with the job, however fast the machine is.
+            if run.done() < 200 + 8 * number:
+                faults.pick_a_moment()
             faults.strike()
         print(f"\nthe last fault came at step {run.done()}")
         assert run.done() < run.steps
