@@ -22,5 +22,7 @@ bool send(std::string_view message);
 inline constexpr char kArrived = '\0';
 /// Sent by a rank of an elastic job whose program has been told to save and stop.
 inline constexpr char kYielded = '\1';
+/// Sent by such a rank after its first optimizer step.
+inline constexpr char kStepped = '\2';
 
 }  // namespace muster::error_channel

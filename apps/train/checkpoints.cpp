@@ -58,6 +58,22 @@ void repeat_to_multiple_of(Dataset& dataset, std::size_t count) {
   dataset.rows = (dataset.rows + count - 1) / count * count;
 }
 
+/// Collective. Throws unless each machine that reads the data has the same.
+std::string common_fingerprint(Accelerator& accelerator, const Dataset& dataset,
+                               const Arguments& arguments) {
+  const bool reads = arguments.dispatch_batches ? accelerator.is_main_process()
+                                                : accelerator.is_local_main_process();
+  const std::vector<std::string> all =
+      accelerator.gather_object(reads ? dataset.fingerprint() : std::string());
+  for (std::size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank].empty() || all[rank] == all.front()) continue;
+    throw Error(
+        fmt::format("--data has {} on rank 0, but {} on rank {}; give all machines the same file",
+                    all.front(), all[rank], rank));
+  }
+  return all.front();
+}
+
 }  // namespace
 
 void require_fit_for_checkpoints(const Arguments& arguments) {
@@ -78,6 +94,19 @@ void require_fit_for_checkpoints(const Arguments& arguments) {
                     "--checkpoint-dir another folder",
                     earlier.front().string()));
   }
+}
+
+std::int64_t saved_global_batch(const fs::path& folder) {
+  const nlohmann::json::json_pointer rows("/state/loaders/0/global_batch");
+  std::vector<fs::path> all = checkpoints_at(folder);
+  std::ranges::sort(all, std::greater(),
+                    [](const fs::path& path) { return std::pair(path.native().size(), path); });
+  for (const fs::path& checkpoint : all) {
+    std::ifstream file(checkpoint / kManifest);
+    const auto manifest = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
+    if (manifest.contains(rows)) return manifest.at(rows);
+  }
+  return 0;
 }
 
 void require_output_beside_checkpoints(const Arguments& arguments) {
@@ -106,8 +135,7 @@ Checkpoints::Checkpoints(Accelerator& accelerator, const Task& task, Dataset& da
     repeat_to_multiple_of(dataset, static_cast<std::size_t>(rows));
     return;
   }
-  const std::string data =
-      accelerator.broadcast(accelerator.is_main_process() ? dataset.fingerprint() : std::string());
+  const std::string data = common_fingerprint(accelerator, dataset, arguments);
   if (arguments.keep_best) {
     held_out_fingerprint_ = accelerator.broadcast(
         accelerator.is_main_process() ? held_out.value().fingerprint() : std::string());

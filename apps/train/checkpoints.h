@@ -9,6 +9,8 @@ namespace muster::train {
 
 /// The first save would be refused too, but only after the steps before it.
 void require_fit_for_checkpoints(const Arguments& arguments);
+/// The rows of a batch of all ranks, in the folder's latest checkpoint. 0 if there is none.
+std::int64_t saved_global_batch(const std::filesystem::path& folder);
 
 /// Throws if --output is a checkpoint, or will be one.
 void require_output_beside_checkpoints(const Arguments& arguments);

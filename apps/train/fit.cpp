@@ -63,6 +63,7 @@ class Run {
  private:
   /// After the first, which is slow.
   static constexpr std::int64_t kProfiledSteps = 5;
+  static constexpr std::chrono::minutes kBetweenSaves{5};
 
   void resume() {
     const std::optional<std::uint64_t> step = checkpoints_.resume(loader_, steps_);
@@ -104,7 +105,8 @@ class Run {
       report(result);
       if (held_out_ && is_due(eval_every())) evaluate(*held_out_);
       is_preempted = saves && step_ < steps_ && accelerator_.preempted();
-      const bool saves_now = saves && (is_preempted || is_due(arguments_.checkpoint_every));
+      const bool saves_now =
+          saves && (is_preempted || is_due(arguments_.checkpoint_every) || is_overdue());
       if (saves_now || step_ == steps_) require_finite_weights();
       if (saves_now) save();
     }
@@ -120,6 +122,12 @@ class Run {
 
   bool is_due(std::int64_t every) const {
     return step_ == steps_ || (every > 0 && step_ % every == 0);
+  }
+
+  /// Collective. An elastic job that was given no interval saves by the clock.
+  bool is_overdue() {
+    return arguments_.is_elastic && arguments_.checkpoint_every == 0 &&
+           accelerator_.broadcast(Clock::now() >= next_save_);
   }
 
   const TensorMap& next_batch() {
@@ -228,8 +236,12 @@ class Run {
   }
 
   void save() {
+    constexpr int kWorkPerSave = 20;
+    const auto start = Clock::now();
     checkpoints_.save(static_cast<std::uint64_t>(step_),
                       [this](const std::filesystem::path& path) { say("saved " + path.string()); });
+    next_save_ = Clock::now() +
+                 std::max<Clock::duration>(kBetweenSaves, kWorkPerSave * (Clock::now() - start));
   }
 
   void log(const LogValues& values) {
@@ -258,6 +270,7 @@ class Run {
   std::int64_t steps_;
   Optimizers optimizers_;
   std::int64_t step_ = 0;
+  Clock::time_point next_save_ = Clock::now() + kBetweenSaves;
   std::optional<Loader::Iterator> batch_;
   /// On rank 0.
   std::optional<Progress> progress_;

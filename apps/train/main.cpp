@@ -101,17 +101,26 @@ void add_adapters(const Task& task, const Arguments& arguments) {
                           .task_type = task.peft_task()});
 }
 
+/// Epochs and the schedule count steps, so those must keep their size when the ranks change.
+void keep_first_global_batch(Accelerator& accelerator, Arguments& arguments) {
+  const std::int64_t saved =
+      accelerator.is_main_process() ? saved_global_batch(arguments.checkpoint_dir) : 0;
+  const std::int64_t rows =
+      accelerator.broadcast(saved > 0 ? saved : rows_per_step(accelerator, arguments));
+  arguments.global_batch_size = rows;
+  arguments.max_batch_size = arguments.batch_size;
+  arguments.split_batches = false;
+  accelerator.print("a step has ", rows,
+                    " rows at any size, as at the first start; see --global-batch-size");
+}
+
 void adapt_to_launcher(Accelerator& accelerator, Arguments& arguments) {
-  arguments.is_elastic =
-      accelerator.launch_settings().at("num_machines").find(':') != std::string::npos;
-  if (arguments.is_elastic && arguments.steps != 0) {
-    arguments.resume = !arguments.checkpoint_dir.empty();
-    if (!arguments.resume) {
-      accelerator.print(
-          "without --checkpoint-dir, a lost machine costs all steps, and no new one is taken in");
-    } else if (!arguments.global_batch_size) {
-      accelerator.print("without --global-batch-size, a step's rows change with the machines");
-    }
+  if (arguments.is_elastic && arguments.steps != 0 && arguments.checkpoint_dir.empty()) {
+    accelerator.print(
+        "without --checkpoint-dir, a lost machine costs all steps, and no new one is taken in");
+  } else if (arguments.is_elastic && arguments.steps != 0) {
+    arguments.resume = true;
+    if (!arguments.global_batch_size) keep_first_global_batch(accelerator, arguments);
   }
   if (!arguments.max_batch_size) return;
   const std::int64_t at_once = *arguments.max_batch_size * accelerator.data_parallel_group().size();
@@ -121,8 +130,12 @@ void adapt_to_launcher(Accelerator& accelerator, Arguments& arguments) {
 }
 
 void train(Arguments arguments) {
-  // With a global batch, each of the loader's batches is a whole step.
-  Accelerator accelerator({.sync_with_dataloader = !arguments.global_batch_size});
+  arguments.is_elastic =
+      PartialState().launch_settings().at("num_machines").find(':') != std::string::npos;
+  const bool has_global_batch =
+      arguments.global_batch_size || (arguments.is_elastic && !arguments.checkpoint_dir.empty());
+  // Each of the loader's batches is then a whole step.
+  Accelerator accelerator({.sync_with_dataloader = !has_global_batch});
   adapt_to_launcher(accelerator, arguments);
   std::optional<apps::TextHelper> helper(std::in_place);
   arguments.model = apps::locate_model(accelerator, *helper, arguments.model);

@@ -41,7 +41,8 @@ std::set<std::string> keys_that_differ(const json& first, const json& second) {
 RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const std::string& data,
                      const std::string& config, std::int64_t rows_per_step)
     : given_(arguments.given),
-      batch_may_change_(arguments.is_elastic && !arguments.global_batch_size) {
+      is_unasked_(arguments.resume && !arguments.given.contains("--resume")) {
+  own_["start"] = {{"--model", arguments.model_name}, {"--seed", arguments.seed}};
   own_["rows"] = {{kDataKey, data}, {kShuffleKey, arguments.shuffle}, {kBatchKey, rows_per_step}};
   own_["config"] = json::parse(config);
   own_["tuning"] = {{"--lr", arguments.lr},
@@ -70,7 +71,7 @@ RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const 
 }
 
 TensorMap RunRecord::state_dict() const {
-  const std::string text = own_.dump();
+  const std::string text = own_.dump(-1, ' ', false, json::error_handler_t::replace);
   return {{"json", at::tensor(std::vector<std::uint8_t>(text.begin(), text.end()))}};
 }
 
@@ -83,13 +84,13 @@ void RunRecord::load_state_dict(const TensorMap& state) {
 std::vector<std::string> RunRecord::changes(bool has_steps_left) const {
   std::vector<std::string> lines;
   if (saved_.is_null()) return lines;
-  for (const std::string_view part : {"rows", "config", "tuning"}) {
+  for (const std::string_view part : {"rows", "config", "tuning", "start"}) {
+    if (part == "start" && !(is_unasked_ && saved_.contains("start"))) continue;
     const json& before = saved_.at(std::string(part));
     const json& now = own_.at(std::string(part));
     for (const std::string& key : keys_that_differ(before, now)) {
-      if (part == "tuning" && given_.contains(key)) continue;
-      if (!has_steps_left && (part == "tuning" || key == kBatchKey)) continue;
-      if (key == kBatchKey && batch_may_change_) continue;
+      if (!is_unasked_ && part == "tuning" && given_.contains(key)) continue;
+      if (!is_unasked_ && !has_steps_left && (part == "tuning" || key == kBatchKey)) continue;
       const bool is_json_key = part == "config" && !key.starts_with("the ");
       lines.push_back(fmt::format("{} was {}, and is {}",
                                   is_json_key ? '"' + key + "\" in config.json" : key,

@@ -36,7 +36,8 @@ class RunRecord {
 
  private:
   std::set<std::string> given_;
-  bool batch_may_change_;
+  /// Whether it resumes only because the job is elastic. It must then be the very same run.
+  bool is_unasked_;
   nlohmann::json own_;
   nlohmann::json saved_;
 };

@@ -1,6 +1,7 @@
 #!/bin/bash
 # An elastic job that goes on when a node fails, and queues again when its time is up:
-#   sbatch elastic.sbatch muster-train --model ... --global-batch-size 64 --checkpoint-dir saved
+#   sbatch elastic.sbatch muster-train --model ... --global-batch-size 64 \
+#     --checkpoint-dir saved --checkpoint-every 100 --keep-checkpoints 3
 #SBATCH --nodes=2-4
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive

@@ -18,6 +18,10 @@ WorkerGroup::WorkerGroup(const Settings& settings, const std::vector<std::string
       host_(start.machines > 1 || settings.is_elastic() ? host_name() : ""),
       grace_(settings.grace_period_seconds),
       timeout_(settings.timeout_seconds),
+      // A rank that waits for it can say more, so that one goes first. An elastic job cannot wait.
+      longest_suspension_(settings.is_elastic()
+                              ? std::min(timeout_, Seconds(settings.heartbeat_timeout_seconds))
+                              : timeout_ + Seconds(3)),
       output_(settings.log_dir, is_launcher) {
   try {
     start_ranks(settings, command, start);
@@ -89,13 +93,11 @@ void WorkerGroup::update(const Events& events) {
 // After the last collective, no other rank would notice. Rounds are counted, and not time, because
 // this process may have been suspended too.
 void WorkerGroup::look_for_stalls() {
-  // A rank that waits for it can say more, so that one goes first.
-  constexpr double kExtraSeconds = 3;
   next_round_ = from_now(Seconds(1));
   for (const int rank : running_) {
     int& rounds = rounds_suspended_[rank];
     rounds = process(rank).is_suspended() && !is_paused_ ? rounds + 1 : 0;
-    if (rounds > timeout_.count() + kExtraSeconds && !is_ending_) report_(Stalled{rank});
+    if (rounds > longest_suspension_.count() && !is_ending_) report_(Stalled{rank});
   }
   if (dying_.has_run_out(was_killed_)) abandon_the_unkillable();
   if (!is_launcher_ && output_stall_.has_run_out(output_.is_held_up() && !is_paused_)) {
@@ -215,6 +217,7 @@ bool WorkerGroup::ranks_are_gone() const {
 void WorkerGroup::drain() {
   is_draining_ = true;
   outcome_.has_yielded = std::ranges::any_of(ranks_, &Process::has_yielded);
+  outcome_.has_stepped = std::ranges::any_of(ranks_, &Process::has_stepped);
   ranks_.clear();  // Kills whatever they left running.
   reaper_.reset();
   output_.finish();

@@ -61,6 +61,7 @@ class WorkerGroup {
   std::string host_;
   Seconds grace_;
   Seconds timeout_;
+  Seconds longest_suspension_;
   std::optional<Reaper> reaper_{std::in_place};
   Output output_;
   /// See `elastic::kRegroupVariable`.

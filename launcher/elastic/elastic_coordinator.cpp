@@ -34,7 +34,9 @@ ElasticCoordinator::ElasticCoordinator(const Plan& plan, const Secret& secret, c
       record_(std::move(term.record)),
       reception_(std::move(term.listener), secret, silence_limit(plan)),
       address_(Address::resolve(record_.host, record_.port)),
-      deadline_(deadline) {}
+      deadline_(deadline) {
+  if (!term.predecessor.empty()) missing_.insert(term.predecessor);
+}
 
 void ElasticCoordinator::update(Events& events) {
   if (Clock::now() >= next_beat_) renew_lease();
@@ -77,7 +79,7 @@ void ElasticCoordinator::admit(Reception::Guest guest) {
     say(fmt::format("turned away a launcher on {}: {}", host, reason));
     return;
   }
-  guest.link.send(Welcome{lease_.job(), record_.term});
+  guest.link.send(Welcome{lease_.job(), record_.term, own_.host});
   if (attempt_) guest.link.send(Spare{});
   members_.push_back({std::move(guest), Heartbeat(silence_limit(plan_))});
   missing_.erase(host);
@@ -114,6 +116,9 @@ void ElasticCoordinator::take_report(Member& member, const Message& report) {
   const auto* ended = std::get_if<Ended>(&report);
   if (ended == nullptr) return;
   attempt.running.erase(member.machine.value());
+  member.is_proven |= ended->has_stepped;
+  attempt.has_stepped |= ended->has_stepped;
+  attempt.has_yielded |= ended->has_yielded;
   attempt.was_cut_short |= ended->has_yielded || !ended->stopped.empty();
   // The others would wait for its ranks in vain.
   if (member.is_leaving && !ended->has_yielded && !ended->stopped.empty()) {
@@ -141,6 +146,8 @@ void ElasticCoordinator::relay(int signal, const Member& from) {
   for (Member& member : members_) {
     if (&member != &from && member.machine) member.guest.link.send(Relay{signal});
   }
+  is_asked_to_stop_ |= signal == SIGUSR1;
+  if (is_asked_to_stop_ && !attempt_) finish({128 + SIGUSR1, interruption_report(SIGUSR1)});
   if (!is_interrupt(signal)) return;
   was_interrupted_ = true;
   if (!attempt_) {
@@ -249,25 +256,55 @@ void ElasticCoordinator::wind_up(Attempt& attempt, Seconds grace) {
 
 // Only failures of the ranks' own use up --max-restarts.
 void ElasticCoordinator::conclude(const Attempt& attempt) {
-  for (Member& member : members_) member.machine.reset();
   const RunResult& result = attempt.result;
   const Finish outcome = result.conclusion();
-  const bool has_changed = attempt.has_lost_machine ||
-                           (attempt.is_regrouping && (attempt.was_cut_short || result.is_bad()));
-  const bool may_retry = (result.is_worth_retrying() || result.has_stalled()) &&
-                         record_.failures < plan_.settings.max_restarts;
-  if (was_interrupted_ || !(has_changed || may_retry)) {
+  const bool was_told_to_end = was_interrupted_ || is_asked_to_stop_;
+  // Ranks also yield to a signal that has passed the launchers by.
+  const bool is_free = attempt.has_lost_machine || result.has_stalled() ||
+                       (attempt.has_yielded && !result.is_bad()) ||
+                       (attempt.is_regrouping && (attempt.was_cut_short || result.is_bad())) ||
+                       (!was_told_to_end && blame_newcomers(attempt, outcome));
+  for (Member& member : members_) member.machine.reset();
+  const bool may_retry =
+      result.is_worth_retrying() && record_.failures < plan_.settings.max_restarts;
+  if (was_told_to_end && attempt.has_lost_machine && outcome.status == 0) {
+    finish({1, "muster: a machine was lost while the job was stopping\n"});
+    return;
+  }
+  if (was_told_to_end || !(is_free || may_retry)) {
     finish(outcome);
     return;
   }
-  if (result.is_bad() && !attempt.has_lost_machine) {
+  if (result.has_stalled()) {
+    say("a rank is suspended, as by SIGSTOP");
+  } else if (result.is_bad() && !attempt.has_lost_machine) {
     for (Member& member : members_) member.guest.link.send(Warning{outcome.report});
   }
-  if (!has_changed) {
+  if (!is_free)
     say(fmt::format("restart {} of {}", ++record_.failures, plan_.settings.max_restarts));
-  }
   deadline_ = from_now(plan_.timeout());
   reminder_ = Reminder(Seconds(0));
+}
+
+// One that lacks the model or a mount must not end a job that ran without it. It gets a second try.
+bool ElasticCoordinator::blame_newcomers(const Attempt& attempt, const Finish& outcome) {
+  const auto is_new = [](const Member& member) { return member.machine && !member.is_proven; };
+  if (attempt.has_stepped) failures_with_newcomers_ = 0;
+  if (attempt.has_stepped || !attempt.result.is_bad() ||
+      (outcome.status > 128 && outcome.status < 160) || std::ranges::none_of(members_, is_new) ||
+      candidates().empty() || !candidates().front()->is_proven) {
+    return false;
+  }
+  if (++failures_with_newcomers_ < 2) return true;
+  failures_with_newcomers_ = 0;
+  for (Member& member : members_) {
+    if (!is_new(member)) continue;
+    say(fmt::format("going on without {}, with which the ranks fail to start",
+                    member.guest.hello.host));
+    member.guest.link.send(Finish{1, outcome.report});
+    member.is_leaving = true;
+  }
+  return true;
 }
 
 void ElasticCoordinator::finish(const Finish& finish) {

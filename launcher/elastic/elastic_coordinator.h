@@ -33,6 +33,8 @@ class ElasticCoordinator {
     /// Its place in the present attempt.
     std::optional<int> machine;
     bool is_leaving = false;
+    /// Whether its ranks have ever taken a step.
+    bool is_proven = false;
   };
 
   /// One start of the ranks.
@@ -46,6 +48,8 @@ class ElasticCoordinator {
     bool is_regrouping = false;
     /// Whether some ranks have ended before their work was done, without failing.
     bool was_cut_short = false;
+    bool has_yielded = false;
+    bool has_stepped = false;
     bool has_lost_machine = false;
     /// Set once the ranks have been told to end.
     std::optional<Clock::time_point> give_up_at;
@@ -66,6 +70,8 @@ class ElasticCoordinator {
   void regroup(const std::string& cause);
   void wind_up(Attempt& attempt, Seconds grace);
   void conclude(const Attempt& attempt);
+  /// Returns whether the failure is put down to machines that have just come.
+  bool blame_newcomers(const Attempt& attempt, const Finish& outcome);
   void finish(const Finish& finish);
 
   /// Those that could run ranks, this machine first. None while that is not among them.
@@ -86,6 +92,9 @@ class ElasticCoordinator {
   std::set<std::string> missing_;
   std::optional<Attempt> attempt_;
   bool was_interrupted_ = false;
+  /// By SIGUSR1.
+  bool is_asked_to_stop_ = false;
+  int failures_with_newcomers_ = 0;
   bool has_ended_ = false;
 
   Clock::time_point next_beat_;

@@ -34,7 +34,7 @@ Locator::Result Locator::search(Events& events, const std::optional<Address>& ow
 void Locator::note_welcome(const Welcome& welcome) {
   lease_.rename(welcome.job);
   known_term_ = welcome.term;
-  has_been_member_ = true;
+  last_leader_ = welcome.host;
   record_.reset();
 }
 
@@ -124,7 +124,8 @@ Locator::Result Locator::take_term() {
   term->record.port = Address::local_end(term->listener).port();
   if (succeeds) term->record.starts = record_->starts;
   // A new launch of all machines has its restarts anew.
-  if (succeeds && has_been_member_) term->record.failures = record_->failures;
+  if (succeeds && !last_leader_.empty()) term->record.failures = record_->failures;
+  term->predecessor = last_leader_;
   lease_.write(term->record);
   pending_.reset();
   next_try_ = {};

@@ -18,6 +18,8 @@ class Locator {
   struct Term {
     Descriptor listener;
     LeaseRecord record;
+    /// The name of the machine that led before, if this launcher has been its member.
+    std::string predecessor{};
   };
   /// A trusted connection, a term that has been taken, the end for this launcher, or nothing yet.
   using Result = std::variant<std::monostate, Connection, Term, Finish>;
@@ -49,7 +51,8 @@ class Locator {
   Lease lease_;
   /// The latest term that it knows to be of this run of the job. 0: none.
   std::int64_t known_term_ = 0;
-  bool has_been_member_ = false;
+  /// Empty until it has been a member.
+  std::string last_leader_;
   /// Its own, on the last connection.
   std::optional<Address> here_;
 

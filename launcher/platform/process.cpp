@@ -152,6 +152,7 @@ void Process::read_channel() {
     if (size == 0 || error_message_.size() > kLongestMessage) channel_.close();
     error_message_.append(buffer.data(), static_cast<std::size_t>(size));
     has_arrived_ |= std::erase(error_message_, error_channel::kArrived) > 0;
+    has_stepped_ |= std::erase(error_message_, error_channel::kStepped) > 0;
     has_yielded_ |= std::erase(error_message_, error_channel::kYielded) > 0;
   }
 }

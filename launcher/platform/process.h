@@ -68,6 +68,7 @@ class Process {
   int channel() const { return channel_.get(); }
   void read_channel();
   bool has_arrived() const { return has_arrived_; }
+  bool has_stepped() const { return has_stepped_; }
   bool has_yielded() const { return has_yielded_; }
   const std::string& error_message() const { return error_message_; }
 
@@ -77,6 +78,7 @@ class Process {
   pid_t pid_ = -1;
   Descriptor channel_;
   bool has_arrived_ = false;
+  bool has_stepped_ = false;
   bool has_yielded_ = false;
   std::string error_message_;
 };

@@ -22,12 +22,15 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Warning, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Start, settings, command, first_rank, ranks, first_local_rank,
                                    local_size, machine, machines, store_host, store_port, run_id,
                                    restarts, generation)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, job, term)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, job, term, host)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Finish, status, report)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Relay, signal)
 
 void to_json(json& out, const Ended& ended) {
-  out = {{"stopped", ended.stopped}, {"notes", ended.notes}, {"has_yielded", ended.has_yielded}};
+  out = {{"stopped", ended.stopped},
+         {"notes", ended.notes},
+         {"has_yielded", ended.has_yielded},
+         {"has_stepped", ended.has_stepped}};
   if (ended.failure) out["failure"] = *ended.failure;
 }
 
@@ -35,6 +38,7 @@ void from_json(const json& in, Ended& ended) {
   in.at("stopped").get_to(ended.stopped);
   in.at("notes").get_to(ended.notes);
   in.at("has_yielded").get_to(ended.has_yielded);
+  in.at("has_stepped").get_to(ended.has_stepped);
   if (in.contains("failure")) ended.failure = in.at("failure").get<Failure>();
 }
 

@@ -54,6 +54,7 @@ struct Ended {
   std::string notes;
   /// Whether a rank may have ended because it was asked to save and stop.
   bool has_yielded = false;
+  bool has_stepped = false;
 };
 
 /// This machine is about to leave an elastic job.
@@ -88,6 +89,8 @@ struct Welcome {
   /// See `Lease`.
   std::string job;
   std::int64_t term = 0;
+  /// The coordinator's.
+  std::string host;
 };
 /// It runs without this machine for now.
 struct Spare {};

@@ -58,6 +58,8 @@ std::pair<at::Tensor, at::Tensor> forward_by_products(const AttentionBlock& bloc
   const at::Tensor scores = scores_of(block);
   const at::Tensor log_sum_exp = scores.logsumexp(-1);
   scores.sub_(log_sum_exp.masked_fill(log_sum_exp.eq(kHidden), 0).unsqueeze(-1)).exp_();
+  // A huge bias rounds the log-sum-exp to the largest score.
+  if (block.bias.defined()) scores.div_(scores.sum(-1, /*keepdim=*/true).clamp_min_(0.5));
   if (block.dropout > 0) scores.mul_(dropout_factors(block, scores));
   return {scores.matmul(widened(repeated(block, block.value))), log_sum_exp};
 }

@@ -175,6 +175,14 @@ at::Tensor zeros_for_queries(const Ring::Operands& own, std::int64_t width) {
       .transpose(1, 2);
 }
 
+/// A log-sum-exp below this has lost its scores to rounding.
+constexpr double kSwallows = -1e8;
+
+/// For each query, how many keys have the largest bias.
+at::Tensor least_hidden_keys(const at::Tensor& bias) {
+  return bias.eq(bias.amax(-1, /*keepdim=*/true)).sum(-1);
+}
+
 /// A mask such as the lowest float swallows the scores of a query that sees nothing else, which
 /// then attends to all those keys alike. It swallows the logarithm of their number too, so that is
 /// kept apart. It is 0 for other queries.
@@ -185,8 +193,7 @@ class SwallowedCounts {
   /// Returns what the difference of the two sums lacks.
   at::Tensor merge(const Chunk& rows, const at::Tensor& bias, const at::Tensor& its_sum,
                    const at::Tensor& sum_so_far) {
-    constexpr double kSwallows = -1e8;
-    const at::Tensor counts = bias.eq(bias.amax(-1, /*keepdim=*/true)).sum(-1).to(its_sum.dtype());
+    const at::Tensor counts = least_hidden_keys(bias).to(its_sum.dtype());
     const at::Tensor is_swallowed = its_sum.lt(kSwallows);
     const at::Tensor its = at::where(is_swallowed, counts.log(), 0);
     const at::Tensor earlier = rows.in(so_far_);
@@ -228,6 +235,14 @@ std::array<at::Tensor, 3> Ring::backward(const Operands& own, const at::Tensor& 
                                          const at::Tensor& output,
                                          const at::Tensor& log_sum_exp) const {
   const at::Tensor d_query = zeros_for_queries(own, own.query.size(3));
+  // Each of those keys would count in full. It does in LibTorch's fused kernels too.
+  at::Tensor d_output = gradient;
+  if (own.mask.defined() && own.mask.is_floating_point() &&
+      !AttentionBlock{own.query, own.key, own.value, own.mask, false, 1, dropout}
+           .has_fused_kernel()) {
+    const at::Tensor counts = least_hidden_keys(own.mask.expand({-1, -1, -1, keys.size()}));
+    d_output = gradient.div(at::where(log_sum_exp.lt(kSwallows), counts, 1).unsqueeze(3));
+  }
   const Round round(*this, own);
   // What the members before have found for the present keys, while it is on its way.
   KeyBuffer arriving;
@@ -238,7 +253,7 @@ std::array<at::Tensor, 3> Ring::backward(const Operands& own, const at::Tensor& 
     round.for_each_block(
         turn, held, [&](const AttentionBlock& block, const Chunk& rows, const Chunk& columns) {
           const auto parts =
-              block.backward(rows.in(gradient), rows.in(output), rows.in(log_sum_exp));
+              block.backward(rows.in(d_output), rows.in(output), rows.in(log_sum_exp));
           rows.in(d_query).add_(parts[0]);
           columns.in(found.key).add_(parts[1]);
           columns.in(found.value).add_(parts[2]);

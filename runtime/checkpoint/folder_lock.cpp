@@ -235,6 +235,13 @@ FolderLock lock_folder(core::ProcessGroup& process_group, const std::filesystem:
     return text.find("|" + own.identity + "|") != std::string::npos;
   };
   failure.attempt([&] {
+    const auto holds = [](const std::string& text) { return !text.starts_with("||"); };
+    if (fence && std::ranges::count_if(locked, holds) > 1) {
+      fail(
+          "{} is not the same folder on all machines, so its checkpoints would be lost with any of "
+          "them; an elastic job needs one that they share",
+          folder.string());
+    }
     if (own.identity.empty() || std::ranges::any_of(locked, is_its)) return;
     if (own.is_by_link) {
       fail(

@@ -167,7 +167,7 @@ void restore_progress(detail::Training& training, LoadPlan& load_plan) {
   if (state.contains("logged_step")) read_field(state, "logged_step", logged_step.emplace());
   load_plan.afterwards([&job = detail::Job::of(training.models().process_group()), logged_step] {
     job.logged_step = logged_step;
-    job.has_gone_back = true;
+    job.has_gone_back = job.has_loaded_state = true;
   });
   restore_random(training.models().process_group(), load_plan);
 }

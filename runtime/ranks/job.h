@@ -44,6 +44,7 @@ struct Job {
   std::optional<std::int64_t> logged_step{};
   /// Whether the trackers may hold later steps than that, from before a restart or a load.
   bool has_gone_back = false;
+  bool has_loaded_state = false;
   std::atomic<bool> is_closed = false;
   /// Whether anything has been divided along the model-parallel axes, whose sizes are then fixed.
   mutable std::atomic<bool> has_mesh = false;

@@ -35,14 +35,18 @@ std::optional<std::int64_t> step_in(const std::string& line) {
 
 /// The line from which on steps never fall, and are `step` or later. Before it is another run, or
 /// what stays of this one.
-std::optional<std::size_t> first_line_from(const std::filesystem::path& path, std::int64_t step) {
+std::optional<std::size_t> first_line_from(const std::filesystem::path& path, std::int64_t step,
+                                           const Launch& launch) {
+  bool may_be_own = launch.has_loaded_state();
   std::optional<std::size_t> first;
   std::optional<std::int64_t> last;
   std::ifstream file(path);
   std::string line;
   for (std::size_t number = 0; std::getline(file, line); ++number) {
     const std::optional<std::int64_t> its = step_in(line);
-    if (!its) continue;
+    may_be_own =
+        may_be_own || (!its && line.find(R"("launch":")" + launch.name + '"') != std::string::npos);
+    if (!its || !may_be_own) continue;
     if (its < std::exchange(last, its)) first.reset();
     if (its >= step && !first) first = number;
   }
@@ -51,14 +55,16 @@ std::optional<std::size_t> first_line_from(const std::filesystem::path& path, st
 
 class JsonLinesTracker final : public Tracker {
  public:
-  explicit JsonLinesTracker(const std::filesystem::path& folder)
-      : path_(folder / "metrics.jsonl"), file_(path_) {
+  JsonLinesTracker(const std::filesystem::path& folder, Launch launch)
+      : launch_(std::move(launch)), path_(folder / "metrics.jsonl"), file_(path_) {
     // An earlier run may have been cut off in the middle of a line.
     if (!file_.is_empty_or_ends_with('\n')) file_.append("\n");
   }
 
   void start(const std::string& project, const LogValues& config) override {
-    write({{"time", wall_time()}, {"project", project}, {"config", json_of(config)}});
+    Json record = {{"time", wall_time()}, {"project", project}, {"config", json_of(config)}};
+    if (!launch_.name.empty()) record["launch"] = launch_.name;
+    write(record);
   }
   void log(const LogValues& values, std::int64_t step) override {
     write({{"time", wall_time()}, {"step", step}, {"values", json_of(values)}});
@@ -66,7 +72,7 @@ class JsonLinesTracker final : public Tracker {
   // Into a new file, which a rank of an earlier start that still lives does not have open.
   void rewind(std::int64_t step) override {
     if (!std::filesystem::is_regular_file(path_)) return;
-    const std::optional<std::size_t> first = first_line_from(path_, step);
+    const std::optional<std::size_t> first = first_line_from(path_, step, launch_);
     if (!first && !elastic::Generation::of_this_process()) return;
     std::optional<LogFile> abandoned;
     if (first) abandoned.emplace(path_.parent_path() / "abandoned.jsonl");
@@ -92,14 +98,16 @@ class JsonLinesTracker final : public Tracker {
                  '\n');
   }
 
+  Launch launch_;
   std::filesystem::path path_;
   LogFile file_;
 };
 
 }  // namespace
 
-std::shared_ptr<Tracker> make_json_lines_tracker(const std::filesystem::path& folder) {
-  return std::make_shared<JsonLinesTracker>(folder);
+std::shared_ptr<Tracker> make_json_lines_tracker(const std::filesystem::path& folder,
+                                                 Launch launch) {
+  return std::make_shared<JsonLinesTracker>(folder, std::move(launch));
 }
 
 }  // namespace muster::detail

@@ -84,7 +84,8 @@ std::string file_name() {
 
 class TensorBoardTracker final : public Tracker {
  public:
-  explicit TensorBoardTracker(const std::filesystem::path& folder) : file_(folder / file_name()) {
+  TensorBoardTracker(const std::filesystem::path& folder, Launch launch)
+      : launch_(std::move(launch)), folder_(folder), file_(folder / (file_name() + suffix())) {
     write(bytes_field(3, "brain.Event:2"));
   }
 
@@ -98,22 +99,31 @@ class TensorBoardTracker final : public Tracker {
   }
   // `SessionLog.START`. Some readers take the first that they see for the start of the run.
   void rewind(std::int64_t step) override {
+    int own_files = 0;
+    for (const auto& entry : std::filesystem::directory_iterator(folder_)) {
+      own_files += !launch_.name.empty() && entry.path().string().ends_with(suffix()) ? 1 : 0;
+    }
+    if (own_files < 2 && !launch_.has_loaded_state()) return;
     for (int i = 0; i < 2; ++i) write(integer_field(2, step) + bytes_field(7, integer_field(1, 1)));
   }
 
  private:
+  std::string suffix() const { return launch_.name.empty() ? "" : "." + launch_.name; }
   void write(const std::string& event) {
     file_.append(record(double_field(1, wall_time()) + event));
   }
 
+  Launch launch_;
+  std::filesystem::path folder_;
   LogFile file_;
 };
 
 }  // namespace
 }  // namespace events
 
-std::shared_ptr<Tracker> make_tensorboard_tracker(const std::filesystem::path& folder) {
-  return std::make_shared<events::TensorBoardTracker>(folder);
+std::shared_ptr<Tracker> make_tensorboard_tracker(const std::filesystem::path& folder,
+                                                  Launch launch) {
+  return std::make_shared<events::TensorBoardTracker>(folder, std::move(launch));
 }
 
 }  // namespace muster::detail

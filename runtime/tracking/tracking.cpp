@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "core/comm/agreement.h"
 #include "core/text.h"
 #include "runtime/ranks/job.h"
@@ -27,14 +28,20 @@ void check_tracking(const std::filesystem::path& project, const TrackerOptions& 
   }
 }
 
-std::vector<std::shared_ptr<Tracker>> start_trackers(const std::string& project,
+std::vector<std::shared_ptr<Tracker>> start_trackers(const detail::Job& job,
+                                                     const std::string& project,
                                                      const TrackerOptions& options) {
+  const bool may_restart =
+      job.settings.is_elastic() || job.settings.max_restarts > 0 || job.has_gone_back;
+  const auto run_id = may_restart ? environment_variable("TORCHELASTIC_RUN_ID") : std::nullopt;
+  const detail::Launch launch{run_id ? fmt::format("{:x}", std::hash<std::string>()(*run_id)) : "",
+                              [&job] { return job.has_loaded_state; }};
   check_tracking(project, options);
   const std::filesystem::path folder = options.logging_dir / project;
   std::vector<std::shared_ptr<Tracker>> trackers;
   for (const std::string& name : std::set(options.log_with.begin(), options.log_with.end())) {
-    trackers.push_back(name == "jsonl" ? detail::make_json_lines_tracker(folder)
-                                       : detail::make_tensorboard_tracker(folder));
+    trackers.push_back(name == "jsonl" ? detail::make_json_lines_tracker(folder, launch)
+                                       : detail::make_tensorboard_tracker(folder, launch));
   }
   trackers.insert(trackers.end(), options.custom.begin(), options.custom.end());
   for (const auto& tracker : trackers) tracker->start(project, options.config);
@@ -63,7 +70,7 @@ void PartialState::init_trackers(const std::string& project, const TrackerOption
   core::SharedFailure failure(*job_->world, "init_trackers()");
   failure.attempt([&] {
     if (trackers_) fail("the trackers are running already; call end_training() first");
-    if (is_main_process()) started = start_trackers(project, options);
+    if (is_main_process()) started = start_trackers(*job_, project, options);
   });
   failure.raise_own_or_any();
   trackers_ = std::move(started);

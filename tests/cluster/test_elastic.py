@@ -27,11 +27,11 @@ class ElasticRun(Training):
         self.machines, self.launcher, self.steps = machines, launcher, steps
         self.saved, self.logs = folder / "saved", folder / "logs"
         self.flags = ["--checkpoint-every", 5]
-        self.jobs = {}
+        self.batch_flag, self.jobs = "--global-batch-size", {}
 
     def start(self, machine):
         command = self.command(1)
-        command[command.index("--batch-size")] = "--global-batch-size"
+        command[command.index("--batch-size")] = self.batch_flag
         command += ["--checkpoint-dir", self.saved, "--keep-checkpoints", 2, *self.flags]
         command += ["--log-with", "jsonl,tensorboard", "--logging-dir", self.logs]
         launch = [BIN / "muster", "launch", "--cpu", "--main-process-ip", "alpha", *self.launcher]
@@ -190,14 +190,14 @@ class Faults:
 def test_a_hundred_faults_in_one_job(tmp_path):
     with cluster(4, tmp_path) as (switch, machines):
         launcher = ["--num-machines", "2:4", "--max-restarts", 100, "--use-fsdp"]
-        run = ElasticRun(tmp_path, machines, 1400, *launcher)
+        run = ElasticRun(tmp_path, machines, 1200, *launcher)
         for machine in machines:
             run.start(machine)
         run.advance(1)
         faults = Faults(run, switch)
         for number in range(100):
             # The faults must keep up with the job, however fast the machine is.
-            if run.done() < 200 + 8 * number:
+            if run.done() < 100 + 7 * number:
                 faults.pick_a_moment()
             faults.strike()
         print(f"\nthe last fault came at step {run.done()}")
@@ -218,3 +218,36 @@ def test_sixty_four_launchers_meet(machines):
     ]
     assert sorted(int(job.succeed().split()[-1]) for job in jobs) == list(range(64))
     print(f"\nthey met and ended in {time.monotonic() - start:.1f} s")
+
+
+def test_a_faulty_newcomer_is_sent_away_and_a_signalled_or_suspended_rank_is_replaced(tmp_path):
+    with cluster(2, tmp_path) as (_, (first, second)):
+        run = ElasticRun(tmp_path, [first, second], 1000, "--num-machines", "1:2")
+        run.start(first)
+        run.advance(1)
+        second.run("mount", "-t", "tmpfs", "none", run.saved)
+        run.start(second)
+        assert run.jobs[second].wait() == 1
+        assert "is not the same folder on all machines" in run.jobs[second].output()
+        for number in (signal.SIGTERM, signal.SIGSTOP):
+            run.advance(1)
+            (rank,) = [pid for pid, name in first.processes().items() if name == "muster-train"]
+            os.kill(rank, number)
+            wait_until(lambda rank=rank: rank not in first.processes())
+        assert "going on without beta" in run.jobs[first].succeed()
+        run.expect_like_one_process(1e-4)
+
+
+def test_steps_keep_their_first_size_and_only_the_same_run_is_resumed(tmp_path):
+    with cluster(2, tmp_path) as (_, machines):
+        run = ElasticRun(tmp_path, machines, 600, "--num-machines", "1:2")
+        run.batch_flag = "--batch-size"
+        for machine in machines:
+            run.start(machine)
+            run.advance(3)
+        assert "DDP on 2 ranks" in run.jobs[machines[0]].succeed()
+        run.expect_like_one_process(1e-4)
+        run.lr = 0.5
+        run.start(machines[0])
+        assert run.jobs[machines[0]].wait() == 1
+        assert "--lr was 0.0001, and is 0.5" in run.jobs[machines[0]].output()

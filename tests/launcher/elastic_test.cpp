@@ -139,6 +139,12 @@ TEST_F(Elastic, FailuresOfItsOwnUseUpTheRestarts) {
   EXPECT_THAT(job.err, mentions("restart 2 of 2"));
 }
 
+TEST_F(Elastic, Sigusr1EndsItEvenWhileItWaits) {
+  ASSERT_TRUE(says(add({"--num-machines", "2:2"}), "waiting for"));
+  ::kill(jobs[0].pid(), SIGUSR1);
+  EXPECT_EQ(jobs[0].wait().status, 128 + SIGUSR1);
+}
+
 TEST_F(Elastic, CtrlCOnAnyMachineEndsIt) {
   for (int i = 0; i < 2; ++i) add({"--num-machines", "1:2"});
   ASSERT_TRUE(runs_among(jobs[1], 4));

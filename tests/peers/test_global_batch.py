@@ -68,3 +68,12 @@ def test_trackers_hold_each_step_once_after_a_resume_and_lose_nothing(tmp_path):
     assert steps_in("abandoned.jsonl")[:9] == list(range(101, 110))
     events = EventAccumulator(str(logs), {"scalars": 0}).Reload()
     assert [event.step for event in events.Scalars("loss")] == list(range(1, 201))
+
+
+def test_a_restart_takes_back_no_record_of_another_run(tmp_path):
+    command = [*SmallRun(tmp_path).command(1), "--log-with", "jsonl", "--logging-dir", tmp_path]
+    launch(1, *command)
+    failing = '[ $TORCHELASTIC_RESTART_COUNT != 0 ] && "$@" && [ $TORCHELASTIC_RESTART_COUNT = 2 ]'
+    launch(1, "--max-restarts", 2, "sh", "-c", failing, "-", *command)
+    records = map(json.loads, (tmp_path / "muster-train/metrics.jsonl").open())
+    assert [record["step"] for record in records if "step" in record] == [1, 2, 3, 4] * 2

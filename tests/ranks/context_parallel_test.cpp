@@ -89,8 +89,7 @@ TEST_F(ContextParallel, AttentionIsThatOfOneProcessWithAnyMask) {
       // Left padding, as Transformers masks it.
       [](const Tensor& x) {
         const Tensor is_seen = distances(x).ge(0) & torch::arange(x.size(1), x.device()).ge(2);
-        return attend(x, is_seen.logical_not() * std::numeric_limits<float>::lowest(), false)
-            .detach();
+        return attend(x, is_seen.logical_not() * std::numeric_limits<float>::lowest(), false);
       },
       // The first queries see nothing.
       [](const Tensor& x) { return attend(x, distances(x).ge(2), false); },
