@@ -9,7 +9,8 @@ from benchmarks.memory import peaks_of_processes
 from benchmarks.results import Comparison
 from benchmarks.tensor_parallel import LlamaWorkload, llama
 
-LONG = LlamaWorkload("Llama", llama(256, 8, 4096), batch_size=1, steps=0, length=8192)
+MODEL = llama(256, 4, 4096) | {"max_position_embeddings": 8192}
+LONG = LlamaWorkload("Llama", MODEL, batch_size=2, steps=0, length=8192)
 
 
 def activation_mib(workload: LlamaWorkload, ranks: int, *flags: str) -> list[float]:

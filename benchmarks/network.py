@@ -32,6 +32,8 @@ def through_mpirun(machines: list[Machine], folder: Path, *command: str) -> str:
     agent.write_text(f'#!/bin/sh\nshift\nexec {enter} sh -c "$*"\n')
     agent.chmod(0o700)
     start = launch(RANKS, f"--mpirun-hostfile={folder / 'hostfile'}", gpu=False)
+    # Four ranks share the cores, so those that wait must not spin.
+    start += ["env", "OMPI_MCA_mpi_yield_when_idle=1"]
     job = machines[0].start(*start, *command, PRTE_MCA_plm_ssh_agent=str(agent))
     return job.succeed(TIMEOUT_SECONDS)
 
