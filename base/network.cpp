@@ -14,8 +14,9 @@
 namespace muster {
 
 Address Address::resolve(const std::string& host, int port) {
-  if (host.starts_with('[') && host.ends_with(']'))
+  if (host.starts_with('[') && host.ends_with(']')) {
     return resolve(host.substr(1, host.size() - 2), port);
+  }
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
   if (const int code = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first)) {

@@ -95,6 +95,7 @@ Tensor positions_of(const DecoderInput& input) {
   const Tensor& ids = input.tokens.ids;
   if (!input.tokens.lengths.empty()) {
     std::vector<Tensor> parts;
+    parts.reserve(input.tokens.lengths.size());
     for (const std::int64_t length : input.tokens.lengths) parts.push_back(torch::arange(length));
     return torch::cat(parts).unsqueeze(0).to(ids.device(), /*non_blocking=*/true);
   }
@@ -118,8 +119,9 @@ CausalMask::CausalMask(const DecoderInput& input, std::optional<std::int64_t> wi
   } else if (tokens.mask.defined() || input.cache != nullptr) {
     throw std::invalid_argument("texts that are packed into a row take no mask and no cache");
   }
-  for (const std::int64_t length : lengths_)
+  for (const std::int64_t length : lengths_) {
     allowed_.push_back(allowed_keys(length, 0, {}, window, device));
+  }
 }
 
 Tensor CausalMask::attend(const Tensor& queries, const KeysAndValues& seen, double scale,

@@ -66,8 +66,9 @@ void Decoding::advance(std::vector<Sequence> longer, const std::vector<std::int6
     const Tensor places = at::tensor(parents).to(device);
     cache_.select(places, /*with_encoded=*/!has_same_rows);
     for (Tensor* rows : {&tokens.mask, &input_.encoded.states, &input_.encoded.mask}) {
-      if (rows->defined() && !has_same_rows)
+      if (rows->defined() && !has_same_rows) {
         *rows = rows->index_select(0, places.to(rows->device()));
+      }
     }
   }
   sequences_ = std::move(longer);

@@ -18,8 +18,9 @@ Tensor sample_tokens(const Tensor& scores, const Sampling& sampling, Decoding& d
   const auto [sorted, ids] = wide.sort(/*stable=*/true, 1, /*descending=*/true);
   const Tensor totals = sampling_chances(sorted, sampling).cumsum(1);
   std::vector<double> draws;
-  for (const Sequence& sequence : decoding.sequences())
+  for (const Sequence& sequence : decoding.sequences()) {
     draws.push_back(decoding.draw(sequence.row));
+  }
   const Tensor point = at::tensor(draws).unsqueeze(1) * totals.slice(1, -1);
   return ids.gather(1, totals.le(point).sum(1, /*keepdim=*/true)).squeeze(1);
 }
@@ -40,8 +41,9 @@ std::vector<TokenList> choose_one_by_one(Decoding& decoding, const GenerationCon
       sequence.append(chosen.const_data_ptr<std::int64_t>()[place]);
       results[sequence.row].push_back(sequence.tokens.back());
       const bool is_last = is_out_of_time || sequence.has_ended(config);
-      if (options.on_token)
+      if (options.on_token) {
         options.on_token(static_cast<std::int64_t>(sequence.row), sequence.tokens.back(), is_last);
+      }
       if (is_last) continue;
       longer.push_back(std::move(sequence));
       parents.push_back(place);

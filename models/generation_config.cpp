@@ -125,20 +125,23 @@ void read_beams(const ConfigReader& read, GenerationConfig& config) {
   }
   const nlohmann::json* early = read.find("early_stopping");
   if (early == nullptr || *early == false) return;
-  if (*early != true && *early != "never")
+  if (*early != true && *early != "never") {
     read.refuse("early_stopping", R"(true, false or "never")");
+  }
   config.early_stopping = *early == true ? EarlyStopping::kAtOnce : EarlyStopping::kNever;
 }
 
 void read_stops(const ConfigReader& read, GenerationConfig& config) {
-  if (read.find("max_new_tokens") != nullptr)
+  if (read.find("max_new_tokens") != nullptr) {
     read.size("max_new_tokens", config.max_new_tokens.emplace());
+  }
   if (read.find("max_length") != nullptr) read.size("max_length", config.max_length.emplace());
   if (read.find("max_time") != nullptr) read.positive("max_time", config.max_time.emplace());
   const nlohmann::json* stops = read.find("stop_strings");
   if (stops == nullptr) return;
   for (const nlohmann::json& stop : *stops) {
-    if (!stop.is_string() || stop == "") read.refuse("stop_strings", "a list of texts, none empty");
+    if (!stop.is_string() || stop.get<std::string>().empty())
+      read.refuse("stop_strings", "a list of texts, none empty");
     config.stop_strings.push_back(stop.get<std::string>());
   }
 }

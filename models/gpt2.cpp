@@ -139,8 +139,9 @@ class Gpt2Impl::GPT2Model : public nn::Module {
   Tensor forward(const DecoderInput& input, const BlockCaller& call) {
     const CausalMask mask(input);
     Tensor x = embed(input);
-    for (std::size_t layer = 0; layer < h_->size(); ++layer)
+    for (std::size_t layer = 0; layer < h_->size(); ++layer) {
       x = run_block(layer, x, mask, input, call);
+    }
     return ln_f_(x);
   }
 

@@ -29,13 +29,15 @@ struct LlamaConfig {
     read.size("num_attention_heads", heads);
     if (family == "Llama" || read.is_null("num_key_value_heads")) key_value_heads = heads;
     read.size("num_key_value_heads", key_value_heads);
-    if (family == "Llama")
+    if (family == "Llama") {
       read.require_multiple("hidden_size", hidden_size, "num_attention_heads", heads);
+    }
     read.require_multiple("num_attention_heads", heads, "num_key_value_heads", key_value_heads);
     if (family != "Qwen3") head_dim = hidden_size / heads;
     read.size("head_dim", head_dim);
-    if (head_dim % 2 != 0 || head_dim == 0)
+    if (head_dim % 2 != 0 || head_dim == 0) {
       read.refuse("head_dim", "even; by default it is hidden_size per head");
+    }
     read.activation("hidden_act", activation);
     read.fraction("initializer_range", deviation);
     read.fraction("rms_norm_eps", epsilon);

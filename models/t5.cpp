@@ -273,8 +273,9 @@ class T5Stack : public nn::Module {
                  ModelLayer::Values& values) {
     const auto block = block_->ptr<T5Block>(layer);
     // All blocks use the bias of the first.
-    if (layer == 0)
+    if (layer == 0) {
       values["bias"] = block->self_attention().bias_for(input.tokens, cached_length(input), side_);
+    }
     std::vector<Tensor> inputs = {values.at("states"), values.at("bias")};
     if (side_ == Side::kDecoder) {
       inputs.push_back(values.contains("encoded") ? values.at("encoded") : input.encoded.states);
@@ -315,8 +316,9 @@ class T5ForConditionalGeneration : public LanguageModel {
   }
 
   Encoded encode(const Tokens& tokens) override {
-    if (!tokens.lengths.empty())
+    if (!tokens.lengths.empty()) {
       throw std::invalid_argument("T5 takes padded rows, and no packed ones");
+    }
     return {encoder_->forward({.tokens = tokens}, block_caller()), tokens.mask};
   }
 

@@ -59,8 +59,9 @@ void TextHelper::start() {
   }
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO})
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) {
     ::posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
+  }
   std::string command = "serve";
   std::string flag = "--with-torch";
   const std::array<char*, 4> words = {program.data(), command.data(),
@@ -70,8 +71,9 @@ void TextHelper::start() {
   ::posix_spawn_file_actions_destroy(&actions);
   ::close(ends[1]);
   socket_ = ends[0];
-  if (error != 0)
+  if (error != 0) {
     throw std::system_error(error, std::generic_category(), "cannot start " + program);
+  }
   pid_ = pid;
 }
 
@@ -96,9 +98,10 @@ std::string TextHelper::receive() {
     if (::poll(&wait, 1, kMilliseconds) <= 0) return {};
     std::array<char, 65536> buffer;
     const ssize_t count = ::read(socket_, buffer.data(), buffer.size());
-    if (count <= 0)
+    if (count <= 0) {
       return error_reply(
           "the text helper has ended without an answer; it may have run out of memory");
+    }
     received_.append(buffer.data(), static_cast<std::size_t>(count));
   }
   return std::exchange(received_, {});

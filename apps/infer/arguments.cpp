@@ -31,8 +31,9 @@ void add_texts(CLI::App& app, const char* flag, std::vector<std::string>& texts,
 }
 
 void require_consistent(const CLI::App& app, const Arguments& parsed) {
-  if (parsed.has_text() && !parsed.input.empty())
+  if (parsed.has_text() && !parsed.input.empty()) {
     throw std::invalid_argument("give --input or prompts, and not both");
+  }
   if (!parsed.has_input() &&
       (!parsed.print_plan || !parsed.output.empty() || !parsed.metrics.empty())) {
     throw std::invalid_argument(
@@ -43,16 +44,18 @@ void require_consistent(const CLI::App& app, const Arguments& parsed) {
     if (group == kGenerationGroup && !parsed.generates() && option->get_name() != "--seed") {
       throw std::invalid_argument(option->get_name() + " requires --max-new-tokens");
     }
-    if (group == kTextGroup && !parsed.has_text())
+    if (group == kTextGroup && !parsed.has_text()) {
       throw std::invalid_argument(option->get_name() + " requires --prompt or --prompts");
+    }
   }
   const std::string kind = parsed.output.extension();
   if (parsed.has_text() && !parsed.output.empty() && kind != ".jsonl" && kind != ".safetensors") {
     throw std::invalid_argument(
         "with prompts, --output must end in .jsonl, or in .safetensors for the ids");
   }
-  if (!parsed.has_text() && kind == ".jsonl")
+  if (!parsed.has_text() && kind == ".jsonl") {
     throw std::invalid_argument("an --output in .jsonl requires --prompt or --prompts");
+  }
 }
 
 void add_generation(CLI::App& app, Arguments& parsed) {

@@ -22,9 +22,10 @@ models::GenerationConfig generation_config_for(const models::LanguageModel& mode
     overrides["do_sample"] = true;
     defaults["top_k"] = 0;
   }
-  if (const auto& early = arguments.early_stopping)
+  if (const auto& early = arguments.early_stopping) {
     overrides["early_stopping"] =
         *early == "never" ? nlohmann::json(*early) : nlohmann::json(*early == "true");
+  }
   if (!arguments.stop_strings.empty()) overrides["stop_strings"] = arguments.stop_strings;
   return folder.generation_config(model.traits(), defaults, overrides);
 }
@@ -32,8 +33,9 @@ models::GenerationConfig generation_config_for(const models::LanguageModel& mode
 /// As `input_ids` and `attention_mask`, padded where Transformers wants them for this model.
 TensorMap padded_prompts(const nlohmann::json& texts, const models::GenerationConfig& config) {
   std::vector<at::Tensor> rows;
-  for (const nlohmann::json& text : texts)
+  for (const nlohmann::json& text : texts) {
     rows.push_back(at::tensor(text.at("ids").get<models::TokenList>()));
+  }
   const at::Tensor ids =
       at::pad_sequence(rows, /*batch_first=*/true, -1, config.start_token ? "right" : "left");
   // With no token that ends a row, the config's padding may be outside the vocabulary.
@@ -91,8 +93,9 @@ void Generation::limit_length(const hub::InputCheck& check) {
                                    ? prompts_.mask.sum(1).max().item<std::int64_t>()
                                    : prompts_.ids.size(1);
   check.require_positions(longest, model);
-  if (!config_.max_length)
+  if (!config_.max_length) {
     config_.max_new_tokens = config_.max_new_tokens.value_or(kDefaultNewTokens);
+  }
   const std::int64_t wanted = config_.room_after(model.has_encoder() ? 1 : longest);
   if (wanted < 1) {
     check.refuse(fmt::format(
@@ -145,17 +148,20 @@ Result Generation::run(const TensorMap& batch, std::int64_t first_row) {
     };
   }
   auto [sequences, rows] = models::generate(model_, tokens, config_, options);
-  for (std::int64_t row = 0; prints_ && row < std::ssize(rows); ++row)
+  for (std::int64_t row = 0; prints_ && row < std::ssize(rows); ++row) {
     output_.print(first_row + row, rows[row]);
+  }
   if (!has_encoder) sequences = at::cat({given.cpu(), sequences.slice(1, tokens.ids.size(1))}, 1);
   return {sequences, std::move(rows)};
 }
 
 void Generation::put_out_texts(const Result& result) {
-  if (arguments_.output.extension() == ".jsonl")
+  if (arguments_.output.extension() == ".jsonl") {
     output_.write(arguments_.output, texts_, result.new_tokens);
-  for (std::int64_t row = 0; prints_ && row < std::ssize(result.new_tokens); ++row)
+  }
+  for (std::int64_t row = 0; prints_ && row < std::ssize(result.new_tokens); ++row) {
     output_.print(row, result.new_tokens[row]);
+  }
 }
 
 }  // namespace muster::infer

@@ -38,8 +38,9 @@ void report(const Outcome& outcome, const Task& task, const Arguments& arguments
   const at::Tensor& rows = outcome.result.rows;
   std::size_t new_tokens = 0;
   for (const models::TokenList& row : outcome.result.new_tokens) new_tokens += row.size();
-  if (!arguments.output.empty() && arguments.output.extension() != ".jsonl")
+  if (!arguments.output.empty() && arguments.output.extension() != ".jsonl") {
     save_tensors({{task.output_name, rows}}, arguments.output);
+  }
   if (!arguments.metrics.empty()) {
     std::ofstream file(arguments.metrics);
     file << fmt::format(R"({{"seconds": {}, "new_tokens": {}}})", outcome.seconds, new_tokens)
@@ -76,8 +77,9 @@ void adapt_and_freeze(ModuleRef model, const Arguments& arguments) {
 }
 
 void run_folder(Accelerator& accelerator, apps::TextHelper& helper, const Arguments& arguments) {
-  if (!arguments.weights.empty())
+  if (!arguments.weights.empty()) {
     throw Error("--weights is for a model file, and --model is a folder");
+  }
   const hub::ModelFolder folder(accelerator, arguments.model);
   if (arguments.dtype == at::kHalf && folder.title() == "T5") {
     throw Error("T5's activations overflow in --dtype float16; use bfloat16");
@@ -94,8 +96,9 @@ void run_folder(Accelerator& accelerator, apps::TextHelper& helper, const Argume
     text_model = pipelined = std::make_shared<models::PipelinedModel>(text_model);
   }
   std::optional<Generation> generation;
-  if (text_model != nullptr && arguments.generates())
+  if (text_model != nullptr && arguments.generates()) {
     generation.emplace(accelerator, helper, *text_model, folder, arguments);
+  }
   const Task task = generation ? generation->task()
                                : make_task(pipelined ? *pipelined : *model, folder, arguments);
   PrepareOptions options = folder.weight_options(arguments.load_mode);

@@ -73,8 +73,9 @@ Task image_task(models::ImageClassifier& model, const Arguments& arguments) {
 
 Task make_task(torch::nn::Module& model, const hub::ModelFolder& folder,
                const Arguments& arguments) {
-  if (auto* language = dynamic_cast<LanguageModel*>(&model))
+  if (auto* language = dynamic_cast<LanguageModel*>(&model)) {
     return logits_task(*language, arguments);
+  }
   refuse_generation(arguments, "a " + folder.title());
   return image_task(dynamic_cast<models::ImageClassifier&>(model), arguments);
 }

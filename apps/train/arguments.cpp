@@ -173,8 +173,9 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       throw std::invalid_argument(fmt::format("{} requires --eval-data or --eval-split", flag));
     }
   }
-  if (parsed.merge_lora && !parsed.has_adapters())
+  if (parsed.merge_lora && !parsed.has_adapters()) {
     throw std::invalid_argument("--merge-lora requires --lora-rank or --adapter");
+  }
   if (parsed.output_dtype && parsed.saves_adapters()) {
     throw std::invalid_argument(
         "adapters are saved in float32; leave out --output-dtype, or add --merge-lora");

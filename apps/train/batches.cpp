@@ -65,8 +65,9 @@ std::set<std::int64_t> batch_sizes(const Accelerator& accelerator, const Argumen
   const std::int64_t parts = std::int64_t{ranks} * accelerator.gradient_accumulation_steps();
   std::set<std::int64_t> sizes;
   for (const std::int64_t total : {std::min(rows, full), reaches_end ? rows % full : 0}) {
-    if (total > 0)
+    if (total > 0) {
       sizes.insert({std::max<std::int64_t>(total / parts, 1), ((total - 1) / parts) + 1});
+    }
   }
   return sizes;
 }

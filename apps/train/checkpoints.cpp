@@ -129,9 +129,10 @@ Checkpoints::Checkpoints(Accelerator& accelerator, const Task& task, Dataset& da
   const std::int64_t rows = rows_per_step(accelerator, arguments);
   if (accelerator.broadcast(accelerator.is_main_process() && resumes_unrecorded_run(arguments))) {
     // Its order and its place are those of a dataset that was filled in this way.
-    if (arguments.keep_best)
+    if (arguments.keep_best) {
       throw Error(
           "a run that Muster 0.1 began has no place for its best loss; leave out --keep-best");
+    }
     repeat_to_multiple_of(dataset, static_cast<std::size_t>(rows));
     return;
   }
@@ -153,15 +154,18 @@ std::optional<std::uint64_t> Checkpoints::resume(DataLoaderBase& loader, std::in
   const bool opens_folder =
       !arguments_.checkpoint_dir.empty() && (arguments_.resume || arguments_.resume_from.empty());
   // The best one has its own loss in it, so no crash can part the two.
-  if (opens_folder && arguments_.keep_best)
+  if (opens_folder && arguments_.keep_best) {
     step = accelerator_.load_state_if_any(best_folder(), options);
+  }
   if (const auto loss =
-          step ? record_.value().saved_held_out_loss(held_out_fingerprint_) : std::nullopt)
+          step ? record_.value().saved_held_out_loss(held_out_fingerprint_) : std::nullopt) {
     best_ = {*step, *loss};
+  }
   if (const auto latest = opens_folder
                               ? accelerator_.load_state_if_any(arguments_.checkpoint_dir, options)
-                              : std::nullopt)
+                              : std::nullopt) {
     step = latest;
+  }
   if (!step && !arguments_.resume_from.empty()) {
     step = accelerator_.load_state(arguments_.resume_from, options);
   }
@@ -215,8 +219,9 @@ void Checkpoints::require_same_run(DataLoaderBase& loader, bool has_steps_left) 
 
 void Checkpoints::write_model_files() {
   if (std::exchange(has_model_files_, true) || !accelerator_.is_main_process() ||
-      arguments_.has_adapters())
+      arguments_.has_adapters()) {
     return;
+  }
   task_.write_model_files(arguments_.checkpoint_dir / "model-files");
   if (arguments_.keep_best) task_.write_model_files(best_folder() / "model-files");
 }

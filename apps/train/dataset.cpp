@@ -19,8 +19,9 @@ Dataset part_of(const Dataset& whole, std::int64_t rows,
   Dataset part{static_cast<std::size_t>(rows)};
   part.select = [select = whole.select, row_of](const at::Tensor& numbers) {
     const at::Tensor mapped = numbers.clone();
-    for (std::int64_t& row : std::span(mapped.mutable_data_ptr<std::int64_t>(), mapped.numel()))
+    for (std::int64_t& row : std::span(mapped.mutable_data_ptr<std::int64_t>(), mapped.numel())) {
       row = row_of(row);
+    }
     return select(mapped);
   };
   part.fingerprint = [fingerprint = whole.fingerprint, rows] {

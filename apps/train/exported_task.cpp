@@ -57,10 +57,11 @@ class ExportedTask final : public FileTask {
 
   Layers layers() const override {
     Layers layers = FileTask::layers();
-    if (text_)
+    if (text_) {
       layers.weigh = [this](const TensorMap& inputs) {
         return static_cast<double>(labels_in(inputs));
       };
+    }
     return layers;
   }
 

@@ -68,8 +68,9 @@ Dataset FileTask::read_data(Accelerator& /*accelerator*/, apps::TextHelper& /*he
         "a model file has no tokenizer, and takes safetensors with the arguments of its forward");
   }
   const TensorMap columns = file_.find_inputs(load_tensors(path), check);
-  if (arguments_.seq_len)
+  if (arguments_.seq_len) {
     check.refuse("--seq-len is for text files, which a model file cannot read");
+  }
   if (columns.empty()) check.refuse("the model takes no tensors");
   for (const auto& [name, column] : columns) {
     if (column.dim() > 0 && column.size(0) > 0 && column.size(0) == rows_in(columns)) continue;
@@ -129,8 +130,9 @@ BatchLoss FileTask::held_out_loss(const TensorMap& inputs) { return loss(inputs)
 // A graph may change its buffers in either mode, and the held-out rows must leave no trace.
 std::function<void()> FileTask::eval() {
   std::vector<std::pair<at::Tensor, at::Tensor>> kept;
-  for (const at::Tensor& buffer : hub::buffers_of(model()))
+  for (const at::Tensor& buffer : hub::buffers_of(model())) {
     kept.emplace_back(buffer, buffer.detach().clone());
+  }
   return [kept, switch_back = file_.eval()] {
     for (const auto& [buffer, values] : kept) {
       if (!buffer.equal(values)) buffer.detach().copy_(values);

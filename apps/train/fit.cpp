@@ -110,9 +110,10 @@ class Run {
       if (saves_now || step_ == steps_) require_finite_weights();
       if (saves_now) save();
     }
-    if (step_ < steps_)
+    if (step_ < steps_) {
       say(fmt::format("stopping after step {}{}", step_,
                       arguments_.is_elastic ? "" : "; go on with --resume"));
+    }
     return step_ == steps_;
   }
 
@@ -231,8 +232,9 @@ class Run {
     const double loss = mean_of(total.value, total.count).first;
     say(fmt::format("step {}: held-out loss {:.6f}", step_, loss));
     log({{"eval_loss", loss}});
-    if (checkpoints_.keep_if_best(static_cast<std::uint64_t>(step_), loss))
+    if (checkpoints_.keep_if_best(static_cast<std::uint64_t>(step_), loss)) {
       say("saved as the best so far");
+    }
   }
 
   void save() {

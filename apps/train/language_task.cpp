@@ -50,8 +50,9 @@ class LanguageTask final : public Task {
       labels.slice(0, real_rows).fill_(models::kIgnoredLabel);
     }
     batch["labels"] = labels;
-    for (auto& [name, tensor] : batch)
+    for (auto& [name, tensor] : batch) {
       tensor = tensor.slice(0, 0, std::max<std::int64_t>(real_rows, 1));
+    }
     return batch;
   }
 

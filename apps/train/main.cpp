@@ -82,8 +82,9 @@ std::unique_ptr<Task> make_task(Accelerator& accelerator, const Arguments& argum
                               model.extension() == ".pt2" || model.extension() == ".pt") {
     return std::make_unique<FileTask>(accelerator, arguments, model);
   }
-  if (!arguments.weights.empty())
+  if (!arguments.weights.empty()) {
     throw Error("--weights is for a model file, and --model is a folder");
+  }
   hub::refuse_adapter(model);
   return (hub::ModelFolder::foreign_type(model) ? make_exported_task : make_language_task)(
       accelerator, arguments);
@@ -146,8 +147,9 @@ void train(Arguments arguments) {
   std::optional<Dataset> held_out;
   if (arguments.steps != 0) {
     dataset = task->read_data(accelerator, *helper, arguments.data);
-    if (!arguments.eval_data.empty())
+    if (!arguments.eval_data.empty()) {
       held_out = task->read_data(accelerator, *helper, arguments.eval_data);
+    }
     if (arguments.eval_split > 0) {
       held_out = hold_out(*dataset, arguments.eval_split);
       accelerator.print(held_out->rows, " rows are held out, and ", dataset->rows, " trained on");
@@ -164,8 +166,9 @@ void train(Arguments arguments) {
   }
 
   if (dataset) {
-    if (!fit(accelerator, *task, passes, std::move(*dataset), std::move(held_out), arguments))
+    if (!fit(accelerator, *task, passes, std::move(*dataset), std::move(held_out), arguments)) {
       return;
+    }
   } else if (accelerator.is_main_process()) {
     const Progress empty_metrics_file(0, 0, arguments.metrics);
   }

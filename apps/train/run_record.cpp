@@ -54,8 +54,9 @@ RunRecord::RunRecord(const PartialState& job, const Arguments& arguments, const 
                     {"--local-sgd-steps", or_null(arguments.local_sgd_steps)}};
   if (arguments.keep_mode) own_["tuning"]["--keep-mode"] = true;
   // The optimizer's state brings its own back.
-  if (arguments.weight_decay)
+  if (arguments.weight_decay) {
     own_["config"]["the value of --weight-decay"] = *arguments.weight_decay;
+  }
   if (arguments.lora_dropout > 0) own_["tuning"]["--lora-dropout"] = arguments.lora_dropout;
   const auto note_launchers = [&](const char* flag, json value) {
     own_["tuning"][flag] = std::move(value);

@@ -35,8 +35,9 @@ class TokenFiles {
       lengths.push_back(ids.numel());
     }
     // Or the whole file would come to count as this process's memory.
-    for (const at::Tensor& mapped : {ids_, counts_, starts_})
+    for (const at::Tensor& mapped : {ids_, counts_, starts_}) {
       ::madvise(mapped.data_ptr(), mapped.nbytes(), MADV_DONTNEED);
+    }
 
     const at::Tensor ids = at::pad_sequence(inputs, /*batch_first=*/true, -1);
     const at::Tensor targets =

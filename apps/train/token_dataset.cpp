@@ -115,10 +115,12 @@ TokenData read_tokens(PartialState& job, apps::TextHelper& helper, const fs::pat
   const hub::DataKind kind = hub::DataKind::of(file);
   const apps::DataFlags& flags = arguments.data_flags;
   const bool has_flags = flags.format || flags.encoding || flags.is_chat || !flags.columns.empty();
-  if (kind.form == kOther && !flags.encoding)
+  if (kind.form == kOther && !flags.encoding) {
     check.refuse(fmt::format("it is {}; {}", kind.name, kind.preparation));
-  if (kind.form == kTensors && has_flags)
+  }
+  if (kind.form == kTensors && has_flags) {
     check.refuse("it holds token ids already; leave out the flags for reading text");
+  }
   const bool are_bytes =
       kind.form == kPlainText && model.is_byte_level && !model.traits.has_encoder() && !has_flags;
   if (kind.form == kTensors || are_bytes) {
@@ -144,8 +146,9 @@ TokenData read_tokens(PartialState& job, apps::TextHelper& helper, const fs::pat
   const nlohmann::json made = helper.make_once(
       job, {{"do", "rows"}, {"data", apps::data_file(file, flags)}, {"settings", settings}},
       preface);
-  for (const nlohmann::json& note : made.at("notes"))
+  for (const nlohmann::json& note : made.at("notes")) {
     job.print(file.string(), ": ", note.get<std::string>());
+  }
   return {map_token_files(made, traits.has_encoder()), model.is_byte_level};
 }
 

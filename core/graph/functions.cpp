@@ -31,8 +31,9 @@ void find_function_calls(const Json& graph, std::map<std::string, FunctionCall>&
   for (const Json& node : read_array(graph.at("nodes"))) {
     for (const Json& input : read_array(node.at("inputs"))) {
       const Json& argument = input.at("arg");
-      if (argument.contains("as_graph"))
+      if (argument.contains("as_graph")) {
         find_function_calls(argument.at("as_graph").at("graph"), calls);
+      }
     }
     const Json& metadata = node.at("metadata");
     const std::string trace = metadata.value("stack_trace", "");

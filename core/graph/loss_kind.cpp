@@ -191,9 +191,10 @@ class LossTerms {
     const std::vector<Operand>& operands = node->operands;
     const auto is_term = [&](const Operand& each) { return is_mean_over_rows(each, is_over_size); };
     if (matches_any(linear, verb)) return std::ranges::all_of(operands, is_term);
-    if (verb == "mul")
+    if (verb == "mul") {
       return !(has_data(operands[0]) && has_data(operands[1])) &&
              std::ranges::all_of(operands, is_term);
+    }
     if (verb == "div") {
       return !has_data(operands[1]) &&
              is_mean_over_rows(operands[0], is_over_size || !operands[1].number());

@@ -32,7 +32,7 @@ class Program : public std::enable_shared_from_this<Program> {
 
   /// `first_result` for a pipeline, which leaves it as `loss`. `checkpointing` is asked at each
   /// call.
-  Layers layers(std::function<Context::Checkpoint()> checkpointing) const;
+  Layers layers(const std::function<Context::Checkpoint()>& checkpointing) const;
 
  private:
   std::vector<const Json*> user_inputs(const Json& module) const;

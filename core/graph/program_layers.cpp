@@ -46,8 +46,9 @@ Values Program::run_section(const Section& section, TensorMap& values,
     }
   }
   for (const Slot slot : section.inputs) {
-    if (std::cmp_less(slot, state_->size()) && frame[slot].isNone())
+    if (std::cmp_less(slot, state_->size()) && frame[slot].isNone()) {
       frame[slot] = state_->value(slot, device);
+    }
   }
   for (const Slot slot : section.takes) frame[slot] = find_value(values, slot);
   for (const Slot slot : section.finishes) {
@@ -58,7 +59,7 @@ Values Program::run_section(const Section& section, TensorMap& values,
   return frame;
 }
 
-Layers Program::layers(std::function<Context::Checkpoint()> checkpointing) const {
+Layers Program::layers(const std::function<Context::Checkpoint()>& checkpointing) const {
   if (!first_) fail("the exported model returns no tensor");
   const std::shared_ptr<const Program> self = shared_from_this();
   Layers layers{.loss_is_sum = first_is_sum_.value_or(false)};

@@ -18,8 +18,9 @@ std::set<Slot> slots_read_by(const Node& node) {
 
 double static_elements(std::span<const std::int64_t> sizes) {
   double count = 1;
-  for (const std::int64_t size : sizes)
+  for (const std::int64_t size : sizes) {
     count *= static_cast<double>(std::max<std::int64_t>(size, 1));
+  }
   return count;
 }
 

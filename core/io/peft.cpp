@@ -112,8 +112,9 @@ PeftAdapter read_peft(const std::filesystem::path& folder) try {
                        .task_type = text_of("task_type")},
                       read_peft_layers(folder)};
   if (!text_of("revision").empty()) adapter.options.base_model += "@" + text_of("revision");
-  for (auto& [path, layer] : adapter.layers)
+  for (auto& [path, layer] : adapter.layers) {
     layer.alpha = alpha_of(config, path, layer.down.size(0));
+  }
   return adapter;
 } catch (const std::exception& error) {
   fail("cannot load the adapter {}: {}", folder.string(), plain_message(error));
@@ -146,8 +147,9 @@ nlohmann::json peft_config(const PeftAdapter& adapter) {
       {"alpha_pattern", json::object()}};
   for (const auto& [path, layer] : adapter.layers) {
     config["target_modules"].push_back(path);
-    if (layer.down.size(0) != first.down.size(0))
+    if (layer.down.size(0) != first.down.size(0)) {
       config["rank_pattern"]["^" + path] = layer.down.size(0);
+    }
     if (layer.alpha != first.alpha) config["alpha_pattern"]["^" + path] = number(layer.alpha);
   }
   return config;

@@ -91,8 +91,9 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
       }
     }
     for (const at::Tensor& gradient : *gradients) {
-      if (gradient.defined() && core::term_of(gradient).defined())
+      if (gradient.defined() && core::term_of(gradient).defined()) {
         core::complete_with_pass(gradient);
+      }
     }
     return {(*gradients)[0], (*gradients)[1], (*gradients)[2], {}, {}};
   }

@@ -7,8 +7,9 @@ namespace muster::core {
 
 std::vector<AdaptedLayer> adapted_layers(const NamedTensors& model) {
   std::unordered_map<const void*, const ModelTensor*> entries;
-  for (const ModelTensor& entry : model.tensors)
+  for (const ModelTensor& entry : model.tensors) {
     entries[entry.tensor.unsafeGetTensorImpl()] = &entry;
+  }
   std::vector<AdaptedLayer> layers;
   for (const at::Tensor& parameter : model.parameters) {
     const std::optional<Adapter> adapter = adapter_of(parameter);

@@ -95,8 +95,9 @@ bool views_a_loaded_one(const ModelTensor& view, const NamedTensors& model, cons
 
 bool may_be_missing(const ModelTensor& wanted, const NamedTensors& model, const Match& match,
                     const PrepareOptions& options) {
-  if (has_name_like(options.allow_missing, wanted) || is_adapter_parameter(wanted.tensor))
+  if (has_name_like(options.allow_missing, wanted) || is_adapter_parameter(wanted.tensor)) {
     return true;
+  }
   return !wanted.is_parameter &&
          (wanted.tensor.numel() == 0 || wanted.name().ends_with(kNonPersistent) ||
           has_name_like(options.ignore, wanted) ||

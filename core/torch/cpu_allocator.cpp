@@ -140,7 +140,8 @@ class CachingAllocator final : public c10::Allocator {
   void* resize_similar(std::size_t size) {
     auto found = cached_.lower_bound({size, 0});
     if (found == cached_.end() || found->first.first > size + (size / 2)) {
-      if (found == cached_.begin() || (--found)->first.first < size / 2) return nullptr;
+      if (found == cached_.begin() || std::prev(found)->first.first < size / 2) return nullptr;
+      --found;
     }
     const Key key = found->first;
     void* const block = ::mremap(found->second, key.first, size, MREMAP_MAYMOVE);

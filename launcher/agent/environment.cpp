@@ -36,8 +36,9 @@ Variables rank_variables(const Settings& settings, const Start& start, int index
   if (!start.generation.empty()) variables[elastic::kGenerationVariable] = start.generation;
   variables.merge(accelerate_variables(settings));
   // One place in an MPI job, given to this launcher, cannot serve several ranks, or starts.
-  if ((start.ranks > 1 || settings.is_elastic()) && environment_variable("PMIX_RANK"))
+  if ((start.ranks > 1 || settings.is_elastic()) && environment_variable("PMIX_RANK")) {
     variables["PMIX_RANK"] = "";
+  }
   // Open MPI brings UCX, whose hooks on mmap take 0.4 s to set up, and serve only its networks.
   const bool may_use_mpi =
       settings.backend == Backend::kMpi || !settings.mpirun_hostfile.empty() ||

@@ -21,8 +21,9 @@ void check_tasks(const configuration::Resolution& resolution) {
   const auto step = key ? slurm::current_step() : std::nullopt;
   const int machines = resolution.settings.num_machines.value_or(1);
   if (!key || !step || step->tasks == 1 || step->tasks == machines ||
-      resolution.settings.is_elastic())
+      resolution.settings.is_elastic()) {
     return;
+  }
   fail(
       "srun started {0} tasks, but {1} is {2}, so they would not be one job. Add --num-machines "
       "{0} "

@@ -208,8 +208,9 @@ void ElasticCoordinator::start(int machines) {
   const std::vector<Member*> ready = candidates();
   std::vector<std::string> hosts;
   hosts.reserve(machines);
-  for (int machine = 0; machine < machines; ++machine)
+  for (int machine = 0; machine < machines; ++machine) {
     hosts.push_back(ready[machine]->guest.hello.host);
+  }
   say(fmt::format("starting {} on {}: {}", count_of(machines * ranks, "rank"),
                   count_of(machines, "machine"), some_of(hosts)));
   for (Member* member : ready) {
@@ -280,8 +281,9 @@ void ElasticCoordinator::conclude(const Attempt& attempt) {
   } else if (result.is_bad() && !attempt.has_lost_machine) {
     for (Member& member : members_) member.guest.link.send(Warning{outcome.report});
   }
-  if (!is_free)
+  if (!is_free) {
     say(fmt::format("restart {} of {}", ++record_.failures, plan_.settings.max_restarts));
+  }
   deadline_ = from_now(plan_.timeout());
   reminder_ = Reminder(Seconds(0));
 }
@@ -326,8 +328,9 @@ std::vector<ElasticCoordinator::Member*> ElasticCoordinator::candidates() {
 }
 
 void ElasticCoordinator::say(const std::string& text) {
-  for (Member& member : members_)
+  for (Member& member : members_) {
     member.guest.link.send(Warning{fmt::format("muster: {}\n", text)});
+  }
 }
 
 void ElasticCoordinator::tell_running(const Message& message) {

@@ -12,8 +12,9 @@ namespace muster::launcher {
 Secret secret_of(const Plan& plan) {
   const std::string& file = plan.settings.secret_file;
   if (!file.empty()) return load_secret(file, /*is_one_machine=*/false);
-  if (plan.machines() == 1 && plan.hosts.empty() && !plan.settings.is_elastic())
+  if (plan.machines() == 1 && plan.hosts.empty() && !plan.settings.is_elastic()) {
     return Secret::random();
+  }
   const std::string host =
       plan.uses_mpirun ? address_for_agents(plan) : plan.settings.main_process_ip;
   return load_secret("", /*is_one_machine=*/Address::for_serving(host, 0).is_loopback());

@@ -66,8 +66,9 @@ DataKind DataKind::of(const fs::path& file) {
   const std::string start = input.read_text(0, std::uint64_t{64} << 10);
   if (is_tensor_file(input, start)) return {Form::kTensors};
   const std::string extension = lower_extension(file);
-  if (extension == ".npz")
+  if (extension == ".npz") {
     return {Form::kOther, "a NumPy archive", "save its arrays as safetensors"};
+  }
   for (const auto& [bytes, title, step] : kSignatures) {
     if (start.starts_with(bytes)) return {*step == 0 ? Form::kRecords : Form::kOther, title, step};
   }

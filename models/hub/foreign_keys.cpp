@@ -72,8 +72,9 @@ void refuse_foreign_arithmetic(const nlohmann::json& config,
   const models::ConfigReader read(config);
   refuse_foreign_keys(read);
   refuse_by_name(config, read);
-  if (config.at("model_type") == "gpt2" || config.at("model_type") == "t5")
+  if (config.at("model_type") == "gpt2" || config.at("model_type") == "t5") {
     read.require("sliding_window", nullptr);
+  }
   const nlohmann::json* classes = read.find("architectures");
   if (classes == nullptr) return;
   for (const nlohmann::json& entry : *classes) {

@@ -52,8 +52,9 @@ ModelFile::ModelFile(const std::filesystem::path& path, const ExportedOptions& o
   }
   script_ = load_torchscript(path);
   if (!script_->find_method("forward")) fail("{} has no method forward to run", path.string());
-  if (options.dropout)
+  if (options.dropout) {
     fail("the code of a TorchScript file has its rates in it; leave out --dropout");
+  }
 }
 
 ModuleRef ModelFile::module() const {

@@ -103,8 +103,9 @@ const ModelFolder::Family& ModelFolder::Family::of(const json& config) {
   std::string type;
   read.text("model_type", type);
   const auto family = std::ranges::find(families, type, &Family::model_type);
-  if (family == families.end())
+  if (family == families.end()) {
     read.refuse("model_type", "gpt2, llama, mistral, qwen2, qwen3, t5 or resnet");
+  }
   read.require("quantization_config", nullptr);
   read.require("pruned_heads", nullptr);
   read.require("transformers_weights", nullptr);
@@ -174,8 +175,9 @@ std::optional<std::string> ModelFolder::foreign_type(const fs::path& path) {
                       return parse_config(read_whole_file(file, kLargestConfigBytes));
                     }).value("model_type", json());
   if (!type.is_string() ||
-      std::ranges::count(Family::all(), type.get<std::string>(), &Family::model_type) > 0)
+      std::ranges::count(Family::all(), type.get<std::string>(), &Family::model_type) > 0) {
     return std::nullopt;
+  }
   return type.get<std::string>();
 }
 
@@ -244,8 +246,9 @@ ModulePointer ModelFolder::make_model(const BuildOptions& options) const {
 std::shared_ptr<models::LanguageModel> ModelFolder::make_language_model(
     const BuildOptions& options) const {
   auto model = std::dynamic_pointer_cast<models::LanguageModel>(make_model(options));
-  if (!model)
+  if (!model) {
     throw Error(fmt::format("{} holds a {}, which is no language model", path_.string(), title()));
+  }
   model->call_blocks_through(&maybe_checkpoint<models::Block, std::vector<torch::Tensor>>);
   return model;
 }

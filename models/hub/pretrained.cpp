@@ -25,8 +25,9 @@ void Pretrained::save(Accelerator& accelerator, const std::filesystem::path& out
   if (accelerator.is_main_process()) hub::require_replaceable(folder_->path(), output, {});
   const c10::ScalarType dtype = folder_->weights().dtype;
   accelerator.save_model(model_, output, {.dtype = dtype});
-  if (accelerator.is_main_process())
+  if (accelerator.is_main_process()) {
     folder_->copy_to(output, {model_->name(), dtype, folder_->is_byte_level()});
+  }
 }
 
 }  // namespace muster::models

@@ -137,7 +137,7 @@ bool fits_ring(const at::Tensor& query, const at::Tensor& key, const at::Tensor&
   if (!is_like_query(query) || !is_like_query(key) || !is_like_query(value) ||
       key.sizes().slice(0, 3) != value.sizes().slice(0, 3) || query.size(3) != key.size(3) ||
       (has_groups ? query.size(1) % key.size(1) != 0 : query.size(1) != key.size(1)) ||
-      !(dropout >= 0 && dropout < 1)) {
+      std::isnan(dropout) || dropout < 0 || dropout >= 1) {
     return false;
   }
   return !mask.defined() || (!is_causal && !(mask.requires_grad() && c10::GradMode::is_enabled()) &&

@@ -93,8 +93,9 @@ class ScheduleMaker {
     queue->pop_front();
     rank.busy_until = now + (pass == Pass::kBackward && !splits_ ? 2 : 1);
     if (pass != Pass::kWeights) end_of(pass, stage, microbatch) = rank.busy_until;
-    if (pass == Pass::kBackward && splits_)
+    if (pass == Pass::kBackward && splits_) {
       rank.weights.push_back({Pass::kWeights, stage, microbatch});
+    }
   }
 
   bool splits_;

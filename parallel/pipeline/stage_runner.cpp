@@ -125,8 +125,9 @@ class StageRunner {
       if (values.erase(erased_mark(name)) > 0) continue;
       if (values.emplace(name, tensor).second) before[name] = {tensor, writes_to(tensor)};
     }
-    for (const std::string& name : message.aliased)
+    for (const std::string& name : message.aliased) {
       before[name] = {values.at(name), writes_to(values.at(name))};
+    }
     for (std::size_t i = stages_.cuts[place.first]; i < stages_.cuts[place.first + 1]; ++i) {
       stages_.layers->list[i].run(values);
     }
@@ -137,8 +138,9 @@ class StageRunner {
       const bool is_unchanged = writes_to(watched.first) == watched.second;
       if (!message.aliased.contains(name)) {
         const auto found = values.find(name);
-        if (is_unchanged && found != values.end() && found->second.is_same(watched.first))
+        if (is_unchanged && found != values.end() && found->second.is_same(watched.first)) {
           values.erase(found);
+        }
       } else if (!is_unchanged) {
         fail(
             "stage {} changes '{}' in place, which shared its memory with another value on the "
@@ -178,8 +180,9 @@ class StageRunner {
     if (loss == values.end() || !loss->second.defined() || loss->second.numel() != 1) {
       fail("step() needs the pipeline's last layer to leave one number called 'loss'");
     }
-    if (!loss->second.requires_grad())
+    if (!loss->second.requires_grad()) {
       fail("the pipeline's loss depends on no trainable parameter");
+    }
     return loss->second.reshape({});
   }
 
@@ -219,8 +222,9 @@ class StageRunner {
 
   void add_weights_gradients(Place place) {
     const Tensors roots = late_.extract(place).mapped().take_roots();
-    if (!roots.empty())
+    if (!roots.empty()) {
       run_backward(roots, Tensors(roots.size(), at::ones({}, roots.front().options())), 1);
+    }
   }
 
   const Stages& stages_;

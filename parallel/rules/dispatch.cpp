@@ -141,7 +141,7 @@ bool run_on_partial_sums(OperatorCall& call, const Operands& operands) {
   const auto given = call.arguments();
   c10::Stack arguments = core::map_tensors(c10::ArrayRef<c10::IValue>(given.data(), given.size()),
                                            [&](const at::Tensor& tensor) {
-                                             const at::Tensor term = core::term_of(tensor);
+                                             at::Tensor term = core::term_of(tensor);
                                              if (term.defined()) return term;
                                              return adds ? tensor.div(group.size()) : tensor;
                                            });

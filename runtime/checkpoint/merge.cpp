@@ -55,8 +55,9 @@ void write_adapter(state::Reader& reader, const state::SavedPart& model,
   }
   reader.verify(all);
   reader.read(all);
-  for (auto& [name, tensor] : parameters)
+  for (auto& [name, tensor] : parameters) {
     tensor = tensor.to(core::stored_type(tensor.scalar_type(), options));
+  }
   core::write_peft(folder, config, parameters);
 }
 

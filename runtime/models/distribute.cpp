@@ -149,7 +149,7 @@ class Distributor {
     const bool shards = sharding_ && (sliced.empty() || is_rest_worth_sharding(parameters));
     if (shards) {
       const core::DataParallelGroups ranks = groups(/*of_slices=*/false);
-      const auto strategy =
+      auto strategy =
           shard(ranks, named_tensors_, units_, std::bind_front(&Distributor::load_shard, this));
       const std::vector<at::Tensor> sharded = fsdp::planned_parameters(named_tensors_, units_);
       for (const at::Tensor& parameter : sharded) divided_.insert(parameter.unsafeGetTensorImpl());
@@ -286,9 +286,9 @@ class Distributor {
       options.reduces_last = are_even ? order_.reduces_last : [] { return true; };
       return ddp::make_strategy(*ranks.all, slices.parameters, options);
     };
-    const auto strategy = tp::make_strategy(mesh_, named_tensors_, sliced,
-                                            std::bind_front(&Distributor::load_shard, this),
-                                            sharding_.has_value(), make_inner);
+    auto strategy = tp::make_strategy(mesh_, named_tensors_, sliced,
+                                      std::bind_front(&Distributor::load_shard, this),
+                                      sharding_.has_value(), make_inner);
     add(ranks, [strategy] { return strategy; }, parameters, {.is_fsdp = sharding_.has_value()});
     units_ = map_units(units_, [&](const at::Tensor& parameter) {
       return is_divided(parameter) ? at::Tensor() : parameter;

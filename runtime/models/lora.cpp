@@ -50,8 +50,9 @@ LinearLayers linear_layers(ModuleRef model) {
     const std::string name = core::plain_class_name(item.value()->name());
     if (name.find("Embed") != std::string::npos) embeddings.push_back(*weight);
     if (!is_new || name.find("Embed") != std::string::npos ||
-        name.find("Norm") != std::string::npos)
+        name.find("Norm") != std::string::npos) {
       continue;
+    }
     const at::Tensor* bias = own.find("bias");
     // GPT-2's layers have their weights transposed.
     const bool is_transposed =
@@ -151,8 +152,9 @@ std::vector<std::string> add_lora(ModuleRef model, const LoraOptions& options) {
         at::zeros({layer.outputs(), options.rank}, at::kFloat), alpha};
   }
   if (!unused.empty()) refuse_target("the LoRA target '" + *unused.begin() + "'", layers);
-  if (adapters.layers.empty())
+  if (adapters.layers.empty()) {
     refuse_target("with no targets, LoRA takes the class Linear, which", layers);
+  }
   return attach_adapters(model, layers, adapters);
 }
 
@@ -162,8 +164,9 @@ std::vector<std::string> load_lora(ModuleRef model, const std::filesystem::path&
   const std::map<std::string, LinearLayer> by_path(layers.begin(), layers.end());
   for (const auto& [path, adapter] : adapters.layers) {
     const auto found = by_path.find(path);
-    if (found == by_path.end())
+    if (found == by_path.end()) {
       refuse_target(fmt::format("'{}' in {}", path, folder.string()), layers);
+    }
     const LinearLayer& layer = found->second;
     if (adapter.down.size(1) == layer.inputs() && adapter.up.size(0) == layer.outputs()) continue;
     fail(

@@ -25,8 +25,9 @@ std::string why_indivisible(ModuleRef model, const Layers& layers) {
     const bool counts = std::ranges::any_of(module->buffers, [](const auto& buffer) {
       return buffer.path.ends_with("num_batches_tracked");
     });
-    if (counts || module->class_name.starts_with("BatchNorm"))
+    if (counts || module->class_name.starts_with("BatchNorm")) {
       return "its batch norms take statistics over the rows";
+    }
   }
   return {};
 }
@@ -130,8 +131,9 @@ StagePlacement place_tensors(const core::NamedTensors& model, const Layers& laye
   }
   StagePlacement placement;
   for (const std::set<int>& own : users) {
-    if (ranks > 1)
+    if (ranks > 1) {
       placement.push_back(own.empty() ? std::vector{0} : std::vector(own.begin(), own.end()));
+    }
   }
   return placement;
 }

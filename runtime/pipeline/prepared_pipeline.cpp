@@ -125,8 +125,9 @@ void PreparedPipeline::agree_on(const TensorMap& batch, Parts& parts, bool is_cu
   // Ever more seldom, so that it costs a long run nothing.
   if (stages_.ranks->size() > 1 && std::has_single_bit(++calls_)) {
     for (const auto& [name, tensor] : batch) {
-      if (core::is_alike(core::unsliced(tensor.detach(), "comparing batches"), *stages_.ranks))
+      if (core::is_alike(core::unsliced(tensor.detach(), "comparing batches"), *stages_.ranks)) {
         continue;
+      }
       fail(
           "the stages of a pipeline were given different values of '{}'. They must read the same "
           "rows: take batches from a prepared loader, or divide them by "

@@ -286,8 +286,9 @@ void Training::note_step(OptimizerRecord& record) {
   input_.note_step();
   if (local_sgd_steps_ == 0) stragglers_.note_step();
   const bool had_probe = std::exchange(probe_, std::nullopt).has_value();
-  if (steps_taken_ == 0 && settings().is_elastic())
+  if (steps_taken_ == 0 && settings().is_elastic()) {
     error_channel::send({&error_channel::kStepped, 1});
+  }
   if (steps_taken_++ == 0 && models_.process_group().rank() == 0) mention_unused_settings();
   ++stray_time_;
   registry_.note_step(record);

@@ -40,8 +40,9 @@ class Elastic : public testing::Test {
   }
 
   static testing::AssertionResult says(const Subprocess& job, const std::string& text) {
-    if (eventually([&] { return occurrences(job.err(), text) > 0; }))
+    if (eventually([&] { return occurrences(job.err(), text) > 0; })) {
       return testing::AssertionSuccess();
+    }
     return testing::AssertionFailure() << job.err();
   }
 

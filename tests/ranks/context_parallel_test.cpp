@@ -143,7 +143,7 @@ TEST_F(ContextParallel, ALlamaSendsOnlyItsKeysRoundTheRing) {
 TEST_F(ContextParallel, LibTorchsLinearLayerDividesRowsOfNumbers) {
   const auto model = seeded<Mixer>();
   accelerator.prepare(model);
-  const Tensor rows = torch::linspace(-1, 1, 3 * 19 * 8, device()).view({3, 19, 8});
+  const Tensor rows = torch::linspace(-1, 1, std::int64_t{3} * 19 * 8, device()).view({3, 19, 8});
   const auto tags = collectives_of([&] { attend(model->up(rows), distances(rows).ge(0), false); });
   EXPECT_THAT(tags, testing::Contains(testing::StartsWith("passing keys round")));
   EXPECT_THAT(tags, testing::Not(testing::Contains(testing::HasSubstr("argument of"))));
@@ -182,8 +182,9 @@ TEST_F(ContextParallel, DropoutsBackwardPassHasTheMasksOfItsForwardPass) {
 
 TEST_F(ContextParallel, MixedPrecisionIsThatOfOneProcessButForRounding) {
   const auto plain = reference<WholeLlama>();
-  for (int reader = 0; reader < data_ranks; ++reader)
+  for (int reader = 0; reader < data_ranks; ++reader) {
     (plain->loss(reader, 0, 21) / data_ranks).backward();
+  }
   for (const MixedPrecision precision : {MixedPrecision::kBf16, MixedPrecision::kFp16}) {
     Accelerator mixed({.mixed_precision = precision, .loss_scale = {.initial = 256}});
     const auto llama = seeded<WholeLlama>();

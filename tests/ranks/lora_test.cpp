@@ -98,10 +98,12 @@ TEST_F(Lora, TrainsAsMergedWeightsDoThroughAResumeWithoutItsBase) {
 
   TensorMap merged = base;
   TensorMap for_peft;
-  for (const std::string& name : layers)
+  for (const std::string& name : layers) {
     merged[name + ".weight"] = plain->weight_of(name).detach().cpu();
-  for (const auto& [name, values] : parts)
+  }
+  for (const auto& [name, values] : parts) {
     for_peft["base_model.model." + name + ".weight"] = values.detach().cpu();
+  }
   EXPECT_FALSE(close(merged.at("up.weight"), base.at("up.weight"), 100 * kTolerance));
   accelerator.save_model(model, weights / "merged");
   expect_close(load_tensors(weights / "merged"), merged, kTolerance);

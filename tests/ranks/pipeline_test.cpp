@@ -90,8 +90,9 @@ class Pipelined : public RankTest {
     for (const char* name : {"ids", "labels"}) {
       std::vector<Tensor> parts;
       parts.reserve(data_ranks);
-      for (int reader = 0; reader < data_ranks; ++reader)
+      for (int reader = 0; reader < data_ranks; ++reader) {
         parts.push_back(batch_of(reader, step).at(name));
+      }
       whole[name] = torch::cat(parts);
     }
     return whole;

@@ -21,7 +21,7 @@ def fetch(name: str, with_weights: bool) -> dict[str, str]:
 def prompts(model: str, texts: list[str], file: dict[str, Any] | None, as_chat: bool) -> list[Any]:
     tokenizer = tokenizer_of(model)
     examples = [Example(f"--prompt {number}", text) for number, text in enumerate(texts, 1)]
-    blank = []
+    blank: list[Example] = []
     for example in DataFile(**file).examples(TO_CONTINUE) if file else []:
         (blank if example.is_blank() else examples).append(example)
     if blank:
