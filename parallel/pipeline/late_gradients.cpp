@@ -10,9 +10,6 @@
 #include "core/autograd/engine.h"
 
 namespace muster::pp {
-namespace {
-
-namespace autograd = torch::autograd;
 
 /// `input` times a weight or its transpose.
 struct Product : torch::CustomClassHolder {
@@ -21,6 +18,10 @@ struct Product : torch::CustomClassHolder {
   at::Tensor input;
   at::Tensor gradient;
 };
+
+namespace {
+
+namespace autograd = torch::autograd;
 
 struct WeightGradient : autograd::Function<WeightGradient> {
   static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& weight,

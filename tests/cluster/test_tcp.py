@@ -3,7 +3,8 @@
 import re
 import sys
 
-from jobs import BIN, SmallRun
+from jobs import BIN, SmallRun, load_strictly
+from test_tuning import Tuning
 
 from benchmarks.machines import wait_until
 
@@ -92,3 +93,31 @@ def test_strangers_on_every_port_do_not_disturb_it(machines, tmp_path):
     before = steps()
     wait_until(lambda: steps() > before + 20)
     assert all(job.process.poll() is None for job in jobs)
+
+
+def tune_on_each(machines, tuning):
+    """Each machine has a cache that the other cannot see, and its own copy of the data."""
+    command = [*tuning.command(2), "--data", "/run/data.jsonl"]
+    return [
+        machine.start(
+            *[*LAUNCH, "--num-processes", 2, "--main-process-ip", "alpha", "--machine-rank", rank],
+            *command,
+            XDG_CACHE_HOME=f"/run/cache-{machine.name}",
+            MUSTER_PYTHON=sys.executable,
+        )
+        for rank, machine in enumerate(machines)
+    ]
+
+
+def test_each_machine_tokenizes_for_itself_and_all_must_have_the_same_text(machines, tmp_path):
+    tuning = Tuning(tmp_path)
+    for machine in machines:
+        machine.run("cp", tuning.data, "/run/data.jsonl")
+    for job in tune_on_each(machines, tuning):
+        job.succeed()
+    tuning.expect_losses_of(load_strictly(tuning.model))
+
+    machines[1].run("sed", "-i", "1d", "/run/data.jsonl")
+    jobs = tune_on_each(machines, tuning)
+    assert all(job.wait() != 0 for job in jobs)
+    assert "the machines have different versions of it" in jobs[0].output()
