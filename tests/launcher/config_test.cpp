@@ -244,7 +244,10 @@ TEST_F(Config, NoMessageGrowsWithItsInput) {
 
 /// Flags that give this setting a value other than its default, with whatever else that needs.
 Command flags_that_change(const Setting& setting) {
+  const Command elastic = {"--num-machines=1:2", "--machine-rank=0", "--main-process-ip=node0"};
   const std::map<std::string, Command> needs = {
+      {"rdzv_dir", elastic},
+      {"heartbeat_timeout", elastic},
       {"machine_rank", {"--num-machines=3", "--num-processes=3", "--main-process-ip=node0"}},
       {"num_machines", {"--machine-rank=0", "--main-process-ip=node0"}},
       {"fsdp_shard_size", {"--fsdp-sharding-strategy=HYBRID_SHARD"}}};
