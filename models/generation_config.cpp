@@ -140,8 +140,9 @@ void read_stops(const ConfigReader& read, GenerationConfig& config) {
   const nlohmann::json* stops = read.find("stop_strings");
   if (stops == nullptr) return;
   for (const nlohmann::json& stop : *stops) {
-    if (!stop.is_string() || stop.get<std::string>().empty())
+    if (!stop.is_string() || stop.get<std::string>().empty()) {
       read.refuse("stop_strings", "a list of texts, none empty");
+    }
     config.stop_strings.push_back(stop.get<std::string>());
   }
 }
