@@ -56,6 +56,8 @@ Codec machine_count() {
     if (colon != std::string_view::npos) {
       s.min_machines = parse_number(trimmed(given.substr(0, colon)), 1, kMaxProcesses);
       given = trimmed(given.substr(colon + 1));
+    } else if (given.find_first_of("-.,", 1) != std::string_view::npos) {
+      fail("expected a whole number, or MIN:MAX for an elastic job");
     }
     s.num_machines = parse_number(given, 1, kMaxProcesses);
     if (s.min_machines > s.num_machines) fail("expected MIN:MAX, with the smaller first");

@@ -179,6 +179,7 @@ TEST_F(Elastic, ItsRangeIsASettingLikeAnyOther) {
   EXPECT_THAT(run(launcher({"--num-machines", "1:3", "--dry-run", "true"})).out,
               mentions("WORLD_SIZE=6"));
   EXPECT_THAT(run(launcher({"--num-machines", "3:2", "true"})).err, mentions("the smaller first"));
+  EXPECT_THAT(run(launcher({"--num-machines", "2-4", "true"})).err, mentions("or MIN:MAX"));
   EXPECT_THAT(run(launcher({"--num-machines", "1:2", "--backend", "mpi", "true"})).err,
               mentions("elastic", "MPI"));
 }

@@ -63,6 +63,8 @@ class Bf16Instructions(TorchDispatchMode):
 
 @pytest.fixture
 def bf16_accelerator():
+    """Accelerate keeps one state for the process, which other tests share."""
+    AcceleratorState._reset_state(reset_partial_state=True)
     yield Accelerator(cpu=True, mixed_precision="bf16")
     AcceleratorState._reset_state(reset_partial_state=True)
 

@@ -32,11 +32,14 @@ def fetch(name: str, *, with_weights: bool) -> Path:
     Files are asked for by name, as Transformers does, since not every mirror lists them.
     """
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+    from huggingface_hub.errors import (
+        HfHubHTTPError,
+        LocalEntryNotFoundError,
+        RemoteEntryNotFoundError,
+    )
 
     repository, _, wanted = name.partition("@")
     revision = wanted or None
-    folder: Path | None = None
 
     def download(file: str) -> Path | None:
         try:
@@ -44,18 +47,25 @@ def fetch(name: str, *, with_weights: bool) -> Path:
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:  # Its errors are those of several libraries.
-            if folder and isinstance(error, LocalEntryNotFoundError):
+            remedy = ""
+            if isinstance(error, LocalEntryNotFoundError):
+                # A mirror's 404 does not say what is missing, and so arrives as a failed request.
+                answer = error.__cause__
+                if isinstance(answer, HfHubHTTPError) and answer.response.status_code == 404:
+                    return None
                 # A file that could not be asked for must not pass for one that does not exist.
                 is_known = try_to_load_from_cache(repository, file, revision=revision) is not None
                 if is_known or constants.HF_HUB_OFFLINE:
                     return None
+                remedy = " To use only what is downloaded, set HF_HUB_OFFLINE=1."
             cause = " ".join(str(error).split())[:400]
             raise ValueError(
-                f"it is no folder or file here, and the hub did not give it: {cause}"
+                f"it is no folder or file here, and the hub did not give {file}: {cause}{remedy}"
             ) from error
 
+    where = "in the hub's cache" if constants.HF_HUB_OFFLINE else "on the hub"
     if not (first := download("config.json") or download("adapter_config.json")):
-        raise ValueError("it is no folder or file here, and on the hub it has no config.json")
+        raise ValueError(f"it is no folder or file here, and {where} it has no config.json")
     # All other files are of the same commit.
     folder, revision = first.parent, first.parent.name
     with ThreadPoolExecutor(8) as threads:
@@ -63,7 +73,7 @@ def fetch(name: str, *, with_weights: bool) -> Path:
         if not with_weights:
             return folder
         if not (weights := next(filter(None, map(download, WEIGHTS)), None)):
-            raise ValueError("on the hub it has no weights in safetensors or pytorch_model.bin")
+            raise ValueError(f"{where} it has no weights in safetensors or pytorch_model.bin")
         if weights.suffix == ".json" and not all(threads.map(download, shards_in(weights))):
-            raise ValueError(f"on the hub it lacks a file that its {weights.name} names")
+            raise ValueError(f"{where} it lacks a file that its {weights.name} names")
     return folder
