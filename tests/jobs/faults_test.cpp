@@ -125,7 +125,7 @@ TEST_P(Faults, AndOneThatNeverArrives) {
 TEST_P(Faults, ACollectiveBetweenTheHostsNamesAnEndedOrAStalledRankToo) {
   EXPECT_THAT(run(launch(2) + scenario("returns", "weighted")).err,
               mentions("rank 1 ended while rank 0 was waiting", "weighing"));
-  EXPECT_THAT(run(launch(3) + Command{"--timeout", timeout()} + scenario("stalls", "weighted")).err,
+  EXPECT_THAT(run(launch(3) + Command{"--timeout", timeout()} + scenario("sleeps", "weighted")).err,
               mentions("waited " + timeout() + " s for rank 1,", "weighing"));
 }
 

@@ -43,7 +43,10 @@ void disturb_training(Accelerator& accelerator, const std::string& name,
     if (name == "returns") return;
     if (name == "throws") model->loss(torch::ones({2, 3}, device()));
     if (name == "is-killed") std::raise(SIGKILL);
+    // A signal also stops the thread that may still be sending the last collective's bytes, so only
+    // a rank that sleeps is sure to be missed in the next one.
     if (name == "stalls") std::raise(SIGSTOP);
+    if (name == "sleeps") std::this_thread::sleep_for(std::chrono::hours(1));
     if (name == "skips-a-block") accelerator.backward(model->loss(input(0, 0), "a", {0, 2, 3}));
     if (name == "checkpoints-alone") accelerator.save_state(argument);
     if (name == "saves-alone") accelerator.save_model(model, argument);
