@@ -89,7 +89,9 @@ class Machine:
 
     def signal_all(self, number: int) -> None:
         """With SIGKILL the machine crashes, and with SIGSTOP it hangs."""
-        for pid in self.processes().keys() - {self.holder.pid}:
+        # A job that has just been started may not have entered the namespaces yet.
+        started = {job.process.pid for job in self.jobs if job.process.poll() is None}
+        for pid in [*started, *self.processes().keys() - started - {self.holder.pid}]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
