@@ -2,6 +2,7 @@
 
 #include "tests/oracle/experiment.h"
 #include "tests/ranks/harness.h"
+#include "tests/ranks/random_llama.h"
 
 namespace muster::test {
 namespace {
@@ -43,13 +44,9 @@ Tensor distances(const Tensor& x) {
   return places.unsqueeze(1) - places;
 }
 
-struct WholeLlama : LlamaImpl {
+struct WholeLlama : RandomLlama {
   Tensor loss(int reader, int step, std::int64_t length, std::int64_t rows = 3) {
-    const auto generator = at::detail::createCPUGenerator((100 * step) + reader);
-    const Tensor ids =
-        torch::randint(kVocabulary, {rows, length + 1}, generator, torch::kLong).to(device());
-    const auto [states, weight] = model->head_operands(model->last_states({ids.slice(1, 0, -1)}));
-    return linear_cross_entropy(states, weight, ids.slice(1, 1));
+    return loss_on_rows(reader, step, rows, length);
   }
 };
 

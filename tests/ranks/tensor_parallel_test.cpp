@@ -2,6 +2,7 @@
 
 #include "tests/oracle/experiment.h"
 #include "tests/ranks/harness.h"
+#include "tests/ranks/random_llama.h"
 
 namespace muster::test {
 namespace {
@@ -27,15 +28,8 @@ struct Perceptron : nn::Module {
   }
 };
 
-struct SmallLlama : LlamaImpl {
-  Tensor loss(int reader, int step) {
-    const auto seed = (static_cast<std::uint64_t>(step) * 100) + static_cast<std::uint64_t>(reader);
-    const Tensor ids =
-        torch::randint(kVocabulary, {2, 9}, at::detail::createCPUGenerator(seed), torch::kLong)
-            .to(device());
-    const auto [states, weight] = model->head_operands(model->last_states({ids.slice(1, 0, -1)}));
-    return linear_cross_entropy(states, weight, ids.slice(1, 1));
-  }
+struct SmallLlama : RandomLlama {
+  Tensor loss(int reader, int step) { return loss_on_rows(reader, step, 2, 8); }
 };
 
 class TensorParallel : public RankTest {
