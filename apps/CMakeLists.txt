@@ -1,7 +1,7 @@
 # They include only <muster/...>, models/ and each other, which scripts/lint checks.
 
 # What `muster` needs LibTorch for.
-add_executable(muster-inspect inspect/main.cpp inspect/self_test.cpp inspect/units.cpp)
+add_executable(muster-inspect inspect/estimate.cpp inspect/main.cpp inspect/self_test.cpp)
 muster_torch_target(muster-inspect)
 target_link_libraries(muster-inspect PRIVATE muster::runtime nlohmann_json::nlohmann_json)
 
@@ -22,7 +22,7 @@ file(CREATE_LINK "${PROJECT_SOURCE_DIR}/scripts/install-text" "${helper_folder}/
 add_executable(muster-train
   train/arguments.cpp train/batches.cpp train/checkpoints.cpp train/dataset.cpp train/exported_task.cpp
   train/file_task.cpp train/fit.cpp train/language_task.cpp train/main.cpp train/optimizers.cpp
-  train/output.cpp train/passes.cpp train/progress.cpp train/run_record.cpp
+  train/output.cpp train/passes.cpp train/plan.cpp train/progress.cpp train/run_record.cpp
   train/text_dataset.cpp train/token_dataset.cpp)
 target_link_libraries(muster-train PRIVATE xxHash::headers)
 add_executable(muster-infer

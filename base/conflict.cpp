@@ -43,6 +43,18 @@ std::optional<Conflict> first_conflict(const Settings& settings) {
                     "{0} has no effect unless {1} is HYBRID_SHARD or HYBRID_SHARD_ZERO2",
                     add_or_drop};
   }
+  for (const auto& [name, is_in_the_way] :
+       {std::pair("gradient_clipping", settings.gradient_clipping > 0),
+        {"gradient_accumulation_steps", settings.gradient_accumulation_steps > 1},
+        {"mixed_precision", settings.mixed_precision == Precision::kFp16},
+        {"pp_size", settings.pp_size > 1},
+        {"tp_size", settings.tp_size > 1}}) {
+    if (settings.fsdp_step_in_backward && is_in_the_way) {
+      return Conflict{"fsdp_step_in_backward", name,
+                      "{0} has no effect with {1}, under which a step waits for all gradients",
+                      drop_either};
+    }
+  }
   const WrapPolicy policy = settings.fsdp_wrap_policy;
   if (!settings.fsdp_wrap_classes.empty() &&
       (policy == WrapPolicy::kBySize || policy == WrapPolicy::kNone)) {

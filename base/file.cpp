@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 #include "base/fail.h"
+#include "base/text.h"
 
 namespace muster {
 namespace {
@@ -79,6 +81,16 @@ void make_folders(const std::filesystem::path& folder) {
   std::filesystem::create_directory(folder, error);
   if (error) fail("cannot make the folder '{}': {}", folder.string(), error.message());
   sync_folder(folder.parent_path());
+}
+
+std::filesystem::path scratch_folder() {
+  return environment_variable("TMPDIR").value_or("/var/tmp");
+}
+
+Descriptor open_nameless_file(const std::filesystem::path& folder) {
+  std::string name = folder / "muster-offload-XXXXXX";
+  Descriptor file(::mkostemp(name.data(), O_CLOEXEC));
+  return file && ::unlink(name.c_str()) == 0 ? std::move(file) : Descriptor();
 }
 
 OutputFile::OutputFile(std::filesystem::path path)

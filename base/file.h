@@ -42,6 +42,12 @@ void sync_folder(const std::filesystem::path& folder);
 /// Makes a folder and those above it, so that they outlast a crash of the machine.
 void make_folders(const std::filesystem::path& folder);
 
+/// For large files that last a run: `$TMPDIR`, or else `/var/tmp`, since `/tmp` is often in memory.
+std::filesystem::path scratch_folder();
+/// A new file in the folder that has no name, so that nothing can leave it behind. Empty if that
+/// fails, with `errno` set.
+Descriptor open_nameless_file(const std::filesystem::path& folder);
+
 /// A file that is written aside, and takes its name only when it is whole and on the disk. It gets
 /// the mode of the file that it replaces.
 class OutputFile {

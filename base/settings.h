@@ -19,6 +19,7 @@ enum class Sharding : std::uint8_t {
   kHybridShardZero2
 };
 enum class BackwardPrefetch : std::uint8_t { kPre, kPost, kNone };
+enum class StateDtype : std::uint8_t { kAuto, kBf16 };
 enum class StateDictType : std::uint8_t { kSharded, kFull };
 enum class StageSchedule : std::uint8_t { k1F1B, kInterleaved, kZeroBubble };
 enum class WrapPolicy : std::uint8_t { kAuto, kByClass, kBySize, kNone };
@@ -70,6 +71,9 @@ struct Settings {
   double gradient_clipping = 0;
   bool activation_checkpointing = false;
   bool fused_optimizer = true;
+  StateDtype optimizer_state_dtype = StateDtype::kAuto;
+  /// Empty: the state is in memory.
+  std::string optimizer_state_dir;
 
   int tp_size = 1;
   int cp_size = 1;
@@ -82,6 +86,8 @@ struct Settings {
   Sharding fsdp_sharding = Sharding::kFullShard;
   std::optional<int> fsdp_shard_size;
   bool fsdp_offload_params = false;
+  bool fsdp_step_in_backward = false;
+  bool fsdp_shared_memory = true;
   bool fsdp_forward_prefetch = true;
   BackwardPrefetch fsdp_backward_prefetch = BackwardPrefetch::kPre;
   std::string fsdp_ignored_modules;

@@ -147,6 +147,12 @@ void add_training(Group group) {
             "Compute activations again in the backward pass?");
   group.add("fused_optimizer", codec::boolean(&Settings::fused_optimizer),
             "Step AdamW, Adam and SGD in one pass over their tensors.");
+  group.add("optimizer_state_dtype",
+            codec::one_of(&Settings::optimizer_state_dtype, {{"auto"}, {"bf16"}}),
+            "The type of the optimizer's state. auto: that of the weights. bf16 halves it, with "
+            "stochastic rounding.");
+  group.add_per_machine("optimizer_state_dir", codec::path(&Settings::optimizer_state_dir, "DIR"),
+                        "Keep the optimizer's state in this folder, and not in memory.");
 }
 
 void add_model_parallelism(Group group) {
@@ -170,8 +176,8 @@ void add_model_parallelism(Group group) {
 // The numbers among the aliases are those of PyTorch's enumerations, which Accelerate once wrote.
 void add_fsdp(Group group) {
   group.add("use_fsdp",
-            codec::on_switch(&Settings::use_fsdp, "DDP: each rank holds the whole model; fastest",
-                             "FSDP: each rank holds a part; for larger models"),
+            codec::on_switch(&Settings::use_fsdp, "DDP: each rank holds the whole model",
+                             "FSDP: each rank holds a part; less memory"),
             "Shard parameters, gradients and optimizer state. Without it, several ranks use DDP.",
             "Shard the model over the ranks?");
   group.add(
@@ -195,6 +201,11 @@ void add_fsdp(Group group) {
                            "Frees GPU memory; the optimizer steps on the CPU"),
             "Keep the shards of parameters, gradients and optimizer state in the CPU's memory.",
             "Keep the shards in the CPU's memory?");
+  group.add("fsdp_step_in_backward", codec::on_switch(&Settings::fsdp_step_in_backward),
+            "Step each unit as soon as the backward pass has its gradients, and free them.");
+  group.add("fsdp_shared_memory", codec::boolean(&Settings::fsdp_shared_memory),
+            "CPU ranks on one machine read each other's shards in place, instead of gathering "
+            "copies.");
   group.add("fsdp_forward_prefetch", codec::boolean(&Settings::fsdp_forward_prefetch),
             "In the forward pass, gather the next unit while the present one computes.");
   group.add(

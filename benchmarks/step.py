@@ -65,7 +65,7 @@ def large(folder: Path, rounds: int) -> list[Comparison]:
         steps("124M step, DDP", best, ddp, 1.35),
         steps("124M step, DDP", slower, ddp, None),
         Comparison("124M step, DDP", "s", "The cores' peak", at_peak, ddp.step_seconds, 0.7),
-        steps("124M step, FSDP", fsdp2, fsdp, None),
+        steps("124M step, FSDP", fsdp2, fsdp, 3),
         steps("124M step, DDP over MPI", best, mpi, None),
         steps("124M step, DDP, bf16", ddp, ddp_bf16, 1 / BF16_COST),
         steps("124M step, FSDP, bf16", fsdp, fsdp_bf16, 1 / BF16_COST),

@@ -11,9 +11,9 @@ from benchmarks.memory import samples
 
 MIB = 1 << 20
 PARAMETERS = 124_439_808
-#: What FULL_SHARD has whole at its worst moment: the tied embedding, its gradient in the unit, the
-#: two that autograd makes for it and their sum, and two blocks with their gradients.
-IN_FLIGHT_MIB = 4 * (5 * 50_257 * 768 + 4 * 7_087_872) / MIB
+#: What a rank has beside its share of the state: itself, the tied embedding's gradient, and the
+#: gradients of two blocks.
+IN_FLIGHT_MIB = 72 + 4 * (50_257 * 768 + 2 * 7_087_872) / MIB
 STRATEGIES = ("DDP", "NO_SHARD", "SHARD_GRAD_OP", "FULL_SHARD")
 HYBRIDS = ("HYBRID_SHARD_ZERO2", "HYBRID_SHARD")
 LONG_RUN_STEPS = 2000

@@ -7,12 +7,13 @@ target_link_libraries(muster-core
 
 muster_source_group(muster-core torch
   text.cpp trace.cpp torch/autocast.cpp torch/cpu_allocator.cpp torch/default_generators.cpp
-  torch/model_autocast.cpp torch/samplers.cpp torch/scheduler_fields.cpp tensor/adapter.cpp
+  torch/model_autocast.cpp torch/page_arena.cpp torch/samplers.cpp torch/scheduler_fields.cpp tensor/adapter.cpp
   tensor/data_calls.cpp
   tensor/interceptor.cpp tensor/observer.cpp tensor/operator_call.cpp tensor/recast.cpp
   tensor/routing.cpp tensor/stamp.cpp tensor/storage.cpp tensor/tie_weights.cpp tensor/views.cpp
   tensor/init/deferred.cpp tensor/init/recorder.cpp tensor/init/tape.cpp autograd/backward_hooks.cpp
-  autograd/engine.cpp autograd/gradient_factor.cpp autograd/gradient_guard.cpp)
+  autograd/engine.cpp autograd/gradient_factor.cpp autograd/gradient_guard.cpp
+  autograd/tied_embeddings.cpp)
 muster_source_group(muster-core torch
   autograd/recompute.cpp autograd/recompute/block_call.cpp autograd/recompute/draws.cpp
   autograd/recompute/provenance.cpp autograd/recompute/replaced_state.cpp
@@ -23,6 +24,9 @@ muster_source_group(muster-core kernels
   kernels/parallel_for.cpp kernels/processor.cpp kernels/widening.cpp
   layout/layout.cpp layout/operand_check.cpp layout/partition.cpp layout/shard.cpp
   layout/shard_gradients.cpp layout/sliced_storage.cpp layout/sliced_tensor.cpp)
+muster_source_group(muster-core quant quant/packing.cpp quant/quantized.cpp)
+muster_source_group(muster-core dataless
+  tensor/below_autograd.cpp tensor/dataless/dataless.cpp tensor/dataless/layouts.cpp)
 muster_source_group(muster-core comm
   comm/agreement.cpp comm/build_info.cpp comm/collective.cpp comm/mesh.cpp comm/membership.cpp
   comm/process_group.cpp comm/transport.cpp
@@ -33,7 +37,7 @@ muster_source_group(muster-core comm
 muster_source_group(muster-core io
   io/archived.cpp io/bad_file.cpp io/checkpoint.cpp io/checksum.cpp io/manifest_checksums.cpp
   io/mapping.cpp io/peft.cpp io/safetensors.cpp io/stored_tensor.cpp io/tensor_file.cpp io/writer.cpp
-  model/blocks.cpp model/loader.cpp model/match.cpp model/module_tree.cpp model/named_tensors.cpp
+  model/blocks.cpp model/linear_layers.cpp model/loader.cpp model/match.cpp model/module_tree.cpp model/named_tensors.cpp
   model/placer.cpp model/adapted_layers.cpp model/saver.cpp model/training_mode.cpp)
 muster_source_group(muster-core graph
   graph/archive.cpp graph/arithmetic.cpp graph/expression.cpp graph/functions.cpp graph/fusion.cpp

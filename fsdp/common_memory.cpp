@@ -7,6 +7,7 @@
 #include <random>
 
 #include "base/fail.h"
+#include "base/memory.h"
 #include "base/text.h"
 #include "core/comm/agreement.h"
 #include "core/comm/memory_file.h"
@@ -45,8 +46,8 @@ Descriptor open_file(const FileCard& card) {
 std::shared_ptr<CommonMemory> CommonMemory::create(core::ProcessGroup& process_group,
                                                    const std::string& unit, std::int64_t count,
                                                    at::ScalarType dtype) {
-  if (!process_group.device().is_cpu() || process_group.size() == 1 || count == 0) return nullptr;
-  const std::string tag = "finding memory for the frozen parameters of " + unit;
+  if (!process_group.device().is_cpu() || count == 0) return nullptr;
+  const std::string tag = "finding common memory for " + unit;
   const bool is_first = process_group.rank() == 0;
   std::vector<FileCard> cards(process_group.size());
   Descriptor file;
@@ -74,14 +75,30 @@ at::Tensor CommonMemory::part(std::int64_t first, std::int64_t count) {
 }
 
 at::Tensor CommonMemory::whole() {
-  if (::mprotect(private_.get(), bytes_, PROT_READ | PROT_WRITE) != 0) {
+  std::shared_ptr<void> opening = opening_.lock();
+  if (opening) {
+    ::madvise(private_.get(), bytes_, MADV_DONTNEED);
+  } else if (::mprotect(private_.get(), bytes_, PROT_READ | PROT_WRITE) == 0) {
+    opening_ = opening = {private_.get(), [self = shared_from_this()](void* start) mutable {
+                            ::madvise(start, self->bytes_, MADV_DONTNEED);
+                            ::mprotect(start, self->bytes_, PROT_NONE);
+                            self.reset();  // `opening_` keeps this function.
+                          }};
+  } else {
     fail("cannot use {} of weights: {}; see `ulimit -d`", size_text(bytes_), errno_text());
   }
-  const auto close = [self = shared_from_this()](void* start) {
-    ::madvise(start, self->bytes_, MADV_DONTNEED);
-    ::mprotect(start, self->bytes_, PROT_NONE);
-  };
-  return at::from_blob(private_.get(), {count_}, close, dtype_);
+  return at::from_blob(private_.get(), {count_}, [opening](void* /*data*/) {}, dtype_);
+}
+
+void CommonMemory::unmap(std::size_t first_byte, std::size_t bytes) const {
+  const std::size_t start = first_byte / page_bytes() * page_bytes();
+  ::madvise(shared_.get() + start, first_byte + bytes - start, MADV_DONTNEED);
+}
+
+void CommonMemory::discard(std::size_t first_byte, std::size_t bytes) const {
+  const std::size_t start = whole_pages(first_byte);
+  const std::size_t end = (first_byte + bytes) / page_bytes() * page_bytes();
+  if (start < end) ::madvise(shared_.get() + start, end - start, MADV_REMOVE);
 }
 
 CommonMemory::Mapping CommonMemory::map(int file, int access, int sharing) const {

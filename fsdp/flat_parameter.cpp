@@ -3,38 +3,12 @@
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
+#include "core/comm/agreement.h"
 #include "core/model/flat_gradients.h"
 #include "core/tensor/operator_call.h"
 #include "core/tensor/storage.h"
 
 namespace muster::fsdp {
-
-/// Sees the writes that a tensor's version misses: those through `data()`, as LibTorch's SGD makes.
-/// It also keeps operators from an offloaded shard that the device is still reading.
-class FlatParameter::WriteCounter final : public core::Provider {
- public:
-  WriteCounter(c10::DataPtr memory, std::weak_ptr<OffloadStreams> offload)
-      : memory_(std::move(memory)), offload_(std::move(offload)) {}
-
-  static std::shared_ptr<WriteCounter> watch(const c10::Storage& storage,
-                                             std::weak_ptr<OffloadStreams> offload) {
-    auto counter = std::make_shared<WriteCounter>(core::take_memory(storage), std::move(offload));
-    core::bind_provider(storage, counter);
-    core::lend(storage, counter->memory_.get());
-    return counter;
-  }
-
-  std::int64_t count() const { return count_; }
-  void acquire(const at::Tensor& /*tensor*/) override {
-    if (const auto offload = offload_.lock()) offload->uploads.synchronize();
-  }
-  void release(bool was_written) override { count_ += was_written ? 1 : 0; }
-
- private:
-  c10::DataPtr memory_;
-  std::weak_ptr<OffloadStreams> offload_;
-  std::int64_t count_ = 0;
-};
 
 FlatParameter::FlatParameter(core::ProcessGroup& process_group, const Options& options,
                              std::shared_ptr<OffloadStreams> offload, std::string unit,
@@ -52,12 +26,14 @@ FlatParameter::FlatParameter(core::ProcessGroup& process_group, const Options& o
                         .place = {end, parameter->tensor.numel()}});
     end += counts.emplace_back(core::aligned_count(parameter->tensor.numel(), dtype));
   }
-  if (options.compute_dtype && dtype == at::kFloat) plan_ = {*options.compute_dtype, counts};
   const std::int64_t ranks = process_group.size();
   const int position = process_group.rank();
   const std::int64_t per_rank = core::aligned_count((end + ranks - 1) / ranks, dtype);
-  if (!is_trainable()) {
+  if (options.shares_memory) {
     common_ = CommonMemory::create(process_group, unit_, per_rank * ranks, dtype);
+  }
+  if (options.compute_dtype && dtype == at::kFloat && !common_) {
+    plan_ = {*options.compute_dtype, counts};
   }
   // The padding is never read, so it is never filled.
   const c10::Device device = process_group.device();
@@ -68,7 +44,7 @@ FlatParameter::FlatParameter(core::ProcessGroup& process_group, const Options& o
   } else {
     local_ = at::empty({per_rank}, at::device(device).dtype(dtype));
   }
-  writes_ = WriteCounter::watch(local_.storage(), offload_);
+  memory_ = ShardMemory::watch(local_.storage(), offload_);
 
   const std::vector<int>& in_job = process_group.members().ranks;
   for (Member& member : members_) {
@@ -91,7 +67,7 @@ bool FlatParameter::is_trainable() const {
       members_, [](const Member& member) { return member.source->tensor.requires_grad(); });
 }
 
-std::int64_t FlatParameter::version() const { return local_._version() + writes_->count(); }
+std::int64_t FlatParameter::version() const { return local_._version() + memory_->writes(); }
 
 std::span<const std::uint8_t> FlatParameter::agree_on_plan(std::span<const std::uint8_t> flags) {
   if (is_half()) reshard();
@@ -146,12 +122,38 @@ core::Work FlatParameter::start_all_gather_into(const at::Tensor& unsharded,
   return std::move(upload).with(std::move(work));
 }
 
-void FlatParameter::begin_all_gather(bool as_half, const std::string& tag) {
+core::Work FlatParameter::start_meeting(const std::string& tag) {
+  const std::shared_ptr<void> series = process_group_.announce_series();
+  if (memory_->is_read()) {
+    core::Work all_have_left = process_group_.start(core::barrier(tag + " once more"));
+    if (memory_->is_away()) all_have_left.wait();
+    memory_->put_back();
+  }
+  memory_->set_read(true);
+  return process_group_.start(core::barrier(tag));
+}
+
+bool FlatParameter::are_all_at_home() const {
+  if (!memory_->is_read()) return true;
+  std::vector<std::uint8_t> is_away = {memory_->is_away()};
+  core::any_rank(process_group_, "all-gathering " + unit_, is_away);
+  return is_away.front() == 0;
+}
+
+void FlatParameter::note_unread() {
+  memory_->put_back();
+  memory_->set_read(false);
+}
+
+void FlatParameter::begin_all_gather(bool as_half, const std::function<core::Work()>& send) {
   work_.wait();
   // A buffer of the members' own type is filled again, so that raw pointers to held ones stay
   // valid.
   if (as_half || is_half()) reshard();
-  if (!unsharded_.defined()) {
+  if (common_) {
+    const c10::InferenceMode ordinary_tensors(false);
+    unsharded_ = common_->whole();
+  } else if (!unsharded_.defined()) {
     unsharded_ = allocate_unsharded(as_half ? *plan_.half_type() : local_.scalar_type());
   }
   if (as_half && plan_.exact_count() > 0) {
@@ -160,28 +162,38 @@ void FlatParameter::begin_all_gather(bool as_half, const std::string& tag) {
   // If it throws, the buffers are not to be taken for current.
   unsharded_version_ = -1;
   has_arrived_ = false;
-  work_ = start_all_gather_into(unsharded_, exact_, tag);
+  work_ = send();
   unsharded_version_ = version();
+}
+
+void FlatParameter::begin_all_gather(bool as_half, const std::string& tag) {
+  begin_all_gather(as_half, [&] { return start_all_gather_into(unsharded_, exact_, tag); });
 }
 
 void FlatParameter::start_unshard(Gather wanted) {
   if (is_current(wanted)) return;
-  begin_all_gather(wanted == Gather::kAsPlanned && plan_.is_on(), "all-gathering " + unit_);
+  ++gathers_;
+  const std::string tag = "all-gathering " + unit_;
+  if (common_) {
+    begin_all_gather(/*as_half=*/false, [&] { return start_meeting(tag); });
+  } else {
+    begin_all_gather(wanted == Gather::kAsPlanned && plan_.is_on(), tag);
+  }
 }
 
+// Other ranks may be in the middle of using it, so a shard that is away cannot be put back.
 void FlatParameter::serve_unshard(bool keep_result) {
-  if (common_) {
-    if (!keep_result || is_current(Gather::kExact)) return;
-    reshard();
-    const c10::InferenceMode ordinary_tensors(false);
-    unsharded_ = common_->whole();
-    has_arrived_ = false;
-    unsharded_version_ = version();
-  } else if (keep_result && !is_current(Gather::kExact)) {
+  ++gathers_;
+  const std::string tag = "all-gathering " + unit_;
+  const bool is_wanted = keep_result && !is_current(Gather::kExact);
+  if (common_ && are_all_at_home()) {
+    memory_->set_read(true);
+    if (is_wanted) begin_all_gather(/*as_half=*/false, [] { return core::Work(); });
+  } else if (is_wanted) {
+    begin_all_gather(/*as_half=*/false, tag);
     unshard(Gather::kExact);
   } else {
-    start_all_gather_into(allocate_unsharded(local_.scalar_type()), {}, "all-gathering " + unit_)
-        .wait();
+    start_all_gather_into(allocate_unsharded(local_.scalar_type()), {}, tag).wait();
   }
 }
 
@@ -248,6 +260,7 @@ void FlatParameter::write_back(std::size_t member) {
 void FlatParameter::store(std::size_t member, const at::Tensor& values) {
   const core::Range own = members_[member].shard.span();
   const std::int64_t before = version();
+  before_write();
   local_.narrow(0, members_[member].local_offset, own.count)
       .copy_(values.reshape(-1).narrow(0, own.first, own.count));
   own_changes_ += version() - before;

@@ -12,6 +12,7 @@
 #include "fsdp/gather_plan.h"
 #include "fsdp/offload_streams.h"
 #include "fsdp/options.h"
+#include "fsdp/shard_memory.h"
 
 namespace muster::fsdp {
 
@@ -27,6 +28,8 @@ struct Member {
   core::Shard shard;
   /// Where `shard.local` starts in the rank's part of the flat parameter.
   std::int64_t local_offset = 0;
+  /// Whether the backward pass has stepped it, and the program has yet to call `step()`.
+  bool is_stepped_early = false;
 };
 
 /// What an all-gather must give. See Note [All-gathering in the half type].
@@ -70,8 +73,8 @@ class FlatParameter {
   /// Once all-gathered: `view` of the member in the half type, if it came in that. Otherwise
   /// `view`.
   at::Tensor values_for_cast(std::size_t member, const at::Tensor& view) const;
-  /// Collective. Takes part in an all-gather even if this rank has no need of one. No optimizer
-  /// steps meanwhile, so shards in common memory are read where they lie.
+  /// Collective. Takes part in an all-gather even if this rank has no need of one. The ranks have
+  /// just met.
   void serve_unshard(bool keep_result);
   /// Whether an all-gather has started, and no shard has changed since.
   bool is_current(Gather wanted = Gather::kAsPlanned) const {
@@ -81,6 +84,14 @@ class FlatParameter {
   /// Whether the parameters are usable, too.
   bool is_fresh() const { return is_lent_ && is_current(); }
   void reshard();
+  /// See Note [Shards in common memory].
+  bool is_in_common_memory() const { return common_ != nullptr; }
+  /// Rises with each all-gather that the rank takes part in.
+  std::uint64_t gathers() const { return gathers_; }
+  /// All ranks have resharded it since the last of those.
+  void note_unread();
+  /// Before an optimizer steps its shards past the interceptor.
+  void before_write() { memory_->before_write(); }
   /// Keeps this rank's part of what has been written to the all-gathered parameter.
   void write_back(std::size_t member);
   /// Keeps this rank's part of a member's whole values. What has been all-gathered is then stale.
@@ -98,8 +109,6 @@ class FlatParameter {
   static void hollow_out(const Member& member);
 
  private:
-  class WriteCounter;
-
   /// Rises with each change to a shard.
   std::int64_t version() const;
   /// Whether the present all-gather is in the half type.
@@ -109,7 +118,13 @@ class FlatParameter {
   std::pair<at::Tensor, std::int64_t> place_of(std::size_t member) const;
   at::Tensor allocate(std::int64_t count, at::ScalarType dtype) const;
   at::Tensor allocate_unsharded(at::ScalarType dtype) const;
+  /// `send` starts on the buffers.
+  void begin_all_gather(bool as_half, const std::function<core::Work()>& send);
   void begin_all_gather(bool as_half, const std::string& tag);
+  /// Collective. What a gather comes to in common memory.
+  core::Work start_meeting(const std::string& tag);
+  /// Collective. Whether all shards are in common memory at present.
+  bool are_all_at_home() const;
   /// `exact` is undefined unless `unsharded` is in the half type, and some members are exact.
   core::Work start_all_gather_into(const at::Tensor& unsharded, const at::Tensor& exact,
                                    const std::string& tag) const;
@@ -119,10 +134,10 @@ class FlatParameter {
   std::shared_ptr<OffloadStreams> offload_;
   std::string unit_;
   std::vector<Member> members_;
-  /// Where frozen parameters lie if the ranks can share memory. Otherwise null.
+  /// Null unless the ranks can share memory.
   std::shared_ptr<CommonMemory> common_;
   at::Tensor local_;
-  std::shared_ptr<WriteCounter> writes_;
+  std::shared_ptr<ShardMemory> memory_;
   GatherPlan plan_;
   at::Tensor unsharded_;
   /// The exact members, while `unsharded_` is in the half type.
@@ -130,6 +145,7 @@ class FlatParameter {
   core::Work work_;
   std::int64_t unsharded_version_ = 0;
   std::int64_t own_changes_ = 0;
+  std::uint64_t gathers_ = 0;
   bool is_lent_ = false;
   bool has_arrived_ = false;
   std::function<void()> on_arrival_;

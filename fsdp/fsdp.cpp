@@ -10,15 +10,10 @@
 #include "base/fail.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/views.h"
-#include "fsdp/gradients.h"
-#include "fsdp/residency.h"
-#include "fsdp/rewrites.h"
+#include "fsdp/reductions.h"
 
 namespace muster::fsdp {
 namespace {
-
-/// More than this many units' whole gradients never wait to be reduced.
-constexpr std::size_t kMaxReductionsUnderWay = 1;
 
 struct Address {
   std::size_t unit = 0;
@@ -50,6 +45,15 @@ void refuse_overlaps(const core::NamedTensors& model) {
   }
 }
 
+/// See Note [Stepping in the backward pass].
+void refuse_early_values(const Member& member) {
+  if (!member.is_stepped_early) return;
+  fail(
+      "'{}' is used after the backward pass has stepped it, and before the optimizer's step(); "
+      "call that first, or leave out --fsdp-step-in-backward",
+      member.source->name());
+}
+
 class Fsdp final : public core::Strategy,
                    private Requests::Server,
                    public std::enable_shared_from_this<Fsdp> {
@@ -67,7 +71,8 @@ class Fsdp final : public core::Strategy,
         requests_(requests),
         server_(requests.add(*this)),
         residency_(units_, options, requests, server_),
-        rewrites_(groups) {
+        rewrites_(groups),
+        reductions_(process_group_, offload_.get(), residency_, rewrites_) {
     // With no overlaps, `NamedTensors` has its parameters in the same order.
     const std::vector<at::Tensor> planned = planned_parameters(model, plan);
     for (const core::ModelTensor& entry : model.tensors) {
@@ -152,13 +157,16 @@ class Fsdp final : public core::Strategy,
     settle_weights();
   }
 
-  void forget_writes(std::size_t parameter) override {
+  void note_new_values(std::size_t parameter) override {
     const Address& address = addresses_[parameter];
-    rewrites_.forget(units_[address.unit][address.flat_param], address.member);
+    FlatParameter& flat_param = units_[address.unit][address.flat_param];
+    flat_param.members()[address.member].is_stepped_early = false;
+    rewrites_.forget(flat_param, address.member);
   }
 
   std::shared_ptr<void> hold(std::size_t parameter) override {
     const std::size_t unit = addresses_[parameter].unit;
+    refuse_early_values(member_at(addresses_[parameter]));
     residency_.hold(unit);
     for (const FlatParameter& flat_param : units_[unit]) rewrites_.hold(flat_param);
     return {this, [self = shared_from_this(), unit](void* /*unused*/) {
@@ -198,7 +206,7 @@ class Fsdp final : public core::Strategy,
   }
 
   void backward_started() override {
-    finish_reductions();
+    reductions_.abandon();
     for (const Address& address : addresses_) require_shardable(member_at(address));
     std::ranges::fill(awaited_, 0);
     for (auto& unit : gradients_) {
@@ -214,7 +222,9 @@ class Fsdp final : public core::Strategy,
 
   void gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) override {
     const Address& address = addresses_[parameter];
-    if (gradient.values.defined()) gradients_at(address).add(address.member, gradient);
+    if (gradient.values.defined()) {
+      gradients_at(address).add(address.member, gradient, /*is_reduced_soon=*/shares());
+    }
     // The root waits for the end, so that ranks may use different parts of it at different times.
     if (--awaited_[address.unit] > 0 || address.unit + 1 == units_.size()) return;
     if (!may_skip_units()) requests_.let_others_catch_up();
@@ -223,7 +233,7 @@ class Fsdp final : public core::Strategy,
     if (may_skip_units()) {
       requests_.ask(server_, Requests::Kind::kReduceScatter, address.unit);
     } else {
-      reduce(address.unit);
+      reductions_.start(address.unit, units_[address.unit], gradients_[address.unit], sync_);
     }
   }
 
@@ -248,6 +258,7 @@ class Fsdp final : public core::Strategy,
       for (FlatParameter& flat_param : unit) flat_param.plan().add_flags(flags);
     }
     rider().carry(process_group_, sync_.tag_of_ending(), flags);
+    residency_.note_meeting();
     auto reads = std::span<const std::uint8_t>(flags).subspan(gradient_flags);
     for (Unit& unit : units_) {
       for (FlatParameter& flat_param : unit) reads = flat_param.agree_on_plan(reads);
@@ -256,7 +267,7 @@ class Fsdp final : public core::Strategy,
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       if (flags[addresses_.size() + unit] != 0) reduce(unit);
     }
-    finish_reductions();
+    reductions_.finish();
     // One that no rank used gets no gradient, so that weight decay leaves it alone.
     for (std::size_t i = 0; i < addresses_.size(); ++i) {
       if (flags[i] != 0) gradients_at(addresses_[i]).publish(addresses_[i].member);
@@ -291,23 +302,11 @@ class Fsdp final : public core::Strategy,
     return gradients_[address.unit][address.flat_param];
   }
 
+  /// Its step is left to the optimizer's.
   void reduce(std::size_t unit) {
-    std::vector<core::Work>& works = reductions_.emplace_back();
-    for (FlatParameterGradients& flat_param : gradients_[unit]) {
-      works.push_back(flat_param.reduce(sync_));
-    }
-    wait_for_reductions(kMaxReductionsUnderWay);
-  }
-
-  void wait_for_reductions(std::size_t leave) {
-    for (; reductions_.size() > leave; reductions_.pop_front()) {
-      std::ranges::for_each(reductions_.front(), &core::Work::wait);
-    }
-  }
-
-  void finish_reductions() {
-    wait_for_reductions(0);
-    if (offload_) offload_->finish_downloads();
+    core::Sync sync = sync_;
+    sync.early_step = nullptr;
+    reductions_.start(unit, units_[unit], gradients_[unit], sync);
   }
 
   /// Before the host may change an offloaded shard.
@@ -324,7 +323,7 @@ class Fsdp final : public core::Strategy,
   bool is_unsynced_ = false;
   std::vector<core::ModelTensor> tensors_;
   std::deque<Unit> units_;
-  std::vector<std::deque<FlatParameterGradients>> gradients_;
+  std::vector<UnitGradients> gradients_;
   /// By unit: how many of its gradients the running graphs have yet to give.
   std::vector<std::size_t> awaited_;
   /// By parameter.
@@ -333,7 +332,7 @@ class Fsdp final : public core::Strategy,
   std::int64_t server_;
   Residency residency_;
   Rewrites rewrites_;
-  std::deque<std::vector<core::Work>> reductions_;
+  Reductions reductions_;
 };
 
 /// Provides one parameter's values. The model may outlive the strategy, hence the weak pointer.
@@ -345,7 +344,9 @@ class Fsdp::Parameter final : public core::Provider {
   std::optional<at::ScalarType> half_type() const override { return half_type_; }
 
   void reserve(const at::Tensor& /*tensor*/) override {
-    owner()->residency_.acquire(address_.unit);
+    const std::shared_ptr<Fsdp> fsdp = owner();
+    refuse_early_values(fsdp->member_at(address_));
+    fsdp->residency_.acquire(address_.unit);
   }
 
   void acquire(const at::Tensor& tensor) override {

@@ -44,6 +44,9 @@ bool StandIn::take_over(core::OperatorCall& call) {
     call.answer({self});
     return true;
   }
+  if (const auto spent = core::SpentGradient::of(part)) {
+    if (call.needs() == core::OperatorCall::Needs::kValues) spent->refuse_use();
+  }
   if (unreduced_.defined() || !part.defined()) {
     call.for_each_tensor([&](const at::Tensor& tensor, bool is_written) {
       if (!is_written || core::provider_of(tensor).get() != this) return;
@@ -74,7 +77,9 @@ bool StandIn::take_over(core::OperatorCall& call) {
 void StandIn::keep(const at::Tensor& part) {
   const core::NoInterception own_operators;
   shard_.local = at::empty({0}, shard_.local.options());
-  if (part.defined()) shard_.local.mutable_grad() = part.clone();
+  if (part.defined()) {
+    shard_.local.mutable_grad() = core::SpentGradient::of(part) ? part : part.clone();
+  }
   if (unreduced_.defined()) unreduced_ = unreduced_.clone();
 }
 
@@ -84,6 +89,7 @@ at::Tensor StandIn::own_part() const {
 }
 
 void StandIn::acquire(const at::Tensor& tensor) {
+  if (const auto spent = core::SpentGradient::of(shard_.local.grad())) spent->refuse_use();
   if (users_ == 0) {
     const c10::NoGradGuard no_grad;
     // The ranks have unequal parts, which an all-gather cannot join.

@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "core/layout/sliced_storage.h"
 #include "core/model/flat_gradients.h"
 #include "core/text.h"
+#include "core/torch/cpu_allocator.h"
 
 namespace muster::fsdp {
 namespace {
@@ -35,6 +37,13 @@ FlatParameterGradients::FlatParameterGradients(const core::DataParallelGroups& g
       options_(options),
       offload_(offload),
       flat_param_(flat_param) {
+  const at::Tensor& weights = flat_param.local();
+  if (flat_param.is_in_common_memory() && flat_param.is_trainable() && replicas_.size() == 1 &&
+      weights.scalar_type() == at::kFloat &&
+      options.reduce_dtype.value_or(at::kFloat) == at::kFloat) {
+    common_ = CommonMemory::create(process_group_, "the gradients of " + flat_param.unit(),
+                                   weights.numel() * process_group_.size(), at::kFloat);
+  }
   for (const Member& member : flat_param.members()) {
     make_stand_in(member, states_.emplace_back());
     core::refuse_outdated_reads(
@@ -53,7 +62,7 @@ void FlatParameterGradients::make_stand_in(const Member& member, State& state) {
 void FlatParameterGradients::leave_kept_stand_in(const Member& member, State& state) {
   if (state.stand_in.use_count() == 1 && state.stand_in.storage().use_count() == 1) return;
   // Clearing the shard's gradient has left its values in the slot.
-  state.provider->keep(state.had_shard ? state.slot : at::Tensor());
+  state.provider->keep(state.last_shard);
   make_stand_in(member, state);
 }
 
@@ -74,24 +83,62 @@ bool FlatParameterGradients::has_unreduced() const {
 }
 
 void FlatParameterGradients::scale_collected(double factor) {
+  for (std::size_t i = 0; i < states_.size(); ++i) store_kept(i);
   if (has_unreduced()) unsharded_.mul_(factor);
 }
 
-void FlatParameterGradients::add(std::size_t member, const core::NewGradient& gradient) {
-  allocate_unsharded();
+void FlatParameterGradients::add(std::size_t member, const core::NewGradient& gradient,
+                                 bool is_reduced_soon) {
   State& state = states_[member];
-  core::store_gradient(unsharded_part(member), gradient, state.is_collected);
+  const at::Tensor& values = gradient.values;
+  store_kept(member);
+  if (common_ && is_reduced_soon && !state.is_collected && gradient.is_unshared &&
+      values.is_contiguous() && values.scalar_type() == at::kFloat && !values.is_neg() &&
+      !values._is_zerotensor() && !core::provider_of(values) && !core::SlicedStorage::of(values)) {
+    state.kept = gradient;
+  } else {
+    allocate_unsharded();
+    core::store_gradient(unsharded_part(member), gradient, state.is_collected);
+  }
   state.is_used = state.is_collected = true;
+}
+
+void FlatParameterGradients::store_kept(std::size_t member) {
+  const core::NewGradient kept = std::exchange(states_[member].kept, {});
+  if (!kept.values.defined() || !states_[member].is_collected) return;
+  const c10::NoGradGuard no_grad;
+  allocate_unsharded();
+  core::store_gradient(unsharded_part(member), kept, /*add=*/false);
+}
+
+core::Work FlatParameterGradients::reduce_in_place(const std::string& tag, bool accumulate) {
+  std::vector<Contribution> contributions;
+  for (std::size_t i = 0; i < states_.size(); ++i) {
+    core::NewGradient gradient = std::exchange(states_[i].kept, {});
+    if (!std::exchange(states_[i].is_collected, false)) {
+      gradient = {};
+    } else if (!gradient.values.defined()) {
+      gradient = {unsharded_part(i)};
+    }
+    contributions.push_back({flat_param_.members()[i].place, std::move(gradient)});
+  }
+  unsharded_.reset();
+  return reduce_into_shards(process_group_, tag, common_, local_.numel(), std::move(contributions),
+                            accumulate);
 }
 
 core::Work FlatParameterGradients::reduce(const core::Sync& sync) {
   if (!is_trainable_) return {};
+  const bool accumulate = std::exchange(is_reduced_in_this_pass_, true) || prepare_slots();
+  const std::string tag = "averaging the gradients of " + flat_param_.unit();
+  if (common_) {
+    if (sync.early_step != nullptr) counted_ = core::count_as_allocated(local_.nbytes());
+    return reduce_in_place(tag, accumulate);
+  }
   allocate_unsharded();
   for (std::size_t i = 0; i < states_.size(); ++i) {
     if (!std::exchange(states_[i].is_collected, false)) unsharded_part(i).zero_();
   }
-  const bool accumulate = std::exchange(is_reduced_in_this_pass_, true) || prepare_slots();
-  const std::string tag = "averaging the gradients of " + flat_param_.unit();
   core::Travelling travelling = core::for_travel(process_group_, std::exchange(unsharded_, {}),
                                                  options_.reduce_dtype, sync.loss_scale);
   // The whole gradients must be freed as soon as they have been sent.
@@ -124,11 +171,24 @@ core::Work FlatParameterGradients::reduce(const core::Sync& sync) {
 
 bool FlatParameterGradients::prepare_slots() {
   const std::vector<Member>& members = flat_param_.members();
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    at::Tensor& gradient = members[i].shard.local.mutable_grad();
+    const auto spent = core::SpentGradient::of(gradient);
+    if (!spent) continue;
+    if (!spent->is_zeroed()) spent->refuse_use();
+    // A gradient of zeros counts in a step, even if the pass adds nothing to it.
+    gradient.reset();
+    states_[i].is_used = true;
+  }
   if (!local_.defined()) {
     const at::Tensor& weights = flat_param_.local();
-    local_ = offload_ != nullptr ? core::empty_pinned(process_group_.device(), weights.numel(),
-                                                      weights.scalar_type())
-                                 : at::empty_like(weights);
+    if (common_) {
+      local_ = common_->part(process_group_.rank() * weights.numel(), weights.numel());
+    } else if (offload_ != nullptr) {
+      local_ = core::empty_pinned(process_group_.device(), weights.numel(), weights.scalar_type());
+    } else {
+      local_ = at::empty_like(weights);
+    }
     watcher_ = core::ShardGradients::watch(process_group_, local_);
     for (std::size_t i = 0; i < members.size(); ++i) {
       // Not a view in autograd's eyes, because zero_grad(false) detaches gradients in place.
@@ -149,13 +209,33 @@ bool FlatParameterGradients::prepare_slots() {
 }
 
 void FlatParameterGradients::publish(std::size_t member) {
-  flat_param_.members()[member].shard.local.mutable_grad() = states_[member].slot;
+  at::Tensor& gradient = flat_param_.members()[member].shard.local.mutable_grad();
+  if (!core::SpentGradient::of(gradient)) gradient = states_[member].slot;
+}
+
+void FlatParameterGradients::spend() {
+  if (!local_.defined()) return;
+  for (std::size_t i = 0; i < states_.size(); ++i) {
+    const Member& member = flat_param_.members()[i];
+    at::Tensor& gradient = member.shard.local.mutable_grad();
+    if (gradient.defined()) {
+      gradient = core::SpentGradient::make(member.shard.local, member.source->name());
+    }
+    states_[i].slot.reset();
+    states_[i].last_shard = gradient;
+  }
+  if (common_) common_->discard(process_group_.rank() * local_.nbytes(), local_.nbytes());
+  counted_.reset();
+  watcher_.reset();
+  local_.reset();
+  is_reduced_in_this_pass_ = false;
 }
 
 void FlatParameterGradients::settle() {
   for (std::size_t i = 0; i < states_.size(); ++i) {
     const Member& member = flat_param_.members()[i];
     State& state = states_[i];
+    store_kept(i);  // A pass has thrown.
     at::Tensor& shown = member.source->tensor.mutable_grad();
     at::Tensor& real = member.shard.local.mutable_grad();
     const bool is_assigned = shown.defined() && !core::is_on(shown, state.stand_in.storage());
@@ -170,7 +250,7 @@ void FlatParameterGradients::settle() {
     }
     if (is_assigned) collect_assigned(i, assigned);
     state.provider->set_unreduced(state.is_collected ? unsharded_part(i) : at::Tensor());
-    state.had_shard = real.defined();
+    state.last_shard = !real.defined() || core::SpentGradient::of(real) ? real : state.slot;
     state.shows_stand_in = real.defined() || state.is_collected;
     shown = state.shows_stand_in ? state.stand_in : at::Tensor();
   }
@@ -184,7 +264,7 @@ void FlatParameterGradients::collect_assigned(std::size_t member, const at::Tens
   }
   const c10::NoGradGuard no_grad;
   states_[member].is_collected = false;
-  add(member, {gradient});
+  add(member, {gradient}, /*is_reduced_soon=*/false);
   states_[member].was_assigned = true;
 }
 

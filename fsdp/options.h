@@ -11,6 +11,8 @@ struct Options {
   bool keeps_units_unsharded = false;
   /// Whether the shards lie on the CPU, while the model computes on another device.
   bool offloads = false;
+  /// See Note [Shards in common memory].
+  bool shares_memory = true;
   /// See Note [Units on request].
   bool may_skip_units = false;
   bool forward_prefetch = true;

@@ -121,6 +121,12 @@ void Residency::end_step() {
   start_afresh();
 }
 
+void Residency::note_meeting() {
+  for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+    if (states_[unit].holds == 0) std::ranges::for_each(units_[unit], &FlatParameter::note_unread);
+  }
+}
+
 void Residency::reshard_if_idle(std::size_t unit) {
   if (states_[unit].operators > 0 || states_[unit].holds > 0) return;
   for (FlatParameter& flat_param : units_[unit]) flat_param.reshard();

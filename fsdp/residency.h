@@ -44,6 +44,9 @@ class Residency {
   void end_step();
   /// The same, and the next use follows no other.
   void start_afresh();
+  void reshard_if_idle(std::size_t unit);
+  /// All ranks have met since `end_step`.
+  void note_meeting();
 
  private:
   static constexpr std::size_t kNone = core::UseOrder::kNone;
@@ -65,8 +68,6 @@ class Residency {
   std::size_t expected_next() const { return order_.after(order_.last_two()); }
   void start_unshard(std::size_t unit);
   void reshard_all_but(std::size_t unit, std::size_t next);
-
-  void reshard_if_idle(std::size_t unit);
 
   std::deque<Unit>& units_;
   Options options_;

@@ -181,13 +181,17 @@ void Rewrites::forget(const FlatParameter& flat_param, std::size_t member) {
   return_to_shards(flat_param.members()[member]);
 }
 
+bool Rewrites::has_writes(const FlatParameter& flat_param) const {
+  return std::ranges::any_of(flat_param.members(), has_other_memory) ||
+         std::ranges::any_of(flat_params_[index_of_.at(&flat_param)].members, &Writes::has_any);
+}
+
 void Rewrites::report(core::Rider& rider) const {
   for (const Watched& entry : flat_params_) {
     const bool is_outdated = entry.outside_changes != entry.flat_param->outside_changes();
     for (const Writes& writes : entry.members) {
-      const bool has_written = writes.kept.defined() || !writes.history.empty();
-      rider.add_flag(has_written);
-      rider.add_flag(has_written && (is_outdated || !writes.kept.defined()));
+      rider.add_flag(writes.has_any());
+      rider.add_flag(writes.has_any() && (is_outdated || !writes.kept.defined()));
     }
   }
 }

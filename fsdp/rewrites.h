@@ -41,6 +41,7 @@ class Rewrites {
   void take_other_memory();
   void forget(const FlatParameter& flat_param, std::size_t member);
 
+  bool has_writes(const FlatParameter& flat_param) const;
   void report(core::Rider& rider) const;
   /// Whether any rank has written anything.
   bool read_report(core::Rider& rider);
@@ -57,6 +58,8 @@ class Rewrites {
     // What the ranks have reported.
     bool any_wrote = false;
     bool any_lacks_values = false;
+
+    bool has_any() const { return kept.defined() || !history.empty(); }
   };
 
   struct Watched {

@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "core/model/blocks.h"
 #include "core/model/module_tree.h"
+#include "core/quant/quantized.h"
 
 namespace muster::fsdp {
 namespace {
@@ -136,6 +137,7 @@ class Planner {
   }
 
   std::vector<at::Tensor> claim(std::vector<at::Tensor> parameters) {
+    std::ranges::transform(parameters, parameters.begin(), core::Quantized::stored_form);
     std::erase_if(parameters, [&](const at::Tensor& parameter) {
       return !claimed_.insert(parameter.unsafeGetTensorImpl()).second;
     });

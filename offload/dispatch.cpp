@@ -10,6 +10,7 @@
 #include "core/io/archived.h"
 #include "core/model/match.h"
 #include "core/model/placer.h"
+#include "core/quant/quantized.h"
 #include "core/tensor/init/deferred.h"
 #include "core/tensor/interceptor.h"
 #include "core/tensor/tie_weights.h"
@@ -41,6 +42,7 @@ class Dispatch {
         named_tensors_(model),
         placements_(decide_placements(model, named_tensors_, map, options)),
         stored_(placements_.size()),
+        unpacked_(placements_.size()),
         shares_storage_(placements_.size()),
         keeps_sharing_(placements_.size()) {
     for (const ModelTensor& entry : named_tensors_.tensors) {
@@ -59,7 +61,8 @@ class Dispatch {
     const core::Match match = core::match_checkpoint(checkpoint, named_tensors_, weights);
     checkpoint.verify();
     for (std::size_t i = 0; i < stored_.size(); ++i) {
-      if (match.sources[i] != nullptr) stored_[i] = *match.sources[i];
+      if (match.sources[i] == nullptr) continue;
+      (named_tensors_.tensors[i].quantized.defined() ? unpacked_ : stored_)[i] = *match.sources[i];
     }
     for (const Sharers& sharers : storages_) {
       const auto is_loaded = [&](const ModelTensor* entry) {
@@ -82,7 +85,9 @@ class Dispatch {
     if (homeless.empty()) return;
     if (options_.offload_folder.empty()) {
       fail(
-          "the device map puts '{}' on disk, but no checkpoint holds it ({} such tensors in all); "
+          "the device map puts '{}' on disk, but no checkpoint holds it as it is to be used ({} "
+          "such "
+          "tensors in all); "
           "name an offload_folder to write them to",
           homeless.front()->name(), homeless.size());
     }
@@ -104,12 +109,13 @@ class Dispatch {
       if (placement.is_fetched()) continue;
       const c10::InferenceMode as_it_was_made(entry.tensor.is_inference());
       const bool is_plain = !shares_storage_[entry.index] && entry.tensor.is_contiguous();
-      if (keeps_sharing_[entry.index] && !(is_plain && stored_[entry.index])) {
+      const bool is_read = stored_[entry.index] || unpacked_[entry.index];
+      if (keeps_sharing_[entry.index] && !(is_plain && is_read)) {
         move_as_it_is(entry, placers.try_emplace(placement.device, placement.device).first->second);
         continue;
       }
       const at::Tensor values = origin_of(entry).whole(placement.device, placement.dtype);
-      if (stored_[entry.index] && can_keep_storage(entry)) {
+      if (is_read && can_keep_storage(entry)) {
         core::unbind(entry.tensor.storage(), core::take_memory(values.storage()));
       } else {
         rebind(entry, values);
@@ -145,6 +151,14 @@ class Dispatch {
     }
     // Only now has the model let go of the old memory, so one weight at a time is there twice.
     if (options_.pin_memory && device.is_cuda()) fetcher->pin_sources();
+  }
+
+  void place_quantized() const {
+    for (const ModelTensor& entry : named_tensors_.tensors) {
+      if (!entry.quantized.defined()) continue;
+      core::Quantized::follow_packed(
+          entry.quantized, options_.compute_dtype.value_or(entry.quantized.scalar_type()));
+    }
   }
 
   void forget_old_memory() const {
@@ -228,6 +242,10 @@ class Dispatch {
   Source origin_of(const ModelTensor& entry) const {
     const auto& rounded_to = placements_[entry.index].storage_dtype;
     if (const auto& stored = stored_[entry.index]) return Source(*stored, rounded_to);
+    if (const auto& stored = unpacked_[entry.index]) {
+      return Source(core::Quantized::of(entry.quantized)
+                        ->read_packed(*stored, entry.quantized.scalar_type()));
+    }
     return Source(core::values_of(entry.tensor), rounded_to);
   }
 
@@ -277,6 +295,8 @@ class Dispatch {
   core::NamedTensors named_tensors_;
   std::vector<Placement> placements_;
   std::vector<std::optional<core::StoredTensor>> stored_;
+  /// For a packed tensor: where its weight is.
+  std::vector<std::optional<core::StoredTensor>> unpacked_;
   /// Whether other tensors of the model are different views of its storage.
   std::vector<bool> shares_storage_;
   /// Whether all on its storage stay resident together, in the types that they have.
@@ -299,6 +319,7 @@ void dispatch(ModuleRef model, const DeviceMap& map, const PrepareOptions* weigh
     // A model that starts on a GPU makes room there first.
     for (const c10::Device device : job.devices()) job.place_fetched(device);
     job.place_residents();
+    job.place_quantized();
     job.forget_old_memory();
     const auto is_elsewhere = [&](const auto& entry) {
       return entry.second != map.begin()->second;

@@ -3,8 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <fcntl.h>
 
-#include <cstdlib>
-
 #include "base/fail.h"
 #include "core/io/checkpoint.h"
 
@@ -19,9 +17,8 @@ namespace {
 
 ScratchFile::ScratchFile(const std::filesystem::path& folder) : folder_(folder) {
   make_folders(folder);
-  std::string name = folder / "muster-offload-XXXXXX";
-  file_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
-  if (!file_ || ::unlink(name.c_str()) != 0) fail_offloading(folder);
+  file_ = open_nameless_file(folder);
+  if (!file_) fail_offloading(folder);
 }
 
 void ScratchFile::append(core::TensorSpec spec, const Source& values) {

@@ -12,16 +12,20 @@ muster_source_group(muster-runtime step
   optim/fused_step.cpp optim/groups.cpp optim/muon.cpp optim/optimizer.cpp
   optim/optimizer_fields.cpp optim/own_gradients.cpp optim/owners.cpp optim/registry.cpp
   optim/scheduler.cpp optim/sharded_step.cpp optim/step.cpp optim/stock_calls.cpp
-  optim/unseen_updates.cpp)
+  optim/early_steps.cpp optim/unseen_updates.cpp optim/state/partial_step.cpp
+  optim/state/state_file.cpp optim/state/state_store.cpp)
 muster_source_group(muster-runtime models
   models/distribute.cpp models/distributed_model.cpp models/exported.cpp models/fsdp_units.cpp
   models/hold_weights.cpp models/late_tensors.cpp models/frozen_base.cpp models/lora.cpp
-  models/prepared_models.cpp models/stage_loader.cpp models/torchscript.cpp
+  models/prepared_models.cpp models/quantize.cpp models/stage_loader.cpp models/torchscript.cpp
   pipeline/layers.cpp pipeline/placement.cpp pipeline/prepared_pipeline.cpp
   pipeline/sequential_loss.cpp
   replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
   replicas/optimizer_check.cpp replicas/parameter_check.cpp replicas/shared_buffers.cpp
   replicas/stragglers.cpp)
+muster_source_group(muster-runtime planning
+  planning/candidates.cpp planning/outline.cpp planning/peak.cpp planning/plan_training.cpp
+  planning/slices.cpp planning/step_trace.cpp planning/timing.cpp)
 muster_source_group(muster-runtime checkpoint
   checkpoint/accelerator_state.cpp checkpoint/adapters.cpp checkpoint/archives.cpp checkpoint/buffers.cpp
   checkpoint/directory.cpp checkpoint/fence.cpp checkpoint/folder_lock.cpp checkpoint/load_plan.cpp

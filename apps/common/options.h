@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include <muster/detail/flags.h>
+#include <muster/quantize.h>
 
 #include "apps/common/data_flags.h"
 
@@ -83,6 +84,15 @@ inline CLI::Option* add_dtype(CLI::App& app, const char* flag,
       .add_option_function<std::string>(
           flag, [&](const std::string& name) { dtype = dtypes.at(name); }, help)
       ->check(CLI::IsMember(dtypes));
+}
+
+inline CLI::Option* add_quantize(CLI::App& app, std::optional<Quantization>& type,
+                                 const char* help) {
+  const auto set = [&](const std::string& name) {
+    type = name == "int8" ? Quantization::kInt8 : Quantization::kInt4;
+  };
+  return app.add_option_function<std::string>("--quantize", set, help)
+      ->check(CLI::IsMember({"int8", "int4"}));
 }
 
 /// False if the words only asked for help, which has then been printed.

@@ -143,6 +143,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->check(between(1, 1e9));
   apps::add_dtype(app, "--dtype", parsed.dtype, "What a folder's model computes in.")
       ->default_str("float32");
+  apps::add_quantize(app, parsed.quantize, "Store the weights of linear layers so, as they load.");
   apps::add_keep_noise(app, parsed.keep_noise);
   apps::add_load_mode(app, parsed.load_mode);
   app.option_defaults()->group(kTextGroup);

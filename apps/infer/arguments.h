@@ -2,6 +2,7 @@
 
 #include <muster/options.h>
 
+#include <muster/quantize.h>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -28,6 +29,7 @@ struct Arguments {
   std::optional<std::int64_t> batch_size;
   /// Only for a folder. Empty: float32.
   std::optional<c10::ScalarType> dtype;
+  std::optional<Quantization> quantize;
   bool keep_noise = false;
   LoadMode load_mode = LoadMode::kAuto;
 

@@ -72,6 +72,7 @@ void run_task(Accelerator& accelerator, const Task& task, c10::Device device,
 
 void adapt_and_freeze(ModuleRef model, const Arguments& arguments) {
   if (!arguments.adapter.empty()) load_lora(model, arguments.adapter);
+  if (arguments.quantize) quantize(model, {.type = *arguments.quantize});
   // So that no strategy sets memory aside for gradients.
   for (const at::Tensor& parameter : hub::parameters_of(model)) parameter.set_requires_grad(false);
 }

@@ -5,6 +5,7 @@
 #include <muster/error.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <iostream>
 #include <ranges>
 
@@ -52,7 +53,13 @@ void Placement::load(PrepareOptions weights) const {
     accelerator_.prepare(model_, weights);
     return;
   }
-  const DispatchOptions options{.offload_folder = arguments_.offload_folder,
+  std::filesystem::path folder = arguments_.offload_folder;
+  // No file has quantised weights. /tmp is often in memory.
+  if (folder.empty() && arguments_.quantize) {
+    const char* const own = std::getenv("TMPDIR");
+    folder = own != nullptr && *own != '\0' ? own : "/var/tmp";
+  }
+  const DispatchOptions options{.offload_folder = folder,
                                 .offload_buffers = arguments_.offload_buffers,
                                 .no_split_classes = arguments_.no_split_classes,
                                 .pin_memory = !arguments_.no_pin_memory};

@@ -7,8 +7,8 @@
 #include <muster/error.h>
 #include <iostream>
 
+#include "apps/inspect/estimate.h"
 #include "apps/inspect/self_test.h"
-#include "apps/inspect/units.h"
 
 namespace {
 
@@ -44,8 +44,8 @@ int main(int argc, char** argv) {
       muster::inspect::run_self_test({.block_class = argv[2], .head_path = argv[3]});
     } else if (job == "build" && argc == 2) {
       std::cout << describe_build() << '\n';
-    } else if (job == "units" && argc == 3) {
-      std::cout << muster::inspect::measure_units(argv[2]) << '\n';
+    } else if (job == "estimate" && argc == 4) {
+      std::cout << muster::inspect::estimate(argv[2], nlohmann::json::parse(argv[3])) << '\n';
     } else if (job == "merge" && argc == 7) {
       merge({argv + 2, argv + argc});
     } else {

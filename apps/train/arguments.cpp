@@ -111,6 +111,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
       ->excludes(rank);
   app.add_flag("--merge-lora", parsed.merge_lora,
                "Make --output the whole model, with the adapters merged in.");
+  apps::add_quantize(app, parsed.quantize, "Store the frozen weights of linear layers so.");
 
   app.option_defaults()->group("Reading data");
   apps::add_data_flags(app, parsed.data_flags, {"text", "prompt", "completion", "messages"});
@@ -164,6 +165,7 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
            "Go on from this checkpoint, or the newest in this folder, unless --resume finds one.");
   app.add_flag("--allow-changes", parsed.allow_changes,
                "Resume although the data, the batches or the settings are not the checkpoint's.");
+  app.add_option("--plan-request", parsed.plan_request)->group("");
 
   if (!apps::parse(app, words)) return std::nullopt;
   for (const CLI::Option* option : app.parse_order()) parsed.given.insert(option->get_name());
@@ -176,11 +178,15 @@ std::optional<Arguments> parse_arguments(const std::vector<std::string>& words) 
   if (parsed.merge_lora && !parsed.has_adapters()) {
     throw std::invalid_argument("--merge-lora requires --lora-rank or --adapter");
   }
+  if (parsed.quantize && !parsed.has_adapters()) {
+    throw std::invalid_argument(
+        "quantised weights are frozen, so --quantize requires --lora-rank or --adapter");
+  }
   if (parsed.output_dtype && parsed.saves_adapters()) {
     throw std::invalid_argument(
         "adapters are saved in float32; leave out --output-dtype, or add --merge-lora");
   }
-  if (parsed.data.empty() && parsed.steps != 0) {
+  if (parsed.data.empty() && parsed.steps != 0 && parsed.plan_request.empty()) {
     throw std::invalid_argument("--data is required, unless --steps is 0");
   }
   if (parsed.steps == 0 && (parsed.resume || !parsed.resume_from.empty() || parsed.evaluates())) {

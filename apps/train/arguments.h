@@ -2,6 +2,7 @@
 
 #include <muster/options.h>
 
+#include <muster/quantize.h>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -61,6 +62,7 @@ struct Arguments {
   std::vector<std::string> lora_targets;
   std::filesystem::path adapter;
   bool merge_lora = false;
+  std::optional<Quantization> quantize;
 
   std::filesystem::path eval_data;
   double eval_split = 0;
@@ -81,6 +83,8 @@ struct Arguments {
   std::filesystem::path resume_from;
   bool allow_changes = false;
 
+  /// From `muster plan`, which asks for plans in place of training.
+  std::string plan_request;
   /// Whether the launcher may start it again at any time, with other ranks.
   bool is_elastic = false;
   /// The flags that were on the command line, with dashes.

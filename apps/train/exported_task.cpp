@@ -29,6 +29,14 @@ class ExportedTask final : public FileTask {
     return read_tokens(accelerator, helper, path, arguments(), *text_).dataset;
   }
 
+  TensorMap example_batch(std::int64_t rows, std::int64_t length) const override {
+    return text_ ? example_tokens(arguments(), *text_, rows, length)
+                 : FileTask::example_batch(rows, length);
+  }
+  std::int64_t example_length() const override {
+    return text_ ? example_length_for(arguments(), *text_) : 0;
+  }
+
   const char* unit() const override { return text_ ? "tokens" : FileTask::unit(); }
   std::int64_t units_in(const TensorMap& batch, std::int64_t rows) const override {
     return text_ ? tokens_in(batch, rows) : rows;

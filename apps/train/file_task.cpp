@@ -90,6 +90,15 @@ Dataset FileTask::read_data(Accelerator& /*accelerator*/, apps::TextHelper& /*he
   return {static_cast<std::size_t>(rows_in(columns)), select, fingerprint};
 }
 
+TensorMap FileTask::example_batch(std::int64_t rows, std::int64_t length) const {
+  if (arguments_.data.empty()) return file_.example_inputs(rows, length);
+  TensorMap batch =
+      file_.find_inputs(load_tensors(arguments_.data),
+                        hub::InputCheck("cannot plan for " + arguments_.data.string()));
+  for (auto& [name, column] : batch) column = column.index_select(0, at::zeros({rows}, at::kLong));
+  return batch;
+}
+
 void FileTask::require_batch_size(std::int64_t rows) const {
   if (file_.fixed_rows().value_or(rows) == rows) return;
   throw Error(fmt::format(

@@ -18,6 +18,8 @@ class FileTask : public Task {
 
   Dataset read_data(Accelerator& accelerator, apps::TextHelper& helper,
                     const std::filesystem::path& path) override;
+  TensorMap example_batch(std::int64_t rows, std::int64_t length) const override;
+  std::int64_t example_length() const override { return 0; }
   void require_batch_size(std::int64_t rows) const override;
   const char* unit() const override { return "rows"; }
   std::int64_t units_in(const TensorMap& /*batch*/, std::int64_t rows) const override {

@@ -38,6 +38,13 @@ class LanguageTask final : public Task {
     return data.dataset;
   }
 
+  TensorMap example_batch(std::int64_t rows, std::int64_t length) const override {
+    return example_tokens(arguments_, text_model(), rows, length);
+  }
+  std::int64_t example_length() const override {
+    return example_length_for(arguments_, text_model());
+  }
+
   const char* unit() const override { return "tokens"; }
   std::int64_t units_in(const TensorMap& batch, std::int64_t rows) const override {
     return tokens_in(batch, rows);

@@ -15,6 +15,7 @@
 #include "apps/train/file_task.h"
 #include "apps/train/fit.h"
 #include "apps/train/output.h"
+#include "apps/train/plan.h"
 #include "apps/train/progress.h"
 #include "models/hub/model_files.h"
 #include "models/hub/model_folder.h"
@@ -90,16 +91,35 @@ std::unique_ptr<Task> make_task(Accelerator& accelerator, const Arguments& argum
       accelerator, arguments);
 }
 
-void add_adapters(const Task& task, const Arguments& arguments) {
-  if (!arguments.adapter.empty()) load_lora(task.model(), arguments.adapter);
-  if (!arguments.lora_rank) return;
+void add_new_adapters(const Task& task, const Arguments& arguments) {
   torch::manual_seed(arguments.seed);
-  add_lora(task.model(), {.rank = *arguments.lora_rank,
+  add_lora(task.model(), {.rank = arguments.lora_rank.value(),
                           .alpha = arguments.lora_alpha,
                           .dropout = arguments.lora_dropout,
                           .targets = arguments.lora_targets,
                           .base_model = arguments.model_name,
                           .task_type = task.peft_task()});
+}
+
+/// Collective. Names on the hub become folders.
+std::unique_ptr<Task> open_task(Accelerator& accelerator, apps::TextHelper& helper,
+                                Arguments& arguments) {
+  arguments.model = apps::locate_model(accelerator, helper, arguments.model,
+                                       /*with_weights=*/arguments.plan_request.empty());
+  arguments.adapter = apps::locate_model(accelerator, helper, arguments.adapter);
+  std::unique_ptr<Task> task = make_task(accelerator, arguments);
+  if (!arguments.adapter.empty()) load_lora(task->model(), arguments.adapter);
+  if (arguments.lora_rank) add_new_adapters(*task, arguments);
+  if (arguments.quantize) quantize(task->model(), {.type = *arguments.quantize});
+  return task;
+}
+
+void plan(Arguments arguments) {
+  Accelerator accelerator(World::alone({{"cpu", "true"}}));
+  apps::TextHelper helper;
+  const nlohmann::json answer =
+      answer_plan_request(*open_task(accelerator, helper, arguments), arguments);
+  std::cout << answer.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
 }
 
 /// Epochs and the schedule count steps, so those must keep their size when the ranks change.
@@ -139,10 +159,7 @@ void train(Arguments arguments) {
   Accelerator accelerator({.sync_with_dataloader = !has_global_batch});
   adapt_to_launcher(accelerator, arguments);
   std::optional<apps::TextHelper> helper(std::in_place);
-  arguments.model = apps::locate_model(accelerator, *helper, arguments.model);
-  arguments.adapter = apps::locate_model(accelerator, *helper, arguments.adapter);
-  const std::unique_ptr<Task> task = make_task(accelerator, arguments);
-  add_adapters(*task, arguments);
+  const std::unique_ptr<Task> task = open_task(accelerator, *helper, arguments);
   std::optional<Dataset> dataset;
   std::optional<Dataset> held_out;
   if (arguments.steps != 0) {
@@ -182,7 +199,7 @@ void train(Arguments arguments) {
 int main(int argc, char** argv) {
   return muster::apps::run_program([&] {
     if (const auto arguments = muster::train::parse_arguments({argv + 1, argv + argc})) {
-      muster::train::train(*arguments);
+      (arguments->plan_request.empty() ? muster::train::train : muster::train::plan)(*arguments);
     }
   });
 }

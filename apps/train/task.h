@@ -48,6 +48,10 @@ class Task {
   /// first.
   virtual Dataset read_data(Accelerator& accelerator, apps::TextHelper& helper,
                             const std::filesystem::path& file) = 0;
+  /// For planning: a batch that takes as much memory as any of so many rows would.
+  virtual TensorMap example_batch(std::int64_t rows, std::int64_t length) const = 0;
+  /// The tokens of its rows where --seq-len does not say. 0: they have none.
+  virtual std::int64_t example_length() const = 0;
   /// Throws if the model cannot take a batch of so many rows.
   virtual void require_batch_size(std::int64_t /*rows*/) const {}
   /// What the progress line counts, as "tokens", and how many of them a batch's first rows have.

@@ -13,6 +13,19 @@ namespace fs = std::filesystem;
 
 namespace {
 
+constexpr std::int64_t kBytesInRow = 128;
+constexpr std::int64_t kTokensInRow = 1024;
+
+std::int64_t within_context(std::int64_t length, const models::TextTraits& model) {
+  return std::min(
+      {length, model.max_positions.value_or(length), model.context_length.value_or(length)});
+}
+
+bool has_tensors(const Arguments& arguments) {
+  return !arguments.data.empty() &&
+         hub::DataKind::of(arguments.data).form == hub::DataKind::Form::kTensors;
+}
+
 /// Rows of one length: tensors of ids, or the bytes of a text.
 class TokenDataset {
  public:
@@ -36,9 +49,7 @@ class TokenDataset {
 TokenDataset::TokenDataset(const fs::path& file, bool are_bytes, std::optional<std::int64_t> length,
                            const models::TextTraits& model, const hub::InputCheck& check)
     : has_encoder_(model.has_encoder()) {
-  constexpr std::int64_t kDefaultLength = 128;
-  const std::int64_t limit = std::min({kDefaultLength, model.max_positions.value_or(kDefaultLength),
-                                       model.context_length.value_or(kDefaultLength)});
+  const std::int64_t limit = within_context(kBytesInRow, model);
   are_bytes ? read_bytes(file, length.value_or(limit), check) : read_tensors(file, check);
   if (length && *length != ids_.size(1)) {
     check.refuse(fmt::format("its rows have {} tokens, not {}; --seq-len is for text files",
@@ -150,6 +161,25 @@ TokenData read_tokens(PartialState& job, apps::TextHelper& helper, const fs::pat
     job.print(file.string(), ": ", note.get<std::string>());
   }
   return {map_token_files(made, traits.has_encoder()), model.is_byte_level};
+}
+
+std::int64_t example_length_for(const Arguments& arguments, const TextModel& model) {
+  for (const TensorInfo& tensor :
+       has_tensors(arguments) ? describe_tensors(arguments.data) : std::vector<TensorInfo>()) {
+    if (tensor.name == "input_ids" && tensor.shape.size() == 2) return tensor.shape[1];
+  }
+  return within_context(model.is_byte_level ? kBytesInRow : kTokensInRow, model.traits);
+}
+
+TensorMap example_tokens(const Arguments& arguments, const TextModel& model, std::int64_t rows,
+                         std::int64_t length) {
+  hub::InputCheck("cannot plan for that --seq-len").require_context(length, model.traits);
+  const at::Tensor ids = at::zeros({rows, length}, at::kLong);
+  TensorMap batch = {{"ids", ids}, {"targets", ids}};
+  if (model.traits.has_encoder()) batch["mask"] = at::ones({rows, length}, at::kBool);
+  if (!has_tensors(arguments) && !model.is_byte_level)
+    batch["lengths"] = at::full({rows}, length, at::kLong);
+  return batch;
 }
 
 std::int64_t tokens_in(const TensorMap& batch, std::int64_t rows) {

@@ -29,6 +29,11 @@ TokenData read_tokens(PartialState& job, apps::TextHelper& helper,
                       const std::filesystem::path& file, const Arguments& arguments,
                       const TextModel& model);
 
+/// See `Task`.
+std::int64_t example_length_for(const Arguments& arguments, const TextModel& model);
+TensorMap example_tokens(const Arguments& arguments, const TextModel& model, std::int64_t rows,
+                         std::int64_t length);
+
 /// In so many of a batch's first rows.
 std::int64_t tokens_in(const TensorMap& batch, std::int64_t rows);
 

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "core/autograd/unshared.h"
 #include "core/tensor/operator_call.h"
 
 namespace muster::core {
@@ -36,7 +37,8 @@ class Diversion final : public autograd::FunctionPreHook {
     const double factor = std::exchange(factor_, 1);
     const std::shared_ptr<void> owner = owner_.lock();
     if (!owner) return gradients;
-    take_({gradients.front(), factor});
+    const bool is_unshared = has_one_holder(gradients.front());
+    take_({gradients.front(), factor, is_unshared});
     return autograd::variable_list(1);
   }
 

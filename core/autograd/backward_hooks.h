@@ -25,6 +25,8 @@ struct NewGradient {
   /// Undefined if the parameter turned out to have no effect.
   at::Tensor values;
   double factor = 1;
+  /// Whether nothing else has their memory, so that they may be kept instead of copied.
+  bool is_unshared = false;
 };
 
 /// Leaves it to the listener of the parameter to multiply the gradient that is on its way by

@@ -135,10 +135,11 @@ class WatchedEngine final : public torch::autograd::Engine {
     const auto watchers = live_watchers();
     const auto* const taker = std::exchange(next_taker, nullptr);
     if (in_backward_pass() || (watchers.empty() && taker == nullptr)) return run(1);
-    const BackwardCall call{leaves_of(roots, outputs), accumulate_grad, run, [&] {
-                              return CollectiveMark::alive > 0 &&
-                                     std::ranges::any_of(reached_from(roots), is_collective);
-                            }};
+    const auto has_collectives = [&] {
+      return CollectiveMark::alive > 0 && std::ranges::any_of(reached_from(roots), is_collective);
+    };
+    const BackwardCall call{leaves_of(roots, outputs), accumulate_grad, run, has_collectives,
+                            create_graph ? torch::autograd::edge_list() : roots};
     if (taker != nullptr) {
       (*taker)(call);
       return {};

@@ -22,6 +22,8 @@ struct BackwardCall {
   std::function<void(double)> run;
   /// Whether the graph has a node that was given to `mark_as_collective`.
   std::function<bool()> has_collectives;
+  /// Where the graph starts. Empty if the pass is itself recorded, or is made of several.
+  torch::autograd::edge_list roots{};
 };
 
 /// Hands `take` the backward pass from these tensors to run, and offers it to no watcher.

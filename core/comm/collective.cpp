@@ -100,6 +100,11 @@ Collective Collective::after_previous() && {
   return std::move(*this);
 }
 
+Collective Collective::after(std::function<void()> work) && {
+  prelude = std::move(work);
+  return std::move(*this);
+}
+
 Collective Collective::between_hosts() && {
   is_between_hosts = true;
   return std::move(*this);

@@ -4,6 +4,7 @@
 #include <muster/options.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,10 +39,14 @@ struct Collective {
   bool is_between_hosts = false;
   bool may_round = false;
   bool follows_previous = false;
+  std::function<void()> prelude;
 
   /// For one that uses the result of the collective that was started last, in another group, and
   /// has not been waited for. Within a group they run in order anyway.
   Collective after_previous() &&;
+  /// For CPU ranks. `work` runs just before it, on the thread that runs collectives, so no rank
+  /// gets past it until all have done theirs.
+  Collective after(std::function<void()> work) &&;
   /// For an all-reduce of a few values on the CPU. It waits for the other ranks' hosts, and not for
   /// what their devices or its own have yet to do.
   Collective between_hosts() &&;

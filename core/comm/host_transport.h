@@ -35,7 +35,10 @@ class HostTransport : public Transport {
 
  private:
   std::function<void()> task_for(const Members& members, Collective op) {
-    return [this, &members, op = std::move(op)] { exchange(members, op); };
+    return [this, &members, op = std::move(op)] {
+      if (op.prelude) op.prelude();
+      exchange(members, op);
+    };
   }
 
   std::unique_ptr<Worker> worker_ = std::make_unique<Worker>();

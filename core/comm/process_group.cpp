@@ -10,6 +10,7 @@ namespace muster::core {
 namespace {
 
 void run_in_group_of_one(const Collective& op) {
+  if (op.prelude) op.prelude();
   if (!op.result.defined()) return;
   const at::Tensor part = op.data.view(op.result.sizes());
   op.accumulate ? op.result.add_(part) : op.result.copy_(part);

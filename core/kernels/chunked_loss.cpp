@@ -12,6 +12,7 @@
 #include "core/kernels/parallel_for.h"
 #include "core/layout/operand_check.h"
 #include "core/layout/sliced_tensor.h"
+#include "core/tensor/dataless/dataless.h"
 
 namespace muster::core {
 namespace {
@@ -30,6 +31,7 @@ at::Tensor score_by_loops(const at::Tensor& logits, const at::Tensor& labels,
                           const at::Tensor& factors, float smoothing) {
   const at::Tensor wide = logits.to(at::kFloat).contiguous();
   at::Tensor losses = at::empty({wide.size(0)}, at::kFloat);
+  if (DatalessRun::buffer_of(wide)) return losses;
   const auto classes = static_cast<std::size_t>(wide.size(1));
   const float spread = smoothing / static_cast<float>(classes);
   auto rows = wide.accessor<float, 2>();
@@ -123,7 +125,7 @@ struct Vocabulary {
 ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factors,
                                ChunkedLoss::Wanted wanted, const Vocabulary* slice) {
   const std::int64_t classes = loss.weight.size(0);
-  const bool is_on_cpu = loss.input.is_cpu();
+  const bool is_on_cpu = loss.input.is_cpu() && !DatalessRun::stands_for_gpu();
   const bool is_padded = !is_on_cpu && loss.dtype != loss.sum_type() && classes % 8 != 0;
   const std::int64_t padding = is_padded ? kClassAlignment - (classes % kClassAlignment) : 0;
   // A copy, so that under FSDP no chunk needs a second unit: ranks have different numbers of them.
@@ -146,6 +148,9 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
   std::vector<at::Tensor> d_inputs;
   at::Tensor d_weight;
   at::Tensor d_bias;
+  std::array<at::Tensor, 2> factors_of_weight;
+  const bool leaves_product = loss.may_leave_product && is_on_cpu && slice == nullptr &&
+                              chunks == 1 && rows < loss.input.size(1);
   for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
     const auto part_of = [&](const at::Tensor& tensor) {
       return tensor.slice(0, rows * chunk / chunks, rows * (chunk + 1) / chunks);
@@ -159,23 +164,28 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
     if (slice != nullptr) {
       losses.push_back(score_across_ranks(logits, labels, own, loss.label_smoothing, slice->slicing,
                                           slice->rows));
-    } else if (logits.is_cpu() && loss.sum_type() == at::kFloat) {
+    } else if (logits.is_cpu() && !DatalessRun::stands_for_gpu() && loss.sum_type() == at::kFloat) {
       losses.push_back(
           score_by_loops(logits, labels, own, static_cast<float>(loss.label_smoothing)));
     } else {
       losses.push_back(score_by_operators(logits, labels, own, loss.label_smoothing));
     }
     if (wanted[0]) d_inputs.push_back(at::mm(padded, weight));
-    if (wanted[1]) add_product(d_weight, padded.t(), input, loss.sum_type());
+    if (wanted[1] && leaves_product) {
+      factors_of_weight = {padded.t(), input};
+    } else if (wanted[1]) {
+      add_product(d_weight, padded.t(), input, loss.sum_type());
+    }
     if (wanted[2]) {
       const at::Tensor sums = logits.sum(0, false, loss.sum_type());
       d_bias = d_bias.defined() ? d_bias.add_(sums) : sums;
     }
   }
   // Under a device map, each result is where the operator that made it ran.
-  ChunkedLoss::Result result{.losses = at::cat(losses).to(loss.input.device())};
+  ChunkedLoss::Result result{.losses = at::cat(losses).to(loss.input.device()),
+                             .factors_of_weight = factors_of_weight};
   if (wanted[0]) result.gradients[0] = at::cat(d_inputs).to(loss.input.options());
-  if (wanted[1]) {
+  if (d_weight.defined()) {
     result.gradients[1] =
         (is_padded ? d_weight.narrow(0, 0, classes) : d_weight).to(loss.weight.device());
   }
@@ -222,6 +232,7 @@ ChunkedLoss::Result run_on_own_rows(ChunkedLoss loss, const Slice& rows, at::Ten
   const Slicing& slicing = rows.slicing;
   const LocalOperators local;
   loss.input = rows.local;
+  loss.may_leave_product = false;
   loss.labels = local_part(loss.labels, slicing, tag);
   if (factors.defined() && factors.dim() > 0) factors = local_part(factors, slicing, tag);
   ChunkedLoss::Result result = loss.run(factors, wanted);

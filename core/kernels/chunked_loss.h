@@ -18,6 +18,8 @@ struct ChunkedLoss {
   double label_smoothing;
   /// That of the products.
   at::ScalarType dtype;
+  /// Whether the weight's gradient may come as its `factors_of_weight`, where those are smaller.
+  bool may_leave_product = false;
 
   /// For the input, the weight and the bias.
   using Wanted = std::array<bool, 3>;
@@ -26,6 +28,8 @@ struct ChunkedLoss {
     at::Tensor losses;
     /// Undefined where they were not wanted.
     std::array<at::Tensor, 3> gradients;
+    /// If they are defined, their product takes the place of the weight's gradient.
+    std::array<at::Tensor, 2> factors_of_weight;
   };
 
   /// That of the losses, and of sums over the chunks.

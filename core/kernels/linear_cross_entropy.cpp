@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "core/autograd/tied_embeddings.h"
 #include "core/kernels/chunked_loss.h"
 #include "core/layout/sliced_tensor.h"
 #include "core/tensor/adapter.h"
@@ -30,6 +31,18 @@ struct LossCall : torch::CustomClassHolder {
   LossReduction reduction;
   ChunkedLoss::Wanted wanted;
   std::optional<std::array<at::Tensor, 3>> gradients;
+  std::array<at::Tensor, 2> factors_of_weight;
+  /// Null unless the weight is tied.
+  core::LateGradient::NodePointer late;
+
+  void leave_product_to_late(double factor) {
+    static_cast<core::LateGradient&>(*late).make_with(
+        [both = std::exchange(factors_of_weight, {}), factor, dtype = loss.sum_type()] {
+          const core::AutocastScope own_casts(c10::kCPU, std::nullopt);
+          const at::Tensor product = at::mm(both[0], both[1]).to(dtype);
+          return factor == 1 ? product : product.mul_(factor);
+        });
+  }
 
   ChunkedLoss with(const variable_list& tensors) const {
     ChunkedLoss full = loss;
@@ -62,10 +75,12 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
     // See Note [Gradients ahead of the backward pass].
     const bool is_ahead = call->reduction != LossReduction::kNone &&
                           call->loss.dtype != at::kHalf && call->wanted != ChunkedLoss::Wanted{};
-    auto [losses, gradients] =
+    auto [losses, gradients, factors_of_weight] =
         is_ahead ? call->with(tensors).run(call->share_of_each(labels), call->wanted)
                  : call->with(tensors).run({}, {});
     if (is_ahead) call->gradients = std::move(gradients);
+    call->factors_of_weight = std::move(factors_of_weight);
+    call->loss.may_leave_product = false;
     if (call->reduction == LossReduction::kNone) return losses;
     return call->reduction == LossReduction::kSum ? losses.sum()
                                                   : losses.sum().div_(call->count(labels));
@@ -82,6 +97,7 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
     const core::AutocastScope own_casts(loss.input.device().type(), std::nullopt);
     const at::Tensor& factor = incoming.front();
     auto gradients = std::exchange(call.gradients, std::nullopt);
+    if (call.factors_of_weight[0].defined()) call.leave_product_to_late(factor.item<double>());
     if (!gradients) {
       gradients = loss.run(factor * call.share_of_each(loss.labels), call.wanted).gradients;
     } else if (!factor.is_cpu() || factor.item<double>() != 1) {
@@ -162,11 +178,18 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
   };
   call->wanted = {is_wanted(input), is_wanted(weight), is_wanted(bias)};
 
+  if (call->wanted[1] && input.is_cpu() && labels.numel() < input.size(-1)) {
+    call->late = core::LateGradient::for_head(input, weight);
+    call->loss.may_leave_product = static_cast<bool>(call->late);
+  }
+
   const core::AutocastScope own_casts(input.device().type(), std::nullopt);
   const at::Tensor result =
       LinearCrossEntropy::apply(input.reshape({labels.numel(), input.size(-1)}), weight,
                                 bias.defined() ? std::optional(bias) : std::nullopt,
                                 labels.reshape(-1).to(input.device()), call);
+  if (call->factors_of_weight[0].defined())
+    core::LateGradient::insert(call->late, result, 1, weight);
   return options.reduction == LossReduction::kNone ? result.view(labels.sizes()) : result;
 }
 

@@ -131,6 +131,55 @@ inline void transpose_four(Rows<const float> from, Rows<float> to, float factor)
   store(3, rows.d);
 }
 
+inline float nearest_bf16(float value) {
+  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(value) + 0x8000U) & 0xffff0000U);
+}
+
+/// Sixteen evenly spaced values.
+struct Grid {
+  float scale;
+  float zero;
+
+  /// From -8 to 7.
+  float level_of(float value) const {
+    constexpr float kRounder = 0x1.8p23F;
+    const float steps = scale > std::numeric_limits<float>::min() ? (value - zero) / scale : 0;
+    return (std::clamp(steps, -8.0F, 7.0F) + kRounder) - kRounder;
+  }
+};
+
+/// It starts from the extremes, and then takes turns at rounding and at a least-squares fit.
+inline Grid fit_grid(const std::array<float, kGroup>& values) {
+  constexpr int kRefinements = 3;
+  float lowest = kInfinity;
+  float highest = -kInfinity;
+  float total = 0;
+  for (const float value : values) {
+    lowest = std::min(lowest, value);
+    highest = std::max(highest, value);
+    total += value;
+  }
+  const float mean = total / kGroup;
+  Grid grid{(highest - lowest) / 15, lowest + ((highest - lowest) * 8 / 15)};
+  for (int round = 0; round < kRefinements; ++round) {
+    float levels = 0;
+    float squares = 0;
+    float products = 0;
+#pragma omp simd reduction(+ : levels, squares, products)
+    for (std::size_t i = 0; i < kGroup; ++i) {
+      const float level = grid.level_of(values[i]);
+      levels += level;
+      squares += level * level;
+      products += level * (values[i] - mean);
+    }
+    const float spread = squares - (levels * levels / kGroup);
+    if (spread <= 0) break;
+    grid.scale = products / spread;
+    grid.zero = mean - (grid.scale * levels / kGroup);
+  }
+  return grid;
+}
+
 }  // namespace
 
 void gelu(std::span<const float> input, std::span<float> output) {
@@ -236,6 +285,52 @@ void softmax_columns_backward(std::span<float> scores, std::span<float> gradient
         scores[row + i] = share;
         gradient[row + i] = share * (gradient[row + i] - delta[i]);
       }
+    }
+  });
+}
+
+void accumulate(std::span<float> sums, std::span<const float> values, float factor, bool adds) {
+  vectorized([=] {
+    if (adds) {
+#pragma omp simd
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += values[i] * factor;
+    } else {
+#pragma omp simd
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = values[i] * factor;
+    }
+  });
+}
+
+void quantize_to_4_bits(std::span<const float> row, std::span<const float> factors,
+                        std::span<std::int32_t> levels, std::span<float> scales_and_zeros) {
+  vectorized([=] {
+    for (std::size_t first = 0; first < row.size(); first += kGroup) {
+      std::array<float, kGroup> values;
+      for (std::size_t i = 0; i < kGroup; ++i) values[i] = row[first + i] * factors[first + i];
+      const Grid grid = fit_grid(values);
+      const Grid stored{nearest_bf16(grid.scale), nearest_bf16(grid.zero)};
+#pragma omp simd
+      for (std::size_t i = 0; i < kGroup; ++i) {
+        levels[first + i] = static_cast<std::int32_t>(stored.level_of(values[i])) + 8;
+      }
+      scales_and_zeros[2 * first / kGroup] = stored.scale;
+      scales_and_zeros[(2 * first / kGroup) + 1] = stored.zero;
+    }
+  });
+}
+
+void round_stochastically(std::span<const float> values, std::span<std::uint16_t> rounded,
+                          std::uint32_t first, std::uint32_t seed) {
+  vectorized([=] {
+#pragma omp simd
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      std::uint32_t hash = ((first + static_cast<std::uint32_t>(i)) * kNoiseFactors[0]) + seed;
+      hash = (hash ^ (hash >> 16)) * kNoiseFactors[1];
+      // Noise could carry a NaN's bits over into its sign.
+      const float value =
+          std::isnan(values[i]) ? std::numeric_limits<float>::quiet_NaN() : values[i];
+      rounded[i] =
+          static_cast<std::uint16_t>((std::bit_cast<std::uint32_t>(value) + (hash >> 16)) >> 16);
     }
   });
 }

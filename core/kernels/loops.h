@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 // Loops over float32 memory, in the widest vectors that the processor has. They share one inlined
@@ -17,6 +19,23 @@ float sum(std::span<const float> values);
 float dot(std::span<const float> left, std::span<const float> right);
 /// `value * factor + offset`, in place.
 void scale_and_shift(std::span<float> values, float factor, float offset);
+
+/// Stores `values * factor` in `sums`, or adds it.
+void accumulate(std::span<float> sums, std::span<const float> values, float factor, bool adds);
+
+/// An element's index is hashed by multiplying it with these in turn.
+inline constexpr std::array<std::uint32_t, 2> kNoiseFactors = {0x9e3779b1U, 0x85ebca77U};
+/// To bfloat16, up or down at random, so that the mean is the value. The elements count from
+/// `first`, which with `seed` decides each draw.
+void round_stochastically(std::span<const float> values, std::span<std::uint16_t> rounded,
+                          std::uint32_t first, std::uint32_t seed);
+
+/// A group of weights is `(level - 8) * scale + zero`, with levels from 0 to 15.
+inline constexpr std::size_t kGroup = 32;
+/// Fits that to each group of a row, whose values are multiplied by `factors` first. Each group
+/// gets a scale and a zero, which bfloat16 holds exactly.
+void quantize_to_4_bits(std::span<const float> row, std::span<const float> factors,
+                        std::span<std::int32_t> levels, std::span<float> scales_and_zeros);
 
 /// Rows that lie `stride` apart.
 template <typename Float>

@@ -5,6 +5,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <c10/core/InferenceMode.h>
 #include <cmath>
 #include <limits>
 
@@ -121,6 +122,39 @@ bool ShardGradients::take_over(OperatorCall& call) {
   if (call.name() != "aten::abs" || call.arguments().size() != 1) return false;
   call.run();
   watch(*holders_, call.result().toTensor())->holds_magnitudes_ = true;
+  return true;
+}
+
+at::Tensor SpentGradient::make(const at::Tensor& shard, const std::string& name) {
+  const c10::InferenceMode ordinary_tensors(false);
+  at::Tensor gradient = make_hollow(shard.sizes(), {1}, shard.scalar_type(), shard.device());
+  const auto provider = std::make_shared<SpentGradient>(name);
+  bind_provider(gradient.storage(), provider);
+  hollow_out(gradient.storage(), provider->explanation());
+  return gradient;
+}
+
+std::shared_ptr<SpentGradient> SpentGradient::of(const at::Tensor& gradient) {
+  return gradient.defined() ? std::dynamic_pointer_cast<SpentGradient>(provider_of(gradient))
+                            : nullptr;
+}
+
+std::string SpentGradient::explanation() const {
+  return fmt::format(
+      "the backward pass has stepped '{}' and freed its gradient, which can no longer be read, "
+      "clipped, added to or used again; follow each backward() by step() and zero_grad() alone, or "
+      "leave out --fsdp-step-in-backward",
+      name_);
+}
+
+void SpentGradient::refuse_use() const { throw Error(explanation()); }
+
+bool SpentGradient::take_over(OperatorCall& call) {
+  if (call.name() != "aten::zero_" || !fills_its_storage(call.arguments().front().toTensor())) {
+    return false;
+  }
+  zero();
+  call.answer({call.arguments().front()});
   return true;
 }
 

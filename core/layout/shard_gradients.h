@@ -46,6 +46,30 @@ class ShardGradients final : public Provider {
   double factors_ = 0;
 };
 
+/// What a shard has in place of a gradient that a step in the backward pass has used and freed. It
+/// can only be cleared. See Note [Stepping in the backward pass].
+class SpentGradient final : public Provider {
+ public:
+  static at::Tensor make(const at::Tensor& shard, const std::string& name);
+  /// Null for any other tensor.
+  static std::shared_ptr<SpentGradient> of(const at::Tensor& gradient);
+
+  explicit SpentGradient(std::string name) : name_(std::move(name)) {}
+
+  void zero() { is_zeroed_ = true; }
+  bool is_zeroed() const { return is_zeroed_; }
+  [[noreturn]] void refuse_use() const;
+
+  bool take_over(OperatorCall& call) override;
+  void acquire(const at::Tensor& /*tensor*/) override { refuse_use(); }
+
+ private:
+  std::string explanation() const;
+
+  std::string name_;
+  bool is_zeroed_ = false;
+};
+
 /// Makes the shard's `grad()` throw while its parameter has a gradient that the program has
 /// assigned, which is any that `is_musters` denies. The shard would show none, and so LibTorch's
 /// clipping would do nothing.

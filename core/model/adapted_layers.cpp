@@ -12,7 +12,9 @@ std::vector<AdaptedLayer> adapted_layers(const NamedTensors& model) {
   }
   std::vector<AdaptedLayer> layers;
   for (const at::Tensor& parameter : model.parameters) {
-    const std::optional<Adapter> adapter = adapter_of(parameter);
+    const ModelTensor* entry = entries[parameter.unsafeGetTensorImpl()];
+    const std::optional<Adapter> adapter =
+        adapter_of(entry != nullptr ? entry->shown() : parameter);
     const ModelTensor* down = adapter ? entries[adapter->down.unsafeGetTensorImpl()] : nullptr;
     // A tied weight may be adapted in another model.
     if (down == nullptr) continue;

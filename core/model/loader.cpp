@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "core/io/archived.h"
+#include "core/quant/quantized.h"
 #include "core/tensor/init/deferred.h"
 #include "core/tensor/views.h"
 
@@ -98,6 +99,20 @@ void WeightLoader::verify_checkpoint() {
 }
 
 WeightLoader::Source WeightLoader::source_of(const ModelTensor& wanted) {
+  if (is_stored_[wanted.index] != 0 && wanted.quantized.defined()) {
+    // Only a rank that has a part of it packs it, and only once.
+    return [this, index = wanted.index, weight = wanted.quantized,
+            packed = std::make_shared<at::Tensor>()](std::int64_t first, const at::Tensor& out) {
+      failure_.attempt([&] {
+        if (out.numel() == 0) return;
+        if (!packed->defined()) {
+          *packed =
+              Quantized::of(weight)->read_packed(*match_.sources[index], weight.scalar_type());
+        }
+        out.copy_(packed->narrow(0, first, out.numel()));
+      });
+    };
+  }
   if (is_stored_[wanted.index] != 0) {
     return [this, index = wanted.index](std::int64_t first, const at::Tensor& out) {
       failure_.attempt([&] { read_elements(*match_.sources[index], first, out); });

@@ -36,7 +36,7 @@ std::map<std::string, const StoredTensor*> by_model_name(const Checkpoint& check
 /// Refuses conversions that lose more than precision. Whole numbers in place of real weights are
 /// quantised ones, which mean nothing without their scales.
 bool converts(at::ScalarType from, const ModelTensor& to) {
-  const at::ScalarType dtype = to.tensor.scalar_type();
+  const at::ScalarType dtype = to.shown().scalar_type();
   if (at::isComplexType(from)) return at::isComplexType(dtype);
   const bool from_exact = at::isIntegralType(from, /*includeBool=*/true);
   const bool to_exact = at::isIntegralType(dtype, /*includeBool=*/true);
@@ -122,7 +122,7 @@ void refuse_orphans(const Checkpoint& checkpoint, const NamedTensors& model, con
     const StoredTensor* own = match.sources[wanted.index];
     const auto has_its_values = [&](std::size_t other) {
       return match.sources[other] != nullptr &&
-             same_values(*own, *match.sources[other], wanted.tensor.scalar_type());
+             same_values(*own, *match.sources[other], wanted.shown().scalar_type());
     };
     const std::vector<std::size_t>& ties = wanted.suspected_ties;
     if (own == nullptr || ties.empty() || std::ranges::any_of(ties, has_its_values)) continue;
@@ -171,11 +171,11 @@ Match match_checkpoint(const Checkpoint& checkpoint, const NamedTensors& model,
       const auto entry = offered.extract(name);
       if (entry.empty()) continue;
       const TensorSpec& spec = entry.mapped()->spec;
-      if (spec.shape != wanted.tensor.sizes() || !converts(spec.dtype, wanted)) {
+      if (spec.shape != wanted.shown().sizes() || !converts(spec.dtype, wanted)) {
         problems.misshapen.push_back(fmt::format(
             "{} is {} {} in the checkpoint, but {} {} in the model", name, dtype_text(spec.dtype),
-            shape_text(spec.shape), dtype_text(wanted.tensor.scalar_type()),
-            shape_text(wanted.tensor.sizes())));
+            shape_text(spec.shape), dtype_text(wanted.shown().scalar_type()),
+            shape_text(wanted.shown().sizes())));
       }
       if (source == nullptr) {
         source = entry.mapped();
@@ -195,7 +195,7 @@ Match match_checkpoint(const Checkpoint& checkpoint, const NamedTensors& model,
 
   for (const auto& [wanted, copy] : second_copies) {
     const StoredTensor& source = *match.sources[wanted->index];
-    if (!same_values(source, *copy, wanted->tensor.scalar_type())) {
+    if (!same_values(source, *copy, wanted->shown().scalar_type())) {
       fail("'{}' and '{}' are tied in the model but differ in {}; untie them, or ignore one",
            source.spec.name, copy->spec.name, checkpoint.path.string());
     }

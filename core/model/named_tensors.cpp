@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "base/fail.h"
+#include "core/quant/quantized.h"
 #include "core/text.h"
 
 // Note [Assigned ties]
@@ -32,7 +33,7 @@ void suspect_ties(std::vector<ModelTensor>& tensors, const std::set<const void*>
   std::size_t fewest = std::numeric_limits<std::size_t>::max();
   for (ModelTensor& entry : tensors) {
     // A graph holds only those that it uses.
-    if (!entry.is_parameter || entry.names.size() > 1 ||
+    if (!entry.is_parameter || entry.names.size() > 1 || entry.quantized.defined() ||
         torch::autograd::impl::try_get_grad_accumulator(entry.tensor)) {
       continue;
     }
@@ -68,7 +69,8 @@ NamedTensors::NamedTensors(const ModuleTree& tree) {
   using Sizes = std::vector<std::int64_t>;
   using ViewKey = std::tuple<const void*, std::int64_t, Sizes, Sizes, at::ScalarType>;
   std::map<ViewKey, std::size_t> index_of;
-  const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
+  const auto add = [&](const std::string& name, const at::Tensor& shown, bool is_parameter) {
+    const at::Tensor tensor = Quantized::stored_form(shown);
     if (tensor.layout() != at::kStrided || tensor.is_quantized()) refuse_kind(name, tensor);
     const ViewKey layout{tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(),
                          tensor.sizes().vec(), tensor.strides().vec(), tensor.scalar_type()};
@@ -76,6 +78,7 @@ NamedTensors::NamedTensors(const ModuleTree& tree) {
     if (is_new) {
       tensors.push_back({.index = entry->second, .tensor = tensor, .is_parameter = is_parameter});
       tensors.back().first_shape = tensor.sizes().vec();
+      if (!tensor.is_same(shown)) tensors.back().quantized = shown;
     }
     ModelTensor& found = tensors[entry->second];
     found.names.push_back(name);
@@ -88,7 +91,9 @@ NamedTensors::NamedTensors(const ModuleTree& tree) {
   for (const ModuleTree* module : modules) {
     for (const auto& [path, tensor] : module->parameters) {
       add(path, tensor, true);
-      if (seen.insert(tensor.unsafeGetTensorImpl()).second) parameters.push_back(tensor);
+      if (seen.insert(tensor.unsafeGetTensorImpl()).second) {
+        parameters.push_back(Quantized::stored_form(tensor));
+      }
       if (module->has_unseen_members) of_own_types.insert(tensor.unsafeGetTensorImpl());
     }
   }
@@ -106,6 +111,9 @@ std::vector<std::string> NamedTensors::describe() const {
         fmt::format("{} {} {}{}", entry.name(), dtype_text(entry.tensor.scalar_type()),
                     shape_text(entry.tensor.sizes()),
                     entry.is_parameter && !entry.tensor.requires_grad() ? " frozen" : ""));
+    if (entry.quantized.defined()) {
+      lines.back() += ", in " + Quantized::of(entry.quantized)->packing().describe();
+    }
   }
   return lines;
 }

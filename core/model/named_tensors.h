@@ -27,14 +27,19 @@ struct ModelTensor {
   /// The parameters that its module's member may have been assigned, by their places. See
   /// Note [Assigned ties].
   std::vector<std::size_t> suspected_ties;
+  /// If `tensor` is packed, the weight that the model has. See Note [Quantised weights].
+  at::Tensor quantized{};
 
+  /// As the model has it.
+  const at::Tensor& shown() const { return quantized.defined() ? quantized : tensor; }
   const std::string& name() const { return names.front(); }
 };
 
 /// A model's parameters and then its buffers, in the order of registration.
 struct NamedTensors {
   std::vector<ModelTensor> tensors;
-  /// Each tensor that autograd can give a gradient, once. Twins count separately.
+  /// Each tensor that autograd can give a gradient, once. Twins count separately. A quantised one
+  /// is there in its packed form.
   std::vector<at::Tensor> parameters;
 
   /// Refuses tensors on the `meta` device, which can never be given values.

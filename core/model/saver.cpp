@@ -12,6 +12,7 @@
 #include "core/io/writer.h"
 #include "core/layout/sliced_storage.h"
 #include "core/model/adapted_layers.h"
+#include "core/quant/quantized.h"
 #include "core/tensor/init/deferred.h"
 #include "core/tensor/operator_call.h"
 #include "core/text.h"
@@ -84,7 +85,15 @@ class Collector {
 
   void for_each_piece(const ModelTensor& entry,
                       const std::function<void(const at::Tensor&)>& write) {
-    if (const Shard* shard = shard_of_(entry.tensor)) {
+    if (entry.quantized.defined()) {
+      ModelTensor packed = entry;
+      packed.quantized.reset();
+      const at::Tensor bytes = whole(packed);
+      on_rank_0([&] {
+        write(
+            Quantized::of(entry.quantized)->packing().expand(bytes, entry.quantized.scalar_type()));
+      });
+    } else if (const Shard* shard = shard_of_(entry.tensor)) {
       collect_on_rank_0(process_group_, entry.name(), *shard, shard->local,
                         [&](const at::Tensor& piece) { on_rank_0([&] { write(piece); }); });
     } else if (is_dispatched(entry.tensor)) {
@@ -138,7 +147,7 @@ class Collector {
 void save_model(ProcessGroup& process_group, const NamedTensors& model, const ShardOf& shard_of,
                 const std::filesystem::path& folder, const SaveModelOptions& options) {
   const auto type_of = [&](const ModelTensor& entry) {
-    return stored_type(entry.tensor.scalar_type(), options);
+    return stored_type(entry.shown().scalar_type(), options);
   };
   // By the name of the weight. Merged, that is no longer tied to any other.
   std::map<std::string, AdaptedLayer> adapted;
@@ -161,7 +170,7 @@ void save_model(ProcessGroup& process_group, const NamedTensors& model, const Sh
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
   for (const ModelTensor& entry : tensors) {
-    specs.push_back({entry.name(), type_of(entry), entry.tensor.sizes().vec()});
+    specs.push_back({entry.name(), type_of(entry), entry.shown().sizes().vec()});
   }
 
   Collector collector(process_group, model, shard_of);

@@ -8,6 +8,20 @@
 
 namespace muster::core {
 
+// Note [Stepping in the backward pass]
+// A unit's shards are stepped as soon as their gradients are complete, and those are freed. The
+// program still calls `step()` and `zero_grad()`. Whatever could tell the difference is refused:
+// until the first of those calls, any use of the stepped weights, and until the second, any use of
+// the gradients.
+class EarlyStep {
+ public:
+  virtual ~EarlyStep() = default;
+
+  virtual bool takes(const at::Tensor& shard) const = 0;
+  /// They have their gradients.
+  virtual void step(const std::vector<at::Tensor>& shards) = 0;
+};
+
 /// Whether a backward pass shares its gradients among the ranks.
 struct Sync {
   enum class When : std::uint8_t {
@@ -23,6 +37,8 @@ struct Sync {
   bool is_inside_window = false;
   /// That of an fp16 loss.
   double loss_scale = 1;
+  /// Null unless the pass may step.
+  EarlyStep* early_step = nullptr;
 
   /// It differs, so that ranks which would step at different times are found out.
   const char* tag_of_ending() const {
@@ -70,8 +86,8 @@ class Strategy : public BackwardListener {
   virtual void report_writes() {}
   /// Collective. Reads that from `rider()`, and gives each parameter one value.
   virtual void settle_writes(bool /*replicas_stay_apart*/) {}
-  /// The parameter's shards have been given values that take the place of those.
-  virtual void forget_writes(std::size_t /*parameter*/) {}
+  /// A step or a checkpoint has given the parameter's shards values that take the place of those.
+  virtual void note_new_values(std::size_t /*parameter*/) {}
 
   /// A strategy exchanges its flags through `Rider::carry`, at the end of a pass and in
   /// `share_assigned`.

@@ -84,6 +84,12 @@ c10::DataPtr take_memory(const c10::Storage& storage) {
   return storage.set_data_ptr(c10::DataPtr(nullptr, storage.device()));
 }
 
+void swap_memory(const c10::Storage& first, const c10::Storage& second) {
+  std::swap(data_pointer(first), data_pointer(second));
+  std::swap(access_is_forbidden(*first.unsafeGetStorageImpl()),
+            access_is_forbidden(*second.unsafeGetStorageImpl()));
+}
+
 std::shared_ptr<Provider> provider_of(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
   if (!storage) return nullptr;

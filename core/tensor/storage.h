@@ -66,6 +66,9 @@ void hollow_out(const c10::Storage& storage, const std::string& explanation);
 void unbind(const c10::Storage& storage, c10::DataPtr memory);
 /// Takes the memory out of an ordinary storage that nothing else uses.
 c10::DataPtr take_memory(const c10::Storage& storage);
+/// Each gets the other's memory and provider. One that becomes hollow needs `hollow_out` for its
+/// explanation, unless it has been so before.
+void swap_memory(const c10::Storage& first, const c10::Storage& second);
 
 /// Null for an ordinary tensor.
 std::shared_ptr<Provider> provider_of(const at::Tensor& tensor);

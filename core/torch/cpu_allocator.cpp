@@ -5,32 +5,20 @@
 #include <c10/util/Exception.h>
 #include <fmt/format.h>
 #include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
-#include <cstdint>
-#include <map>
 #include <mutex>
 #include <unordered_map>
 
-#include "base/memory.h"
 #include "base/text.h"
+#include "core/torch/page_arena.h"
 
 namespace muster::core {
 namespace {
 
 /// Below this size, malloc reuses memory well by itself.
 constexpr std::size_t kSmallestBlock = std::size_t{128} << 10;
-constexpr std::uintptr_t kSmallestPage = 4096;
-
-/// 32 sizes per power of two, so that tensors of nearly equal size share blocks.
-std::size_t block_size(std::size_t bytes) {
-  const std::size_t step = std::max(page_bytes(), std::bit_floor(bytes) / 32);
-  return (bytes + step - 1) / step * step;
-}
 
 /// LibTorch's own error holds a stack dump. Its first words stay, because programs look for them.
 void* allocate_plainly(std::size_t bytes) {
@@ -39,7 +27,8 @@ void* allocate_plainly(std::size_t bytes) {
   } catch (const c10::Error&) {
     throw c10::OutOfMemoryError(fmt::format(
         "DefaultCPUAllocator: can't allocate memory: you tried to allocate {} bytes ({}). "
-        "Try a smaller batch, fewer ranks on this machine, or sharding or offloading the model",
+        "Try a smaller batch, fewer ranks on this machine, or sharding or offloading the model; "
+        "`muster plan` finds settings that fit",
         bytes, size_text(bytes)));
   }
 }
@@ -54,8 +43,7 @@ class CachingAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(std::size_t bytes) override {
     if (!is_wanted_) return earlier_->allocate(bytes);
-    void* memory =
-        bytes >= kSmallestBlock && bytes <= PTRDIFF_MAX ? take(block_size(bytes)) : nullptr;
+    void* memory = bytes >= kSmallestBlock ? take(bytes) : nullptr;
     if (memory == nullptr) memory = allocate_plainly(bytes);
     return {memory, memory, &release, c10::kCPU};
   }
@@ -80,19 +68,26 @@ class CachingAllocator final : public c10::Allocator {
 
   void trim() {
     const std::scoped_lock lock(mutex_);
-    evict_down_to(0);
-    peak_bytes_ = used_bytes_;
+    forget_peak();
   }
 
   std::size_t cached_bytes() {
     const std::scoped_lock lock(mutex_);
-    return cached_bytes_;
+    return arena_.idle_bytes();
+  }
+
+  void add_outside(std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    outside_bytes_ += bytes;
+    keep_within_bound();
+  }
+
+  void remove_outside(std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    outside_bytes_ -= bytes;
   }
 
  private:
-  /// Size, then the time of freeing.
-  using Key = std::pair<std::size_t, std::uint64_t>;
-
   CachingAllocator() {
     const auto unlock = [] { instance().mutex_.unlock(); };
     ::pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
@@ -101,90 +96,50 @@ class CachingAllocator final : public c10::Allocator {
   /// Raw memory goes back to whichever allocator is installed, so this one stays, and passes
   /// requests on, until its last block has come back.
   void step_aside() {
-    evict_down_to(0);
-    peak_bytes_ = used_bytes_;
+    forget_peak();
     if (used_.empty() && c10::GetCPUAllocator() == this) c10::SetCPUAllocator(earlier_);
   }
 
   static void release(void* memory) {
-    const bool may_be_block = reinterpret_cast<std::uintptr_t>(memory) % kSmallestPage == 0;
-    if (!may_be_block || !instance().keep(memory)) c10::free_cpu(memory);
+    instance().arena_.contains(memory) ? instance().keep(memory) : c10::free_cpu(memory);
   }
 
-  void* take(std::size_t size) {
+  void* take(std::size_t bytes) {
     const std::scoped_lock lock(mutex_);
-    const std::size_t peak = std::max(peak_bytes_, used_bytes_ + size);
-    void* block = nullptr;
-    // The block of this size that was freed last is the likeliest to be in the processor's cache.
-    if (const auto after = cached_.upper_bound({size, clock_});
-        after != cached_.begin() && std::prev(after)->first.first == size) {
-      block = uncache(std::prev(after)->first);
-    } else {
-      const std::size_t room = peak + (peak / 4) - used_bytes_ - size;
-      if (cached_bytes_ > room) block = resize_similar(size);
-      evict_down_to(room);
-      if (block == nullptr) block = map_pages(size);
-    }
+    void* block = arena_.take(bytes);
     if (block == nullptr) {
-      evict_down_to(0);
-      return nullptr;
+      arena_.keep_idle(0);
+      block = arena_.take(bytes);
     }
-    used_.emplace(block, size);
-    used_bytes_ += size;
-    peak_bytes_ = peak;
+    if (block == nullptr) return nullptr;
+    used_.emplace(block, bytes);
+    keep_within_bound();
     return block;
   }
 
-  /// Where each batch has another length, the blocks of the last are nearly right, and their pages
-  /// need not be faulted in again. Null if there is none.
-  void* resize_similar(std::size_t size) {
-    auto found = cached_.lower_bound({size, 0});
-    if (found == cached_.end() || found->first.first > size + (size / 2)) {
-      if (found == cached_.begin() || std::prev(found)->first.first < size / 2) return nullptr;
-      --found;
-    }
-    const Key key = found->first;
-    void* const block = ::mremap(found->second, key.first, size, MREMAP_MAYMOVE);
-    if (block == MAP_FAILED) return nullptr;
-    uncache(key);
-    return block;
-  }
-
-  bool keep(void* memory) {
+  void keep(void* memory) {
     const std::scoped_lock lock(mutex_);
-    const auto entry = used_.extract(memory);
-    if (entry.empty()) return false;
-    const std::size_t size = entry.mapped();
-    cached_.emplace(Key{size, ++clock_}, memory);
-    size_by_age_.emplace(clock_, size);
-    used_bytes_ -= size;
-    cached_bytes_ += size;
+    arena_.give_back(memory, used_.extract(memory).mapped());
     if (!is_wanted_) step_aside();
-    return true;
   }
 
-  void* uncache(Key key) {
-    size_by_age_.erase(key.second);
-    cached_bytes_ -= key.first;
-    return cached_.extract(key).mapped();
+  void keep_within_bound() {
+    const std::size_t busy = arena_.busy_bytes() + outside_bytes_;
+    peak_bytes_ = std::max(peak_bytes_, busy);
+    arena_.keep_idle(peak_bytes_ + (peak_bytes_ / kPeakPerSlack) - busy);
   }
 
-  void evict_down_to(std::size_t bytes) {
-    while (cached_bytes_ > bytes) {
-      const auto [freed_at, size] = *size_by_age_.begin();
-      ::munmap(uncache({size, freed_at}), size);
-    }
+  void forget_peak() {
+    arena_.keep_idle(0);
+    peak_bytes_ = 0;
   }
 
   std::atomic<bool> is_wanted_ = false;
   c10::Allocator* earlier_ = nullptr;
   std::mutex mutex_;
+  PageArena arena_;
   std::unordered_map<void*, std::size_t> used_;
-  std::map<Key, void*> cached_;
-  std::map<std::uint64_t, std::size_t> size_by_age_;
-  std::uint64_t clock_ = 0;
-  std::size_t used_bytes_ = 0;
-  std::size_t cached_bytes_ = 0;
+  std::size_t outside_bytes_ = 0;
   std::size_t peak_bytes_ = 0;
 };
 
@@ -193,6 +148,13 @@ class CachingAllocator final : public c10::Allocator {
 void use_caching_cpu_allocator() { CachingAllocator::instance().install(); }
 void give_back_cpu_allocator() { CachingAllocator::instance().uninstall(); }
 void trim_cpu_allocator() { CachingAllocator::instance().trim(); }
+
+std::shared_ptr<void> count_as_allocated(std::size_t bytes) {
+  CachingAllocator::instance().add_outside(bytes);
+  return {nullptr,
+          [bytes](void* /*unused*/) { CachingAllocator::instance().remove_outside(bytes); }};
+}
+
 std::size_t cached_cpu_bytes() { return CachingAllocator::instance().cached_bytes(); }
 
 }  // namespace muster::core

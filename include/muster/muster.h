@@ -31,6 +31,7 @@
 #include <muster/partial_state.h>
 #include <muster/pipeline.h>
 #include <muster/process_group.h>
+#include <muster/quantize.h>
 #include <muster/run.h>
 #include <muster/sampler.h>
 #include <muster/schedule.h>
@@ -41,4 +42,5 @@
 #include <muster/tensor_file.h>
 #include <muster/tie_weights.h>
 #include <muster/tracker.h>
+#include <muster/training_plan.h>
 #include <muster/world.h>

@@ -32,9 +32,11 @@ class Parser {
     commands_[&app_].examples =
         "  muster config                      answer a few questions, once\n"
         "  muster test                        check that the ranks work together\n"
+        "  muster plan model/                 find the settings that fit\n"
         "  muster launch ./train --epochs 3   start your program\n";
     add_launch();
     add_config();
+    add_plan();
     add_diagnostics();
     add_merge();
     add_tokenize();
@@ -152,6 +154,59 @@ class Parser {
       add_file_to_write(*writer);
       writer->add_flag("--force", request_.force, "Replace the file if it exists.");
     }
+  }
+
+  void add_plan() {
+    plan_ = add(app_, "plan", "Print the fastest settings that fit a model into memory.",
+                {Action::kPlan,
+                 "  muster plan openai-community/gpt2 --seq-len 512 --global-batch-size 32\n"
+                 "  muster plan model/ --gpus --num-processes 64 --max-memory 80GiB --allow-bf16\n"
+                 "  muster plan model/ --allow-quantize -- --lora-rank 16\n\n"
+                 "Flags of launch are kept as given. Those after -- are muster-train's.\n",
+                 true});
+    PlanRequest& plan = request_.plan;
+    plan_
+        ->add_option("MODEL", request_.input,
+                     "What muster-train takes for --model. It needs no weights.")
+        ->type_name("DIR")
+        ->required();
+    add_file_to_read(*plan_);
+    plan_
+        ->add_option("--max-memory", plan.max_memory,
+                     "For each rank: of its GPU, or else of RAM. By default what this machine has.")
+        ->type_name("SIZE");
+    plan_->add_option("--max-host-memory", plan.max_host_memory, "The RAM for each rank on a GPU.")
+        ->type_name("SIZE");
+    const auto add_count = [&](const char* flag, std::optional<std::int64_t>& count,
+                               const char* help) {
+      const auto set = [flag, &count](const std::string& text) {
+        try {
+          count = parse_number<std::int64_t>(trimmed(text), 1, 1 << 30);
+        } catch (const Error& error) {
+          fail("{} is '{}': {}", flag, text, error.what());
+        }
+      };
+      plan_->add_option_function<std::string>(flag, set, help)->type_name("N")->take_last();
+    };
+    add_count("--seq-len", plan.seq_len,
+              "The tokens of a row; by default 1024, or the model's limit.");
+    add_count("--global-batch-size", plan.global_batch_size,
+              "The rows of a step; by default as many as is fastest.");
+    add_count("--batch-size", plan.batch_size,
+              "The rows of a data-parallel rank's batch; by default chosen.");
+    plan_->add_flag("--gpus", plan.on_gpus, "Plan for GPUs, although this machine has none.");
+    plan_->add_flag("--allow-bf16", plan.allow_bf16,
+                    "It may compute, and keep the optimizer's state, in bf16.");
+    plan_->add_flag("--allow-quantize", plan.allow_quantization,
+                    "It may quantise the frozen base of LoRA.");
+    plan_
+        ->add_option(
+            "--offload-folder", plan.offload_folder,
+            "Where the optimizer's state may go; by default $TMPDIR or /var/tmp. none: nowhere.")
+        ->type_name("DIR");
+    plan_->add_flag("--predict", plan.only_predicts,
+                    "Choose nothing: show what the given settings take.");
+    plan_->add_flag("--json", request_.json, "Print one JSON object, with sizes in bytes.");
   }
 
   void add_diagnostics() {
@@ -302,7 +357,7 @@ class Parser {
         next = arguments.erase(next);
       }
     }
-    if (!has_program) return;
+    if (!has_program && &app != plan_) return;
     const bool has_separator = next != arguments.end() && *next == "--";
     request_.command.assign(has_separator ? next + 1 : next, arguments.end());
     arguments.erase(next, arguments.end());
@@ -326,6 +381,7 @@ class Parser {
 
   CLI::App app_{"Starts and supervises LibTorch programs on several ranks.", "muster"};
   CLI::App* launch_ = nullptr;
+  CLI::App* plan_ = nullptr;
   std::map<CLI::App*, Command> commands_;
   Request request_;
   std::string shell_;

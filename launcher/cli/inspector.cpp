@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "launcher/platform/capture.h"
 
 namespace muster::cli {
@@ -18,11 +19,11 @@ std::string program_beside(const char* name) {
   return path;
 }
 
-nlohmann::json ask_inspector(std::vector<std::string> arguments) {
+nlohmann::json ask_program(const char* name, std::vector<std::string> arguments) {
   // Loading LibTorch from a cluster's file system can take minutes.
   constexpr Seconds kTimeout{600};
-  arguments.insert(arguments.begin(), inspector_path());
-  return nlohmann::json::parse(launcher::capture(arguments, kTimeout));
+  arguments.insert(arguments.begin(), program_beside(name));
+  return nlohmann::json::parse(split(launcher::capture(arguments, kTimeout), '\n').back());
 }
 
 void become(std::string path, std::vector<std::string> arguments) {

@@ -8,6 +8,7 @@
 #include "launcher/cli/display.h"
 #include "launcher/cli/estimate.h"
 #include "launcher/cli/inspector.h"
+#include "launcher/cli/planning.h"
 #include "launcher/cli/report.h"
 #include "launcher/cli/surroundings.h"
 #include "launcher/coordinator/mpirun.h"
@@ -88,6 +89,9 @@ int carry_out(const Request& request) {
       break;
     case kEnv:
       report_environment(request);
+      break;
+    case kPlan:
+      show_plans(request);
       break;
     case kEstimate:
       estimate_memory(request);

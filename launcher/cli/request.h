@@ -8,6 +8,22 @@
 
 namespace muster::cli {
 
+/// What `muster plan` takes beside the flags of a launch.
+struct PlanRequest {
+  /// Empty: what this machine has.
+  std::string max_memory;
+  std::string max_host_memory;
+  std::optional<std::int64_t> seq_len;
+  std::optional<std::int64_t> global_batch_size;
+  std::optional<std::int64_t> batch_size;
+  /// Empty: the system's temporary folder on disk.
+  std::string offload_folder;
+  bool on_gpus = false;
+  bool allow_bf16 = false;
+  bool allow_quantization = false;
+  bool only_predicts = false;
+};
+
 /// What the command line asks for.
 struct Request {
   enum class Action : std::uint8_t {
@@ -18,6 +34,7 @@ struct Request {
     kImport,
     kEnv,
     kTest,
+    kPlan,
     kEstimate,
     kMerge,
     kTokenize
@@ -27,7 +44,7 @@ struct Request {
   std::optional<std::string> config_file;
   /// Those that give settings, Accelerate's included.
   configuration::Document flags;
-  /// The program to launch, and its arguments.
+  /// The program to launch and its arguments, or the flags of the muster-train to plan for.
   std::vector<std::string> command;
   /// The file to import, the model's folder, or the checkpoint.
   std::string input;
@@ -42,6 +59,7 @@ struct Request {
   bool force = false;
   std::vector<std::string> dtypes;
   std::vector<int> rank_counts;
+  PlanRequest plan;
 };
 
 }  // namespace muster::cli

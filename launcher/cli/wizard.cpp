@@ -5,8 +5,10 @@
 
 #include "base/conflict.h"
 #include "base/fail.h"
+#include "base/planned_settings.h"
 #include "base/text.h"
 #include "launcher/cli/display.h"
+#include "launcher/cli/planning.h"
 #include "launcher/cli/prompter.h"
 #include "launcher/plan/hostfile.h"
 
@@ -23,14 +25,6 @@ enum class Route : std::uint8_t { kHere, kLaunchers, kHostfile, kSlurm };
 
 configuration::Given given_as(const std::string& name, std::string text) {
   return {std::move(text), {configuration::Level::kFile, name}};
-}
-
-/// Past a few ranks, more threads for each serve as well and need no further copies of the model.
-int ranks_for_cpus(const Hardware& hardware) {
-  constexpr std::uint64_t kBytesForARank = std::uint64_t{2} << 30;
-  constexpr int kMaxRanks = 8;
-  const auto by_memory = static_cast<int>(hardware.memory_bytes / kBytesForARank);
-  return std::clamp(std::min(hardware.cores, by_memory), 1, kMaxRanks);
 }
 
 class Wizard {
@@ -53,11 +47,17 @@ class Wizard {
     if (route == Route::kHere || route == Route::kLaunchers) ask_rank_count();
     const bool has_several = now().num_processes != 1;
     // One GPU gains from FSDP too, by offloading.
-    if (has_several || !now().cpu || now().use_fsdp) ask("use_fsdp");
-    if (now().use_fsdp) ask_fsdp();
-    for (const char* name : {"mixed_precision", "gradient_accumulation_steps", "gradient_clipping",
-                             "activation_checkpointing"}) {
-      ask(name);
+    const bool plans = (has_several || !now().cpu || now().use_fsdp) && ask_strategy();
+    if (plans) {
+      ask("mixed_precision");
+      ask("gradient_clipping");
+      take_plan();
+    } else {
+      if (now().use_fsdp) ask_fsdp();
+      for (const char* name : {"mixed_precision", "gradient_accumulation_steps",
+                               "gradient_clipping", "activation_checkpointing"}) {
+        ask(name);
+      }
     }
     if (has_several && now().cpu) ask("enable_cpu_affinity");
     // What is left of earlier answers, where they no longer apply.
@@ -222,6 +222,47 @@ class Wizard {
         });
   }
 
+  /// Returns whether that is left to the planner.
+  bool ask_strategy() {
+    const Setting& setting = setting_named("use_fsdp");
+    std::vector<Choice> choices = setting.codec.choices;
+    choices.push_back({"plan", "Name a model, and let muster plan choose what fits"});
+    const std::size_t chosen =
+        prompter_.choose(setting.question, choices, index_of_choice(choices, setting.print(now())));
+    if (chosen + 1 == choices.size()) return true;
+    values_[setting.name] = given_as(setting.name, choices[chosen].word);
+    return false;
+  }
+
+  void take_plan() {
+    Request request;
+    const auto ask_count = [&](const char* question, const char* proposal) {
+      const auto parse = [](const std::string& text) {
+        return parse_number<std::int64_t>(text, 1, 1 << 30);
+      };
+      return parse(prompter_.ask(question, proposal, parse));
+    };
+    request.plan.global_batch_size = ask_count("How many rows has a step, over all ranks?", "32");
+    request.plan.seq_len = ask_count("How many tokens has a row?", "512");
+    nlohmann::ordered_json found;
+    prompter_.ask("Which model? Give its folder, its file or its name on the hub", "",
+                  [&](const std::string& model) {
+                    request.input = model;
+                    found = find_plans(request, values_, hardware_);
+                  });
+    std::cout << '\n' << describe_plans(request, found) << '\n';
+    for (const std::string_view name : kPlannedSettings) {
+      const std::string key(name);
+      const std::string text = found.at("settings").at(key);
+      values_.erase(key);
+      if (text != setting_named(key).print({})) values_[key] = given_as(key, text);
+    }
+    std::erase_if(values_, [](const auto& entry) {
+      return entry.first == "pp_cuts" || entry.first == "pp_schedule" ||
+             entry.first == "fsdp_shard_size";
+    });
+  }
+
   void ask_fsdp() {
     ask("fsdp_sharding_strategy");
     if (now().is_hybrid()) ask_shard_size();
@@ -280,6 +321,13 @@ std::string findings(const Hardware& hardware) {
 }
 
 }  // namespace
+
+int ranks_for_cpus(const Hardware& hardware) {
+  constexpr std::uint64_t kBytesForARank = std::uint64_t{2} << 30;
+  constexpr int kMaxRanks = 8;
+  const auto by_memory = static_cast<int>(hardware.memory_bytes / kBytesForARank);
+  return std::clamp(std::min(hardware.cores, by_memory), 1, kMaxRanks);
+}
 
 Layer propose_settings(const Hardware& hardware) {
   Layer layer;

@@ -7,6 +7,9 @@
 
 namespace muster::cli {
 
+/// Past a few ranks, more threads for each serve as well and need no further copies of the model.
+int ranks_for_cpus(const launcher::Hardware& hardware);
+
 /// The settings that suit this machine, with nothing else known.
 configuration::Layer propose_settings(const launcher::Hardware& hardware);
 

@@ -29,6 +29,7 @@ std::vector<AccelerateKey> make_accelerate_keys() {
       "1");
   add("deepspeed_config", kFlag,
       "zero_stage offload_optimizer_device offload_param_device deepspeed_config_file");
+  add("deepspeed_config", kFlag, "offload_optimizer_nvme_path", "none");
 
   // Whatever these ask for, Muster always does, or never needs.
   add("", kSwitch, "debug quiet no_python same_network use_parallelism_config", "*");
@@ -55,7 +56,7 @@ std::vector<AccelerateKey> make_accelerate_keys() {
   add("fp8_config", kFlag, "fp8_backend");
   add("deepspeed_config", kFlag, "deepspeed_multinode_launcher", "standard");
   add("deepspeed_config", kFlag,
-      "zero3_save_16bit_model offload_optimizer_nvme_path offload_param_nvme_path "
+      "zero3_save_16bit_model offload_param_nvme_path "
       "deepspeed_hostfile deepspeed_moe_layer_cls_names");
 
   // These would change the computation, or where it runs.
@@ -95,7 +96,7 @@ bool changes_result(std::string_view name) {
   for (const char* known :
        {"mixed_precision", "fp16", "num_processes", "num_machines", "distributed_type",
         "deepspeed_config_file", "tp_size", "parallelism_config_tp_size", "cp_size",
-        "parallelism_config_cp_size", "pp_size"}) {
+        "parallelism_config_cp_size", "pp_size", "optimizer_state_dtype"}) {
     if (name == known) return true;
   }
   if (const AccelerateKey* key = find_accelerate_key(name)) return !key->refusal.empty();

@@ -32,6 +32,18 @@ void drop_parameter_offload(Entries& entries) {
   }
 }
 
+/// Without a path, the entry for the device asks for no more than `cpu` does.
+void translate_nvme_path(Entries& entries) {
+  const Entry* device = entries.find("offload_optimizer_device");
+  const Entry* path = entries.find("offload_optimizer_nvme_path");
+  if (device == nullptr || path == nullptr || lower_snake(device->text) != "nvme" ||
+      lower_snake(path->text) == "none" || is_auto(*path)) {
+    return;
+  }
+  const Entry given = entries.take("offload_optimizer_nvme_path").value();
+  entries.imply("optimizer_state_dir", given.text, given);
+}
+
 /// The entry that asks for offloading, if one does.
 std::optional<Entry> take_offload(Entries& entries) {
   std::optional<Entry> offload;
@@ -56,8 +68,8 @@ std::optional<Entry> take_offload(Entries& entries) {
 std::string strategy_for(int stage) { return stage == 3 ? "FULL_SHARD" : "SHARD_GRAD_OP"; }
 
 std::optional<std::string> strategy_warning(const Zero& zero, const Layer& layer) {
-  const Settings settings =
-      settings_of(layer, {"use_fsdp", "fsdp_sharding_strategy", "fsdp_offload_params"});
+  const Settings settings = settings_of(
+      layer, {"use_fsdp", "fsdp_sharding_strategy", "fsdp_offload_params", "optimizer_state_dir"});
   const std::optional<int> stage = zero.stage;
   if (settings.use_fsdp == (stage == 0)) return std::nullopt;
   std::string text = fmt::format("{}: Muster has no DeepSpeed, so ZeRO", zero.origin.describe());
@@ -66,9 +78,11 @@ std::optional<std::string> strategy_warning(const Zero& zero, const Layer& layer
   if (stage && strategy == strategy_for(*stage)) text += fmt::format(" stage {}", *stage);
   text += " runs as FSDP with " + strategy;
   if (zero.offload && settings.fsdp_offload_params) {
+    const bool has_path = !settings.optimizer_state_dir.empty();
+    const bool is_nvme = lower_snake(zero.offload->text) == "nvme";
     text += fmt::format(", and {} as fsdp_offload_params, which keeps the shards in RAM{}",
-                        zero.offload->origin.name,
-                        lower_snake(zero.offload->text) == "nvme" ? " and not on NVMe" : "");
+                        zero.offload->origin.name, is_nvme && !has_path ? " and not on NVMe" : "");
+    if (has_path) text += ", with the optimizer's state in " + settings.optimizer_state_dir;
   }
   return text;
 }
@@ -125,6 +139,7 @@ Zero translate_deepspeed(Entries& entries, const Entry& mode, Warnings& warnings
 }
 
 std::optional<Entry> translate_offload(Entries& entries) {
+  translate_nvme_path(entries);
   std::optional<Entry> offload = take_offload(entries);
   if (offload) entries.imply("fsdp_offload_params", "true", *offload);
   return offload;

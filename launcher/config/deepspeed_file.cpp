@@ -22,6 +22,7 @@ const std::map<std::string, std::string>& deepspeed_keys() {
   static const std::map<std::string, std::string> names = {
       {kStagePath, "zero_stage"},
       {"zero_optimization.offload_optimizer.device", "offload_optimizer_device"},
+      {"zero_optimization.offload_optimizer.nvme_path", "offload_optimizer_nvme_path"},
       {"zero_optimization.offload_param.device", "offload_param_device"},
       {"zero_optimization.cpu_offload", "offload_optimizer_device"},
       {"zero_optimization.cpu_offload_param", "offload_param_device"},
@@ -54,11 +55,12 @@ void refuse_unsupported(const Entry& entry) {
       {"amp.enabled", "Muster has no Apex; enable fp16 or bf16 instead"},
       {"msamp.enabled", "Muster has no fp8; enable bf16 instead"},
       {"*_master_weights_and_grads bf16.bf16_optimizer_states",
-       "mixed precision keeps master weights and optimizer state in float32; remove this key"},
+       "mixed precision keeps master weights in float32; remove this key, and give "
+       "--optimizer-state-dtype bf16 for the optimizer's state"},
       {"zero_optimization.zero_quantized_* zero_optimization.zeropp_loco_param.* "
        "weight_quantization.* quantize_training.enabled eigenvalue.enabled "
        "compression_training.*.enabled",
-       "Muster neither quantises nor prunes in training; remove this key"},
+       "Muster neither quantises nor prunes what it trains; remove this key"},
       {"zero_optimization.zenflow.*", "Muster updates all weights in each step; remove zenflow"},
       {"sparse_attention.* progressive_layer_drop.enabled",
        "Muster runs the model as the program wrote it; remove this section"},

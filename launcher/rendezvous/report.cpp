@@ -46,7 +46,7 @@ std::string failure_report(const Failure& failure) {
   if (ending.status() == 128 + SIGKILL && message.empty()) {
     report +=
         "  The launcher sent no SIGKILL. The likely cause is that the host ran out of memory:\n"
-        "  check dmesg, and try fewer ranks, a smaller batch or --use-fsdp.\n";
+        "  check dmesg. muster plan MODEL finds the ranks' settings and the batch that fit.\n";
   }
   if (!failure.last_lines.empty()) {
     report +=

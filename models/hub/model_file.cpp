@@ -131,6 +131,23 @@ TensorMap ModelFile::find_inputs(const TensorMap& tensors, const InputCheck& che
   return inputs;
 }
 
+TensorMap ModelFile::example_inputs(std::int64_t rows, std::int64_t length) const {
+  if (!exported_) {
+    fail("{} is TorchScript, which does not tell the shapes of its arguments; give --data",
+         path_.string());
+  }
+  TensorMap inputs;
+  for (ExportedInput& input : exported_->inputs()) {
+    if (!input.shape.empty() && input.shape.front() < 0) input.shape.front() = rows;
+    if (length == 0 && std::ranges::count(input.shape, -1) > 0) {
+      fail("the {} of {} has a dynamic size; give --seq-len or --data", input.name, path_.string());
+    }
+    std::ranges::replace(input.shape, -1, length);
+    inputs[input.name] = at::full(input.shape, input.name.ends_with("mask") ? 1 : 0, input.dtype);
+  }
+  return inputs;
+}
+
 std::optional<std::int64_t> ModelFile::fixed_rows() const {
   for (const ExportedInput& input :
        exported_ ? exported_->inputs() : std::vector<ExportedInput>()) {

@@ -31,6 +31,8 @@ class ModelFile {
 
   /// Finds the arguments among a file's tensors, by name. The first may also be called `input`.
   TensorMap find_inputs(const TensorMap& tensors, const InputCheck& check) const;
+  /// Arguments of the export's shapes. `length` is for the dynamic sizes after the first.
+  TensorMap example_inputs(std::int64_t rows, std::int64_t length) const;
   /// The number of rows that the model must be given, if that is baked in.
   std::optional<std::int64_t> fixed_rows() const;
   /// The first tensor that its `forward` returns.

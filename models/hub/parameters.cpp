@@ -8,7 +8,14 @@
 namespace muster::hub {
 
 std::vector<at::Tensor> parameters_of(ModuleRef model) {
-  return core::NamedTensors(model).parameters;
+  const core::NamedTensors named(model);
+  std::vector<at::Tensor> parameters = named.parameters;
+  for (const core::ModelTensor& entry : named.tensors) {
+    if (!entry.quantized.defined()) continue;
+    const auto is_packed = [&](const at::Tensor& one) { return one.is_same(entry.tensor); };
+    *std::ranges::find_if(parameters, is_packed) = entry.quantized;
+  }
+  return parameters;
 }
 
 std::vector<at::Tensor> buffers_of(ModuleRef model) {

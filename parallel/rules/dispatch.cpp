@@ -3,12 +3,12 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
-#include <torch/library.h>
 
 #include <unordered_map>
 
 #include "core/autograd/backward_hooks.h"
 #include "core/layout/operand_check.h"
+#include "core/tensor/below_autograd.h"
 #include "core/tensor/storage.h"
 #include "core/torch/autocast.h"
 #include "parallel/rules/rules.h"
@@ -206,9 +206,8 @@ bool run_context_rule(OperatorCall& call) {
 }
 
 void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, core::kSlicedKey);
   const core::AxisScope both(std::nullopt);
-  OperatorCall call(op, keys & kBelow, *stack);
+  OperatorCall call(op, keys, *stack);
   Operands operands = sliced_operands(call);
   if (operands.empty() || call.needs() != OperatorCall::Needs::kValues ||
       is_composite(op, operands.front().tensor)) {
@@ -231,13 +230,7 @@ void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
 
 void install(core::SliceAxis axis, FindRule find) {
   own_rules.at(static_cast<std::size_t>(axis)) = find;
-  // Never destroyed: operators may still run while the process exits.
-  [[maybe_unused]] static const torch::Library* const registration = [] {
-    auto* library =
-        new torch::Library(torch::Library::IMPL, "_", core::kSlicedKey, __FILE__, __LINE__);
-    library->fallback(torch::CppFunction::makeFromBoxedFunction<&dispatch_sliced>());
-    return library;
-  }();
+  core::handle_sliced_tensors(dispatch_sliced);
 }
 
 std::string gather_tag(const OperatorCall& call) {

@@ -168,7 +168,7 @@ class TensorParallel final : public core::Strategy,
     inner_->settle_writes(replicas_stay_apart);
     require_same_writes();
   }
-  void forget_writes(std::size_t parameter) override { inner_->forget_writes(parameter); }
+  void note_new_values(std::size_t parameter) override { inner_->note_new_values(parameter); }
 
   void backward_started() override {
     std::ranges::for_each(members_, require_still_sliced);

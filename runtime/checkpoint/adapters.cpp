@@ -25,9 +25,9 @@ detail::BaseChecksums capture_adapters(const detail::PreparedModels& models,
                                        const detail::PreparedModels::Listing& model,
                                        nlohmann::json& saved) {
   const std::vector<core::AdaptedLayer> layers = core::adapted_layers(model.named_tensors);
-  if (layers.empty()) return {};
+  if (layers.empty() && model.base.empty()) return {};
   detail::BaseChecksums base = unchanged_of(model.base, models, model);
-  saved["lora"] = core::peft_config(layers);
+  if (!layers.empty()) saved["lora"] = core::peft_config(layers);
   saved["base"] = base;
   return base;
 }
@@ -35,17 +35,18 @@ detail::BaseChecksums capture_adapters(const detail::PreparedModels& models,
 detail::BaseChecksums check_adapters(const detail::PreparedModels& models,
                                      const detail::PreparedModels::Listing& model,
                                      const nlohmann::json& saved, LoadPlan& load_plan) {
-  if (!saved.contains("lora")) return {};
+  if (!saved.contains("base")) return {};
   auto base = saved.at("base").get<detail::BaseChecksums>();
   const detail::BaseChecksums same = unchanged_of(base, models, model);
   const auto other =
       std::ranges::find_if(base, [&](const auto& entry) { return !same.contains(entry.first); });
   if (other != base.end()) {
     load_plan.object(fmt::format(
-        "its adapters were trained on a base model with other weights, as in '{}'", other->first));
+        "it was trained on a base model with other weights or another quantisation, as in '{}'",
+        other->first));
   }
   const std::vector<core::AdaptedLayer> layers = core::adapted_layers(model.named_tensors);
-  if (layers.empty()) return base;
+  if (layers.empty() || !saved.contains("lora")) return base;
   const nlohmann::json own = core::peft_config(layers);
   for (const char* key : {"lora_alpha", "alpha_pattern"}) {
     if (saved.at("lora").at(key) == own.at(key)) continue;

@@ -7,6 +7,7 @@
 #include "core/layout/sliced_tensor.h"
 #include "core/tensor/operator_call.h"
 #include "core/tensor/storage.h"
+#include "core/text.h"
 #include "runtime/checkpoint/adapters.h"
 #include "runtime/checkpoint/buffers.h"
 #include "runtime/checkpoint/optimizers.h"
@@ -75,6 +76,14 @@ std::filesystem::path CheckpointManager::save(const std::filesystem::path& folde
       .options = options,
       .step = options.step.value_or(training_->steps()),
       .whole_tensors = training_->settings().fsdp_state_dict_type == StateDictType::kFull};
+  if (options.asynchronous && training_->state_store().is_on_disk() && !optimizers.empty()) {
+    order.options.asynchronous = false;
+    if (!std::exchange(has_mentioned_blocking_, true) && models.process_group().rank() == 0) {
+      core::warn(
+          "saves are not asynchronous under --optimizer-state-dir, since that would take a copy of "
+          "the state in memory");
+    }
+  }
   state::Part own{state::kRanksPart};
   capture_objects(order.state, own);
   order.state["loaders"] = loaders_.capture(!optimizers.empty(), own);
@@ -184,8 +193,8 @@ void CheckpointManager::restore_into_present_shapes(state::Reader& reader,
     }
     const json* saved = state::list_of(load_plan, "optimizers", optimizers.size());
     for (std::size_t i = 0; saved != nullptr && i < optimizers.size(); ++i) {
-      state::restore_optimizer(models, *optimizers[i], state::part_name("optimizer", i),
-                               saved->at(i), load_plan);
+      state::restore_optimizer(models, training_->state_store(), *optimizers[i],
+                               state::part_name("optimizer", i), saved->at(i), load_plan);
     }
     load_plan.afterwards([&] { training_->note_load(); });
     restore_objects(load_plan);

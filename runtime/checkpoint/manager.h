@@ -45,6 +45,7 @@ class CheckpointManager {
   std::map<std::string, Object> objects_;
   state::LoaderPlaces loaders_;
   state::Saver saver_;
+  bool has_mentioned_blocking_ = false;
 };
 
 }  // namespace muster::detail

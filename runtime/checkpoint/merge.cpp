@@ -144,6 +144,12 @@ void merge_weights(const std::filesystem::path& checkpoint, const std::filesyste
       write_adapter(reader, tensors, reader.manifest().state.at(lora), folder, options);
       return;
     }
+    if (reader.manifest().state.contains(lora.parent_pointer() / "base")) {
+      fail(
+          "{} leaves out the model's quantised weights; load it into that model, and call "
+          "Accelerator::save_model",
+          path.string());
+    }
     if (model == 0) refuse_stale_files(model_files_beside(path), folder);
     write_merged(reader, tensors, folder, options);
     if (model == 0) copy_model_files(model_files_beside(path), folder, options);

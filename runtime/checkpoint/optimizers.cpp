@@ -295,8 +295,9 @@ json capture_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
   return saved;
 }
 
-void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRecord& record,
-                       const std::string& name, const json& saved, LoadPlan& load_plan) {
+void restore_optimizer(const detail::PreparedModels& models, detail::StateStore& store,
+                       detail::OptimizerRecord& record, const std::string& name, const json& saved,
+                       LoadPlan& load_plan) {
   optim::Optimizer& optimizer = record.optimizer;
   const auto groups = parameters_of(models, optimizer);
   load_plan.afterwards([&record, steps = value_as<std::uint64_t>(saved.at("steps"))] {
@@ -324,6 +325,7 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
     return;
   }
 
+  const bool is_plain = store.is_plain() || !detail::is_stock(typeid(optimizer));
   const auto states = std::make_shared<std::remove_reference_t<decltype(optimizer.state())>>();
   for (std::size_t index = 0; index < groups.size(); ++index) {
     restore_group(optimizer.param_groups()[index], groups[index],
@@ -339,7 +341,7 @@ void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRe
       const auto present = noted->at("tensors").get<std::set<std::string>>();
       for (const auto& [field, tensor] : fields.tensors) {
         if (!present.contains(std::string(field))) continue;
-        *tensor = blank_like(stepped.trained);
+        *tensor = is_plain ? blank_like(stepped.trained) : store.blank_for(stepped.trained);
         load_plan.fill(name, fmt::format("{}/{}", stepped.name, field), stepped.parameter.sizes(),
                        *tensor, stepped.shard);
       }

@@ -2,6 +2,7 @@
 
 #include "runtime/checkpoint/load_plan.h"
 #include "runtime/checkpoint/parts.h"
+#include "runtime/optim/state/state_store.h"
 #include "runtime/step/training.h"
 
 // An optimizer in a checkpoint. `name` is that of its part.
@@ -15,7 +16,8 @@ void require_savable(const torch::optim::Optimizer& optimizer);
 nlohmann::json capture_optimizer(const detail::PreparedModels& models,
                                  detail::OptimizerRecord& record, const std::string& name,
                                  std::vector<Part>& parts, Part& own);
-void restore_optimizer(const detail::PreparedModels& models, detail::OptimizerRecord& record,
-                       const std::string& name, const nlohmann::json& saved, LoadPlan& load_plan);
+void restore_optimizer(const detail::PreparedModels& models, detail::StateStore& store,
+                       detail::OptimizerRecord& record, const std::string& name,
+                       const nlohmann::json& saved, LoadPlan& load_plan);
 
 }  // namespace muster::state

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/io/checkpoint.h"
+#include "runtime/optim/state/state_file.h"
 
 namespace muster::state {
 namespace {
@@ -101,6 +102,7 @@ void Reader::read_from(const SavedTensor& saved, const Piece& piece, std::int64_
                                   std::make_shared<InputFile>(folder_ / piece.file),
                                   piece.offset};
   core::read_elements(stored, first - piece.first, out);
+  detail::StateFile::unmap(out);
 }
 
 void Reader::read(const std::vector<Want>& wants) {

@@ -84,9 +84,9 @@ std::unique_ptr<torch::optim::OptimizerParamState> whole_state(const detail::Pre
   for (std::size_t i = 0; i < own.tensors.size(); ++i) {
     if (facts[2 + i] == 0) continue;
     const at::Tensor& part = *own.tensors[i].second;
-    *target.tensors[i].second =
-        whole_on_rank_0(ranks, *models.shard_of(parameter),
-                        part.defined() ? part : at::zeros_like(stepped), parameter.sizes());
+    *target.tensors[i].second = whole_on_rank_0(
+        ranks, *models.shard_of(parameter),
+        part.defined() ? part.to(stepped.options()) : at::zeros_like(stepped), parameter.sizes());
   }
   return whole;
 }

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "core/io/checkpoint.h"
+#include "runtime/optim/state/state_file.h"
 
 namespace muster::state {
 
@@ -26,6 +27,7 @@ void DiskSink::append(const at::Tensor& values) {
           file.output.append(run);
           bytes = bytes.subspan(run.size());
         }
+        detail::StateFile::unmap(flat);
       });
 }
 

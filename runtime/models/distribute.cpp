@@ -5,7 +5,9 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/fail.h"
 #include "core/model/loader.h"
+#include "core/quant/quantized.h"
 #include "core/text.h"
 #include "ddp/ddp.h"
 #include "fsdp/fsdp.h"
@@ -75,6 +77,10 @@ class Distributor {
       if (!entry.is_parameter) loader_.load_whole(entry);
     }
     loader_.finish();
+    for (const core::ModelTensor& entry : named_tensors_.tensors) {
+      if (!entry.quantized.defined()) continue;
+      core::Quantized::follow_packed(entry.quantized, entry.quantized.scalar_type());
+    }
     if (!sharding_ && divided_.empty() && !stages_ && !order_.world.device().is_cpu()) {
       // Its tensors are there already, but a module may do more: an RNN packs its weights for
       // cuDNN.
@@ -231,6 +237,11 @@ class Distributor {
   std::vector<tp::SlicedParameter> choose_slices() const {
     const ParallelPlan& plan = order_.options.plan;
     const int ranks = order_.job.settings.tp_size;
+    for (const core::ModelTensor& entry : named_tensors_.tensors) {
+      if (!entry.quantized.defined()) continue;
+      fail("'{}' is quantised, and cannot be sliced; give --use-fsdp in place of --tp-size",
+           entry.name());
+    }
     const std::vector<ModuleStyle> styles =
         plan.tensor_styles ? *plan.tensor_styles
                            : tp::find_styles(order_.module, ranks, plan.head_width);

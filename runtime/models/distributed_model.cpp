@@ -67,7 +67,7 @@ void DistributedModel::place_on_stages(const std::vector<core::Layout>& layouts,
 // The strategy takes the mean over its ranks, where the stages' gradients and the terms of a
 // sequence are to add up.
 void DistributedModel::gradient_arrived(std::size_t parameter, const core::NewGradient& gradient) {
-  core::NewGradient own{gradient.values, gradient.factor * tied_stages_};
+  core::NewGradient own{gradient.values, gradient.factor * tied_stages_, gradient.is_unshared};
   if (const auto sum = own.values.defined() ? core::SlicedStorage::of(own.values) : nullptr;
       sum && sum->axis == core::SliceAxis::kContext &&
       sum->role == core::SlicedStorage::Role::kPartialSum && !sync_.replicas_stay_apart) {

@@ -7,33 +7,22 @@
 #include "core/io/archived.h"
 #include "core/model/adapted_layers.h"
 #include "core/model/match.h"
+#include "core/quant/packing.h"
 
 namespace muster::detail {
-namespace {
-
-/// The sum of the elements' bits, to which each rank can add those that it has.
-at::Tensor sum_of_bits(const at::Tensor& values) {
-  constexpr std::int64_t kPieceElements = 1 << 18;
-  const std::int64_t bytes = values.element_size();
-  const at::Tensor bits = values.detach().reshape(-1).view(
-      bytes == 1 ? at::kByte : (bytes == 2 ? at::kShort : at::kInt));
-  at::Tensor sum = at::zeros({}, bits.options().dtype(at::kLong));
-  for (const at::Tensor& piece : bits.split(kPieceElements)) sum.add_(piece.sum(at::kLong));
-  return sum;
-}
-
-}  // namespace
 
 std::vector<std::string> frozen_base(const core::NamedTensors& model,
                                      const PrepareOptions& options) {
   std::vector<std::string> names;
-  if (core::adapted_layers(model).empty()) return names;
+  const bool has_adapters = !core::adapted_layers(model).empty();
   for (const core::ModelTensor& entry : model.tensors) {
     const bool is_loaded =
         core::Archived::of(entry.tensor) ||
         (!options.weights.empty() && !core::has_name_like(options.allow_missing, entry));
-    if (is_loaded && entry.is_parameter && !entry.tensor.requires_grad() &&
-        !core::is_adapter_parameter(entry.tensor)) {
+    const bool is_adapted_base = has_adapters && is_loaded && entry.is_parameter &&
+                                 !entry.tensor.requires_grad() &&
+                                 !core::is_adapter_parameter(entry.tensor);
+    if (is_adapted_base || entry.quantized.defined()) {
       names.push_back(entry.name());
     }
   }
@@ -50,7 +39,12 @@ BaseChecksums base_checksums(core::ProcessGroup& world, const core::NamedTensors
     const int replica = shard != nullptr ? shard->layout.replica_of(world.rank()) : world.rank();
     const at::Tensor& own = shard != nullptr ? shard->local : entry.tensor;
     if (replica > 0 || own.numel() == 0 || !wanted.contains(entry.name())) continue;
-    sums[static_cast<std::int64_t>(entry.index)].copy_(sum_of_bits(own));
+    const at::Tensor sum = sums[static_cast<std::int64_t>(entry.index)];
+    if (!entry.quantized.defined()) {
+      sum.copy_(core::sum_of_bits(own));
+    } else if (shard == nullptr || shard->span().first == 0) {
+      sum.copy_(core::Packing::checksum_in(own));
+    }
   }
   world.run(core::all_reduce("the checksums of a frozen base", sums, Reduction::kSum));
   const at::Tensor on_host = sums.cpu();

@@ -11,7 +11,7 @@ Scope hold_weights(ModuleRef module) {
   const core::NamedTensors named_tensors(module);
   for (const core::ModelTensor& entry : named_tensors.tensors) {
     holds->push_back(offload::hold(entry.tensor));
-    if (const auto owner = detail::owner_of(entry.tensor)) {
+    if (const auto owner = detail::owner_of(entry.shown())) {
       holds->push_back(owner->models().hold(entry.tensor));
     }
   }

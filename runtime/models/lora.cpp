@@ -9,11 +9,9 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "core/io/peft.h"
-#include "core/layout/sliced_storage.h"
+#include "core/model/linear_layers.h"
 #include "core/model/module_tree.h"
 #include "core/tensor/adapter.h"
-#include "core/tensor/init/pending.h"
-#include "core/tensor/tie_weights.h"
 #include "core/text.h"
 #include "runtime/optim/owners.h"
 
@@ -22,54 +20,13 @@ namespace {
 
 constexpr std::int64_t kMaxLoraRank = 65536;
 
-/// A module with a matrix for its weight, which is no embedding.
-struct LinearLayer {
-  std::shared_ptr<torch::nn::Module> module;
-  at::Tensor weight;
-  bool is_transposed = false;
-  /// Whether it is adapted when no targets are named.
-  bool is_usual = false;
+using core::LinearLayer;
+using core::LinearLayers;
 
-  std::int64_t inputs() const { return weight.size(is_transposed ? 0 : 1); }
-  std::int64_t outputs() const { return weight.size(is_transposed ? 1 : 0); }
-};
-
-using LinearLayers = std::vector<std::pair<std::string, LinearLayer>>;
-
-LinearLayers linear_layers(ModuleRef model) {
-  core::adopt_assigned_ties(model.get());
-  std::map<const void*, std::set<const void*>> holders;
-  LinearLayers layers;
-  std::vector<at::Tensor> embeddings;
-  for (const auto& item : model.get().named_modules("", /*include_self=*/false)) {
-    const auto own = item.value()->named_parameters(/*recurse=*/false);
-    if (own.contains(core::kLoraDown)) fail("'{}' has an adapter already", item.key());
-    const at::Tensor* weight = own.find("weight");
-    if (weight == nullptr || weight->dim() != 2) continue;
-    const bool is_new = holders[weight->unsafeGetTensorImpl()].insert(item.value().get()).second;
-    const std::string name = core::plain_class_name(item.value()->name());
-    if (name.find("Embed") != std::string::npos) embeddings.push_back(*weight);
-    if (!is_new || name.find("Embed") != std::string::npos ||
-        name.find("Norm") != std::string::npos) {
-      continue;
-    }
-    const at::Tensor* bias = own.find("bias");
-    // GPT-2's layers have their weights transposed.
-    const bool is_transposed =
-        name == "Conv1D" || (bias != nullptr && bias->numel() != weight->size(0));
-    const bool is_usual =
-        (name.ends_with("Linear") || name == "Conv1D") && !item.key().ends_with("lm_head");
-    layers.emplace_back(item.key(), LinearLayer{item.value(), *weight, is_transposed, is_usual});
-  }
-  for (auto& [path, layer] : layers) {
-    layer.is_usual &= holders.at(layer.weight.unsafeGetTensorImpl()).size() == 1;
-  }
-  // A head by another name has a row for each word.
-  for (const at::Tensor& embedding : embeddings) {
-    if (layers.empty() || embedding.sizes() != layers.back().second.weight.sizes()) continue;
-    layers.back().second.is_usual = false;
-  }
-  return layers;
+/// Whether it is adapted when no targets are named.
+bool is_usual_target(const LinearLayer& layer) {
+  const std::string name = core::plain_class_name(layer.module->name());
+  return (name.ends_with("Linear") || name == "Conv1D") && !layer.is_head && !layer.is_tied;
 }
 
 [[noreturn]] void refuse_target(const std::string& what, const LinearLayers& layers) {
@@ -89,8 +46,10 @@ std::vector<std::string> attach_adapters(ModuleRef model, const LinearLayers& la
   std::map<const void*, std::string> adapted;
   for (const auto& [path, layer] : layers) {
     const at::Tensor& weight = layer.weight;
-    if (detail::owner_of(weight) || core::SlicedStorage::of(weight) ||
-        (core::provider_of(weight) && !core::Pending::of(weight))) {
+    if (layer.module->named_parameters(/*recurse=*/false).contains(core::kLoraDown)) {
+      fail("'{}' has an adapter already", path);
+    }
+    if (detail::is_placed(weight)) {
       fail("the model is prepared or dispatched already; give it its adapters before that");
     }
     const auto [other, is_new] = adapted.emplace(weight.unsafeGetTensorImpl(), path);
@@ -134,11 +93,11 @@ std::vector<std::string> add_lora(ModuleRef model, const LoraOptions& options) {
         "second above 0",
         options.rank, alpha, kMaxLoraRank);
   }
-  const LinearLayers layers = linear_layers(model);
+  const LinearLayers layers = core::linear_layers(model.get());
   core::PeftAdapter adapters{options, {}};
   std::set<std::string> unused(options.targets.begin(), options.targets.end());
   for (const auto& [path, layer] : layers) {
-    bool is_target = options.targets.empty() && layer.is_usual;
+    bool is_target = options.targets.empty() && is_usual_target(layer);
     for (const std::string& target : options.targets) {
       if (!("." + path).ends_with("." + target) && !matches_pattern(target, path)) continue;
       is_target = true;
@@ -160,7 +119,7 @@ std::vector<std::string> add_lora(ModuleRef model, const LoraOptions& options) {
 
 std::vector<std::string> load_lora(ModuleRef model, const std::filesystem::path& folder) {
   const core::PeftAdapter adapters = core::read_peft(folder);
-  const LinearLayers layers = linear_layers(model);
+  const LinearLayers layers = core::linear_layers(model.get());
   const std::map<std::string, LinearLayer> by_path(layers.begin(), layers.end());
   for (const auto& [path, adapter] : adapters.layers) {
     const auto found = by_path.find(path);

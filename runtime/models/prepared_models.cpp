@@ -238,8 +238,12 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
                         {},
                         placement});
   if (settings_.cp_size > 1 && !is_loose) {
+    std::vector<at::Tensor> weights = named_tensors.parameters;
+    for (const core::ModelTensor& entry : named_tensors.tensors) {
+      if (entry.quantized.defined()) weights.push_back(entry.quantized);
+    }
     catalogue_.back().sequence_slicing =
-        cp::slice_sequences_at(named_tensors.parameters, job_.along(core::kContextAxis));
+        cp::slice_sequences_at(weights, job_.along(core::kContextAxis));
   }
   for (const at::Tensor& parameter : named_tensors.parameters) {
     parameters_.push_back(parameter);
@@ -253,6 +257,11 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
     if (std::ranges::count(holder_groups_, param.holders) == 0) {
       holder_groups_.push_back(param.holders);
     }
+  }
+  // The program may list those among its parameters, and they never have a gradient.
+  for (const core::ModelTensor& entry : named_tensors.tensors) {
+    if (!entry.quantized.defined()) continue;
+    known_.try_emplace(entry.quantized.unsafeGetTensorImpl(), Param{entry.quantized});
   }
   catalogue_.back().base = checksums_of(catalogue_.back(), base);
 }
@@ -480,7 +489,7 @@ void PreparedModels::note_new_weights(const std::vector<at::Tensor>& trained) {
     core::mark_changed(tensor);
     core::mark_changed(param.tensor);
     storages.insert(tensor.storage().unsafeGetStorageImpl());
-    if (param.owner != nullptr) param.owner->strategy().forget_writes(param.index);
+    if (param.owner != nullptr) param.owner->strategy().note_new_values(param.index);
   }
   for (const auto& model : models_) {
     model->accept_step(storages);

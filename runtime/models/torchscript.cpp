@@ -53,14 +53,21 @@ std::shared_ptr<torch::nn::Module> mirror_of(const torch::jit::Module& script) {
   return mirror_of(core::ModuleTree(script));
 }
 
-void make_trainable(const torch::jit::Module& script, c10::Device device) {
-  for (torch::jit::Module module : script.modules()) {
+void keep_kernels_unfused(const torch::jit::Module& script) {
+  for (const torch::jit::Module& module : script.modules()) {
     for (const torch::jit::Method& method : module.get_methods()) {
       torch::jit::GraphFunction& function = torch::jit::toGraphFunction(method.function());
-      refuse_new_buffers(*function.graph()->block());
-      // A fused kernel would read sharded weights past the dispatcher, and ignore autocast.
       function._set_initial_executor_execution_mode(torch::jit::ExecutorExecutionMode::SIMPLE);
       function._set_ignore_amp(true);
+    }
+  }
+}
+
+void make_trainable(const torch::jit::Module& script, c10::Device device) {
+  keep_kernels_unfused(script);
+  for (torch::jit::Module module : script.modules()) {
+    for (const torch::jit::Method& method : module.get_methods()) {
+      refuse_new_buffers(*method.graph()->block());
     }
     const c10::ClassType& type = *module.type();
     for (std::size_t slot = 0; slot < type.numAttributes(); ++slot) {

@@ -13,4 +13,7 @@ std::shared_ptr<torch::nn::Module> mirror_of(const torch::jit::Module& script);
 /// that are neither parameters nor buffers. Throws if a method would replace a buffer.
 void make_trainable(const torch::jit::Module& script, c10::Device device);
 
+/// A fused kernel would read hollow weights past the dispatcher, and ignore autocast.
+void keep_kernels_unfused(const torch::jit::Module& script);
+
 }  // namespace muster::detail

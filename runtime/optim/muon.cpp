@@ -74,24 +74,44 @@ void finish_round(std::vector<MuonUpdate>& round) {
 }
 
 /// Advances the momentum, and returns what is to be orthogonalised.
-at::Tensor next_direction(Muon& muon, const at::Tensor& stepped, const MuonOptions& options) {
-  auto& state = muon.state()[stepped.unsafeGetTensorImpl()];
-  if (!state) state = std::make_unique<torch::optim::SGDParamState>();
-  at::Tensor& momentum = static_cast<torch::optim::SGDParamState&>(*state).momentum_buffer();
-  const at::Tensor gradient = stepped.grad().to_dense();
+at::Tensor advance(at::Tensor& momentum, const at::Tensor& gradient, const MuonOptions& options) {
   if (!momentum.defined()) momentum = at::zeros_like(gradient);
   momentum.lerp_(gradient, 1 - options.momentum());
   return (options.nesterov() ? gradient.lerp(momentum, options.momentum()) : momentum)
       .to(at::kBFloat16);
 }
 
+/// `index` is the tensor's place in the optimizer. `training` may be null.
+at::Tensor next_direction(Muon& muon, detail::Training* training, const at::Tensor& stepped,
+                          std::size_t index, const MuonOptions& options) {
+  auto& state = muon.state()[stepped.unsafeGetTensorImpl()];
+  if (!state) state = std::make_unique<torch::optim::SGDParamState>();
+  at::Tensor& momentum = static_cast<torch::optim::SGDParamState&>(*state).momentum_buffer();
+  const at::Tensor gradient = stepped.grad().to_dense();
+  if (training == nullptr || training->state_store().is_plain()) {
+    return advance(momentum, gradient, options);
+  }
+  const at::Tensor flat = gradient.reshape(-1);
+  const at::Tensor direction = at::empty_like(flat, at::kBFloat16);
+  training->state_store().update(
+      stepped, {&momentum},
+      detail::draws_for(training->models(), *training->registry().for_call(muon), stepped, index),
+      [&](core::Range range, std::vector<at::Tensor>& pieces) {
+        direction.narrow(0, range.first, range.count)
+            .copy_(advance(pieces.front(), flat.narrow(0, range.first, range.count), options));
+      });
+  return direction.view(stepped.sizes());
+}
+
 void take_muon_step(Muon& muon) {
   const c10::NoGradGuard no_grad;
   const std::shared_ptr<detail::Training> training = detail::owner_of(muon);
   std::vector<MuonUpdate> round;
+  std::size_t tensors = 0;
   for (const torch::optim::OptimizerParamGroup& group : muon.param_groups()) {
     const auto& options = static_cast<const MuonOptions&>(group.options());
     for (const at::Tensor& stepped : group.params()) {
+      const std::size_t index = tensors++;
       if (!stepped.grad().defined()) continue;
       const at::Tensor& parameter = training ? training->models().parameter_of(stepped) : stepped;
       require_matrix(parameter);
@@ -99,7 +119,7 @@ void take_muon_step(Muon& muon) {
       const core::AutocastScope own_casts(stepped.device().type(), std::nullopt);
       MuonUpdate update{stepped, parameter.sizes().vec(),
                         training ? training->models().shard_of(parameter) : nullptr, &options};
-      const at::Tensor direction = next_direction(muon, stepped, options);
+      const at::Tensor direction = next_direction(muon, training.get(), stepped, index, options);
       if (update.shard != nullptr && update.shard->part() == core::Layout::kNoPart) continue;
       if (stepped.is_same(parameter)) {
         update.apply(orthogonalised(direction, options));

@@ -51,6 +51,19 @@ bool has_own_serialization(const optim::Optimizer& optimizer) {
          differs_from(Heir<optim::LBFGS, optim::LBFGSOptions>());
 }
 
+int state_tensors_for(optim::OptimizerOptions& options) {
+  if (auto* adamw = exactly<optim::AdamWOptions>(options)) return adamw->amsgrad() ? 3 : 2;
+  if (auto* adam = exactly<optim::AdamOptions>(options)) return adam->amsgrad() ? 3 : 2;
+  if (auto* sgd = exactly<optim::SGDOptions>(options)) return sgd->momentum() != 0 ? 1 : 0;
+  if (auto* rms = exactly<optim::RMSpropOptions>(options)) {
+    return 1 + (rms->momentum() > 0 ? 1 : 0) + (rms->centered() ? 1 : 0);
+  }
+  return exactly<optim::AdagradOptions>(options) != nullptr ||
+                 exactly<MuonOptions>(options) != nullptr
+             ? 1
+             : 0;
+}
+
 std::optional<StateFields> fields_of(optim::OptimizerParamState& state) {
   if (auto* adamw = exactly<optim::AdamWParamState>(state)) return adam_fields(*adamw);
   if (auto* adam = exactly<optim::AdamParamState>(state)) return adam_fields(*adam);

@@ -93,6 +93,8 @@ struct StateFields {
   std::vector<std::pair<std::string_view, at::Tensor*>> tensors;
 };
 
+/// How many tensors of state each parameter of a group gets. 0 for the options of any other.
+int state_tensors_for(torch::optim::OptimizerOptions& options);
 /// Empty for the state of any other optimizer.
 std::optional<StateFields> fields_of(torch::optim::OptimizerParamState& state);
 /// For a name that `visit_options` has returned.

@@ -3,6 +3,9 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/layout/sliced_storage.h"
+#include "core/quant/quantized.h"
+#include "core/tensor/init/pending.h"
 #include "runtime/optim/records.h"
 
 namespace muster::detail {
@@ -64,6 +67,12 @@ std::shared_ptr<Training> owner_of(const at::Tensor& tensor) {
   const std::scoped_lock lock(owners.mutex);
   const auto found = owners.by_tensor.find(tensor.unsafeGetTensorImpl());
   return found == owners.by_tensor.end() ? nullptr : found->second.training.lock();
+}
+
+bool is_placed(const at::Tensor& parameter) {
+  const at::Tensor stored = core::Quantized::stored_form(parameter);
+  return owner_of(parameter) || core::SlicedStorage::of(stored) ||
+         (core::provider_of(stored) && !core::Pending::of(stored));
 }
 
 std::shared_ptr<Training> owner_of(const torch::optim::Optimizer& optimizer) {

@@ -20,6 +20,8 @@ void forget_owner(const at::Tensor& tensor);
 
 /// Null unless it is a prepared parameter, or the shard of one.
 std::shared_ptr<Training> owner_of(const at::Tensor& tensor);
+/// Whether its model has been prepared or dispatched.
+bool is_placed(const at::Tensor& parameter);
 /// That of the first of its tensors that has one.
 std::shared_ptr<Training> owner_of(const torch::optim::Optimizer& optimizer);
 

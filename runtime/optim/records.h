@@ -2,6 +2,7 @@
 
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+#include <unordered_set>
 
 #include "core/comm/process_group.h"
 #include "runtime/step/zeroing.h"
@@ -24,6 +25,10 @@ struct OptimizerRecord {
   bool has_own_state = false;
   /// Whether it has a step of the program's own, which Muster sees only through a handle.
   bool is_custom = false;
+  /// The trained tensors that a backward pass has stepped since its last `step()`, and its options
+  /// at that time.
+  std::unordered_set<const void*> stepped_early{};
+  std::vector<std::string> early_options{};
 };
 
 /// What all calls of one scheduler share. It has one of the two kinds.

@@ -5,6 +5,7 @@
 #include <muster/optimizer.h>
 
 #include "base/fail.h"
+#include "core/layout/shard_gradients.h"
 #include "core/mixed_seed.h"
 #include "core/torch/autocast.h"
 #include "core/torch/default_generators.h"
@@ -78,14 +79,29 @@ std::uint64_t seed_of_step(const PreparedModels& models, const OptimizerRecord& 
                            record.trained.size(), static_cast<std::uint64_t>(part)});
 }
 
+/// For state that the settings keep in a form of their own.
+at::Tensor step_on_kept_state(Training& training, const OptimizerRecord& record,
+                              const std::optional<NormClip>& clip, const LossClosure& closure) {
+  at::Tensor loss;
+  if (closure) {
+    const c10::AutoGradMode with_gradients(true);
+    loss = closure();
+  }
+  if (clip) clip->apply();
+  step_each_tensor(training.models(), training.state_store(), record);
+  return loss;
+}
+
 /// Collective. A closure does its own clipping.
-at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
-                          const Update& update, const std::optional<NormClip>& clip,
-                          const LossClosure& closure) {
+at::Tensor update_weights(Training& training, const OptimizerRecord& record, const Update& update,
+                          const std::optional<NormClip>& clip, const LossClosure& closure) {
+  PreparedModels& models = training.models();
   const core::AutocastScope full_precision(models.process_group().device().type(), std::nullopt);
   const OwnCall own_call;
   at::Tensor loss;
-  if (closure || !clip_and_try_fused_step(models.settings(), record.optimizer, clip)) {
+  if (!training.state_store().is_plain() && can_step_in_parts(record.optimizer)) {
+    loss = step_on_kept_state(training, record, clip, closure);
+  } else if (closure || !clip_and_try_fused_step(models.settings(), record.optimizer, clip)) {
     std::optional<core::Generators> generators;
     std::optional<core::GeneratorScope> common_draws;
     if (record.is_custom && !record.has_own_state && !closure &&
@@ -95,8 +111,6 @@ at::Tensor update_weights(PreparedModels& models, const OptimizerRecord& record,
     loss = step_on_shards(models, record.optimizer, update, closure);
     if (record.is_custom) models.settle_writes_on_request();
   }
-  // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
-  models.note_step(having_gradients(record));
   return loss;
 }
 
@@ -112,6 +126,7 @@ LossClosure shared_closure(Training& training, const OptimizerRecord& record,
   return [&, device, state = core::AutocastState::of_this_thread(device)] {
     const core::AutocastScope as_outside(device, state);
     const OwnCall programs_call(false);
+    const std::shared_ptr<void> steps_later = training.no_early_steps();
     at::Tensor loss = closure();
     if (const auto clip = finish_gradients(training, record)) clip->apply();
     if (!loss.defined() || process_group.size() == 1) return loss;
@@ -127,7 +142,9 @@ void clear_gradients(PreparedModels& models, const std::vector<at::Tensor>& trai
   for (const at::Tensor& tensor : trained) {
     at::Tensor& gradient = tensor.mutable_grad();
     if (set_to_none) gradient.reset();
-    if (gradient.defined()) {
+    if (const auto spent = core::SpentGradient::of(gradient)) {
+      spent->zero();
+    } else if (gradient.defined()) {
       const core::NoInterception own_operators;
       if (gradient.requires_grad()) gradient = gradient.detach();
       gradient.zero_();
@@ -139,6 +156,7 @@ void clear_gradients(PreparedModels& models, const std::vector<at::Tensor>& trai
 
 void ask_to_clear(Training& training, OptimizerRecord& record, bool set_to_none) {
   if (record.is_custom && record.step_calls == 0) training.refuse_unseen_update();
+  refuse_to_discard_early_steps(record);
   const auto clear = [&models = training.models(), trained = record.trained, set_to_none] {
     clear_gradients(models, trained, set_to_none);
   };
@@ -164,7 +182,12 @@ at::Tensor step_optimizer(Training& training, OptimizerRecord& record, const Upd
   const auto clip = closure ? std::nullopt : finish_gradients(training, record);
   record.was_skipped = overflows(training, record, clip);
   if (record.was_skipped) return {};
-  at::Tensor loss = update_weights(training.models(), record, update, clip, shared);
+  training.reserve_state(record);
+  std::shared_ptr<void> hidden = hide_early_steps(record);
+  at::Tensor loss = update_weights(training, record, update, clip, shared);
+  hidden.reset();
+  // Neither the fused kernels nor a step through `data()` tell autograd, or FSDP, of the change.
+  training.models().note_step(having_gradients(record));
   training.note_use_of_gradients(record.trained);  // A closure has made new ones.
   training.note_step(record);
   return loss;

@@ -18,20 +18,6 @@ static_assert(static_cast<ScheduleKind>(StageSchedule::kInterleaved) ==
 
 namespace {
 
-std::string why_indivisible(ModuleRef model, const Layers& layers) {
-  if (!layers.indivisible.empty()) return layers.indivisible;
-  const core::ModuleTree tree(model);
-  for (const core::ModuleTree* module : tree.modules()) {
-    const bool counts = std::ranges::any_of(module->buffers, [](const auto& buffer) {
-      return buffer.path.ends_with("num_batches_tracked");
-    });
-    if (counts || module->class_name.starts_with("BatchNorm")) {
-      return "its batch norms take statistics over the rows";
-    }
-  }
-  return {};
-}
-
 int microbatches_for(const std::optional<int>& given, const Job& job,
                      const std::string& indivisible) {
   constexpr int kMicrobatchesPerRank = 4;
@@ -50,6 +36,20 @@ int microbatches_for(const std::optional<int>& given, const Job& job,
 }
 
 }  // namespace
+
+std::string why_indivisible(ModuleRef model, const Layers& layers) {
+  if (!layers.indivisible.empty()) return layers.indivisible;
+  const core::ModuleTree tree(model);
+  for (const core::ModuleTree* module : tree.modules()) {
+    const bool counts = std::ranges::any_of(module->buffers, [](const auto& buffer) {
+      return buffer.path.ends_with("num_batches_tracked");
+    });
+    if (counts || module->class_name.starts_with("BatchNorm")) {
+      return "its batch norms take statistics over the rows";
+    }
+  }
+  return {};
+}
 
 PipelineOptions completed(PipelineOptions options, const Job& job, ModuleRef model,
                           const Layers& layers) {
@@ -106,7 +106,7 @@ StagePlacement place_tensors(const core::NamedTensors& model, const Layers& laye
           "make them one with muster::tie_weights, or clone one",
           entry.name(), entry.names.back());
     }
-    places[entry.tensor.unsafeGetTensorImpl()] = entry.index;
+    places[entry.shown().unsafeGetTensorImpl()] = entry.index;
     for (const at::Tensor& twin : entry.twins) places[twin.unsafeGetTensorImpl()] = entry.index;
   }
   std::vector<std::set<int>> users(model.tensors.size());

@@ -8,6 +8,9 @@
 // Which layers and tensors each rank of a pipeline has. None of it communicates.
 namespace muster::detail {
 
+/// Empty if the loss of a batch is that of its parts.
+std::string why_indivisible(ModuleRef model, const Layers& layers);
+
 /// With what the launcher's settings and the defaults make of the empty ones.
 PipelineOptions completed(PipelineOptions options, const Job& job, ModuleRef model,
                           const Layers& layers);

@@ -13,6 +13,8 @@
 namespace muster {
 namespace {
 
+constexpr const char* kPlanHint = "; `muster plan` finds settings that fit";
+
 std::atomic<int> running = 0;
 
 int report(const std::string& message) {
@@ -33,7 +35,10 @@ int run(const std::function<void()>& body) noexcept {
     body();
     return 0;
   } catch (const std::bad_alloc&) {
-    return report("out of host memory");
+    return report(std::string("out of host memory") + kPlanHint);
+  } catch (const c10::OutOfMemoryError& error) {
+    const std::string message = core::plain_message(error);
+    return report(message.ends_with(kPlanHint) ? message : message + kPlanHint);
   } catch (const std::exception& error) {
     return report(core::plain_message(error));
   } catch (...) {

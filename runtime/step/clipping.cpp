@@ -9,6 +9,7 @@
 
 #include <map>
 #include "base/fail.h"
+#include "core/layout/shard_gradients.h"
 #include "runtime/step/gradient_kernels.h"
 
 namespace muster::detail {
@@ -25,6 +26,7 @@ std::vector<at::Tensor> with_gradients(Training& training,
   std::unordered_set<const void*> seen;
   for (const at::Tensor& parameter : parameters) {
     const at::Tensor trained = training.models().trained_tensor(parameter);
+    if (const auto spent = core::SpentGradient::of(trained.grad())) spent->refuse_use();
     if (trained.grad().defined() && seen.insert(trained.unsafeGetTensorImpl()).second) {
       found.push_back(trained);
     }

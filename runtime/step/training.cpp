@@ -82,8 +82,8 @@ void Training::set_autocast(std::optional<at::ScalarType> dtype) const {
   if (!compute_type(settings()) || !options_.autocast_after_prepare) return;
   for (const PreparedModels::Listing& model : models_.catalogue()) {
     for (const core::ModelTensor& entry : model.named_tensors.tensors) {
-      if (!entry.tensor.is_floating_point()) continue;
-      core::set_model_autocast(entry.tensor, dtype);
+      if (!entry.shown().is_floating_point()) continue;
+      core::set_model_autocast(entry.shown(), dtype);
       for (const at::Tensor& twin : entry.twins) core::set_model_autocast(twin, dtype);
     }
   }
@@ -200,7 +200,22 @@ std::shared_ptr<void> Training::no_sync() {
   });
 }
 
-void Training::apply_sync(bool forced) {
+std::shared_ptr<void> Training::no_early_steps() {
+  ++early_step_bans_;
+  return at_scope_end([this] { --early_step_bans_; });
+}
+
+void Training::reserve_state(const OptimizerRecord& record) {
+  if (!state_store_.is_on_disk()) return;
+  std::size_t bytes = 0;
+  for (const auto& other : registry_.all_optimizers()) {
+    const bool is_alive = other->is_prepared || other.get() == &record;
+    if (is_alive && !other->is_custom) bytes += disk_bytes_of(state_store_, other->optimizer);
+  }
+  state_store_.reserve(bytes);
+}
+
+void Training::apply_sync(bool forced, core::EarlyStep* early_step) {
   using When = core::Sync::When;
   When when = When::kNow;
   if (state_.phase() == StepState::Phase::kEarlyBatch && options_.sync_each_batch != true) {
@@ -210,7 +225,8 @@ void Training::apply_sync(bool forced) {
   models_.set_sync({.when = forced ? When::kNow : when,
                     .replicas_stay_apart = local_sgd_steps_ > 0,
                     .is_inside_window = state_.window_is_open(),
-                    .loss_scale = scaler_ ? scaler_->scale() : 1});
+                    .loss_scale = scaler_ ? scaler_->scale() : 1,
+                    .early_step = early_step});
 }
 
 void Training::local_sgd(int steps, const std::function<void()>& body) {
@@ -291,6 +307,7 @@ void Training::note_step(OptimizerRecord& record) {
   }
   if (steps_taken_++ == 0 && models_.process_group().rank() == 0) mention_unused_settings();
   ++stray_time_;
+  if (record.steps == 1 && models_.process_group().rank() == 0) mention_plain_state(record);
   registry_.note_step(record);
   record.has_own_state |= local_sgd_steps_ > 0;
   const auto interval = static_cast<std::uint64_t>(std::max(local_sgd_steps_, 1));
@@ -304,6 +321,7 @@ void Training::note_load() {
   probe_.reset();
   strays_.clear();
   in_window_.clear();
+  for (const auto& record : optimizers()) record->stepped_early.clear();
   note_use_of_gradients({});
   state_.close_window();
   apply_sync();

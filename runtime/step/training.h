@@ -10,6 +10,7 @@
 #include "runtime/data/training_input.h"
 #include "runtime/models/late_tensors.h"
 #include "runtime/models/prepared_models.h"
+#include "runtime/optim/early_steps.h"
 #include "runtime/optim/own_gradients.h"
 #include "runtime/optim/registry.h"
 #include "runtime/optim/unseen_updates.h"
@@ -34,6 +35,8 @@ class Training : public std::enable_shared_from_this<Training> {
   const StepState& state() const { return state_; }
   /// Null unless the precision is fp16.
   LossScaler* scaler() { return scaler_ ? &*scaler_ : nullptr; }
+
+  StateStore& state_store() { return state_store_; }
 
   /// Collective.
   void add_model(ModuleRef model, const PrepareOptions& options,
@@ -74,6 +77,10 @@ class Training : public std::enable_shared_from_this<Training> {
   int tell_window_steps();
   void set_window_steps(int steps) { state_.set_window_steps(steps); }
 
+  /// While the result lives, no backward pass steps.
+  std::shared_ptr<void> no_early_steps();
+  /// Before any weight changes: takes the disk's room for all state, that optimizer's included.
+  void reserve_state(const OptimizerRecord& record);
   /// For its `Zeroing`.
   std::uint64_t gradients_seen_by(const OptimizerRecord& record) const;
   /// An optimizer has been asked to step, or to clear the gradients of these tensors.
@@ -135,10 +142,13 @@ class Training : public std::enable_shared_from_this<Training> {
   void correct_window(double factor);
   void end_batch();
   void require_window_intact() const;
+  /// Whether the pass that is about to run is all that the next step will have.
+  bool may_step_early() const;
   /// For a pass outside `accumulate`.
   double plain_loss_factor();
-  void apply_sync(bool forced = false);
+  void apply_sync(bool forced = false, core::EarlyStep* early_step = nullptr);
   void mention_unused_settings() const;
+  void mention_plain_state(const OptimizerRecord& record) const;
 
   AcceleratorOptions options_;
   PreparedModels models_;
@@ -150,6 +160,9 @@ class Training : public std::enable_shared_from_this<Training> {
   Stragglers stragglers_{models_.job()};
   std::optional<LossScaler> scaler_;
   Registry registry_;
+  StateStore state_store_{settings()};
+  EarlySteps early_steps_{models_, state_store_};
+  int early_step_bans_ = 0;
   std::function<void()> after_step_;
   core::BackwardWatcher watcher_;
   std::optional<core::GradientGuard> guard_;

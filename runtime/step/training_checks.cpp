@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "core/comm/agreement.h"
 #include "core/text.h"
+#include "runtime/optim/optimizer_fields.h"
 #include "runtime/optim/owners.h"
 #include "runtime/step/training.h"
 
@@ -119,7 +120,22 @@ void Training::before_save() {
   models_.before_save(/*with_optimizers=*/true);
 }
 
+void Training::mention_plain_state(const OptimizerRecord& record) const {
+  const torch::optim::Optimizer& optimizer = record.optimizer;
+  if (state_store_.is_plain() || is_stock(typeid(optimizer))) return;
+  core::warn(
+      fmt::format("{} keeps its state in its own way, so --optimizer-state-dtype and "
+                  "--optimizer-state-dir have "
+                  "no effect on it",
+                  c10::demangle(typeid(optimizer).name())));
+}
+
 void Training::mention_unused_settings() const {
+  if (settings().fsdp_step_in_backward && !early_steps_.has_ever_stepped()) {
+    core::warn(
+        "fsdp_step_in_backward has had no effect: it needs units whose parameters all belong to a "
+        "prepared SGD, Adam, AdamW, RMSprop or Adagrad, and one backward pass for each step");
+  }
   if (settings().fsdp_offload_params && models_.process_group().device().is_cpu()) {
     core::warn("fsdp_offload_params has no effect: the ranks train on the CPU already");
   }

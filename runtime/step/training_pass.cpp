@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
+#include "core/autograd/tied_embeddings.h"
 #include "core/torch/autocast.h"
 #include "core/trace.h"
 #include "runtime/optim/groups.h"
@@ -105,6 +106,13 @@ void Training::start_probe(bool for_own_gradients) {
   probes_own_gradients_ = for_own_gradients;
 }
 
+bool Training::may_step_early() const {
+  const Settings& given = settings();
+  return given.fsdp_step_in_backward && given.gradient_clipping <= 0 && given.tp_size == 1 &&
+         !scaler_ && state_.window_steps() == 1 && !state_.is_under_no_sync() &&
+         local_sgd_steps_ == 0 && !is_in_parts_ && early_step_bans_ == 0;
+}
+
 void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Tensor>& strays) {
   std::optional<core::Traced> traced;
   if (!is_in_parts_) traced.emplace(core::Activity::kBackward, "backward");
@@ -112,9 +120,15 @@ void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Te
   const double in_window = state_.is_in_batch() ? batch_.loss_factor : plain_loss_factor();
   const double factor = in_window * input_.start_backward(state_.is_in_batch(), weight_of_parts_);
   const double scale = scaler_ ? scaler_->scale() : 1;
-  apply_sync();
+  const bool steps_early = may_step_early() && !optimizers().empty();
+  if (steps_early) {
+    reserve_state(*optimizers().front());
+    early_steps_.start_pass(registry_);
+  }
+  apply_sync(/*forced=*/false, steps_early ? &early_steps_ : nullptr);
   core::GradientFactor& hooks = models_.gradient_factor();
   const auto restore = c10::make_scope_exit([&, outer = hooks.get()] {
+    early_steps_.end_pass();
     hooks.set(outer);
     gradients_accounted_for_ = hooks.seen();
   });
@@ -123,6 +137,11 @@ void Training::run_pass(const core::BackwardCall& call, const std::vector<at::Te
   const bool is_dropped = factor == 0 && !has_collectives;
   hooks.set(is_dropped ? 0 : 1 / scale);
   const std::shared_ptr<void> unscaled = core::multiply_gradients_of(strays, hooks.get());
+  // It adds in another order than LibTorch, and the rules of model parallelism have no sparse form.
+  const std::shared_ptr<void> spared =
+      settings().cpu_matmul != CpuMatmul::kLibtorch && settings().model_parallel_size() == 1
+          ? core::spare_tables_of_tied_embeddings(call.roots)
+          : nullptr;
   models_.backward([&] { call.run(is_dropped ? 1 : factor * scale); }, has_collectives);
   ++backward_calls_;
   state_.note_pass();

@@ -64,6 +64,10 @@ std::vector<std::string> describe_training(const Settings& settings, const Job& 
           "reduction in " + type_text(reduce_type(settings)),
           fmt::format("{} accumulation steps", settings.gradient_accumulation_steps),
           fmt::format("clipping to {}", settings.gradient_clipping),
+          fmt::format("optimizer state in {}",
+                      type_text(settings.optimizer_state_dtype == StateDtype::kBf16
+                                    ? std::optional(at::kBFloat16)
+                                    : std::nullopt)),
           fmt::format("shard groups of {}", job.default_shard_size(settings)),
           fmt::format("pp_size = {}, cp_size = {}, tp_size = {}", settings.pp_size,
                       settings.cp_size, settings.tp_size)};
@@ -103,6 +107,7 @@ std::optional<fsdp::Options> fsdp_options(const Settings& settings, const Job& j
   return fsdp::Options{.keeps_units_unsharded = sharding == Sharding::kShardGradOp ||
                                                 sharding == Sharding::kHybridShardZero2,
                        .offloads = offloads,
+                       .shares_memory = settings.fsdp_shared_memory,
                        .forward_prefetch = settings.fsdp_forward_prefetch,
                        .backward_prefetch = settings.fsdp_backward_prefetch,
                        .compute_dtype = compute_type(settings),

@@ -124,6 +124,19 @@ TEST_F(DeepSpeed, ParametersAreOffloadedAtStageThreeAlone) {
   }
 }
 
+TEST_F(DeepSpeed, AnOptimizerOnNvmeKeepsItsStateInThatFolder) {
+  for (const Outcome& shown :
+       {show(json_with(R"("zero_optimization": {"stage": 3, "offload_optimizer":
+                          {"device": "nvme", "nvme_path": "/fast disk", "buffer_count": 4}})")),
+        show(yaml_with("offload_optimizer_device: nvme\n offload_optimizer_nvme_path: /fast disk\n"
+                       " zero_stage: 2"))}) {
+    expect_settings(shown, {{"offload_params", true}, {"optimizer_state_dir", "/fast disk"}});
+  }
+  expect_settings(
+      show(yaml_with("offload_optimizer_device: cpu\n offload_optimizer_nvme_path: /a")),
+      {{"optimizer_state_dir", ""}});
+}
+
 TEST_F(DeepSpeed, OtherKeysThatHaveASettingGiveIt) {
   const std::vector<std::pair<std::string, nlohmann::json>> cases = {
       {R"("communication_data_type": "bfp16")", {{"gradient_reduce_dtype", "bf16"}}},

@@ -9,7 +9,8 @@ class ToolkitTest : public RankTest, public testing::WithParamInterface<std::str
  public:
   static auto all_strategies() {
     return testing::Values("ddp", "full", "grad_op", "no_shard", "hybrid", "hybrid_zero2",
-                           "offload", "hybrid_offload", "ignoring", "post", "no_prefetch");
+                           "offload", "hybrid_offload", "ignoring", "post", "no_prefetch",
+                           "gathering");
   }
   static std::string name_of(const testing::TestParamInfo<std::string>& test) { return test.param; }
 
@@ -17,6 +18,7 @@ class ToolkitTest : public RankTest, public testing::WithParamInterface<std::str
   void SetUp() override {
     const std::string& name = GetParam();
     if (name.ends_with("offload") && device().is_cpu()) GTEST_SKIP() << "nothing to offload from";
+    if (name == "gathering" && !device().is_cpu()) GTEST_SKIP() << "it is the same as full";
     if ((name == "hybrid" && ranks < 3) || (name == "hybrid_zero2" && ranks < 4)) {
       GTEST_SKIP() << "shard groups of one rank are the same as no_shard";
     }
@@ -32,6 +34,7 @@ class ToolkitTest : public RankTest, public testing::WithParamInterface<std::str
     }
     settings.fsdp_offload_params = name.ends_with("offload");
     if (name == "ignoring") settings.fsdp_ignored_modules = R"((blocks\.)?1|heads\.b)";
+    settings.fsdp_shared_memory = name != "gathering";
     if (name == "post") settings.fsdp_backward_prefetch = BackwardPrefetch::kPost;
     if (name == "no_prefetch") {
       settings.fsdp_backward_prefetch = BackwardPrefetch::kNone;

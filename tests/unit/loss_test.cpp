@@ -53,6 +53,24 @@ void expect_alike(const std::vector<Tensor>& actual, const std::vector<Tensor>& 
   }
 }
 
+TEST(LinearCrossEntropy, ATiedHeadsLateGradientIsRightInEachPassOverAKeptGraph) {
+  torch::manual_seed(0);
+  const Tensor table = (torch::randn({5000, 64}) / 8).requires_grad_();
+  const Tensor ids = torch::randint(5000, {9});
+  const auto gradients_by = [&](LossFunction function, bool starts_with_table) {
+    const Tensor states = torch::embedding(table, ids).tanh();
+    const Tensor loss = function(states, table, ids.flip(0), {});
+    const auto gradient = [&](const Tensor& of, double factor) {
+      return torch::autograd::grad({loss * factor}, {of}, {}, /*retain_graph=*/true).front();
+    };
+    return std::vector{gradient(starts_with_table ? table : states, 2), gradient(table, 3)};
+  };
+  for (const bool starts_with_table : {true, false}) {
+    expect_alike(gradients_by(linear_cross_entropy, starts_with_table),
+                 gradients_by(plain_loss, starts_with_table), 1e-5);
+  }
+}
+
 TEST(LinearCrossEntropy, IsThePlainLossOfFloat64WithEveryOption) {
   LossCase test({3, 7}, 101);
   for (const auto reduction : {LossReduction::kMean, LossReduction::kSum, LossReduction::kNone}) {

@@ -1,5 +1,6 @@
 #include "base/heap.h"
 #include "core/torch/cpu_allocator.h"
+#include "runtime/optim/state/state_store.h"
 #include "tests/support/tensors.h"
 
 namespace muster::test {
@@ -32,6 +33,31 @@ TEST(CpuAllocator, KeepsFreedBlocksWithinItsBound) {
   EXPECT_LE(core::cached_cpu_bytes(), 50U * kMib);
   core::trim_cpu_allocator();
   EXPECT_EQ(core::cached_cpu_bytes(), 0U);
+}
+
+TEST(CpuAllocator, ThePagesOfManySmallBlocksServeALargeOne) {
+  core::use_caching_cpu_allocator();
+  core::trim_cpu_allocator();
+  {
+    std::vector<torch::Tensor> blocks;
+    blocks.reserve(40);
+    for (int i = 0; i < 40; ++i) blocks.push_back(torch::empty({kMib}, torch::kByte).fill_(7));
+  }
+  const torch::Tensor large = torch::empty({40 * kMib}, torch::kByte);
+  EXPECT_EQ(large.min().item<int>(), 7);
+  EXPECT_EQ(core::cached_cpu_bytes(), 0U);
+}
+
+TEST(StochasticRounding, KeepsDecaysThatRoundingToTheNearestWouldLose) {
+  torch::Tensor values = torch::ones({10'000});
+  for (std::uint32_t step = 0; step < 1000; ++step) {
+    values = detail::round_to_bf16(values * 0.999, 0, step * 2654435761U).to(torch::kFloat);
+  }
+  EXPECT_NEAR(values.mean().item<double>(), std::pow(0.999, 1000), 0.002);
+  const torch::Tensor special = torch::tensor({0.0F, -2.0F, INFINITY, NAN});
+  EXPECT_TRUE(detail::round_to_bf16(special, 0, 1)
+                  .to(torch::kFloat)
+                  .allclose(special, 0, 0, /*equal_nan=*/true));
 }
 
 TEST(CpuAllocator, ARequestThatCannotBeMetIsLibTorchsUsualErrorAndLoosensNothing) {

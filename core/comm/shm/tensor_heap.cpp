@@ -37,7 +37,7 @@ at::Tensor TensorHeap::allocate(std::int64_t count, at::ScalarType dtype) {
   if (!offset) {
     fail(
         "rank {} is out of memory: {} more do not fit in its {} of shared memory, which "
-        "is all of the machine's memory",
+        "is all of the machine's memory; `muster plan` finds settings that fit",
         peers_.rank(), size_text(bytes), size_text(own.size()));
   }
   const auto give_back = [self = shared_from_this(), start = *offset, bytes](void* /*data*/) {

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace muster {
+
+/// The settings that the planner chooses where they are not given.
+inline constexpr std::array<std::string_view, 11> kPlannedSettings = {
+    "pp_size",
+    "pp_microbatches",
+    "cp_size",
+    "tp_size",
+    "use_fsdp",
+    "fsdp_sharding_strategy",
+    "fsdp_offload_params",
+    "fsdp_step_in_backward",
+    "activation_checkpointing",
+    "optimizer_state_dir",
+    "gradient_accumulation_steps"};
+
+}  // namespace muster
