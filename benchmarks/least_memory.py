@@ -26,7 +26,9 @@ def largest(folder: Path, on_disk: str) -> Comparison:
     if not last["loss"] < first["loss"]:
         raise SystemExit("GPT-2 774M does not learn.")
     print(f"A step of GPT-2 774M takes {last['seconds']:.1f} s.")
-    return Comparison("774M, fully trained, peak memory", "GiB", "Its state", [11.5], [peak], 11.5 / 5)
+    return Comparison(
+        "774M, fully trained, peak memory", "GiB", "Its state", [11.5], [peak], 11.5 / 5
+    )
 
 
 def measure(rounds: int) -> list[Comparison]:
@@ -45,7 +47,9 @@ def measure(rounds: int) -> list[Comparison]:
         flags = LARGE.write(folder, RANKS)
         take_turns(contestants[:-1], flags, folder, rounds, in_bf16=[rounded])
         require_same_losses([fsdp, lean], "no")
-        peaks = {each.name: max(samples(each.command + flags, folder / "output")) for each in contestants}
+        peaks = {
+            each.name: max(samples(each.command + flags, folder / "output")) for each in contestants
+        }
         print_table(
             ["", "Peak MiB", "Over the state", "Seconds a step"],
             [
@@ -62,7 +66,14 @@ def measure(rounds: int) -> list[Comparison]:
             steps("124M step, FSDP", ddp, fsdp, 1),
             steps("124M step, state on disk", fsdp, lean, 1 / 1.5),
             *(
-                Comparison(f"{each.name}, peak", "MiB", "The state", [STATE_MIB], [peaks[each.name]], 1 / most)
+                Comparison(
+                    f"{each.name}, peak",
+                    "MiB",
+                    "The state",
+                    [STATE_MIB],
+                    [peaks[each.name]],
+                    1 / most,
+                )
                 for each, most in ((fsdp, 1.5), (lean, 0.7))
             ),
             largest(folder, on_disk),

@@ -33,7 +33,9 @@ def main() -> None:
     for name, values in np.load(weights).items():
         # llama.cpp rotates neighbours, where Transformers rotates the two halves of a head.
         if count := heads.get(name.split(".")[-2]):
-            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+            values = (
+                values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+            )
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

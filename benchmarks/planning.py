@@ -42,10 +42,17 @@ MIXES = [
     ("Llama 68M", 1, 1, 1024, "--mixed-precision=bf16"),
     ("Llama 68M", 2, 1, 256, "--gradient-accumulation-steps=2"),
     ("Llama 68M", 2, 1, 512, "--use-fsdp --optimizer-state-dtype=bf16"),
-    ("Llama 68M", 4, 1, 256, "--use-fsdp --fsdp-sharding-strategy=HYBRID_SHARD --fsdp-shard-size=2"),
+    (
+        "Llama 68M",
+        4,
+        1,
+        256,
+        "--use-fsdp --fsdp-sharding-strategy=HYBRID_SHARD --fsdp-shard-size=2",
+    ),
     ("Llama 68M", 4, 2, 256, "--use-fsdp --tp-size=2"),
     ("Llama 68M", 4, 8, 128, "--pp-size=4 --pp-microbatches=8"),
     ("Llama 68M", 2, 2, 512, "-- --lora-rank=16"),
+    ("Llama 68M", 2, 1, 1024, "--use-fsdp --cp-size=2"),
     ("Llama 5M", 2, 1, 4096, "--cp-size=2"),
     ("Llama 5M", 4, 2, 2048, "--cp-size=2 --tp-size=2"),
     ("Llama 5M", 2, 2, 2048, "--use-fsdp --activation-checkpointing=true"),
@@ -70,11 +77,11 @@ def plan(model: Path, *flags: str) -> dict[str, Any]:
 def peak_mib(model: Path, found: dict[str, Any], train: Command) -> float:
     """Of the fullest rank."""
     ids = torch.randint(256, (2 * found["global_batch_size"], found["seq_len"]))
-    save_file({"input_ids": ids, "labels": ids.clone()}, model / "data.safetensors")
+    save_file({"input_ids": ids, "labels": ids.clone()}, model.with_name("data.safetensors"))
     command = [program("muster"), "launch", "--config-file=none", *found["flags"]]
     command += [program("muster-train"), "--model", str(model), *found["train_flags"], *train]
-    command += ["--data", str(model / "data.safetensors"), "--steps=3"]
-    return max(peaks_of_processes(command, model / "output"))
+    command += ["--data", str(model.with_name("data.safetensors")), "--steps=3"]
+    return max(peaks_of_processes(command, model.with_name("output")))
 
 
 def measure() -> None:
@@ -86,26 +93,53 @@ def measure() -> None:
 
         def hold(title: str, ranks: int, length: int, flags: Command, train: Command) -> float:
             model = Path(name) / title
-            found = plan(model, "--cpu", f"--num-processes={ranks}", f"--seq-len={length}", *flags, "--", *train)
+            found = plan(
+                model,
+                "--cpu",
+                f"--num-processes={ranks}",
+                f"--seq-len={length}",
+                *flags,
+                "--",
+                *train,
+            )
             predicted, measured = found["peak_bytes"] / MIB, peak_mib(model, found, train)
             errors.append(predicted / measured - 1)
             shown = [flag for flag in found["flags"][2:] + train if flag != "--cpu"]
             cells = [f"{predicted:.0f}", f"{measured:.0f}", f"{errors[-1]:+.1%}"]
-            rows.append([title, str(ranks), f"{found['batch_size']} x {length}", " ".join(shown), *cells])
+            rows.append(
+                [title, str(ranks), f"{found['batch_size']} x {length}", " ".join(shown), *cells]
+            )
             print(*rows[-1], file=sys.stderr)
             return measured
 
         for title, ranks, batch, length, flags in MIXES:
             launch, _, train = flags.partition("-- ")
-            hold(title, ranks, length, ["--predict", f"--batch-size={batch}", *launch.split()], train.split())
+            hold(
+                title,
+                ranks,
+                length,
+                ["--predict", f"--batch-size={batch}", *launch.split()],
+                train.split(),
+            )
         for title, ranks, step, length, mib in BUDGETS:
-            fits &= hold(title, ranks, length, [f"--global-batch-size={step}", f"--max-memory={mib}MiB"], []) < mib
+            fits &= (
+                hold(
+                    title,
+                    ranks,
+                    length,
+                    [f"--global-batch-size={step}", f"--max-memory={mib}MiB"],
+                    [],
+                )
+                < mib
+            )
 
         start = time.perf_counter()
         cluster = ["--gpus", "--num-processes=64", "--max-memory=80GiB", "--allow-bf16"]
         plan(Path(name) / "Llama 70B", *cluster, "--seq-len=4096", "--global-batch-size=512")
         seconds = time.perf_counter() - start
-    print_table(["Model", "Ranks", "Batch", "Flags", "Predicted MiB", "Measured MiB", "Error"], rows)
+    print_table(
+        ["Model", "Ranks", "Batch", "Flags", "Predicted MiB", "Measured MiB", "Error"], rows
+    )
     print(f"\nThe errors run from {min(errors):+.1%} to {max(errors):+.1%}.")
     print(f"Llama 70B is planned for 64 GPUs in {seconds:.1f} s.")
     if max(map(abs, errors)) > MOST_ERROR or not fits:

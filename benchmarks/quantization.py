@@ -36,7 +36,13 @@ def output_of(command: Command) -> str:
 class Muster:
     def __init__(self, model: Path, kind: str, folder: Path) -> None:
         self.folder = folder
-        self.command = ["env", "CUDA_VISIBLE_DEVICES=", program("muster-infer"), "--model", str(model)]
+        self.command = [
+            "env",
+            "CUDA_VISIBLE_DEVICES=",
+            program("muster-infer"),
+            "--model",
+            str(model),
+        ]
         self.command += ["--output", str(folder / "output.safetensors")]
         self.command += [] if kind == "float32" else ["--quantize", kind]
 
@@ -48,7 +54,9 @@ class Muster:
         output_of([*self.on(ids), "--batch-size=1"])
         logits = load_file(self.folder / "output.safetensors")["output"][:, CHUNK // 2 : -1]
         labels = ids[:, CHUNK // 2 + 1 :]
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).exp().item()
+        return (
+            torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).exp().item()
+        )
 
     def generation(self, ids: torch.Tensor) -> Command:
         metrics = f"--metrics={self.folder / 'metrics'}"
@@ -82,10 +90,22 @@ class LlamaCpp:
 
     def perplexity(self, text: Path) -> float:
         flags = ["-f", str(text), "-c", str(CHUNK), "--chunks", str(CHUNKS)]
-        return float(re.findall(r"PPL = ([\d.]+)", output_of(self.start("llama-perplexity") + flags))[0])
+        return float(
+            re.findall(r"PPL = ([\d.]+)", output_of(self.start("llama-perplexity") + flags))[0]
+        )
 
     def generation(self) -> Command:
-        return [*self.start("llama-bench"), "-p", "0", "-n", str(NEW_TOKENS), "-r", "1", "-o", "jsonl"]
+        return [
+            *self.start("llama-bench"),
+            "-p",
+            "0",
+            "-n",
+            str(NEW_TOKENS),
+            "-r",
+            "1",
+            "-o",
+            "jsonl",
+        ]
 
     def seconds_per_token(self) -> float:
         return 1 / float(re.findall(r'"avg_ts": ([\d.]+)', output_of(self.generation()))[0])
@@ -101,7 +121,10 @@ def measure(rounds: int) -> list[Comparison]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "text").write_text(text)
-        sides = [(Muster(model, own, folder), LlamaCpp(model, theirs, folder)) for own, theirs, _ in TYPES]
+        sides = [
+            (Muster(model, own, folder), LlamaCpp(model, theirs, folder))
+            for own, theirs, _ in TYPES
+        ]
         for _ in range(rounds):
             for (own, theirs, _), (muster, peer) in zip(TYPES, sides, strict=True):
                 seconds.setdefault(own, []).append(muster.seconds_per_token(ids))

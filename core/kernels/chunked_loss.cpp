@@ -24,6 +24,7 @@ constexpr std::int64_t kMaxLogitsOnDevice = std::int64_t{1} << 26;
 constexpr std::int64_t kMinChunkRows = 128;
 /// Tensor cores want rows of logits that are aligned, as those of GPT-2's 50,257 are not.
 constexpr std::int64_t kClassAlignment = 64;
+constexpr std::int64_t kWidenedAtOnce = std::int64_t{1} << 22;
 
 /// The next two return the losses of one chunk. Given `factors`, they also replace the logits by
 /// their gradient.
@@ -110,7 +111,15 @@ void add_product(at::Tensor& sum, const at::Tensor& left, const at::Tensor& righ
   } else if (left.scalar_type() == sum_type) {
     sum.addmm_(left, right);
   } else {
-    sum.add_(at::mm(left, right));
+    // The CPU would first make a copy of all of it in the sum's type.
+    const at::Tensor product = at::mm(left, right);
+    const std::int64_t step =
+        sum.is_cpu() && !DatalessRun::stands_for_gpu()
+            ? std::max<std::int64_t>(kWidenedAtOnce / std::max<std::int64_t>(sum.size(1), 1), 1)
+            : sum.size(0);
+    for (std::int64_t row = 0; row < sum.size(0); row += step) {
+      sum.slice(0, row, row + step).add_(product.slice(0, row, row + step));
+    }
   }
 }
 

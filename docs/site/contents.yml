@@ -16,6 +16,8 @@ subtrees:
       - file: docs/from-accelerate
       - file: docs/launching
       - file: docs/configuration
+      - file: docs/planning
+      - file: docs/memory
       - file: docs/clusters
       - file: docs/elastic
       - file: docs/gpus

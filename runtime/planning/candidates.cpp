@@ -102,8 +102,8 @@ void vary_strategy(CandidateList& list, const TrainingPlanOptions& options) {
     const bool is_moot =
         (one.settings.is_hybrid() &&
          (one.shard_size() == 1 || one.shard_size() == one.data_parallel())) ||
-        (one.keeps_units_unsharded() && (one.reads_in_place() || one.shard_size() == 1));
-    const bool shards_nothing = one.is_fsdp() && one.shard_size() == 1 && !one.offloads() &&
+        (one.keeps_units_unsharded() && (one.reads_in_place() || one.shard_ranks() == 1));
+    const bool shards_nothing = one.is_fsdp() && one.shard_ranks() == 1 && !one.offloads() &&
                                 !one.settings.fsdp_step_in_backward;
     return (is_moot && list.is_free("fsdp_sharding_strategy")) ||
            (shards_nothing && list.is_free("use_fsdp"));

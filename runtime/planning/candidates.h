@@ -26,7 +26,10 @@ struct Candidate {
   bool is_fsdp() const {
     return settings.use_fsdp && (settings.fsdp_sharding != Sharding::kNoShard || offloads());
   }
+  /// Along `dp_shard`.
   int shard_size() const;
+  /// Those that divide a unit among them.
+  int shard_ranks() const { return is_fsdp() ? shard_size() * settings.cp_size : 1; }
   bool keeps_units_unsharded() const {
     return settings.fsdp_sharding == Sharding::kShardGradOp ||
            settings.fsdp_sharding == Sharding::kHybridShardZero2;

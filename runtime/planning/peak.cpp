@@ -11,7 +11,7 @@ namespace {
 constexpr double kMib = 1 << 20;
 /// What a rank has before its first tensor, with the buffers of its matrix kernels. A LibTorch with
 /// CUDA has more.
-constexpr double kProcessBytes = 72 * kMib;
+constexpr double kProcessBytes = 68 * kMib;
 constexpr double kCudaLibraryBytes = 120 * kMib;
 /// Allowances for CUDA's context with cuBLAS and NCCL, and for what its allocator cannot use.
 constexpr double kGpuContextBytes = 1536 * kMib;
@@ -44,7 +44,7 @@ bool keeps_autograds(const Candidate& candidate) {
 void add_lasting(Lasting& sum, const Candidate& candidate, int optimizer_tensors, double stored,
                  double trained, bool is_float32, bool is_sharded) {
   const Settings& settings = candidate.settings;
-  const double part = is_sharded ? 1.0 / candidate.shard_size() : 1;
+  const double part = is_sharded ? 1.0 / candidate.shard_ranks() : 1;
   sum.weights += stored * part;
   if (!keeps_autograds(candidate) && !(is_sharded && settings.fsdp_step_in_backward)) {
     sum.gradients += trained * part;
@@ -75,13 +75,17 @@ class StageTimeline {
       now.activations += changes_[index].activations;
       now.gradients += changes_[index].gradients;
       now.copies += changes_[index].copies;
-      if (has_layer(op.layer)) note(now, gathered_at(index) + in_use(op));
+      if (has_layer(op.layer)) {
+        gathered_ = gathered_at(index);
+        const double scratch = candidate_.on_gpus ? 0 : static_cast<double>(op.promoted_bytes);
+        note({now.activations + scratch, now.gradients, now.copies + in_use(op)});
+      }
       for (const std::size_t weight : op.arrivals) {
         if (has_weight(weight)) take_gradient(weight, now);
       }
     }
     if (!units_.empty()) reduce(units_.size() - 1);
-    note({}, 0);
+    note({});
     return result();
   }
 
@@ -147,6 +151,17 @@ class StageTimeline {
            (unit_of(buffer.weight) != kNone || is_packed(buffer.weight));
   }
 
+  bool is_or_adds_table(const TracedOperator& op) const {
+    const auto is_table = [](const TracedOperator& one) {
+      return one.kind == TracedOperator::Kind::kTable;
+    };
+    return is_table(op) || std::ranges::any_of(op.inputs, [&](const auto& input) {
+             const TracedBuffer& buffer = in_.trace.buffers[input.buffer];
+             return buffer.kind == TracedBuffer::Kind::kGradient &&
+                    is_table(in_.trace.operators[buffer.born]);
+           });
+  }
+
   void add_buffers() {
     using enum TracedBuffer::Kind;
     const std::vector<TracedOperator>& operators = in_.trace.operators;
@@ -178,7 +193,7 @@ class StageTimeline {
       std::size_t born = buffer.born;
       if (buffer.kind == kGradient && is_table[buffer.weight] &&
           last_product[buffer.weight] != kNone) {
-        if (operators[born].kind == TracedOperator::Kind::kTable) {
+        if (is_or_adds_table(operators[born])) {
           if (spares_tables) continue;
         } else if (candidate_.settings.model_parallel_size() > 1 && born > in_.trace.backward &&
                    std::cmp_equal(buffer.bytes,
@@ -238,7 +253,7 @@ class StageTimeline {
         candidate_.reduces_in_place() ? whole_bytes(weight) : unit.trained - unit.collected;
     unit.collected += more;
     collected_ += more;
-    if (!candidate_.reduces_in_place()) note(now, last_copies_);
+    if (!candidate_.reduces_in_place()) note(now);
     if (--unit.awaited == 0 && index + 1 < units_.size()) reduce(index);
   }
 
@@ -246,20 +261,24 @@ class StageTimeline {
   void reduce(std::size_t index) {
     UnitBytes& unit = units_[index];
     if (candidate_.settings.fsdp_step_in_backward && !candidate_.offloads()) {
-      const double shard = unit.trained / candidate_.shard_size();
+      const double shard = unit.trained / candidate_.shard_ranks();
       unit.collected += shard;
       collected_ += shard;
     }
     if (std::exchange(unit.is_gathered, false)) kept_ -= unit.stored;
-    if (index + 1 == units_.size()) note({}, 0);
+    if (index + 1 == units_.size()) note({});
     collected_ -= std::exchange(under_way_, unit.collected);
   }
 
-  void note(Moment moment, double copies) {
-    last_copies_ = copies;
-    moment.gradients += collected_;
-    moment.copies += copies;
+  void note(Moment moment) {
+    // What ranks exchange lies in their shared segment, whose pages serve nothing else.
+    const bool is_apart =
+        !candidate_.on_gpus && candidate_.is_fsdp() && !candidate_.reduces_in_place();
+    Moment exchanged;
+    (is_apart ? exchanged : moment).gradients += collected_;
+    (is_apart ? exchanged : moment).copies += gathered_;
     if (moment.total() > highest_.total()) highest_ = moment;
+    if (exchanged.total() > highest_apart_.total()) highest_apart_ = exchanged;
   }
 
   /// Those whose activations wait beside the one that runs.
@@ -290,10 +309,10 @@ class StageTimeline {
     };
     return {{.process = whole(process),
              .weights = whole(lasting_.weights),
-             .gradients = whole(lasting_.gradients + highest_.gradients),
+             .gradients = whole(lasting_.gradients + highest_.gradients + highest_apart_.gradients),
              .optimizer = whole(lasting_.optimizer),
              .activations = whole(activations),
-             .copies = whole(highest_.copies)},
+             .copies = whole(highest_.copies + highest_apart_.copies)},
             candidate_.on_gpus ? whole(host_process_bytes(true) + offloaded_.total()) : 0,
             whole(lasting_.disk + offloaded_.disk)};
   }
@@ -315,8 +334,9 @@ class StageTimeline {
   double kept_ = 0;
   double collected_ = 0;
   double under_way_ = 0;
-  double last_copies_ = 0;
+  double gathered_ = 0;
   Moment highest_;
+  Moment highest_apart_;
 };
 
 pp::Cuts cuts_for(const PeakInputs& in) {

@@ -21,7 +21,7 @@ constexpr std::size_t kMaxPlans = 5;
 /// Once a plan has been found, the next best get so many more traces.
 constexpr int kTracesForOthers = 3;
 /// A plan fits if it leaves room for this error, and on CPUs for its machine's copy of the code.
-constexpr double kMargin = 1.06;
+constexpr double kMargin = 1.08;
 constexpr double kCodeBytes = 128 << 20;
 /// Where no size of a step is given, twice the rows must gain this much.
 constexpr double kGainForLargerStep = 1.02;

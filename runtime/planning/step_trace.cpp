@@ -111,6 +111,13 @@ class Recorder final : public DatalessRun::Listener, public core::BackwardListen
         note_use(made, inputs[i], trace_.buffers[*buffer], /*is_right=*/i + 1 == inputs.size());
       }
     }
+    for (const at::Tensor& input :
+         op.hasTag(at::Tag::pointwise) ? inputs : std::vector<at::Tensor>()) {
+      if (input.is_floating_point() && !outputs.empty() &&
+          input.itemsize() < outputs.front().itemsize()) {
+        made.promoted_bytes += input.numel() * outputs.front().element_size();
+      }
+    }
     for (const at::Tensor& output : outputs) {
       const auto buffer = DatalessRun::buffer_of(output);
       if (!buffer) continue;

@@ -38,6 +38,8 @@ struct TracedOperator {
   std::vector<Operand> inputs{};
   std::vector<Operand> outputs{};
   double flop = 0;
+  /// On the CPU it first copies its inputs of another type.
+  std::int64_t promoted_bytes = 0;
   /// The largest that it reads, itself or as a cast.
   std::size_t weight = kNone;
   /// For a product: the dimension of that which is summed over.

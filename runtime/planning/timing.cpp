@@ -55,8 +55,8 @@ double seconds_per_row(const Candidate& candidate, const ModelBytes& bytes, int 
   };
   const bool is_mixed = settings.mixed_precision != Precision::kNo;
   const int stages = settings.pp_size;
-  const int shards = candidate.shard_size();
-  const int replicas = candidate.data_parallel() / shards * settings.cp_size;
+  const int shards = candidate.shard_ranks();
+  const int replicas = candidate.data_parallel() * settings.cp_size / shards;
 
   // One pass on one stage.
   const double work =
@@ -76,7 +76,7 @@ double seconds_per_row(const Candidate& candidate, const ModelBytes& bytes, int 
   if (candidate.is_fsdp() && !candidate.reads_in_place()) {
     const double gathered = bytes.stored * (candidate.keeps_units_unsharded() ? 1 : 2) /
                             (is_mixed && bytes.expanded == 0 ? 2 : 1);
-    gathers = (gathered + bytes.trained) * sent_among(shards) / link_among(shards);
+    gathers = (gathered + bytes.trained) * sent_among(shards) / link_among(candidate.shard_size());
     if (candidate.offloads()) gathers += (gathered + bytes.trained) / shards / kHostLink;
   }
   const double averaging =

@@ -37,7 +37,7 @@ std::map<Activity, Seconds> time_by_phase(const std::vector<core::Span>& spans) 
   return times;
 }
 
-/// Empty if some of it is of a kind that is not known.
+/// That in memory. Empty if some of it is of a kind that is not known.
 std::optional<std::size_t> state_bytes(const Training& training) {
   std::size_t bytes = 0;
   for (const auto& record : training.optimizers()) {
@@ -45,7 +45,9 @@ std::optional<std::size_t> state_bytes(const Training& training) {
       const std::optional<StateFields> fields = fields_of(*state);
       if (!fields) return std::nullopt;
       for (const auto& [name, tensor] : fields->tensors) {
-        if (tensor->defined() && !tensor->is_sparse()) bytes += tensor->nbytes();
+        if (tensor->defined() && !tensor->is_sparse() && !StateFile::holds(*tensor)) {
+          bytes += tensor->nbytes();
+        }
       }
     }
   }

@@ -25,6 +25,10 @@ TEST(Example, SoDoesThePlainLoopThatItIsMadeFrom) {
   EXPECT_TRUE(close(model->weight, torch::ones({1, 8}), 1e-4));
 }
 
+TEST(Example, PlansToShardAQuantisedBaseThatNoRankCouldHoldWhole) {
+  EXPECT_THAT(run({program("muster-example-lean")}).out, mentions("--use-fsdp", "batches of 32"));
+}
+
 TEST(Example, EachStepOfTheTutorialLearnsWhatThePlainProgramDoes) {
   const auto scores_of = [](const std::vector<Command>& commands) {
     const TempDir folder;

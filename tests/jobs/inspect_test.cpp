@@ -157,7 +157,8 @@ TEST_F(Estimate, ReadsOnlyHeadersAndSaysWhatFits) {
   const Outcome table = run({program("muster"), "estimate-memory", model});
   EXPECT_THAT(table.out, mentions("274877.9 million parameters", "64 units"));
   EXPECT_THAT(table.out,
-              testing::ContainsRegex("bfloat16 +inference +1 .* 512.00 GiB +[0-9.]+ MiB +no"));
+              testing::ContainsRegex(
+                  "bfloat16 +inference +1 +512.[0-9]+ GiB +513.[0-9]+ GiB +[0-9.]+ MiB +no"));
   EXPECT_THAT(run({program("muster"), "estimate-memory", model, "--dtypes", "int4"}).err,
               mentions("'int4'", "bfloat16"));
 }

@@ -47,15 +47,16 @@ TEST_F(PlanCommand, ItsFlagsLaunchAJobThatFitsAndPeaksAsPredicted) {
 
 TEST_F(PlanCommand, KeepsFlagsAndOverridesWhatItChoosesInAFile) {
   write_file(folder / "a.toml",
-             "format_version = 1\nnum_processes = 2\ntp_size = 2\nmixed_precision = \"fp16\"\n");
-  const nlohmann::json found =
-      planned({"--config-file", folder / "a.toml", "--cp-size", "2", "--", "--dropout", "0"});
+             "format_version = 1\nnum_processes = 2\nactivation_checkpointing = "
+             "true\nmixed_precision = \"fp16\"\n");
+  const nlohmann::json found = planned({"--config-file", folder / "a.toml", "--use-fsdp",
+                                        "--seq-len", "32", "--", "--dropout", "0"});
   const Outcome shown = run(
       Command{program("muster"), "config", "show", "--json", "--config-file", folder / "a.toml"} +
       found.at("flags").get<Command>());
   const auto settings = nlohmann::json::parse(shown.out);
-  EXPECT_EQ(settings.at("tp_size"), 1);
-  EXPECT_EQ(settings.at("cp_size"), 2);
+  EXPECT_EQ(settings.at("activation_checkpointing"), false);
+  EXPECT_EQ(settings.at("use_fsdp"), true);
   EXPECT_EQ(settings.at("mixed_precision"), "fp16");
 }
 

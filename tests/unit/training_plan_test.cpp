@@ -79,7 +79,7 @@ TEST_F(TrainingPlans, ReachForMoreAsMemoryShrinksAndKeepTheArithmeticAndTheStep)
                               .global_batch_size = 12,
                               .offload_folder = std::filesystem::current_path()};
   std::set<std::vector<std::string>> chosen;
-  for (const std::uint64_t mib : {8000, 2800, 1800, 1300}) {
+  for (const std::uint64_t mib : {12000, 3200, 2200, 1600}) {
     options.max_memory = mib << 20;
     const std::vector<TrainingPlan> plans = plan_training(model, step, options);
     EXPECT_TRUE(std::ranges::is_sorted(plans, {}, &TrainingPlan::relative_time));
