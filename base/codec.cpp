@@ -49,6 +49,14 @@ Codec optional_integer(std::optional<int> Settings::* field, int lowest, int hig
   return number(field, "N", lowest, highest);
 }
 
+Codec clearable_integer(std::optional<int> Settings::* field, int lowest, int highest) {
+  Codec codec = optional_integer(field, lowest, highest);
+  codec.parse = [field, parse = codec.parse](Settings& s, std::string_view given) {
+    given.empty() ? (s.*field).reset() : parse(s, given);
+  };
+  return codec;
+}
+
 Codec machine_count() {
   const auto parse = [](Settings& s, std::string_view given) {
     const std::size_t colon = given.find(':');

@@ -40,6 +40,8 @@ namespace codec {
 
 Codec integer(int Settings::* field, std::string value_name, int lowest, int highest);
 Codec optional_integer(std::optional<int> Settings::* field, int lowest, int highest);
+/// The same, and empty text takes it back.
+Codec clearable_integer(std::optional<int> Settings::* field, int lowest, int highest);
 /// A count, or `MIN:MAX`.
 Codec machine_count();
 Codec optional_count(std::optional<std::int64_t> Settings::* field);

@@ -163,7 +163,7 @@ void add_model_parallelism(Group group) {
             "How many ranks divide each sequence among them.");
   group.add("pp_size", codec::integer(&Settings::pp_size, "N", 1, kMaxProcesses),
             "How many ranks divide the layers among them, as the stages of a pipeline.");
-  group.add("pp_microbatches", codec::optional_integer(&Settings::pp_microbatches, 1, 4096),
+  group.add("pp_microbatches", codec::clearable_integer(&Settings::pp_microbatches, 1, 4096),
             "The parts into which a pipeline cuts each batch. By default four for each rank of "
             "it.");
   group.add("pp_schedule",
@@ -192,7 +192,7 @@ void add_fsdp(Group group) {
                       {"5", "_HYBRID_SHARD_ZERO2"}}}),
       "What is sharded, and over which ranks.", "Which sharding strategy?");
   group.add("fsdp_shard_size",
-            codec::optional_integer(&Settings::fsdp_shard_size, 1, kMaxProcesses),
+            codec::clearable_integer(&Settings::fsdp_shard_size, 1, kMaxProcesses),
             "Under hybrid sharding, how many ranks share one copy of the model. By default those "
             "of one machine.",
             "How many ranks in a group, sharing one copy of the model?");

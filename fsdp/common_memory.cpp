@@ -25,6 +25,11 @@ struct FileCard {
   std::string name() const { return fmt::format("muster-{:x}", token); }
 };
 
+/// A rank whose slices are empty must still make the calls that its tensor-parallel peers do.
+std::size_t bytes_for(std::int64_t count, at::ScalarType dtype) {
+  return std::max<std::int64_t>(count, 1) * c10::elementSize(dtype);
+}
+
 Descriptor create_file(std::size_t bytes, FileCard& card) {
   // Going past `ulimit -f` would end the process.
   if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) return {};
@@ -46,12 +51,12 @@ Descriptor open_file(const FileCard& card) {
 std::shared_ptr<CommonMemory> CommonMemory::create(core::ProcessGroup& process_group,
                                                    const std::string& unit, std::int64_t count,
                                                    at::ScalarType dtype) {
-  if (!process_group.device().is_cpu() || count == 0) return nullptr;
+  if (!process_group.device().is_cpu()) return nullptr;
   const std::string tag = "finding common memory for " + unit;
   const bool is_first = process_group.rank() == 0;
   std::vector<FileCard> cards(process_group.size());
   Descriptor file;
-  if (is_first) file = create_file(count * c10::elementSize(dtype), cards.front());
+  if (is_first) file = create_file(bytes_for(count, dtype), cards.front());
   const auto card_bytes = static_cast<std::int64_t>(cards.size() * sizeof(FileCard));
   process_group.run(core::all_gather(tag, at::from_blob(cards.data(), {card_bytes}, at::kByte)));
   if (!is_first) file = open_file(cards.front());
@@ -64,7 +69,7 @@ std::shared_ptr<CommonMemory> CommonMemory::create(core::ProcessGroup& process_g
 CommonMemory::CommonMemory(int file, std::int64_t count, at::ScalarType dtype)
     : count_(count),
       dtype_(dtype),
-      bytes_(count * c10::elementSize(dtype)),
+      bytes_(bytes_for(count, dtype)),
       shared_(map(file, PROT_READ | PROT_WRITE, MAP_SHARED)),
       private_(map(file, PROT_NONE, MAP_PRIVATE)) {}
 

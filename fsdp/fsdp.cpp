@@ -46,7 +46,7 @@ void refuse_overlaps(const core::NamedTensors& model) {
 }
 
 /// See Note [Stepping in the backward pass].
-void refuse_early_values(const Member& member) {
+void refuse_early_use(const Member& member) {
   if (!member.is_stepped_early) return;
   fail(
       "'{}' is used after the backward pass has stepped it, and before the optimizer's step(); "
@@ -157,6 +157,10 @@ class Fsdp final : public core::Strategy,
     settle_weights();
   }
 
+  void refuse_early_values() const override {
+    for (const Address& address : addresses_) refuse_early_use(member_at(address));
+  }
+
   void note_new_values(std::size_t parameter) override {
     const Address& address = addresses_[parameter];
     FlatParameter& flat_param = units_[address.unit][address.flat_param];
@@ -166,7 +170,7 @@ class Fsdp final : public core::Strategy,
 
   std::shared_ptr<void> hold(std::size_t parameter) override {
     const std::size_t unit = addresses_[parameter].unit;
-    refuse_early_values(member_at(addresses_[parameter]));
+    refuse_early_use(member_at(addresses_[parameter]));
     residency_.hold(unit);
     for (const FlatParameter& flat_param : units_[unit]) rewrites_.hold(flat_param);
     return {this, [self = shared_from_this(), unit](void* /*unused*/) {
@@ -265,7 +269,8 @@ class Fsdp final : public core::Strategy,
     }
 
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-      if (flags[addresses_.size() + unit] != 0) reduce(unit);
+      if (flags[addresses_.size() + unit] == 0) continue;
+      reductions_.start(unit, units_[unit], gradients_[unit], sync_);
     }
     reductions_.finish();
     // One that no rank used gets no gradient, so that weight decay leaves it alone.
@@ -345,7 +350,7 @@ class Fsdp::Parameter final : public core::Provider {
 
   void reserve(const at::Tensor& /*tensor*/) override {
     const std::shared_ptr<Fsdp> fsdp = owner();
-    refuse_early_values(fsdp->member_at(address_));
+    refuse_early_use(fsdp->member_at(address_));
     fsdp->residency_.acquire(address_.unit);
   }
 

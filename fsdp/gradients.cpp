@@ -38,6 +38,8 @@ FlatParameterGradients::FlatParameterGradients(const core::DataParallelGroups& g
       offload_(offload),
       flat_param_(flat_param) {
   const at::Tensor& weights = flat_param.local();
+  // Another shard group may have found no common memory. See Note [Units on request].
+  const std::shared_ptr<void> series = process_group_.announce_series();
   if (flat_param.is_in_common_memory() && flat_param.is_trainable() && replicas_.size() == 1 &&
       weights.scalar_type() == at::kFloat &&
       options.reduce_dtype.value_or(at::kFloat) == at::kFloat) {

@@ -29,7 +29,8 @@ FileTask::FileTask(Accelerator& accelerator, const Arguments& arguments,
                    .keep_noise = arguments.keep_noise,
                    .loss_is_sum = arguments.loss_reduction.empty()
                                       ? std::nullopt
-                                      : std::optional(arguments.loss_reduction == "sum")}) {
+                                      : std::optional(arguments.loss_reduction == "sum")}),
+      has_pipeline_(apps::has_pipeline(accelerator)) {
   if (!file_.loss_is_sum() && has_steps_in_parts(accelerator)) {
     throw Error(fmt::format(
         "the loss of {} has a sum over the rows beside other terms, so the losses of ranks and "
@@ -100,7 +101,9 @@ TensorMap FileTask::example_batch(std::int64_t rows, std::int64_t length) const 
 }
 
 void FileTask::require_batch_size(std::int64_t rows) const {
-  if (file_.fixed_rows().value_or(rows) == rows) return;
+  const std::int64_t fixed = file_.fixed_rows().value_or(rows);
+  // A pipeline cuts its batches into those.
+  if (fixed == rows || (has_pipeline_ && fixed > 0 && rows % fixed == 0)) return;
   throw Error(fmt::format(
       "{0} was exported for batches of {1} rows, but this run would have one of {2}; export it "
       "with a dynamic first size, or give --batch-size {1} and data with a multiple of {1} rows",

@@ -42,6 +42,7 @@ class FileTask : public Task {
  private:
   const Arguments& arguments_;
   hub::ModelFile file_;
+  bool has_pipeline_;
 };
 
 }  // namespace muster::train

@@ -2,6 +2,8 @@
 
 #include "models/hub/parameters.h"
 
+#include <fmt/format.h>
+
 namespace muster::train {
 namespace {
 
@@ -11,6 +13,10 @@ TrainingPlanOptions options_in(const json& request, const Task& task, const Argu
   const auto number = [&](const char* key, std::optional<std::int64_t> otherwise) {
     return request.contains(key) ? request.at(key).get<std::int64_t>() : otherwise;
   };
+  for (const char* flag : {"--split-batches", "--max-batch-size"}) {
+    if (!arguments.given.contains(flag)) continue;
+    throw Error(fmt::format("a plan has its own --batch-size for each rank; leave out {}", flag));
+  }
   TrainingPlanOptions options{
       .settings = request.at("settings"),
       .on_gpus = request.at("on_gpus"),
@@ -36,6 +42,19 @@ TrainingPlanOptions options_in(const json& request, const Task& task, const Argu
     options.settings.insert({{"use_fsdp", "false"}, {"pp_size", "1"}});
   }
   return options;
+}
+
+/// Muon has one for each matrix that it steps, and AdamW two for the rest.
+double optimizer_tensors_for(const Task& task, const Arguments& arguments) {
+  if (arguments.optimizer != "muon") return arguments.optimizer == "sgd" ? 0 : 2;
+  const auto trained_in = [](const std::vector<at::Tensor>& parameters) {
+    double count = 0;
+    for (const at::Tensor& one : parameters)
+      count += one.requires_grad() ? static_cast<double>(one.numel()) : 0;
+    return count;
+  };
+  return 2 - (trained_in(hub::matrices_of_blocks(task.model())) /
+              std::max(trained_in(hub::parameters_of(task.model())), 1.0));
 }
 
 json json_of(const TrainingPlan& plan) {
@@ -70,7 +89,8 @@ json answer_plan_request(Task& task, const Arguments& arguments) {
                           return task.inputs_for(task.example_batch(rows, length), rows);
                         },
                     .loss = [&](const TensorMap& inputs) { return task.loss(inputs).value; },
-                    .optimizer_tensors = arguments.optimizer == "sgd" ? 0 : 2,
+                    .optimizer_tensors = optimizer_tensors_for(task, arguments),
+                    .saves_asynchronously = arguments.async_save,
                     .head_width = task.prepare_options().plan.head_width};
   if (task.model().script() == nullptr) step.layers = task.layers();
 

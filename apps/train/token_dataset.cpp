@@ -26,6 +26,15 @@ bool has_tensors(const Arguments& arguments) {
          hub::DataKind::of(arguments.data).form == hub::DataKind::Form::kTensors;
 }
 
+std::optional<std::int64_t> length_in_data(const Arguments& arguments, const char* name) {
+  for (const TensorInfo& tensor :
+       has_tensors(arguments) ? describe_tensors(arguments.data) : std::vector<TensorInfo>()) {
+    if (tensor.name == name && tensor.shape.size() == 2 && tensor.shape[1] > 0)
+      return tensor.shape[1];
+  }
+  return std::nullopt;
+}
+
 /// Rows of one length: tensors of ids, or the bytes of a text.
 class TokenDataset {
  public:
@@ -164,11 +173,8 @@ TokenData read_tokens(PartialState& job, apps::TextHelper& helper, const fs::pat
 }
 
 std::int64_t example_length_for(const Arguments& arguments, const TextModel& model) {
-  for (const TensorInfo& tensor :
-       has_tensors(arguments) ? describe_tensors(arguments.data) : std::vector<TensorInfo>()) {
-    if (tensor.name == "input_ids" && tensor.shape.size() == 2) return tensor.shape[1];
-  }
-  return within_context(model.is_byte_level ? kBytesInRow : kTokensInRow, model.traits);
+  return length_in_data(arguments, "input_ids")
+      .value_or(within_context(model.is_byte_level ? kBytesInRow : kTokensInRow, model.traits));
 }
 
 TensorMap example_tokens(const Arguments& arguments, const TextModel& model, std::int64_t rows,
@@ -176,7 +182,12 @@ TensorMap example_tokens(const Arguments& arguments, const TextModel& model, std
   hub::InputCheck("cannot plan for that --seq-len").require_context(length, model.traits);
   const at::Tensor ids = at::zeros({rows, length}, at::kLong);
   TensorMap batch = {{"ids", ids}, {"targets", ids}};
-  if (model.traits.has_encoder()) batch["mask"] = at::ones({rows, length}, at::kBool);
+  if (model.traits.has_encoder()) {
+    batch["mask"] = at::ones({rows, length}, at::kBool);
+    const std::int64_t inputs = length_in_data(arguments, "input_ids").value_or(length);
+    const std::int64_t labels = length_in_data(arguments, "labels").value_or(inputs);
+    batch["targets"] = at::zeros({rows, ((labels * length) + inputs - 1) / inputs}, at::kLong);
+  }
   if (!has_tensors(arguments) && !model.is_byte_level)
     batch["lengths"] = at::full({rows}, length, at::kLong);
   return batch;

@@ -86,6 +86,8 @@ class Strategy : public BackwardListener {
   virtual void report_writes() {}
   /// Collective. Reads that from `rider()`, and gives each parameter one value.
   virtual void settle_writes(bool /*replicas_stay_apart*/) {}
+  /// Throws between a step in the backward pass and the optimizer's `step()`.
+  virtual void refuse_early_values() const {}
   /// A step or a checkpoint has given the parameter's shards values that take the place of those.
   virtual void note_new_values(std::size_t /*parameter*/) {}
 

@@ -20,7 +20,9 @@ struct TrainingStep {
   /// With these, pipelines are considered too.
   std::optional<Layers> layers{};
   /// The tensors of state that the optimizer keeps for each weight: 2 for AdamW, 0 for plain SGD.
-  int optimizer_tensors = 2;
+  double optimizer_tensors = 2;
+  /// Whether checkpoints are written from a copy in memory.
+  bool saves_asynchronously = false;
   /// As the program gives it to `prepare`, in its `ParallelPlan`.
   std::int64_t head_width = 0;
 };
@@ -63,7 +65,7 @@ struct MemoryUse {
   std::uint64_t optimizer = 0;
   /// All else that the passes make.
   std::uint64_t activations = 0;
-  /// All-gathered, cast and expanded weights.
+  /// Of weights that are all-gathered, cast, expanded, loaded or saved.
   std::uint64_t copies = 0;
 
   /// A page that CPU ranks share counts for each in part, and the libraries' code does not count.

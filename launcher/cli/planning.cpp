@@ -81,15 +81,16 @@ ordered_json request_for(const PlanRequest& plan, const configuration::Layer& gi
   std::string folder =
       plan.offload_folder.empty() ? scratch_folder().string() : with_home(plan.offload_folder);
   if (folder == "none") folder.clear();
-  ordered_json request = {{"settings", kept},
-                          {"on_gpus", on_gpus},
-                          {"max_memory", own},
-                          {"max_host_memory", size_in("--max-host-memory", plan.max_host_memory,
-                                                      has_gpus && !plan.only_predicts ? ram : 0)},
-                          {"offload_folder", folder},
-                          {"allow_bf16", plan.allow_bf16},
-                          {"allow_quantization", plan.allow_quantization},
-                          {"chooses", !plan.only_predicts}};
+  ordered_json request = {
+      {"settings", kept},
+      {"on_gpus", on_gpus},
+      {"max_memory", own},
+      {"max_host_memory", size_in("--max-host-memory", plan.max_host_memory,
+                                  plan.only_predicts ? 0 : (has_gpus ? ram : own))},
+      {"offload_folder", folder},
+      {"allow_bf16", plan.allow_bf16},
+      {"allow_quantization", plan.allow_quantization},
+      {"chooses", !plan.only_predicts}};
   for (const auto& [key, count] : {std::pair("seq_len", plan.seq_len),
                                    {"global_batch_size", plan.global_batch_size},
                                    {"batch_size", plan.batch_size}}) {
@@ -205,7 +206,7 @@ std::string describe_plans(const Request& request, const ordered_json& found) {
                                    {"gradients", "Gradients"},
                                    {"optimizer", "Optimizer state"},
                                    {"activations", "Activations"},
-                                   {"copies", "Gathered and cast weights"},
+                                   {"copies", "Copies of weights"},
                                    {"process", "The process and its allocator"}}) {
     add_row(label, found.at("memory").at(key));
   }

@@ -328,6 +328,7 @@ void PreparedModels::accept_gradients() {
 }
 
 void PreparedModels::before_save(bool with_optimizers) {
+  for (const auto& model : models_) model->strategy().refuse_early_values();
   settle_held();
   const Optimizers optimizers = with_optimizers ? optimizers_() : Optimizers();
   for (const auto& model : models_) model->before_save(optimizers);

@@ -89,14 +89,16 @@ void vary_mesh(CandidateList& list, const Outline& model, const TrainingPlanOpti
   });
 }
 
-void vary_strategy(CandidateList& list, const TrainingPlanOptions& options) {
+void vary_strategy(CandidateList& list, const Outline& model, const TrainingPlanOptions& options) {
   using enum Sharding;
   list.vary("use_fsdp", &Settings::use_fsdp, {false, true});
   list.vary("fsdp_sharding_strategy", &Settings::fsdp_sharding,
             {kFullShard, kShardGradOp, kHybridShard, kHybridShardZero2});
   if (options.on_gpus)
     list.vary("fsdp_offload_params", &Settings::fsdp_offload_params, {false, true});
-  list.vary("fsdp_step_in_backward", &Settings::fsdp_step_in_backward, {false, true});
+  if (!model.has_experts()) {
+    list.vary("fsdp_step_in_backward", &Settings::fsdp_step_in_backward, {false, true});
+  }
   list.drop([&](const Candidate& one) {
     if (one.data_parallel() % one.shard_size() != 0) return true;
     const bool is_moot =
@@ -195,7 +197,7 @@ std::vector<Candidate> list_candidates(const Outline& model, const TrainingStep&
                                        std::int64_t min_rows) {
   CandidateList list(options, given);
   vary_mesh(list, model, options, {given});
-  vary_strategy(list, options);
+  vary_strategy(list, model, options);
   list.drop([](const Candidate& one) { return first_conflict(one.settings).has_value(); });
   list.vary("activation_checkpointing", &Settings::activation_checkpointing, {false, true});
   if (!options.offload_folder.empty() && step.optimizer_tensors > 0) {

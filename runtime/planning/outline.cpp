@@ -40,7 +40,9 @@ Outline::Outline(ModuleRef model, const TrainingStep& step, const Settings& sett
       if (!weight.is_trained()) weight.packable_bytes = {{one.packing.bytes(), smaller.bytes()}};
     });
   }
-  for (const FsdpUnit& unit : fsdp::plan_units(module_, settings)) {
+  const std::vector<FsdpUnit> units = fsdp::plan_units(module_, settings);
+  has_experts_ = fsdp::has_experts(units, named_tensors_);
+  for (const FsdpUnit& unit : units) {
     for (const at::Tensor& parameter : unit.parameters) {
       visit(parameter, [&](Weight& weight) { weight.unit = units_; });
     }

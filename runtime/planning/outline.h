@@ -43,6 +43,8 @@ class Outline {
   /// The root unit is the last.
   std::size_t units() const { return units_; }
   bool is_torchscript() const { return mirror_ != nullptr; }
+  /// Whether ranks may skip units, which are then not stepped in the backward pass.
+  bool has_experts() const { return has_experts_; }
   /// 1 if it cannot be a pipeline.
   int max_stages() const { return max_stages_; }
   /// Whether its batches can go through one in parts.
@@ -54,6 +56,7 @@ class Outline {
   core::NamedTensors named_tensors_;
   std::vector<Weight> weights_;
   std::size_t units_ = 0;
+  bool has_experts_ = false;
   int max_stages_ = 1;
   bool is_divisible_ = false;
 };

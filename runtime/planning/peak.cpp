@@ -41,7 +41,7 @@ bool keeps_autograds(const Candidate& candidate) {
 }
 
 /// `is_sharded`: the weights are in FSDP's units.
-void add_lasting(Lasting& sum, const Candidate& candidate, int optimizer_tensors, double stored,
+void add_lasting(Lasting& sum, const Candidate& candidate, double optimizer_tensors, double stored,
                  double trained, bool is_float32, bool is_sharded) {
   const Settings& settings = candidate.settings;
   const double part = is_sharded ? 1.0 / candidate.shard_ranks() : 1;
@@ -85,7 +85,7 @@ class StageTimeline {
       }
     }
     if (!units_.empty()) reduce(units_.size() - 1);
-    note({});
+    note({.gradients = unfused_step_bytes()});
     return result();
   }
 
@@ -138,6 +138,9 @@ class StageTimeline {
       add_lasting(unit != kNone && candidate_.offloads() ? offloaded_ : lasting_, candidate_,
                   in_.step.optimizer_tensors, stored, trained,
                   weight.tensor.scalar_type() == at::kFloat, unit != kNone);
+      largest_ = std::max(largest_, whole_bytes(i));
+      largest_trained_ = std::max(largest_trained_, trained);
+      trained_ += trained / (unit != kNone ? candidate_.shard_ranks() : 1);
       if (unit == kNone) continue;
       units_[unit].stored += stored;
       units_[unit].trained += trained;
@@ -281,6 +284,20 @@ class StageTimeline {
     if (exchanged.total() > highest_apart_.total()) highest_apart_ = exchanged;
   }
 
+  /// LibTorch's own step makes two tensors of each one's size.
+  double unfused_step_bytes() const {
+    const bool is_whole =
+        !candidate_.settings.fused_optimizer && !has_pieces() && !candidate_.offloads();
+    return is_whole
+               ? std::min(in_.step.optimizer_tensors, 2.0) * std::min(largest_trained_, trained_)
+               : 0;
+  }
+
+  bool has_pieces() const {
+    return !candidate_.settings.optimizer_state_dir.empty() ||
+           candidate_.settings.optimizer_state_dtype == StateDtype::kBf16;
+  }
+
   /// Those whose activations wait beside the one that runs.
   double waiting_microbatches() const {
     const int stages = candidate_.settings.pp_size;
@@ -297,24 +314,30 @@ class StageTimeline {
         highest_.activations + ring + (waiting_microbatches() * saved_) +
         static_cast<double>(in_.trace.batch_bytes * candidate_.microbatches());
     const double passing = activations + highest_.gradients + highest_.copies;
-    const bool has_pieces = !settings.optimizer_state_dir.empty() ||
-                            settings.optimizer_state_dtype == StateDtype::kBf16;
+    // A sharded weight is whole while it is drawn or saved.
+    const double loading =
+        candidate_.is_fsdp() && !candidate_.on_gpus ? std::max(largest_ - passing, 0.0) : 0;
+    const double snapshot = in_.step.saves_asynchronously && settings.optimizer_state_dir.empty()
+                                ? trained_ + lasting_.optimizer + offloaded_.optimizer
+                                : 0;
     const double process =
         candidate_.on_gpus
-            ? kGpuContextBytes + (kGpuWaste * passing) + (has_pieces ? kGpuPieceBytes : 0)
+            ? kGpuContextBytes + (kGpuWaste * passing) + (has_pieces() ? kGpuPieceBytes : 0)
             : host_process_bytes(false) + (kCpuGaps * passing) +
                   ((passing + lasting_.optimizer) / core::kPeakPerSlack);
     const auto whole = [](double bytes) {
       return static_cast<std::uint64_t>(std::max(bytes, 0.0));
     };
-    return {{.process = whole(process),
-             .weights = whole(lasting_.weights),
-             .gradients = whole(lasting_.gradients + highest_.gradients + highest_apart_.gradients),
-             .optimizer = whole(lasting_.optimizer),
-             .activations = whole(activations),
-             .copies = whole(highest_.copies + highest_apart_.copies)},
-            candidate_.on_gpus ? whole(host_process_bytes(true) + offloaded_.total()) : 0,
-            whole(lasting_.disk + offloaded_.disk)};
+    return {
+        {.process = whole(process),
+         .weights = whole(lasting_.weights),
+         .gradients = whole(lasting_.gradients + highest_.gradients + highest_apart_.gradients),
+         .optimizer = whole(lasting_.optimizer),
+         .activations = whole(activations),
+         .copies = whole(highest_.copies + highest_apart_.copies + loading +
+                         (candidate_.on_gpus ? 0 : snapshot))},
+        candidate_.on_gpus ? whole(host_process_bytes(true) + offloaded_.total() + snapshot) : 0,
+        whole(lasting_.disk + offloaded_.disk)};
   }
 
   const PeakInputs& in_;
@@ -330,6 +353,10 @@ class StageTimeline {
   std::size_t turn_ = 0;
   /// By operator: what is born with it, less what was freed before it.
   std::vector<Moment> changes_;
+  double largest_ = 0;
+  double largest_trained_ = 0;
+  /// The rank's part of the trained weights.
+  double trained_ = 0;
   double saved_ = 0;
   double kept_ = 0;
   double collected_ = 0;
@@ -377,7 +404,7 @@ Peak predict_peak(const PeakInputs& inputs) {
   return fullest;
 }
 
-double least_peak(const Candidate& candidate, const ModelBytes& bytes, int optimizer_tensors,
+double least_peak(const Candidate& candidate, const ModelBytes& bytes, double optimizer_tensors,
                   double saved_bytes) {
   // Not all of the activations grow with the rows, and stages differ.
   constexpr double kSure = 0.9;

@@ -36,7 +36,7 @@ struct PeakInputs {
 Peak predict_peak(const PeakInputs& inputs);
 
 /// Quick, and no more than that. `saved_bytes` is as in `StepShares`.
-double least_peak(const Candidate& candidate, const ModelBytes& bytes, int optimizer_tensors,
+double least_peak(const Candidate& candidate, const ModelBytes& bytes, double optimizer_tensors,
                   double saved_bytes);
 
 }  // namespace muster::planning

@@ -46,8 +46,9 @@ double sent_among(int ranks) { return 1 - (1.0 / ranks); }
 
 }  // namespace
 
-double seconds_per_row(const Candidate& candidate, const ModelBytes& bytes, int optimizer_tensors,
-                       const StepTrace& trace, const StepShares& shares, double scale) {
+double seconds_per_row(const Candidate& candidate, const ModelBytes& bytes,
+                       double optimizer_tensors, const StepTrace& trace, const StepShares& shares,
+                       double scale) {
   const Settings& settings = candidate.settings;
   const Rates rates = rates_for(candidate);
   const auto link_among = [&](int neighbours) {

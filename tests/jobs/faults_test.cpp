@@ -151,7 +151,9 @@ TEST_P(Faults, RanksThatDisagreeSayWhatEachWasDoing) {
               mentions("out of step", "unit 'blocks."));
   EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("ends-a-window-alone")).err,
               mentions("out of step", "leaves its accumulation window open"));
-  EXPECT_THAT(run(launch(2) + kFsdpBySize + scenario("reads-a-cast-weight-alone")).err,
+  EXPECT_THAT(run(launch(2) + kFsdpBySize + Command{"--fsdp-shared-memory=false"} +
+                  scenario("reads-a-cast-weight-alone"))
+                  .err,
               mentions("out of step", "rank 1: all-gathering unit 'blocks.3' again in float32"));
 
   const TempDir folder;

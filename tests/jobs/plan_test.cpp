@@ -1,3 +1,4 @@
+#include <muster/tensor_file.h>
 #include <nlohmann/json.hpp>
 
 #include "tests/jobs/peak_memory.h"
@@ -48,7 +49,7 @@ TEST_F(PlanCommand, ItsFlagsLaunchAJobThatFitsAndPeaksAsPredicted) {
 TEST_F(PlanCommand, KeepsFlagsAndOverridesWhatItChoosesInAFile) {
   write_file(folder / "a.toml",
              "format_version = 1\nnum_processes = 2\nactivation_checkpointing = "
-             "true\nmixed_precision = \"fp16\"\n");
+             "true\npp_size = 2\npp_microbatches = 4\nmixed_precision = \"fp16\"\n");
   const nlohmann::json found = planned({"--config-file", folder / "a.toml", "--use-fsdp",
                                         "--seq-len", "32", "--", "--dropout", "0"});
   const Outcome shown = run(
@@ -57,6 +58,8 @@ TEST_F(PlanCommand, KeepsFlagsAndOverridesWhatItChoosesInAFile) {
   const auto settings = nlohmann::json::parse(shown.out);
   EXPECT_EQ(settings.at("activation_checkpointing"), false);
   EXPECT_EQ(settings.at("use_fsdp"), true);
+  EXPECT_EQ(settings.at("pp_size"), 1);
+  EXPECT_EQ(settings.at("pp_microbatches"), nullptr);
   EXPECT_EQ(settings.at("mixed_precision"), "fp16");
 }
 
@@ -76,8 +79,30 @@ TEST_F(PlanCommand, PlansSeventyBillionParametersForGpusThatAreNotHere) {
   EXPECT_THAT(refused.err, mentions("nothing fits in 2.00 GiB", "the smallest plan needs"));
 }
 
+TEST_F(PlanCommand, CountsAnAsynchronousSaveAndTheLabelsOfAnEncodersData) {
+  const auto peak_with = [&](const Command& flags) {
+    return planned(Command{"--predict", "--num-processes", "1", "--"} + flags)
+        .at("peak_bytes")
+        .get<double>();
+  };
+  constexpr double kParameters = 17.39e6;
+  EXPECT_NEAR(peak_with({"--checkpoint-dir", "any", "--async-save"}) - peak_with({}),
+              12 * kParameters, 1e6);
+
+  write_file(model + "/config.json",
+             R"({"model_type": "t5", "decoder_start_token_id": 0, "num_layers": 2})");
+  const auto peak_for = [&](std::int64_t labels) {
+    save_tensors(
+        {{"input_ids", at::ones({8, 16}, at::kLong)}, {"labels", at::ones({8, labels}, at::kLong)}},
+        folder / "data.safetensors");
+    return peak_with({"--data", folder / "data.safetensors"});
+  };
+  EXPECT_GT(peak_for(512) - peak_for(16), 2.0 * 8 * 8 * 512 * 512 * 4);
+}
+
 TEST_F(PlanCommand, NamesWhatIsWrong) {
   EXPECT_THAT(plan({"--seq-len", "129"}).err, mentions("129", "128"));
+  EXPECT_THAT(plan({"--", "--split-batches"}).err, mentions("leave out --split-batches"));
   EXPECT_THAT(plan({"--max-memory", "lots"}).err, mentions("--max-memory is 'lots'"));
   EXPECT_THAT(plan({"--global-batch-size", "0"}).err, mentions("--global-batch-size is '0'"));
 }

@@ -186,6 +186,8 @@ TEST_P(ToolkitLeanShards, WhatCouldTellThatTheStepCameEarlyIsRefused) {
       [&](Twins<Net>& twins) { accelerator.clip_grad_norm_(twins.model->parameters(), 1); });
   after_backward([](Twins<Net>& twins) { twins.model->block(0).weight.grad().sum(); });
   after_backward([&](Twins<Net>& twins) { twins.model->loss(input(rank, 1)); });
+  after_backward([](Twins<Net>& twins) { twins.model->heads->parameters().front().grad().sum(); });
+  after_backward([&](Twins<Net>& twins) { accelerator.save_model(twins.model, "never written"); });
   after_backward([](Twins<Net>& twins) { twins.optimizer.zero_grad(); });
   after_backward([](Twins<Net>& twins) {
     twins.raw->param_groups().front().options().set_lr(0.5);

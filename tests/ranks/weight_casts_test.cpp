@@ -16,6 +16,7 @@ class ToolkitWeightCasts : public ToolkitTest {
     ToolkitTest::SetUp();
     if (IsSkipped() || !is_sharded()) GTEST_SKIP() << "nothing is all-gathered";
     settings.fsdp_min_num_params = Tower::kUnitParameters;
+    settings.fsdp_shared_memory = false;
     renew({.mixed_precision = MixedPrecision::kBf16});
   }
 
