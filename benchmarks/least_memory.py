@@ -18,7 +18,10 @@ EARLY = ("--use-fsdp", "--fsdp-step-in-backward")
 
 
 def largest(folder: Path, on_disk: str) -> Comparison:
-    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **CONFIG_774M}))
+    folder.mkdir()
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "gpt2", "byte_level": True, **CONFIG_774M})
+    )
     command = [*muster_train(1, *EARLY, on_disk), "--model", str(folder), "--data", __file__]
     command += ["--batch-size=2", "--seq-len=128", "--steps=3", f"--metrics={folder / 'metrics'}"]
     peak = max(samples(command, folder / "output", with_files=True)) / 1024
@@ -76,5 +79,5 @@ def measure(rounds: int) -> list[Comparison]:
                 )
                 for each, most in ((fsdp, 1.5), (lean, 0.7))
             ),
-            largest(folder, on_disk),
+            largest(folder / "774M", on_disk),
         ]

@@ -66,7 +66,7 @@ void Reductions::wait_until_left(std::size_t count) {
 }
 
 void Reductions::step(const UnitReduction& reduction) const {
-  const std::uint8_t* flag = reduction.flags.const_data_ptr<std::uint8_t>();
+  const auto* flag = reduction.flags.const_data_ptr<std::uint8_t>();
   // The ranks settle what they have written only at the end of the pass.
   if (flag[reduction.flags.numel() - 1] != 0) return;
   if (offload_ != nullptr) {

@@ -122,8 +122,9 @@ nlohmann::json estimate(const std::filesystem::path& checkpoint, const nlohmann:
                                                     : (type == "float16" ? at::kHalf : at::kFloat));
       });
     }
-    for (const at::Tensor& weight : model->parameters())
+    for (const at::Tensor& weight : model->parameters()) {
       weight.set_requires_grad(use != "inference");
+    }
     TrainingPlanOptions options{
         .settings = {{"num_processes", row[2].dump()},
                      {"mixed_precision", type == "mixed" ? "bf16" : "no"},

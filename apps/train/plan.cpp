@@ -49,8 +49,9 @@ double optimizer_tensors_for(const Task& task, const Arguments& arguments) {
   if (arguments.optimizer != "muon") return arguments.optimizer == "sgd" ? 0 : 2;
   const auto trained_in = [](const std::vector<at::Tensor>& parameters) {
     double count = 0;
-    for (const at::Tensor& one : parameters)
+    for (const at::Tensor& one : parameters) {
       count += one.requires_grad() ? static_cast<double>(one.numel()) : 0;
+    }
     return count;
   };
   return 2 - (trained_in(hub::matrices_of_blocks(task.model())) /
@@ -95,8 +96,9 @@ json answer_plan_request(Task& task, const Arguments& arguments) {
   if (task.model().script() == nullptr) step.layers = task.layers();
 
   std::int64_t parameters = 0;
-  for (const at::Tensor& parameter : hub::parameters_of(task.model()))
+  for (const at::Tensor& parameter : hub::parameters_of(task.model())) {
     parameters += parameter.numel();
+  }
   json answer = {{"model", task.title()},
                  {"parameters", parameters},
                  {"seq_len", options.seq_len},

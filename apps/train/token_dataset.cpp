@@ -29,8 +29,9 @@ bool has_tensors(const Arguments& arguments) {
 std::optional<std::int64_t> length_in_data(const Arguments& arguments, const char* name) {
   for (const TensorInfo& tensor :
        has_tensors(arguments) ? describe_tensors(arguments.data) : std::vector<TensorInfo>()) {
-    if (tensor.name == name && tensor.shape.size() == 2 && tensor.shape[1] > 0)
+    if (tensor.name == name && tensor.shape.size() == 2 && tensor.shape[1] > 0) {
       return tensor.shape[1];
+    }
   }
   return std::nullopt;
 }
@@ -188,8 +189,9 @@ TensorMap example_tokens(const Arguments& arguments, const TextModel& model, std
     const std::int64_t labels = length_in_data(arguments, "labels").value_or(inputs);
     batch["targets"] = at::zeros({rows, ((labels * length) + inputs - 1) / inputs}, at::kLong);
   }
-  if (!has_tensors(arguments) && !model.is_byte_level)
+  if (!has_tensors(arguments) && !model.is_byte_level) {
     batch["lengths"] = at::full({rows}, length, at::kLong);
+  }
   return batch;
 }
 

@@ -188,8 +188,9 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
       LinearCrossEntropy::apply(input.reshape({labels.numel(), input.size(-1)}), weight,
                                 bias.defined() ? std::optional(bias) : std::nullopt,
                                 labels.reshape(-1).to(input.device()), call);
-  if (call->factors_of_weight[0].defined())
+  if (call->factors_of_weight[0].defined()) {
     core::LateGradient::insert(call->late, result, 1, weight);
+  }
   return options.reduction == LossReduction::kNone ? result.view(labels.sizes()) : result;
 }
 

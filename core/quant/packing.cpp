@@ -100,8 +100,9 @@ struct Interleaving {
     const at::Tensor places =
         halves_for(row.bitwise_and(15)).add(halves_for(row.bitwise_right_shift(4)), 16).argsort();
     const auto* first = places.const_data_ptr<std::int64_t>();
-    if (!std::is_sorted(first, first + found.block))
+    if (!std::is_sorted(first, first + found.block)) {
       found.places.assign(first, first + found.block);
+    }
     return found;
   }
 };

@@ -73,11 +73,13 @@ ordered_json request_for(const PlanRequest& plan, const configuration::Layer& gi
 
   const std::uint64_t ram = hardware.available_bytes / std::max(ranks / machines, 1);
   std::uint64_t own = on_gpus ? 0 : ram;
-  if (has_gpus)
+  if (has_gpus) {
     own = std::ranges::min(hardware.gpus, {}, &launcher::Gpu::memory_bytes).memory_bytes;
+  }
   own = size_in("--max-memory", plan.max_memory, plan.only_predicts ? 0 : own);
-  if (own == 0 && !plan.only_predicts)
+  if (own == 0 && !plan.only_predicts) {
     fail("the GPUs' memory is not known here; give --max-memory, as in 80GiB");
+  }
   std::string folder =
       plan.offload_folder.empty() ? scratch_folder().string() : with_home(plan.offload_folder);
   if (folder == "none") folder.clear();
@@ -149,10 +151,12 @@ ordered_json find_plans(const Request& request, const configuration::Layer& give
   ordered_json plans = ordered_json::array();
   for (const nlohmann::json& plan : answer.at("plans")) {
     std::vector<std::string> train = {"--batch-size", plan.at("batch_size").dump()};
-    if (answer.at("reads_text") == true)
+    if (answer.at("reads_text") == true) {
       train.insert(train.end(), {"--seq-len", answer.at("seq_len").dump()});
-    if (plan.at("quantize").is_string())
+    }
+    if (plan.at("quantize").is_string()) {
       train.insert(train.end(), {"--quantize", plan.at("quantize")});
+    }
     ordered_json& own = plans.emplace_back(
         ordered_json{{"flags", launch_flags(plan, given)}, {"train_flags", train}});
     for (const char* key : {"batch_size", "global_batch_size", "peak_bytes", "memory", "host_bytes",
@@ -223,8 +227,9 @@ std::string describe_plans(const Request& request, const ordered_json& found) {
                     size_text(plan.at("peak_bytes")), plan.at("batch_size").dump(),
                     shell_line(flags)});
   }
-  if (rows.size() > 1)
+  if (rows.size() > 1) {
     text += "\nThe next best, with their estimated time for a row:\n\n" + aligned(rows, ">>>");
+  }
   return text;
 }
 

@@ -31,8 +31,9 @@ void EarlySteps::step(const std::vector<at::Tensor>& shards) {
   const OwnCall own_call;
   for (const at::Tensor& shard : shards) {
     const auto& [record, in_groups] = places_.at(shard.unsafeGetTensorImpl());
-    if (record->stepped_early.empty())
+    if (record->stepped_early.empty()) {
       record->early_options = describe_options({&record->optimizer});
+    }
     record->stepped_early.insert(shard.unsafeGetTensorImpl());
     step_tensor(models_, store_, *record, in_groups);
     has_ever_stepped_ = true;

@@ -24,8 +24,8 @@ std::vector<int> divisors_of(std::int64_t number, std::int64_t largest) {
 /// Each needs a trace, so of those within a factor of two only the largest is kept.
 std::vector<int> spread_out(std::vector<int> sizes) {
   std::ranges::reverse(sizes);
-  const auto rest =
-      std::ranges::unique(sizes, {}, [](int size) { return std::bit_ceil(unsigned(size)); });
+  const auto rest = std::ranges::unique(
+      sizes, {}, [](int size) { return std::bit_ceil(static_cast<unsigned>(size)); });
   sizes.erase(rest.begin(), rest.end());
   return sizes;
 }
@@ -94,8 +94,9 @@ void vary_strategy(CandidateList& list, const Outline& model, const TrainingPlan
   list.vary("use_fsdp", &Settings::use_fsdp, {false, true});
   list.vary("fsdp_sharding_strategy", &Settings::fsdp_sharding,
             {kFullShard, kShardGradOp, kHybridShard, kHybridShardZero2});
-  if (options.on_gpus)
+  if (options.on_gpus) {
     list.vary("fsdp_offload_params", &Settings::fsdp_offload_params, {false, true});
+  }
   if (!model.has_experts()) {
     list.vary("fsdp_step_in_backward", &Settings::fsdp_step_in_backward, {false, true});
   }

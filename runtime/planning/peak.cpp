@@ -174,8 +174,9 @@ class StageTimeline {
     for (std::size_t i = 0; i < operators.size(); ++i) {
       const TracedOperator& op = operators[i];
       if (op.weight == kNone) continue;
-      if (i < in_.trace.backward && op.kind == TracedOperator::Kind::kProduct)
+      if (i < in_.trace.backward && op.kind == TracedOperator::Kind::kProduct) {
         last_product[op.weight] = i;
+      }
       if (op.kind == TracedOperator::Kind::kLookup) is_table[op.weight] = true;
       const std::size_t unit = unit_of(op.weight);
       if (has_layer(op.layer) && unit != kNone && unit + 1 < units_.size() &&

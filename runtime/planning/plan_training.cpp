@@ -34,8 +34,9 @@ std::uint64_t disk_room(std::filesystem::path folder) {
     if (!folder.has_relative_path()) return 0;
     folder = folder.parent_path();
   }
-  return disk.f_type == TMPFS_MAGIC || disk.f_type == RAMFS_MAGIC ? 0
-                                                                  : disk.f_bavail * disk.f_bsize;
+  return disk.f_type == TMPFS_MAGIC || std::cmp_equal(disk.f_type, RAMFS_MAGIC)
+             ? 0
+             : disk.f_bavail * disk.f_bsize;
 }
 
 Settings settings_in(const TrainingPlanOptions& options) {
@@ -83,8 +84,9 @@ class Search {
       if (shown.contains(kind) || !fits(candidate, least)) continue;
       if (!traces_.contains(key_of(candidate))) {
         // It takes no less than with the fewest rows.
-        if (settings.cp_size == 1 && !fits(candidate, peak_of(candidate, base_key(candidate))))
+        if (settings.cp_size == 1 && !fits(candidate, peak_of(candidate, base_key(candidate)))) {
           continue;
+        }
         if (!plans.empty() && spare_traces-- <= 0) continue;
       }
       if (trace_for(key_of(candidate)) == nullptr) continue;
@@ -150,8 +152,9 @@ class Search {
   /// A batch norm takes no batch of one row.
   void find_min_rows() {
     std::vector<std::int64_t> tries = {1, 2};
-    if (options_.batch_size && given_.pp_size == 1 && !options_.chooses)
+    if (options_.batch_size && given_.pp_size == 1 && !options_.chooses) {
       tries = {*options_.batch_size};
+    }
     if (step_.layers && step_.layers->fixed_rows) tries = {*step_.layers->fixed_rows};
     for (const std::int64_t rows : tries) {
       min_rows_ = rows;
@@ -260,8 +263,9 @@ class Search {
       const auto order = [&](const Candidate& its, const Peak& own) {
         return std::pair(!fits_elsewhere(its, own), own.use.total());
       };
-      if (!smallest || order(one, peak) < order(*smallest->first, smallest->second))
+      if (!smallest || order(one, peak) < order(*smallest->first, smallest->second)) {
         smallest = {&one, peak};
+      }
     }
     if (!smallest) std::rethrow_exception(refusal_);
     const auto& [one, peak] = *smallest;

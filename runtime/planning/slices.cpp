@@ -67,8 +67,9 @@ StepShares::StepShares(const StepTrace& trace, const WeightShares& weights) {
       share = of_results = 1;
     }
     for (const auto& [buffer, bytes] : op.outputs) {
-      if (is_activation(buffer) && trace.buffers[buffer].born == index)
+      if (is_activation(buffer) && trace.buffers[buffer].born == index) {
         of_buffers[buffer] = of_results;
+      }
     }
     flop += op.flop * share;
     for (const auto* operands : {&op.inputs, &op.outputs}) {

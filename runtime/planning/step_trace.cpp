@@ -159,8 +159,9 @@ class Recorder final : public DatalessRun::Listener, public core::BackwardListen
                 bool is_right) const {
     if (buffer.kind != BufferKind::kWeight && buffer.kind != BufferKind::kCast) return;
     const at::Tensor& weight = model_.weights()[buffer.weight].tensor;
-    if (made.weight != kNone && model_.weights()[made.weight].tensor.numel() >= weight.numel())
+    if (made.weight != kNone && model_.weights()[made.weight].tensor.numel() >= weight.numel()) {
       return;
+    }
     made.weight = buffer.weight;
     if (made.kind != OperatorKind::kProduct || weight.dim() != 2 || view.dim() < 2) return;
     made.summed_dim = view.stride(is_right ? -2 : -1) == weight.stride(1) ? 1 : 0;
@@ -258,8 +259,9 @@ StepTrace trace_step(const Outline& model, const TrainingStep& step, const Trace
     if (!loss.defined() || loss.numel() != 1) fail("the step's loss must be one number");
     trace.backward = trace.operators.size();
     // No accelerator of the program's is to take it for one of its own.
-    if (loss.requires_grad())
+    if (loss.requires_grad()) {
       core::take_backward({loss}, {}, [](const core::BackwardCall& call) { call.run(1); });
+    }
   }
   trace.is_checkpointed = key.checkpoints && !checkpointing.is_unused();
   return std::move(trace);

@@ -100,8 +100,9 @@ double seconds_per_row(const Candidate& candidate, const ModelBytes& bytes,
   if (!settings.optimizer_state_dir.empty()) {
     update += 2 * state / kDisk * (candidate.on_gpus ? candidate.ranks_per_machine() : 1);
   }
-  if (settings.fsdp_step_in_backward)
+  if (settings.fsdp_step_in_backward) {
     update += own / (candidate.on_gpus ? rates.memory : kFreshPages);
+  }
   return (passes + update) / static_cast<double>(candidate.step_rows());
 }
 

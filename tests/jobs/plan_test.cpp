@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tests/jobs/peak_memory.h"
+#include "tests/support/exported.h"
 #include "tests/support/matchers.h"
 
 namespace muster::test {
@@ -98,6 +99,19 @@ TEST_F(PlanCommand, CountsAnAsynchronousSaveAndTheLabelsOfAnEncodersData) {
     return peak_with({"--data", folder / "data.safetensors"});
   };
   EXPECT_GT(peak_for(512) - peak_for(16), 2.0 * 8 * 8 * 512 * 512 * 4);
+}
+
+TEST_F(PlanCommand, TracesAnExportThatHasNoWeightsAtTheLengthThatItIsGiven) {
+  const Command start = {
+      program("muster"), "plan", exported_file("language-meta"), "--json", "--batch-size", "4",
+      "--num-processes", "1"};
+  EXPECT_THAT(run(start).err, mentions("dynamic size", "--seq-len or --data"));
+  const auto activations_at = [&](const char* length) {
+    const Outcome shown = run(start + Command{"--seq-len", length});
+    EXPECT_EQ(shown.status, 0) << shown.err;
+    return nlohmann::json::parse(shown.out).at("memory").at("activations").get<double>();
+  };
+  EXPECT_GT(activations_at("8"), activations_at("4"));
 }
 
 TEST_F(PlanCommand, NamesWhatIsWrong) {

@@ -27,8 +27,9 @@ TEST_P(ToolkitQuantized, AdaptersTrainAsOnItsExpandedWeightsThroughAResume) {
     const auto rounded = seeded<Quantizable>();
     quantize(rounded, {.type = type});
     const auto plain = reference<Quantizable>();
-    for (const auto& [name, values] : state_of(*rounded))
+    for (const auto& [name, values] : state_of(*rounded)) {
       plain->named_parameters()[name].detach().copy_(values);
+    }
     torch::manual_seed(1);
     add_lora(plain, {.rank = 3});
     const auto plain_optimizer = decaying_sgd()(plain->parameters());
@@ -41,8 +42,9 @@ TEST_P(ToolkitQuantized, AdaptersTrainAsOnItsExpandedWeightsThroughAResume) {
       if (first > 0) accelerator.load_state(checkpoints);
       if (first == 0) {
         for (const auto& [name, values] : state_of(*model)) {
-          if (name.find("lora") != std::string::npos)
+          if (name.find("lora") != std::string::npos) {
             plain->named_parameters()[name].detach().copy_(values);
+          }
         }
       }
       for (int step = first; step < first + 2; ++step) {

@@ -40,8 +40,9 @@ TEST_P(Quantize, RoundsTheLinearLayersButTheHeadAndThoseThatAreKept) {
 }
 
 TEST_P(Quantize, TheKernelsAndAutogradBothComputeWithTheRoundedWeights) {
-  for (const auto& [name, values] : state_of(*model))
+  for (const auto& [name, values] : state_of(*model)) {
     plain->named_parameters()[name].detach().copy_(values);
+  }
   const torch::Tensor input = x.clone().requires_grad_();
   const auto gradient_in = [&](Quantizable& one) {
     return torch::autograd::grad({one.forward(input).square().sum()}, {input}).front();

@@ -134,8 +134,9 @@ TEST(TrainingPlan, LeavesARealModelItsBuffersAndTheGeneratorAsTheyWere) {
             8U * 3 * 16 * 30 * 30 * 4);
   expect_close(state_of(*model), before, 0);
   EXPECT_TRUE(same(at::detail::getDefaultCPUGenerator().get_state(), generator));
-  for (const torch::Tensor& parameter : model->parameters())
+  for (const torch::Tensor& parameter : model->parameters()) {
     EXPECT_FALSE(parameter.grad().defined());
+  }
   step.loss(step.make_batch(2, 0)).backward();
   EXPECT_TRUE(model->parameters().front().grad().any().item<bool>());
 }

@@ -21,7 +21,7 @@ void append_signature(std::string& key, const c10::IValue& value) {
     add(value.toInt());
   } else if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();
-    add((tensor.dim() * 512) + (2 * static_cast<int>(tensor.scalar_type())) +
+    add((tensor.dim() * 512) + (2 * static_cast<std::int64_t>(tensor.scalar_type())) +
         tensor.unsafeGetTensorImpl()->is_wrapped_number());
     std::ranges::for_each(tensor.sizes(), add);
     if (tensor.layout() == at::kStrided) std::ranges::for_each(tensor.strides(), add);
@@ -190,7 +190,7 @@ std::optional<ResultLayouts> ResultLayouts::of(const c10::Stack& results) {
   const auto has_tensors = [](const c10::IValue& one) { return one.isTensor() || one.isList(); };
   bool is_plain = std::ranges::any_of(results, has_tensors);
   ResultLayouts layouts;
-  const at::Tensor placeholder = at::detail::empty_meta({0}, at::kFloat);
+  at::Tensor placeholder = at::detail::empty_meta({0}, at::kFloat);
   layouts.results = map_tensors(results, [&](const at::Tensor& tensor) {
     is_plain &= tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
                 !tensor._is_zerotensor();

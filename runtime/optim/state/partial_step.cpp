@@ -31,6 +31,7 @@ void step_in_pieces(StateStore& store, optim::Optimizer& optimizer, std::size_t 
   const StateFields whole = fields_of(has_state ? *optimizer.state().at(key) : *fresh).value();
   const std::int64_t steps_before = whole.step != nullptr ? *whole.step : 0;
   std::vector<at::Tensor*> fields;
+  fields.reserve(whole.tensors.size());
   for (const auto& [name, tensor] : whole.tensors) fields.push_back(tensor);
 
   const at::Tensor weights = stepped.detach().contiguous();
