@@ -23,7 +23,13 @@ def largest(folder: Path, on_disk: str) -> Comparison:
         json.dumps({"model_type": "gpt2", "byte_level": True, **CONFIG_774M})
     )
     command = [*muster_train(1, *EARLY, on_disk), "--model", str(folder), "--data", __file__]
-    command += ["--batch-size=2", "--seq-len=128", "--steps=3", f"--metrics={folder / 'metrics'}"]
+    command += [
+        "--batch-size=2",
+        "--seq-len=128",
+        "--steps=3",
+        "--lr=1e-5",
+        f"--metrics={folder / 'metrics'}",
+    ]
     peak = max(samples(command, folder / "output", with_files=True)) / 1024
     first, *_, last = map(json.loads, (folder / "metrics").read_text().splitlines())
     if not last["loss"] < first["loss"]:

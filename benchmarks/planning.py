@@ -12,11 +12,12 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.common import TIMEOUT_SECONDS, Command, print_table, program
-from benchmarks.memory import peaks_of_processes
+from benchmarks.memory import samples_by_process
 from benchmarks.tensor_parallel import llama
 
 MIB = 2**20
 MOST_ERROR = 0.1
+STEPS = 3
 MODELS: dict[str, dict[str, Any]] = {
     "GPT-2 124M": {"model_type": "gpt2"},
     "GPT-2 30M": {"model_type": "gpt2", "n_layer": 6, "n_embd": 384, "n_head": 6},
@@ -80,8 +81,14 @@ def peak_mib(model: Path, found: dict[str, Any], train: Command) -> float:
     save_file({"input_ids": ids, "labels": ids.clone()}, model.with_name("data.safetensors"))
     command = [program("muster"), "launch", "--config-file=none", *found["flags"]]
     command += [program("muster-train"), "--model", str(model), *found["train_flags"], *train]
-    command += ["--data", str(model.with_name("data.safetensors")), "--steps=3"]
-    return max(peaks_of_processes(command, model.with_name("output")))
+    command += ["--data", str(model.with_name("data.safetensors")), f"--steps={STEPS}"]
+    metrics = model.with_name("metrics")
+    metrics.write_text("")
+    job = samples_by_process([*command, f"--metrics={metrics}"], model.with_name("output"), False)
+    # As ranks end, the pages that they shared fall to those that are left.
+    return max(
+        max(sample.values(), default=0) for sample in job if metrics.read_text().count("\n") < STEPS
+    )
 
 
 def measure() -> None:

@@ -275,14 +275,18 @@ class StageTimeline {
   }
 
   void note(Moment moment) {
-    // What ranks exchange lies in their shared segment, whose pages serve nothing else.
+    // What ranks exchange lies in their shared segment, whose pages serve nothing else. Small
+    // units split the room that a large one has left, so its gradients cannot count on that.
     const bool is_apart =
         !candidate_.on_gpus && candidate_.is_fsdp() && !candidate_.reduces_in_place();
-    Moment exchanged;
-    (is_apart ? exchanged : moment).gradients += collected_;
-    (is_apart ? exchanged : moment).copies += gathered_;
+    if (is_apart) {
+      highest_apart_.gradients = std::max(highest_apart_.gradients, collected_);
+      highest_apart_.copies = std::max(highest_apart_.copies, gathered_);
+    } else {
+      moment.gradients += collected_;
+      moment.copies += gathered_;
+    }
     if (moment.total() > highest_.total()) highest_ = moment;
-    if (exchanged.total() > highest_apart_.total()) highest_apart_ = exchanged;
   }
 
   /// LibTorch's own step makes two tensors of each one's size.
