@@ -3,14 +3,11 @@
 #include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
-#include <sys/mman.h>
 #include <torch/library.h>
 
-#include <bit>
-
 #include "base/fail.h"
-#include "base/text.h"
 #include "core/tensor/below_autograd.h"
+#include "core/tensor/dataless/blank_pages.h"
 #include "core/tensor/dataless/layouts.h"
 #include "core/tensor/operator_call.h"
 #include "core/tensor/storage.h"
@@ -23,26 +20,6 @@ constexpr std::int64_t kRealIntegers = std::int64_t{1} << 20;
 constexpr std::int64_t kRealFloats = std::int64_t{1} << 12;
 
 thread_local DatalessRun::State* running = nullptr;
-
-/// Pages that take no memory unless code writes to them past the operators.
-class BlankPages {
- public:
-  std::shared_ptr<void> at_least(std::size_t bytes) {
-    if (pages_ && bytes <= size_) return pages_;
-    const std::size_t size = std::bit_ceil(std::max<std::size_t>(bytes, 1 << 20));
-    void* const start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) {
-      fail("cannot trace a tensor of {}: {}; see `ulimit -v`", size_text(bytes), errno_text());
-    }
-    size_ = size;
-    return pages_ = {start, [size](void* pages) { ::munmap(pages, size); }};
-  }
-
- private:
-  std::shared_ptr<void> pages_;
-  std::size_t size_ = 0;
-};
 
 struct Buffer {
   std::weak_ptr<DatalessRun::Listener> listener;
