@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 
@@ -18,5 +19,9 @@ inline constexpr std::array<std::string_view, 11> kPlannedSettings = {
     "activation_checkpointing",
     "optimizer_state_dir",
     "gradient_accumulation_steps"};
+
+inline bool is_planned(std::string_view name) {
+  return std::ranges::find(kPlannedSettings, name) != kPlannedSettings.end();
+}
 
 }  // namespace muster

@@ -86,9 +86,7 @@ class Dispatch {
     if (options_.offload_folder.empty()) {
       fail(
           "the device map puts '{}' on disk, but no checkpoint holds it as it is to be used ({} "
-          "such "
-          "tensors in all); "
-          "name an offload_folder to write them to",
+          "such tensors in all); name an offload_folder to write them to",
           homeless.front()->name(), homeless.size());
     }
     ScratchFile file(options_.offload_folder);

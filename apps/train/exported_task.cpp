@@ -1,7 +1,6 @@
 #include "apps/train/file_task.h"
 #include "apps/train/output.h"
 #include "apps/train/token_dataset.h"
-#include "models/hub/file_kinds.h"
 #include "models/hub/model_files.h"
 #include "models/hub/model_folder.h"
 
@@ -108,10 +107,7 @@ class ExportedTask final : public FileTask {
 std::unique_ptr<Task> make_exported_task(Accelerator& accelerator, const Arguments& arguments) {
   nlohmann::json request = {
       {"do", "export"}, {"model", arguments.model.string()}, {"tensors", nullptr}};
-  if (!arguments.data.empty() &&
-      hub::DataKind::of(arguments.data).form == hub::DataKind::Form::kTensors) {
-    request["tensors"] = arguments.data.string();
-  }
+  if (has_tensors(arguments)) request["tensors"] = arguments.data.string();
   const std::string preface =
       fmt::format("{} is a {} model, which is trained through torch.export", arguments.model_name,
                   hub::ModelFolder::foreign_type(arguments.model).value_or(""));

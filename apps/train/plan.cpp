@@ -62,8 +62,7 @@ json json_of(const TrainingPlan& plan) {
   const MemoryUse& peak = plan.peak;
   json quantize;
   if (plan.quantization) quantize = plan.quantization == Quantization::kInt8 ? "int8" : "int4";
-  return {{"flags", plan.flags},
-          {"settings", plan.settings},
+  return {{"settings", plan.settings},
           {"batch_size", plan.batch_size},
           {"global_batch_size", plan.global_batch_size},
           {"quantize", quantize},

@@ -21,11 +21,6 @@ std::int64_t within_context(std::int64_t length, const models::TextTraits& model
       {length, model.max_positions.value_or(length), model.context_length.value_or(length)});
 }
 
-bool has_tensors(const Arguments& arguments) {
-  return !arguments.data.empty() &&
-         hub::DataKind::of(arguments.data).form == hub::DataKind::Form::kTensors;
-}
-
 std::optional<std::int64_t> length_in_data(const Arguments& arguments, const char* name) {
   for (const TensorInfo& tensor :
        has_tensors(arguments) ? describe_tensors(arguments.data) : std::vector<TensorInfo>()) {
@@ -171,6 +166,11 @@ TokenData read_tokens(PartialState& job, apps::TextHelper& helper, const fs::pat
     job.print(file.string(), ": ", note.get<std::string>());
   }
   return {map_token_files(made, traits.has_encoder()), model.is_byte_level};
+}
+
+bool has_tensors(const Arguments& arguments) {
+  return !arguments.data.empty() &&
+         hub::DataKind::of(arguments.data).form == hub::DataKind::Form::kTensors;
 }
 
 std::int64_t example_length_for(const Arguments& arguments, const TextModel& model) {

@@ -29,6 +29,9 @@ TokenData read_tokens(PartialState& job, apps::TextHelper& helper,
                       const std::filesystem::path& file, const Arguments& arguments,
                       const TextModel& model);
 
+/// Whether --data is a file of tensors.
+bool has_tensors(const Arguments& arguments);
+
 /// See `Task`.
 std::int64_t example_length_for(const Arguments& arguments, const TextModel& model);
 TensorMap example_tokens(const Arguments& arguments, const TextModel& model, std::int64_t rows,

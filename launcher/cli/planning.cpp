@@ -39,8 +39,7 @@ SettingTexts kept_settings(const configuration::Layer& given, const PlanRequest&
     const bool is_chosen =
         name == "gradient_accumulation_steps"
             ? plan.global_batch_size.has_value()
-            : std::ranges::find(kPlannedSettings, name) != kPlannedSettings.end() ||
-                  name.starts_with("pp_") || name == "fsdp_shard_size";
+            : is_planned(name) || name.starts_with("pp_") || name == "fsdp_shard_size";
     if (plan.only_predicts || !is_chosen || value.origin.level != configuration::Level::kFile) {
       kept[name] = setting_named(name).print(settings);
     }
@@ -114,9 +113,8 @@ std::vector<std::string> launch_flags(const nlohmann::json& plan,
     const std::string text =
         chosen.contains(setting.name) ? chosen.at(setting.name) : setting.print({});
     const bool is_moot = setting.name.starts_with("fsdp_") && chosen.at("use_fsdp") == "false";
-    const bool is_planned =
-        std::ranges::find(kPlannedSettings, setting.name) != kPlannedSettings.end();
-    const bool is_known = is_from_file && text == setting.print(before) && !is_planned && !is_count;
+    const bool is_known =
+        is_from_file && text == setting.print(before) && !is_planned(setting.name) && !is_count;
     const bool is_default = text == setting.print({}) && text == setting.print(before);
     if (is_moot || is_known || is_default ||
         (before.is_elastic() && (is_count || !chosen.contains(setting.name)))) {

@@ -227,9 +227,7 @@ class Search {
   TrainingPlan plan_for(const Candidate& one, const Peak& peak, double relative_time) const {
     WorldSettings settings = options_.settings;
     for (const Setting& setting : setting_table()) {
-      const bool is_planned =
-          std::ranges::find(kPlannedSettings, setting.name) != kPlannedSettings.end();
-      if (is_planned || !setting.is_default(one.settings)) {
+      if (is_planned(setting.name) || !setting.is_default(one.settings)) {
         settings[setting.name] = setting.print(one.settings);
       }
     }

@@ -125,8 +125,7 @@ void Training::mention_plain_state(const OptimizerRecord& record) const {
   if (state_store_.is_plain() || is_stock(typeid(optimizer))) return;
   core::warn(
       fmt::format("{} keeps its state in its own way, so --optimizer-state-dtype and "
-                  "--optimizer-state-dir have "
-                  "no effect on it",
+                  "--optimizer-state-dir have no effect on it",
                   c10::demangle(typeid(optimizer).name())));
 }
 
