@@ -56,15 +56,19 @@ find_library(LibTorchCuda_RUNTIME NAMES libcudart.so.13 cudart NAMES_PER_DIR
   HINTS ${cuda_roots} PATH_SUFFIXES lib lib64)
 
 # LibTorch and cuDNN load NVRTC by name, and NVRTC its built-ins. A wheel's lie where the loader does
-# not look, so Python loads them ahead, and we link them. A toolkit's are found without that.
+# not look, so Python loads them ahead, and we link them. Muster's own kernels need it too.
 file(GLOB LibTorchCuda_NVRTC
   "${wheels}/cu[0-9]*/lib/libnvrtc.so.*" "${wheels}/cu[0-9]*/lib/libnvrtc-builtins.so.*"
   "${wheels}/cuda_nvrtc/lib/libnvrtc.so.*" "${wheels}/cuda_nvrtc/lib/libnvrtc-builtins.so.*")
+if(NOT LibTorchCuda_NVRTC)
+  find_library(LibTorchCuda_TOOLKIT_NVRTC nvrtc HINTS ${cuda_roots} PATH_SUFFIXES lib lib64)
+  set(LibTorchCuda_NVRTC "${LibTorchCuda_TOOLKIT_NVRTC}")
+endif()
 
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(LibTorchCuda REQUIRED_VARS
   LibTorchCuda_LIBRARY LibTorchCuda_C10_LIBRARY LibTorchCuda_INCLUDE_DIR LibTorchCuda_CRT_DIR
-  LibTorchCuda_NCCL_DIR LibTorchCuda_RUNTIME)
+  LibTorchCuda_NCCL_DIR LibTorchCuda_RUNTIME LibTorchCuda_NVRTC)
 
 if(LibTorchCuda_FOUND AND NOT TARGET LibTorch::Cuda)
   add_library(LibTorch::Cuda INTERFACE IMPORTED GLOBAL)

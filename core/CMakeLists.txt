@@ -76,10 +76,16 @@ else()
 endif()
 
 if(MUSTER_HAS_NCCL)
-  target_sources(muster-core PRIVATE comm/device/nccl.cpp)
+  muster_source_group(muster-core cuda
+    comm/device/nccl.cpp kernels/gpu/kernels.cpp kernels/gpu/nvrtc.cpp)
+  # NVRTC compiles it at run time, so it goes in as a string.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/gpu/kernels.cu)
+  file(READ kernels/gpu/kernels.cu source)
+  file(CONFIGURE OUTPUT generated/gpu_kernels.inc CONTENT "R\"cuda(@source@)cuda\"" @ONLY)
+  target_include_directories(muster-core PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
   target_link_libraries(muster-core PRIVATE LibTorch::Cuda)
 else()
-  muster_source_group(muster-core comm comm/device/no_nccl.cpp)
+  muster_source_group(muster-core comm comm/device/no_nccl.cpp kernels/gpu/no_kernels.cpp)
 endif()
 
 # Their loops must be vectorised.

@@ -68,6 +68,17 @@ set_tests_properties(Offload/gpu PROPERTIES
 gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
   PROPERTIES PROCESSORS 2 TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle LABELS jobs)
 
+if(MUSTER_HAS_NCCL)
+  # Muster's own CUDA kernels.
+  muster_test_program(gpu-tests gpu muster::runtime muster-core GTest::gtest_main)
+  target_include_directories(gpu-tests SYSTEM PRIVATE
+    "${LibTorchCuda_INCLUDE_DIR}" "${LibTorchCuda_CRT_DIR}")
+  add_test(NAME Kernels/nvrtc COMMAND gpu-tests --gtest_filter=Nvrtc.*)
+  add_test(NAME Kernels/gpu COMMAND gpu-tests --gtest_filter=OnGpu.*)
+  set_tests_properties(Kernels/nvrtc Kernels/gpu PROPERTIES
+    TIMEOUT 120 SKIP_REGULAR_EXPRESSION "there is no GPU")
+endif()
+
 # Test programs read the oracle's results from their working folder.
 add_test(NAME oracle COMMAND oracle)
 set_tests_properties(oracle PROPERTIES FIXTURES_SETUP oracle TIMEOUT 120)

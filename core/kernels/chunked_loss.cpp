@@ -8,6 +8,7 @@
 
 #include <ATen/ops/zeros.h>
 #include "base/fail.h"
+#include "core/kernels/gpu/kernels.h"
 #include "core/kernels/loops.h"
 #include "core/kernels/parallel_for.h"
 #include "core/layout/operand_check.h"
@@ -21,12 +22,14 @@ namespace {
 /// to be fast. A GPU needs more work to be busy.
 constexpr std::int64_t kMaxLogitsOnCpu = std::int64_t{1} << 24;
 constexpr std::int64_t kMaxLogitsOnDevice = std::int64_t{1} << 26;
+/// Where they are scored in place, there is room for this many bytes of them.
+constexpr std::int64_t kMaxLogitBytesInPlace = std::int64_t{1} << 29;
 constexpr std::int64_t kMinChunkRows = 128;
 /// Tensor cores want rows of logits that are aligned, as those of GPT-2's 50,257 are not.
 constexpr std::int64_t kClassAlignment = 64;
 constexpr std::int64_t kWidenedAtOnce = std::int64_t{1} << 22;
 
-/// The next two return the losses of one chunk. Given `factors`, they also replace the logits by
+/// The next three return the losses of one chunk. Given `factors`, they also replace the logits by
 /// their gradient.
 at::Tensor score_by_loops(const at::Tensor& logits, const at::Tensor& labels,
                           const at::Tensor& factors, float smoothing) {
@@ -72,6 +75,16 @@ at::Tensor score_by_operators(at::Tensor logits, const at::Tensor& labels,
   return losses;
 }
 
+at::Tensor score(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& factors,
+                 double smoothing) {
+  if (logits.scalar_type() == at::kDouble || (!logits.is_cpu() && !logits.is_cuda())) {
+    return score_by_operators(logits, labels, factors, smoothing);
+  }
+  if (DatalessRun::stands_for_gpu()) return at::empty({logits.size(0)}, at::kFloat);
+  const auto score_in_place = logits.is_cuda() ? gpu::score_rows : score_by_loops;
+  return score_in_place(logits, labels, factors, static_cast<float>(smoothing));
+}
+
 /// The same where this rank has the logits of only the classes in `rows`. Collective.
 at::Tensor score_across_ranks(const at::Tensor& logits, const at::Tensor& labels,
                               const at::Tensor& factors, double smoothing, const Slicing& slicing,
@@ -106,8 +119,12 @@ at::Tensor score_across_ranks(const at::Tensor& logits, const at::Tensor& labels
 /// `sum` is undefined at first.
 void add_product(at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
                  at::ScalarType sum_type) {
+  const bool is_widened = left.scalar_type() != sum_type && left.is_cuda() &&
+                          gpu::has_widening_products(left.device(), left.scalar_type());
   if (!sum.defined()) {
-    sum = at::mm(left, right).to(sum_type);
+    sum = is_widened ? at::mm(left, right, sum_type) : at::mm(left, right).to(sum_type);
+  } else if (is_widened) {
+    at::addmm_out(sum, sum, left, right, sum_type);
   } else if (left.scalar_type() == sum_type) {
     sum.addmm_(left, right);
   } else {
@@ -146,11 +163,15 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
     if (bias.defined()) bias = at::constant_pad_nd(bias, {0, padding});
   }
   const std::int64_t rows = loss.input.size(0);
-  const std::int64_t max_rows =
-      std::max((is_on_cpu ? kMaxLogitsOnCpu : kMaxLogitsOnDevice) /
-                   (slice != nullptr ? slice->slicing.owners.size() / slice->slicing.group->size()
+  std::int64_t max_logits = is_on_cpu ? kMaxLogitsOnCpu : kMaxLogitsOnDevice;
+  if (slice == nullptr && loss.sum_type() == at::kFloat &&
+      (loss.input.is_cuda() || DatalessRun::stands_for_gpu())) {
+    max_logits = kMaxLogitBytesInPlace / static_cast<std::int64_t>(c10::elementSize(loss.dtype));
+  }
+  const std::int64_t max_rows = std::max(
+      max_logits / (slice != nullptr ? slice->slicing.owners.size() / slice->slicing.group->size()
                                      : classes),
-               kMinChunkRows);
+      kMinChunkRows);
   const std::int64_t chunks = std::max<std::int64_t>((rows + max_rows - 1) / max_rows, 1);
 
   std::vector<at::Tensor> losses;
@@ -173,11 +194,8 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
     if (slice != nullptr) {
       losses.push_back(score_across_ranks(logits, labels, own, loss.label_smoothing, slice->slicing,
                                           slice->rows));
-    } else if (logits.is_cpu() && !DatalessRun::stands_for_gpu() && loss.sum_type() == at::kFloat) {
-      losses.push_back(
-          score_by_loops(logits, labels, own, static_cast<float>(loss.label_smoothing)));
     } else {
-      losses.push_back(score_by_operators(logits, labels, own, loss.label_smoothing));
+      losses.push_back(score(logits, labels, own, loss.label_smoothing));
     }
     if (wanted[0]) d_inputs.push_back(at::mm(padded, weight));
     if (wanted[1] && leaves_product) {

@@ -115,6 +115,7 @@ Settings settings_of_this_process() {
   };
   if (!is_asked_for("cpu_allocator_cache")) settings.cpu_allocator_cache = false;
   if (!is_asked_for("cpu_matmul")) settings.cpu_matmul = CpuMatmul::kLibtorch;
+  if (!is_asked_for("gpu_kernels")) settings.gpu_kernels = false;
   return settings;
 }
 
@@ -245,6 +246,7 @@ void Job::close() noexcept {
     core::warn("the ranks did not part cleanly: " + core::plain_message(error));
   }
   signal_handlers.reset();
+  gpu_kernels.reset();
   cpu_kernels.reset();
   cpu_allocator.reset();
 }
@@ -257,6 +259,7 @@ Job& Job::join(Settings settings, core::Membership membership, const Connect& co
   if (job->settings.cpu_matmul != CpuMatmul::kLibtorch) {
     job->cpu_kernels = take_cpu_kernels(job->settings.cpu_matmul);
   }
+  if (job->settings.gpu_kernels) job->gpu_kernels = take_gpu_kernels();
   job->transport = connect(job->settings, job->membership);
   job->world = &job->transport->world();
   AllJobs& all = AllJobs::get();

@@ -37,6 +37,7 @@ struct Job {
   // What it has taken of the process. See runtime/ranks/takeover.h.
   std::shared_ptr<void> cpu_allocator{};
   std::shared_ptr<void> cpu_kernels{};
+  std::shared_ptr<void> gpu_kernels{};
   std::shared_ptr<void> signal_handlers{};
   /// See `state::preemptions`.
   std::uint64_t preemptions_seen = 0;

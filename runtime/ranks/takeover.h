@@ -32,6 +32,7 @@ class Takeover {
 std::shared_ptr<void> take_cpu_allocator();
 /// If they are taken already, the first choice stays.
 std::shared_ptr<void> take_cpu_kernels(CpuMatmul choice);
+std::shared_ptr<void> take_gpu_kernels();
 
 /// Whether the program has handed the process to `muster::run`.
 bool is_inside_run();

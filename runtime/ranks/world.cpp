@@ -16,7 +16,8 @@ namespace muster {
 namespace {
 
 Settings parse_world_settings(const WorldSettings& given) {
-  Settings settings{.cpu_allocator_cache = false, .cpu_matmul = CpuMatmul::kLibtorch};
+  Settings settings{
+      .cpu_allocator_cache = false, .cpu_matmul = CpuMatmul::kLibtorch, .gpu_kernels = false};
   for (const auto& [key, text] : given) {
     const Setting* setting = find_setting(lower_snake(key));
     if (setting == nullptr) {

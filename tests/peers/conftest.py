@@ -15,3 +15,14 @@ def own_token_cache(tmp_path_factory, monkeypatch):
         (home / "muster/envs").symlink_to(real / "muster/envs")
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+
+
+@pytest.fixture
+def figure(record_property):
+    """Puts a line into the report of scripts/gpu-check, and into the output."""
+
+    def note(text):
+        print(text)
+        record_property("figure", text)
+
+    return note

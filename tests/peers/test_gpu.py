@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gpus import DEVICE, HAS_GPU, launcher, on_gpus
 from inference import FLAN, Inference, prompts, random_model
 from jobs import BIN, SmallRun, Training, kill_a_rank_after, load_strictly, loss_of, run
 from safetensors.torch import load_file
@@ -16,13 +17,10 @@ from torch.nn.utils import parameters_to_vector
 from transformers import LlamaConfig, LlamaForCausalLM
 
 REHEARSING = os.environ.get("TEST_DEVICE") == "cpu"
-DEVICE = "cpu" if REHEARSING else "cuda"
 #: As a device map names it.
 GPU = "cpu" if REHEARSING else 0
 
-pytestmark = pytest.mark.skipif(
-    not REHEARSING and not torch.cuda.is_available(), reason="there is no GPU"
-)
+pytestmark = pytest.mark.skipif(not REHEARSING and not HAS_GPU, reason="there is no GPU")
 
 BF16 = ["--mixed-precision", "bf16"]
 FSDP = ["--use-fsdp"]
@@ -37,32 +35,6 @@ MAPS = {
 @pytest.fixture(autouse=True)
 def _full_float32(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-
-
-@pytest.fixture
-def figure(record_property):
-    """Puts a line into the report of scripts/gpu-check."""
-    return lambda text: record_property("figure", text)
-
-
-def launcher(ranks, flags):
-    """With too few GPUs, the ranks pose as machines, as in tests/ranks/rank-tests.sh."""
-    # A hang must end in a message, well within the time of a stage.
-    words = [BIN / "muster", "launch", "--num-processes", ranks, "--timeout", 120, *flags]
-    if REHEARSING:
-        return [*words, "--cpu"]
-    pose = "NCCL_HOSTID=$RANK NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo"
-    shared = ranks > torch.cuda.device_count()
-    return [
-        *words,
-        "--backend",
-        "nccl",
-        *(["sh", "-c", f'{pose} exec "$@"', "-"] if shared else []),
-    ]
-
-
-def on_gpus(ranks, flags, *command):
-    return run(*launcher(ranks, flags), *command)
 
 
 def train_under_autocast(job):

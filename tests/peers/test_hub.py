@@ -1,10 +1,12 @@
+from contextlib import nullcontext
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from jobs import BIN, Training, kill_a_rank_after, launch, load_strictly, loss_of
+from gpus import DEVICE, HAS_GPU, launcher, on_gpus
+from jobs import Training, kill_a_rank_after, launch, load_strictly, loss_of
 from muster_text.hub import fetch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer, GPT2LMHeadModel
@@ -65,7 +67,7 @@ class Bf16Instructions(TorchDispatchMode):
 def bf16_accelerator():
     """Accelerate keeps one state for the process, which other tests share."""
     AcceleratorState._reset_state(reset_partial_state=True)
-    yield Accelerator(cpu=True, mixed_precision="bf16")
+    yield Accelerator(cpu=not HAS_GPU, mixed_precision="bf16")
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
@@ -74,17 +76,17 @@ def train_in_accelerate(accelerator, job):
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), job.lr))
     losses = []
     for batch in job.batches:
-        with Bf16Instructions():
-            loss = loss_of(model, batch)
+        with nullcontext() if HAS_GPU else Bf16Instructions():
+            loss = loss_of(model, {name: tensor.to(DEVICE) for name, tensor in batch.items()})
             accelerator.backward(loss)
         accelerator.clip_grad_norm_(model.parameters(), job.max_norm)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return accelerator.unwrap_model(model, keep_fp32_wrapper=False), losses
+    return accelerator.unwrap_model(model, keep_fp32_wrapper=False).cpu(), losses
 
 
-def test_fine_tunes_smollm2_sharded_in_bf16_through_a_kill(tmp_path, bf16_accelerator):
+def test_fine_tunes_smollm2_sharded_in_bf16_through_a_kill(tmp_path, bf16_accelerator, figure):
     published = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", with_weights=True)
     *batches, held_out = batches_of_text(AutoTokenizer.from_pretrained(published), 21, 4, 64)
     job = Training(tmp_path, published, batches, lr=5e-5, max_norm=1)
@@ -92,10 +94,9 @@ def test_fine_tunes_smollm2_sharded_in_bf16_through_a_kill(tmp_path, bf16_accele
     command = [*job.command(2), "--checkpoint-dir", tmp_path / "checkpoints", "--resume"]
     command += ["--checkpoint-every", 10, "--keep-checkpoints", 1]
 
-    launcher = [BIN / "muster", "launch", "--cpu", "--num-processes", 2, *flags]
-    kill_a_rank_after(12, job, launcher, command)
+    kill_a_rank_after(12, job, launcher(2, flags), command)
     assert not (job.output / "model.safetensors").exists()
-    assert "resuming after step 10" in launch(2, *flags, *command)
+    assert "resuming after step 10" in on_gpus(2, flags, *command)
     losses = job.losses_of_muster()
     theirs, expected = train_in_accelerate(bf16_accelerator, job)
     with torch.no_grad():
@@ -103,8 +104,8 @@ def test_fine_tunes_smollm2_sharded_in_bf16_through_a_kill(tmp_path, bf16_accele
             loss_of(model, held_out).item()
             for model in (load_strictly(published), load_strictly(job.output), theirs)
         )
-    print(f"Muster     {losses}, held out {before} -> {after}")
-    print(f"Accelerate {expected}, held out {before} -> {expected_after}")
+    figure(f"On {DEVICE}: Muster {losses}, held out {before} -> {after}")
+    figure(f"Accelerate {expected}, held out {before} -> {expected_after}")
 
     rounding = torch.finfo(torch.bfloat16).eps
     assert losses == pytest.approx(expected, rel=rounding)

@@ -41,6 +41,9 @@ def parse_arguments(build_folder: Path) -> argparse.Namespace:
     parser.add_argument(
         "--rehearse", action="store_true", help="use CPUs and the mock device, and no GPU"
     )
+    parser.add_argument(
+        "--prebuilt", action="store_true", help="build nothing: the programs came from elsewhere"
+    )
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.stages) - set(purposes):
         parser.error(f"there is no stage {min(unknown)}; choose from {', '.join(purposes)}")
@@ -48,6 +51,10 @@ def parse_arguments(build_folder: Path) -> argparse.Namespace:
         parser.error(f"--limit is {arguments.limit}; it must be 1 or more")
     if not arguments.rehearse and not machine.gpus():
         parser.error("nvidia-smi lists no GPU; --rehearse and scripts/cuda-check need none")
+    if arguments.prebuilt:
+        if "build" in arguments.stages:
+            parser.error("--prebuilt builds nothing; leave it out, or the stage build")
+        del purposes["build"]
     arguments.stages = list(dict.fromkeys(arguments.stages or purposes))
     arguments.output = arguments.output.resolve()
     try:
@@ -68,7 +75,7 @@ def main() -> int:
     stages = all_stages(build_folder, arguments.rehearse)
     report = Report(arguments.output, stages, machine.describe(ROOT), arguments.rehearse)
     progress = {each.stage.name: each for each in report.progress}
-    runner = Runner(report, arguments.limit, build)
+    runner = Runner(report, arguments.limit, None if arguments.prebuilt else build)
     try:
         for name in arguments.stages:
             runner.run(progress[name])

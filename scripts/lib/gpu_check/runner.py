@@ -41,10 +41,10 @@ def run_check(check: Check, log: Path, seconds: float) -> Outcome:
 
 
 class Runner:
-    """`build` gives the check that builds some targets."""
+    """`build` gives the check that builds some targets. Without it, all are taken to be built."""
 
     def __init__(
-        self, report: Report, seconds: float, build: Callable[[Sequence[str]], Check]
+        self, report: Report, seconds: float, build: Callable[[Sequence[str]], Check] | None
     ) -> None:
         self._report, self._seconds, self._build = report, seconds, build
         self._built: set[str] = set()
@@ -75,7 +75,7 @@ class Runner:
 
     def _provide(self, targets: Sequence[str], progress: Progress, deadline: float) -> bool:
         """Builds them if need be, and tells whether they are there."""
-        if self._built.issuperset(targets):
+        if self._build is None or self._built.issuperset(targets):
             return True
         if any(broken.issubset(targets) for broken in self._broken):
             return False

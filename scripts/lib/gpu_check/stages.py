@@ -15,7 +15,7 @@ RESULTS = "<results>"
 
 PROGRAMS = ("muster-programs",)
 RANK_TESTS = (*PROGRAMS, "rank-tests", "oracle")
-EVERYTHING = (*RANK_TESTS, "offload-tests", "job-tests")
+EVERYTHING = (*RANK_TESTS, "gpu-tests", "offload-tests", "job-tests")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,6 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
     common = {
         "MUSTER_BIN_DIR": str(build_folder / "bin"),
         "PYTHONUNBUFFERED": "1",
-        "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TRANSFORMERS_VERBOSITY": "error",
     }
@@ -54,8 +53,8 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
     # The tests' models are tiny, and many run at once.
     for_tests = common | {"OMP_NUM_THREADS": "1"}
 
-    def pytest(selection: str, workers: str = at_once) -> Check:
-        command = [sys.executable, "-m", "pytest", str(ROOT / "tests/peers/test_gpu.py"), "-v"]
+    def pytest(selection: str, workers: str = at_once, file: str = "test_gpu.py") -> Check:
+        command = [sys.executable, "-m", "pytest", str(ROOT / "tests/peers" / file), "-v"]
         command += ["-k", selection, "-n", workers, "-p", "no:cacheprovider"]
         command += ["--junit-xml", RESULTS, "-o", "junit_family=xunit1"]
         device = {"TEST_DEVICE": "cpu" if rehearse else "gpu"}
@@ -64,7 +63,8 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
     def ctest(needs: Sequence[str], *selection: str) -> Check:
         slots = str(3 * int(at_once))  # A test of ranks takes three.
         command = ["ctest", "--test-dir", str(build_folder), *selection, "--parallel", slots]
-        command += ["--output-on-failure", "--no-tests=error", "--output-junit", RESULTS]
+        # Verbose, or a test that is cut off would leave nothing in the log.
+        command += ["--verbose", "--no-tests=error", "--output-junit", RESULTS]
         return Check("The device tests", command, read_tests, needs, for_tests)
 
     def benchmark(name: str) -> Check:
@@ -75,13 +75,18 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
     device = "mock" if rehearse else "gpu"
     two_ranks = rf"^Ranks\.(Ddp|FsdpBySize)\.2/{device}$"
     offload = rf"^Ranks\.Offload\../{device}$|" + (r"^OnDevices\." if rehearse else "^Offload/gpu$")
+    kernels = "^Kernels/nvrtc" if rehearse else "^Kernels/"
     # Only CUDA pins memory in place, so on the mock this one would skip itself.
     gpu_only = ["-E", "PinningMakesNoSecondCopy"] if rehearse else []
     step_tests, nccl_tests = "beside_pytorch", "killed_and_resumed or mixed_precision"
     offload_tests = "offload or weights_rest or classifies"
     return [
         Stage("build", "the programs and the tests", [build(EVERYTHING)]),
-        Stage("step", "bf16 steps on one rank, beside PyTorch", [pytest(step_tests, workers="0")]),
+        Stage(
+            "step",
+            "bf16 steps on one rank, beside PyTorch; Muster's kernels",
+            [pytest(step_tests, workers="0"), ctest(["gpu-tests"], "-R", kernels)],
+        ),
         Stage(
             "nccl",
             "two ranks; a sharded bf16 job is killed, resumed and loaded",
@@ -101,10 +106,15 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
             [benchmark("gpu"), benchmark("gpu-offload")],
         ),
         Stage(
+            "published",
+            "SmolLM2-135M-Instruct is fine-tuned through a kill, beside Accelerate",
+            [pytest("smollm2", workers="0", file="test_hub.py")],
+        ),
+        Stage(
             "tests",
             "all other tests of the device",
             [
-                ctest(EVERYTHING, "-R", f"/{device}", "-E", f"{two_ranks}|{offload}"),
+                ctest(EVERYTHING, "-R", f"/{device}", "-E", f"{kernels}|{two_ranks}|{offload}"),
                 pytest(f"not ({step_tests} or {nccl_tests} or {offload_tests})"),
             ],
         ),
