@@ -54,8 +54,9 @@ double peak_flops() {
 double peak_flops() { throw Error("the peak is measured only on x86-64"); }
 #endif
 
-constexpr std::array kRoutines = {Gemm::kBlas, Gemm::kBlasInPanels, Gemm::kOnednn};
-constexpr std::array kNames = {"BLAS", "In panels", "oneDNN"};
+constexpr std::array kRoutines = {Gemm::kBlas, Gemm::kBlasInPanels, Gemm::kOnednn,
+                                  Gemm::kOnednnInPanels};
+constexpr std::array kNames = {"BLAS", "In panels", "oneDNN", "oneDNN in panels"};
 
 /// Of a linear layer.
 enum class Product : std::uint8_t { kOutput, kInputGradient, kWeightGradient };
@@ -64,7 +65,7 @@ enum class Product : std::uint8_t { kOutput, kInputGradient, kWeightGradient };
 void print_row(Product product, const core::GemmShape& shape) {
   constexpr int kRuns = 15;
   constexpr std::array kProducts = {"output", "input's gradient", "weight's gradient"};
-  const auto [rows, inner, columns, batch] = shape;
+  const auto [rows, inner, columns, batch, is_right_by_rows] = shape;
   const bool is_for_weight = product == Product::kWeightGradient;
   const std::int64_t weight_size = columns * (is_for_weight ? rows : inner);
   const torch::Tensor weights = torch::rand({(1 << 25) / weight_size + 1, weight_size});
@@ -77,7 +78,7 @@ void print_row(Product product, const core::GemmShape& shape) {
     if (!core::is_available(routine)) continue;
     const torch::Tensor flat = weights[static_cast<std::int64_t>(turn) % weights.size(0)];
     const torch::Tensor weight =
-        product == Product::kOutput ? flat.view({columns, inner}).t() : flat.view({-1, columns});
+        is_right_by_rows ? flat.view({-1, columns}) : flat.view({columns, inner}).t();
     seconds.at(turn % kRoutines.size()).push_back(seconds_of([&] {
       core::gemm(routine, left, is_for_weight ? other : weight, is_for_weight ? weight : other,
                  /*adds=*/false);
@@ -100,7 +101,7 @@ void print_products() {
   // Tokens, and a linear layer's inputs and outputs.
   for (const auto [tokens, inputs, outputs] :
        {std::array{256, 768, 3072}, {256, 768, 50257}, {1024, 256, 1024}}) {
-    print_row(Product::kOutput, {tokens, inputs, outputs});
+    print_row(Product::kOutput, {tokens, inputs, outputs, 1, /*is_right_by_rows=*/false});
     print_row(Product::kInputGradient, {tokens, outputs, inputs});
     print_row(Product::kWeightGradient, {outputs, tokens, inputs});
   }

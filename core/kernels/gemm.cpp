@@ -36,7 +36,7 @@ void blas_gemm(const at::Tensor& left, const at::Tensor& right, at::Tensor resul
 }  // namespace
 
 bool is_available(Gemm routine) {
-  if (routine != Gemm::kOnednn) return true;
+  if (routine == Gemm::kBlas || routine == Gemm::kBlasInPanels) return true;
   static const bool is_there = has_onednn();
   return is_there;
 }
@@ -46,6 +46,13 @@ void gemm(Gemm routine, const at::Tensor& left, const at::Tensor& right, const a
   const float beta = adds ? 1 : 0;
   if (routine == Gemm::kOnednn) {
     at::native::mkldnn_matmul(left, right, result, beta, 1);
+  } else if (routine == Gemm::kOnednnInPanels) {
+    const std::int64_t depth = kPanelDepth * at::get_num_threads();
+    for (std::int64_t first = 0; first < left.size(-1); first += depth) {
+      at::native::mkldnn_matmul(left.slice(-1, first, first + depth),
+                                right.slice(-2, first, first + depth), result, first > 0 ? 1 : beta,
+                                1);
+    }
   } else if (routine == Gemm::kBlas) {
     blas_gemm(left, right, result, beta);
   } else {

@@ -15,7 +15,13 @@ Gemm fastest_gemm(const GemmShape& shape, const Processor& processor, int thread
   // MKL is at its best on Intel's processors.
   if (!is_large(shape) || !processor.is_amd || !processor.has_avx2) return Gemm::kBlas;
   // On AMD's it leaves AVX-512 unused.
-  if (processor.has_avx512) return Gemm::kOnednn;
+  if (processor.has_avx512) {
+    // As for the gradient of a head's input: a result that stays in the cache, and long sums.
+    constexpr std::int64_t kCachedResult = std::int64_t{1} << 18;
+    const bool is_deep = shape.inner >= 32 * kPanelDepth * threads && shape.is_right_by_rows &&
+                         shape.rows >= 128 && shape.rows * shape.columns <= kCachedResult * threads;
+    return is_deep && shape.batch == 1 ? Gemm::kOnednnInPanels : Gemm::kOnednn;
+  }
   // With AVX2 it is the faster again, but passes over a wide result more often than the cache
   // bears.
   const bool is_wide = shape.rows >= 128 && shape.columns >= 4 * kPanelColumns * threads;

@@ -14,6 +14,8 @@ enum class Gemm : std::uint8_t {
   kBlasInPanels,
   /// The oneDNN that LibTorch contains, and on x86 offers only with AVX-512 or AVX-NE-CONVERT.
   kOnednn,
+  /// The same, called for one panel of the inner dimension after another.
+  kOnednnInPanels,
 };
 
 /// `batch` times [rows, inner] by [inner, columns].
@@ -22,10 +24,13 @@ struct GemmShape {
   std::int64_t inner;
   std::int64_t columns;
   std::int64_t batch = 1;
+  bool is_right_by_rows = true;
 };
 
 /// A panel has this many columns for each thread.
 inline constexpr std::int64_t kPanelColumns = 768;
+/// And one of the inner dimension is this deep for each.
+inline constexpr std::int64_t kPanelDepth = 384;
 
 /// Whether oneDNN's kernel for a new shape is worth compiling.
 bool is_large(const GemmShape& shape);

@@ -37,7 +37,8 @@ Gemm routine_for(const at::Tensor& left, const at::Tensor& right, std::int64_t d
       !at::globalContext().userEnabledMkldnn()) {
     return Gemm::kBlas;
   }
-  const GemmShape shape{left.size(-2), left.size(-1), right.size(-1), dims == 3 ? left.size(0) : 1};
+  const GemmShape shape{left.size(-2), left.size(-1), right.size(-1), dims == 3 ? left.size(0) : 1,
+                        right.stride(-1) == 1};
   if (matmul_choice.forces_onednn) return is_large(shape) ? Gemm::kOnednn : Gemm::kBlas;
   const Gemm routine = fastest_gemm(shape, matmul_choice.processor, at::get_num_threads());
   return at::hasMKL() && is_available(routine) ? routine : Gemm::kBlas;

@@ -44,7 +44,11 @@ std::optional<at::ScalarType> type_to_widen(const OperatorCall& call, c10::Dispa
   if (keys.highestPriorityTypeId() != c10::DispatchKey::CPU) return std::nullopt;
   const auto arguments = call.arguments();
   const at::Tensor& first = arguments.front().toTensor();
-  if (!first.defined() || !is_widened(first.scalar_type())) return std::nullopt;
+  if (!first.defined()) return std::nullopt;
+  // LibTorch's attention multiplies through MKL, which leaves AMD's instructions for bf16 unused.
+  const bool is_emulated = widening_for.is_amd && first.scalar_type() == at::kBFloat16 &&
+                           call.name().find("attention") != std::string_view::npos;
+  if (!is_emulated && !is_widened(first.scalar_type())) return std::nullopt;
   // Attention's log-sum-exp is float32 and its mask may be, and an LSTM's workspace is bytes.
   const bool may_mix = call.name().ends_with("_backward") || call.name().ends_with("_for_cpu");
   bool is_alike = true;

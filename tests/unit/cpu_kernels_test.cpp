@@ -62,6 +62,8 @@ TEST(GemmRule, FollowsTheShapeAndTheProcessor) {
   EXPECT_EQ(core::fastest_gemm(kLogits, kZen3, 1), Gemm::kBlasInPanels);
   EXPECT_EQ(core::fastest_gemm(kLogits, kZen3, 64), Gemm::kBlas);
   EXPECT_EQ(core::fastest_gemm(kLogits, kZen4, 1), Gemm::kOnednn);
+  EXPECT_EQ(core::fastest_gemm({256, 50257, 768}, kZen4, 1), Gemm::kOnednnInPanels);
+  EXPECT_EQ(core::fastest_gemm({256, 50257, 768, 1, false}, kZen4, 1), Gemm::kOnednn);
   EXPECT_EQ(core::fastest_gemm(kLogits, kIceLake, 1), Gemm::kBlas);
   EXPECT_EQ(core::fastest_gemm({256, 3072, 768}, kZen3, 1), Gemm::kBlas);
   EXPECT_EQ(core::fastest_gemm({1, 768, 50257}, kZen4, 1), Gemm::kBlas);
@@ -84,6 +86,18 @@ TEST_F(OnednnMatmul, GivesTheProductsOfFloat64InEveryLayout) {
        {batch.mT(), batch.mT().contiguous(), batch[0].t().expand({5, -1, -1})}) {
     EXPECT_TRUE(same(batch.bmm(right),
                      batch.to(torch::kDouble).bmm(right.to(torch::kDouble)).to(torch::kFloat)));
+  }
+}
+
+TEST_F(OnednnMatmul, AddsUpPanelsOfTheInnerDimension) {
+  torch::set_num_threads(1);
+  const Tensor left = whole_numbers({33, (2 * core::kPanelDepth) + 1});
+  const Tensor right = whole_numbers({left.size(1), 47});
+  const Tensor exact = left.to(torch::kDouble).mm(right.to(torch::kDouble)).to(torch::kFloat);
+  for (const bool adds : {false, true}) {
+    const Tensor result = torch::ones_like(exact);
+    core::gemm(Gemm::kOnednnInPanels, adds ? left : left.t().contiguous().t(), right, result, adds);
+    EXPECT_TRUE(same(result, adds ? exact + 1 : exact));
   }
 }
 
@@ -267,7 +281,11 @@ TEST(Widening, IsForTheTypesThatTheProcessorCannotMultiply) {
   for (const auto& product : products) EXPECT_TRUE(widens(product));
   core::choose_cpu_kernels(CpuMatmul::kAuto, {.has_bf16 = true});
   EXPECT_FALSE(widens(products[0]));
+  EXPECT_FALSE(widens(products.back()));
   EXPECT_TRUE(widens([half = x[0][0].to(torch::kHalf)] { return half.mm(half); }));
+  core::choose_cpu_kernels(CpuMatmul::kAuto, {.is_amd = true, .has_bf16 = true});
+  EXPECT_FALSE(widens(products[0]));
+  EXPECT_TRUE(widens(products.back()));
 }
 
 TEST(Widening, CoversAttentionAndRecurrentLayers) {
