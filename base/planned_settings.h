@@ -20,6 +20,10 @@ inline constexpr std::array<std::string_view, 11> kPlannedSettings = {
     "optimizer_state_dir",
     "gradient_accumulation_steps"};
 
+/// Of a pipeline: the most that a launch takes, and how many each stage has by default.
+inline constexpr int kMaxMicrobatches = 4096;
+inline constexpr int kMicrobatchesPerStage = 4;
+
 inline bool is_planned(std::string_view name) {
   return std::ranges::find(kPlannedSettings, name) != kPlannedSettings.end();
 }

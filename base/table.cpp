@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/planned_settings.h"
 #include "base/text.h"
 
 namespace muster {
@@ -165,7 +166,8 @@ void add_model_parallelism(Group group) {
             "How many ranks divide each sequence among them.");
   group.add("pp_size", codec::integer(&Settings::pp_size, "N", 1, kMaxProcesses),
             "How many ranks divide the layers among them, as the stages of a pipeline.");
-  group.add("pp_microbatches", codec::clearable_integer(&Settings::pp_microbatches, 1, 4096),
+  group.add("pp_microbatches",
+            codec::clearable_integer(&Settings::pp_microbatches, 1, kMaxMicrobatches),
             "The parts into which a pipeline cuts each batch. By default four for each rank of "
             "it.");
   group.add("pp_schedule",

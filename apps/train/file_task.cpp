@@ -93,10 +93,17 @@ Dataset FileTask::read_data(Accelerator& /*accelerator*/, apps::TextHelper& /*he
 
 TensorMap FileTask::example_batch(std::int64_t rows, std::int64_t length) const {
   if (arguments_.data.empty()) return file_.example_inputs(rows, length);
-  TensorMap batch =
-      file_.find_inputs(load_tensors(arguments_.data),
-                        hub::InputCheck("cannot plan for " + arguments_.data.string()));
-  for (auto& [name, column] : batch) column = column.index_select(0, at::zeros({rows}, at::kLong));
+  const auto repeat_first_row = [](TensorMap& columns, std::int64_t count) {
+    for (auto& [name, column] : columns)
+      column = column.index_select(0, at::zeros({count}, at::kLong));
+  };
+  if (first_row_.empty()) {
+    first_row_ = file_.find_inputs(load_tensors(arguments_.data),
+                                   hub::InputCheck("cannot plan for " + arguments_.data.string()));
+    repeat_first_row(first_row_, 1);
+  }
+  TensorMap batch = first_row_;
+  repeat_first_row(batch, rows);
   return batch;
 }
 

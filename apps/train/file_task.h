@@ -43,6 +43,8 @@ class FileTask : public Task {
   const Arguments& arguments_;
   hub::ModelFile file_;
   bool has_pipeline_;
+  /// Of `--data`, once a plan has asked for it.
+  mutable TensorMap first_row_;
 };
 
 }  // namespace muster::train

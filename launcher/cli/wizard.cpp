@@ -236,18 +236,23 @@ class Wizard {
 
   void take_plan() {
     Request request;
-    const auto ask_count = [&](const char* question, const char* proposal) {
+    const auto ask_count = [&](const char* question, std::int64_t proposal) {
       const auto parse = [](const std::string& text) {
         return parse_number<std::int64_t>(text, 1, 1 << 30);
       };
-      return parse(prompter_.ask(question, proposal, parse));
+      return parse(prompter_.ask(question, std::to_string(proposal), parse));
     };
-    request.plan.global_batch_size = ask_count("How many rows has a step, over all ranks?", "32");
-    request.plan.seq_len = ask_count("How many tokens has a row?", "512");
     nlohmann::ordered_json found;
-    prompter_.ask("Which model? Give its folder, its file or its name on the hub", "",
-                  [&](const std::string& model) {
-                    request.input = model;
+    // Any of the three may be why no plan is found, so all are asked again, with the last answers.
+    std::string model;
+    prompter_.ask("Which model? Give its folder, its file or its name on the hub", model,
+                  [&](const std::string& answer) {
+                    request.input = model = answer;
+                    auto& plan = request.plan;
+                    plan.global_batch_size = ask_count("How many rows has a step, over all ranks?",
+                                                       plan.global_batch_size.value_or(32));
+                    plan.seq_len =
+                        ask_count("How many tokens has a row?", plan.seq_len.value_or(512));
                     found = find_plans(request, values_, hardware_);
                   });
     std::cout << '\n' << describe_plans(request, found) << '\n';

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "base/mesh_sizes.h"
+#include "base/planned_settings.h"
 #include "core/model/module_tree.h"
 #include "core/tensor/adapter.h"
 #include "core/text.h"
@@ -20,9 +21,8 @@ namespace {
 
 int microbatches_for(const std::optional<int>& given, const Job& job,
                      const std::string& indivisible) {
-  constexpr int kMicrobatchesPerRank = 4;
   const int stages = job.settings.pp_size;
-  if (indivisible.empty()) return given.value_or(stages > 1 ? kMicrobatchesPerRank * stages : 1);
+  if (indivisible.empty()) return given.value_or(stages > 1 ? kMicrobatchesPerStage * stages : 1);
   if (job.membership.rank == 0 && given > 1) {
     core::warn(fmt::format("in micro-batches the model does not train as on whole ones, because {}",
                            indivisible));

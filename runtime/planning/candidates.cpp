@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/conflict.h"
+#include "base/planned_settings.h"
 
 namespace muster::planning {
 namespace {
@@ -11,7 +12,6 @@ namespace {
 constexpr std::int64_t kMaxChosenRows = 64;
 constexpr int kMaxTensorRanks = 8;
 constexpr int kMaxContextRanks = 16;
-constexpr int kMicrobatchesPerStage = 4;
 
 std::vector<int> divisors_of(std::int64_t number, std::int64_t largest) {
   std::vector<int> divisors;
@@ -179,7 +179,9 @@ void add_batches(Candidate one, const CandidateList& list, const TrainingPlanOpt
   std::vector<int> sizes = spread_out(divisors_of(whole, 1 << 16));
   if (fixed_rows) sizes = {static_cast<int>(*fixed_rows)};
   for (const int rows : sizes) {
-    const std::int64_t batch = stages > 1 ? whole : rows;
+    if (whole % rows != 0) continue;
+    const std::int64_t batch =
+        std::int64_t{rows} * divisors_of(whole / rows, stages > 1 ? kMaxMicrobatches : 1).back();
     if (*own % batch == 0) add(rows, batch, *own / batch);
   }
 }

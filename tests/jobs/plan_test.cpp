@@ -121,12 +121,23 @@ TEST_F(PlanCommand, NamesWhatIsWrong) {
   EXPECT_THAT(plan({"--global-batch-size", "0"}).err, mentions("--global-batch-size is '0'"));
 }
 
-TEST_F(PlanCommand, TheWizardSavesThePlan) {
+TEST_F(PlanCommand, APipelineGetsNoMoreMicrobatchesThanALaunchTakes) {
+  const nlohmann::json found =
+      planned({"--num-processes", "2", "--pp-size", "2", "--seq-len", "128", "--max-memory",
+               "450MiB", "--global-batch-size", "1048576"});
+  const Outcome launched = run(Command{program("muster"), "launch"} +
+                               found.at("flags").get<Command>() + Command{"true"});
+  EXPECT_EQ(launched.status, 0) << launched.err;
+}
+
+TEST_F(PlanCommand, TheWizardSavesThePlanAndAsksAgainForALengthThatIsTooLong) {
   const std::string file = folder / "config.toml";
   const Outcome asked = Subprocess({program("muster"), "config", "--config-file", file},
-                                   "yes\nhere\n2\nplan\n\n\n4\n64\n" + model + "\n\n\n\n")
+                                   "yes\nhere\n2\nplan\n\n\n" + model + "\n4\n999\n\n\n64\n\n\n\n")
                             .wait();
-  EXPECT_THAT(asked.out, mentions("The fullest rank peaks at", "Saved")) << asked.err;
+  EXPECT_THAT(asked.out,
+              mentions("cannot plan for that", "[999]", "The fullest rank peaks at", "Saved"))
+      << asked.err;
   EXPECT_THAT(read_file(file), mentions("use_fsdp = true"));
 }
 
