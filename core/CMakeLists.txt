@@ -77,7 +77,7 @@ endif()
 
 if(MUSTER_HAS_NCCL)
   muster_source_group(muster-core cuda
-    comm/device/nccl.cpp kernels/gpu/kernels.cpp kernels/gpu/nvrtc.cpp)
+    comm/device/nccl.cpp kernels/gpu/kernels.cpp kernels/gpu/nvrtc.cpp kernels/gpu/operators.cpp)
   # NVRTC compiles it at run time, so it goes in as a string.
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/gpu/kernels.cu)
   file(READ kernels/gpu/kernels.cu source)

@@ -68,11 +68,16 @@ set_tests_properties(Offload/gpu PROPERTIES
 gtest_discover_tests(job-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
   PROPERTIES PROCESSORS 2 TIMEOUT 300 ENVIRONMENT MUSTER_CPU=true FIXTURES_REQUIRED oracle LABELS jobs)
 
+# Muster's own CUDA kernels: emulated on the CPU, and on a GPU. A misaligned access traps, as there.
+muster_test_program(emulator-tests emulator GTest::gtest_main)
+target_sources(emulator-tests PRIVATE gpu/kernels_test.cpp ../core/kernels/gpu/kernels.cpp)
+target_include_directories(emulator-tests PRIVATE "${PROJECT_SOURCE_DIR}/include")
+set_source_files_properties(emulator/emulator.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS "-O1;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+add_test(NAME Kernels/emulated COMMAND emulator-tests)
+set_tests_properties(Kernels/emulated PROPERTIES TIMEOUT 300)
 if(MUSTER_HAS_NCCL)
-  # Muster's own CUDA kernels.
   muster_test_program(gpu-tests gpu muster::runtime muster-core GTest::gtest_main)
-  target_include_directories(gpu-tests SYSTEM PRIVATE
-    "${LibTorchCuda_INCLUDE_DIR}" "${LibTorchCuda_CRT_DIR}")
   add_test(NAME Kernels/nvrtc COMMAND gpu-tests --gtest_filter=Nvrtc.*)
   add_test(NAME Kernels/gpu COMMAND gpu-tests --gtest_filter=OnGpu.*)
   set_tests_properties(Kernels/nvrtc Kernels/gpu PROPERTIES

@@ -9,6 +9,7 @@
 #include <ATen/ops/zeros.h>
 #include "base/fail.h"
 #include "core/kernels/gpu/kernels.h"
+#include "core/kernels/gpu/operators.h"
 #include "core/kernels/loops.h"
 #include "core/kernels/parallel_for.h"
 #include "core/layout/operand_check.h"

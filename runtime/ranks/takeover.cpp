@@ -1,7 +1,7 @@
 #include "runtime/ranks/takeover.h"
 
 #include "core/kernels/cpu_kernels.h"
-#include "core/kernels/gpu/kernels.h"
+#include "core/kernels/gpu/operators.h"
 #include "core/torch/cpu_allocator.h"
 
 namespace muster::detail {

@@ -14,24 +14,28 @@ using Float = float;
 
 __device__ float widen(float value) { return value; }
 __device__ float widen(BFloat16 value) { return __uint_as_float(unsigned{value.bits} << 16); }
-__device__ float widen(Half value) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-  return wide;
-}
 
 __device__ void round_into(float& place, float value) { place = value; }
-__device__ void round_into(Half& place, float value) {
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(place.bits) : "f"(value));
-}
 __device__ void round_into(BFloat16& place, float value) {
-#if __CUDA_ARCH__ >= 800
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(place.bits) : "f"(value));
 #else
   const unsigned bits = __float_as_uint(value);
   place.bits = isnan(value) ? 0x7FFF : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
 #endif
 }
+
+// The tests' emulator has its own.
+#ifdef __CUDA_ARCH__
+__device__ float widen(Half value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+__device__ void round_into(Half& place, float value) {
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(place.bits) : "f"(value));
+}
+#endif
 
 /// Adjacent elements, which move in one instruction.
 template <typename T, int kWidth>
@@ -158,11 +162,13 @@ __global__ void widen_and_add(const float* __restrict__ wide, const T* __restric
   }
 }
 
-/// Row y of `result` gets the sum of every `gridDim.y`-th band of rows. A block is `kAcross` threads
-/// side by side, each with a pack of columns, and `kDown` of those, one for each row of a band.
+/// Row y of `result` gets the sum of every `gridDim.y`-th band of rows. A block is `kAcross`
+/// threads side by side, each with a pack of columns, and `kDown` of those, one for each row of a
+/// band.
 template <typename T, typename Result, int kAcross, int kDown>
 __global__ void __launch_bounds__(kAcross* kDown)
-    sum_columns(const T* __restrict__ matrix, Index rows, int columns, Result* __restrict__ result) {
+    sum_columns(const T* __restrict__ matrix, Index rows, int columns,
+                Result* __restrict__ result) {
   constexpr int kWidth = 16 / sizeof(T);
   constexpr int kColumns = kAcross * kWidth;
   __shared__ float sums[kDown][kColumns + 1];

@@ -1,5 +1,6 @@
 #include "base/fail.h"
 #include "core/kernels/gpu/kernels.h"
+#include "core/kernels/gpu/operators.h"
 
 namespace muster::core::gpu {
 

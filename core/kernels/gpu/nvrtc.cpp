@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "base/fail.h"
+#include "core/kernels/gpu/launch.h"
 
 namespace muster::core::gpu {
 namespace {
@@ -92,10 +93,17 @@ CompiledKernel compile_kernel(const std::string& name, const std::string& archit
           symbol};
 }
 
-void launch_with(c10::Device gpu, const std::string& name, Grid grid, void** arguments) {
+int multiprocessors_of(c10::Device gpu) {
+  return at::cuda::getDeviceProperties(gpu.index())->multiProcessorCount;
+}
+
+void launch_with(c10::Device gpu, const std::string& name, const Grid& grid, void** arguments) {
+  const auto dims = [](const std::array<std::int64_t, 2>& sizes) {
+    return dim3(static_cast<unsigned>(sizes[0]), static_cast<unsigned>(sizes[1]));
+  };
   const c10::cuda::CUDAGuard on_gpu(gpu);
-  C10_CUDA_CHECK(cudaLaunchKernel(kernel_named(gpu, name), grid.blocks, grid.threads, arguments, 0,
-                                  c10::cuda::getCurrentCUDAStream()));
+  C10_CUDA_CHECK(cudaLaunchKernel(kernel_named(gpu, name), dims(grid.blocks), dims(grid.threads),
+                                  arguments, 0, c10::cuda::getCurrentCUDAStream()));
 }
 
 }  // namespace muster::core::gpu

@@ -75,7 +75,7 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
     device = "mock" if rehearse else "gpu"
     two_ranks = rf"^Ranks\.(Ddp|FsdpBySize)\.2/{device}$"
     offload = rf"^Ranks\.Offload\../{device}$|" + (r"^OnDevices\." if rehearse else "^Offload/gpu$")
-    kernels = "^Kernels/nvrtc" if rehearse else "^Kernels/"
+    kernels = "^Kernels/nvrtc" if rehearse else "^Kernels/(nvrtc|gpu)"
     # Only CUDA pins memory in place, so on the mock this one would skip itself.
     gpu_only = ["-E", "PinningMakesNoSecondCopy"] if rehearse else []
     step_tests, nccl_tests = "beside_pytorch", "killed_and_resumed or mixed_precision"
