@@ -94,8 +94,9 @@ Dataset FileTask::read_data(Accelerator& /*accelerator*/, apps::TextHelper& /*he
 TensorMap FileTask::example_batch(std::int64_t rows, std::int64_t length) const {
   if (arguments_.data.empty()) return file_.example_inputs(rows, length);
   const auto repeat_first_row = [](TensorMap& columns, std::int64_t count) {
-    for (auto& [name, column] : columns)
+    for (auto& [name, column] : columns) {
       column = column.index_select(0, at::zeros({count}, at::kLong));
+    }
   };
   if (first_row_.empty()) {
     first_row_ = file_.find_inputs(load_tensors(arguments_.data),

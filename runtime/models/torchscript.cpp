@@ -34,9 +34,10 @@ void refuse_new_buffers(const torch::jit::Block& block) {
     if (node->kind() != c10::prim::SetAttr) continue;
     const auto owner = node->input(0)->type()->cast<c10::ClassType>();
     const std::string& name = node->s(c10::attr::name);
-    const std::optional<std::size_t> slot = owner ? owner->findAttributeSlot(name) : std::nullopt;
+    if (!owner || !owner->is_module() || !owner->hasAttribute(name)) continue;
+    const std::size_t slot = owner->getAttributeSlot(name);
     const c10::FunctionSchema* producer = node->input(1)->node()->maybeSchema();
-    if (!slot || !owner->is_module() || !(owner->is_buffer(*slot) || owner->is_parameter(*slot)) ||
+    if (!(owner->is_buffer(slot) || owner->is_parameter(slot)) ||
         (producer != nullptr && producer->is_mutable())) {
       continue;
     }

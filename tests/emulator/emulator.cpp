@@ -86,8 +86,9 @@ void run_block() {
       swapcontext(&scheduler, &running->context);
     }
     const auto ended = std::ranges::count_if(block, &Thread::has_ended);
-    if (ended != 0 && ended != std::ssize(block))
+    if (ended != 0 && ended != std::ssize(block)) {
       throw std::logic_error("threads missed a barrier");
+    }
   }
 }
 
