@@ -17,7 +17,8 @@ muster_source_group(muster-runtime step
 muster_source_group(muster-runtime models
   models/distribute.cpp models/distributed_model.cpp models/exported.cpp models/fsdp_units.cpp
   models/hold_weights.cpp models/late_tensors.cpp models/frozen_base.cpp models/lora.cpp
-  models/prepared_models.cpp models/quantize.cpp models/stage_loader.cpp models/torchscript.cpp
+  models/preparation.cpp models/prepared_models.cpp
+  models/quantize.cpp models/stage_loader.cpp models/torchscript.cpp
   pipeline/layers.cpp pipeline/placement.cpp pipeline/prepared_pipeline.cpp
   pipeline/sequential_loss.cpp
   replicas/batch_norm.cpp replicas/batch_norms.cpp replicas/drift.cpp
