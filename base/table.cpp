@@ -61,7 +61,7 @@ void add_processes(Group group) {
       "cpu_matmul", codec::one_of(&Settings::cpu_matmul, {{"auto"}, {"onednn"}, {"libtorch"}}),
       "Who computes matrix products, attention and GELU. auto: the fastest for each shape.");
   group.add("gpu_kernels", codec::boolean(&Settings::gpu_kernels),
-            "Replace some of LibTorch's CUDA kernels with faster ones, which round otherwise.");
+            "Replace some of LibTorch's CUDA kernels with Muster's, which round otherwise.");
 }
 
 void add_supervision(Group group) {

@@ -30,8 +30,8 @@ constexpr std::int64_t kMinChunkRows = 128;
 constexpr std::int64_t kClassAlignment = 64;
 constexpr std::int64_t kWidenedAtOnce = std::int64_t{1} << 22;
 
-/// The next three return the losses of one chunk. Given `factors`, they also replace the logits by
-/// their gradient.
+/// The `score` functions return the losses of one chunk. Given `factors`, they also replace the
+/// logits by their gradient.
 at::Tensor score_by_loops(const at::Tensor& logits, const at::Tensor& labels,
                           const at::Tensor& factors, float smoothing) {
   const at::Tensor wide = logits.to(at::kFloat).contiguous();
@@ -76,9 +76,13 @@ at::Tensor score_by_operators(at::Tensor logits, const at::Tensor& labels,
   return losses;
 }
 
+bool has_gpu_kernels(const at::Tensor& tensor) {
+  return tensor.is_cuda() && gpu::uses_own_kernels();
+}
+
 at::Tensor score(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& factors,
                  double smoothing) {
-  if (logits.scalar_type() == at::kDouble || (!logits.is_cpu() && !logits.is_cuda())) {
+  if (logits.scalar_type() == at::kDouble || (!logits.is_cpu() && !has_gpu_kernels(logits))) {
     return score_by_operators(logits, labels, factors, smoothing);
   }
   if (DatalessRun::stands_for_gpu()) return at::empty({logits.size(0)}, at::kFloat);
@@ -120,7 +124,7 @@ at::Tensor score_across_ranks(const at::Tensor& logits, const at::Tensor& labels
 /// `sum` is undefined at first.
 void add_product(at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
                  at::ScalarType sum_type) {
-  const bool is_widened = left.scalar_type() != sum_type && left.is_cuda() &&
+  const bool is_widened = left.scalar_type() != sum_type && has_gpu_kernels(left) &&
                           gpu::has_widening_products(left.device(), left.scalar_type());
   if (!sum.defined()) {
     sum = is_widened ? at::mm(left, right, sum_type) : at::mm(left, right).to(sum_type);
@@ -166,7 +170,7 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
   const std::int64_t rows = loss.input.size(0);
   std::int64_t max_logits = is_on_cpu ? kMaxLogitsOnCpu : kMaxLogitsOnDevice;
   if (slice == nullptr && loss.sum_type() == at::kFloat &&
-      (loss.input.is_cuda() || DatalessRun::stands_for_gpu())) {
+      (has_gpu_kernels(loss.input) || DatalessRun::stands_for_gpu())) {
     max_logits = kMaxLogitBytesInPlace / static_cast<std::int64_t>(c10::elementSize(loss.dtype));
   }
   const std::int64_t max_rows = std::max(

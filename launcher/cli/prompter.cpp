@@ -132,17 +132,28 @@ std::size_t Prompter::choose_by_keys(const std::string& question,
 
 std::string Prompter::ask(const std::string& question, const std::string& proposal,
                           const std::function<void(const std::string&)>& check) {
+  std::string answer;
+  repeat_while_refused(
+      [&] {
+        std::cout << styled(Style::kBold, "? " + question)
+                  << (proposal.empty() ? "" : styled(Style::kDim, " [" + printable(proposal) + "]"))
+                  << ' ' << std::flush;
+        const std::string line = terminal_ ? edit_line() : read_line();
+        answer = trimmed(line).empty() ? proposal : std::string(trimmed(line));
+      },
+      [&] { check(answer); });
+  return answer;
+}
+
+void Prompter::repeat_while_refused(const std::function<void()>& ask,
+                                    const std::function<void()>& check) {
   // A program that gives the same wrong answer for ever must not keep us for ever.
   constexpr int kMaxTriesFromAPipe = 10;
   for (int tries = 1;; ++tries) {
-    std::cout << styled(Style::kBold, "? " + question)
-              << (proposal.empty() ? "" : styled(Style::kDim, " [" + printable(proposal) + "]"))
-              << ' ' << std::flush;
-    const std::string line = terminal_ ? edit_line() : read_line();
-    std::string answer = trimmed(line).empty() ? proposal : std::string(trimmed(line));
+    ask();
     try {
-      check(answer);
-      return answer;
+      check();
+      return;
     } catch (const Error& error) {
       std::cout << styled(Style::kRed, "  " + printable(error.what())) << '\n';
     }

@@ -18,6 +18,9 @@ class Prompter {
   /// Asks again for as long as `check` throws an `Error`.
   std::string ask(const std::string& question, const std::string& proposal,
                   const std::function<void(const std::string&)>& check);
+  /// The same for several questions, which `ask` asks.
+  static void repeat_while_refused(const std::function<void()>& ask,
+                                   const std::function<void()>& check);
 
  private:
   std::size_t choose_by_keys(const std::string& question, const std::vector<Choice>& choices,

@@ -243,18 +243,19 @@ class Wizard {
       return parse(prompter_.ask(question, std::to_string(proposal), parse));
     };
     nlohmann::ordered_json found;
-    // Any of the three may be why no plan is found, so all are asked again, with the last answers.
+    auto& plan = request.plan;
     std::string model;
-    prompter_.ask("Which model? Give its folder, its file or its name on the hub", model,
-                  [&](const std::string& answer) {
-                    request.input = model = answer;
-                    auto& plan = request.plan;
-                    plan.global_batch_size = ask_count("How many rows has a step, over all ranks?",
-                                                       plan.global_batch_size.value_or(32));
-                    plan.seq_len =
-                        ask_count("How many tokens has a row?", plan.seq_len.value_or(512));
-                    found = find_plans(request, values_, hardware_);
-                  });
+    // Any of the three may be why no plan is found, so all are asked again, with the last answers.
+    Prompter::repeat_while_refused(
+        [&] {
+          plan.global_batch_size = ask_count("How many rows has a step, over all ranks?",
+                                             plan.global_batch_size.value_or(32));
+          plan.seq_len = ask_count("How many tokens has a row?", plan.seq_len.value_or(512));
+          request.input = model =
+              prompter_.ask("Which model? Give its folder, its file or its name on the hub", model,
+                            [](const std::string& /*answer*/) {});
+        },
+        [&] { found = find_plans(request, values_, hardware_); });
     std::cout << '\n' << describe_plans(request, found) << '\n';
     for (const std::string_view name : kPlannedSettings) {
       const std::string key(name);

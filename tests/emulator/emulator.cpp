@@ -42,7 +42,7 @@ const std::map<std::string, Kernel>& emulated_kernels() {
       KERNEL(sum_columns<Float, BFloat16, 4, 64>),
       KERNEL(sum_columns<Float, Half, 4, 64>),
       KERNEL(sum_columns<Float, Float, 4, 64>),
-      KERNEL(layer_norm_backward<4>)};
+      KERNEL(layer_norm_backward<3>)};
 #undef KERNEL
   return kernels;
 }

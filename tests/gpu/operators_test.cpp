@@ -25,7 +25,7 @@ using torch::Tensor;
 TEST(Nvrtc, CompilesEachKernelForOldAndNewGpus) {
   for (const char* architecture : {"sm_75", "sm_90", "compute_90"}) {
     for (const char* name : {"score_rows<BFloat16, 8>", "widen_and_add<Half, 2>",
-                             "sum_columns<Float, Half, 4, 64>", "layer_norm_backward<4>"}) {
+                             "sum_columns<Float, Half, 4, 64>", "layer_norm_backward<3>"}) {
       const auto [image, symbol] = core::gpu::compile_kernel(name, architecture);
       EXPECT_THAT(image, mentions(symbol));
     }
@@ -55,7 +55,7 @@ TEST_F(OnGpu, AStepUnderAutocastRunsThemAndHasTheGradientsOfLibTorch) {
   };
   const auto [actual, kernels] = step(true);
   const auto [expected, stock_kernels] = step(false);
-  EXPECT_THAT(kernels, mentions("widen_and_add", "sum_columns<BFloat16", "layer_norm_backward<4>"));
+  EXPECT_THAT(kernels, mentions("widen_and_add", "sum_columns<BFloat16", "layer_norm_backward<3>"));
   EXPECT_THAT(stock_kernels, testing::Not(mentions("widen_and_add")));
   for (std::size_t i = 0; i < leaves.size(); ++i) {
     const at::ScalarType dtype = i < 3 ? torch::kFloat : torch::kBFloat16;
@@ -64,6 +64,7 @@ TEST_F(OnGpu, AStepUnderAutocastRunsThemAndHasTheGradientsOfLibTorch) {
 }
 
 TEST_F(OnGpu, TheLossOfSeveralChunksIsThePlainOne) {
+  const auto restore = c10::make_scope_exit([] { core::gpu::replace_kernels(false); });
   constexpr std::int64_t kRows = 6000;
   constexpr std::int64_t kClasses = 50'257;
   const std::vector given = {random({kRows, 32}), random({kClasses, 32}) / 4, random({kClasses})};
@@ -84,13 +85,15 @@ TEST_F(OnGpu, TheLossOfSeveralChunksIsThePlainOne) {
     return results;
   };
   const std::vector<Tensor> expected = results_of(plain_loss, torch::kDouble, std::nullopt);
+  core::gpu::replace_kernels(true);
   for (const at::ScalarType dtype : {torch::kFloat, torch::kBFloat16, torch::kHalf}) {
+    // That of float32 is for sums of so many terms, as on the CPU.
+    const double tolerance = dtype == torch::kFloat ? 2e-5 : 4 * rounding_of(dtype);
     const std::vector<Tensor> actual =
         results_of(linear_cross_entropy, torch::kFloat,
                    dtype == torch::kFloat ? std::nullopt : std::optional(dtype));
     for (std::size_t i = 0; i < expected.size(); ++i) {
-      EXPECT_TRUE(is_near(actual[i], expected[i].cpu(), 4 * rounding_of(dtype)))
-          << dtype << ", result " << i;
+      EXPECT_TRUE(is_near(actual[i], expected[i].cpu(), tolerance)) << dtype << ", result " << i;
     }
   }
 }

@@ -133,7 +133,7 @@ TEST_F(PlanCommand, APipelineGetsNoMoreMicrobatchesThanALaunchTakes) {
 TEST_F(PlanCommand, TheWizardSavesThePlanAndAsksAgainForALengthThatIsTooLong) {
   const std::string file = folder / "config.toml";
   const Outcome asked = Subprocess({program("muster"), "config", "--config-file", file},
-                                   "yes\nhere\n2\nplan\n\n\n" + model + "\n4\n999\n\n\n64\n\n\n\n")
+                                   "yes\nhere\n2\nplan\n\n\n4\n999\n" + model + "\n\n64\n\n\n\n\n")
                             .wait();
   EXPECT_THAT(asked.out,
               mentions("cannot plan for that", "[999]", "The fullest rank peaks at", "Saved"))

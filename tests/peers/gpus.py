@@ -1,11 +1,11 @@
-"""Starts ranks on GPUs. With TEST_DEVICE=cpu, or with no GPU, CPU ranks stand in for them."""
+"""Starts ranks on GPUs. Unless TEST_DEVICE is gpu, CPU ranks stand in for them."""
 
 import os
 
 import torch
 from jobs import BIN, run
 
-HAS_GPU = os.environ.get("TEST_DEVICE") != "cpu" and torch.cuda.is_available()
+HAS_GPU = os.environ.get("TEST_DEVICE") == "gpu"
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
 

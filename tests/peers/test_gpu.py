@@ -20,7 +20,9 @@ REHEARSING = os.environ.get("TEST_DEVICE") == "cpu"
 #: As a device map names it.
 GPU = "cpu" if REHEARSING else 0
 
-pytestmark = pytest.mark.skipif(not REHEARSING and not HAS_GPU, reason="there is no GPU")
+pytestmark = pytest.mark.skipif(
+    not REHEARSING and not HAS_GPU, reason="scripts/gpu-check runs these"
+)
 
 BF16 = ["--mixed-precision", "bf16"]
 FSDP = ["--use-fsdp"]

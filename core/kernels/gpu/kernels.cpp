@@ -116,7 +116,7 @@ std::array<at::Tensor, 3> try_layer_norm_backward(const at::Tensor& d_output,
                                                   const at::Tensor& input, const at::Tensor& means,
                                                   const at::Tensor& rstds,
                                                   const at::Tensor& weight) {
-  constexpr std::int64_t kRows = 4;
+  constexpr std::int64_t kRows = 3;
   const std::int64_t rows = means.numel();
   const std::int64_t columns = weight.numel();
   const auto fits = [&](const at::Tensor& tensor, std::int64_t count) {

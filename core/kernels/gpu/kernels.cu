@@ -146,13 +146,13 @@ __global__ void widen_and_add(const float* __restrict__ wide, const T* __restric
   Pack<T, 4> halves[kRounds];
   Pack<float, 4> sums[kRounds];
   for (int round = 0; round < kRounds; ++round) {
-    const Index i = first + 4 * round * blockDim.x;
+    const Index i = first + Index{4} * round * blockDim.x;
     if (i >= count) break;
     halves[round] = load<4>(half + i);
     if (wide != nullptr) sums[round] = load<4>(wide + i);
   }
   for (int round = 0; round < kRounds; ++round) {
-    const Index i = first + 4 * round * blockDim.x;
+    const Index i = first + Index{4} * round * blockDim.x;
     if (i >= count) break;
     for (int j = 0; j < 4; ++j) {
       const float value = widen(halves[round].at[j]);

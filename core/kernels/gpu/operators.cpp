@@ -42,11 +42,18 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> layer_norm_backward_kernel(
                                               wanted);
 }
 
-}  // namespace
-
-void replace_kernels(bool replaces) {
+std::optional<torch::Library>& replacements() {
   // Never destroyed: operators may still run while the process exits.
   static auto& cuda = *new std::optional<torch::Library>;
+  return cuda;
+}
+
+}  // namespace
+
+bool uses_own_kernels() { return replacements().has_value(); }
+
+void replace_kernels(bool replaces) {
+  std::optional<torch::Library>& cuda = replacements();
   cuda.reset();
   if (!replaces) return;
   const QuietOverride quiet;

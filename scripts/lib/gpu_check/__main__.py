@@ -16,14 +16,15 @@ DEFAULT_LIMIT_SECONDS = 460
 
 
 def parse_arguments(build_folder: Path) -> argparse.Namespace:
-    purposes = {stage.name: stage.purpose for stage in all_stages(build_folder, rehearse=False)}
+    stages = all_stages(build_folder, rehearse=False)
+    purposes = {stage.name: stage.purpose for stage in stages}
     parser = argparse.ArgumentParser(
         prog="scripts/gpu-check",
         description=__doc__,
         epilog="stages:\n" + "\n".join(f"  {name:12}{text}" for name, text in purposes.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help="by default all, in order")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help="by default all but published")
     parser.add_argument(
         "--output",
         type=Path,
@@ -51,11 +52,12 @@ def parse_arguments(build_folder: Path) -> argparse.Namespace:
         parser.error(f"--limit is {arguments.limit}; it must be 1 or more")
     if not arguments.rehearse and not machine.gpus():
         parser.error("nvidia-smi lists no GPU; --rehearse and scripts/cuda-check need none")
+    usual = [stage.name for stage in stages if not stage.is_optional]
     if arguments.prebuilt:
         if "build" in arguments.stages:
             parser.error("--prebuilt builds nothing; leave it out, or the stage build")
-        del purposes["build"]
-    arguments.stages = list(dict.fromkeys(arguments.stages or purposes))
+        usual.remove("build")
+    arguments.stages = list(dict.fromkeys(arguments.stages or usual))
     arguments.output = arguments.output.resolve()
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)

@@ -33,6 +33,8 @@ class Stage:
     name: str
     purpose: str
     checks: Sequence[Check]
+    #: Whether it runs only if it is named.
+    is_optional: bool = False
 
 
 def build(targets: Sequence[str]) -> Check:
@@ -61,7 +63,8 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
         return Check("Against Transformers", command, read_tests, PROGRAMS, for_tests | device)
 
     def ctest(needs: Sequence[str], *selection: str) -> Check:
-        slots = str(3 * int(at_once))  # A test of ranks takes three.
+        # A test of ranks takes three. Many at once would only wait for their turns on the GPU.
+        slots = str(3 * min(int(at_once), 3))
         command = ["ctest", "--test-dir", str(build_folder), *selection, "--parallel", slots]
         # Verbose, or a test that is cut off would leave nothing in the log.
         command += ["--verbose", "--no-tests=error", "--output-junit", RESULTS]
@@ -109,6 +112,7 @@ def all_stages(build_folder: Path, rehearse: bool) -> list[Stage]:
             "published",
             "SmolLM2-135M-Instruct is fine-tuned through a kill, beside Accelerate",
             [pytest("smollm2", workers="0", file="test_hub.py")],
+            is_optional=True,
         ),
         Stage(
             "tests",
