@@ -63,16 +63,18 @@ def listed(losses):
     return " ".join(f"{loss:.4f}" for loss in losses)
 
 
+@pytest.mark.parametrize("kernels", ["false", "true"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_bf16_steps_beside_pytorch(tmp_path, figure, kind):
+def test_bf16_steps_beside_pytorch(tmp_path, figure, kind, kernels):
     job = SmallRun(tmp_path, random_model(kind))
-    on_gpus(1, BF16, *job.command(1))
+    on_gpus(1, [*BF16, "--gpu-kernels", kernels], *job.command(1))
     ours, losses = load_strictly(job.output), job.losses_of_muster()
     theirs, their_losses = train_under_autocast(job)
     exact = load_strictly(job.model)
     exact_losses = job.train_in_pytorch(exact)
     change = distance(exact, load_strictly(job.model))
     error, their_error = distance(ours, exact) / change, distance(theirs, exact) / change
+    figure(f"With --gpu-kernels {kernels}:")
     figure(f"{kind}, Muster in bf16:    losses {listed(losses)}, update off by {error:.1%}")
     figure(f"{kind}, PyTorch in bf16:   losses {listed(their_losses)}, off by {their_error:.1%}")
     figure(f"{kind}, float32 on a CPU:  losses {listed(exact_losses)}")

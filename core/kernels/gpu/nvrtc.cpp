@@ -42,8 +42,9 @@ void call_driver(const char* name, Arguments... arguments) {
   void* function = nullptr;
   C10_CUDA_CHECK(
       cudaGetDriverEntryPointByVersion(name, &function, kDriverVersion, cudaEnableDefault));
-  if (function == nullptr)
+  if (function == nullptr) {
     fail("NVIDIA's driver has no {}; install one for CUDA 12 or later", name);
+  }
   const CUresult result = reinterpret_cast<Function*>(function)(arguments...);
   if (result != CUDA_SUCCESS) fail("{} has failed with status {}", name, static_cast<int>(result));
 }
