@@ -40,7 +40,7 @@ struct Settings {
   bool enable_cpu_affinity = false;
   bool cpu_allocator_cache = true;
   CpuMatmul cpu_matmul = CpuMatmul::kAuto;
-  bool gpu_kernels = true;
+  bool gpu_kernels = false;
 
   double grace_period_seconds = 5;
   int max_restarts = 0;

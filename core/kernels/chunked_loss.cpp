@@ -82,10 +82,10 @@ bool has_gpu_kernels(const at::Tensor& tensor) {
 
 at::Tensor score(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& factors,
                  double smoothing) {
-  if (logits.scalar_type() == at::kDouble || (!logits.is_cpu() && !has_gpu_kernels(logits))) {
+  const bool has_loops = logits.is_cpu() && !DatalessRun::stands_for_gpu();
+  if (logits.scalar_type() == at::kDouble || !(has_loops || has_gpu_kernels(logits))) {
     return score_by_operators(logits, labels, factors, smoothing);
   }
-  if (DatalessRun::stands_for_gpu()) return at::empty({logits.size(0)}, at::kFloat);
   const auto score_in_place = logits.is_cuda() ? gpu::score_rows : score_by_loops;
   return score_in_place(logits, labels, factors, static_cast<float>(smoothing));
 }
@@ -169,8 +169,7 @@ ChunkedLoss::Result run_chunks(const ChunkedLoss& loss, const at::Tensor& factor
   }
   const std::int64_t rows = loss.input.size(0);
   std::int64_t max_logits = is_on_cpu ? kMaxLogitsOnCpu : kMaxLogitsOnDevice;
-  if (slice == nullptr && loss.sum_type() == at::kFloat &&
-      (has_gpu_kernels(loss.input) || DatalessRun::stands_for_gpu())) {
+  if (slice == nullptr && loss.sum_type() == at::kFloat && has_gpu_kernels(loss.input)) {
     max_logits = kMaxLogitBytesInPlace / static_cast<std::int64_t>(c10::elementSize(loss.dtype));
   }
   const std::int64_t max_rows = std::max(

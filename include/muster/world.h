@@ -16,7 +16,7 @@ struct Job;
 }  // namespace detail
 
 /// Settings by the keys of a config file, as in `{{"use_fsdp", "true"}}`. What is left out has its
-/// default, but `cpu_allocator_cache`, `cpu_matmul` and `gpu_kernels` leave LibTorch as it is.
+/// default, but `cpu_allocator_cache` and `cpu_matmul` leave LibTorch as it is.
 using WorldSettings = std::map<std::string, std::string>;
 
 /// Where some ranks meet. Fill it by field name.

@@ -115,7 +115,6 @@ Settings settings_of_this_process() {
   };
   if (!is_asked_for("cpu_allocator_cache")) settings.cpu_allocator_cache = false;
   if (!is_asked_for("cpu_matmul")) settings.cpu_matmul = CpuMatmul::kLibtorch;
-  if (!is_asked_for("gpu_kernels")) settings.gpu_kernels = false;
   return settings;
 }
 

@@ -16,8 +16,7 @@ namespace muster {
 namespace {
 
 Settings parse_world_settings(const WorldSettings& given) {
-  Settings settings{
-      .cpu_allocator_cache = false, .cpu_matmul = CpuMatmul::kLibtorch, .gpu_kernels = false};
+  Settings settings{.cpu_allocator_cache = false, .cpu_matmul = CpuMatmul::kLibtorch};
   for (const auto& [key, text] : given) {
     const Setting* setting = find_setting(lower_snake(key));
     if (setting == nullptr) {
