@@ -244,16 +244,15 @@ class Wizard {
     };
     nlohmann::ordered_json found;
     auto& plan = request.plan;
-    std::string model;
     // Any of the three may be why no plan is found, so all are asked again, with the last answers.
     Prompter::repeat_while_refused(
         [&] {
           plan.global_batch_size = ask_count("How many rows has a step, over all ranks?",
                                              plan.global_batch_size.value_or(32));
           plan.seq_len = ask_count("How many tokens has a row?", plan.seq_len.value_or(512));
-          request.input = model =
-              prompter_.ask("Which model? Give its folder, its file or its name on the hub", model,
-                            [](const std::string& /*answer*/) {});
+          request.input =
+              prompter_.ask("Which model? Give its folder, its file or its name on the hub",
+                            request.input, [](const std::string& /*answer*/) {});
         },
         [&] { found = find_plans(request, values_, hardware_); });
     std::cout << '\n' << describe_plans(request, found) << '\n';
