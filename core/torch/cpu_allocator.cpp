@@ -106,10 +106,10 @@ class CachingAllocator final : public c10::Allocator {
 
   void* take(std::size_t bytes) {
     const std::scoped_lock lock(mutex_);
-    void* block = arena_.take(bytes);
+    void* block = arena_.take(bytes, max_held());
     if (block == nullptr) {
       arena_.keep_idle(0);
-      block = arena_.take(bytes);
+      block = arena_.take(bytes, max_held());
     }
     if (block == nullptr) return nullptr;
     used_.emplace(block, bytes);
@@ -123,10 +123,14 @@ class CachingAllocator final : public c10::Allocator {
     if (!is_wanted_) step_aside();
   }
 
+  /// By the arena, in use or idle.
+  std::size_t max_held() const {
+    return std::max(peak_bytes_ + (peak_bytes_ / kPeakPerSlack), outside_bytes_) - outside_bytes_;
+  }
+
   void keep_within_bound() {
-    const std::size_t busy = arena_.busy_bytes() + outside_bytes_;
-    peak_bytes_ = std::max(peak_bytes_, busy);
-    arena_.keep_idle(peak_bytes_ + (peak_bytes_ / kPeakPerSlack) - busy);
+    peak_bytes_ = std::max(peak_bytes_, arena_.busy_bytes() + outside_bytes_);
+    arena_.keep_idle(max_held() - arena_.busy_bytes());
   }
 
   void forget_peak() {

@@ -1,5 +1,6 @@
 #include "core/torch/page_arena.h"
 
+#include <linux/mman.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -7,6 +8,9 @@
 
 namespace muster::core {
 namespace {
+
+/// A process may have 65,530 mappings by default.
+constexpr std::size_t kMaxMovedPages = 4096;
 
 /// Gaps between blocks take addresses too. Under `ulimit -v`, most stay for the program.
 std::size_t addresses_to_reserve() {
@@ -40,30 +44,46 @@ PageArena::~PageArena() {
   if (reserved_ != MAP_FAILED) ::munmap(reserved_, size_ + kHugePage);
 }
 
-void* PageArena::take(std::size_t bytes) {
+void* PageArena::take(std::size_t bytes, std::size_t max_held) {
   const std::optional<std::size_t> offset = bytes <= size_ ? heap_.take(bytes) : std::nullopt;
   if (!offset) return nullptr;
   const std::size_t first = *offset / kHugePage;
   const std::size_t end = ((*offset + bytes - 1) / kHugePage) + 1;
   users_.resize(std::max(users_.size(), end));
-  bool has_fresh = false;
+  std::vector<std::size_t> fresh;
   for (std::size_t page = first; page < end; ++page) {
-    has_fresh |= users_[page] == 0 && !idle_.contains(page);
-  }
-  if (has_fresh) {
-    std::byte* const pages = start_ + (first * kHugePage);
-    if (::mprotect(pages, (end - first) * kHugePage, PROT_READ | PROT_WRITE) != 0) {
-      heap_.give_back(*offset, bytes);
-      return nullptr;
-    }
-    ::madvise(pages, (end - first) * kHugePage, MADV_HUGEPAGE);
+    if (is_fresh(page)) fresh.push_back(page);
   }
   for (std::size_t page = first; page < end; ++page) {
     if (users_[page]++ > 0) continue;
     ++busy_pages_;
     idle_.erase(page);
   }
+  if (fresh.empty()) return start_ + *offset;
+
+  for (const std::size_t page : fresh) {
+    if (busy_bytes() + idle_bytes() <= max_held || !move_idle_page_to(page)) break;
+  }
+  if (::mprotect(address_of(first), (end - first) * kHugePage, PROT_READ | PROT_WRITE) != 0) {
+    give_back(start_ + *offset, bytes);
+    keep_idle(0);
+    return nullptr;
+  }
+  ::madvise(address_of(first), (end - first) * kHugePage, MADV_HUGEPAGE);
   return start_ + *offset;
+}
+
+bool PageArena::move_idle_page_to(std::size_t page) {
+  if (idle_.empty() || moved_.size() >= kMaxMovedPages) return false;
+  // Without `MREMAP_DONTUNMAP`, another thread's mapping could land in the gap.
+  if (::mremap(address_of(*idle_.rbegin()), kHugePage, kHugePage,
+               MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, address_of(page)) == MAP_FAILED) {
+    reserve_addresses(address_of(page), kHugePage);  // A call that fails may have unmapped it.
+    return false;
+  }
+  moved_.insert(page);
+  keep_idle(idle_bytes() - kHugePage);
+  return true;
 }
 
 void PageArena::give_back(void* block, std::size_t bytes) {
@@ -82,7 +102,8 @@ void PageArena::keep_idle(std::size_t bytes) {
     const std::size_t end = *idle_.rbegin() + 1;
     std::size_t first = end;
     while (idle_bytes() > bytes && idle_.erase(first - 1) > 0) --first;
-    reserve_addresses(start_ + (first * kHugePage), (end - first) * kHugePage);
+    reserve_addresses(address_of(first), (end - first) * kHugePage);
+    moved_.erase(moved_.lower_bound(first), moved_.lower_bound(end));
   }
 }
 

@@ -24,8 +24,9 @@ class PageArena {
     return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(start_) <
            size_;
   }
-  /// Null if there is no room, or the system refuses.
-  void* take(std::size_t bytes);
+  /// Null if there is no room, or the system refuses. Where fresh pages would take the arena past
+  /// `max_held` bytes, idle ones are moved under the block instead.
+  void* take(std::size_t bytes, std::size_t max_held);
   void give_back(void* block, std::size_t bytes);
   /// Returns the rest to the system.
   void keep_idle(std::size_t bytes);
@@ -36,6 +37,11 @@ class PageArena {
  private:
   static constexpr std::size_t kHugePage = std::size_t{2} << 20;
 
+  std::byte* address_of(std::size_t page) const { return start_ + (page * kHugePage); }
+  bool is_fresh(std::size_t page) const { return users_[page] == 0 && !idle_.contains(page); }
+  /// Gives that page the memory of the highest idle one. False if it cannot.
+  bool move_idle_page_to(std::size_t page);
+
   std::size_t size_;
   void* reserved_;
   std::byte* start_ = nullptr;
@@ -44,6 +50,8 @@ class PageArena {
   std::vector<std::uint16_t> users_;
   std::size_t busy_pages_ = 0;
   std::set<std::size_t> idle_;
+  /// The pages whose memory came from another. Each is a mapping of its own to the system.
+  std::set<std::size_t> moved_;
 };
 
 }  // namespace muster::core

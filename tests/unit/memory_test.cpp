@@ -48,6 +48,26 @@ TEST(CpuAllocator, ThePagesOfManySmallBlocksServeALargeOne) {
   EXPECT_EQ(core::cached_cpu_bytes(), 0U);
 }
 
+TEST(CpuAllocator, ThePagesBetweenLiveBlocksServeALargeOne) {
+  core::use_caching_cpu_allocator();
+  core::trim_cpu_allocator();
+  std::vector<torch::Tensor> kept;
+  {
+    std::vector<torch::Tensor> freed;
+    for (int i = 0; i < 8; ++i) {
+      freed.push_back(torch::empty({16 * kMib}, torch::kByte).fill_(7));
+      kept.push_back(torch::empty({kMib}, torch::kByte).fill_(i));
+    }
+  }
+  const torch::Tensor large = torch::empty({80 * kMib}, torch::kByte);
+  // The pages that a kept block lies on stay, and so does the slack.
+  EXPECT_GE(large.eq(7).count_nonzero().item<std::int64_t>(), 70 * kMib);
+  large.fill_(9);
+  const torch::Tensor again = torch::empty({16 * kMib}, torch::kByte).fill_(8);
+  EXPECT_EQ(large.min().item<int>(), 9);
+  for (int i = 0; i < 8; ++i) EXPECT_TRUE(kept[i].eq(i).all().item<bool>());
+}
+
 TEST(StochasticRounding, KeepsDecaysThatRoundingToTheNearestWouldLose) {
   torch::Tensor values = torch::ones({10'000});
   for (std::uint32_t step = 0; step < 1000; ++step) {
