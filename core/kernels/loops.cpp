@@ -104,31 +104,37 @@ inline std::array<float, kColumns> column_maxima(std::span<const float> matrix) 
   return largest;
 }
 
-/// Compilers do not vectorize a transposition by themselves.
-inline void transpose_four(Rows<const float> from, Rows<float> to, float factor) {
-  using Four [[gnu::vector_size(4 * sizeof(float))]] = float;
-  struct {
-    Four a, b, c, d;
-  } rows;
-  std::memcpy(&rows.a, from[0], sizeof(Four));
-  std::memcpy(&rows.b, from[1], sizeof(Four));
-  std::memcpy(&rows.c, from[2], sizeof(Four));
-  std::memcpy(&rows.d, from[3], sizeof(Four));
-  // Interleaving the first half with the second, twice, is the transposition.
-  for (int pass = 0; pass < 2; ++pass) {
-    rows = {__builtin_shufflevector(rows.a, rows.c, 0, 4, 1, 5),
-            __builtin_shufflevector(rows.a, rows.c, 2, 6, 3, 7),
-            __builtin_shufflevector(rows.b, rows.d, 0, 4, 1, 5),
-            __builtin_shufflevector(rows.b, rows.d, 2, 6, 3, 7)};
-  }
-  const auto store = [&](int row, Four values) {
-    values *= factor;
-    std::memcpy(to[row], &values, sizeof(Four));
+template <std::size_t Count>
+using Vector [[gnu::vector_size(Count * sizeof(float))]] = float;
+
+/// The side of the squares that are transposed in registers, which compilers do not do by
+/// themselves.
+constexpr std::ptrdiff_t kSquare = 8;
+
+inline void transpose_square(Rows<const float> from, Rows<float> to, float factor) {
+  struct Line {
+    Vector<kSquare> values;
   };
-  store(0, rows.a);
-  store(1, rows.b);
-  store(2, rows.c);
-  store(3, rows.d);
+  std::array<Line, kSquare> lines;
+#pragma GCC unroll 8
+  for (std::ptrdiff_t i = 0; i < kSquare; ++i) std::memcpy(&lines[i], from[i], sizeof(Line));
+  // Interleaving the first half with the second, three times, is the transposition.
+#pragma GCC unroll 3
+  for (int pass = 0; pass < 3; ++pass) {
+    const std::array<Line, kSquare> before = lines;
+#pragma GCC unroll 4
+    for (std::ptrdiff_t i = 0; i < kSquare / 2; ++i) {
+      const Vector<kSquare> upper = before[i].values;
+      const Vector<kSquare> lower = before[i + (kSquare / 2)].values;
+      lines[2 * i].values = __builtin_shufflevector(upper, lower, 0, 8, 1, 9, 2, 10, 3, 11);
+      lines[(2 * i) + 1].values = __builtin_shufflevector(upper, lower, 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+  }
+#pragma GCC unroll 8
+  for (std::ptrdiff_t i = 0; i < kSquare; ++i) {
+    lines[i].values *= factor;
+    std::memcpy(to[i], &lines[i], sizeof(Line));
+  }
 }
 
 inline float nearest_bf16(float value) {
@@ -227,13 +233,15 @@ void copy(Rows<const float> from, Rows<float> to, std::ptrdiff_t rows, std::ptrd
 
 void transpose(Rows<const float> from, Rows<float> to, std::ptrdiff_t rows, std::ptrdiff_t columns,
                float factor) {
-  const std::ptrdiff_t even_rows = rows / 4 * 4;
-  const std::ptrdiff_t even_columns = columns / 4 * 4;
-  for (std::ptrdiff_t row = 0; row < even_rows; row += 4) {
-    for (std::ptrdiff_t i = 0; i < even_columns; i += 4) {
-      transpose_four({from[row] + i, from.stride}, {to[i] + row, to.stride}, factor);
+  const std::ptrdiff_t even_rows = rows / kSquare * kSquare;
+  const std::ptrdiff_t even_columns = columns / kSquare * kSquare;
+  vectorized([=] {
+    for (std::ptrdiff_t row = 0; row < even_rows; row += kSquare) {
+      for (std::ptrdiff_t i = 0; i < even_columns; i += kSquare) {
+        transpose_square({from[row] + i, from.stride}, {to[i] + row, to.stride}, factor);
+      }
     }
-  }
+  });
   for (std::ptrdiff_t row = 0; row < rows; ++row) {
     for (std::ptrdiff_t i = row < even_rows ? even_columns : 0; i < columns; ++i) {
       to[i][row] = from[row][i] * factor;
@@ -263,14 +271,17 @@ void softmax_columns(std::span<float> matrix, Row log_sum_exp) {
       }
     }
     std::ranges::replace(total, 0.0F, 1.0F);
-    std::array<float, kColumns> inverse;
+    // With an array, Clang vectorizes down the columns, in gathers and scatters.
+    Vector<kColumns> inverse;
     for (std::size_t i = 0; i < kColumns; ++i) {
       log_sum_exp[i] = largest[i] + std::log(total[i]);
       inverse[i] = 1 / total[i];
     }
     for (std::size_t row = 0; row < matrix.size(); row += kColumns) {
-#pragma omp simd
-      for (std::size_t i = 0; i < kColumns; ++i) matrix[row + i] *= inverse[i];
+      Vector<kColumns> values;
+      std::memcpy(&values, &matrix[row], sizeof(values));
+      values *= inverse;
+      std::memcpy(&matrix[row], &values, sizeof(values));
     }
   });
 }
