@@ -80,8 +80,7 @@ void print_row(Product product, const core::GemmShape& shape) {
     const torch::Tensor weight =
         is_right_by_rows ? flat.view({-1, columns}) : flat.view({columns, inner}).t();
     seconds.at(turn % kRoutines.size()).push_back(seconds_of([&] {
-      core::gemm(routine, left, is_for_weight ? other : weight, is_for_weight ? weight : other,
-                 /*adds=*/false);
+      core::gemm(routine, left, is_for_weight ? other : weight, is_for_weight ? weight : other);
     }));
   }
   fmt::print("{}, {}, {}\t{}", rows, inner, columns,

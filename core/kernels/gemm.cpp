@@ -28,9 +28,10 @@ bool has_onednn() {
   return true;
 }
 
-void blas_gemm(const at::Tensor& left, const at::Tensor& right, at::Tensor result, float beta) {
-  left.dim() == 2 ? at::cpu::addmm_(result, left, right, beta)
-                  : at::cpu::baddbmm_(result, left, right, beta);
+void blas_gemm(const at::Tensor& left, const at::Tensor& right, at::Tensor result, float beta,
+               float alpha) {
+  left.dim() == 2 ? at::cpu::addmm_(result, left, right, beta, alpha)
+                  : at::cpu::baddbmm_(result, left, right, beta, alpha);
 }
 
 }  // namespace
@@ -42,24 +43,23 @@ bool is_available(Gemm routine) {
 }
 
 void gemm(Gemm routine, const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
-          bool adds) {
-  const float beta = adds ? 1 : 0;
+          float beta, float alpha) {
   if (routine == Gemm::kOnednn) {
-    at::native::mkldnn_matmul(left, right, result, beta, 1);
+    at::native::mkldnn_matmul(left, right, result, beta, alpha);
   } else if (routine == Gemm::kOnednnInPanels) {
     const std::int64_t depth = kPanelDepth * at::get_num_threads();
     for (std::int64_t first = 0; first < left.size(-1); first += depth) {
       at::native::mkldnn_matmul(left.slice(-1, first, first + depth),
                                 right.slice(-2, first, first + depth), result, first > 0 ? 1 : beta,
-                                1);
+                                alpha);
     }
   } else if (routine == Gemm::kBlas) {
-    blas_gemm(left, right, result, beta);
+    blas_gemm(left, right, result, beta, alpha);
   } else {
     const std::int64_t panel = kPanelColumns * at::get_num_threads();
     for (std::int64_t first = 0; first < result.size(-1); first += panel) {
       blas_gemm(left, right.slice(-1, first, first + panel), result.slice(-1, first, first + panel),
-                beta);
+                beta, alpha);
     }
   }
 }

@@ -2,8 +2,10 @@
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/baddbmm_cpu_dispatch.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
@@ -44,39 +46,82 @@ Gemm routine_for(const at::Tensor& left, const at::Tensor& right, std::int64_t d
   return at::hasMKL() && is_available(routine) ? routine : Gemm::kBlas;
 }
 
-at::Tensor room_for_product(const at::Tensor& left, const at::Tensor& right) {
-  std::vector<std::int64_t> shape = left.sizes().vec();
-  shape.back() = right.size(-1);
-  return at::empty(shape, left.options());
-}
+/// A call of `addmm` or `baddbmm`, or with no bias of `mm` or `bmm`.
+struct ProductCall {
+  std::int64_t dims;
+  at::Tensor left;
+  at::Tensor right;
+  at::Tensor bias{};
+  at::Scalar beta = 0;
+  at::Scalar alpha = 1;
 
-at::Tensor product_by(Gemm routine, const at::Tensor& left, const at::Tensor& right) {
-  at::Tensor result = room_for_product(left, right);
-  gemm(routine, left, right, result, /*adds=*/false);
-  return result;
-}
-
-at::Tensor routed_mm(const at::Tensor& left, const at::Tensor& right) {
-  const Gemm routine = routine_for(left, right, 2);
-  return routine == Gemm::kBlas ? at::cpu::mm(left, right) : product_by(routine, left, right);
-}
-
-at::Tensor routed_bmm(const at::Tensor& left, const at::Tensor& right) {
-  const Gemm routine = routine_for(left, right, 3);
-  return routine == Gemm::kBlas ? at::cpu::bmm(left, right) : product_by(routine, left, right);
-}
-
-at::Tensor routed_addmm(const at::Tensor& bias, const at::Tensor& left, const at::Tensor& right,
-                        const at::Scalar& beta, const at::Scalar& alpha) {
-  const Gemm routine = routine_for(left, right, 2);
-  if (routine == Gemm::kBlas || bias.scalar_type() != at::kFloat || !beta.equal(1) ||
-      !alpha.equal(1) || !at::is_expandable_to(bias.sizes(), {left.size(0), right.size(1)})) {
-    return at::cpu::addmm(bias, left, right, beta, alpha);
+  /// Stores the result in `destination`, or in a new tensor if that is undefined. Returns it, or
+  /// an undefined tensor if the call is left to LibTorch.
+  at::Tensor run(const at::Tensor& destination = {}) const {
+    const Gemm routine = routine_for(left, right, dims);
+    if (routine == Gemm::kBlas || beta.isComplex() || alpha.isComplex()) return {};
+    std::vector<std::int64_t> shape = left.sizes().vec();
+    shape.back() = right.size(-1);
+    if (alpha.toFloat() == 0 || !takes_bias(shape) || !can_write_to(destination, shape)) return {};
+    at::Tensor result = destination.defined() ? destination : at::empty(shape, left.options());
+    if (beta.toFloat() != 0) result.copy_(bias);
+    gemm(routine, left, right, result, beta.toFloat(), alpha.toFloat());
+    return result;
   }
-  at::Tensor result = room_for_product(left, right).copy_(bias);
-  gemm(routine, left, right, result, /*adds=*/true);
-  return result;
-}
+
+  bool takes_bias(at::IntArrayRef shape) const {
+    return !bias.defined() ||
+           (bias.scalar_type() == at::kFloat && at::is_expandable_to(bias.sizes(), shape));
+  }
+
+  bool can_write_to(const at::Tensor& destination, at::IntArrayRef shape) const {
+    if (!destination.defined()) return true;
+    const auto is_apart = [&](const at::Tensor& operand) {
+      return at::get_overlap_status(destination, operand) == at::MemOverlapStatus::No;
+    };
+    return destination.scalar_type() == at::kFloat && destination.sizes() == shape &&
+           destination.is_contiguous() && is_apart(left) && is_apart(right);
+  }
+};
+
+/// The kernels of one operator's forms, for matrices or for batches of them.
+template <std::int64_t Dims, auto Plain, auto PlainOut>
+struct Products {
+  static at::Tensor make(const at::Tensor& left, const at::Tensor& right) {
+    at::Tensor result = ProductCall{Dims, left, right}.run();
+    return result.defined() ? result : Plain(left, right);
+  }
+
+  static at::Tensor& store(const at::Tensor& left, const at::Tensor& right, at::Tensor& out) {
+    return ProductCall{Dims, left, right}.run(out).defined() ? out : PlainOut(left, right, out);
+  }
+};
+
+template <std::int64_t Dims, auto Plain, auto PlainOut, auto PlainInPlace>
+struct SumsOfProducts {
+  static at::Tensor make(const at::Tensor& bias, const at::Tensor& left, const at::Tensor& right,
+                         const at::Scalar& beta, const at::Scalar& alpha) {
+    at::Tensor result = ProductCall{Dims, left, right, bias, beta, alpha}.run();
+    return result.defined() ? result : Plain(bias, left, right, beta, alpha);
+  }
+
+  static at::Tensor& store(const at::Tensor& bias, const at::Tensor& left, const at::Tensor& right,
+                           const at::Scalar& beta, const at::Scalar& alpha, at::Tensor& out) {
+    const bool is_done = ProductCall{Dims, left, right, bias, beta, alpha}.run(out).defined();
+    return is_done ? out : PlainOut(bias, left, right, beta, alpha, out);
+  }
+
+  static at::Tensor& add(at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                         const at::Scalar& beta, const at::Scalar& alpha) {
+    const bool is_done = ProductCall{Dims, left, right, sum, beta, alpha}.run(sum).defined();
+    return is_done ? sum : PlainInPlace(sum, left, right, beta, alpha);
+  }
+};
+
+using Mm = Products<2, at::cpu::mm, at::cpu::mm_outf>;
+using Bmm = Products<3, at::cpu::bmm, at::cpu::bmm_outf>;
+using Addmm = SumsOfProducts<2, at::cpu::addmm, at::cpu::addmm_outf, at::cpu::addmm_>;
+using Baddbmm = SumsOfProducts<3, at::cpu::baddbmm, at::cpu::baddbmm_outf, at::cpu::baddbmm_>;
 
 }  // namespace
 
@@ -87,9 +132,16 @@ void add_matmul_kernels(torch::Library& cpu, CpuMatmul choice, const Processor& 
         "cpu_matmul is onednn, which needs a LibTorch with oneDNN and, on x86, a processor with "
         "AVX-512 or AVX-NE-CONVERT; choose auto");
   }
-  cpu.impl("mm", TORCH_FN(routed_mm));
-  cpu.impl("bmm", TORCH_FN(routed_bmm));
-  cpu.impl("addmm", TORCH_FN(routed_addmm));
+  cpu.impl("mm", TORCH_FN(Mm::make));
+  cpu.impl("mm.out", TORCH_FN(Mm::store));
+  cpu.impl("bmm", TORCH_FN(Bmm::make));
+  cpu.impl("bmm.out", TORCH_FN(Bmm::store));
+  cpu.impl("addmm", TORCH_FN(Addmm::make));
+  cpu.impl("addmm.out", TORCH_FN(Addmm::store));
+  cpu.impl("addmm_", TORCH_FN(Addmm::add));
+  cpu.impl("baddbmm", TORCH_FN(Baddbmm::make));
+  cpu.impl("baddbmm.out", TORCH_FN(Baddbmm::store));
+  cpu.impl("baddbmm_", TORCH_FN(Baddbmm::add));
 }
 
 }  // namespace muster::core

@@ -51,6 +51,7 @@ void expect_exact_in_every_layout(std::int64_t rows, std::int64_t inner, std::in
         EXPECT_TRUE(same(torch::addmm(bias, left, right), exact + bias));
         EXPECT_TRUE(same(torch::addmm(bias, left, right, 2, 3), (3 * exact) + (2 * bias)));
       }
+      EXPECT_TRUE(same(exact.clone().addmm_(left, right, 2, 3), 5 * exact));
     }
   }
 }
@@ -89,6 +90,65 @@ TEST_F(OnednnMatmul, GivesTheProductsOfFloat64InEveryLayout) {
   }
 }
 
+/// Every form of the operators, for matrices or for batches. Each gives `left @ right`, with
+/// `bias` ignored or taken out again.
+std::vector<Tensor> products_in_every_form(const Tensor& left, const Tensor& right,
+                                           const Tensor& bias) {
+  const auto spoilt = [&] { return torch::full_like(bias, NAN); };
+  Tensor out = spoilt();
+  Tensor biased_out = spoilt();
+  if (left.dim() == 2) {
+    return {left.mm(right),
+            at::mm_out(out, left, right),
+            spoilt().addmm(left, right, 0),
+            spoilt().addmm_(left, right, 0, 2) / 2,
+            bias.clone().addmm_(left, right) - bias,
+            (bias.clone().addmm_(left, right, -2, 4) + (2 * bias)) / 4,
+            at::addmm_out(biased_out, bias[0], left, right) - bias[0]};
+  }
+  return {left.bmm(right), at::bmm_out(out, left, right), spoilt().baddbmm(left, right, 0, 0.5) * 2,
+          (bias.clone().baddbmm_(left, right, -2, 4) + (2 * bias)) / 4,
+          at::baddbmm_out(biased_out, bias[0], left, right) - bias[0]};
+}
+
+TEST_F(OnednnMatmul, TakesTheFormsThatAddOrWriteToATensor) {
+  torch::manual_seed(0);
+  for (const bool is_batch : {false, true}) {
+    const auto shaped = [&](const Tensor& batch) { return is_batch ? batch : batch[0]; };
+    const Tensor left = shaped(whole_numbers({2, 130, 1030}));
+    const Tensor right = shaped(whole_numbers({2, 1030, 131}));
+    const Tensor bias = shaped(whole_numbers({2, 130, 131}));
+    const Tensor exact = left.to(torch::kDouble).matmul(right.to(torch::kDouble)).to(torch::kFloat);
+    const Tensor rough = torch::randn_like(left);
+    const Tensor plain = rough.matmul(right);
+
+    const auto restore = with_matmul(CpuMatmul::kOnednn);
+    for (const Tensor& product : products_in_every_form(left, right, bias)) {
+      EXPECT_TRUE(same(product, exact));
+    }
+    for (const Tensor& product : products_in_every_form(rough, right, bias * 0)) {
+      EXPECT_TRUE(close(product / 256, plain / 256, 1e-5));
+      EXPECT_FALSE(same(product, plain));
+    }
+  }
+}
+
+TEST_F(OnednnMatmul, LeavesOddDestinationsAndFactorsToLibtorch) {
+  const Tensor square = whole_numbers({300, 300});
+  const Tensor exact = square.mm(square);
+  const auto restore = with_matmul(CpuMatmul::kOnednn);
+  Tensor empty = torch::empty({0});
+  Tensor by_columns = torch::empty({300, 300}).t();
+  Tensor wider = torch::zeros({300, 301});
+  EXPECT_TRUE(same(at::mm_out(empty, square, square), exact));
+  EXPECT_TRUE(same(at::mm_out(by_columns, square, square), exact));
+  EXPECT_TRUE(same(wider.narrow(1, 1, 300).addmm_(square, square), exact));
+  EXPECT_EQ(wider.select(1, 0).count_nonzero().item<int>(), 0);
+  EXPECT_TRUE(same(square.addmm(square, square, 2, 0), 2 * square));
+  EXPECT_THROW(torch::zeros({300}).addmm_(square, square), c10::Error);
+  EXPECT_THROW(torch::zeros({300, 300}, torch::kDouble).addmm_(square, square), c10::Error);
+}
+
 TEST_F(OnednnMatmul, AddsUpPanelsOfTheInnerDimension) {
   torch::set_num_threads(1);
   const Tensor left = whole_numbers({33, (2 * core::kPanelDepth) + 1});
@@ -96,8 +156,9 @@ TEST_F(OnednnMatmul, AddsUpPanelsOfTheInnerDimension) {
   const Tensor exact = left.to(torch::kDouble).mm(right.to(torch::kDouble)).to(torch::kFloat);
   for (const bool adds : {false, true}) {
     const Tensor result = torch::ones_like(exact);
-    core::gemm(Gemm::kOnednnInPanels, adds ? left : left.t().contiguous().t(), right, result, adds);
-    EXPECT_TRUE(same(result, adds ? exact + 1 : exact));
+    core::gemm(Gemm::kOnednnInPanels, adds ? left : left.t().contiguous().t(), right, result,
+               adds ? 3 : 0, 2);
+    EXPECT_TRUE(same(result, (2 * exact) + (adds ? 3 : 0)));
   }
 }
 
