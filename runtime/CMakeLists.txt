@@ -29,6 +29,7 @@ muster_source_group(muster-runtime planning
   planning/slices.cpp planning/step_trace.cpp planning/timing.cpp)
 muster_source_group(muster-runtime checkpoint
   checkpoint/accelerator_state.cpp checkpoint/adapters.cpp checkpoint/archives.cpp checkpoint/buffers.cpp
+  checkpoint/packed_weights.cpp
   checkpoint/directory.cpp checkpoint/fence.cpp checkpoint/folder_lock.cpp checkpoint/load_plan.cpp
   checkpoint/loaders.cpp checkpoint/manager.cpp checkpoint/manifest.cpp checkpoint/merge.cpp
   checkpoint/optimizers.cpp checkpoint/parts.cpp checkpoint/preemption.cpp checkpoint/progress.cpp

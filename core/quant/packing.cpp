@@ -3,7 +3,9 @@
 #include <ATen/Functions.h>
 
 #include <c10/util/strides.h>
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/fail.h"
 #include "core/kernels/loops.h"
@@ -71,41 +73,38 @@ struct Sections {
   std::int64_t end;
 };
 
-/// LibTorch packs int4 in blocks of rows. For each column a block has a run of bytes, whose halves
-/// hold its rows in some order. It has no inverse of that, so this is found by trying.
-struct Interleaving {
-  std::int64_t block = 0;
-  /// For each row, its place among the lower halves and then the upper ones. Empty: in order.
-  std::vector<std::int64_t> places;
+/// LibTorch has no inverse of its packing, so this is found by trying.
+Interleaving find_interleaving() {
+  const auto bytes_for = [](const at::Tensor& levels) {
+    return at::_convert_weight_to_int4pack_for_cpu(levels.expand({kWidestBlock, 2}).contiguous(), 1)
+        .view(-1);
+  };
+  const std::int64_t block = 2 * bytes_for(at::arange(2, at::kInt)).argmax().item<std::int64_t>();
+  const auto halves_for = [&](const at::Tensor& levels) {
+    const at::Tensor run = bytes_for(levels).narrow(0, 0, block / 2);
+    return at::cat({run.bitwise_and(15), run.bitwise_right_shift(4)});
+  };
+  const at::Tensor row = at::arange(kWidestBlock, at::kInt).unsqueeze(1);
+  const at::Tensor places =
+      halves_for(row.bitwise_and(15)).add(halves_for(row.bitwise_right_shift(4)), 16).argsort();
+  const auto* first = places.const_data_ptr<std::int64_t>();
+  return {{first, first + block}};
+}
 
-  static const Interleaving& of_this_processor() {
-    static const Interleaving found = find();
-    return found;
+/// Of those rows, as [columns, rows].
+at::Tensor int4_levels(const Sections& sections, const at::Tensor& packed, std::int64_t first,
+                       std::int64_t count, const Interleaving& order) {
+  // [columns, blocks, bytes], so that the rows of a column come to lie side by side.
+  const at::Tensor bytes = sections.levels(packed)
+                               .narrow(0, first, count)
+                               .view({-1, sections.columns, std::ssize(order.places) / 2})
+                               .transpose(0, 1);
+  at::Tensor levels = at::cat({bytes.bitwise_and(15), bytes.bitwise_right_shift(4)}, 2);
+  if (!std::ranges::is_sorted(order.places)) {
+    levels = levels.index_select(2, at::tensor(order.places).to(levels.device()));
   }
-
- private:
-  static Interleaving find() {
-    const auto bytes_for = [](const at::Tensor& levels) {
-      return at::_convert_weight_to_int4pack_for_cpu(levels.expand({kWidestBlock, 2}).contiguous(),
-                                                     1)
-          .view(-1);
-    };
-    Interleaving found;
-    found.block = 2 * bytes_for(at::arange(2, at::kInt)).argmax().item<std::int64_t>();
-    const auto halves_for = [&](const at::Tensor& levels) {
-      const at::Tensor run = bytes_for(levels).narrow(0, 0, found.block / 2);
-      return at::cat({run.bitwise_and(15), run.bitwise_right_shift(4)});
-    };
-    const at::Tensor row = at::arange(kWidestBlock, at::kInt).unsqueeze(1);
-    const at::Tensor places =
-        halves_for(row.bitwise_and(15)).add(halves_for(row.bitwise_right_shift(4)), 16).argsort();
-    const auto* first = places.const_data_ptr<std::int64_t>();
-    if (!std::is_sorted(first, first + found.block)) {
-      found.places.assign(first, first + found.block);
-    }
-    return found;
-  }
-};
+  return levels.reshape({sections.columns, count});
+}
 
 /// Those rows of the padded matrix, in float32.
 at::Tensor panel_of(const at::Tensor& matrix, const Sections& sections, std::int64_t first,
@@ -183,15 +182,10 @@ at::Tensor expand_int8(const Sections& sections, const at::Tensor& packed, std::
 
 at::Tensor expand_int4(const Sections& sections, const at::Tensor& packed, std::int64_t first,
                        std::int64_t count) {
-  const auto& [block, places] = Interleaving::of_this_processor();
-  // [columns, blocks, bytes], so that the rows of a column come to lie side by side.
-  const at::Tensor bytes = sections.levels(packed)
-                               .narrow(0, first, count)
-                               .view({-1, sections.columns, block / 2})
-                               .transpose(0, 1);
-  at::Tensor levels = at::cat({bytes.bitwise_and(15), bytes.bitwise_right_shift(4)}, 2);
-  if (!places.empty()) levels = levels.index_select(2, at::tensor(places).to(levels.device()));
-  const at::Tensor groups = levels.to(at::kFloat).reshape({-1, kGroup, count});
+  const at::Tensor groups =
+      int4_levels(sections, packed, first, count, Interleaving::of_this_processor())
+          .to(at::kFloat)
+          .reshape({-1, kGroup, count});
   const at::Tensor pairs = sections.scales(packed).narrow(1, first, count).unsqueeze(1);
   const auto part = [&](int index) { return pairs.select(3, index).to(at::kFloat).contiguous(); };
   return groups.sub_(8)
@@ -204,12 +198,24 @@ at::Tensor expand_int4(const Sections& sections, const at::Tensor& packed, std::
 
 }  // namespace
 
+const Interleaving& Interleaving::of_this_processor() {
+  static const Interleaving found = find_interleaving();
+  return found;
+}
+
+bool Interleaving::is_valid() const {
+  const std::int64_t block = std::ssize(places);
+  std::vector<std::int64_t> in_order(places.size());
+  std::iota(in_order.begin(), in_order.end(), 0);
+  return block >= 2 && kWidestBlock % block == 0 && std::ranges::is_permutation(places, in_order);
+}
+
 std::int64_t Packing::bytes() const { return Sections(*this).end; }
 
 std::string Packing::describe() const {
   if (type == Quantization::kInt8) return "int8";
   return fmt::format("int4 for a processor that takes {} rows at once (ATEN_CPU_CAPABILITY)",
-                     Interleaving::of_this_processor().block);
+                     Interleaving::of_this_processor().places.size());
 }
 
 at::Tensor Packing::pack(const at::Tensor& weight, const std::string& name) const {
@@ -223,6 +229,16 @@ at::Tensor Packing::pack(const at::Tensor& weight, const std::string& name) cons
   checksum_in(packed).copy_(sum_of_bits(values).add_(sections.is_int4 ? 4 : 8));
   (sections.is_int4 ? pack_int4 : pack_int8)(is_transposed ? values.t() : values, sections, packed);
   return packed;
+}
+
+void Packing::adopt(const at::Tensor& packed, const Interleaving& order) const {
+  const Sections sections(*this);
+  sections.for_each_panel(c10::kCPU, [&](std::int64_t first, std::int64_t count) {
+    const at::Tensor levels = int4_levels(sections, packed, first, count, order).t();
+    sections.levels(packed)
+        .narrow(0, first, count)
+        .copy_(at::_convert_weight_to_int4pack_for_cpu(levels.to(at::kInt).contiguous(), 1));
+  });
 }
 
 at::Tensor Packing::expand(const at::Tensor& packed, at::ScalarType dtype) const {

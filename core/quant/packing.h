@@ -4,8 +4,21 @@
 #include <muster/quantize.h>
 
 #include <string>
+#include <vector>
 
 namespace muster::core {
+
+/// LibTorch packs int4 in blocks of rows. For each column a block has a run of bytes, whose halves
+/// hold its rows in an order that depends on the processor.
+struct Interleaving {
+  /// For each row of a block, its place among the lower halves and then the upper ones.
+  std::vector<std::int64_t> places;
+
+  static const Interleaving& of_this_processor();
+  /// For one that comes from a file.
+  bool is_valid() const;
+  bool operator==(const Interleaving&) const = default;
+};
 
 /// How a quantised matrix lies in one tensor of bytes, which is what is sharded and offloaded. It
 /// starts with a checksum of the values that it was made from. Scales follow, and then the whole
@@ -26,6 +39,8 @@ struct Packing {
 
   /// On the CPU. `name` is for the error if a value is not finite.
   at::Tensor pack(const at::Tensor& weight, const std::string& name) const;
+  /// Rewrites int4 that was packed in that order for this processor. It is on the CPU.
+  void adopt(const at::Tensor& packed, const Interleaving& order) const;
   /// The weight again, on the device of `packed`.
   at::Tensor expand(const at::Tensor& packed, at::ScalarType dtype) const;
   /// [rows, inputs] to [rows, outputs], on the CPU. The kernels take and give bfloat16, and add in

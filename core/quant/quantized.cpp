@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "core/autograd/backward_hooks.h"
+#include "core/half_types.h"
 #include "core/io/archived.h"
 #include "core/io/checkpoint.h"
 #include "core/layout/sliced_storage.h"
@@ -63,13 +64,13 @@ class PackedLater final : public Pending {
 bool is_plain_on_cpu(const at::Tensor& input) {
   return input.is_cpu() && input.layout() == at::kStrided && !input.is_nested() &&
          input.numel() > 0 && input.dim() > 0 && !provider_of(input) && !SlicedStorage::of(input) &&
-         (input.scalar_type() == at::kFloat || input.scalar_type() == at::kBFloat16 ||
-          input.scalar_type() == at::kHalf);
+         (input.scalar_type() == at::kFloat || is_half_type(input.scalar_type()));
 }
 
 }  // namespace
 
 void Quantized::convert(const at::Tensor& weight, const Packing& packing, const std::string& name) {
+  const bool is_archived = Archived::of(weight) != nullptr;
   at::Tensor packed;
   {
     const PlainOperators plain;
@@ -85,7 +86,7 @@ void Quantized::convert(const at::Tensor& weight, const Packing& packing, const 
       packed = packing.pack(weight, name).to(weight.device());
     }
   }
-  const auto provider = std::make_shared<Quantized>(packing, packed, name);
+  const auto provider = std::make_shared<Quantized>(packing, packed, name, is_archived);
   weight.set_requires_grad(false);
   weight.mutable_grad().reset();
   bind_provider(weight.storage(), provider);

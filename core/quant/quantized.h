@@ -25,10 +25,15 @@ class Quantized final : public Provider {
   /// Puts a quantised weight on its packed tensor's device, in that type.
   static void follow_packed(const at::Tensor& weight, at::ScalarType dtype);
 
-  Quantized(const Packing& packing, at::Tensor packed, std::string name)
-      : packing_(packing), packed_(std::move(packed)), name_(std::move(name)) {}
+  Quantized(const Packing& packing, at::Tensor packed, std::string name, bool is_archived)
+      : packing_(packing),
+        packed_(std::move(packed)),
+        name_(std::move(name)),
+        is_archived_(is_archived) {}
 
   const Packing& packing() const { return packing_; }
+  /// Whether the weight was still in its model's file when it was converted.
+  bool is_archived() const { return is_archived_; }
   /// What the packed tensor is to hold, if the weight is that.
   at::Tensor read_packed(const StoredTensor& stored, at::ScalarType dtype) const;
 
@@ -47,6 +52,7 @@ class Quantized final : public Provider {
   Packing packing_;
   at::Tensor packed_;
   std::string name_;
+  bool is_archived_;
 
   std::mutex mutex_;
   int users_ = 0;

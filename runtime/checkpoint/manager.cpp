@@ -11,6 +11,7 @@
 #include "runtime/checkpoint/adapters.h"
 #include "runtime/checkpoint/buffers.h"
 #include "runtime/checkpoint/optimizers.h"
+#include "runtime/checkpoint/packed_weights.h"
 #include "runtime/checkpoint/progress.h"
 #include "runtime/checkpoint/search.h"
 
@@ -108,6 +109,7 @@ void CheckpointManager::capture_models(state::Saver::Order& order, state::Part& 
         state::capture_buffers(models.process_group(), model, name, own));
     const BaseChecksums left_out =
         state::capture_adapters(models, model, order.state["models"].back());
+    state::capture_packing(model, left_out, order.state["models"].back());
     state::Part weights{name};
     for (const core::ModelTensor& entry : model.named_tensors.tensors) {
       if (left_out.contains(entry.name())) continue;
@@ -216,6 +218,7 @@ void CheckpointManager::restore_model(std::size_t index, state::LoadPlan& load_p
   const json& stated = manifest.state.at("models").at(index);
   state::restore_buffers(models.process_group(), model, name, stated, load_plan);
   const BaseChecksums left_out = state::check_adapters(models, model, stated, load_plan);
+  state::restore_packing(models, model, left_out, stated, load_plan);
   std::set<std::string> used;
   for (const core::ModelTensor& entry : model.named_tensors.tensors) {
     used.insert(entry.name());

@@ -144,9 +144,10 @@ void merge_weights(const std::filesystem::path& checkpoint, const std::filesyste
       write_adapter(reader, tensors, reader.manifest().state.at(lora), folder, options);
       return;
     }
-    if (reader.manifest().state.contains(lora.parent_pointer() / "base")) {
+    if (reader.manifest().state.contains(lora.parent_pointer() / "base") ||
+        reader.manifest().state.contains(lora.parent_pointer() / "packed")) {
       fail(
-          "{} leaves out the model's quantised weights; load it into that model, and call "
+          "{} is of a model with quantised weights; load it into that model, and call "
           "Accelerator::save_model",
           path.string());
     }

@@ -7,7 +7,7 @@
 #include "core/io/archived.h"
 #include "core/model/adapted_layers.h"
 #include "core/model/match.h"
-#include "core/quant/packing.h"
+#include "core/quant/quantized.h"
 
 namespace muster::detail {
 
@@ -16,15 +16,15 @@ std::vector<std::string> frozen_base(const core::NamedTensors& model,
   std::vector<std::string> names;
   const bool has_adapters = !core::adapted_layers(model).empty();
   for (const core::ModelTensor& entry : model.tensors) {
+    const auto quantized =
+        entry.quantized.defined() ? core::Quantized::of(entry.quantized) : nullptr;
     const bool is_loaded =
-        core::Archived::of(entry.tensor) ||
+        core::Archived::of(entry.tensor) || (quantized && quantized->is_archived()) ||
         (!options.weights.empty() && !core::has_name_like(options.allow_missing, entry));
-    const bool is_adapted_base = has_adapters && is_loaded && entry.is_parameter &&
+    const bool is_adapted_base = has_adapters && entry.is_parameter &&
                                  !entry.tensor.requires_grad() &&
                                  !core::is_adapter_parameter(entry.tensor);
-    if (is_adapted_base || entry.quantized.defined()) {
-      names.push_back(entry.name());
-    }
+    if (is_loaded && (is_adapted_base || quantized)) names.push_back(entry.name());
   }
   return names;
 }

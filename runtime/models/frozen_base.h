@@ -7,8 +7,8 @@
 // Note [A checkpoint without its base]
 // In a model with LoRA adapters, a checkpoint leaves out each frozen parameter that was loaded from
 // a file and has the same values still. It has a checksum in its place, so that the adapters never
-// go on with another base. So it does for any quantised weight, whose checksum is that of the
-// values it was made from. Any other parameter is saved as usual.
+// go on with another base. So it does in any model for a quantised weight from a file, whose
+// checksum is that of the values it was made from. Any other parameter is saved as usual.
 namespace muster::detail {
 
 /// By the parameters' names.

@@ -55,6 +55,18 @@ class Resume : public Train {
   const Command noisy = share(2) + Command{"--dropout", "0.1"};
 };
 
+TEST_F(Resume, Int4FromNoFileGoesOnWithAnotherKindOfProcessor) {
+  const Command quantized = {"--lora-rank=2", "--merge-lora", "--quantize=int4",
+                             fmt::format("--global-batch-size={}", kGlobalBatch)};
+  const Command plain_processor = {"env", "ATEN_CPU_CAPABILITY=default"};
+  const torch::Tensor expected = losses_of(plain_processor + fsdp(2) + straight(4, quantized));
+  for (const Command& start : {fsdp(3), launch(2), fsdp(2) + Command{"--pp-size", "2"}}) {
+    fs::remove_all(directory);
+    losses_of(plain_processor + fsdp(2) + resuming(2, quantized));
+    EXPECT_TRUE(close(losses_of(start + resuming(4, quantized)), expected, 1e-5));
+  }
+}
+
 TEST_F(Resume, WeightsThatAreNotFiniteAreNotSaved) {
   // No row reaches the last position, so the loss stays finite.
   save_tensors({{"input_ids", oracle.run.at("ids").narrow(1, 0, 4).contiguous()}}, data);

@@ -74,6 +74,37 @@ TEST_P(ToolkitQuantized, AdaptersTrainAsOnItsExpandedWeightsThroughAResume) {
   accelerator.free_memory();
 }
 
+TEST_P(ToolkitQuantized, ACheckpointHasTheWeightsThatCameFromNoFile) {
+  const std::filesystem::path folder = write_checkpoint(state_of(*seeded<Quantizable>()));
+  const auto prepared = [&](Quantization type, std::uint64_t seed) {
+    accelerator.free_memory();
+    torch::manual_seed(seed);
+    auto model = std::make_shared<Quantizable>();
+    quantize(model, {.type = type});
+    accelerator.prepare(model);
+    return model;
+  };
+  for (const Quantization type : {Quantization::kInt8, Quantization::kInt4}) {
+    const std::filesystem::path checkpoints = folder / (type == Quantization::kInt8 ? "8" : "4");
+    const auto saved = prepared(type, 1);
+    const TensorMap expected = state_of(*saved);
+    const Tensor loss = loss_of(*saved, rank, 0).detach();
+    accelerator.save_state(checkpoints);
+
+    const auto resumed = prepared(type, 2);
+    ASSERT_FALSE(same(state_of(*resumed).at("layers.0.weight"), expected.at("layers.0.weight")));
+    accelerator.load_state(checkpoints);
+    expect_close(state_of(*resumed), expected, 0);
+    EXPECT_TRUE(same(loss_of(*resumed, rank, 0).detach(), loss));
+  }
+  const auto other = prepared(Quantization::kInt8, 1);
+  EXPECT_THAT(
+      [&] { accelerator.load_state(folder / "4"); },
+      fails_with("'layers.0.weight' is int4 with 120 inputs and 120 outputs, and here int8"));
+  EXPECT_THAT([&] { merge_weights(folder / "4", folder / "merged"); }, fails_with("save_model"));
+  accelerator.free_memory();
+}
+
 INSTANTIATE_TEST_SUITE_P(Toolkit, ToolkitQuantized,
                          testing::Values("ddp", "full", "gathering", "offload"),
                          ToolkitTest::name_of);

@@ -1,5 +1,6 @@
 #include <muster/muster.h>
 
+#include "core/quant/packing.h"
 #include "tests/support/matchers.h"
 #include "tests/support/quantizable.h"
 #include "tests/support/subprocess.h"
@@ -87,6 +88,15 @@ TEST_P(Quantize, WhatWouldBeLostIsRefused) {
 
 INSTANTIATE_TEST_SUITE_P(Types, Quantize, testing::Values(Quantization::kInt8, Quantization::kInt4),
                          [](const auto& test) { return test.index == 0 ? "int8" : "int4"; });
+
+TEST(Interleaving, IsValidOnlyAsAnOrderOfAWholeBlock) {
+  EXPECT_TRUE(core::Interleaving::of_this_processor().is_valid());
+  EXPECT_TRUE((core::Interleaving{{0, 2, 1, 3}}.is_valid()));
+  for (const auto& places :
+       std::vector<std::vector<std::int64_t>>{{}, {0}, {0, 1, 2}, {0, 0}, {0, 2}, {-1, 0}}) {
+    EXPECT_FALSE(core::Interleaving{places}.is_valid());
+  }
+}
 
 }  // namespace
 }  // namespace muster::test
