@@ -4,6 +4,9 @@
 
 #include <c10/util/Half.h>
 
+// As NVRTC does, in every kind of build.
+#undef NDEBUG
+
 #include <array>
 #include <bit>
 #include <cassert>
