@@ -99,18 +99,19 @@ def measure_on_gpu(rounds: int, rehearse: bool) -> list[Comparison]:
     workload = dataclasses.replace(LARGE, batch_size=8, length=1024, steps=20)
     if rehearse:
         workload = dataclasses.replace(SMALL, batch_size=1, length=16, steps=10)
-    plain = muster("Muster", 1, BF16, "--gpu-kernels=true", gpu=gpu)
-    stock = muster("Muster, stock kernels", 1, BF16, "--gpu-kernels=false", gpu=gpu)
-    fsdp = muster("Muster FSDP", 1, BF16, "--gpu-kernels=true", "--use-fsdp", gpu=gpu)
+    plain = muster("Muster", 1, BF16, gpu=gpu)
+    own = muster("Muster, own kernels", 1, BF16, "--gpu-kernels=true", gpu=gpu)
+    fsdp = muster("Muster FSDP", 1, BF16, "--use-fsdp", gpu=gpu)
     eager = tuned_peer("Accelerate", 1, "ddp", BF16, gpu=gpu)
     compiled = tuned_peer("Accelerate, compiled", 1, "ddp", BF16, "--compile", gpu=gpu)
     with tempfile.TemporaryDirectory() as name:
         flags = workload.write(Path(name), 1)
-        take_turns([stock, plain, eager, fsdp, compiled], flags, Path(name), rounds, "bf16")
+        take_turns([plain, own, eager, fsdp, compiled], flags, Path(name), rounds, "bf16")
     title = f"124M step, bf16, {torch.cuda.get_device_name()}" if gpu else "Rehearsal on the CPU"
     return [
         steps(title, eager, plain, 1.25 if gpu else None),
         steps(title, compiled, plain, 1 if gpu else None),
-        steps(title, stock, plain, None),
+        steps("The same, with --gpu-kernels", eager, own, None),
+        steps("The same, with --gpu-kernels", compiled, own, None),
         steps("The same, FSDP on one rank", plain, fsdp, 0.95 if gpu else None),
     ]
