@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "core/graph/modes.h"
 #include "core/graph/operators.h"
+#include "core/half_types.h"
 #include "core/torch/autocast.h"
 
 namespace muster::core::graph {
@@ -230,7 +231,7 @@ class Frame {
         const at::ScalarType dtype =
             stack[0].isNone() ? at::autocast::get_autocast_dtype(device) : stack[0].toScalarType();
         // Python switches it off for a type that it cannot cast to.
-        const bool is_on = is_true(stack[1]) && (dtype == at::kHalf || dtype == at::kBFloat16);
+        const bool is_on = is_true(stack[1]) && is_half_type(dtype);
         const AutocastScope autocast(device, is_on ? std::optional(dtype) : std::nullopt);
         stack = run_inner(node.graphs[0], stack, 2);
         break;

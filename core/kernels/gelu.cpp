@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "core/half_types.h"
 #include "core/kernels/loops.h"
 #include "core/kernels/parallel_for.h"
 
@@ -17,7 +18,7 @@ constexpr std::int64_t kGeluGrain = 16384;
 bool takes_gelu_loop(const at::Tensor& input, std::string_view approximate) {
   const at::ScalarType dtype = input.scalar_type();
   return approximate == "tanh" && input.is_cpu() && input.is_non_overlapping_and_dense() &&
-         (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf);
+         (dtype == at::kFloat || is_half_type(dtype));
 }
 
 /// Calls `loop` on runs of the inputs, which are laid out alike, and of the result.

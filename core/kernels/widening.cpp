@@ -38,17 +38,21 @@ class InsideKernel {
   at::AutoDispatchBelowADInplaceOrView no_autograd_;
 };
 
+/// LibTorch's attention multiplies through MKL, which leaves AMD's instructions for bf16 unused.
+bool is_attention_widened(at::ScalarType dtype) {
+  return is_widened(dtype) || (dtype == at::kBFloat16 && widening_for.is_amd);
+}
+
+using WideningRule = bool (*)(at::ScalarType);
+
 /// The type of the call's tensors, if it is to be widened. Empty for mixed ones too, so that
 /// LibTorch gives its usual error.
-std::optional<at::ScalarType> type_to_widen(const OperatorCall& call, c10::DispatchKeySet keys) {
+std::optional<at::ScalarType> type_to_widen(const OperatorCall& call, c10::DispatchKeySet keys,
+                                            WideningRule rule) {
   if (keys.highestPriorityTypeId() != c10::DispatchKey::CPU) return std::nullopt;
   const auto arguments = call.arguments();
   const at::Tensor& first = arguments.front().toTensor();
-  if (!first.defined()) return std::nullopt;
-  // LibTorch's attention multiplies through MKL, which leaves AMD's instructions for bf16 unused.
-  const bool is_emulated = widening_for.is_amd && first.scalar_type() == at::kBFloat16 &&
-                           call.name().find("attention") != std::string_view::npos;
-  if (!is_emulated && !is_widened(first.scalar_type())) return std::nullopt;
+  if (!first.defined() || !rule(first.scalar_type())) return std::nullopt;
   // Attention's log-sum-exp is float32 and its mask may be, and an LSTM's workspace is bytes.
   const bool may_mix = call.name().ends_with("_backward") || call.name().ends_with("_for_cpu");
   bool is_alike = true;
@@ -59,11 +63,12 @@ std::optional<at::ScalarType> type_to_widen(const OperatorCall& call, c10::Dispa
 }
 
 /// For any operator that returns tensors, or writes one and returns that.
+template <WideningRule Rule>
 void run_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet all_keys,
                     c10::Stack* stack) {
   const c10::DispatchKeySet keys = keys_below(all_keys);
   OperatorCall call(op, keys, *stack);
-  const std::optional<at::ScalarType> dtype = type_to_widen(call, keys);
+  const std::optional<at::ScalarType> dtype = type_to_widen(call, keys, Rule);
   if (!dtype) {
     op.redispatchBoxed(keys, stack);
     return;
@@ -159,10 +164,13 @@ void add_widening_kernels(torch::Library& above_cpu, const Processor& processor)
   for (const char* name :
        {"mm.out", "addmm.out", "addmm_", "bmm", "bmm.out", "baddbmm", "baddbmm.out", "baddbmm_",
         "addbmm", "addbmm.out", "addbmm_", "_addmm_activation", "convolution",
-        "convolution_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward",
-        "_scaled_dot_product_flash_attention_for_cpu",
-        "_scaled_dot_product_flash_attention_for_cpu_backward"}) {
-    above_cpu.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_in_float32>());
+        "convolution_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}) {
+    above_cpu.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_in_float32<is_widened>>());
+  }
+  for (const char* name : {"_scaled_dot_product_flash_attention_for_cpu",
+                           "_scaled_dot_product_flash_attention_for_cpu_backward"}) {
+    above_cpu.impl(
+        name, torch::CppFunction::makeFromBoxedFunction<&run_in_float32<is_attention_widened>>());
   }
 }
 

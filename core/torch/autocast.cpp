@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
+#include "core/half_types.h"
 #include "core/tensor/operator_call.h"
 #include "core/torch/quiet_override.h"
 
@@ -16,8 +17,7 @@ void call_in_float32(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   OperatorCall call(op, keys, *stack);
   call.restart(map_tensors(call.arguments(), [](const at::Tensor& tensor) {
-    const bool is_half = tensor.scalar_type() == at::kBFloat16 || tensor.scalar_type() == at::kHalf;
-    return is_half ? tensor.to(at::kFloat) : tensor;
+    return is_half_type(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
   }));
 }
 

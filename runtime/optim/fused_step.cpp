@@ -18,6 +18,7 @@
 #include <typeinfo>
 
 #include "base/fail.h"
+#include "core/half_types.h"
 #include "core/text.h"
 
 namespace muster::detail {
@@ -151,9 +152,9 @@ bool try_fused_step(optim::Optimizer& optimizer, const std::optional<at::Tensor>
   const auto fits_kernel = [&](const at::Tensor& parameter) {
     if (!parameter.grad().defined()) return true;
     const at::ScalarType dtype = parameter.scalar_type();
-    const bool is_half = dtype == at::kBFloat16 || dtype == at::kHalf;
-    const bool is_supported = dtype == at::kFloat || dtype == at::kDouble ||
-                              (is_half && (kFusedSgdHandlesHalves || type != typeid(optim::SGD)));
+    const bool is_supported =
+        dtype == at::kFloat || dtype == at::kDouble ||
+        (core::is_half_type(dtype) && (kFusedSgdHandlesHalves || type != typeid(optim::SGD)));
     return is_supported && parameter.is_non_overlapping_and_dense() &&
            same_layout(parameter, parameter.grad());
   };

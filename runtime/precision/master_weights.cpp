@@ -4,25 +4,22 @@
 
 #include <unordered_set>
 
+#include "core/half_types.h"
 #include "core/model/named_tensors.h"
 #include "core/tensor/init/pending.h"
 
 namespace muster::detail {
 namespace {
 
-bool is_half(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
-}
-
 /// A layer's own tensors stay of one type, as most operators demand.
 void find_trained_halves(const torch::nn::Module& module, std::unordered_set<const void*>& found) {
   std::vector<at::Tensor> own = module.parameters(/*recurse=*/false);
   if (std::ranges::any_of(own, [](const at::Tensor& tensor) {
-        return is_half(tensor) && tensor.requires_grad();
+        return core::is_half_type(tensor.scalar_type()) && tensor.requires_grad();
       })) {
     std::ranges::copy(module.buffers(/*recurse=*/false), std::back_inserter(own));
     for (const at::Tensor& tensor : own) {
-      if (is_half(tensor)) found.insert(tensor.unsafeGetTensorImpl());
+      if (core::is_half_type(tensor.scalar_type())) found.insert(tensor.unsafeGetTensorImpl());
     }
   }
   for (const auto& child : module.children()) find_trained_halves(*child, found);

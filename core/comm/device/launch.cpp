@@ -9,6 +9,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "core/comm/reduce_kernel.h"
+#include "core/half_types.h"
 
 namespace muster::core::device {
 namespace {
@@ -42,7 +43,7 @@ std::optional<at::ScalarType> native_type(const Collective& op) {
   }
   if (op.reduction == Reduction::kMin || op.reduction == Reduction::kMax) return std::nullopt;
   if (dtype == at::kFloat || dtype == at::kDouble) return dtype;
-  if (dtype == at::kHalf || dtype == at::kBFloat16) return op.may_round ? dtype : at::kFloat;
+  if (is_half_type(dtype)) return op.may_round ? dtype : at::kFloat;
   return std::nullopt;
 }
 

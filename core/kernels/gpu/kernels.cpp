@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "core/half_types.h"
 #include "core/kernels/gpu/launch.h"
 
 namespace muster::core::gpu {
@@ -19,10 +20,6 @@ constexpr std::int64_t kMaxThreads = 1024;
 
 /// As kernels.cu calls it.
 const char* type_of(const at::Tensor& tensor) { return c10::toString(tensor.scalar_type()); }
-
-bool is_half(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kBFloat16 || tensor.scalar_type() == at::kHalf;
-}
 
 bool is_aligned(const at::Tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % kPackBytes == 0;
@@ -40,9 +37,10 @@ std::int64_t blocks_to_fill(c10::Device gpu, std::int64_t threads) {
 }
 
 bool can_widen(const at::Tensor& wide, const at::Tensor& half) {
-  return wide.scalar_type() == at::kFloat && is_half(half) && half.numel() >= kMinElements &&
-         wide.device() == half.device() && wide.sizes() == half.sizes() &&
-         wide.strides() == half.strides() && is_packed(wide) && is_packed(half);
+  return wide.scalar_type() == at::kFloat && is_half_type(half.scalar_type()) &&
+         half.numel() >= kMinElements && wide.device() == half.device() &&
+         wide.sizes() == half.sizes() && wide.strides() == half.strides() && is_packed(wide) &&
+         is_packed(half);
 }
 
 at::Tensor widen_and_add(const float* wide, const at::Tensor& half, const at::Tensor& result) {
@@ -76,8 +74,8 @@ at::Tensor finish_sums(const at::Tensor& partial, const at::Tensor& result) {
 }  // namespace
 
 at::Tensor try_add(const at::Tensor& left, const at::Tensor& right, const at::Scalar& alpha) {
-  const at::Tensor& half = is_half(left) ? left : right;
-  const at::Tensor& wide = is_half(left) ? right : left;
+  const at::Tensor& half = is_half_type(left.scalar_type()) ? left : right;
+  const at::Tensor& wide = is_half_type(left.scalar_type()) ? right : left;
   if (!can_widen(wide, half) || !wide.is_contiguous() || !alpha.equal(1)) return {};
   return widen_and_add(wide.const_data_ptr<float>(), half, at::empty(wide.sizes(), wide.options()));
 }
@@ -92,7 +90,8 @@ at::Tensor try_sum(const at::Tensor& input, at::IntArrayRef dims, bool keepdim) 
   constexpr std::int64_t kPack = kPackBytes / 2;
   constexpr std::int64_t kMinRows = 256;
   std::int64_t next = 0;
-  if (!is_half(input) || input.numel() < kMinElements || std::ssize(dims) != input.dim() - 1 ||
+  if (!is_half_type(input.scalar_type()) || input.numel() < kMinElements ||
+      std::ssize(dims) != input.dim() - 1 ||
       !std::ranges::all_of(dims, [&](std::int64_t dim) { return dim == next++; })) {
     return {};
   }
