@@ -25,4 +25,11 @@ class BelowAutogradScope {
   c10::impl::IncludeDispatchKeyGuard included_{kSlicedKey};
 };
 
+/// Whether its kernel for that back end only calls other operators, which then come to a fallback
+/// by themselves.
+inline bool is_composite(const c10::OperatorHandle& op, c10::DispatchKey back_end) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(back_end);
+}
+
 }  // namespace muster::core

@@ -88,12 +88,6 @@ Rule find_rule(const c10::OperatorHandle& op, core::SliceAxis axis) {
   return is_pointwise ? pointwise_rule : nullptr;
 }
 
-/// Whether its kernel only calls other operators, which then come here by themselves.
-bool is_composite(const c10::OperatorHandle& op, const at::Tensor& operand) {
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(operand.options().computeDispatchKey());
-}
-
 /// For an operator that reads no values itself. Not all views inherit their base's keys.
 void pass_on(OperatorCall& call, const c10::Stack& stack) {
   call.decompose();
@@ -210,7 +204,7 @@ void dispatch_sliced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c1
   OperatorCall call(op, keys, *stack);
   Operands operands = sliced_operands(call);
   if (operands.empty() || call.needs() != OperatorCall::Needs::kValues ||
-      is_composite(op, operands.front().tensor)) {
+      core::is_composite(op, operands.front().tensor.options().computeDispatchKey())) {
     pass_on(call, *stack);
     return;
   }

@@ -4,6 +4,7 @@
 
 #include "base/conflict.h"
 #include "base/planned_settings.h"
+#include "runtime/ranks/shard_size.h"
 
 namespace muster::planning {
 namespace {
@@ -189,10 +190,8 @@ void add_batches(Candidate one, const CandidateList& list, const TrainingPlanOpt
 }  // namespace
 
 int Candidate::shard_size() const {
-  if (!settings.use_fsdp || settings.fsdp_sharding == Sharding::kNoShard) return 1;
-  if (!settings.is_hybrid()) return data_parallel();
-  return settings.fsdp_shard_size.value_or(
-      std::clamp(ranks_per_machine() / settings.cp_size / settings.tp_size, 1, data_parallel()));
+  return detail::shard_size_under(settings, data_parallel(),
+                                  ranks_per_machine() / settings.cp_size / settings.tp_size);
 }
 
 std::vector<Candidate> list_candidates(const Outline& model, const TrainingStep& step,

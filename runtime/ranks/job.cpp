@@ -23,6 +23,7 @@
 #include "core/text.h"
 #include "muster/error.h"
 #include "muster/run.h"
+#include "runtime/ranks/shard_size.h"
 #include "runtime/ranks/takeover.h"
 
 namespace muster::detail {
@@ -188,11 +189,9 @@ int Job::present_reader() {
 }
 
 int Job::default_shard_size(const Settings& chosen) const {
-  if (!chosen.use_fsdp || chosen.fsdp_sharding == Sharding::kNoShard) return 1;
   const int ranks = reader_count();
-  if (!chosen.is_hybrid()) return ranks;
-  const int size = chosen.fsdp_shard_size.value_or(
-      std::clamp(membership.local_size / settings.cp_size / settings.tp_size, 1, ranks));
+  const int size =
+      shard_size_under(chosen, ranks, membership.local_size / settings.cp_size / settings.tp_size);
   if (ranks % size != 0) {
     fail(
         "{} ranks do not divide into shard groups of {}; give an --fsdp-shard-size that divides {}",

@@ -93,10 +93,7 @@ class DatalessRun::State {
   }
 
   void handle(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
-    const bool is_composite =
-        op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-        !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
-    if (is_composite) return op.redispatchBoxed(keys, &stack);
+    if (is_composite(op, c10::DispatchKey::CPU)) return op.redispatchBoxed(keys, &stack);
     const c10::impl::ExcludeDispatchKeyGuard plain(kSlicedKey);
     if (only_changes_views(op)) return op.redispatchBoxed(keys, &stack);
 
