@@ -1,8 +1,9 @@
 #include "core/torch/page_arena.h"
 
-#include <linux/mman.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 
@@ -24,6 +25,14 @@ std::size_t addresses_to_reserve() {
 void* reserve_addresses(void* place, std::size_t bytes) {
   return ::mmap(place, bytes, PROT_NONE,
                 MAP_PRIVATE | MAP_ANONYMOUS | (place != nullptr ? MAP_FIXED : 0), -1, 0);
+}
+
+/// `from` stays mapped, or another thread's mapping could land there. It takes Linux 5.7.
+bool move_pages(void* from, void* to, std::size_t bytes) {
+  constexpr std::int64_t kDontUnmap = 4;  // `MREMAP_DONTUNMAP`, which older headers lack.
+  // UCX before 1.14 hooks `mremap`, and loses its last argument.
+  return ::syscall(SYS_mremap, from, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED | kDontUnmap,
+                   to) != -1;
 }
 
 }  // namespace
@@ -54,31 +63,34 @@ void* PageArena::take(std::size_t bytes, std::size_t max_held) {
   for (std::size_t page = first; page < end; ++page) {
     if (is_fresh(page)) fresh.push_back(page);
   }
+  if (!fresh.empty()) {
+    if (::mprotect(address_of(first), (end - first) * kHugePage, PROT_READ | PROT_WRITE) != 0) {
+      heap_.give_back(*offset, bytes);
+      return nullptr;
+    }
+    ::madvise(address_of(first), (end - first) * kHugePage, MADV_HUGEPAGE);
+  }
   for (std::size_t page = first; page < end; ++page) {
     if (users_[page]++ > 0) continue;
     ++busy_pages_;
     idle_.erase(page);
   }
-  if (fresh.empty()) return start_ + *offset;
-
+  // The pages that are replaced count against the limits already, so a move passes none.
   for (const std::size_t page : fresh) {
     if (busy_bytes() + idle_bytes() <= max_held || !move_idle_page_to(page)) break;
   }
-  if (::mprotect(address_of(first), (end - first) * kHugePage, PROT_READ | PROT_WRITE) != 0) {
+  // A move that fails may have unmapped its target.
+  if (!fresh.empty() && ::msync(address_of(first), (end - first) * kHugePage, MS_ASYNC) != 0) {
     give_back(start_ + *offset, bytes);
     keep_idle(0);
     return nullptr;
   }
-  ::madvise(address_of(first), (end - first) * kHugePage, MADV_HUGEPAGE);
   return start_ + *offset;
 }
 
 bool PageArena::move_idle_page_to(std::size_t page) {
-  if (idle_.empty() || moved_.size() >= kMaxMovedPages) return false;
-  // Without `MREMAP_DONTUNMAP`, another thread's mapping could land in the gap.
-  if (::mremap(address_of(*idle_.rbegin()), kHugePage, kHugePage,
-               MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, address_of(page)) == MAP_FAILED) {
-    reserve_addresses(address_of(page), kHugePage);  // A call that fails may have unmapped it.
+  if (idle_.empty() || moved_.size() >= kMaxMovedPages ||
+      !move_pages(address_of(*idle_.rbegin()), address_of(page), kHugePage)) {
     return false;
   }
   moved_.insert(page);

@@ -1,3 +1,7 @@
+#include <sys/utsname.h>
+
+#include <cstring>
+
 #include "base/heap.h"
 #include "core/torch/cpu_allocator.h"
 #include "runtime/optim/state/state_store.h"
@@ -49,6 +53,9 @@ TEST(CpuAllocator, ThePagesOfManySmallBlocksServeALargeOne) {
 }
 
 TEST(CpuAllocator, ThePagesBetweenLiveBlocksServeALargeOne) {
+  utsname system{};
+  ::uname(&system);
+  if (::strverscmp(system.release, "5.7") < 0) GTEST_SKIP() << "this Linux cannot move pages";
   core::use_caching_cpu_allocator();
   core::trim_cpu_allocator();
   std::vector<torch::Tensor> kept;
