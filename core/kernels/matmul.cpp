@@ -64,7 +64,7 @@ struct ProductCall {
     shape.back() = right.size(-1);
     if (alpha.toFloat() == 0 || !takes_bias(shape) || !can_write_to(destination, shape)) return {};
     at::Tensor result = destination.defined() ? destination : at::empty(shape, left.options());
-    if (beta.toFloat() != 0) result.copy_(bias);
+    if (beta.toFloat() != 0) result.copy_(bias.expand(shape));
     gemm(routine, left, right, result, beta.toFloat(), alpha.toFloat());
     return result;
   }

@@ -134,9 +134,19 @@ TEST_F(OnednnMatmul, TakesTheFormsThatAddOrWriteToATensor) {
 }
 
 TEST_F(OnednnMatmul, LeavesOddDestinationsAndFactorsToLibtorch) {
+  torch::set_num_threads(1);
   const Tensor square = whole_numbers({300, 300});
   const Tensor exact = square.mm(square);
+  const auto onto_an_operand = [&] {
+    const Tensor both = square.clone();
+    return both.addmm_(both, square);
+  };
+  const Tensor overlapped = onto_an_operand();
   const auto restore = with_matmul(CpuMatmul::kOnednn);
+  EXPECT_TRUE(same(onto_an_operand(), overlapped));
+  Tensor with_its_bias = square[0].repeat({300, 1});
+  at::addmm_out(with_its_bias, with_its_bias[0], square, square);
+  EXPECT_TRUE(same(with_its_bias, exact + square[0]));
   Tensor empty = torch::empty({0});
   Tensor by_columns = torch::empty({300, 300}).t();
   Tensor wider = torch::zeros({300, 301});
