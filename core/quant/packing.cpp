@@ -2,6 +2,7 @@
 
 #include <ATen/Functions.h>
 
+#include <c10/util/hash.h>
 #include <c10/util/strides.h>
 #include <algorithm>
 #include <cmath>
@@ -214,8 +215,8 @@ std::int64_t Packing::bytes() const { return Sections(*this).end; }
 
 std::string Packing::describe() const {
   if (type == Quantization::kInt8) return "int8";
-  return fmt::format("int4 for a processor that takes {} rows at once (ATEN_CPU_CAPABILITY)",
-                     Interleaving::of_this_processor().places.size());
+  return fmt::format("int4 for a processor of the kind {:04x} (see ATEN_CPU_CAPABILITY)",
+                     c10::get_hash(Interleaving::of_this_processor().places) % 0x10000);
 }
 
 at::Tensor Packing::pack(const at::Tensor& weight, const std::string& name) const {

@@ -23,6 +23,7 @@ struct Interleaving {
 /// How a quantised matrix lies in one tensor of bytes, which is what is sharded and offloaded. It
 /// starts with a checksum of the values that it was made from. Scales follow, and then the whole
 /// numbers as LibTorch's CPU kernels take them. For int4, that depends on the processor.
+/// Checkpoints hold these bytes, so the layout is part of their format.
 ///
 /// Before int4's groups are fitted, each input is scaled to the same mean square. The inputs that
 /// matter most tend to have the smallest weights, which would otherwise be lost among the others.

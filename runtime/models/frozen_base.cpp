@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "core/comm/agreement.h"
 #include "core/io/archived.h"
 #include "core/model/adapted_layers.h"
 #include "core/model/match.h"
@@ -11,20 +12,30 @@
 
 namespace muster::detail {
 
-std::vector<std::string> frozen_base(const core::NamedTensors& model,
+std::vector<std::string> frozen_base(core::ProcessGroup& world, const core::NamedTensors& model,
                                      const PrepareOptions& options) {
-  std::vector<std::string> names;
   const bool has_adapters = !core::adapted_layers(model).empty();
+  bool has_quantized = false;
+  std::vector<std::uint8_t> is_saved;
+  is_saved.reserve(model.tensors.size());
   for (const core::ModelTensor& entry : model.tensors) {
     const auto quantized =
         entry.quantized.defined() ? core::Quantized::of(entry.quantized) : nullptr;
+    has_quantized |= quantized != nullptr;
     const bool is_loaded =
         core::Archived::of(entry.tensor) || (quantized && quantized->is_archived()) ||
         (!options.weights.empty() && !core::has_name_like(options.allow_missing, entry));
     const bool is_adapted_base = has_adapters && entry.is_parameter &&
                                  !entry.tensor.requires_grad() &&
                                  !core::is_adapter_parameter(entry.tensor);
-    if (is_loaded && (is_adapted_base || quantized)) names.push_back(entry.name());
+    is_saved.push_back(!is_loaded || (!is_adapted_base && !quantized));
+  }
+  if (!has_adapters && !has_quantized) return {};
+  // A rank that has used a weight has taken it out of its model's file, and may have changed it.
+  core::any_rank(world, "finding the weights of a frozen base", is_saved);
+  std::vector<std::string> names;
+  for (const core::ModelTensor& entry : model.tensors) {
+    if (is_saved[entry.index] == 0) names.push_back(entry.name());
   }
   return names;
 }

@@ -14,8 +14,8 @@ namespace muster::detail {
 /// By the parameters' names.
 using BaseChecksums = std::map<std::string, std::int64_t>;
 
-/// Before the model is loaded: the parameters that will be such a base.
-std::vector<std::string> frozen_base(const core::NamedTensors& model,
+/// Collective. Before the model is loaded: the parameters that will be such a base.
+std::vector<std::string> frozen_base(core::ProcessGroup& world, const core::NamedTensors& model,
                                      const PrepareOptions& options);
 
 /// Collective, if there are any names. The result is the same however the model is sharded.

@@ -165,7 +165,7 @@ void PreparedModels::add(const torch::nn::Module& module, const PrepareOptions& 
         "the model is not prepared as a pipeline, so each stage holds and computes all of it; see "
         "Accelerator::prepare_pipeline");
   }
-  const std::vector<std::string> base = frozen_base(named_tensors, options);
+  const std::vector<std::string> base = frozen_base(process_group(), named_tensors, options);
   // Lists may be replaced without end, and each label makes groups of its own.
   std::string label = ", for loose tensors";
   if (!is_loose) label = ++job_.models > 1 ? fmt::format(", for model {}", job_.models) : "";

@@ -1,3 +1,4 @@
+#include <ATen/Version.h>
 #include <fmt/format.h>
 
 #include <csignal>
@@ -65,6 +66,17 @@ TEST_F(Resume, Int4FromNoFileGoesOnWithAnotherKindOfProcessor) {
     losses_of(plain_processor + fsdp(2) + resuming(2, quantized));
     EXPECT_TRUE(close(losses_of(start + resuming(4, quantized)), expected, 1e-5));
   }
+}
+
+TEST_F(Resume, RanksThatPackInt4InOtherOrdersAreRefused) {
+  if (!at::get_cpu_capability().starts_with("AVX")) GTEST_SKIP() << "the processor has one order";
+  const Command by_rank = {
+      "sh", "-c", R"([ $RANK = 0 ] && kind=avx2; ATEN_CPU_CAPABILITY=${kind:-default} exec "$@")",
+      "sh"};
+  const Outcome job =
+      run(fsdp(2) + by_rank + straight(1, {"--lora-rank=2", "--merge-lora", "--quantize=int4"}));
+  EXPECT_EQ(job.status, 1);
+  EXPECT_THAT(job.err, mentions("int4 for a processor", "ATEN_CPU_CAPABILITY"));
 }
 
 TEST_F(Resume, WeightsThatAreNotFiniteAreNotSaved) {

@@ -1,4 +1,7 @@
+#include <nlohmann/json.hpp>
+
 #include "tests/ranks/toolkit.h"
+#include "tests/support/exported.h"
 #include "tests/support/quantizable.h"
 
 namespace muster::test {
@@ -102,6 +105,24 @@ TEST_P(ToolkitQuantized, ACheckpointHasTheWeightsThatCameFromNoFile) {
       [&] { accelerator.load_state(folder / "4"); },
       fails_with("'layers.0.weight' is int4 with 120 inputs and 120 outputs, and here int8"));
   EXPECT_THAT([&] { merge_weights(folder / "4", folder / "merged"); }, fails_with("save_model"));
+  accelerator.free_memory();
+}
+
+TEST_P(ToolkitQuantized, ACheckpointHasTheWeightsThatAnyRankTookFromAModelsFile) {
+  const std::string used = "blocks.0.down.weight";
+  const auto model = load_exported(exported_file("language"));
+  if (rank == 0) model->named_parameters()[used].sum();
+  const std::size_t count = quantize(model, {.type = Quantization::kInt8}).size();
+  ASSERT_GT(count, 1U);
+  accelerator.prepare(model);
+  const std::filesystem::path checkpoint = accelerator.save_state(folder() / "checkpoints");
+  accelerator.load_state(checkpoint);
+
+  const nlohmann::json saved =
+      nlohmann::json::parse(read_file(checkpoint / "muster-checkpoint.json"))["state"]["models"][0];
+  EXPECT_EQ(saved.at("packed").size(), 1U);
+  EXPECT_TRUE(saved.at("packed").contains(used));
+  EXPECT_EQ(saved.at("base").size(), count - 1);
   accelerator.free_memory();
 }
 
