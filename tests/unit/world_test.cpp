@@ -36,7 +36,7 @@ TEST(World, TakesNothingUnlessItIsAsked) {
 
 TEST(World, GivesBackWhatItTookOnceTheLastHasGone) {
   const auto before = state_of_process();
-  const WorldSettings settings = {{"cpu_allocator_cache", "true"}, {"cpu_matmul", "onednn"}};
+  const WorldSettings settings = {{"cpu_allocator_cache", "true"}, {"cpu_matmul", "auto"}};
   torch::Tensor kept;
   {
     Accelerator first(World::alone(settings));
