@@ -60,6 +60,9 @@ function(muster_precompiled_header target)
   muster_torch_target(${target} HEADER_OF ${target})
   set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   target_precompile_headers(${target} PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h> ${ARGN})
+  # Clang writes absolute paths into the header, so ccache must not hand it to another build folder.
+  string(MD5 folder "${PROJECT_BINARY_DIR}")
+  target_compile_definitions(${target} PRIVATE $<$<CXX_COMPILER_ID:Clang>:MUSTER_PCH_OF_${folder}>)
 endfunction()
 
 muster_precompiled_header(muster-pch)

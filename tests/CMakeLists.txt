@@ -235,3 +235,11 @@ muster_test_program(placement-probe placement
   muster::runtime muster-mock-device nlohmann_json::nlohmann_json)
 
 add_subdirectory(fuzz)
+
+if(CMAKE_CXX_COMPILER_LAUNCHER MATCHES "ccache$")
+  add_test(NAME Build.TwoCheckoutsShareACache
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/ccache/check.sh ${CMAKE_COMMAND} -G ${CMAKE_GENERATOR}
+            -DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+            -DCMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER})
+  set_tests_properties(Build.TwoCheckoutsShareACache PROPERTIES TIMEOUT 120)
+endif()
