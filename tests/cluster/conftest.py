@@ -36,7 +36,8 @@ def ssh(machines, tmp_path):
         f"root::0:0::{tmp_path}:/bin/sh\nsshd:*:65533:65533::/run:/bin/false\n"
     )
     machines[1].run("mount", "--bind", tmp_path / "passwd", "/etc/passwd")
-    machines[1].run("sh", "-c", "mount -t tmpfs none /var && mkdir /var/empty")
+    # Its unprivileged half runs in this folder.
+    machines[1].run("mkdir", "-p", "-m", "755", "/var/empty")
     server = machines[1].start(shutil.which("sshd"), "-D", "-e", "-f", tmp_path / "sshd_config")
     wait_until(lambda: server.output())
     assert "listening" in server.output(), server.output()
