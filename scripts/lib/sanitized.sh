@@ -17,6 +17,8 @@ build_sanitized() {
   esac
   build=${MUSTER_BUILD_DIR:-$root/build-$1}
   set_up_toolchain
+  # A loop with a sanitizer's checks in it cannot be vectorised, whatever its pragma says.
+  flags+=" -Wno-pass-failed"
   options+=(-DCMAKE_BUILD_TYPE=Sanitized -DMUSTER_MPI=OFF -DMUSTER_INSTALL=OFF
     -DCMAKE_CXX_FLAGS="$flags -O1 -gline-tables-only -fno-omit-frame-pointer")
   configure_and_build "${@:2}"
