@@ -333,13 +333,13 @@ TEST(Widening, IsForTheTypesThatTheProcessorCannotMultiply) {
   const auto widens = [](const std::function<Tensor()>& product) {
     static bool has_converted = false;
     has_converted = false;
-    const at::CallbackHandle handle = at::addThreadLocalCallback(
-        at::RecordFunctionCallback([](const at::RecordFunction& call) {
-          const bool is_to_float = std::string_view(call.name()) == "aten::_to_copy" &&
-                                   call.inputs()[1].toOptional<at::ScalarType>() == at::kFloat;
-          has_converted |= is_to_float;
-          return std::unique_ptr<at::ObserverContext>();
-        }).needsInputs(true));
+    // Without NDEBUG, `inputs()` checks a flag that a release build of LibTorch never sets.
+    const auto after = [](const at::RecordFunction& call, at::ObserverContext* /*context*/) {
+      has_converted |= std::string_view(call.name()) == "aten::_to_copy" &&
+                       call.outputs()[0].toTensor().scalar_type() == at::kFloat;
+    };
+    const at::CallbackHandle handle =
+        at::addThreadLocalCallback(at::RecordFunctionCallback(nullptr, after).needsOutputs(true));
     product();
     at::removeCallback(handle);
     return has_converted;
